@@ -1,0 +1,11 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* All of kvshm. Start with kvshm(7). */
+#ifndef KVSHM_KVSHM_H
+#define KVSHM_KVSHM_H
+
+#include <kvshm/launch.h>
+#include <kvshm/leader.h>
+#include <kvshm/sched.h>
+#include <kvshm/worker.h>
+
+#endif

@@ -1,0 +1,59 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Start, watch and stop the processes of a group. See kvshm_launch_start(3). */
+#ifndef KVSHM_LAUNCH_H
+#define KVSHM_LAUNCH_H
+
+#include <kvshm/types.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct kvshm_launch;
+
+struct kvshm_launch_opts {
+    uint32_t size;
+    uint32_t n_ranks;         /* default 1 */
+    const char *name;         /* default: a fresh one */
+    char *const *rank_argv;   /* required; ends with NULL; found through $PATH */
+    char *const *leader_argv; /* default: no process of its own, for rank 0 or the caller leads */
+    uint64_t grace_ms;        /* for each stage of stopping; default 2000 */
+};
+
+/*
+ * Start every member, in one new process group. KVSHM_INVALID: a program cannot be run.
+ * KVSHM_BUSY: a live group that another process leads has the name.
+ */
+enum kvshm_status kvshm_launch_start(const struct kvshm_launch_opts *opts,
+                                     struct kvshm_launch **launch);
+
+const char *kvshm_launch_name(const struct kvshm_launch *launch);
+
+/*
+ * SIGHUP, SIGINT, SIGQUIT and SIGTERM stop the group: the leader gets the signal first, the ranks
+ * once it has exited or the grace period ends, and whoever outlasts another is killed. Any other
+ * signal goes to every member at once. Safe in a signal handler, so it leaves no message.
+ */
+enum kvshm_status kvshm_launch_signal(struct kvshm_launch *launch, int signo);
+
+#define KVSHM_LAUNCH_LEADER (-1)
+
+/* How the first member to fail ended. All zero if none did. */
+struct kvshm_exit {
+    int32_t status; /* as a shell gives it: the exit code, or 128 + signo */
+    int32_t signo;  /* the signal that killed it, or 0 */
+    int32_t rank;   /* or KVSHM_LAUNCH_LEADER */
+    int32_t pid;
+};
+
+/* Wait until all members and their descendants are gone, and the group's objects with them. */
+enum kvshm_status kvshm_launch_wait(struct kvshm_launch *launch, uint32_t timeout_ms,
+                                    const struct kvshm_exit **outcome);
+
+/* Stop whatever still runs, as by SIGTERM, and wait for that. Accepts NULL. */
+void kvshm_launch_close(struct kvshm_launch *launch);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,291 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The leader: it owns the group and its cache, and plans, publishes and commits steps.
+ * A handle may move between threads, one user at a time. It does not survive into a forked child.
+ * Only the calls that take a timeout ever wait.
+ */
+#ifndef KVSHM_LEADER_H
+#define KVSHM_LEADER_H
+
+#include <kvshm/types.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct kvshm_leader;
+
+/* ---- The group: kvshm_leader_create(3) ---- */
+
+struct kvshm_group_opts {
+    uint32_t size;
+    uint32_t block_tokens; /* default: the pool's */
+    const char *kind;      /* "full", the default */
+};
+
+#define KVSHM_POOL_NO_CACHING 0x1U /* no keys and no hits */
+#define KVSHM_POOL_OVERCOMMIT 0x2U /* admit when the first chunk fits, not the whole sequence */
+
+struct kvshm_pool_opts {
+    uint32_t size;
+    uint32_t flags;           /* KVSHM_POOL_* */
+    uint32_t n_blocks;        /* with the null block; default: the least that a rank reported */
+    uint32_t block_tokens;    /* default 16 */
+    uint32_t max_seqs;        /* rows; default 256 */
+    uint32_t max_seq_tokens;  /* the model's maximum length; required */
+    uint32_t max_step_tokens; /* default 8192 */
+    uint32_t n_groups;        /* default: one full-attention group */
+    const struct kvshm_group_opts *groups;
+    const char *eviction; /* "lru", the default */
+    double watermark;     /* share of the pool that admission leaves to running sequences */
+};
+
+#define KVSHM_LEADER_NO_RANKS 0x1U /* steps commit on the caller's word */
+
+struct kvshm_leader_opts {
+    uint32_t size;
+    uint32_t flags;           /* KVSHM_LEADER_* */
+    uint32_t n_ranks;         /* default $KVSHM_RANKS, or else 1 */
+    uint32_t steps_in_flight; /* default 2 */
+    uint32_t payload_bytes;   /* per step; default 1 MiB */
+    uint32_t reply_bytes;     /* per rank and step; default 64 KiB */
+    uint32_t message_bytes;   /* the area that messages stream through; default 1 MiB */
+    uint32_t spin_us;         /* before a wait sleeps; default 50 if each member can have a CPU */
+    const char *name;         /* default $KVSHM_NAME, or else a fresh one */
+    const struct kvshm_pool_opts *pool; /* default: left to kvshm_leader_reserve() */
+};
+
+/* The bytes of /dev/shm that kvshm_leader_create() would take with these options. */
+enum kvshm_status kvshm_leader_shm_bytes(const struct kvshm_leader_opts *opts, uint64_t *bytes);
+
+/*
+ * Create a group, without waiting for its ranks. A dead group's name is taken over.
+ * KVSHM_BUSY: a live group has the name. KVSHM_NO_MEMORY: /dev/shm is too small.
+ */
+enum kvshm_status kvshm_leader_create(const struct kvshm_leader_opts *opts,
+                                      struct kvshm_leader **leader);
+
+/* Wait until every rank has reported. KVSHM_NEVER_FITS: one has no room for the reserved pool. */
+enum kvshm_status kvshm_leader_wait_ranks(struct kvshm_leader *leader, uint32_t timeout_ms);
+
+/* Fix the pool's size and reserve it, once. KVSHM_NEVER_FITS: a rank reported too little room. */
+enum kvshm_status kvshm_leader_reserve(struct kvshm_leader *leader,
+                                       const struct kvshm_pool_opts *opts);
+
+/* Remove the group. Ranks get what was published, then KVSHM_CLOSED. Accepts NULL. */
+void kvshm_leader_close(struct kvshm_leader *leader);
+
+const char *kvshm_leader_name(const struct kvshm_leader *leader);
+
+/* NULL until the pool is reserved. */
+const struct kvshm_pool_info *kvshm_leader_pool(const struct kvshm_leader *leader);
+
+struct kvshm_stats {
+    uint64_t published; /* the newest step; they count from 1 */
+    uint64_t committed; /* the newest step that was committed or discarded */
+    uint64_t wait_step; /* the step that the last KVSHM_WAIT was about */
+    uint64_t evictions;
+    uint32_t active_blocks; /* held by a sequence */
+    uint32_t cached_blocks; /* free, and can be hit */
+    uint32_t empty_blocks;  /* free, and hold nothing */
+    uint32_t min_free_blocks;
+    uint32_t used_rows;
+    uint32_t n_ranks;
+    int32_t blamed_rank; /* the rank that the last error about a rank named, or -1 */
+};
+
+/* A snapshot, which the next call of this function overwrites. */
+const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader);
+
+/* Forget every key. KVSHM_BUSY: a sequence holds blocks. */
+enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader);
+
+/* Check every invariant of the cache, in time linear in its size. KVSHM_CORRUPT names a breach. */
+enum kvshm_status kvshm_leader_audit(const struct kvshm_leader *leader);
+
+/* ---- Sequences: kvshm_seq_create(3) ---- */
+
+/* A handle. Zero is never valid, and a freed one gives KVSHM_STALE. */
+typedef uint64_t kvshm_seq;
+
+#define KVSHM_SEQ_NO_LOOKUP 0x1U /* compute every token, as for prompt logprobs */
+
+struct kvshm_seq_opts {
+    uint32_t size;
+    uint32_t flags;         /* KVSHM_SEQ_* */
+    uint64_t request_id;    /* yours; ranks and messages see it */
+    const uint32_t *tokens; /* the prompt; copied */
+    uint32_t n_tokens;
+    uint32_t max_tokens; /* the most it will compute; default: the pool's max_seq_tokens */
+    void *user;
+};
+
+enum kvshm_seq_state {
+    KVSHM_SEQ_WAITING = 0,  /* has no row and no blocks */
+    KVSHM_SEQ_RUNNING = 1,  /* admitted */
+    KVSHM_SEQ_DRAINING = 2, /* preempted, but a step in flight still uses its blocks */
+};
+
+#define KVSHM_KEY_BYTES 32
+
+struct kvshm_seq_info {
+    uint64_t request_id;
+    void *user;
+    const uint32_t *tokens; /* the prompt, then the committed output */
+    const uint8_t *keys;    /* KVSHM_KEY_BYTES for each complete block of tokens */
+    uint32_t n_tokens;
+    uint32_t n_keys;
+    uint32_t planned_tokens;   /* computed once the open plan and all steps in flight commit */
+    uint32_t committed_tokens; /* computed by committed steps */
+    uint32_t state;            /* enum kvshm_seq_state */
+    uint32_t row;              /* unless it is waiting */
+};
+
+/*
+ * Make a waiting sequence. This allocates all the private memory that it will need.
+ * KVSHM_NEVER_FITS: it is longer than the pool's max_seq_tokens.
+ */
+enum kvshm_status kvshm_seq_create(struct kvshm_leader *leader, const struct kvshm_seq_opts *opts,
+                                   kvshm_seq *seq);
+
+/* *info is valid until the next kvshm_seq_create(), or until seq is freed. */
+enum kvshm_status kvshm_seq_get(const struct kvshm_leader *leader, kvshm_seq seq,
+                                const struct kvshm_seq_info **info);
+
+/* The blocks that seq holds in one group, valid until the next call that changes the cache. */
+enum kvshm_status kvshm_seq_blocks(const struct kvshm_leader *leader, kvshm_seq seq, uint32_t group,
+                                   const int32_t **blocks, uint32_t *n_blocks);
+
+/* How many leading tokens an admission would hit now. Has no side effects. */
+enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq,
+                                   uint32_t *hit_tokens);
+
+/*
+ * Withdraw seq from the open plan, and release its row and blocks once no step in flight names
+ * it. It keeps its tokens and can be admitted again. KVSHM_BUSY: as for kvshm_seq_withdraw().
+ */
+enum kvshm_status kvshm_seq_preempt(struct kvshm_leader *leader, kvshm_seq seq);
+
+/* The same, but the sequence ends: its handle goes stale and its further output is dropped. */
+enum kvshm_status kvshm_seq_free(struct kvshm_leader *leader, kvshm_seq seq);
+
+/* ---- Planning a step: kvshm_seq_admit(3) ---- */
+
+struct kvshm_slot_opts {
+    uint32_t size;
+    /*
+     * How many leading tokens, in all, a source outside the pool has KV for. Those beyond what is
+     * computed or hit get blocks and count as computed, so the ranks must load them in this step.
+     * The sequence's last token is always left to compute.
+     */
+    uint32_t external_tokens;
+    uint32_t lookahead_tokens; /* spare slots beyond the scheduled tokens */
+};
+
+/*
+ * Give a waiting sequence a row and its longest cached prefix, and add up to max_tokens of the
+ * rest to the plan, as far as the step has room. opts and entry may be NULL.
+ * KVSHM_NO_ROOM: too few blocks or rows are free. KVSHM_WAIT: a step in flight may free enough.
+ */
+enum kvshm_status kvshm_seq_admit(struct kvshm_leader *leader, kvshm_seq seq, uint32_t max_tokens,
+                                  const struct kvshm_slot_opts *opts, struct kvshm_entry *entry);
+
+/*
+ * Add the next n_tokens of a running sequence to the plan, with room for them in every group.
+ * They are tokens that it has, or the one token that a step in flight is sampling.
+ * KVSHM_NO_ROOM and KVSHM_WAIT as above. KVSHM_ROW_FULL, KVSHM_NEVER_FITS and KVSHM_TOO_LARGE: it
+ * would outgrow its row, the pool, or its own or the step's limit.
+ */
+enum kvshm_status kvshm_seq_extend(struct kvshm_leader *leader, kvshm_seq seq, uint32_t n_tokens,
+                                   const struct kvshm_slot_opts *opts);
+
+/*
+ * Extend each sequence in turn, by one token if n_tokens is NULL. Stops at the first refusal and
+ * returns it; the *n_done before it stay planned. n_done may be NULL.
+ */
+enum kvshm_status kvshm_seq_extend_many(struct kvshm_leader *leader, const kvshm_seq *seqs,
+                                        const uint32_t *n_tokens, uint32_t n_seqs,
+                                        uint32_t *n_done);
+
+/*
+ * Undo the admission or extension of seq in the open plan, and take back the keys it gave.
+ * KVSHM_BUSY: a later admission in the plan has hit those keys.
+ */
+enum kvshm_status kvshm_seq_withdraw(struct kvshm_leader *leader, kvshm_seq seq);
+
+/* Withdraw every sequence from the open plan. */
+enum kvshm_status kvshm_plan_cancel(struct kvshm_leader *leader);
+
+struct kvshm_batch {
+    uint64_t step;
+    const struct kvshm_entry *entries; /* in the order they were planned */
+    const kvshm_seq *seqs;             /* one for each entry */
+    uint32_t n_entries;
+    uint32_t n_tokens;
+};
+
+/*
+ * The open plan. The batch follows further planning, and once it is published it stays valid until
+ * the first kvshm_step_publish() after its commit.
+ */
+const struct kvshm_batch *kvshm_plan_batch(const struct kvshm_leader *leader);
+
+/* Gather the plan's n_tokens input ids in batch order, KVSHM_NO_TOKEN for a pending entry. */
+enum kvshm_status kvshm_plan_tokens(const struct kvshm_leader *leader, uint32_t *tokens,
+                                    uint32_t capacity);
+
+/* ---- Steps in flight: kvshm_step_publish(3) ---- */
+
+/*
+ * Hand the plan, which may be empty, and a copy of the payload to the ranks. KVSHM_WAIT: the ring
+ * is full. KVSHM_TOO_LARGE: the payload is. Either way the plan stays open.
+ */
+enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *payload,
+                                     size_t payload_bytes);
+
+/*
+ * Wait until every rank is done with the oldest step in flight. Unless batch is NULL, it is set to
+ * that step's whatever comes of the wait.
+ * KVSHM_STEP_FAILED: a rank failed it, and kvshm_last_error() has the rank's text.
+ */
+enum kvshm_status kvshm_step_wait(struct kvshm_leader *leader, uint32_t timeout_ms,
+                                  const struct kvshm_batch **batch);
+
+/* A rank's reply to that step, aligned to 16 bytes, valid as long as the step's batch is. */
+enum kvshm_status kvshm_step_reply(struct kvshm_leader *leader, uint32_t rank, const void **data,
+                                   size_t *bytes);
+
+/*
+ * Commit the oldest step. tokens has one id for each entry, which is appended if the entry
+ * samples. KVSHM_NO_TOKEN, or NULL and 0 for all, appends nothing and ends that sequence's output.
+ * KVSHM_WAIT: a rank is not done.
+ */
+enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t *tokens,
+                                    uint32_t n_tokens);
+
+/*
+ * Wait until the ranks are through with every step in flight, then drop those steps and the open
+ * plan. Their keys are taken back and their sequences are preempted. The group can go on.
+ */
+enum kvshm_status kvshm_step_discard(struct kvshm_leader *leader, uint32_t timeout_ms);
+
+/* ---- Messages: kvshm_message_send(3) ---- */
+
+#define KVSHM_MESSAGE_WANTS_REPLY 0x1U
+
+/*
+ * Send bytes to every rank, in order with the steps. A message over half of message_bytes streams
+ * in pieces: after KVSHM_TIMED_OUT, repeat the call with the same bytes and it goes on where it
+ * stopped. Until it is through, no step or other message can follow.
+ */
+enum kvshm_status kvshm_message_send(struct kvshm_leader *leader, const void *data, size_t bytes,
+                                     uint32_t flags, uint32_t timeout_ms);
+
+/* Wait for a rank's reply to the last message that wanted one. It lasts until the next such. */
+enum kvshm_status kvshm_message_reply(struct kvshm_leader *leader, uint32_t rank,
+                                      uint32_t timeout_ms, const void **data, size_t *bytes);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

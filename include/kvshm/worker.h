@@ -1,0 +1,149 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * A rank: it takes each step, uploads the step's tables, and says when it is done.
+ * A handle may move between threads, one user at a time. It does not survive into a forked child.
+ */
+#ifndef KVSHM_WORKER_H
+#define KVSHM_WORKER_H
+
+#include <kvshm/types.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct kvshm_worker;
+
+/* ---- Joining a group: kvshm_worker_attach(3) ---- */
+
+#define KVSHM_RANK_FROM_ENV (-1)
+
+struct kvshm_worker_opts {
+    uint32_t size;
+    uint32_t spin_us;   /* before a wait sleeps; default 50 if each member can have a CPU */
+    const char *device; /* "host", the default; "cuda"; or "auto", which is cuda if it works */
+    /* A CUcontext. Default: the current one, or else the primary one of GPU rank % count. */
+    void *cuda_context;
+};
+
+/*
+ * Wait for a group to exist and become one of its ranks. A NULL name means $KVSHM_NAME, and
+ * KVSHM_RANK_FROM_ENV means $KVSHM_RANK. opts may be NULL. KVSHM_BUSY: the rank is taken.
+ */
+enum kvshm_status kvshm_worker_attach(const char *name, int rank,
+                                      const struct kvshm_worker_opts *opts, uint32_t timeout_ms,
+                                      struct kvshm_worker **worker);
+
+/* Leave the group, and free the uploaded arrays. Accepts NULL. */
+void kvshm_worker_detach(struct kvshm_worker *worker);
+
+struct kvshm_worker_info {
+    const char *name;
+    const char *device; /* "host" or "cuda" */
+    uint32_t rank;
+    uint32_t n_ranks;
+    uint64_t upload_bytes; /* sent to the device so far */
+};
+
+const struct kvshm_worker_info *kvshm_worker_get(const struct kvshm_worker *worker);
+
+/*
+ * Tell the leader, once, how many blocks this rank has room for, the null block included. A rank
+ * that waits for the pool or for a step without having reported has no limit.
+ */
+enum kvshm_status kvshm_worker_report(struct kvshm_worker *worker, uint32_t capacity_blocks);
+
+/*
+ * Wait for the pool, map its tables and allocate the device's arrays. pool may be NULL.
+ * KVSHM_NEVER_FITS: the pool is larger than this rank reported.
+ * KVSHM_MESSAGE: there is no pool yet, but there is a message.
+ */
+enum kvshm_status kvshm_worker_wait_pool(struct kvshm_worker *worker, uint32_t timeout_ms,
+                                         const struct kvshm_pool_info **pool);
+
+/* One group's arrays on the device. The addresses are fixed; each upload sets the contents. */
+struct kvshm_view {
+    const int32_t *table;     /* [max_seqs][row_width] block ids */
+    const int64_t *positions; /* for each token of the step, in batch order */
+    const int64_t *slots;     /* likewise: block id * block_tokens + offset in the block */
+    uint32_t row_width;
+    uint32_t block_tokens;
+};
+
+enum kvshm_status kvshm_worker_view(const struct kvshm_worker *worker, uint32_t group,
+                                    const struct kvshm_view **view);
+
+/* ---- Steps: kvshm_worker_next(3) ---- */
+
+struct kvshm_row_event {
+    uint64_t request_id;
+    uint32_t row;
+    uint32_t computed_tokens; /* what the row holds as it starts, or as it is released */
+};
+
+/* Everything here is read-only, and valid until this rank is done with the step. */
+struct kvshm_step {
+    uint64_t number;
+    const struct kvshm_entry *entries;
+    const struct kvshm_row_event *released; /* handle these first: a row can be in both lists */
+    const struct kvshm_row_event *started;
+    const int32_t *const *tables; /* each group's whole table as of this step, in host memory */
+    const void *payload;          /* aligned to 64 bytes */
+    size_t payload_bytes;
+    uint32_t n_entries;
+    uint32_t n_tokens;
+    uint32_t n_released;
+    uint32_t n_started;
+};
+
+/*
+ * Wait for the next step, which may be taken before the last one is done.
+ * KVSHM_MESSAGE: a message was sent before it. KVSHM_CLOSED: there will be no more.
+ */
+enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeout_ms,
+                                    const struct kvshm_step **step);
+
+/*
+ * Bring the views up to the step taken last, on a CUstream (ignored by the host back end).
+ * Queue all of the previous step's kernels first. If the previous step was not uploaded, the
+ * whole table is sent.
+ */
+enum kvshm_status kvshm_worker_upload(struct kvshm_worker *worker, void *stream);
+
+/*
+ * Finish the oldest unfinished step: wait for the work queued behind its upload on that stream,
+ * then copy the reply and tell the leader. KVSHM_TOO_LARGE: the reply is over reply_bytes.
+ */
+enum kvshm_status kvshm_worker_done(struct kvshm_worker *worker, const void *reply,
+                                    size_t reply_bytes, uint32_t timeout_ms);
+
+/* The same, but the step has failed. The first 255 bytes of text reach the leader. */
+enum kvshm_status kvshm_worker_fail(struct kvshm_worker *worker, const char *text,
+                                    uint32_t timeout_ms);
+
+/* Copy part of a view to host memory, behind the last upload. For checks, not for speed. */
+enum kvshm_status kvshm_worker_download(struct kvshm_worker *worker, void *to, const void *from,
+                                        size_t bytes, uint32_t timeout_ms);
+
+/* ---- Messages: kvshm_message_send(3) ---- */
+
+struct kvshm_message {
+    const void *data; /* aligned as by malloc */
+    size_t bytes;
+    uint32_t wants_reply;
+};
+
+/*
+ * Wait for the next message, even if steps were published before it. It is valid until the next
+ * call of this function. The pieces received before a KVSHM_TIMED_OUT are kept.
+ */
+enum kvshm_status kvshm_worker_recv(struct kvshm_worker *worker, uint32_t timeout_ms,
+                                    const struct kvshm_message **message);
+
+/* Answer the last message that wanted a reply. KVSHM_TOO_LARGE: it is over reply_bytes. */
+enum kvshm_status kvshm_worker_reply(struct kvshm_worker *worker, const void *data, size_t bytes);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,88 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/base/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+enum {
+    MESSAGE_BYTES = 768
+};
+
+static _Thread_local char last_error[MESSAGE_BYTES];
+
+/* Messages quote names and ranks' texts, and end up on terminals: blank the C0 and C1 controls. */
+static void store_printable(const char *text)
+{
+    const unsigned char *from = (const unsigned char *)text;
+    char *to = last_error;
+
+    for (; *from; from++) {
+        if (from[0] == 0xc2 && from[1] >= 0x80 && from[1] < 0xa0) {
+            from++;
+            *to++ = '?';
+        } else {
+            *to++ = (char)(*from < 0x20 || *from == 0x7f ? '?' : *from);
+        }
+    }
+    *to = '\0';
+}
+
+void kvs_set_error(const char *format, ...)
+{
+    char text[MESSAGE_BYTES];
+    va_list args;
+
+    va_start(args, format);
+    vsnprintf(text, sizeof(text), format, args);
+    va_end(args);
+    store_printable(text);
+}
+
+void kvs_set_os_error(int error, const char *format, ...)
+{
+    char text[MESSAGE_BYTES];
+    char reason[128];
+    va_list args;
+
+    va_start(args, format);
+    vsnprintf(text, sizeof(text), format, args);
+    va_end(args);
+    kvs_set_error("%s: %s", text, strerror_r(error, reason, sizeof(reason)));
+}
+
+const char *kvshm_last_error(void)
+{
+    return last_error;
+}
+
+const char *kvshm_status_name(enum kvshm_status status)
+{
+    static const char *const names[] = {
+        [KVSHM_OK] = "ok",
+        [KVSHM_WAIT] = "wait for a step",
+        [KVSHM_NO_ROOM] = "no room",
+        [KVSHM_NEVER_FITS] = "never fits",
+        [KVSHM_ROW_FULL] = "row full",
+        [KVSHM_STALE] = "stale handle",
+        [KVSHM_INVALID] = "invalid argument",
+        [KVSHM_TOO_LARGE] = "too large",
+        [KVSHM_TIMED_OUT] = "timed out",
+        [KVSHM_PEER_DEAD] = "peer dead",
+        [KVSHM_CLOSED] = "closed",
+        [KVSHM_MESSAGE] = "message waiting",
+        [KVSHM_STEP_FAILED] = "step failed",
+        [KVSHM_BUSY] = "in use",
+        [KVSHM_NO_MEMORY] = "out of memory",
+        [KVSHM_CORRUPT] = "corrupt",
+        [KVSHM_DEVICE] = "device error",
+        [KVSHM_SYSTEM] = "system error",
+    };
+
+    return (size_t)status < sizeof(names) / sizeof(names[0]) ? names[status] : "unknown status";
+}
+
+const char *kvshm_version(void)
+{
+    return PACKAGE_VERSION;
+}

@@ -1,0 +1,14 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Checks of the cache that trust none of its links, ids or counters. */
+#ifndef KVS_CACHE_AUDIT_H
+#define KVS_CACHE_AUDIT_H
+
+#include "src/cache/coordinator.h"
+
+/* The counters, the eviction order and the index, against the blocks' states. */
+enum kvshm_status kvs_pool_audit(const struct kvs_pool *pool);
+
+/* That, and the rows against the blocks' holds. KVSHM_CORRUPT names the first breach. */
+enum kvshm_status kvs_cache_audit(const struct kvs_cache *cache);
+
+#endif
