@@ -1,0 +1,160 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * What lies in a group's two objects. Every boundary between regions is a multiple of
+ * KVS_REGION_BYTES, so that each can be mapped alone on any page size.
+ *
+ *   /kvshm.NAME        header | message ring || frames and tables, one set a slot | cache
+ *   /kvshm.NAME.sync   rank 0's part | rank 1's part | ...
+ *
+ * What follows "||" is added when the pool is reserved. No offset is stored: each process derives
+ * them from the sizes in the header, after checking those.
+ *
+ * All counters run freely and only grow. A counter is stored with release order after the data
+ * that it announces, and loaded with acquire order before that data is read.
+ */
+#ifndef KVS_SHM_FORMAT_H
+#define KVS_SHM_FORMAT_H
+
+#include <stdalign.h>
+#include <stdatomic.h>
+
+#include <kvshm/worker.h>
+
+#include "shm/bell.h"
+
+#define KVS_MAGIC        UINT64_C(0x0a0d206d6873766b) /* "kvshm \r\n" */
+#define KVS_FORMAT       1U
+#define KVS_REGION_BYTES 65536U
+
+/* Bytes of /kvshm.NAME that are locked, not written. In the sync object, rank r locks byte r. */
+enum {
+    KVS_LOCK_NAME = 0,   /* its holder alone may fill or unlink the objects */
+    KVS_LOCK_LEADER = 1, /* held for as long as the leader lives */
+};
+
+/* Fixed when the group is created. */
+struct kvs_params {
+    uint32_t n_ranks;
+    uint32_t n_slots; /* steps in flight; step s uses slot s % n_slots */
+    uint32_t payload_bytes;
+    uint32_t reply_bytes;
+    uint32_t message_bytes;
+    uint32_t unused;
+};
+
+/* Fixed when the pool is reserved. */
+struct kvs_shape {
+    struct kvshm_pool_info pool;
+    struct {
+        uint32_t block_tokens;
+        uint32_t row_width;
+    } groups[KVSHM_MAX_GROUPS];
+};
+
+/* The leader writes every field. */
+struct kvs_header {
+    _Atomic uint64_t magic; /* announces the rest of this line, and the sync object */
+    uint32_t format;
+    int32_t leader_pid; /* for messages only: it means nothing in another pid namespace */
+    uint64_t instance;  /* tells this group from an earlier one of its name */
+    struct kvs_params params;
+
+    /* All that a waiting rank polls. */
+    alignas(64) _Atomic uint64_t published; /* announces a frame and its tables */
+    _Atomic uint64_t message_head;          /* announces bytes of the message ring */
+    _Atomic uint32_t reserved;              /* announces the shape and the regions after "||" */
+    _Atomic uint32_t closed;                /* the counters above are final */
+
+    alignas(64) _Atomic uint64_t committed;
+
+    alignas(64) struct kvs_shape shape;
+};
+
+/* A frame's head. Its arrays follow at fixed places: see struct kvs_frame. */
+struct kvs_frame_head {
+    uint64_t step;
+    uint32_t n_entries;
+    uint32_t n_released;
+    uint32_t n_started;
+    uint32_t n_edits;
+    uint32_t payload_bytes;
+    uint32_t unused;
+};
+
+/* Cells that differ from the previous step's table. Those after the first n_ids are null. */
+struct kvs_edit {
+    uint32_t group;
+    uint32_t row;
+    uint32_t start;
+    uint32_t n_cells;
+    uint32_t n_ids;
+};
+
+/* Precedes each piece of a message in the ring. */
+struct kvs_piece {
+    uint64_t after_step; /* the newest step published before the message */
+    uint32_t message_bytes;
+    uint32_t offset;
+    uint32_t piece_bytes;
+    uint32_t wants_reply;
+};
+
+enum kvs_phase {
+    KVS_PHASE_ABSENT = 0,
+    KVS_PHASE_STARTING = 1,
+    KVS_PHASE_IDLE = 2,
+    KVS_PHASE_RUNNING = 3,
+    KVS_PHASE_DETACHED = 4,
+};
+
+static inline const char *kvs_phase_name(uint32_t phase)
+{
+    static const char *const names[] = {"absent", "starting", "idle", "running", "detached"};
+
+    return phase <= KVS_PHASE_DETACHED ? names[phase] : "in an unknown phase";
+}
+
+#define KVS_UNLIMITED UINT32_MAX
+
+/*
+ * The head of one rank's part. A struct kvs_reply and its bytes follow for each slot, and once
+ * more for messages. The leader sets `instance` and makes the bells; the rank writes the rest.
+ */
+struct kvs_rank {
+    /* All that a waiting leader polls. */
+    _Atomic uint64_t done;         /* announces the step's reply, and frees its slot */
+    _Atomic uint64_t message_tail; /* frees bytes of the message ring */
+    _Atomic uint64_t answered;     /* counts the replies to messages, and announces the last */
+    _Atomic uint32_t capacity;     /* in blocks; zero until the rank has reported */
+
+    /* Read only to explain an error. */
+    alignas(64) uint64_t instance;
+    _Atomic uint64_t step; /* the last one taken */
+    _Atomic uint64_t phase_since_ns;
+    _Atomic uint32_t phase;
+    _Atomic int32_t pid;
+
+    alignas(64) struct kvs_bell rank_bell;
+    alignas(64) struct kvs_bell leader_bell;
+};
+
+#define KVS_FAILURE_BYTES 255U
+
+struct kvs_reply {
+    _Atomic uint32_t bytes;
+    _Atomic uint32_t failed; /* then the bytes are a text */
+    uint64_t unused;
+    char data[];
+};
+
+_Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
+_Static_assert(sizeof(struct kvs_header) == 768, "format");
+_Static_assert(sizeof(struct kvs_frame_head) == 32, "format");
+_Static_assert(sizeof(struct kvshm_entry) == 16, "format");
+_Static_assert(sizeof(struct kvshm_row_event) == 16, "format");
+_Static_assert(sizeof(struct kvs_edit) == 20, "format");
+_Static_assert(sizeof(struct kvs_piece) == 24, "format");
+_Static_assert(sizeof(struct kvs_rank) == 256, "format");
+_Static_assert(sizeof(struct kvs_reply) == 16, "format");
+
+#endif

@@ -1,0 +1,174 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "shm/layout.h"
+
+#include "src/base/error.h"
+#include "src/base/opts.h"
+
+/* Lets an upload address any cell, and any word of its packet, with 32 bits. */
+#define MAX_CELLS (UINT64_C(1) << 31)
+
+enum {
+    MIN_MESSAGE_BYTES = 256
+};
+
+enum kvshm_status kvs_params_check(const struct kvs_params *params)
+{
+    const struct kvs_range ranges[] = {
+        {"n_ranks", params->n_ranks, 0, KVSHM_MAX_RANKS},
+        {"steps_in_flight", params->n_slots, 1, KVSHM_MAX_IN_FLIGHT},
+        {"payload_bytes", params->payload_bytes, 1, KVSHM_MAX_BYTES},
+        {"reply_bytes", params->reply_bytes, 1, KVSHM_MAX_BYTES},
+        {"message_bytes", params->message_bytes, MIN_MESSAGE_BYTES, KVSHM_MAX_BYTES},
+    };
+
+    return kvs_opts_ranges(ranges, KVS_COUNT(ranges));
+}
+
+uint64_t kvs_shape_cells(const struct kvs_shape *shape)
+{
+    uint64_t cells = 0;
+
+    for (uint32_t g = 0; g < shape->pool.n_groups; g++)
+        cells += (uint64_t)shape->pool.max_seqs * shape->groups[g].row_width;
+    return cells;
+}
+
+enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
+{
+    const struct kvshm_pool_info *pool = &shape->pool;
+    const struct kvs_range ranges[] = {
+        {"n_blocks", pool->n_blocks, 2, KVSHM_MAX_BLOCKS},
+        {"n_groups", pool->n_groups, 1, KVSHM_MAX_GROUPS},
+        {"max_seqs", pool->max_seqs, 1, KVSHM_MAX_SEQS},
+        {"max_seq_tokens", pool->max_seq_tokens, 1, KVSHM_MAX_TOKENS},
+        {"max_step_tokens", pool->max_step_tokens, 1, KVSHM_MAX_TOKENS},
+    };
+    enum kvshm_status status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
+
+    if (status)
+        return status;
+    for (uint32_t g = 0; g < pool->n_groups; g++)
+        if ((uint64_t)shape->groups[g].row_width * shape->groups[g].block_tokens <
+            pool->max_seq_tokens)
+            return KVS_FAIL(KVSHM_INVALID, "the rows of group %u are too short for %u tokens", g,
+                            pool->max_seq_tokens);
+    if (kvs_shape_cells(shape) > MAX_CELLS)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "the block tables would have %" PRIu64 " cells, and the limit is %" PRIu64
+                        ": lower max_seqs or max_seq_tokens, or use larger blocks",
+                        kvs_shape_cells(shape), MAX_CELLS);
+    return KVSHM_OK;
+}
+
+uint64_t kvs_layout_control_bytes(const struct kvs_params *params)
+{
+    uint32_t message_bytes = params->n_ranks ? params->message_bytes : 0;
+
+    return KVS_REGION_BYTES + kvs_round_up(message_bytes, KVS_REGION_BYTES);
+}
+
+static void carve_frame(struct kvs_frame *frame, struct kvs_arena *arena,
+                        const struct kvs_params *params, const struct kvs_shape *shape)
+{
+    uint32_t n_rows = shape->pool.max_seqs;
+
+    frame->head = kvs_arena_take(arena, 1, sizeof(*frame->head));
+    frame->entries = kvs_arena_take(arena, n_rows, sizeof(*frame->entries));
+    frame->released = kvs_arena_take(arena, n_rows, sizeof(*frame->released));
+    frame->started = kvs_arena_take(arena, n_rows, sizeof(*frame->started));
+    frame->edits = kvs_arena_take(arena, kvs_shape_max_edits(shape), sizeof(*frame->edits));
+    frame->payload = kvs_arena_take(arena, params->payload_bytes, 1);
+    for (uint32_t g = 0; g < shape->pool.n_groups; g++)
+        frame->tables[g] =
+            kvs_arena_take(arena, (uint64_t)n_rows * shape->groups[g].row_width, sizeof(int32_t));
+}
+
+uint64_t kvs_layout_ring(const struct kvs_params *params, const struct kvs_shape *shape,
+                         char *start, struct kvs_frame *frames)
+{
+    struct kvs_arena arena = {.base = start};
+    struct kvs_frame measured;
+
+    for (uint32_t slot = 0; params->n_ranks && slot < params->n_slots; slot++)
+        carve_frame(start ? &frames[slot] : &measured, &arena, params, shape);
+    return kvs_round_up(arena.used, KVS_REGION_BYTES);
+}
+
+static uint64_t reply_offset(const struct kvs_params *params, uint32_t slot)
+{
+    uint64_t bytes = sizeof(struct kvs_reply) + kvs_max(params->reply_bytes, KVS_FAILURE_BYTES);
+
+    return sizeof(struct kvs_rank) + slot * kvs_round_up(bytes, KVS_CACHE_LINE);
+}
+
+uint64_t kvs_layout_rank_bytes(const struct kvs_params *params)
+{
+    return kvs_round_up(reply_offset(params, params->n_slots + 1), KVS_REGION_BYTES);
+}
+
+struct kvs_reply *kvs_layout_reply(const struct kvs_params *params, struct kvs_rank *rank,
+                                   uint32_t slot)
+{
+    return (struct kvs_reply *)((char *)rank + reply_offset(params, slot));
+}
+
+static bool rows_exist(const struct kvshm_row_event *events, uint32_t n, uint32_t n_rows)
+{
+    for (uint32_t i = 0; i < n; i++)
+        if (events[i].row >= n_rows)
+            return false;
+    return true;
+}
+
+static bool edit_fits(const struct kvs_edit *edit, const struct kvs_shape *shape)
+{
+    return edit->group < shape->pool.n_groups && edit->row < shape->pool.max_seqs &&
+           edit->n_ids <= edit->n_cells &&
+           (uint64_t)edit->start + edit->n_cells <= shape->groups[edit->group].row_width;
+}
+
+/* Returns the part of the frame that is out of bounds, or NULL. */
+static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_params *params,
+                             const struct kvs_shape *shape, uint32_t *n_tokens)
+{
+    const struct kvs_frame_head *head = frame->head;
+    const struct kvshm_pool_info *pool = &shape->pool;
+    uint64_t tokens = 0;
+    uint64_t cells = 0;
+
+    if (head->n_entries > pool->max_seqs || head->n_released > pool->max_seqs ||
+        head->n_started > pool->max_seqs || head->n_edits > kvs_shape_max_edits(shape) ||
+        head->payload_bytes > params->payload_bytes)
+        return "a count";
+    if (!rows_exist(frame->released, head->n_released, pool->max_seqs) ||
+        !rows_exist(frame->started, head->n_started, pool->max_seqs))
+        return "a started or released row";
+
+    for (uint32_t i = 0; i < head->n_entries; i++) {
+        const struct kvshm_entry *entry = &frame->entries[i];
+
+        if (entry->row >= pool->max_seqs ||
+            (uint64_t)entry->computed_tokens + entry->n_tokens > pool->max_seq_tokens)
+            return "an entry";
+        tokens += entry->n_tokens;
+    }
+    for (uint32_t i = 0; i < head->n_edits; i++) {
+        if (!edit_fits(&frame->edits[i], shape))
+            return "an edit";
+        cells += frame->edits[i].n_cells;
+    }
+    *n_tokens = (uint32_t)tokens;
+    return tokens > pool->max_step_tokens || cells > kvs_shape_cells(shape) ? "a total" : NULL;
+}
+
+enum kvshm_status kvs_frame_check(const struct kvs_frame *frame, const struct kvs_params *params,
+                                  const struct kvs_shape *shape, uint64_t step, uint32_t *n_tokens)
+{
+    const char *flaw =
+        frame->head->step == step ? find_flaw(frame, params, shape, n_tokens) : "the number";
+
+    if (flaw)
+        return KVS_FAIL(KVSHM_CORRUPT, "%s in the frame of step %" PRIu64 " is out of bounds", flaw,
+                        step);
+    return KVSHM_OK;
+}

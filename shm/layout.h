@@ -1,0 +1,50 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Where everything lies, given the sizes in the header. */
+#ifndef KVS_SHM_LAYOUT_H
+#define KVS_SHM_LAYOUT_H
+
+#include "shm/format.h"
+#include "src/base/arith.h"
+
+/* One process's pointers into one slot of the step ring. */
+struct kvs_frame {
+    struct kvs_frame_head *head;
+    struct kvshm_entry *entries;
+    struct kvshm_row_event *released;
+    struct kvshm_row_event *started;
+    struct kvs_edit *edits;
+    void *payload;
+    int32_t *tables[KVSHM_MAX_GROUPS];
+};
+
+/* KVSHM_INVALID names a size outside the limits. All else here takes checked sizes. */
+enum kvshm_status kvs_params_check(const struct kvs_params *params);
+enum kvshm_status kvs_shape_check(const struct kvs_shape *shape);
+
+/* In the tables of all groups. */
+uint64_t kvs_shape_cells(const struct kvs_shape *shape);
+
+static inline uint32_t kvs_shape_max_edits(const struct kvs_shape *shape)
+{
+    return shape->pool.max_seqs * shape->pool.n_groups;
+}
+
+/* The header and the message ring. */
+uint64_t kvs_layout_control_bytes(const struct kvs_params *params);
+
+/* The step ring. A group without ranks has none. Fills frames[] if start is not NULL. */
+uint64_t kvs_layout_ring(const struct kvs_params *params, const struct kvs_shape *shape,
+                         char *start, struct kvs_frame *frames);
+
+/* One rank's part of the sync object. */
+uint64_t kvs_layout_rank_bytes(const struct kvs_params *params);
+
+/* The reply to a step in `slot`, or with slot == n_slots the reply to a message. */
+struct kvs_reply *kvs_layout_reply(const struct kvs_params *params, struct kvs_rank *rank,
+                                   uint32_t slot);
+
+/* KVSHM_CORRUPT unless the frame is that of `step` and within bounds. Counts its tokens. */
+enum kvshm_status kvs_frame_check(const struct kvs_frame *frame, const struct kvs_params *params,
+                                  const struct kvs_shape *shape, uint64_t step, uint32_t *n_tokens);
+
+#endif

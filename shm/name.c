@@ -1,0 +1,160 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "shm/name.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "shm/format.h"
+#include "shm/life.h"
+#include "shm/object.h"
+#include "src/base/clock.h"
+#include "src/base/error.h"
+
+#define AUTO_PREFIX "auto-"
+
+enum {
+    AUTO_DIGITS = 16,
+    CLAIM_TRIES = 1000
+};
+
+uint64_t kvs_random(void)
+{
+    uint64_t value;
+
+    if (getrandom(&value, sizeof(value), GRND_NONBLOCK) == sizeof(value))
+        return value;
+    return (kvs_now_ns() ^ (uint64_t)getpid() << 40) * UINT64_C(0x9e3779b97f4a7c15);
+}
+
+enum kvshm_status kvs_name_choose(const char *given, struct kvs_name *name)
+{
+    static const char allowed[] =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";
+
+    if (!given) {
+        snprintf(name->text, sizeof(name->text), AUTO_PREFIX "%016" PRIx64, kvs_random());
+        return KVSHM_OK;
+    }
+
+    size_t length = strspn(given, allowed);
+    const char *last_dot = strrchr(given, '.');
+    if (length == 0 || length > KVSHM_MAX_NAME || given[length] ||
+        (last_dot && strcmp(last_dot, KVS_SYNC_SUFFIX) == 0))
+        return KVS_FAIL(KVSHM_INVALID,
+                        "\"%.80s\" cannot name a group: use 1 to %u letters, digits, '.', '_' or "
+                        "'-', not ending in " KVS_SYNC_SUFFIX,
+                        given, KVSHM_MAX_NAME);
+    memcpy(name->text, given, length + 1);
+    return KVSHM_OK;
+}
+
+/* Zero if the leader has not written its header yet. */
+static int32_t leader_pid(int fd)
+{
+    int32_t pid = 0;
+
+    if (pread(fd, &pid, sizeof(pid), offsetof(struct kvs_header, leader_pid)) != sizeof(pid))
+        return 0;
+    return pid;
+}
+
+static enum kvshm_status fail_in_use(int fd)
+{
+    return KVS_FAIL(KVSHM_BUSY, "a live group has that name (its leader is pid %d)",
+                    leader_pid(fd));
+}
+
+/* KVSHM_WAIT asks for another try, with the name opened afresh. */
+static enum kvshm_status try_claim(const char *name, int fd)
+{
+    int error = kvs_life_lock(fd, KVS_LOCK_NAME);
+
+    if (error == EAGAIN) {
+        if (kvs_life_is_held(fd, KVS_LOCK_LEADER))
+            return fail_in_use(fd);
+        kvs_sleep_ns(KVS_MS); /* somebody is clearing the name, or is about to lead */
+        return KVSHM_WAIT;
+    }
+    if (!error && !kvs_object_is_linked(fd))
+        return KVSHM_WAIT;
+    if (!error && kvs_object_bytes(fd) > 0) {
+        /* A dead group's. Its ranks may still have it mapped, so it is replaced, not reused. */
+        kvs_name_unlink(name);
+        return KVSHM_WAIT;
+    }
+    if (!error)
+        error = kvs_life_lock(fd, KVS_LOCK_LEADER);
+    return error ? KVS_FAIL_OS(error, "cannot lock the name") : KVSHM_OK;
+}
+
+enum kvshm_status kvs_name_claim(const char *name, void **anchor)
+{
+    for (int i = 0; i < CLAIM_TRIES; i++) {
+        int fd;
+        enum kvshm_status status = kvs_object_open(name, KVS_MAIN, O_RDWR | O_CREAT, &fd);
+
+        if (status)
+            return status;
+        status = try_claim(name, fd);
+        if (status == KVSHM_OK)
+            return kvs_life_anchor(fd, anchor);
+        close(fd);
+        if (status != KVSHM_WAIT)
+            return status;
+    }
+    return KVS_FAIL(KVSHM_BUSY, "another process keeps the name locked");
+}
+
+/* The main object goes last: while it stays, a later start can find and finish the job. */
+void kvs_name_unlink(const char *name)
+{
+    kvs_object_unlink(name, KVS_SYNC);
+    kvs_object_unlink(name, KVS_MAIN);
+}
+
+void kvs_name_reclaim(const char *name)
+{
+    int fd;
+
+    if (kvs_object_open(name, KVS_MAIN, O_RDWR, &fd) != KVSHM_OK || fd < 0)
+        return;
+    if (kvs_life_lock(fd, KVS_LOCK_NAME) == 0 && kvs_object_is_linked(fd))
+        kvs_name_unlink(name);
+    close(fd);
+}
+
+void kvs_name_sweep(void)
+{
+    static const char prefix[] = KVS_OBJECT_PREFIX AUTO_PREFIX;
+    DIR *dir = opendir(KVS_SHM_DIR);
+
+    if (!dir)
+        return;
+    for (const struct dirent *entry = readdir(dir); entry; entry = readdir(dir)) {
+        if (strncmp(entry->d_name, prefix, strlen(prefix)) != 0)
+            continue;
+
+        const char *digits = entry->d_name + strlen(prefix);
+        if (strspn(digits, "0123456789abcdef") == AUTO_DIGITS && !digits[AUTO_DIGITS])
+            kvs_name_reclaim(entry->d_name + strlen(KVS_OBJECT_PREFIX));
+    }
+    closedir(dir);
+}
+
+enum kvshm_status kvs_name_check_free(const char *name)
+{
+    int fd;
+    enum kvshm_status status = kvs_object_open(name, KVS_MAIN, O_RDONLY, &fd);
+
+    if (status || fd < 0)
+        return status;
+    if (kvs_life_is_held(fd, KVS_LOCK_LEADER) && leader_pid(fd) != getpid())
+        status = fail_in_use(fd);
+    close(fd);
+    return status;
+}

@@ -1,0 +1,50 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* One POSIX shared-memory object: opening, reserving and mapping it. */
+#ifndef KVS_SHM_OBJECT_H
+#define KVS_SHM_OBJECT_H
+
+#include <stdbool.h>
+
+#include <kvshm/types.h>
+
+#define KVS_SHM_DIR       "/dev/shm"
+#define KVS_OBJECT_PREFIX "kvshm."
+#define KVS_SYNC_SUFFIX   ".sync"
+
+enum kvs_object {
+    KVS_MAIN,
+    KVS_SYNC
+};
+
+struct kvs_mapping {
+    char *start;
+    size_t bytes;
+};
+
+/*
+ * flags are those of shm_open(). Succeeds with *fd at -1 if there is no such object.
+ * One that another user owns is refused.
+ */
+enum kvshm_status kvs_object_open(const char *name, enum kvs_object object, int flags, int *fd);
+
+void kvs_object_unlink(const char *name, enum kvs_object object);
+
+/* False once the name has been removed. */
+bool kvs_object_is_linked(int fd);
+
+uint64_t kvs_object_bytes(int fd);
+
+/*
+ * Grow the object to `bytes` and back every page now, so that no later touch is a SIGBUS.
+ * KVSHM_NO_MEMORY states needed_bytes, which is all that the caller still lacks.
+ */
+enum kvshm_status kvs_object_reserve(int fd, uint64_t bytes, uint64_t needed_bytes);
+
+/* Forked children do not inherit the mapping. With no bytes it is left empty. */
+enum kvshm_status kvs_object_map(int fd, uint64_t offset, uint64_t bytes, int protection,
+                                 struct kvs_mapping *mapping);
+
+/* Accepts an empty mapping. */
+void kvs_object_unmap(struct kvs_mapping *mapping);
+
+#endif

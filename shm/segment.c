@@ -1,0 +1,265 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "shm/segment.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "shm/life.h"
+#include "src/base/error.h"
+
+#define READ_WRITE (PROT_READ | PROT_WRITE)
+
+static uint64_t sync_bytes(const struct kvs_params *params)
+{
+    return params->n_ranks * kvs_layout_rank_bytes(params);
+}
+
+static uint64_t pool_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
+                           uint64_t cache_bytes)
+{
+    return kvs_layout_ring(params, shape, NULL, NULL) + kvs_round_up(cache_bytes, KVS_REGION_BYTES);
+}
+
+uint64_t kvs_segment_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
+                           uint64_t cache_bytes)
+{
+    return kvs_layout_control_bytes(params) + sync_bytes(params) +
+           (shape ? pool_bytes(params, shape, cache_bytes) : 0);
+}
+
+static enum kvshm_status create_main(struct kvs_segment *segment, uint64_t needed_bytes)
+{
+    uint64_t bytes = kvs_layout_control_bytes(&segment->params);
+    enum kvshm_status status = kvs_object_open(segment->name.text, KVS_MAIN, O_RDWR, &segment->fd);
+
+    if (!status && segment->fd < 0)
+        status = KVS_FAIL(KVSHM_SYSTEM, "its object was removed as soon as it was made");
+    if (!status)
+        status = kvs_object_reserve(segment->fd, bytes, needed_bytes);
+    if (!status)
+        status = kvs_object_map(segment->fd, 0, bytes, READ_WRITE, &segment->control);
+    if (status)
+        return status;
+
+    segment->header = (struct kvs_header *)segment->control.start;
+    segment->header->format = KVS_FORMAT;
+    segment->header->leader_pid = getpid();
+    segment->header->instance = kvs_random();
+    segment->header->params = segment->params;
+    return KVSHM_OK;
+}
+
+static enum kvshm_status create_sync(struct kvs_segment *segment)
+{
+    uint64_t bytes = sync_bytes(&segment->params);
+
+    kvs_object_unlink(segment->name.text, KVS_SYNC);
+
+    enum kvshm_status status =
+        kvs_object_open(segment->name.text, KVS_SYNC, O_RDWR | O_CREAT | O_EXCL, &segment->sync_fd);
+    if (!status)
+        status = kvs_object_reserve(segment->sync_fd, bytes, bytes);
+    if (!status)
+        status = kvs_object_map(segment->sync_fd, 0, bytes, READ_WRITE, &segment->sync);
+    for (uint32_t r = 0; !status && r < segment->params.n_ranks; r++) {
+        struct kvs_rank *rank = kvs_segment_rank(segment, r);
+
+        rank->instance = segment->header->instance;
+        kvs_bell_init(&rank->rank_bell);
+        kvs_bell_init(&rank->leader_bell);
+    }
+    return status;
+}
+
+enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
+                                     const struct kvs_params *params, uint64_t needed_bytes)
+{
+    *segment = (struct kvs_segment){.name = *name, .params = *params, .fd = -1, .sync_fd = -1};
+    kvs_name_sweep();
+
+    enum kvshm_status status = kvs_name_claim(name->text, &segment->life);
+    if (status)
+        return status;
+
+    segment->leads = true;
+    status = create_main(segment, needed_bytes);
+    if (!status && params->n_ranks)
+        status = create_sync(segment);
+    if (status)
+        kvs_segment_close(segment);
+    return status;
+}
+
+void kvs_segment_announce(struct kvs_segment *segment)
+{
+    atomic_store_explicit(&segment->header->magic, KVS_MAGIC, memory_order_release);
+}
+
+enum kvshm_status kvs_segment_add_pool(struct kvs_segment *segment, const struct kvs_shape *shape,
+                                       uint64_t cache_bytes)
+{
+    uint64_t offset = segment->control.bytes;
+    uint64_t bytes = pool_bytes(&segment->params, shape, cache_bytes);
+
+    /* An earlier attempt may have got as far as the mapping, but it has written nothing. */
+    kvs_object_unmap(&segment->pool);
+
+    enum kvshm_status status = kvs_object_reserve(segment->fd, offset + bytes, bytes);
+    if (!status)
+        status = kvs_object_map(segment->fd, offset, bytes, READ_WRITE, &segment->pool);
+    if (status)
+        return status;
+
+    segment->shape = *shape;
+    segment->header->shape = *shape;
+    segment->cache = segment->pool.start +
+                     kvs_layout_ring(&segment->params, shape, segment->pool.start, segment->frames);
+    return KVSHM_OK;
+}
+
+/* Touching a mapping past its object's end is a SIGBUS, so measure first. */
+static enum kvshm_status map_existing(int fd, uint64_t offset, uint64_t bytes, int protection,
+                                      struct kvs_mapping *mapping)
+{
+    uint64_t object_bytes = kvs_object_bytes(fd);
+
+    if (object_bytes < offset + bytes)
+        return KVS_FAIL(KVSHM_CORRUPT, "an object has %" PRIu64 " bytes, but should have %" PRIu64,
+                        object_bytes, offset + bytes);
+    kvs_object_unmap(mapping);
+    return kvs_object_map(fd, offset, bytes, protection, mapping);
+}
+
+static enum kvshm_status read_header(struct kvs_segment *segment)
+{
+    const struct kvs_header *header = (const struct kvs_header *)segment->control.start;
+    uint64_t magic = atomic_load_explicit(&header->magic, memory_order_acquire);
+
+    if (magic == 0)
+        return KVS_FAIL(KVSHM_WAIT, "its leader is still setting it up");
+    if (magic != KVS_MAGIC)
+        return KVS_FAIL(KVSHM_CORRUPT, "its object is not a kvshm segment");
+    if (header->format != KVS_FORMAT)
+        return KVS_FAIL(KVSHM_CORRUPT, "its segment has format %u, and this library reads %u",
+                        header->format, KVS_FORMAT);
+    segment->params = header->params;
+    return kvs_params_check(&segment->params) ? KVSHM_CORRUPT : KVSHM_OK;
+}
+
+static enum kvshm_status attach_main(struct kvs_segment *segment)
+{
+    enum kvshm_status status =
+        kvs_object_open(segment->name.text, KVS_MAIN, O_RDONLY, &segment->fd);
+
+    if (status)
+        return status;
+    if (segment->fd < 0)
+        return KVS_FAIL(KVSHM_WAIT, "there is no such group");
+    if (!kvs_life_is_held(segment->fd, KVS_LOCK_LEADER))
+        return KVS_FAIL(KVSHM_WAIT, "its leader is gone");
+    if (kvs_object_bytes(segment->fd) < KVS_REGION_BYTES)
+        return KVS_FAIL(KVSHM_WAIT, "its leader is still setting it up");
+
+    status = map_existing(segment->fd, 0, KVS_REGION_BYTES, PROT_READ, &segment->control);
+    if (!status)
+        status = read_header(segment);
+    if (!status)
+        status = map_existing(segment->fd, 0, kvs_layout_control_bytes(&segment->params), PROT_READ,
+                              &segment->control);
+    segment->header = (struct kvs_header *)segment->control.start;
+    return status;
+}
+
+static enum kvshm_status open_sync(const struct kvs_segment *segment, int *fd)
+{
+    enum kvshm_status status = kvs_object_open(segment->name.text, KVS_SYNC, O_RDWR, fd);
+
+    /* The sync object is removed first, so if the main one is still there, this one is its own. */
+    if (!status && (*fd < 0 || !kvs_object_is_linked(segment->fd))) {
+        if (*fd >= 0)
+            close(*fd);
+        *fd = -1;
+        return KVS_FAIL(KVSHM_WAIT, "its objects are being removed");
+    }
+    return status;
+}
+
+/* The lock needs a description of its own, since a forked child inherits sync_fd. */
+static enum kvshm_status take_rank(struct kvs_segment *segment, uint32_t rank)
+{
+    const struct kvs_rank *own = kvs_segment_rank(segment, 0);
+    int fd;
+    enum kvshm_status status = open_sync(segment, &fd);
+
+    if (status)
+        return status;
+
+    int error = kvs_life_lock(fd, rank);
+    if (!error && atomic_load(&own->phase) == KVS_PHASE_ABSENT)
+        return kvs_life_anchor(fd, &segment->life);
+    close(fd);
+    if (error && error != EAGAIN)
+        return KVS_FAIL_OS(error, "cannot lock the rank");
+    return KVS_FAIL(KVSHM_BUSY, "pid %d %s", atomic_load(&own->pid),
+                    error ? "is that rank" : "was that rank, and a rank attaches only once");
+}
+
+static enum kvshm_status attach_sync(struct kvs_segment *segment, uint32_t rank)
+{
+    uint64_t bytes = kvs_layout_rank_bytes(&segment->params);
+
+    if (rank >= segment->params.n_ranks)
+        return KVS_FAIL(KVSHM_INVALID, "it has %u ranks", segment->params.n_ranks);
+
+    enum kvshm_status status = open_sync(segment, &segment->sync_fd);
+    if (!status)
+        status = map_existing(segment->sync_fd, rank * bytes, bytes, READ_WRITE, &segment->sync);
+    if (!status && kvs_segment_rank(segment, 0)->instance != segment->header->instance)
+        status = KVS_FAIL(KVSHM_CORRUPT, "its sync object belongs to another group");
+    return status ? status : take_rank(segment, rank);
+}
+
+enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct kvs_name *name,
+                                     uint32_t rank)
+{
+    *segment = (struct kvs_segment){.name = *name, .fd = -1, .sync_fd = -1};
+
+    enum kvshm_status status = attach_main(segment);
+    if (!status)
+        status = attach_sync(segment, rank);
+    if (status)
+        kvs_segment_close(segment);
+    return status;
+}
+
+enum kvshm_status kvs_segment_map_ring(struct kvs_segment *segment)
+{
+    segment->shape = segment->header->shape;
+    if (kvs_shape_check(&segment->shape))
+        return KVS_FAIL(KVSHM_CORRUPT, "the segment is corrupt: %s", kvshm_last_error());
+
+    enum kvshm_status status = map_existing(
+        segment->fd, segment->control.bytes,
+        kvs_layout_ring(&segment->params, &segment->shape, NULL, NULL), PROT_READ, &segment->pool);
+    if (!status)
+        kvs_layout_ring(&segment->params, &segment->shape, segment->pool.start, segment->frames);
+    return status;
+}
+
+void kvs_segment_close(struct kvs_segment *segment)
+{
+    /* If something else removed our objects, the name may be another group's by now. */
+    if (segment->leads && (segment->fd < 0 || kvs_object_is_linked(segment->fd)))
+        kvs_name_unlink(segment->name.text);
+    kvs_object_unmap(&segment->sync);
+    kvs_object_unmap(&segment->pool);
+    kvs_object_unmap(&segment->control);
+    if (segment->sync_fd >= 0)
+        close(segment->sync_fd);
+    if (segment->fd >= 0)
+        close(segment->fd);
+    kvs_life_end(segment->life);
+    *segment = (struct kvs_segment){.fd = -1, .sync_fd = -1};
+}

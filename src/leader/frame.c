@@ -1,0 +1,70 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Writing a step into its slot of the ring. Each slot has its own version of the tables, last
+ * brought up to date n_slots steps ago. The frames in the other slots and the new one name every
+ * cell that has changed since, so copying those from the planning table makes the version whole.
+ */
+#include "src/leader/leader.h"
+
+static uint32_t write_edits(struct kvs_cache *cache, struct kvs_edit *edits)
+{
+    struct kvs_change change;
+    uint32_t n = 0;
+
+    for (uint32_t g = 0; g < cache->config.n_groups; g++)
+        while (kvs_table_pop_change(&cache->tables[g], &change))
+            edits[n++] =
+                (struct kvs_edit){g, change.row, change.start, change.n_cells, change.n_ids};
+    return n;
+}
+
+static uint32_t write_started(const struct kvshm_leader *leader, struct kvshm_row_event *started)
+{
+    const struct kvs_batch *plan = leader->plan;
+    uint32_t n = 0;
+
+    for (uint32_t i = 0; n < plan->n_admitted; i++) {
+        const struct kvshm_entry *entry = &plan->entries[i];
+
+        if (entry->flags & KVSHM_ENTRY_STARTS)
+            started[n++] =
+                (struct kvshm_row_event){kvs_seq_record(leader, plan->seqs[i])->info.request_id,
+                                         entry->row, entry->computed_tokens};
+    }
+    return n;
+}
+
+static void copy_edited_cells(const struct kvs_cache *cache, const struct kvs_frame *edited,
+                              const struct kvs_frame *into)
+{
+    for (uint32_t i = 0; i < edited->head->n_edits; i++) {
+        const struct kvs_edit *edit = &edited->edits[i];
+        const struct kvs_table *table = &cache->tables[edit->group];
+        size_t cell = (size_t)edit->row * table->width + edit->start;
+
+        memcpy(into->tables[edit->group] + cell, table->cells + cell,
+               edit->n_cells * sizeof(int32_t));
+    }
+}
+
+void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t payload_bytes)
+{
+    const struct kvs_segment *segment = &leader->segment;
+    const struct kvshm_batch *plan = &leader->plan->view;
+    const struct kvs_frame *frame = &segment->frames[kvs_segment_slot(segment, plan->step)];
+
+    memcpy(frame->entries, plan->entries, plan->n_entries * sizeof(*plan->entries));
+    memcpy(frame->released, leader->released, leader->n_released * sizeof(*leader->released));
+    if (payload_bytes)
+        memcpy(frame->payload, payload, payload_bytes);
+    *frame->head = (struct kvs_frame_head){
+        .step = plan->step,
+        .n_entries = plan->n_entries,
+        .n_released = leader->n_released,
+        .n_started = write_started(leader, frame->started),
+        .n_edits = write_edits(&leader->cache, frame->edits),
+        .payload_bytes = payload_bytes,
+    };
+    for (uint32_t slot = 0; slot < segment->params.n_slots; slot++)
+        copy_edited_cells(&leader->cache, &segment->frames[slot], frame);
+}

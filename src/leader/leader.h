@@ -1,0 +1,145 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The leader's private state, shared by the files of this folder. */
+#ifndef KVS_LEADER_LEADER_H
+#define KVS_LEADER_LEADER_H
+
+#include <kvshm/leader.h>
+
+#include "shm/segment.h"
+#include "src/base/error.h"
+#include "src/cache/coordinator.h"
+
+#define KVS_NO_INDEX UINT32_MAX
+
+/* A sequence. Its record outlives its handle until the last step that names it has committed. */
+struct kvs_seq {
+    struct kvshm_seq_info info;
+    uint64_t last_step; /* the newest step, or the open plan, that names it */
+    struct kvs_hold hold;
+    uint32_t generation; /* the upper half of its handle */
+    uint32_t max_tokens;
+    uint32_t flags;
+    bool freed;
+
+    /* What a withdrawal restores. */
+    struct {
+        uint32_t planned_tokens;
+        uint64_t last_step;
+        struct kvs_hold hold;
+    } undo;
+
+    struct kvs_key *keys; /* one allocation, with the tokens behind the keys */
+    uint32_t *tokens;
+    uint32_t next_free;
+};
+
+/* The open plan, or a step in flight. */
+struct kvs_batch {
+    struct kvshm_batch view;
+    struct kvshm_entry *entries;
+    kvshm_seq *seqs;
+    uint32_t n_admitted;
+};
+
+struct kvshm_leader {
+    uint64_t published;
+    uint64_t committed;
+    struct kvs_batch *plan; /* NULL until the pool is reserved */
+
+    struct kvs_seq *seqs;
+    uint32_t n_seqs;
+    uint32_t free_seq;
+
+    uint32_t *free_rows;
+    uint32_t n_free_rows;
+    struct kvshm_row_event *released; /* for the next frame */
+    uint32_t n_released;
+
+    /* Sequences that hold a row only because a step in flight names them. */
+    uint32_t n_draining;
+    uint64_t draining_blocks;
+    uint64_t drain_step; /* by which all of them will have let go */
+
+    struct {
+        uint64_t head;
+        uint64_t n_questions;   /* messages that wanted a reply */
+        struct kvs_piece piece; /* its offset is above zero while a message is partly sent */
+    } mail;
+
+    uint64_t spin_ns;
+    struct kvshm_stats stats;
+    void *arrays; /* holds the batches, free_rows and released */
+    struct kvs_batch batches[KVSHM_MAX_IN_FLIGHT + 1];
+    struct kvs_segment segment;
+    struct kvs_cache cache;
+};
+
+/* The start of most calls. */
+static inline enum kvshm_status kvs_leader_check(const struct kvshm_leader *leader)
+{
+    if (!leader)
+        return KVS_FAIL(KVSHM_INVALID, "the leader is NULL");
+    if (!leader->plan)
+        return KVS_FAIL(KVSHM_INVALID, "group \"%s\" has no pool yet: call kvshm_leader_reserve",
+                        leader->segment.name.text);
+    return KVSHM_OK;
+}
+
+static inline uint32_t kvs_leader_batch_index(const struct kvshm_leader *leader, uint64_t step)
+{
+    return (uint32_t)(step % (leader->segment.params.n_slots + 1));
+}
+
+/* The record behind a handle that the library itself has kept, stale or not. */
+static inline struct kvs_seq *kvs_seq_record(const struct kvshm_leader *leader, kvshm_seq handle)
+{
+    return &leader->seqs[(uint32_t)handle];
+}
+
+/* The record behind a caller's handle. */
+static inline enum kvshm_status kvs_seq_find(const struct kvshm_leader *leader, kvshm_seq handle,
+                                             struct kvs_seq **seq)
+{
+    enum kvshm_status status = kvs_leader_check(leader);
+
+    if (status)
+        return status;
+    if ((uint32_t)handle >= leader->n_seqs || kvs_seq_record(leader, handle)->freed ||
+        kvs_seq_record(leader, handle)->generation != handle >> 32)
+        return KVS_FAIL(KVSHM_STALE, "sequence %#" PRIx64 " was freed, or is not of group \"%s\"",
+                        handle, leader->segment.name.text);
+    *seq = kvs_seq_record(leader, handle);
+    return KVSHM_OK;
+}
+
+/* Fail with the request's id in front of the message. */
+#define KVS_FAIL_SEQ(status, seq, format, ...)                                                     \
+    KVS_FAIL(status, "request %" PRIu64 ": " format, (seq)->info.request_id, __VA_ARGS__)
+
+/* seq.c */
+
+/* Hash the units that the sequence's tokens have completed. */
+void kvs_seq_update_keys(const struct kvshm_leader *leader, struct kvs_seq *seq);
+
+uint32_t kvs_seq_lookup(struct kvshm_leader *leader, const struct kvs_seq *seq);
+
+/* Make a running sequence that is not in the plan drain, or wait if no step in flight names it. */
+void kvs_seq_stop(struct kvshm_leader *leader, struct kvs_seq *seq);
+
+/* Release a draining sequence, now that the last step that names it is over. */
+void kvs_seq_drained(struct kvshm_leader *leader, struct kvs_seq *seq);
+
+/* Return the row and the blocks, without a word to the ranks. */
+void kvs_seq_vacate(struct kvshm_leader *leader, struct kvs_seq *seq);
+
+/* plan.c */
+
+/* Open an empty plan for the step after the newest. */
+void kvs_plan_open(struct kvshm_leader *leader);
+
+/* frame.c */
+
+/* Write the plan's frame, and bring its slot's tables up to date. */
+void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t payload_bytes);
+
+#endif

@@ -1,0 +1,226 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/leader/ranks.h"
+
+#include "shm/life.h"
+#include "src/base/clock.h"
+
+struct waiting {
+    struct kvshm_leader *leader;
+    const struct kvs_goal *goal;
+    const struct kvs_rank *rank; /* the one whose bell we sleep on */
+};
+
+static struct kvs_rank *rank_at(const struct kvshm_leader *leader, uint32_t r)
+{
+    return kvs_segment_rank(&leader->segment, r);
+}
+
+void kvs_ranks_wake(struct kvshm_leader *leader)
+{
+    for (uint32_t r = 0; r < leader->segment.params.n_ranks; r++)
+        kvs_bell_ring(&rank_at(leader, r)->rank_bell);
+}
+
+/* Each acquire pairs with the rank's release of that counter. */
+static bool has_reached(const struct kvs_rank *rank, const struct kvs_goal *goal)
+{
+    switch (goal->counter) {
+    case KVS_GOAL_REPORTED:
+        return atomic_load_explicit(&rank->capacity, memory_order_acquire) != 0;
+    case KVS_GOAL_DONE:
+        return atomic_load_explicit(&rank->done, memory_order_acquire) >= goal->value;
+    case KVS_GOAL_READ:
+        return atomic_load_explicit(&rank->message_tail, memory_order_acquire) >= goal->value;
+    default:
+        return atomic_load_explicit(&rank->answered, memory_order_acquire) >= goal->value;
+    }
+}
+
+/* Put the rank, its pid, its step and its phase in front of the message. */
+static enum kvshm_status blame(struct kvshm_leader *leader, uint32_t r, enum kvshm_status status)
+{
+    const struct kvs_rank *rank = rank_at(leader, r);
+    uint32_t phase = atomic_load(&rank->phase);
+    uint64_t since_ns = atomic_load(&rank->phase_since_ns);
+    uint64_t now_ns = kvs_now_ns();
+
+    leader->stats.blamed_rank = (int32_t)r;
+    if (phase == KVS_PHASE_ABSENT)
+        kvs_set_error("rank %u of group \"%s\" (not attached%s) %s", r, leader->segment.name.text,
+                      kvs_object_is_linked(leader->segment.fd)
+                          ? ""
+                          : ", nor can it be: the group's objects were removed from " KVS_SHM_DIR
+                            ", as systemd's RemoveIPC does at logout",
+                      kvshm_last_error());
+    else
+        kvs_set_error("rank %u of group \"%s\" (pid %d, step %" PRIu64 ", %s for %.1f s) %s", r,
+                      leader->segment.name.text, atomic_load(&rank->pid), atomic_load(&rank->step),
+                      kvs_phase_name(phase), (double)(now_ns - kvs_min64(since_ns, now_ns)) / KVS_S,
+                      kvshm_last_error());
+    return status;
+}
+
+static enum kvshm_status blame_delay(struct kvshm_leader *leader, uint32_t r,
+                                     const struct kvs_goal *goal, enum kvshm_status status)
+{
+    static const char *const duties[] = {
+        [KVS_GOAL_REPORTED] = "reported",
+        [KVS_GOAL_READ] = "read the earlier messages",
+        [KVS_GOAL_ANSWERED] = "replied to the message",
+    };
+
+    if (goal->counter == KVS_GOAL_DONE)
+        kvs_set_error("has not finished step %" PRIu64, goal->value);
+    else
+        kvs_set_error("has not %s", duties[goal->counter]);
+    return blame(leader, r, status);
+}
+
+/* The rank is done with the step. */
+static enum kvshm_status check_failure(struct kvshm_leader *leader, uint32_t r, uint64_t step)
+{
+    const struct kvs_reply *reply = kvs_layout_reply(&leader->segment.params, rank_at(leader, r),
+                                                     kvs_segment_slot(&leader->segment, step));
+
+    if (!atomic_load_explicit(&reply->failed, memory_order_relaxed))
+        return KVSHM_OK;
+    kvs_set_error("failed step %" PRIu64 ": %.*s", step,
+                  (int)kvs_min(atomic_load(&reply->bytes), KVS_FAILURE_BYTES), reply->data);
+    return blame(leader, r, KVSHM_STEP_FAILED);
+}
+
+/* Also finds a rank that is not done, if there is one. */
+static enum kvshm_status find_failure(struct kvshm_leader *leader, const struct kvs_goal *goal,
+                                      uint32_t *busy_rank)
+{
+    *busy_rank = KVS_NO_INDEX;
+    for (uint32_t r = 0; r < leader->segment.params.n_ranks; r++) {
+        if (!has_reached(rank_at(leader, r), goal))
+            *busy_rank = kvs_min(*busy_rank, r);
+        else if (check_failure(leader, r, goal->value))
+            return KVSHM_STEP_FAILED;
+    }
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_ranks_poll_step(struct kvshm_leader *leader, uint64_t step)
+{
+    const struct kvs_goal goal = {.counter = KVS_GOAL_DONE, .value = step};
+    uint32_t busy_rank;
+    enum kvshm_status status = find_failure(leader, &goal, &busy_rank);
+
+    if (status || busy_rank == KVS_NO_INDEX)
+        return status;
+    leader->stats.wait_step = step;
+    return blame_delay(leader, busy_rank, &goal, KVSHM_WAIT);
+}
+
+static bool is_over(void *context)
+{
+    const struct waiting *waiting = context;
+
+    return has_reached(waiting->rank, waiting->goal);
+}
+
+/* Looks at every rank: the one that we wait for may be stuck in a collective with the culprit. */
+static enum kvshm_status check_peers(void *context)
+{
+    const struct waiting *waiting = context;
+    const struct kvs_goal *goal = waiting->goal;
+    struct kvshm_leader *leader = waiting->leader;
+    uint32_t busy_rank;
+
+    if (goal->heed_failure && find_failure(leader, goal, &busy_rank))
+        return KVSHM_STEP_FAILED;
+
+    for (uint32_t r = 0; r < leader->segment.params.n_ranks; r++) {
+        const struct kvs_rank *rank = rank_at(leader, r);
+
+        /* A rank locks its byte before it leaves KVS_PHASE_ABSENT. */
+        if (atomic_load(&rank->phase) == KVS_PHASE_ABSENT ||
+            kvs_life_is_held(leader->segment.sync_fd, r))
+            continue;
+
+        bool detached = atomic_load(&rank->phase) == KVS_PHASE_DETACHED;
+        if (!detached ||
+            (r >= goal->first_rank && r < goal->end_rank && !has_reached(rank, goal))) {
+            kvs_set_error("%s", detached ? "has left the group" : "is dead");
+            return blame(leader, r, KVSHM_PEER_DEAD);
+        }
+    }
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_ranks_wait(struct kvshm_leader *leader, const struct kvs_goal *goal,
+                                 uint64_t deadline_ns)
+{
+    struct waiting waiting = {.leader = leader, .goal = goal};
+    const struct kvs_wait wait = {is_over, check_peers, &waiting, leader->spin_ns, deadline_ns};
+
+    for (uint32_t r = goal->first_rank; r < goal->end_rank; r++) {
+        struct kvs_rank *rank = rank_at(leader, r);
+
+        waiting.rank = rank;
+        enum kvshm_status status = kvs_bell_wait(&rank->leader_bell, &wait);
+        if (status == KVSHM_TIMED_OUT)
+            return blame_delay(leader, r, goal, status);
+        if (!status && goal->heed_failure)
+            status = check_failure(leader, r, goal->value);
+        if (status)
+            return status;
+    }
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_ranks_check_index(const struct kvshm_leader *leader, uint32_t rank)
+{
+    if (rank >= leader->segment.params.n_ranks)
+        return KVS_FAIL(KVSHM_INVALID, "group \"%s\" has %u ranks, so no rank %u",
+                        leader->segment.name.text, leader->segment.params.n_ranks, rank);
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_ranks_reply(struct kvshm_leader *leader, uint32_t rank, uint32_t slot,
+                                  const void **data, size_t *bytes)
+{
+    const struct kvs_params *params = &leader->segment.params;
+    const struct kvs_reply *reply = kvs_layout_reply(params, rank_at(leader, rank), slot);
+    uint32_t claimed = atomic_load_explicit(&reply->bytes, memory_order_relaxed);
+
+    if (claimed > params->reply_bytes) {
+        kvs_set_error("claims a reply of %u bytes in room for %u", claimed, params->reply_bytes);
+        return blame(leader, rank, KVSHM_CORRUPT);
+    }
+    *data = reply->data;
+    *bytes = claimed;
+    return KVSHM_OK;
+}
+
+uint32_t kvs_ranks_capacity(const struct kvshm_leader *leader, uint32_t *n_reported)
+{
+    uint32_t least = KVS_UNLIMITED;
+
+    *n_reported = 0;
+    for (uint32_t r = 0; r < leader->segment.params.n_ranks; r++) {
+        uint32_t capacity = atomic_load(&rank_at(leader, r)->capacity);
+
+        if (capacity) {
+            least = kvs_min(least, capacity);
+            ++*n_reported;
+        }
+    }
+    return least;
+}
+
+enum kvshm_status kvs_ranks_check_capacity(struct kvshm_leader *leader, uint32_t n_blocks)
+{
+    for (uint32_t r = 0; r < leader->segment.params.n_ranks; r++) {
+        uint32_t capacity = atomic_load(&rank_at(leader, r)->capacity);
+
+        if (capacity && capacity < n_blocks) {
+            kvs_set_error("has room for %u blocks, not for a pool of %u", capacity, n_blocks);
+            return blame(leader, r, KVSHM_NEVER_FITS);
+        }
+    }
+    return KVSHM_OK;
+}

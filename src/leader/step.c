@@ -1,0 +1,190 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Steps in flight: publishing, waiting, committing and discarding. */
+#include "src/base/clock.h"
+#include "src/leader/ranks.h"
+
+static struct kvs_batch *batch_of(struct kvshm_leader *leader, uint64_t step)
+{
+    return &leader->batches[kvs_leader_batch_index(leader, step)];
+}
+
+static enum kvshm_status check_in_flight(const struct kvshm_leader *leader)
+{
+    enum kvshm_status status = kvs_leader_check(leader);
+
+    if (!status && leader->committed == leader->published)
+        return KVS_FAIL(KVSHM_INVALID, "group \"%s\" has no step in flight",
+                        leader->segment.name.text);
+    return status;
+}
+
+static struct kvs_goal all_done(const struct kvshm_leader *leader, uint64_t step)
+{
+    return (struct kvs_goal){KVS_GOAL_DONE, step, .end_rank = leader->segment.params.n_ranks};
+}
+
+static void set_committed(struct kvshm_leader *leader, uint64_t step)
+{
+    leader->committed = step;
+    atomic_store_explicit(&leader->segment.header->committed, step, memory_order_release);
+}
+
+enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *payload,
+                                     size_t payload_bytes)
+{
+    enum kvshm_status status = kvs_leader_check(leader);
+
+    if (status)
+        return status;
+
+    const struct kvs_params *params = &leader->segment.params;
+    uint64_t step = leader->published + 1;
+    if (payload_bytes && !payload)
+        return KVS_FAIL_NULL("payload");
+    if (payload_bytes > params->payload_bytes)
+        return KVS_FAIL(KVSHM_TOO_LARGE,
+                        "cannot publish step %" PRIu64 ": its payload has %zu bytes and "
+                        "payload_bytes is %u (raise it, or send a message)",
+                        step, payload_bytes, params->payload_bytes);
+    if (leader->mail.piece.offset)
+        return KVS_FAIL(KVSHM_INVALID, "cannot publish step %" PRIu64 ": a message is half sent",
+                        step);
+    if (step - leader->committed > params->n_slots) {
+        leader->stats.wait_step = leader->committed + 1;
+        return KVS_FAIL(KVSHM_WAIT, "cannot publish step %" PRIu64 " until %" PRIu64 " commits",
+                        step, leader->committed + 1);
+    }
+
+    if (params->n_ranks)
+        kvs_frame_write(leader, payload, (uint32_t)payload_bytes);
+    /* A rank that sees the number must see the frame and the tables. */
+    atomic_store_explicit(&leader->segment.header->published, step, memory_order_release);
+    kvs_ranks_wake(leader);
+
+    leader->published = step;
+    leader->n_released = 0;
+    kvs_plan_open(leader);
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvshm_step_wait(struct kvshm_leader *leader, uint32_t timeout_ms,
+                                  const struct kvshm_batch **batch)
+{
+    enum kvshm_status status = check_in_flight(leader);
+
+    if (status)
+        return status;
+
+    struct kvs_goal goal = all_done(leader, leader->committed + 1);
+    goal.heed_failure = true;
+    if (batch)
+        *batch = &batch_of(leader, goal.value)->view;
+    return kvs_ranks_wait(leader, &goal, kvs_deadline_ns(timeout_ms));
+}
+
+enum kvshm_status kvshm_step_reply(struct kvshm_leader *leader, uint32_t rank, const void **data,
+                                   size_t *bytes)
+{
+    enum kvshm_status status = check_in_flight(leader);
+
+    if (!status && (!data || !bytes))
+        status = KVS_FAIL_NULL("data or bytes");
+    if (!status)
+        status = kvs_ranks_check_index(leader, rank);
+    if (!status)
+        status = kvs_ranks_poll_step(leader, leader->committed + 1);
+    if (status)
+        return status;
+    return kvs_ranks_reply(leader, rank, kvs_segment_slot(&leader->segment, leader->committed + 1),
+                           data, bytes);
+}
+
+static inline void commit_entry(struct kvshm_leader *leader, struct kvs_seq *seq,
+                                const struct kvshm_entry *entry, uint32_t token)
+{
+    struct kvshm_seq_info *info = &seq->info;
+    uint32_t end = entry->computed_tokens + entry->n_tokens;
+
+    info->committed_tokens = end;
+    /* Once a token was left out, the later ones follow a gap and `end` is past the known ones. */
+    if (end == info->n_tokens && (entry->flags & KVSHM_ENTRY_SAMPLES) && token != KVSHM_NO_TOKEN &&
+        !seq->freed) {
+        seq->tokens[info->n_tokens++] = token;
+        if (info->n_tokens >= (info->n_keys + 1) * leader->cache.config.hash_tokens)
+            kvs_seq_update_keys(leader, seq);
+    }
+
+    /*
+     * A block that was planned with a pending token has no key yet. While the sequence is in the
+     * open plan it stays so, for a withdrawal takes back every key given since.
+     */
+    uint32_t key_tokens = kvs_min(end, info->n_tokens);
+    if (kvs_cache_keys_due(&leader->cache, &seq->hold, key_tokens) &&
+        seq->last_step <= leader->published)
+        kvs_cache_give_keys(&leader->cache, &seq->hold, seq->keys, key_tokens, leader->committed);
+
+    if (info->state == KVSHM_SEQ_DRAINING && seq->last_step == leader->committed)
+        kvs_seq_drained(leader, seq);
+}
+
+enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t *tokens,
+                                    uint32_t n_tokens)
+{
+    enum kvshm_status status = check_in_flight(leader);
+
+    if (status)
+        return status;
+
+    const struct kvshm_batch *batch = &batch_of(leader, leader->committed + 1)->view;
+    if (n_tokens != (tokens ? batch->n_entries : 0))
+        return KVS_FAIL(KVSHM_INVALID, "step %" PRIu64 " has %u entries, but got %u tokens%s",
+                        batch->step, batch->n_entries, n_tokens, tokens ? "" : " at NULL");
+    status = kvs_ranks_poll_step(leader, batch->step);
+    if (status)
+        return status;
+
+    set_committed(leader, batch->step);
+    for (uint32_t i = 0; i < batch->n_entries; i++)
+        commit_entry(leader, kvs_seq_record(leader, batch->seqs[i]), &batch->entries[i],
+                     tokens ? tokens[i] : KVSHM_NO_TOKEN);
+    return KVSHM_OK;
+}
+
+/*
+ * Whoever gave or hit a key of these steps is named by one of them, so their rows hold every such
+ * key. Those are gone before `committed` moves and would vouch for them.
+ */
+static void drop_steps(struct kvshm_leader *leader)
+{
+    for (uint64_t step = leader->committed + 1; step <= leader->published; step++) {
+        const struct kvshm_batch *batch = &batch_of(leader, step)->view;
+
+        for (uint32_t i = 0; i < batch->n_entries; i++) {
+            struct kvs_seq *seq = kvs_seq_record(leader, batch->seqs[i]);
+
+            if (seq->last_step != step)
+                continue;
+            kvs_cache_drop_unwritten(&leader->cache, &seq->hold, leader->committed);
+            if (seq->info.state == KVSHM_SEQ_RUNNING)
+                kvs_seq_stop(leader, seq);
+            kvs_seq_drained(leader, seq);
+        }
+    }
+    set_committed(leader, leader->published);
+}
+
+enum kvshm_status kvshm_step_discard(struct kvshm_leader *leader, uint32_t timeout_ms)
+{
+    enum kvshm_status status = check_in_flight(leader);
+
+    if (status)
+        return status;
+
+    const struct kvs_goal goal = all_done(leader, leader->published);
+    status = kvs_ranks_wait(leader, &goal, kvs_deadline_ns(timeout_ms));
+    if (status)
+        return status;
+    kvshm_plan_cancel(leader);
+    drop_steps(leader);
+    return KVSHM_OK;
+}
