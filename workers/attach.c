@@ -1,0 +1,240 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Joining a group: attaching, reporting, and taking up the pool. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "src/base/clock.h"
+#include "src/base/opts.h"
+#include "workers/worker.h"
+
+/* In the order that "auto" tries them. */
+static const struct kvs_backend *const backends[] = {&kvs_backend_cuda, &kvs_backend_host};
+
+static enum kvshm_status open_device(struct kvshm_worker *worker,
+                                     const struct kvshm_worker_opts *opts)
+{
+    const char *wanted = opts->device ? opts->device : kvs_backend_host.name;
+    bool any = strcmp(wanted, "auto") == 0;
+    enum kvshm_status status = KVSHM_INVALID;
+
+    kvs_set_error("there is no device \"%.40s\"; choose from: auto", wanted);
+    for (size_t i = 0; status && i < KVS_COUNT(backends); i++) {
+        if (any || strcmp(wanted, backends[i]->name) == 0) {
+            worker->backend = backends[i];
+            status = backends[i]->open(opts, worker->info.rank, &worker->device);
+        } else if (!worker->backend) {
+            kvs_set_error("%s %s", kvshm_last_error(), backends[i]->name);
+        }
+    }
+    return status;
+}
+
+static enum kvshm_status find_identity(const char *given_name, int given_rank,
+                                       struct kvs_name *name, uint32_t *rank)
+{
+    const char *text = given_name ? given_name : kvs_env_text(KVS_ENV_NAME);
+
+    if (!text || (given_rank == KVSHM_RANK_FROM_ENV && !kvs_env_text(KVS_ENV_RANK)))
+        return KVS_FAIL(KVSHM_INVALID, "$%s is not set: start this program with `kvshm run`",
+                        text ? KVS_ENV_RANK : KVS_ENV_NAME);
+    if (given_rank < KVSHM_RANK_FROM_ENV)
+        return KVS_FAIL(KVSHM_INVALID, "there is no rank %d", given_rank);
+
+    enum kvshm_status status = kvs_name_choose(text, name);
+    *rank = (uint32_t)given_rank;
+    if (!status && given_rank == KVSHM_RANK_FROM_ENV)
+        status = kvs_env_number(KVS_ENV_RANK, rank);
+    return status;
+}
+
+/* There is no bell to sleep on before the objects exist, so this looks ever more rarely. */
+static enum kvshm_status wait_for_group(struct kvshm_worker *worker, const struct kvs_name *name,
+                                        uint64_t deadline_ns)
+{
+    for (uint64_t pause_ns = KVS_MS / 2;; pause_ns = kvs_min64(2 * pause_ns, 20 * KVS_MS)) {
+        enum kvshm_status status = kvs_segment_attach(&worker->segment, name, worker->info.rank);
+        uint64_t now_ns = kvs_now_ns();
+
+        if (status != KVSHM_WAIT)
+            return status;
+        if (now_ns >= deadline_ns)
+            return KVSHM_TIMED_OUT;
+        kvs_sleep_ns(kvs_min64(pause_ns, deadline_ns - now_ns));
+    }
+}
+
+/* The device comes first, so that a failure there leaves the rank free for another attempt. */
+static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_name *name,
+                                const struct kvshm_worker_opts *opts, uint32_t timeout_ms)
+{
+    enum kvshm_status status = open_device(worker, opts);
+
+    if (status)
+        return status;
+    status = wait_for_group(worker, name, kvs_deadline_ns(timeout_ms));
+    if (status) {
+        worker->backend->close(worker->device);
+        return status;
+    }
+
+    worker->own = kvs_segment_rank(&worker->segment, 0);
+    worker->info.name = worker->segment.name.text;
+    worker->info.device = worker->backend->name;
+    worker->info.n_ranks = worker->segment.params.n_ranks;
+    worker->spin_ns = kvs_spin_ns(opts->spin_us, worker->info.n_ranks);
+    atomic_store(&worker->own->pid, getpid());
+    kvs_worker_set_phase(worker, KVS_PHASE_STARTING);
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvshm_worker_attach(const char *name, int rank,
+                                      const struct kvshm_worker_opts *opts, uint32_t timeout_ms,
+                                      struct kvshm_worker **worker)
+{
+    struct kvshm_worker_opts own;
+    struct kvs_name group;
+    uint32_t index;
+
+    if (!worker)
+        return KVS_FAIL_NULL("worker");
+    *worker = NULL;
+
+    enum kvshm_status status = kvs_opts_copy(&own, sizeof(own), opts, "kvshm_worker_opts");
+    if (!status)
+        status = find_identity(name, rank, &group, &index);
+    if (status)
+        return KVS_FAIL(status, "cannot attach: %s", kvshm_last_error());
+
+    struct kvshm_worker *made = calloc(1, sizeof(*made));
+    if (!made)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "cannot attach: out of memory");
+    made->info.rank = index;
+    status = attach(made, &group, &own, timeout_ms);
+    if (status) {
+        free(made);
+        return KVS_FAIL(status, "cannot attach as rank %u of group \"%s\": %s", index, group.text,
+                        kvshm_last_error());
+    }
+    *worker = made;
+    return KVSHM_OK;
+}
+
+void kvshm_worker_detach(struct kvshm_worker *worker)
+{
+    if (!worker)
+        return;
+
+    worker->backend->close(worker->device);
+    kvs_worker_set_phase(worker, KVS_PHASE_DETACHED);
+    kvs_segment_close(&worker->segment);
+    kvs_packer_close(&worker->packer);
+    free(worker->mail.buffer);
+    free(worker);
+}
+
+const struct kvshm_worker_info *kvshm_worker_get(const struct kvshm_worker *worker)
+{
+    return worker ? &worker->info : NULL;
+}
+
+static void report(struct kvshm_worker *worker, uint32_t capacity_blocks)
+{
+    worker->capacity = capacity_blocks;
+    kvs_worker_set_phase(worker, KVS_PHASE_IDLE);
+    atomic_store_explicit(&worker->own->capacity, capacity_blocks, memory_order_release);
+    kvs_bell_ring(&worker->own->leader_bell);
+}
+
+enum kvshm_status kvshm_worker_report(struct kvshm_worker *worker, uint32_t capacity_blocks)
+{
+    if (!worker)
+        return KVS_FAIL_NULL("worker");
+    if (worker->capacity)
+        return kvs_worker_explain(
+            worker, KVS_FAIL(KVSHM_INVALID, "it has reported, or waited for the pool, already"));
+
+    /* No room at all is a report too. One block is as useless, and does not read as silence. */
+    report(worker, kvs_max(capacity_blocks, 1));
+    return KVSHM_OK;
+}
+
+static enum kvshm_status allocate_views(struct kvshm_worker *worker)
+{
+    const struct kvs_shape *shape = &worker->segment.shape;
+    size_t step_tokens = shape->pool.max_step_tokens;
+
+    worker->sizes = (struct kvs_device_sizes){
+        .cells_bytes = kvs_shape_cells(shape) * sizeof(int32_t),
+        .positions_bytes = step_tokens * sizeof(int64_t),
+        .slots_bytes = step_tokens * shape->pool.n_groups * sizeof(int64_t),
+        .packet_bytes = kvs_packer_max_bytes(shape),
+        .n_slots = worker->segment.params.n_slots,
+    };
+    enum kvshm_status status = kvs_packer_open(&worker->packer, shape);
+    if (!status)
+        status = worker->backend->allocate(worker->device, &worker->sizes, &worker->arrays);
+    if (status) {
+        kvs_packer_close(&worker->packer);
+        return status;
+    }
+
+    for (uint32_t g = 0; g < shape->pool.n_groups; g++)
+        worker->views[g] = (struct kvshm_view){
+            .table = worker->arrays.cells + worker->packer.groups[g].first_cell,
+            .positions = worker->arrays.positions,
+            .slots = worker->arrays.slots + g * step_tokens,
+            .row_width = shape->groups[g].row_width,
+            .block_tokens = shape->groups[g].block_tokens,
+        };
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_worker_join_pool(struct kvshm_worker *worker, uint64_t deadline_ns)
+{
+    if (worker->has_pool)
+        return KVSHM_OK;
+    if (!worker->capacity)
+        report(worker, KVS_UNLIMITED);
+
+    enum kvshm_status status =
+        kvs_worker_wait(worker, KVS_NEWS_POOL | KVS_NEWS_MESSAGE, deadline_ns);
+    if (!status && !kvs_worker_news(worker, KVS_NEWS_POOL))
+        status = KVS_FAIL(KVSHM_MESSAGE, "a message has come before the pool");
+    if (!status)
+        status = kvs_segment_map_ring(&worker->segment);
+    if (!status && worker->capacity < worker->segment.shape.pool.n_blocks)
+        status = KVS_FAIL(KVSHM_NEVER_FITS, "it has room for %u blocks, not for a pool of %u",
+                          worker->capacity, worker->segment.shape.pool.n_blocks);
+    if (!status)
+        status = allocate_views(worker);
+    worker->has_pool = !status;
+    return status;
+}
+
+enum kvshm_status kvshm_worker_wait_pool(struct kvshm_worker *worker, uint32_t timeout_ms,
+                                         const struct kvshm_pool_info **pool)
+{
+    if (!worker)
+        return KVS_FAIL_NULL("worker");
+
+    enum kvshm_status status = kvs_worker_join_pool(worker, kvs_deadline_ns(timeout_ms));
+    if (!status && pool)
+        *pool = &worker->segment.shape.pool;
+    return kvs_worker_explain(worker, status);
+}
+
+enum kvshm_status kvshm_worker_view(const struct kvshm_worker *worker, uint32_t group,
+                                    const struct kvshm_view **view)
+{
+    if (!worker || !view)
+        return KVS_FAIL_NULL("worker or view");
+    if (!worker->has_pool)
+        return kvs_worker_explain(
+            worker, KVS_FAIL(KVSHM_INVALID, "it has no views before kvshm_worker_wait_pool"));
+    if (group >= worker->segment.shape.pool.n_groups)
+        return kvs_worker_explain(worker,
+                                  KVS_FAIL(KVSHM_INVALID, "there is no cache group %u", group));
+    *view = &worker->views[group];
+    return KVSHM_OK;
+}

@@ -1,0 +1,38 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A back end keeps the arrays on one sort of device, and applies packets to them. */
+#ifndef KVS_WORKERS_BACKEND_H
+#define KVS_WORKERS_BACKEND_H
+
+#include "workers/packer.h"
+
+struct kvs_device_sizes {
+    size_t cells_bytes;
+    size_t positions_bytes;
+    size_t slots_bytes;
+    size_t packet_bytes;
+    uint32_t n_slots;
+};
+
+/* `slot` is a step's slot in the ring. Its last step was finished before it comes up again. */
+struct kvs_backend {
+    const char *name;
+    enum kvshm_status (*open)(const struct kvshm_worker_opts *opts, uint32_t rank, void **device);
+    void (*close)(void *device);
+    /* May be repeated after a failure. */
+    enum kvshm_status (*allocate)(void *device, const struct kvs_device_sizes *sizes,
+                                  struct kvs_arrays *arrays);
+    /* Where to build the slot's packet. */
+    struct kvs_packet *(*staging)(void *device, uint32_t slot);
+    /* Apply that packet, behind all work of the previous step. */
+    enum kvshm_status (*submit)(void *device, uint32_t slot, const struct kvs_packed *packed,
+                                void *stream);
+    /* KVSHM_WAIT, without a message, while work of the slot's step is running. Never blocks. */
+    enum kvshm_status (*poll)(void *device, uint32_t slot);
+    /* Likewise while anything on the last stream is; then it copies. */
+    enum kvshm_status (*download)(void *device, void *to, const void *from, size_t bytes);
+};
+
+extern const struct kvs_backend kvs_backend_cuda;
+extern const struct kvs_backend kvs_backend_host;
+
+#endif

@@ -1,0 +1,272 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The CUDA back end: one copy from pinned memory and one launch for each step, on the caller's
+ * stream.
+ *
+ * A step's fence is an event behind all its work. It is recorded as late as possible: when the
+ * next step is uploaded or this one is finished, whichever is first, for by then the caller has
+ * queued its kernels. A step is not done before its fence completes, and its slot is not reused
+ * before it is done, so a staging buffer is never refilled under a copy.
+ */
+#include <stdlib.h>
+
+#include "src/base/error.h"
+#include "workers/backend.h"
+#include "workers/cuda_driver.h"
+
+enum {
+    TEAM_THREADS = 256,
+    DEVICE_ALIGN_BYTES = 256,
+    NO_SLOT = KVSHM_MAX_IN_FLIGHT
+};
+
+struct cuda {
+    struct kvs_cuda_driver driver;
+    kvs_cu_context context;
+    int gpu;
+    bool retained; /* the context is gpu's primary one, and we hold a reference */
+    kvs_cu_module module;
+    kvs_cu_function kernel;
+
+    kvs_cu_address memory; /* the arrays, then the packet */
+    kvs_cu_address packet;
+    struct kvs_arrays arrays;
+    void *staging;
+    size_t staging_stride;
+
+    kvs_cu_event fences[KVSHM_MAX_IN_FLIGHT];
+    kvs_cu_stream stream;   /* of the last upload */
+    uint32_t unfenced_slot; /* that upload's, until its fence is recorded */
+};
+
+#define CU(cuda, name, ...) KVS_CU(&(cuda)->driver, name, __VA_ARGS__)
+
+static enum kvshm_status enter(struct cuda *cuda)
+{
+    return CU(cuda, CtxPushCurrent, cuda->context);
+}
+
+/* Restores the caller's context and passes the status on. */
+static enum kvshm_status leave(struct cuda *cuda, enum kvshm_status status)
+{
+    kvs_cu_context popped;
+
+    cuda->driver.CtxPopCurrent(&popped);
+    return status;
+}
+
+static void free_buffers(struct cuda *cuda)
+{
+    if (cuda->memory)
+        cuda->driver.MemFree(cuda->memory);
+    if (cuda->staging)
+        cuda->driver.MemFreeHost(cuda->staging);
+    cuda->memory = 0;
+    cuda->staging = NULL;
+}
+
+/* Leaves the message alone, since it also unwinds a failed open. */
+static void cuda_close(void *device)
+{
+    struct cuda *cuda = device;
+
+    if (cuda->context && cuda->driver.CtxPushCurrent(cuda->context) == 0) {
+        free_buffers(cuda);
+        for (size_t i = 0; i < KVS_COUNT(cuda->fences) && cuda->fences[i]; i++)
+            cuda->driver.EventDestroy(cuda->fences[i]);
+        if (cuda->module)
+            cuda->driver.ModuleUnload(cuda->module);
+        leave(cuda, KVSHM_OK);
+    }
+    if (cuda->retained)
+        cuda->driver.DevicePrimaryCtxRelease(cuda->gpu);
+    free(cuda);
+}
+
+static enum kvshm_status find_context(struct cuda *cuda, uint32_t rank)
+{
+    int n_gpus = 0;
+    enum kvshm_status status = CU(cuda, CtxGetCurrent, &cuda->context);
+
+    if (status || cuda->context)
+        return status;
+    status = CU(cuda, DeviceGetCount, &n_gpus);
+    if (!status && n_gpus < 1)
+        status = KVS_FAIL(KVSHM_DEVICE, "the CUDA driver sees no GPU");
+    if (!status)
+        status = CU(cuda, DeviceGet, &cuda->gpu, (int)rank % n_gpus);
+    if (!status)
+        status = CU(cuda, DevicePrimaryCtxRetain, &cuda->context, cuda->gpu);
+    cuda->retained = !status;
+    return status;
+}
+
+static enum kvshm_status load_kernel(struct cuda *cuda)
+{
+    enum kvshm_status status = enter(cuda);
+
+    if (status)
+        return status;
+    status = CU(cuda, ModuleLoadData, &cuda->module, kvs_cuda_image());
+    if (!status)
+        status = CU(cuda, ModuleGetFunction, &cuda->kernel, cuda->module, "kvs_apply");
+    for (size_t i = 0; !status && i < KVS_COUNT(cuda->fences); i++)
+        status = CU(cuda, EventCreate, &cuda->fences[i], KVS_CU_EVENT_DISABLE_TIMING);
+    return leave(cuda, status);
+}
+
+static enum kvshm_status cuda_open(const struct kvshm_worker_opts *opts, uint32_t rank,
+                                   void **device)
+{
+    if (!kvs_cuda_image())
+        return KVS_FAIL(KVSHM_DEVICE, "this kvshm has no CUDA kernel: it was built without nvcc");
+
+    struct cuda *cuda = calloc(1, sizeof(*cuda));
+    if (!cuda)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    cuda->unfenced_slot = NO_SLOT;
+
+    enum kvshm_status status = kvs_cuda_load(&cuda->driver);
+    if (!status) {
+        cuda->context = opts->cuda_context;
+        status = cuda->context ? KVSHM_OK : find_context(cuda, rank);
+    }
+    if (!status)
+        status = load_kernel(cuda);
+    if (status)
+        cuda_close(cuda);
+    else
+        *device = cuda;
+    return status;
+}
+
+static void *as_pointer(kvs_cu_address address)
+{
+    return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr): the driver's form */
+}
+
+static enum kvshm_status cuda_allocate(void *device, const struct kvs_device_sizes *sizes,
+                                       struct kvs_arrays *arrays)
+{
+    struct cuda *cuda = device;
+    size_t positions_at = kvs_round_up(sizes->cells_bytes, DEVICE_ALIGN_BYTES);
+    size_t slots_at = positions_at + kvs_round_up(sizes->positions_bytes, DEVICE_ALIGN_BYTES);
+    size_t packet_at = slots_at + kvs_round_up(sizes->slots_bytes, DEVICE_ALIGN_BYTES);
+    enum kvshm_status status = enter(cuda);
+
+    if (status)
+        return status;
+    cuda->staging_stride = kvs_round_up(sizes->packet_bytes, DEVICE_ALIGN_BYTES);
+    status = CU(cuda, MemAlloc, &cuda->memory, packet_at + sizes->packet_bytes);
+    if (!status)
+        status = CU(cuda, MemHostAlloc, &cuda->staging, sizes->n_slots * cuda->staging_stride, 0);
+    if (status) {
+        free_buffers(cuda);
+        return leave(cuda, status);
+    }
+
+    cuda->arrays.cells = as_pointer(cuda->memory);
+    cuda->arrays.positions = as_pointer(cuda->memory + positions_at);
+    cuda->arrays.slots = as_pointer(cuda->memory + slots_at);
+    cuda->packet = cuda->memory + packet_at;
+    *arrays = cuda->arrays;
+    return leave(cuda, KVSHM_OK);
+}
+
+static struct kvs_packet *cuda_staging(void *device, uint32_t slot)
+{
+    const struct cuda *cuda = device;
+
+    return (struct kvs_packet *)((char *)cuda->staging + slot * cuda->staging_stride);
+}
+
+static enum kvshm_status record_fence(struct cuda *cuda)
+{
+    enum kvshm_status status =
+        CU(cuda, EventRecord, cuda->fences[cuda->unfenced_slot], cuda->stream);
+
+    if (!status)
+        cuda->unfenced_slot = NO_SLOT;
+    return status;
+}
+
+/* The previous step's kernels read the table that this upload is about to edit. */
+static enum kvshm_status queue_behind_last_step(struct cuda *cuda, kvs_cu_stream stream)
+{
+    enum kvshm_status status = KVSHM_OK;
+
+    if (cuda->unfenced_slot != NO_SLOT)
+        status = record_fence(cuda);
+    /* Waiting for an event that is complete, or was never recorded, does nothing. */
+    for (size_t i = 0; !status && stream != cuda->stream && i < KVS_COUNT(cuda->fences); i++)
+        status = CU(cuda, StreamWaitEvent, stream, cuda->fences[i], 0);
+    return status;
+}
+
+static enum kvshm_status cuda_submit(void *device, uint32_t slot, const struct kvs_packed *packed,
+                                     void *stream)
+{
+    struct cuda *cuda = device;
+    void *arguments[] = {&cuda->packet, &cuda->arrays};
+    enum kvshm_status status = enter(cuda);
+
+    if (status)
+        return status;
+    status = queue_behind_last_step(cuda, stream);
+    if (status)
+        return leave(cuda, status);
+
+    cuda->stream = stream;
+    cuda->unfenced_slot = slot;
+    if (packed->n_items)
+        status = CU(cuda, MemcpyHtoDAsync, cuda->packet, cuda_staging(cuda, slot), packed->bytes,
+                    stream);
+    if (packed->n_items && !status)
+        status = CU(cuda, LaunchKernel, cuda->kernel, packed->n_items, 1, 1, TEAM_THREADS, 1, 1, 0,
+                    stream, arguments, NULL);
+    return leave(cuda, status);
+}
+
+static enum kvshm_status check_query(const struct cuda *cuda, const char *call,
+                                     kvs_cu_result result)
+{
+    return result == KVS_CU_NOT_READY ? KVSHM_WAIT : kvs_cuda_check(&cuda->driver, call, result);
+}
+
+static enum kvshm_status cuda_poll(void *device, uint32_t slot)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = enter(cuda);
+
+    if (status)
+        return status;
+    if (cuda->unfenced_slot == slot)
+        status = record_fence(cuda);
+    if (!status)
+        status = check_query(cuda, "cuEventQuery", cuda->driver.EventQuery(cuda->fences[slot]));
+    return leave(cuda, status);
+}
+
+static enum kvshm_status cuda_download(void *device, void *to, const void *from, size_t bytes)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = enter(cuda);
+
+    if (status)
+        return status;
+    status = check_query(cuda, "cuStreamQuery", cuda->driver.StreamQuery(cuda->stream));
+    if (!status)
+        status = CU(cuda, MemcpyDtoH, to, (uintptr_t)from, bytes);
+    return leave(cuda, status);
+}
+
+const struct kvs_backend kvs_backend_cuda = {
+    .name = "cuda",
+    .open = cuda_open,
+    .close = cuda_close,
+    .allocate = cuda_allocate,
+    .staging = cuda_staging,
+    .submit = cuda_submit,
+    .poll = cuda_poll,
+    .download = cuda_download,
+};

@@ -1,0 +1,105 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The host back end: the "device" is this process's memory, and a packet is applied at once. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "src/base/error.h"
+#include "workers/backend.h"
+
+struct host {
+    void *memory;
+    struct kvs_arrays arrays;
+    struct kvs_packet *packet;
+};
+
+static enum kvshm_status host_open(const struct kvshm_worker_opts *opts, uint32_t rank,
+                                   void **device)
+{
+    (void)opts;
+    (void)rank;
+    *device = calloc(1, sizeof(struct host));
+    if (!*device)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    return KVSHM_OK;
+}
+
+static void host_close(void *device)
+{
+    struct host *host = device;
+
+    free(host->memory);
+    free(host);
+}
+
+static uint64_t carve(struct host *host, const struct kvs_device_sizes *sizes)
+{
+    struct kvs_arena arena = {.base = host->memory};
+
+    host->arrays.cells = kvs_arena_take(&arena, sizes->cells_bytes, 1);
+    host->arrays.positions = kvs_arena_take(&arena, sizes->positions_bytes, 1);
+    host->arrays.slots = kvs_arena_take(&arena, sizes->slots_bytes, 1);
+    host->packet = kvs_arena_take(&arena, sizes->packet_bytes, 1);
+    return arena.used;
+}
+
+static enum kvshm_status host_allocate(void *device, const struct kvs_device_sizes *sizes,
+                                       struct kvs_arrays *arrays)
+{
+    struct host *host = device;
+    uint64_t bytes = carve(host, sizes);
+
+    host->memory = aligned_alloc(KVS_CACHE_LINE, bytes);
+    if (!host->memory)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %" PRIu64 " bytes of tables", bytes);
+    carve(host, sizes);
+    *arrays = host->arrays;
+    return KVSHM_OK;
+}
+
+static struct kvs_packet *host_staging(void *device, uint32_t slot)
+{
+    (void)slot;
+    return ((struct host *)device)->packet;
+}
+
+static enum kvshm_status host_submit(void *device, uint32_t slot, const struct kvs_packed *packed,
+                                     void *stream)
+{
+    const struct host *host = device;
+    const struct kvs_team alone = {.n_threads = 1};
+
+    (void)slot;
+    (void)stream;
+    for (uint32_t i = 0; i < packed->n_items; i++) {
+        struct kvs_packet_item item = kvs_packet_get_item(host->packet, i);
+
+        kvs_packet_apply_edits(host->packet, item, host->arrays, alone);
+        kvs_packet_map_tokens(host->packet, item, host->arrays, alone);
+    }
+    return KVSHM_OK;
+}
+
+static enum kvshm_status host_poll(void *device, uint32_t slot)
+{
+    (void)device;
+    (void)slot;
+    return KVSHM_OK;
+}
+
+static enum kvshm_status host_download(void *device, void *to, const void *from, size_t bytes)
+{
+    (void)device;
+    memcpy(to, from, bytes);
+    return KVSHM_OK;
+}
+
+const struct kvs_backend kvs_backend_host = {
+    .name = "host",
+    .open = host_open,
+    .close = host_close,
+    .allocate = host_allocate,
+    .staging = host_staging,
+    .submit = host_submit,
+    .poll = host_poll,
+    .download = host_download,
+};

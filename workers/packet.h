@@ -1,0 +1,125 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * A packet is all that a device needs for one step: what changed in the tables, and the batch.
+ * The code that applies it is here too, and is compiled both as C and as CUDA, so the host back
+ * end runs the very arithmetic that the kernel does.
+ *
+ * The work is cut into items, one for each row that is edited or in the batch. A team of threads
+ * takes an item: it applies the row's edits, meets at a barrier, and maps the row's tokens. No item
+ * touches another's row, so one launch does both jobs. On the host a team is one thread.
+ */
+#ifndef KVS_WORKERS_PACKET_H
+#define KVS_WORKERS_PACKET_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __CUDACC__
+#define KVS_PORTABLE static __device__ __forceinline__
+#else
+#define KVS_PORTABLE static inline
+#endif
+
+#define KVS_NO_EDIT  UINT32_MAX
+#define KVS_NO_SHIFT UINT32_MAX
+
+/* The groups follow at once. The other arrays are found by their offsets, in 32-bit words. */
+struct kvs_packet {
+    uint32_t n_groups;
+    uint32_t slots_stride;
+    uint32_t edits_at;
+    uint32_t items_at;
+};
+
+struct kvs_packet_group {
+    uint32_t first_cell; /* of its table, in the one array that holds all tables */
+    uint32_t row_width;
+    uint32_t block_tokens;
+    uint32_t block_shift; /* its logarithm, if it is a power of two */
+};
+
+struct kvs_packet_edit {
+    uint32_t first_cell;
+    uint32_t n_cells;
+    uint32_t n_ids; /* the remaining cells become null */
+    uint32_t ids_at;
+    uint32_t next; /* edit of the same row */
+};
+
+struct kvs_packet_item {
+    uint32_t row;
+    uint32_t first_position;
+    uint32_t n_tokens;
+    uint32_t first_token; /* its place in the batch */
+    uint32_t first_edit;
+};
+
+/* The arrays at fixed addresses on the device. */
+struct kvs_arrays {
+    int32_t *cells;
+    int64_t *positions;
+    int64_t *slots; /* slots_stride for each group */
+};
+
+struct kvs_team {
+    uint32_t thread;
+    uint32_t n_threads;
+};
+
+KVS_PORTABLE const uint32_t *kvs_packet_at(const struct kvs_packet *packet, uint32_t word)
+{
+    return (const uint32_t *)packet + word;
+}
+
+KVS_PORTABLE struct kvs_packet_item kvs_packet_get_item(const struct kvs_packet *packet,
+                                                        uint32_t index)
+{
+    return ((const struct kvs_packet_item *)kvs_packet_at(packet, packet->items_at))[index];
+}
+
+KVS_PORTABLE int64_t kvs_packet_slot(const int32_t *row, struct kvs_packet_group group,
+                                     uint32_t position)
+{
+    uint32_t cell = group.block_shift == KVS_NO_SHIFT ? position / group.block_tokens
+                                                      : position >> group.block_shift;
+
+    return (int64_t)row[cell] * group.block_tokens + (position - cell * group.block_tokens);
+}
+
+KVS_PORTABLE void kvs_packet_apply_edits(const struct kvs_packet *packet,
+                                         struct kvs_packet_item item, struct kvs_arrays arrays,
+                                         struct kvs_team team)
+{
+    const struct kvs_packet_edit *edits =
+        (const struct kvs_packet_edit *)kvs_packet_at(packet, packet->edits_at);
+
+    for (uint32_t e = item.first_edit; e != KVS_NO_EDIT; e = edits[e].next) {
+        struct kvs_packet_edit edit = edits[e];
+        const uint32_t *ids = kvs_packet_at(packet, edit.ids_at);
+        int32_t *cells = arrays.cells + edit.first_cell;
+
+        for (uint32_t i = team.thread; i < edit.n_cells; i += team.n_threads)
+            cells[i] = i < edit.n_ids ? (int32_t)ids[i] : 0;
+    }
+}
+
+KVS_PORTABLE void kvs_packet_map_tokens(const struct kvs_packet *packet,
+                                        struct kvs_packet_item item, struct kvs_arrays arrays,
+                                        struct kvs_team team)
+{
+    const struct kvs_packet_group *groups = (const struct kvs_packet_group *)(packet + 1);
+
+    for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads)
+        arrays.positions[item.first_token + i] = item.first_position + i;
+
+    for (uint32_t g = 0; g < packet->n_groups; g++) {
+        struct kvs_packet_group group = groups[g];
+        const int32_t *row = arrays.cells + group.first_cell + (size_t)item.row * group.row_width;
+        int64_t *slots = arrays.slots + (size_t)g * packet->slots_stride + item.first_token;
+
+        for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads)
+            slots[i] = kvs_packet_slot(row, group, item.first_position + i);
+    }
+}
+
+#endif
