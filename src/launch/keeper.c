@@ -1,0 +1,285 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/launch/keeper.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "src/base/arith.h"
+#include "src/base/clock.h"
+
+enum {
+    TICK_MS = 100,
+    ORPHANED_GRACE_MS = 1000
+};
+
+/* Each stage ends with its grace period at the latest. */
+enum stage {
+    RUNNING,
+    LEADER_LEFT,     /* it exited well, so the ranks may be leaving of their own accord */
+    STOPPING_LEADER, /* it has the signal */
+    STOPPING_ALL,    /* everyone has */
+    OVER,
+};
+
+struct keeper {
+    const struct kvs_crew *crew;
+    int socket;
+    int signals;
+    pid_t launcher;
+    pid_t pids[1 + KVSHM_MAX_RANKS]; /* in the order of starting, leader first; zero when gone */
+    uint32_t n_members;
+    uint32_t n_alive;
+    enum stage stage;
+    uint64_t stage_ends_ns;
+    int stop_signo;
+    bool leader_is_through; /* so what our signals do to the ranks is no failure of theirs */
+    struct kvs_report report;
+};
+
+static int32_t rank_of(const struct keeper *keeper, uint32_t member)
+{
+    return (int32_t)member - (keeper->crew->leader_argv ? 1 : 0);
+}
+
+/* The process group, and any member that has left it. */
+static void signal_all(const struct keeper *keeper, int signo)
+{
+    for (uint32_t i = 0; i < keeper->n_members; i++)
+        if (keeper->pids[i] && getpgid(keeper->pids[i]) != keeper->report.pgid)
+            kill(keeper->pids[i], signo);
+    if (keeper->report.pgid)
+        kill(-keeper->report.pgid, signo);
+}
+
+/* Stages only advance, so a repeated signal never lengthens the wait. */
+static void enter(struct keeper *keeper, enum stage stage)
+{
+    if (stage == STOPPING_LEADER && !keeper->pids[0])
+        stage = STOPPING_ALL;
+    if (stage <= keeper->stage)
+        return;
+
+    if (stage == STOPPING_LEADER) {
+        kill(keeper->pids[0], keeper->stop_signo);
+        kill(keeper->pids[0], SIGCONT);
+    } else if (stage == STOPPING_ALL) {
+        signal_all(keeper, keeper->stop_signo);
+        signal_all(keeper, SIGCONT);
+    }
+    keeper->stage = stage;
+    keeper->stage_ends_ns = kvs_deadline_ns(keeper->crew->grace_ms);
+}
+
+static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
+{
+    int signo = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
+    int status = signo ? 128 + signo : WEXITSTATUS(wait_status);
+    bool our_doing = keeper->leader_is_through && keeper->stage >= STOPPING_ALL &&
+                     (status == 128 + keeper->stop_signo || signo == SIGKILL);
+
+    if (status && !our_doing && !keeper->report.outcome.status)
+        keeper->report.outcome =
+            (struct kvshm_exit){status, signo, rank_of(keeper, member), keeper->pids[member]};
+    keeper->pids[member] = 0;
+    keeper->n_alive--;
+    keeper->leader_is_through |=
+        member == 0 && (keeper->crew->leader_argv || keeper->stage != RUNNING);
+
+    if (status || (member == 0 && keeper->stage == STOPPING_LEADER))
+        enter(keeper, STOPPING_LEADER);
+    else if (member == 0 && keeper->crew->leader_argv)
+        enter(keeper, LEADER_LEFT);
+}
+
+/* Returns whether any child is left. */
+static bool reap(struct keeper *keeper)
+{
+    int wait_status;
+    pid_t pid;
+
+    while ((pid = waitpid(-1, &wait_status, WNOHANG)) > 0)
+        for (uint32_t i = 0; i < keeper->n_members; i++)
+            if (keeper->pids[i] == pid)
+                note_exit(keeper, i, wait_status);
+    return pid == 0;
+}
+
+static void forward(struct keeper *keeper, int signo)
+{
+    if (signo != SIGHUP && signo != SIGINT && signo != SIGQUIT && signo != SIGTERM) {
+        signal_all(keeper, signo);
+    } else if (keeper->stage < STOPPING_LEADER) {
+        keeper->stop_signo = signo;
+        enter(keeper, STOPPING_LEADER);
+    }
+}
+
+/* Nobody is left to wait for an orderly end. */
+static void abandon(struct keeper *keeper)
+{
+    close(keeper->socket);
+    keeper->socket = -1;
+    enter(keeper, STOPPING_ALL);
+    keeper->stage_ends_ns = kvs_min64(keeper->stage_ends_ns, kvs_deadline_ns(ORPHANED_GRACE_MS));
+}
+
+static void handle_events(struct keeper *keeper, int timeout_ms)
+{
+    struct pollfd fds[] = {{keeper->signals, POLLIN, 0}, {keeper->socket, POLLIN, 0}};
+    struct signalfd_siginfo info;
+    int signo;
+
+    poll(fds, KVS_COUNT(fds), timeout_ms);
+    /* A signal aimed at the keeper as well as the launcher, as by pkill, only stops the group. */
+    while (read(keeper->signals, &info, sizeof(info)) == sizeof(info))
+        if (info.ssi_signo != SIGCHLD)
+            forward(keeper, (int)info.ssi_signo);
+    if (keeper->socket < 0)
+        return;
+
+    ssize_t got = fds[1].revents ? recv(keeper->socket, &signo, sizeof(signo), MSG_DONTWAIT) : -1;
+    if (got == sizeof(signo))
+        forward(keeper, signo);
+    /* A forked child of the launcher can keep the socket open, hence the second test. */
+    else if (got == 0 || getppid() != keeper->launcher)
+        abandon(keeper);
+}
+
+static void watch(struct keeper *keeper)
+{
+    for (reap(keeper); keeper->n_alive && keeper->stage != OVER; reap(keeper)) {
+        uint64_t now_ns = kvs_now_ns();
+
+        if (keeper->stage == RUNNING)
+            handle_events(keeper, TICK_MS);
+        else if (now_ns < keeper->stage_ends_ns)
+            handle_events(keeper,
+                          (int)kvs_min64(TICK_MS, (keeper->stage_ends_ns - now_ns) / KVS_MS + 1));
+        else
+            enter(keeper, (enum stage)(keeper->stage + 1));
+    }
+}
+
+/* Descendants that left the process group become our children as their parents die. */
+static bool kill_children(void)
+{
+    char list[4096];
+    int fd = open("/proc/thread-self/children", O_RDONLY);
+
+    if (fd < 0)
+        return false;
+
+    ssize_t bytes = read(fd, list, sizeof(list) - 1);
+    close(fd);
+    list[bytes > 0 ? bytes : 0] = '\0';
+    /* A pid without its space was cut short. waitid() vouches that the pid is a child of ours. */
+    for (char *at = list, *end;; at = end) {
+        siginfo_t info;
+        pid_t pid = (pid_t)strtol(at, &end, 10);
+
+        if (pid <= 0 || *end != ' ')
+            return true;
+        if (waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0)
+            kill(pid, SIGKILL);
+    }
+}
+
+/* Gives up on a process that even SIGKILL does not end, as one stuck in a driver. */
+static void kill_the_rest(struct keeper *keeper)
+{
+    uint64_t deadline_ns = kvs_deadline_ns(keeper->crew->grace_ms + 10000);
+
+    keeper->stage = OVER;
+    if (reap(keeper))
+        signal_all(keeper, SIGKILL);
+    while (reap(keeper) && (kill_children() || keeper->n_alive) && kvs_now_ns() < deadline_ns)
+        kvs_sleep_ns(KVS_MS);
+
+    for (uint32_t i = 0; i < keeper->n_members; i++)
+        if (keeper->pids[i] && !keeper->report.outcome.status)
+            keeper->report.outcome =
+                (struct kvshm_exit){128 + SIGKILL, SIGKILL, rank_of(keeper, i), keeper->pids[i]};
+}
+
+/* Without an exec we would hold the launcher's sockets and pipes open for the group's life. */
+static void close_all_but(int keep_a, int keep_b)
+{
+    int top = keep_a > keep_b ? keep_a : keep_b;
+
+    if (syscall(SYS_close_range, top + 1, ~0U, 0) != 0)
+        top = (int)kvs_min64((uint64_t)sysconf(_SC_OPEN_MAX), 1 << 16);
+    for (int fd = 0; fd <= top; fd++)
+        if (fd != keep_a && fd != keep_b)
+            close(fd);
+}
+
+/* In a session of its own, the group gets a terminal's Ctrl-C only through the launcher. */
+static int set_up(struct keeper *keeper)
+{
+    static const int watched[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+    sigset_t set;
+
+    sigemptyset(&set);
+    for (size_t i = 0; i < KVS_COUNT(watched); i++)
+        sigaddset(&set, watched[i]);
+    signal(SIGCHLD, SIG_DFL);
+    prctl(PR_SET_NAME, "kvshm-keeper");
+    keeper->signals = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
+    if (keeper->signals < 0 || setsid() < 0 || prctl(PR_SET_CHILD_SUBREAPER, 1) != 0)
+        return errno;
+    return 0;
+}
+
+/* Nobody is reaped meanwhile, so the process group outlives a first member that exits at once. */
+static int start_members(struct keeper *keeper)
+{
+    uint32_t n_wanted = keeper->crew->n_ranks + (keeper->crew->leader_argv != NULL);
+
+    for (uint32_t i = 0; i < n_wanted; i++) {
+        int error = kvs_member_start(keeper->crew, rank_of(keeper, i), keeper->report.pgid,
+                                     &keeper->pids[i]);
+
+        if (error) {
+            keeper->report.outcome = (struct kvshm_exit){.status = 127, .rank = rank_of(keeper, i)};
+            return error;
+        }
+        keeper->report.pgid = keeper->pids[0];
+        keeper->n_members++;
+        keeper->n_alive++;
+    }
+    return 0;
+}
+
+static void send_report(const struct keeper *keeper)
+{
+    if (keeper->socket >= 0)
+        send(keeper->socket, &keeper->report, sizeof(keeper->report), MSG_NOSIGNAL);
+}
+
+void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t launcher)
+{
+    struct keeper keeper = {
+        .crew = crew, .socket = socket, .launcher = launcher, .stop_signo = SIGTERM};
+
+    keeper.report.error = set_up(&keeper);
+    if (!keeper.report.error)
+        keeper.report.error = start_members(&keeper);
+    close_all_but(keeper.socket, keeper.signals);
+    if (!keeper.report.error) {
+        send_report(&keeper);
+        watch(&keeper);
+    }
+    kill_the_rest(&keeper);
+    kvs_name_reclaim(crew->name.text);
+    send_report(&keeper);
+    _exit(0);
+}

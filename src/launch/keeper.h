@@ -1,0 +1,54 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The keeper is a process between the launcher and the members: it starts them, times their
+ * stopping and clears up after them.
+ *
+ * The launcher cannot do that itself. It may be killed, and something must then stop the group;
+ * the parent-death signal would follow one of its threads; and a library has no claim on SIGCHLD.
+ * The keeper has one thread, and adopts every orphaned descendant.
+ *
+ * It is forked and never calls exec, so all that it needs is prepared beforehand. The launcher
+ * sends it signal numbers over a socket, and it sends back two reports.
+ */
+#ifndef KVS_LAUNCH_KEEPER_H
+#define KVS_LAUNCH_KEEPER_H
+
+#include <sys/types.h>
+
+#include <kvshm/launch.h>
+
+#include "shm/name.h"
+
+/* What to start. */
+struct kvs_crew {
+    struct kvs_name name;
+    uint32_t n_ranks;
+    char *const *rank_argv;
+    char *const *leader_argv; /* or NULL */
+    uint64_t grace_ms;
+    char **env; /* what every member gets, with room for a rank's variables */
+    size_t n_env;
+};
+
+/* The first report follows the start, and the second the end. */
+struct kvs_report {
+    int32_t error; /* the errno value that kept outcome.rank from starting */
+    int32_t pgid;
+    struct kvshm_exit outcome;
+};
+
+/* Runs in the forked child, with every signal blocked. */
+_Noreturn void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t launcher);
+
+/* member.c */
+
+enum kvshm_status kvs_crew_make_env(struct kvs_crew *crew);
+void kvs_crew_free_env(struct kvs_crew *crew);
+
+/*
+ * Start one member in process group pgid, or in a new one if that is zero. Returns zero once its
+ * program runs, or an errno value.
+ */
+int kvs_member_start(const struct kvs_crew *crew, int32_t rank, pid_t pgid, pid_t *pid);
+
+#endif

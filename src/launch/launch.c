@@ -1,0 +1,255 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The launcher's side: it forks the keeper, and talks to it. */
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "src/base/arith.h"
+#include "src/base/clock.h"
+#include "src/base/error.h"
+#include "src/base/opts.h"
+#include "src/launch/keeper.h"
+
+enum {
+    DEFAULT_GRACE_MS = 2000,
+    START_TIMEOUT_MS = 600000,
+    DAY_MS = 86400000
+};
+
+struct kvshm_launch {
+    struct kvs_name name;
+    uint64_t grace_ms;
+    int socket;
+    pid_t keeper; /* zero once it is reaped */
+    struct kvs_report report;
+    bool keeper_died;
+};
+
+static enum kvshm_status read_crew(struct kvs_crew *crew, const struct kvshm_launch_opts *given)
+{
+    struct kvshm_launch_opts opts;
+    enum kvshm_status status = kvs_opts_copy(&opts, sizeof(opts), given, "kvshm_launch_opts");
+
+    if (status)
+        return status;
+    if (!opts.rank_argv || !opts.rank_argv[0] || (opts.leader_argv && !opts.leader_argv[0]))
+        return KVS_FAIL(KVSHM_INVALID, "rank_argv or leader_argv names no program");
+
+    *crew = (struct kvs_crew){
+        .n_ranks = kvs_or_default(opts.n_ranks, 1),
+        .rank_argv = opts.rank_argv,
+        .leader_argv = opts.leader_argv,
+        .grace_ms = opts.grace_ms ? opts.grace_ms : DEFAULT_GRACE_MS,
+    };
+    const struct kvs_range ranges[] = {
+        {"n_ranks", crew->n_ranks, 1, KVSHM_MAX_RANKS},
+        {"grace_ms", crew->grace_ms, 1, DAY_MS},
+    };
+    status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
+    return status ? status : kvs_name_choose(opts.name, &crew->name);
+}
+
+/* Signals are blocked across the fork, or the caller's handlers could run in the keeper. */
+static enum kvshm_status fork_keeper(struct kvshm_launch *launch, const struct kvs_crew *crew)
+{
+    pid_t launcher = getpid();
+    sigset_t all;
+    sigset_t old;
+    int ends[2];
+
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
+        return KVS_FAIL_OS(errno, "cannot make a socket pair");
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &old);
+    pid_t keeper = fork();
+    int error = errno;
+    if (keeper == 0) {
+        close(ends[0]);
+        kvs_keeper_run(crew, ends[1], launcher);
+    }
+    pthread_sigmask(SIG_SETMASK, &old, NULL);
+
+    close(ends[1]);
+    launch->socket = ends[0];
+    if (keeper < 0)
+        return KVS_FAIL_OS(error, "cannot fork");
+    launch->keeper = keeper;
+    return KVSHM_OK;
+}
+
+static void reap_keeper(struct kvshm_launch *launch)
+{
+    while (waitpid(launch->keeper, NULL, 0) < 0 && errno == EINTR)
+        continue;
+    launch->keeper = 0;
+}
+
+/* The kernel kills the members with their keeper. Their children and objects are left to us. */
+static void bury_keeper(struct kvshm_launch *launch)
+{
+    uint64_t deadline_ns = kvs_deadline_ns(1000);
+    pid_t pgid = launch->report.pgid;
+
+    reap_keeper(launch);
+    launch->keeper_died = true;
+    if (pgid)
+        kill(-pgid, SIGKILL);
+    while (kvs_name_check_free(launch->name.text) == KVSHM_BUSY && kvs_now_ns() < deadline_ns)
+        kvs_sleep_ns(KVS_MS);
+    kvs_name_reclaim(launch->name.text);
+}
+
+static enum kvshm_status fail_keeper_died(const struct kvshm_launch *launch)
+{
+    return KVS_FAIL(KVSHM_PEER_DEAD, "the keeper of group \"%s\" was killed, and the group with it",
+                    launch->name.text);
+}
+
+static enum kvshm_status receive_report(struct kvshm_launch *launch, uint64_t timeout_ms)
+{
+    uint64_t deadline_ns = kvs_deadline_ns(timeout_ms);
+    struct pollfd pending = {launch->socket, POLLIN, 0};
+
+    for (;;) {
+        ssize_t got = recv(launch->socket, &launch->report, sizeof(launch->report), MSG_DONTWAIT);
+        uint64_t now_ns = kvs_now_ns();
+
+        if (got == sizeof(launch->report))
+            return KVSHM_OK;
+        if (got == 0) {
+            bury_keeper(launch);
+            return fail_keeper_died(launch);
+        }
+        /* The keeper exited with signals unread. Its report comes after this error. */
+        if (errno == ECONNRESET)
+            continue;
+        if (now_ns >= deadline_ns)
+            return KVS_FAIL(KVSHM_TIMED_OUT, "group \"%s\" is still running", launch->name.text);
+
+        struct timespec left = kvs_timespec(deadline_ns - now_ns);
+        ppoll(&pending, 1, &left, NULL);
+    }
+}
+
+static enum kvshm_status check_started(struct kvshm_launch *launch, const struct kvs_crew *crew)
+{
+    const struct kvs_report *report = &launch->report;
+    enum kvshm_status status = receive_report(launch, START_TIMEOUT_MS);
+
+    if (status || !report->error)
+        return status;
+
+    reap_keeper(launch);
+    kvs_set_os_error(report->error, "cannot run \"%.200s\"",
+                     report->outcome.rank == KVSHM_LAUNCH_LEADER ? crew->leader_argv[0]
+                                                                 : crew->rank_argv[0]);
+    switch (report->error) {
+    case EAGAIN:
+    case EMFILE:
+    case ENFILE:
+    case ENOMEM:
+        return KVSHM_SYSTEM;
+    default:
+        return KVSHM_INVALID;
+    }
+}
+
+enum kvshm_status kvshm_launch_start(const struct kvshm_launch_opts *opts,
+                                     struct kvshm_launch **launch)
+{
+    struct kvs_crew crew;
+
+    if (!launch)
+        return KVS_FAIL_NULL("launch");
+    *launch = NULL;
+
+    enum kvshm_status status = read_crew(&crew, opts);
+    if (status)
+        return KVS_FAIL(status, "cannot start a group: %s", kvshm_last_error());
+    /* Or our ranks might attach to that group. */
+    status = kvs_name_check_free(crew.name.text);
+    if (status)
+        return KVS_FAIL(status, "cannot start group \"%s\": %s", crew.name.text,
+                        kvshm_last_error());
+    kvs_name_sweep();
+
+    struct kvshm_launch *made = malloc(sizeof(*made));
+    if (!made)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "cannot start a group: out of memory");
+    *made = (struct kvshm_launch){.name = crew.name, .grace_ms = crew.grace_ms, .socket = -1};
+
+    status = kvs_crew_make_env(&crew);
+    if (!status)
+        status = fork_keeper(made, &crew);
+    if (!status)
+        status = check_started(made, &crew);
+    kvs_crew_free_env(&crew);
+    if (status)
+        kvshm_launch_close(made);
+    else
+        *launch = made;
+    return status;
+}
+
+const char *kvshm_launch_name(const struct kvshm_launch *launch)
+{
+    return launch ? launch->name.text : NULL;
+}
+
+enum kvshm_status kvshm_launch_signal(struct kvshm_launch *launch, int signo)
+{
+    int saved_errno = errno;
+
+    if (!launch || signo < 1 || signo >= NSIG)
+        return KVSHM_INVALID;
+
+    enum kvshm_status status = KVSHM_OK;
+    if (send(launch->socket, &signo, sizeof(signo), MSG_NOSIGNAL | MSG_DONTWAIT) < 0)
+        status = errno == EAGAIN ? KVSHM_BUSY : KVSHM_CLOSED;
+    errno = saved_errno;
+    return status;
+}
+
+enum kvshm_status kvshm_launch_wait(struct kvshm_launch *launch, uint32_t timeout_ms,
+                                    const struct kvshm_exit **outcome)
+{
+    if (!launch || !outcome)
+        return KVS_FAIL_NULL("launch or outcome");
+    if (launch->keeper_died)
+        return fail_keeper_died(launch);
+
+    if (launch->keeper) {
+        enum kvshm_status status = receive_report(launch, timeout_ms);
+
+        if (status)
+            return status;
+        reap_keeper(launch);
+    }
+    *outcome = &launch->report.outcome;
+    return KVSHM_OK;
+}
+
+void kvshm_launch_close(struct kvshm_launch *launch)
+{
+    if (!launch)
+        return;
+
+    if (launch->keeper) {
+        kvshm_launch_signal(launch, SIGTERM);
+        /* Longer than the keeper's stages together, so only a keeper that is stuck times out. */
+        if (receive_report(launch, 3 * launch->grace_ms + 20000) == KVSHM_OK) {
+            reap_keeper(launch);
+        } else if (launch->keeper) {
+            kill(launch->keeper, SIGKILL);
+            bury_keeper(launch);
+        }
+    }
+    if (launch->socket >= 0)
+        close(launch->socket);
+    free(launch);
+}

@@ -1,0 +1,134 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* One member's environment and start. */
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include "src/base/arith.h"
+#include "src/base/error.h"
+#include "src/base/opts.h"
+#include "src/launch/keeper.h"
+
+enum {
+    VARIABLE_BYTES = 32 + KVSHM_MAX_NAME
+};
+
+/* Ours, then torchrun's, so that torch.distributed finds its rank too. */
+static const struct {
+    const char *name;
+    enum {
+        GROUP_NAME,
+        RANK_COUNT,
+        OWN_RANK
+    } value;
+    bool ranks_only;
+} variables[] = {
+    {KVS_ENV_NAME, GROUP_NAME, false},      {KVS_ENV_RANKS, RANK_COUNT, false},
+    {KVS_ENV_RANK, OWN_RANK, true},         {"RANK", OWN_RANK, true},
+    {"LOCAL_RANK", OWN_RANK, true},         {"WORLD_SIZE", RANK_COUNT, true},
+    {"LOCAL_WORLD_SIZE", RANK_COUNT, true},
+};
+
+static bool is_ours(const char *entry)
+{
+    for (size_t i = 0; i < KVS_COUNT(variables); i++) {
+        size_t length = strlen(variables[i].name);
+
+        if (strncmp(entry, variables[i].name, length) == 0 && entry[length] == '=')
+            return true;
+    }
+    return false;
+}
+
+enum kvshm_status kvs_crew_make_env(struct kvs_crew *crew)
+{
+    size_t n = 0;
+
+    while (environ && environ[n])
+        n++;
+    crew->env = calloc(n + KVS_COUNT(variables) + 1, sizeof(*crew->env));
+    if (!crew->env)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    for (size_t i = 0; i < n; i++)
+        if (!is_ours(environ[i]))
+            crew->env[crew->n_env++] = environ[i];
+    return KVSHM_OK;
+}
+
+void kvs_crew_free_env(struct kvs_crew *crew)
+{
+    free(crew->env);
+    crew->env = NULL;
+}
+
+/* Standard input goes to whoever leads. Shared among all, each would get random pieces. */
+static bool set_input(const struct kvs_crew *crew, int32_t rank)
+{
+    if (rank == (crew->leader_argv ? KVSHM_LAUNCH_LEADER : 0))
+        return true;
+
+    int null = open("/dev/null", O_RDONLY);
+    return null == STDIN_FILENO ||
+           (null >= 0 && dup2(null, STDIN_FILENO) == STDIN_FILENO && close(null) == 0);
+}
+
+/* Returns only if it fails. */
+static void become_member(const struct kvs_crew *crew, int32_t rank, pid_t pgid, pid_t keeper)
+{
+    char texts[KVS_COUNT(variables)][VARIABLE_BYTES];
+    char *const *argv = rank == KVSHM_LAUNCH_LEADER ? crew->leader_argv : crew->rank_argv;
+    char **env = crew->env + crew->n_env;
+    sigset_t none;
+
+    /* A keeper that died before the prctl() would have sent nothing. */
+    if (setpgid(0, pgid) != 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != keeper ||
+        !set_input(crew, rank))
+        return;
+
+    for (size_t i = 0; i < KVS_COUNT(variables); i++) {
+        if (variables[i].ranks_only && rank == KVSHM_LAUNCH_LEADER)
+            continue;
+        if (variables[i].value == GROUP_NAME)
+            snprintf(texts[i], VARIABLE_BYTES, "%s=%s", variables[i].name, crew->name.text);
+        else
+            snprintf(texts[i], VARIABLE_BYTES, "%s=%d", variables[i].name,
+                     variables[i].value == OWN_RANK ? rank : (int32_t)crew->n_ranks);
+        *env++ = texts[i];
+    }
+
+    /* A signal that the launcher ignores would otherwise be lost on its way to us. */
+    for (int signo = 1; signo < NSIG; signo++)
+        signal(signo, SIG_DFL);
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    execvpe(argv[0], argv, crew->env);
+}
+
+int kvs_member_start(const struct kvs_crew *crew, int32_t rank, pid_t pgid, pid_t *pid)
+{
+    pid_t keeper = getpid();
+    int failure[2]; /* exec closes it; a failure writes errno into it */
+    int error = 0;
+
+    if (pipe2(failure, O_CLOEXEC) != 0)
+        return errno;
+
+    pid_t child = fork();
+    if (child == 0) {
+        become_member(crew, rank, pgid, keeper);
+        error = errno;
+        _exit(write(failure[1], &error, sizeof(error)) == sizeof(error) ? 127 : 126);
+    }
+    if (child < 0)
+        error = errno;
+    close(failure[1]);
+    if (child > 0 && read(failure[0], &error, sizeof(error)) != sizeof(error))
+        *pid = child;
+    close(failure[0]);
+    return error;
+}

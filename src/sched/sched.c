@@ -1,0 +1,400 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Continuous batching. Running requests are served first, in order of urgency; when blocks run
+ * out, the least urgent is preempted. Waiting requests are admitted in the same order, with what is
+ * left of the step, and the first that does not fit holds up the rest, so none starves.
+ *
+ * A request's progress is never copied here but read from its sequence, so a plan that the engine
+ * cancels, or steps that it discards, need no word to the scheduler.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "src/base/arith.h"
+#include "src/base/error.h"
+#include "src/base/opts.h"
+#include "src/sched/queue.h"
+
+struct kvshm_sched {
+    struct kvshm_leader *leader;
+    const struct kvshm_pool_info *pool;
+    uint32_t chunk_tokens;
+    struct kvs_queue running;
+    struct kvs_queue waiting;
+    uint32_t waiting_capacity; /* enough for every request, so that preempting cannot fail */
+    uint64_t n_arrivals;
+    uint64_t preemptions;
+    uint64_t waiting_tokens;
+    struct kvshm_output *outputs;
+    struct kvshm_sched_stats stats;
+};
+
+enum kvshm_status kvshm_sched_create(struct kvshm_leader *leader,
+                                     const struct kvshm_sched_opts *opts,
+                                     struct kvshm_sched **sched)
+{
+    const struct kvshm_pool_info *pool = kvshm_leader_pool(leader);
+    struct kvshm_sched_opts own;
+
+    if (!sched)
+        return KVS_FAIL_NULL("sched");
+    *sched = NULL;
+    if (!pool || kvs_opts_copy(&own, sizeof(own), opts, "kvshm_sched_opts"))
+        return KVSHM_INVALID;
+
+    struct kvshm_sched *made = calloc(1, sizeof(*made));
+    if (made) {
+        made->leader = leader;
+        made->pool = pool;
+        made->chunk_tokens = kvs_or_default(own.chunk_tokens, pool->max_step_tokens);
+        made->running.items = calloc(pool->max_seqs, sizeof(struct kvs_request *));
+        made->outputs = calloc(pool->max_seqs, sizeof(*made->outputs));
+    }
+    if (!made || !made->running.items || !made->outputs) {
+        kvshm_sched_close(made);
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for a scheduler");
+    }
+    *sched = made;
+    return KVSHM_OK;
+}
+
+/* NULL if the handle is stale, or is not of a scheduler's request. */
+static const struct kvshm_seq_info *info_of(const struct kvshm_sched *sched, kvshm_seq seq)
+{
+    const struct kvshm_seq_info *info;
+
+    return kvshm_seq_get(sched->leader, seq, &info) == KVSHM_OK && info->user ? info : NULL;
+}
+
+static void enqueue(struct kvshm_sched *sched, struct kvs_request *request, bool running)
+{
+    request->running = running;
+    if (running) {
+        kvs_list_add(&sched->running, request);
+    } else {
+        kvs_heap_add(&sched->waiting, request);
+        sched->waiting_tokens += request->prompt_tokens;
+    }
+}
+
+static void dequeue(struct kvshm_sched *sched, struct kvs_request *request)
+{
+    if (request->running) {
+        kvs_list_remove(&sched->running, request);
+    } else {
+        kvs_heap_remove(&sched->waiting, request);
+        sched->waiting_tokens -= request->prompt_tokens;
+    }
+}
+
+static void requeue(struct kvshm_sched *sched, struct kvs_request *request, bool running)
+{
+    dequeue(sched, request);
+    enqueue(sched, request, running);
+}
+
+static void forget(struct kvshm_sched *sched, struct kvs_request *request)
+{
+    dequeue(sched, request);
+    free(request);
+}
+
+static void close_queue(struct kvshm_sched *sched, struct kvs_queue *queue)
+{
+    for (uint32_t i = 0; i < queue->n; i++) {
+        kvshm_seq_free(sched->leader, queue->items[i]->seq);
+        free(queue->items[i]);
+    }
+    free(queue->items);
+}
+
+void kvshm_sched_close(struct kvshm_sched *sched)
+{
+    if (!sched)
+        return;
+
+    kvshm_plan_cancel(sched->leader);
+    close_queue(sched, &sched->running);
+    close_queue(sched, &sched->waiting);
+    free(sched->outputs);
+    free(sched);
+}
+
+static bool make_room_to_wait(struct kvshm_sched *sched)
+{
+    if (sched->waiting.n + sched->running.n < sched->waiting_capacity)
+        return true;
+
+    uint32_t capacity = kvs_max(64, 2 * sched->waiting_capacity);
+    struct kvs_request **items =
+        reallocarray(sched->waiting.items, capacity, sizeof(struct kvs_request *));
+    if (!items)
+        return false;
+    sched->waiting.items = items;
+    sched->waiting_capacity = capacity;
+    return true;
+}
+
+static enum kvshm_status check_request(const struct kvshm_sched *sched,
+                                       const struct kvshm_request_opts *opts)
+{
+    if ((uint64_t)opts->n_tokens + opts->output_tokens > sched->pool->max_seq_tokens)
+        return KVS_FAIL(KVSHM_NEVER_FITS,
+                        "request %" PRIu64 ": %u prompt and %u output tokens are more than the %u "
+                        "that a sequence can have",
+                        opts->request_id, opts->n_tokens, opts->output_tokens,
+                        sched->pool->max_seq_tokens);
+    if (opts->n_stop_tokens > KVSHM_MAX_TOKENS || (opts->n_stop_tokens && !opts->stop_tokens))
+        return KVS_FAIL(KVSHM_INVALID, "request %" PRIu64 ": it cannot have %u stop tokens at %p",
+                        opts->request_id, opts->n_stop_tokens, (const void *)opts->stop_tokens);
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvshm_sched_submit(struct kvshm_sched *sched,
+                                     const struct kvshm_request_opts *opts, kvshm_seq *seq)
+{
+    struct kvshm_request_opts own;
+
+    if (!sched)
+        return KVS_FAIL_NULL("sched");
+
+    enum kvshm_status status = kvs_opts_copy(&own, sizeof(own), opts, "kvshm_request_opts");
+    if (!status)
+        status = check_request(sched, &own);
+    if (status)
+        return status;
+
+    size_t stop_bytes = own.n_stop_tokens * sizeof(uint32_t);
+    struct kvs_request *request =
+        make_room_to_wait(sched) ? malloc(sizeof(*request) + stop_bytes) : NULL;
+    if (!request)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "request %" PRIu64 ": out of memory", own.request_id);
+    *request = (struct kvs_request){
+        .arrival = sched->n_arrivals++,
+        .priority = own.priority,
+        .prompt_tokens = own.n_tokens,
+        .output_tokens = own.output_tokens,
+        .compute_tokens = own.n_tokens + kvs_excess(own.output_tokens, 1),
+        .n_stop_tokens = own.n_stop_tokens,
+    };
+    if (stop_bytes)
+        memcpy(request->stop_tokens, own.stop_tokens, stop_bytes);
+
+    const struct kvshm_seq_opts seq_opts = {
+        .size = sizeof(seq_opts),
+        .flags = own.flags,
+        .request_id = own.request_id,
+        .tokens = own.tokens,
+        .n_tokens = own.n_tokens,
+        .max_tokens = request->compute_tokens,
+        .user = request,
+    };
+    status = kvshm_seq_create(sched->leader, &seq_opts, &request->seq);
+    if (status) {
+        free(request);
+        return status;
+    }
+    enqueue(sched, request, false);
+    if (seq)
+        *seq = request->seq;
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvshm_sched_abort(struct kvshm_sched *sched, kvshm_seq seq)
+{
+    if (!sched)
+        return KVS_FAIL_NULL("sched");
+
+    const struct kvshm_seq_info *info = info_of(sched, seq);
+    if (!info)
+        return KVS_FAIL(KVSHM_STALE, "sequence %#" PRIx64 " is not of an unfinished request", seq);
+
+    struct kvs_request *request = info->user;
+    enum kvshm_status status = kvshm_seq_free(sched->leader, seq);
+    if (!status)
+        forget(sched, request);
+    return status;
+}
+
+/* What the request can have of a step with `budget` tokens left. */
+static uint32_t next_chunk(const struct kvshm_sched *sched, const struct kvs_request *request,
+                           const struct kvshm_seq_info *info, uint32_t budget)
+{
+    if (info->planned_tokens >= request->compute_tokens)
+        return 0;
+
+    uint32_t left = kvs_max(kvs_excess(info->n_tokens, info->planned_tokens), 1);
+    return kvs_min(left, kvs_min(budget, sched->chunk_tokens));
+}
+
+/*
+ * Extend the request, preempting from the end of the list, where nothing is planned yet.
+ * KVSHM_NO_ROOM means that it was its own victim.
+ */
+static enum kvshm_status extend_or_preempt(struct kvshm_sched *sched, struct kvs_request *request,
+                                           uint32_t n_tokens)
+{
+    enum kvshm_status status = kvshm_seq_extend(sched->leader, request->seq, n_tokens, NULL);
+
+    while (status == KVSHM_NO_ROOM) {
+        struct kvs_request *victim = sched->running.items[sched->running.n - 1];
+
+        status = kvshm_seq_preempt(sched->leader, victim->seq);
+        if (status)
+            return status;
+        requeue(sched, victim, false);
+        sched->preemptions++;
+        if (victim == request)
+            return KVSHM_NO_ROOM;
+        status = kvshm_seq_extend(sched->leader, request->seq, n_tokens, NULL);
+    }
+    return status;
+}
+
+/* *starved: a running request lacked blocks, so none may go to a new one. */
+static enum kvshm_status plan_running(struct kvshm_sched *sched, const struct kvshm_batch *plan,
+                                      bool *starved)
+{
+    uint64_t preemptions = sched->preemptions;
+
+    for (uint32_t i = 0; i < sched->running.n;) {
+        struct kvs_request *request = sched->running.items[i];
+        const struct kvshm_seq_info *info = info_of(sched, request->seq);
+
+        if (!info)
+            return KVS_FAIL(KVSHM_STALE, "a request's sequence was freed without the scheduler");
+        if (info->state != KVSHM_SEQ_RUNNING) {
+            requeue(sched, request, false);
+            continue;
+        }
+
+        uint32_t budget = sched->pool->max_step_tokens - plan->n_tokens;
+        uint32_t n_tokens = next_chunk(sched, request, info, budget);
+        enum kvshm_status status =
+            n_tokens ? extend_or_preempt(sched, request, n_tokens) : KVSHM_OK;
+        if (status && status != KVSHM_WAIT && status != KVSHM_NO_ROOM)
+            return status;
+        *starved |= status || sched->preemptions != preemptions;
+        i++;
+    }
+    return KVSHM_OK;
+}
+
+static enum kvshm_status plan_waiting(struct kvshm_sched *sched, const struct kvshm_batch *plan)
+{
+    while (sched->waiting.n && sched->running.n < sched->pool->max_seqs &&
+           plan->n_tokens < sched->pool->max_step_tokens) {
+        struct kvs_request *request = sched->waiting.items[0];
+        struct kvshm_entry entry;
+        enum kvshm_status status =
+            kvshm_seq_admit(sched->leader, request->seq, sched->chunk_tokens, NULL, &entry);
+
+        if (status)
+            return status == KVSHM_NO_ROOM || status == KVSHM_WAIT ? KVSHM_OK : status;
+        if (!request->has_committed)
+            request->hit_tokens = entry.computed_tokens;
+        requeue(sched, request, true);
+    }
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvshm_sched_plan(struct kvshm_sched *sched)
+{
+    if (!sched)
+        return KVS_FAIL_NULL("sched");
+
+    const struct kvshm_batch *plan = kvshm_plan_batch(sched->leader);
+    uint64_t oldest = kvshm_leader_stats(sched->leader)->committed + 1;
+    uint64_t in_flight = plan->step - oldest;
+    if (plan->n_entries)
+        return KVS_FAIL(KVSHM_INVALID, "step %" PRIu64 " is planned: publish or cancel it",
+                        plan->step);
+
+    bool starved = false;
+    enum kvshm_status status = KVSHM_OK;
+    if (in_flight < sched->pool->steps_in_flight) {
+        status = plan_running(sched, plan, &starved);
+        if (!status && !starved)
+            status = plan_waiting(sched, plan);
+    }
+    if (status)
+        kvshm_plan_cancel(sched->leader);
+    else if (!plan->n_entries && in_flight)
+        status = KVS_FAIL(KVSHM_WAIT, "nothing can run until step %" PRIu64 " commits", oldest);
+    return status;
+}
+
+static enum kvshm_finish finish_of(const struct kvs_request *request, uint32_t n_tokens,
+                                   uint32_t token)
+{
+    if (!request->output_tokens)
+        return KVSHM_FINISH_LENGTH;
+    if (token == KVSHM_NO_TOKEN)
+        return KVSHM_FINISH_STOP;
+    for (uint32_t i = 0; i < request->n_stop_tokens; i++)
+        if (token == request->stop_tokens[i])
+            return KVSHM_FINISH_STOP;
+    return n_tokens - request->prompt_tokens < request->output_tokens ? KVSHM_FINISH_NONE
+                                                                      : KVSHM_FINISH_LENGTH;
+}
+
+/* The batch has just committed. */
+static uint32_t collect_outputs(struct kvshm_sched *sched, const struct kvshm_batch *batch,
+                                const uint32_t *tokens)
+{
+    uint32_t n = 0;
+
+    for (uint32_t i = 0; i < batch->n_entries; i++) {
+        const struct kvshm_seq_info *info = info_of(sched, batch->seqs[i]);
+
+        if (!info) /* it ended while this step was in flight */
+            continue;
+
+        struct kvs_request *request = info->user;
+        request->has_committed = true;
+        if (!(batch->entries[i].flags & KVSHM_ENTRY_SAMPLES))
+            continue;
+
+        uint32_t token = tokens && request->output_tokens ? tokens[i] : KVSHM_NO_TOKEN;
+        enum kvshm_finish finish = finish_of(request, info->n_tokens, token);
+        sched->outputs[n++] = (struct kvshm_output){info->request_id, token, finish,
+                                                    request->prompt_tokens, request->hit_tokens};
+        if (finish) {
+            kvshm_seq_free(sched->leader, request->seq);
+            forget(sched, request);
+        }
+    }
+    return n;
+}
+
+enum kvshm_status kvshm_sched_commit(struct kvshm_sched *sched, const uint32_t *tokens,
+                                     uint32_t n_tokens, const struct kvshm_output **outputs,
+                                     uint32_t *n_outputs)
+{
+    const struct kvshm_batch *batch;
+
+    if (!sched || !outputs || !n_outputs)
+        return KVS_FAIL_NULL("sched, outputs or n_outputs");
+    /* A request that ends here could not be freed if the open plan depended on it. */
+    if (kvshm_plan_batch(sched->leader)->n_entries)
+        return KVS_FAIL(KVSHM_INVALID, "publish or cancel the plan before committing");
+
+    enum kvshm_status status = kvshm_step_wait(sched->leader, 0, &batch);
+    if (!status || status == KVSHM_TIMED_OUT)
+        status = kvshm_step_commit(sched->leader, tokens, n_tokens);
+    if (status)
+        return status;
+    *outputs = sched->outputs;
+    *n_outputs = collect_outputs(sched, batch, tokens);
+    return KVSHM_OK;
+}
+
+const struct kvshm_sched_stats *kvshm_sched_stats(struct kvshm_sched *sched)
+{
+    if (!sched)
+        return NULL;
+
+    sched->stats = (struct kvshm_sched_stats){sched->preemptions, sched->waiting_tokens,
+                                              sched->waiting.n, sched->running.n};
+    return &sched->stats;
+}
