@@ -1,0 +1,136 @@
+ACLOCAL_AMFLAGS = -I build-aux/m4
+
+AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir)/include
+AM_CFLAGS = -std=c11 -Wall -Wextra
+STRICT_CFLAGS = $(AM_CFLAGS) -Wconversion -Wshadow -Wmissing-prototypes $(WERROR)
+
+pkginclude_HEADERS = \
+	include/kvshm/kvshm.h \
+	include/kvshm/launch.h \
+	include/kvshm/leader.h \
+	include/kvshm/sched.h \
+	include/kvshm/status.h \
+	include/kvshm/types.h \
+	include/kvshm/worker.h
+pkgconfig_DATA = kvshm.pc
+
+# The library. Tests link libcore.la, to reach what the version script hides.
+lib_LTLIBRARIES = libkvshm.la
+libkvshm_la_SOURCES = workers/cuda_image.c
+libkvshm_la_CFLAGS = $(STRICT_CFLAGS)
+libkvshm_la_LIBADD = libcore.la
+libkvshm_la_LDFLAGS = -version-info $(ABI_VERSION) -Wl,--version-script=$(srcdir)/src/libkvshm.map
+EXTRA_libkvshm_la_DEPENDENCIES = src/libkvshm.map
+
+noinst_LTLIBRARIES = libcore.la
+libcore_la_CFLAGS = $(STRICT_CFLAGS) -fno-semantic-interposition $(NETTLE_CFLAGS)
+libcore_la_LIBADD = $(NETTLE_LIBS)
+libcore_la_SOURCES = \
+	shm/bell.c \
+	shm/bell.h \
+	shm/format.h \
+	shm/layout.c \
+	shm/layout.h \
+	shm/life.c \
+	shm/life.h \
+	shm/mailbox.c \
+	shm/mailbox.h \
+	shm/name.c \
+	shm/name.h \
+	shm/object.c \
+	shm/object.h \
+	shm/segment.c \
+	shm/segment.h \
+	src/base/arith.h \
+	src/base/clock.h \
+	src/base/error.c \
+	src/base/error.h \
+	src/base/opts.c \
+	src/base/opts.h \
+	src/cache/audit.c \
+	src/cache/audit.h \
+	src/cache/block.h \
+	src/cache/config.c \
+	src/cache/config.h \
+	src/cache/coordinator.c \
+	src/cache/coordinator.h \
+	src/cache/eviction.h \
+	src/cache/eviction_lru.c \
+	src/cache/index.c \
+	src/cache/index.h \
+	src/cache/key.c \
+	src/cache/key.h \
+	src/cache/kind.h \
+	src/cache/kind_full.c \
+	src/cache/pool.c \
+	src/cache/pool.h \
+	src/cache/table.c \
+	src/cache/table.h \
+	src/launch/keeper.c \
+	src/launch/keeper.h \
+	src/launch/launch.c \
+	src/launch/member.c \
+	src/leader/audit.c \
+	src/leader/frame.c \
+	src/leader/group.c \
+	src/leader/leader.h \
+	src/leader/message.c \
+	src/leader/plan.c \
+	src/leader/ranks.c \
+	src/leader/ranks.h \
+	src/leader/seq.c \
+	src/leader/step.c \
+	src/sched/queue.c \
+	src/sched/queue.h \
+	src/sched/sched.c \
+	workers/attach.c \
+	workers/backend.h \
+	workers/backend_cuda.c \
+	workers/backend_host.c \
+	workers/cuda_driver.c \
+	workers/cuda_driver.h \
+	workers/link.c \
+	workers/message.c \
+	workers/packer.c \
+	workers/packer.h \
+	workers/packet.h \
+	workers/step.c \
+	workers/worker.h
+
+# The kernel, as the bytes of a C initialiser.
+if HAVE_CUDA
+BUILT_SOURCES = workers/apply.inc
+workers/apply.inc: workers/apply.cu workers/packet.h
+	$(AM_V_GEN)$(MKDIR_P) workers && \
+	$(NVCC) $(NVCCFLAGS) -I$(srcdir) -fatbin -o workers/apply.fatbin $(srcdir)/workers/apply.cu && \
+	od -An -v -tu1 workers/apply.fatbin | sed 's/[0-9][0-9]*/&,/g' >$@.tmp && mv $@.tmp $@
+endif
+CLEANFILES = workers/apply.inc workers/apply.fatbin
+
+bin_PROGRAMS = kvshm
+kvshm_CFLAGS = $(STRICT_CFLAGS) $(JSON_C_CFLAGS)
+kvshm_LDADD = libkvshm.la $(JSON_C_LIBS)
+kvshm_SOURCES = \
+	src/cli/bench.c \
+	src/cli/cli.h \
+	src/cli/main.c \
+	src/cli/mini_kv.c \
+	src/cli/mini_kv.h \
+	src/cli/options.c \
+	src/cli/output.c \
+	src/cli/replay.c \
+	src/cli/replay.h \
+	src/cli/replay_job.c \
+	src/cli/replay_leader.c \
+	src/cli/replay_rank.c \
+	src/cli/replay_summary.c \
+	src/cli/rows.c \
+	src/cli/rows.h \
+	src/cli/run.c \
+	src/cli/supervise.c \
+	src/cli/trace.c \
+	src/cli/trace.h \
+	src/cli/trace_read.c \
+	src/cli/trace_synthetic.c
+
+EXTRA_DIST = LICENSE src/libkvshm.map workers/apply.cu

@@ -1,0 +1,66 @@
+AC_PREREQ([2.69])
+AC_INIT([kvshm], [0.1.0])
+AC_CONFIG_SRCDIR([include/kvshm/kvshm.h])
+AC_CONFIG_AUX_DIR([build-aux])
+AC_CONFIG_MACRO_DIR([build-aux/m4])
+AM_INIT_AUTOMAKE([1.14 foreign subdir-objects -Wall -Werror])
+AM_SILENT_RULES([yes])
+
+# libtool's current:revision:age. It follows the interface, not the release.
+AC_SUBST([ABI_VERSION], [0:0:0])
+
+AC_PROG_CC
+AM_PROG_AR
+AC_SYS_LARGEFILE
+LT_INIT
+PKG_PROG_PKG_CONFIG
+PKG_INSTALLDIR
+
+AC_SEARCH_LIBS([shm_open], [rt], [], [AC_MSG_ERROR([libkvshm needs POSIX shared memory])])
+AC_SEARCH_LIBS([dlopen], [dl], [], [AC_MSG_ERROR([libkvshm needs dlopen to load the CUDA driver])])
+AC_SEARCH_LIBS([sem_clockwait], [pthread], [],
+  [AC_MSG_ERROR([libkvshm needs sem_clockwait, from glibc 2.30 on])])
+PKG_CHECK_MODULES([NETTLE], [nettle], [],
+  [AC_MSG_ERROR([libkvshm needs nettle for SHA-256 (Debian: nettle-dev)])])
+PKG_CHECK_MODULES([JSON_C], [json-c >= 0.15], [],
+  [AC_MSG_ERROR([the kvshm command needs json-c 0.15 or later (Debian: libjson-c-dev)])])
+PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])
+AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
+
+AC_ARG_VAR([NVCC], [the CUDA compiler])
+AC_ARG_VAR([NVCCFLAGS], [its flags (default: -arch=all-major)])
+: "${NVCCFLAGS=-arch=all-major}"
+AC_ARG_WITH([cuda],
+  [AS_HELP_STRING([--without-cuda], [leave out the CUDA kernel even if nvcc is found])],
+  [], [with_cuda=auto])
+have_cuda=no
+AS_IF([test "$with_cuda" != no],
+  [AC_PATH_PROG([NVCC], [nvcc], [], [$PATH$PATH_SEPARATOR/usr/local/cuda/bin])])
+AS_IF([test "$with_cuda" != no && test -n "$NVCC"], [
+  AC_MSG_CHECKING([whether $NVCC builds a kernel])
+  echo '__global__ void kernel() {}' >conftest.cu
+  AS_IF([$NVCC $NVCCFLAGS -fatbin -o conftest.fatbin conftest.cu >&AS_MESSAGE_LOG_FD 2>&1],
+    [have_cuda=yes])
+  rm -f conftest.cu conftest.fatbin
+  AC_MSG_RESULT([$have_cuda])
+])
+AS_IF([test "$with_cuda" = yes && test "$have_cuda" = no],
+  [AC_MSG_ERROR([the cuda back end needs a working nvcc; see config.log])])
+AS_IF([test "$have_cuda" = yes], [AC_DEFINE([HAVE_CUDA_KERNEL], [1], [The kernel is built in.])])
+AM_CONDITIONAL([HAVE_CUDA], [test "$have_cuda" = yes])
+AC_SUBST([HAVE_CUDA_KERNEL], [$have_cuda])
+
+AC_ARG_ENABLE([werror],
+  [AS_HELP_STRING([--enable-werror], [make warnings in the library and the command errors])])
+AS_IF([test "$enable_werror" = yes], [WERROR=-Werror])
+AC_SUBST([WERROR])
+
+AC_CONFIG_FILES([Makefile kvshm.pc])
+AC_OUTPUT
+
+AC_MSG_NOTICE([kvshm $VERSION
+
+  prefix:             $prefix
+  CUDA kernel (nvcc): $have_cuda
+  tests (cmocka):     $have_cmocka
+])

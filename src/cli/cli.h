@@ -1,0 +1,112 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What the commands share: errors, options, output, and running a group. */
+#ifndef KVS_CLI_CLI_H
+#define KVS_CLI_CLI_H
+
+#include <inttypes.h>
+#include <stdbool.h>
+#include <stdio.h>
+
+#include <kvshm/kvshm.h>
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+enum {
+    EXIT_OK = 0,
+    EXIT_FAILED = 1,
+    EXIT_USAGE = 2
+};
+
+int cmd_run(int argc, char **argv);
+int cmd_replay(int argc, char **argv);
+int cmd_bench(int argc, char **argv);
+
+/* The members that those commands start. They are not for users. */
+int member_replay_leader(int argc, char **argv);
+int member_replay_rank(int argc, char **argv);
+int member_bench_rank(int argc, char **argv);
+
+/* ---- output.c ---- */
+
+/* One line on standard error, with any control characters in it made harmless. */
+void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#define FAIL(exit_status, ...) (complain(__VA_ARGS__), (exit_status))
+
+/* Print the library's message, and give the exit status for its failure. */
+int fail_with(enum kvshm_status status);
+
+/* Allocate zeroed, or resize. Both exit when memory runs out. */
+void *must_alloc(size_t count, size_t item_bytes);
+void *must_resize(void *items, size_t count, size_t item_bytes);
+
+struct figure {
+    const char *key;
+    enum {
+        FIGURE_COUNT,
+        FIGURE_REAL,
+        FIGURE_TEXT
+    } type;
+    uint64_t count;
+    double real;
+    const char *text;
+};
+
+/* One JSON object on one line of standard output. */
+void print_json(const struct figure *figures, size_t n_figures);
+
+/* 1234567 as "1,234,567". */
+struct grouped {
+    char text[32];
+};
+struct grouped grouped(uint64_t value);
+
+double now_s(void);
+
+/* ---- options.c ---- */
+
+struct option_spec {
+    const char *name;
+    char letter;
+    /* Exactly one of these four receives the option. */
+    bool *flag;
+    const char **text;
+    uint32_t *count; /* with an optional suffix such as k or MiB */
+    double *real;
+    double least; /* for a count or a real */
+    double most;
+    uint32_t *n_texts; /* makes `text` an array for up to `most` uses of the option */
+};
+
+struct command_line {
+    const char *command;
+    const char *help;
+    const struct option_spec *options;
+    size_t n_options;
+    bool stop_at_operand; /* what follows is another program's */
+};
+
+/* Returns the index of the first operand. Exits on --help and on bad usage. */
+int parse_options(const struct command_line *line, int argc, char **argv);
+
+/* Complains and returns false unless text is a count within the bounds. */
+bool parse_count(const char *what, const char *text, uint32_t least, uint32_t most,
+                 uint32_t *count);
+
+/* ---- supervise.c ---- */
+
+struct ending {
+    struct kvshm_exit outcome;
+    int forwarded_signo; /* the first signal that told the group to stop, or zero */
+};
+
+/* Run a group to its end, forwarding our signals. Returns EXIT_OK if it could be run at all. */
+int supervise(const struct kvshm_launch_opts *opts, struct ending *ending);
+
+/* Say which member failed, and how. */
+void complain_of_member(const struct kvshm_exit *outcome);
+
+/* This program, for starting it again as a member. */
+char *own_program(void);
+
+#endif

@@ -1,0 +1,58 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include <errno.h>
+#include <string.h>
+
+#include "src/cli/cli.h"
+
+static const char help[] =
+    "usage: kvshm COMMAND [OPTION...]\n"
+    "\n"
+    "The paged KV-cache manager of a tensor-parallel LLM worker group.\n"
+    "\n"
+    "  run      start an engine's leader and ranks as one group\n"
+    "  replay   serve a request trace on a real group, and verify its cache\n"
+    "  bench    time the library\n"
+    "\n"
+    "`kvshm COMMAND --help` lists a command's options, and --version gives the release.\n"
+    "A first try: kvshm replay --synthetic chat -n 4\n";
+
+static const struct {
+    const char *name;
+    int (*run)(int argc, char **argv);
+} commands[] = {
+    {"run", cmd_run},
+    {"replay", cmd_replay},
+    {"bench", cmd_bench},
+    {"as-replay-leader", member_replay_leader},
+    {"as-replay-rank", member_replay_rank},
+    {"as-bench-rank", member_bench_rank},
+};
+
+static int dispatch(int argc, char **argv)
+{
+    if (argc < 2) {
+        fputs(help, stderr);
+        return EXIT_USAGE;
+    }
+    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0) {
+        fputs(help, stdout);
+        return EXIT_OK;
+    }
+    if (strcmp(argv[1], "--version") == 0) {
+        printf("kvshm %s\n", kvshm_version());
+        return EXIT_OK;
+    }
+    for (size_t i = 0; i < COUNT(commands); i++)
+        if (strcmp(argv[1], commands[i].name) == 0)
+            return commands[i].run(argc - 1, argv + 1);
+    return FAIL(EXIT_USAGE, "there is no command \"%s\"; see kvshm --help", argv[1]);
+}
+
+int main(int argc, char **argv)
+{
+    int status = dispatch(argc, argv);
+
+    if (fflush(stdout) != 0 || ferror(stdout))
+        return FAIL(EXIT_FAILED, "cannot write to standard output: %s", strerror(errno));
+    return status;
+}

@@ -1,0 +1,135 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include <getopt.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "src/cli/cli.h"
+
+enum {
+    MAX_OPTIONS = 32,
+    FIRST_LONG_CODE = 256
+};
+
+/* k, M and G are powers of 1024, with or without "iB". Zero if it is no such suffix. */
+static double multiplier_of(const char *suffix)
+{
+    static const char *const suffixes[][2] = {{"", ""}, {"k", "KiB"}, {"M", "MiB"}, {"G", "GiB"}};
+    double multiplier = 1;
+
+    for (size_t i = 0; i < COUNT(suffixes); i++) {
+        if (strcasecmp(suffix, suffixes[i][0]) == 0 || strcasecmp(suffix, suffixes[i][1]) == 0)
+            return multiplier;
+        multiplier *= 1024;
+    }
+    return 0;
+}
+
+/* Digits with at most one point: strtod() alone would also take signs, "inf" and hexadecimal. */
+static bool read_decimal(const char *text, double *value, const char **rest)
+{
+    char *end;
+
+    *value = strtod(text, &end);
+    *rest = end;
+    return end > text && (size_t)(end - text) == strspn(text, "0123456789.");
+}
+
+bool parse_count(const char *what, const char *text, uint32_t least, uint32_t most, uint32_t *count)
+{
+    const char *suffix;
+    double value;
+
+    if (read_decimal(text, &value, &suffix) && multiplier_of(suffix) > 0) {
+        value *= multiplier_of(suffix);
+        if (value >= least && value <= most && value == (uint32_t)value) {
+            *count = (uint32_t)value;
+            return true;
+        }
+    }
+    complain("%s takes a whole number from %u to %u, such as 512 or 64k, not \"%s\"", what, least,
+             most, text);
+    return false;
+}
+
+static bool set_option(const struct option_spec *spec, const char *text)
+{
+    char what[64];
+    const char *rest;
+
+    snprintf(what, sizeof(what), "--%s", spec->name);
+    if (spec->count)
+        return parse_count(what, text, (uint32_t)spec->least, (uint32_t)spec->most, spec->count);
+
+    if (spec->flag) {
+        *spec->flag = true;
+    } else if (spec->real) {
+        if (!read_decimal(text, spec->real, &rest) || *rest || *spec->real < spec->least ||
+            *spec->real > spec->most)
+            return FAIL(false, "%s takes a number from %g to %g, not \"%s\"", what, spec->least,
+                        spec->most, text);
+    } else if (spec->n_texts) {
+        if (*spec->n_texts >= spec->most)
+            return FAIL(false, "%s can be given at most %g times", what, spec->most);
+        spec->text[(*spec->n_texts)++] = text;
+    } else {
+        *spec->text = text;
+    }
+    return true;
+}
+
+static int code_of(const struct command_line *line, size_t i)
+{
+    return line->options[i].letter ? line->options[i].letter : FIRST_LONG_CODE + (int)i;
+}
+
+static void describe(const struct command_line *line, struct option *longs, char *letters)
+{
+    letters = stpcpy(letters, line->stop_at_operand ? "+:h" : ":h");
+    for (size_t i = 0; i < line->n_options; i++) {
+        const struct option_spec *spec = &line->options[i];
+
+        longs[i] = (struct option){spec->name, spec->flag ? no_argument : required_argument, NULL,
+                                   code_of(line, i)};
+        if (spec->letter) {
+            *letters++ = spec->letter;
+            letters = stpcpy(letters, spec->flag ? "" : ":");
+        }
+    }
+    longs[line->n_options] = (struct option){"help", no_argument, NULL, 'h'};
+}
+
+static void complain_of_option(const struct command_line *line, int code, const char *word)
+{
+    char letter[] = {'-', (char)optopt, '\0'};
+
+    if (code == ':')
+        complain("%s needs a value", word);
+    else
+        complain("%s has no option \"%s\"; see kvshm %s --help", line->command,
+                 optopt > 0 && optopt < FIRST_LONG_CODE ? letter : word, line->command);
+}
+
+int parse_options(const struct command_line *line, int argc, char **argv)
+{
+    struct option longs[MAX_OPTIONS + 2] = {0};
+    char letters[2 * MAX_OPTIONS + 4];
+    int code;
+
+    describe(line, longs, letters);
+    while ((code = getopt_long(argc, argv, letters, longs, NULL)) != -1) {
+        size_t i = 0;
+
+        if (code == 'h') {
+            fputs(line->help, stdout);
+            exit(EXIT_OK);
+        }
+        while (i < line->n_options && code_of(line, i) != code)
+            i++;
+        if (i == line->n_options)
+            complain_of_option(line, code, argv[optind - 1]);
+        if (i == line->n_options || !set_option(&line->options[i], optarg))
+            exit(EXIT_USAGE);
+    }
+    return optind;
+}

@@ -1,0 +1,186 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* kvshm replay: check the options and the trace, then run a group on them. */
+#include "src/cli/replay.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char help[] =
+    "usage: kvshm replay (TRACE | - | --synthetic chat|agent|decode) [OPTION...]\n"
+    "\n"
+    "Serve a request trace on a real group of processes. In place of a model, each\n"
+    "rank keeps a miniature KV cache and verifies all that it reads from it.\n"
+    "TRACE has a JSON object for each request: input_length, output_length, hash_ids.\n"
+    "\n"
+    "  -n, --ranks RANKS     how many ranks (default: 1)\n"
+    "  --name NAME           the group's name (default: a fresh one)\n"
+    "  --json                print the result as one JSON object\n"
+    "  --blocks N            blocks in the pool, the null block included (default: 64k)\n"
+    "  --block-size B        tokens in a block (default: 16)\n"
+    "  --max-len L           longest sequence, prompt and output (default: the trace's)\n"
+    "  --max-seqs S          sequences that hold blocks at once (default: 256)\n"
+    "  --batch-tokens T      tokens in a step (default: 8k)\n"
+    "  --group full[,block-size=B]\n"
+    "                        add a cache group (default: one of full attention)\n"
+    "  --eviction lru        the eviction policy\n"
+    "  --limit REQUESTS      read no more than this many requests\n"
+    "  --tokens-per-id N     tokens under one of the hash_ids (default: inferred)\n"
+    "  --prompts-only        end each request with its prompt\n"
+    "  --step-time MS        each rank sleeps this long in each step\n"
+    "  --device auto|host|cuda\n"
+    "                        where ranks keep their tables (default: auto)\n";
+
+struct arguments {
+    const char *path;
+    const char *synthetic;
+    const char *name;
+    const char *eviction;
+    const char *device;
+    const char *groups[KVSHM_MAX_GROUPS];
+    uint32_t limit;
+};
+
+static int parse(struct replay_job *job, struct arguments *args, int argc, char **argv)
+{
+    const struct option_spec options[] = {
+        {"ranks", 'n', .count = &job->n_ranks, .least = 1, .most = KVSHM_MAX_RANKS},
+        {"synthetic", .text = &args->synthetic},
+        {"name", .text = &args->name},
+        {"json", .flag = &job->json},
+        {"blocks", .count = &job->n_blocks, .least = 2, .most = KVSHM_MAX_BLOCKS},
+        {"block-size", .count = &job->block_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"max-len", .count = &job->max_len, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"max-seqs", .count = &job->max_seqs, .least = 1, .most = KVSHM_MAX_SEQS},
+        {"batch-tokens", .count = &job->batch_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"group", .text = args->groups, .n_texts = &job->n_groups, .most = KVSHM_MAX_GROUPS},
+        {"eviction", .text = &args->eviction},
+        {"limit", .count = &args->limit, .least = 1, .most = UINT32_MAX},
+        {"tokens-per-id", .count = &job->trace.tokens_per_id, .least = 1, .most = UINT32_MAX},
+        {"prompts-only", .flag = &job->prompts_only},
+        {"step-time", .real = &job->step_ms, .most = 3600000},
+        {"device", .text = &args->device},
+    };
+    const struct command_line line = {"replay", help, options, COUNT(options), false};
+    int first = parse_options(&line, argc, argv);
+
+    if (argc - first + (args->synthetic != NULL) != 1)
+        return FAIL(EXIT_USAGE, "replay needs one trace: a file, - or --synthetic chat; see "
+                                "kvshm replay --help");
+    if (args->synthetic && job->trace.tokens_per_id)
+        return FAIL(EXIT_USAGE, "--tokens-per-id is for a trace, not for --synthetic");
+    if (strcmp(args->device, "auto") != 0 && strcmp(args->device, "host") != 0 &&
+        strcmp(args->device, "cuda") != 0)
+        return FAIL(EXIT_USAGE, "--device takes auto, host or cuda, not \"%s\"", args->device);
+    if (args->eviction && !*args->eviction)
+        return FAIL(EXIT_USAGE, "--eviction needs a value");
+
+    args->path = argv[first];
+    snprintf(job->device, sizeof(job->device), "%s", args->device);
+    snprintf(job->eviction, sizeof(job->eviction), "%s", args->eviction ? args->eviction : "");
+    return EXIT_OK;
+}
+
+static int parse_groups(struct replay_job *job, const struct arguments *args)
+{
+    static const char size_key[] = ",block-size=";
+
+    for (uint32_t g = 0; g < job->n_groups; g++) {
+        const char *text = args->groups[g];
+        const char *rest = strchrnul(text, ',');
+
+        snprintf(job->groups[g].kind, sizeof(job->groups[g].kind), "%.*s", (int)(rest - text),
+                 text);
+        if (*rest && strncmp(rest, size_key, strlen(size_key)) != 0)
+            return FAIL(EXIT_USAGE, "--group takes KIND[,block-size=B], not \"%s\"", text);
+        if (*rest && !parse_count("block-size", rest + strlen(size_key), 1, KVSHM_MAX_TOKENS,
+                                  &job->groups[g].block_tokens))
+            return EXIT_USAGE;
+    }
+    return EXIT_OK;
+}
+
+/* What the pool cannot hold will be refused, so the tables need be no wider than that. */
+static uint32_t longest_request(const struct replay_job *job)
+{
+    uint64_t most = KVSHM_MAX_TOKENS;
+    uint32_t longest = 1;
+
+    for (uint32_t g = 0; g == 0 || g < job->n_groups; g++) {
+        uint32_t own_tokens = job->groups[g].block_tokens;
+        uint64_t holds =
+            (uint64_t)(job->n_blocks - 1) * (own_tokens ? own_tokens : job->block_tokens);
+
+        most = holds < most ? holds : most;
+    }
+    for (uint64_t i = 0; i < job->trace.n_requests; i++) {
+        const struct trace_request *request = &job->trace.requests[i];
+        uint64_t length =
+            (uint64_t)request->input_tokens + (job->prompts_only ? 0 : request->output_tokens);
+
+        length = length < most ? length : most;
+        longest = length > longest ? (uint32_t)length : longest;
+    }
+    return longest;
+}
+
+/* The library judges the configuration here, where a flaw is one message and status 2. */
+static int check_configuration(const struct replay_job *job)
+{
+    struct replay_opts opts;
+    uint64_t bytes;
+
+    replay_job_opts(job, &opts);
+
+    enum kvshm_status status = kvshm_leader_shm_bytes(&opts.leader, &bytes);
+    return status ? fail_with(status) : EXIT_OK;
+}
+
+static int run_group(const struct replay_job *job, const char *name, int fd)
+{
+    char fd_text[16];
+    char *leader_argv[] = {own_program(), "as-replay-leader", fd_text, NULL};
+    char *rank_argv[] = {own_program(), "as-replay-rank", fd_text, NULL};
+    const struct kvshm_launch_opts opts = {sizeof(opts), job->n_ranks, name,
+                                           rank_argv,    leader_argv,  0};
+    struct ending ending;
+
+    snprintf(fd_text, sizeof(fd_text), "%d", fd);
+
+    int status = supervise(&opts, &ending);
+    if (status || !ending.outcome.status)
+        return status;
+    /* A member that exits has said why. */
+    if (!ending.outcome.signo)
+        return EXIT_FAILED;
+
+    if (isatty(STDERR_FILENO))
+        fputc('\n', stderr); /* ends the progress line */
+    if (ending.forwarded_signo)
+        return FAIL(128 + ending.forwarded_signo, "the replay was interrupted");
+    complain_of_member(&ending.outcome);
+    return EXIT_FAILED;
+}
+
+int cmd_replay(int argc, char **argv)
+{
+    struct replay_job job = {
+        .n_ranks = 1, .n_blocks = 65536, .block_tokens = 16, .max_seqs = 256, .batch_tokens = 8192};
+    struct arguments args = {.device = "auto", .limit = UINT32_MAX};
+    int fd = -1;
+    int status = parse(&job, &args, argc, argv);
+
+    if (!status)
+        status = parse_groups(&job, &args);
+    if (!status)
+        status = args.synthetic ? trace_synthesize(&job.trace, args.synthetic, args.limit)
+                                : trace_read(&job.trace, args.path, args.limit);
+    if (!status && !job.max_len)
+        job.max_len = longest_request(&job);
+    if (!status)
+        status = check_configuration(&job);
+    if (!status)
+        status = replay_job_save(&job, &fd);
+    trace_free(&job.trace);
+    return status ? status : run_group(&job, args.name, fd);
+}

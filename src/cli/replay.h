@@ -1,0 +1,81 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * What the three sorts of process in a replay agree on. The command checks its input and writes a
+ * job into a memory file, which the leader and the ranks inherit.
+ *
+ * A step's payload is its input tokens. After it, the leader sends one message for each row that
+ * the step starts with a hit: the tokens of that hit, so that the ranks can check it.
+ */
+#ifndef KVS_CLI_REPLAY_H
+#define KVS_CLI_REPLAY_H
+
+#include "src/cli/trace.h"
+
+#define REPLAY_WORD_BYTES 32
+#define REPLAY_TIMEOUT_MS 120000U
+
+struct replay_job {
+    uint32_t n_ranks;
+    uint32_t n_blocks;
+    uint32_t block_tokens;
+    uint32_t max_len;
+    uint32_t max_seqs;
+    uint32_t batch_tokens;
+    uint32_t n_groups;
+    struct {
+        char kind[REPLAY_WORD_BYTES];
+        uint32_t block_tokens;
+    } groups[KVSHM_MAX_GROUPS];
+    char eviction[REPLAY_WORD_BYTES];
+    char device[REPLAY_WORD_BYTES];
+    double step_ms;
+    bool prompts_only;
+    bool json;
+    struct trace trace;
+};
+
+/* The library's options for a job. They point into each other, and into the job. */
+struct replay_opts {
+    struct kvshm_leader_opts leader;
+    struct kvshm_pool_opts pool;
+    struct kvshm_group_opts groups[KVSHM_MAX_GROUPS];
+};
+
+void replay_job_opts(const struct replay_job *job, struct replay_opts *opts);
+
+/* Both complain of a failure and return the exit status. A loaded job's trace is a mapping. */
+int replay_job_save(const struct replay_job *job, int *fd);
+int replay_job_load(struct replay_job *job, int argc, char **argv);
+
+/* A rank's reply to a step. The counts are totals so far. */
+struct replay_reply {
+    uint64_t verified_tokens;
+    uint64_t mismatches;
+    uint64_t upload_bytes;
+    uint64_t digest; /* of the step as the rank saw it; the same on all */
+    char device[8];
+    uint32_t tokens[]; /* one for each entry */
+};
+
+struct replay_result {
+    uint64_t completed;
+    uint64_t refused;
+    uint64_t prompt_tokens;
+    uint64_t hit_tokens;
+    uint64_t output_tokens;
+    uint64_t steps;
+    uint64_t preemptions;
+    uint64_t verified_tokens;
+    uint64_t mismatches;
+    uint64_t upload_bytes;
+    uint64_t evictions;
+    uint32_t leaked_blocks;
+    uint32_t peak_blocks;
+    uint32_t max_seq_tokens;
+    double seconds;
+    char device[8];
+};
+
+void replay_print(const struct replay_job *job, const struct replay_result *result);
+
+#endif

@@ -1,0 +1,86 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "src/cli/replay.h"
+
+void replay_job_opts(const struct replay_job *job, struct replay_opts *opts)
+{
+    for (uint32_t g = 0; g < job->n_groups; g++)
+        opts->groups[g] = (struct kvshm_group_opts){
+            sizeof(opts->groups[g]), job->groups[g].block_tokens, job->groups[g].kind};
+    opts->pool = (struct kvshm_pool_opts){
+        .size = sizeof(opts->pool),
+        .n_blocks = job->n_blocks,
+        .block_tokens = job->block_tokens,
+        .max_seqs = job->max_seqs,
+        .max_seq_tokens = job->max_len,
+        .max_step_tokens = job->batch_tokens,
+        .n_groups = job->n_groups,
+        .groups = job->n_groups ? opts->groups : NULL,
+        .eviction = job->eviction[0] ? job->eviction : NULL,
+    };
+    opts->leader = (struct kvshm_leader_opts){
+        .size = sizeof(opts->leader),
+        .n_ranks = job->n_ranks,
+        .payload_bytes = job->batch_tokens * (uint32_t)sizeof(uint32_t),
+        .reply_bytes = (uint32_t)(sizeof(struct replay_reply) + job->max_seqs * sizeof(uint32_t)),
+        .pool = &opts->pool,
+    };
+}
+
+static bool write_all(int fd, const void *data, size_t bytes)
+{
+    for (const char *at = data; bytes;) {
+        ssize_t written = write(fd, at, bytes);
+
+        if (written < 0)
+            return false;
+        at += written;
+        bytes -= (size_t)written;
+    }
+    return true;
+}
+
+static size_t requests_bytes(const struct trace *trace)
+{
+    return trace->n_requests * sizeof(*trace->requests);
+}
+
+int replay_job_save(const struct replay_job *job, int *fd)
+{
+    const struct trace *trace = &job->trace;
+    int made = memfd_create("kvshm-replay", MFD_CLOEXEC);
+
+    /* The copy survives exec, and is none of the three standard descriptors. */
+    *fd = made < 0 ? -1 : fcntl(made, F_DUPFD, STDERR_FILENO + 1);
+    if (*fd < 0 || close(made) != 0 || !write_all(*fd, job, sizeof(*job)) ||
+        !write_all(*fd, trace->requests, requests_bytes(trace)) ||
+        !write_all(*fd, trace->ids, trace->n_ids * sizeof(*trace->ids)))
+        return FAIL(EXIT_FAILED, "cannot hand the trace to the group: %s", strerror(errno));
+    return EXIT_OK;
+}
+
+int replay_job_load(struct replay_job *job, int argc, char **argv)
+{
+    struct trace *trace = &job->trace;
+    struct stat file;
+    uint32_t fd;
+
+    if (argc != 2 || !parse_count(argv[0], argv[1], 0, INT32_MAX, &fd) ||
+        pread((int)fd, job, sizeof(*job), 0) != sizeof(*job) || fstat((int)fd, &file) != 0 ||
+        (size_t)file.st_size !=
+            sizeof(*job) + requests_bytes(trace) + trace->n_ids * sizeof(*trace->ids))
+        return FAIL(EXIT_USAGE, "%s is only for kvshm replay to start", argv[0]);
+
+    char *start = mmap(NULL, (size_t)file.st_size, PROT_READ, MAP_SHARED, (int)fd, 0);
+    if (start == MAP_FAILED)
+        return FAIL(EXIT_FAILED, "cannot map the trace: %s", strerror(errno));
+    trace->requests = (struct trace_request *)(start + sizeof(*job));
+    trace->ids = (uint64_t *)(trace->requests + trace->n_requests);
+    return EXIT_OK;
+}

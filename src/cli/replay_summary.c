@@ -1,0 +1,67 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A replay's result, for people and for programs. */
+#include "src/cli/replay.h"
+
+static void print_figures(const struct replay_job *job, const struct replay_result *result)
+{
+    const struct figure figures[] = {
+        {"ranks", .count = job->n_ranks},
+        {"requests", .count = job->trace.n_requests},
+        {"completed", .count = result->completed},
+        {"refused", .count = result->refused},
+        {"prompt_tokens", .count = result->prompt_tokens},
+        {"hit_tokens", .count = result->hit_tokens},
+        {"output_tokens", .count = result->output_tokens},
+        {"steps", .count = result->steps},
+        {"preemptions", .count = result->preemptions},
+        {"restarts", .count = 0}, /* a member's death ends the run */
+        {"verified_tokens", .count = result->verified_tokens},
+        {"mismatches", .count = result->mismatches},
+        {"leaked_blocks", .count = result->leaked_blocks},
+        {"upload_bytes", .count = result->upload_bytes},
+        {"device", FIGURE_TEXT, .text = result->device},
+        {"evictions", .count = result->evictions},
+        {"peak_blocks", .count = result->peak_blocks},
+        {"tokens_per_id", .count = job->trace.tokens_per_id},
+        {"seconds", FIGURE_REAL, .real = result->seconds},
+    };
+
+    print_json(figures, COUNT(figures));
+}
+
+static double percent(uint64_t part, uint64_t whole)
+{
+    return whole ? 100.0 * (double)part / (double)whole : 0;
+}
+
+static void print_summary(const struct replay_job *job, const struct replay_result *result)
+{
+    printf("Served %s of %s requests on %u rank%s in %.1f s (device: %s).\n\n",
+           grouped(result->completed).text, grouped(job->trace.n_requests).text, job->n_ranks,
+           job->n_ranks == 1 ? "" : "s", result->seconds, result->device);
+    if (result->refused)
+        printf("  Refused   %s, longer than the %s tokens that --blocks and --max-len allow\n",
+               grouped(result->refused).text, grouped(result->max_seq_tokens).text);
+    printf("  Prompts   %s tokens\n", grouped(result->prompt_tokens).text);
+    printf("  Hits      %s tokens (%.1f%%) came from the cache, not from the model\n",
+           grouped(result->hit_tokens).text, percent(result->hit_tokens, result->prompt_tokens));
+    printf("  Output    %s tokens in %s steps\n", grouped(result->output_tokens).text,
+           grouped(result->steps).text);
+    printf("  Pool      %s blocks, at most %.0f%% in use; %s evicted, %s leaked\n",
+           grouped(job->n_blocks - 1).text, percent(result->peak_blocks, job->n_blocks - 1),
+           grouped(result->evictions).text, grouped(result->leaked_blocks).text);
+    printf("  Preempted %s times, when running requests ran out of blocks\n",
+           grouped(result->preemptions).text);
+    printf("  Uploads   %s bytes a step to each rank's device\n",
+           grouped(result->upload_bytes / result->steps).text);
+    printf("  Verified  %s tokens that ranks read back from their KV: %s mismatches\n",
+           grouped(result->verified_tokens).text, grouped(result->mismatches).text);
+}
+
+void replay_print(const struct replay_job *job, const struct replay_result *result)
+{
+    if (job->json)
+        print_figures(job, result);
+    else
+        print_summary(job, result);
+}

@@ -1,0 +1,92 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* kvshm run */
+#include <stdlib.h>
+#include <string.h>
+
+#include "src/cli/cli.h"
+
+static const char help[] =
+    "usage: kvshm run -n RANKS [OPTION...] -- PROGRAM [ARG...]\n"
+    "\n"
+    "Start PROGRAM once for each rank, all in one process group, and exit with the\n"
+    "status of the first member that fails. Members find their place in\n"
+    "$KVSHM_NAME, $KVSHM_RANKS and $KVSHM_RANK.\n"
+    "\n"
+    "  -n, --ranks RANKS    how many ranks\n"
+    "  --leader 'COMMAND'   run this shell command as the leader (default: rank 0 leads)\n"
+    "  --name NAME          the group's name (default: a fresh one)\n"
+    "  --grace SECONDS      the time for each stage of stopping (default: 2)\n";
+
+static bool is_simple(const char *command)
+{
+    char quote = 0;
+
+    for (const char *at = command; *at; at++) {
+        if (*at == '\\' && quote != '\'' && at[1])
+            at++;
+        else if (quote)
+            quote = (char)(*at == quote ? 0 : quote);
+        else if (*at == '\'' || *at == '"')
+            quote = *at;
+        else if (strchr(";|()\n", *at) || (*at == '&' && (at == command || !strchr("<>", at[-1]))))
+            return false;
+    }
+    return true;
+}
+
+/*
+ * Some shells wait for a simple command, where others become it. The leader must be the process
+ * that we signal, so make them all do the latter.
+ */
+static char *leader_script(const char *command)
+{
+    static const char *const builtins[] = {"!",    ".",    ":",    "cd",   "command", "eval",
+                                           "exec", "exit", "kill", "read", "set",     "wait"};
+    const char *word = command + strspn(command, " \t");
+    size_t length = strcspn(word, " \t");
+    const char *prefix = memchr(word, '=', length) ? "exec env " : "exec ";
+
+    for (size_t i = 0; i < COUNT(builtins); i++)
+        if (strlen(builtins[i]) == length && strncmp(word, builtins[i], length) == 0)
+            prefix = "";
+
+    char *script = must_alloc(strlen(prefix) + strlen(command) + 1, 1);
+    stpcpy(stpcpy(script, is_simple(command) ? prefix : ""), command);
+    return script;
+}
+
+int cmd_run(int argc, char **argv)
+{
+    struct kvshm_launch_opts opts = {.size = sizeof(opts)};
+    const char *leader = NULL;
+    double grace_s = -1;
+    const struct option_spec options[] = {
+        {"ranks", 'n', .count = &opts.n_ranks, .least = 1, .most = KVSHM_MAX_RANKS},
+        {"leader", .text = &leader},
+        {"name", .text = &opts.name},
+        {"grace", .real = &grace_s, .most = 86400},
+    };
+    const struct command_line line = {"run", help, options, COUNT(options), true};
+    int first = parse_options(&line, argc, argv);
+
+    if (!opts.n_ranks || first == argc)
+        return FAIL(EXIT_USAGE, "run needs %s; see kvshm run --help",
+                    opts.n_ranks ? "a program" : "-n RANKS");
+    if (leader && !leader[strspn(leader, " \t\n")])
+        return FAIL(EXIT_USAGE, "--leader needs a command");
+
+    char *leader_argv[] = {"/bin/sh", "-c", leader ? leader_script(leader) : NULL, NULL};
+    opts.rank_argv = argv + first;
+    opts.leader_argv = leader ? leader_argv : NULL;
+    if (grace_s >= 0)
+        opts.grace_ms = grace_s < 0.001 ? 1 : (uint64_t)(grace_s * 1000);
+
+    struct ending ending;
+    int status = supervise(&opts, &ending);
+    free(leader_argv[2]);
+    if (status)
+        return status;
+    if (ending.outcome.status && ending.outcome.status != 128 + ending.forwarded_signo)
+        complain_of_member(&ending.outcome);
+    return ending.outcome.status;
+}

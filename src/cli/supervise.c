@@ -1,0 +1,84 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include <limits.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "src/cli/cli.h"
+
+static struct kvshm_launch *_Atomic supervised;
+static volatile sig_atomic_t stop_signo;
+
+static void forward(int signo)
+{
+    if (!stop_signo && signo != SIGUSR1 && signo != SIGUSR2)
+        stop_signo = signo;
+    kvshm_launch_signal(supervised, signo); /* NOLINT(bugprone-signal-handler): made for this */
+}
+
+/* Leaves the signals blocked, until there is a group to forward them to. */
+static void catch_signals(sigset_t *caught)
+{
+    static const int forwarded[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+    struct sigaction action = {.sa_handler = forward};
+    struct sigaction hangup;
+
+    sigaction(SIGHUP, NULL, &hangup);
+    sigemptyset(caught);
+    for (size_t i = 0; i < COUNT(forwarded); i++)
+        if (forwarded[i] != SIGHUP || hangup.sa_handler != SIG_IGN) /* as under nohup */
+            sigaddset(caught, forwarded[i]);
+    sigprocmask(SIG_BLOCK, caught, NULL);
+    for (size_t i = 0; i < COUNT(forwarded); i++)
+        if (sigismember(caught, forwarded[i]))
+            sigaction(forwarded[i], &action, NULL);
+}
+
+int supervise(const struct kvshm_launch_opts *opts, struct ending *ending)
+{
+    const struct kvshm_exit *outcome;
+    struct kvshm_launch *launch;
+    sigset_t caught;
+
+    catch_signals(&caught);
+
+    enum kvshm_status status = kvshm_launch_start(opts, &launch);
+    if (status)
+        return fail_with(status);
+    supervised = launch;
+    sigprocmask(SIG_UNBLOCK, &caught, NULL);
+    do
+        status = kvshm_launch_wait(launch, UINT32_MAX, &outcome);
+    while (status == KVSHM_TIMED_OUT);
+    supervised = NULL;
+
+    int exit_status = status ? fail_with(status) : EXIT_OK;
+    if (!status)
+        *ending = (struct ending){*outcome, stop_signo};
+    kvshm_launch_close(launch);
+    return exit_status;
+}
+
+void complain_of_member(const struct kvshm_exit *outcome)
+{
+    char who[32] = "the leader";
+
+    if (outcome->rank != KVSHM_LAUNCH_LEADER)
+        snprintf(who, sizeof(who), "rank %d", outcome->rank);
+    if (outcome->signo)
+        complain("%s (pid %d) was ended by signal %d (%s)", who, outcome->pid, outcome->signo,
+                 strsignal(outcome->signo));
+    else
+        complain("%s (pid %d) exited with status %d", who, outcome->pid, outcome->status);
+}
+
+/* The link itself would do, but process lists would then show members as "exe". */
+char *own_program(void)
+{
+    static char link[] = "/proc/self/exe";
+    static char path[PATH_MAX];
+    ssize_t length = readlink(link, path, sizeof(path) - 1);
+
+    return length > 0 && access(path, X_OK) == 0 ? path : link;
+}
