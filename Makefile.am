@@ -134,3 +134,5 @@ kvshm_SOURCES = \
 	src/cli/trace_synthetic.c
 
 EXTRA_DIST = LICENSE src/libkvshm.map workers/apply.cu
+
+include tests/tests.mk

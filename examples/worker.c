@@ -1,0 +1,40 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A rank of the minimal engine in leader.c. Its "model" counts upwards. */
+#include <stdio.h>
+
+#include <kvshm/kvshm.h>
+
+enum {
+    MAX_SEQS = 256,
+    TIMEOUT_MS = 60000
+};
+
+int main(void)
+{
+    uint32_t last_sampled[MAX_SEQS] = {0}; /* by row */
+    uint32_t sampled[MAX_SEQS];            /* by entry */
+    struct kvshm_worker *worker;
+    const struct kvshm_step *step;
+    enum kvshm_status status =
+        kvshm_worker_attach(NULL, KVSHM_RANK_FROM_ENV, NULL, TIMEOUT_MS, &worker);
+
+    while (!status && !(status = kvshm_worker_next(worker, TIMEOUT_MS, &step)) &&
+           !(status = kvshm_worker_upload(worker, NULL))) {
+        const uint32_t *inputs = step->payload;
+
+        /* A real model would run here, on the table and slots of kvshm_worker_view(). */
+        for (uint32_t i = 0; i < step->n_entries; i++) {
+            const struct kvshm_entry *entry = &step->entries[i];
+            uint32_t *last = &last_sampled[entry->row];
+
+            inputs += entry->n_tokens;
+            *last = 1 + (entry->flags & KVSHM_ENTRY_PENDING ? *last : inputs[-1]);
+            sampled[i] = *last;
+        }
+        status = kvshm_worker_done(worker, sampled, step->n_entries * sizeof(*sampled), TIMEOUT_MS);
+    }
+    if (status != KVSHM_CLOSED)
+        fprintf(stderr, "worker: %s\n", kvshm_last_error());
+    kvshm_worker_detach(worker);
+    return status != KVSHM_CLOSED;
+}

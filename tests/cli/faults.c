@@ -1,0 +1,83 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Linked into a copy of the command, to plant the fault that $KVSHM_FAULT names in a replay's
+ * leader, once and behind the library's back. It shows that the reference worker can fail.
+ */
+#include <stdlib.h>
+
+#include "src/leader/leader.h"
+
+enum kvshm_status __real_kvshm_step_publish(struct kvshm_leader *, const void *, size_t);
+
+static int32_t *row_of(struct kvshm_leader *leader, const struct kvshm_entry *entry)
+{
+    return kvs_table_row(&leader->cache.tables[0], entry->row);
+}
+
+/* The first two blocks of a hit change places: right KV, of the wrong prefix. */
+static bool wrong_hit(struct kvshm_leader *leader, const struct kvshm_entry *entry)
+{
+    int32_t *row = row_of(leader, entry);
+    int32_t first = row[0];
+
+    if (!(entry->flags & KVSHM_ENTRY_STARTS) || entry->computed_tokens < 32)
+        return false;
+    row[0] = row[1];
+    row[1] = first;
+    return true;
+}
+
+/* A block in the middle of a running sequence goes back to the pool, and is taken next. */
+static bool early_reuse(struct kvshm_leader *leader, const struct kvshm_entry *entry)
+{
+    struct kvs_pool *pool = &leader->cache.pool;
+
+    if (!(entry->flags & KVSHM_ENTRY_PENDING))
+        return false;
+
+    const int32_t *block = &row_of(leader, entry)[entry->computed_tokens / 16 - 2];
+    if (pool->blocks[*block].refs != 1)
+        return false;
+    kvs_pool_drop_key(pool, *block);
+    kvs_pool_release(pool, block, 1);
+    return true;
+}
+
+/* A row passes to a new sequence, and the ranks are told only of its last cell. */
+static bool stale_row(struct kvshm_leader *leader, const struct kvshm_entry *entry)
+{
+    struct kvs_row *row = &leader->cache.tables[0].rows[entry->row];
+
+    if (!(entry->flags & KVSHM_ENTRY_STARTS) || !leader->n_released ||
+        leader->released[0].row != entry->row)
+        return false;
+    row->dirty_start = row->dirty_end - 1;
+    return true;
+}
+
+/* A hold that nobody will give up. */
+static bool leak(struct kvshm_leader *leader, const struct kvshm_entry *entry)
+{
+    kvs_pool_hold(&leader->cache.pool, row_of(leader, entry), 1);
+    return true;
+}
+
+enum kvshm_status __wrap_kvshm_step_publish(struct kvshm_leader *leader, const void *payload,
+                                            size_t bytes)
+{
+    static const struct {
+        const char *name;
+        bool (*plant)(struct kvshm_leader *leader, const struct kvshm_entry *entry);
+    } faults[] = {{"wrong-hit", wrong_hit},
+                  {"early-reuse", early_reuse},
+                  {"stale-row", stale_row},
+                  {"leak", leak}};
+    static bool planted;
+    const char *wanted = getenv("KVSHM_FAULT");
+
+    for (size_t f = 0; wanted && f < KVS_COUNT(faults); f++)
+        for (uint32_t i = 0; !planted && i < leader->plan->view.n_entries; i++)
+            planted = strcmp(wanted, faults[f].name) == 0 &&
+                      faults[f].plant(leader, &leader->plan->entries[i]);
+    return __real_kvshm_step_publish(leader, payload, bytes);
+}

@@ -1,0 +1,86 @@
+# SPDX-License-Identifier: Apache-2.0
+# shellcheck shell=bash
+# Shared by the tests of the command. They run in the build folder. A test is a function whose name
+# starts with test_; run_tests runs each in a subshell, in an empty folder of its own.
+
+build=$PWD
+kvshm=$build/kvshm
+name=test-$$-$RANDOM
+
+fail() {
+    echo "FAILED: $*"
+    tail -n 20 out err 2>/dev/null
+    exit 1
+}
+
+# expect STATUS COMMAND...: its output goes to the files out and err.
+expect() {
+    local wanted=$1 status=0
+    shift
+    timeout -k 5 240 "$@" >out 2>err || status=$?
+    [ "$status" = "$wanted" ] || fail "status $status, not $wanted: $*"
+}
+
+has() {
+    grep -qF -- "$2" "$1" || fail "$1 lacks: $2"
+}
+
+# The value of a key in the JSON of the last command.
+figure() {
+    sed -n "s/.*\"$1\": \"\{0,1\}\([^,\" ]*\).*/\1/p" out
+}
+
+# figures KEY=VALUE...
+figures() {
+    local pair
+    for pair; do
+        [ "$(figure "${pair%=*}")" = "${pair#*=}" ] || fail "expected $pair"
+    done
+}
+
+positive() {
+    [ "$(figure "$1")" -gt 0 ] || fail "$1 is not above zero"
+}
+
+# eventually COMMAND...: the minute only keeps a broken test from hanging.
+eventually() {
+    local tries
+    for ((tries = 0; tries < 3000; tries++)); do
+        "$@" && return
+        sleep 0.02
+    done
+    fail "never came true: $*"
+}
+
+is_gone() {
+    ! grep -qs '^State:.[^Z]' "/proc/$1/status"
+}
+
+no_objects() {
+    [ ! -e "/dev/shm/kvshm.$name" ] && [ ! -e "/dev/shm/kvshm.$name.sync" ]
+}
+
+# replay STATUS ARGUMENT...
+replay() {
+    local status=$1
+    shift
+    expect "$status" "$kvshm" replay --device host --name "$name" --json "$@"
+    no_objects || fail "objects were left in /dev/shm"
+}
+
+run_tests() {
+    local test scratch passed=0 failed=0
+    for test in $(compgen -A function test_); do
+        scratch=$(mktemp -d)
+        if (cd "$scratch" && "$test"); then
+            echo "ok $test"
+            passed=$((passed + 1))
+        else
+            echo "not ok $test"
+            failed=$((failed + 1))
+        fi
+        rm -rf "$scratch"
+    done
+    echo "$passed passed, $failed failed"
+    [ "$failed" = 0 ] && [ "$passed" -gt 0 ]
+}

@@ -1,0 +1,140 @@
+#!/usr/bin/env bash
+# SPDX-License-Identifier: Apache-2.0
+# kvshm run. The members' scripts are quoted so that the members expand them.
+# shellcheck disable=SC2016
+# shellcheck source=tests/cli/lib.sh
+. "${BASH_SOURCE%/*}/lib.sh"
+
+count_is() {
+    [ "$(grep -cs '' "$1")" = "$2" ]
+}
+
+all_gone() {
+    local pid
+    while read -r pid; do
+        is_gone "$pid" || return 1
+    done <pids
+}
+
+# Start a group in the background, and wait until N lines are in the file pids.
+start() {
+    local n=$1
+    shift
+    "$kvshm" run --name "$name" "$@" >out 2>err &
+    launcher=$!
+    eventually count_is pids "$n"
+}
+
+ends_with() {
+    local status=0
+    wait "$launcher" || status=$?
+    [ "$status" = "$1" ] || fail "status $status, not $1"
+    all_gone || fail "a member outlived the launcher"
+}
+
+test_members_share_a_process_group_and_know_their_places() {
+    KVSHM_RANK=9 RANK=9 expect 0 "$kvshm" run -n 2 --name="$name" --grace 60 \
+        --leader 'echo "leader $KVSHM_NAME $KVSHM_RANKS ${KVSHM_RANK-none}"; cut -d" " -f5 /proc/$$/stat >>groups' \
+        -- sh -c 'echo "$KVSHM_RANK/$KVSHM_RANKS $RANK $LOCAL_RANK $WORLD_SIZE"; cut -d" " -f5 /proc/$$/stat >>groups'
+    [ "$(sort out | xargs)" = "0/2 0 0 2 1/2 1 1 2 leader $name 2 none" ] || fail "wrong variables"
+    sort -u groups >distinct
+    count_is distinct 1 || fail "several process groups"
+    [ "$(cat distinct)" != "$(cut -d' ' -f5 /proc/$$/stat)" ] || fail "no process group of its own"
+}
+
+test_only_whoever_leads_reads_standard_input() {
+    echo hello | expect 0 "$kvshm" run -n 3 sh -c 'sed "s/^/$RANK /"' || exit
+    [ "$(cat out)" = "0 hello" ] || fail "wrong reader"
+}
+
+test_a_failing_members_status_is_returned() {
+    expect 5 "$kvshm" run -n 2 --leader 'exit 5' -- sleep 600
+    has err "the leader (pid"
+    expect 137 "$kvshm" run -n 3 -- sh -c '[ "$RANK" = 1 ] && kill -9 $$; exec sleep 600'
+    has err "rank 1 (pid"
+}
+
+test_ranks_may_outlast_rank_0_but_not_a_leader() {
+    expect 0 "$kvshm" run -n 2 --grace 0 -- sh -c '[ "$RANK" = 0 ] || { sleep 0.3; echo late; }'
+    has out late
+    expect 0 "$kvshm" run -n 2 --grace 0.1 --leader true -- sleep 600
+}
+
+test_the_leader_is_signalled_first_and_the_ranks_once_it_has_exited() {
+    cat >member <<'SCRIPT'
+trap 'sleep $2; echo $1 >>order; exit 0' TERM
+echo $$ >>pids
+while :; do sleep 0.05; done
+SCRIPT
+    start 3 -n 2 --grace 60 --leader 'PAUSE=1 sh member "leader" 0.3 2>&1' -- sh member rank 0
+    kill -TERM "$launcher"
+    ends_with 0
+    [ "$(xargs <order)" = "leader rank rank" ] || fail "the order was $(xargs <order)"
+}
+
+test_members_that_ignore_the_signal_are_killed_after_the_grace() {
+    start 2 -n 2 --grace 0.1 -- sh -c 'trap "" TERM; echo $$ >>pids; exec sleep 600'
+    kill -TERM "$launcher"
+    ends_with 137
+}
+
+test_other_signals_reach_every_member_and_stop_nobody() {
+    start 2 -n 2 -- sh -c 'trap "echo >>seen" USR1; echo $$ >>pids; while :; do sleep 0.05; done'
+    kill -USR1 "$launcher"
+    eventually count_is seen 2
+    kill -INT "$launcher"
+    ends_with 130
+}
+
+test_a_descendant_in_a_session_of_its_own_is_no_orphan() {
+    expect 0 "$kvshm" run -n 1 -- sh -c \
+        'setsid sh -c "echo \$\$ >pids; exec sleep 600" & until [ -s pids ]; do sleep 0.02; done'
+    all_gone || fail "it is still there"
+}
+
+test_a_killed_launcher_leaves_neither_processes_nor_objects() {
+    # The leader waits in mid-step for ranks that ignore it, and SIGTERM too.
+    start 3 -n 2 --leader "echo \$\$ >>pids; exec '$build/examples/leader'" \
+        -- sh -c 'trap "" TERM; echo $$ >>pids; exec sleep 600'
+    eventually test -e "/dev/shm/kvshm.$name.sync"
+    kill -KILL "$launcher"
+    eventually all_gone
+    eventually no_objects
+}
+
+test_a_killed_leader_leaves_neither_processes_nor_objects() {
+    start 3 -n 2 --leader "echo \$\$ | tee leader >>pids; exec '$build/examples/leader'" \
+        -- sh -c 'echo $$ >>pids; exec sleep 600'
+    eventually test -e "/dev/shm/kvshm.$name.sync"
+    kill -KILL "$(cat leader)"
+    ends_with 137
+    no_objects || fail "objects were left"
+}
+
+test_the_example_engine_runs() {
+    expect 0 "$kvshm" run -n 2 --leader "'$build/examples/leader'" -- "$build/examples/worker"
+    count_is out 9 || fail "expected three tokens for each of three requests"
+    has out "request 0: token 3, hit 0"
+    has out "request 2: token 203, hit 32"
+}
+
+test_bad_usage_exits_2_and_help_exits_0() {
+    local command
+    expect 2 "$kvshm"
+    expect 2 "$kvshm" $'walk\e[2J'
+    has err '"walk?[2J"'
+    expect 2 "$kvshm" run -- true
+    expect 2 "$kvshm" run -n 2
+    expect 2 "$kvshm" run -n -1 -- true
+    expect 2 "$kvshm" run -n 1 --grace nan -- true
+    expect 2 "$kvshm" run -n 1 --name a/b -- true
+    expect 2 "$kvshm" run -n 1 --frobnicate -- true
+    expect 2 "$kvshm" run -n 1 -- ./missing
+    has err 'cannot run "./missing"'
+    for command in "" run replay bench; do
+        expect 0 "$kvshm" $command --help
+        has out "usage: kvshm $command"
+    done
+}
+
+run_tests

@@ -1,0 +1,153 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The launcher as a library. tests/cli/run.sh covers the order of signals, through the command. */
+#include <pthread.h>
+#include <signal.h>
+
+#include "tests/support/support.h"
+
+static struct kvshm_launch *start(uint32_t n_ranks, const char *script)
+{
+    char *argv[] = {"sh", "-c", (char *)script, NULL};
+    const struct kvshm_launch_opts opts = {sizeof(opts), n_ranks, test_name(), argv, NULL, 0};
+    struct kvshm_launch *launch;
+
+    return kvshm_launch_start(&opts, &launch) == KVSHM_OK ? launch : NULL;
+}
+
+static struct kvshm_exit finish(struct kvshm_launch *launch)
+{
+    const struct kvshm_exit *outcome;
+
+    assert_ok(kvshm_launch_wait(launch, PATIENCE_MS, &outcome));
+
+    struct kvshm_exit copy = *outcome;
+    kvshm_launch_close(launch);
+    return copy;
+}
+
+TEST(the_first_failure_is_reported_and_stops_the_rest)
+{
+    struct kvshm_exit outcome = finish(start(3, "[ $KVSHM_RANK = 2 ] && exit 7; exec sleep 600"));
+
+    assert_int_equal(outcome.status, 7);
+    assert_int_equal(outcome.rank, 2);
+    assert_int_equal(outcome.signo, 0);
+}
+
+static void *start_from_thread(void *script)
+{
+    return start(2, script);
+}
+
+TEST(a_spawning_thread_that_exits_kills_nobody)
+{
+    const struct kvshm_exit *outcome;
+    pthread_t thread;
+    void *launch;
+
+    assert_int_equal(pthread_create(&thread, NULL, start_from_thread, "exec sleep 600"), 0);
+    assert_int_equal(pthread_join(thread, &launch), 0);
+    assert_status(kvshm_launch_wait(launch, 300, &outcome), KVSHM_TIMED_OUT);
+    assert_status(kvshm_launch_signal(launch, 0), KVSHM_INVALID);
+    for (int i = 0; i < 20; i++) /* more than the keeper may live to read */
+        kvshm_launch_signal(launch, SIGINT);
+    assert_int_equal(finish(launch).signo, SIGINT);
+}
+
+TEST(a_program_that_cannot_run_is_an_error_of_the_start)
+{
+    char *leader_argv[] = {"sleep", "600", NULL};
+    char *rank_argv[] = {"/nonexistent/engine", NULL};
+    const struct kvshm_launch_opts opts = {sizeof(opts), 2, NULL, rank_argv, leader_argv, 0};
+    struct kvshm_launch *launch;
+
+    assert_status(kvshm_launch_start(&opts, &launch), KVSHM_INVALID);
+    assert_error_has("cannot run \"/nonexistent/engine\": No such file");
+}
+
+TEST(the_caller_may_lead_and_keeps_its_group)
+{
+    open_group((struct kvshm_leader_opts){.name = test_name()}, (struct kvshm_pool_opts){0});
+    assert_int_equal(finish(start(1, "test -e /dev/shm/kvshm.$KVSHM_NAME")).status, 0);
+    assert_true(object_exists(test_name(), ""));
+}
+
+static void lead_for_ever(const void *argument)
+{
+    const struct kvshm_leader_opts opts = {sizeof(opts), .name = test_name()};
+    struct kvshm_leader *leader;
+
+    (void)argument;
+    REQUIRE(!kvshm_leader_create(&opts, &leader));
+    pause();
+}
+
+TEST(ranks_are_not_started_into_another_live_group)
+{
+    spawn(lead_for_ever, NULL);
+    attach(NULL, 0, NULL);
+    assert_null(start(1, "true"));
+    assert_error_has("a live group has that name");
+}
+
+TEST(a_caller_that_ignores_sigchld_still_gets_the_status)
+{
+    signal(SIGCHLD, SIG_IGN);
+
+    struct kvshm_exit outcome = finish(start(1, "exit 3"));
+    signal(SIGCHLD, SIG_DFL);
+    assert_int_equal(outcome.status, 3);
+}
+
+/* Every member holds the pipe open, so its end shows that all of them are gone. */
+static void assert_all_gone(int pipe_ends[2])
+{
+    char byte;
+
+    close(pipe_ends[1]);
+    alarm(PATIENCE_MS / 1000);
+    assert_int_equal(read(pipe_ends[0], &byte, 1), 0);
+    alarm(0);
+    close(pipe_ends[0]);
+}
+
+TEST(closing_stops_the_members_and_their_children)
+{
+    int pipe_ends[2];
+
+    assert_int_equal(pipe(pipe_ends), 0);
+
+    struct kvshm_launch *launch = start(2, "sleep 600 & exec sleep 600");
+    assert_non_null(launch);
+    kvshm_launch_close(launch);
+    assert_all_gone(pipe_ends);
+}
+
+TEST(a_killed_keeper_takes_the_group_with_it)
+{
+    const struct kvshm_exit *outcome;
+    int pipe_ends[2];
+
+    assert_int_equal(pipe(pipe_ends), 0);
+
+    struct kvshm_launch *launch = start(1, "sleep 600 & sleep 0.2; kill -9 $PPID; wait");
+    assert_status(kvshm_launch_wait(launch, PATIENCE_MS, &outcome), KVSHM_PEER_DEAD);
+    kvshm_launch_close(launch);
+    assert_all_gone(pipe_ends);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(the_first_failure_is_reported_and_stops_the_rest),
+        CASE(a_spawning_thread_that_exits_kills_nobody),
+        CASE(a_program_that_cannot_run_is_an_error_of_the_start),
+        CASE(the_caller_may_lead_and_keeps_its_group),
+        CASE(ranks_are_not_started_into_another_live_group),
+        CASE(a_caller_that_ignores_sigchld_still_gets_the_status),
+        CASE(closing_stops_the_members_and_their_children),
+        CASE(a_killed_keeper_takes_the_group_with_it),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

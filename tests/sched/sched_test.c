@@ -1,0 +1,274 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "tests/support/support.h"
+
+enum {
+    MAX_REQUESTS = 256,
+    SAMPLED = 7
+};
+
+static struct kvshm_leader *leader;
+static struct kvshm_sched *sched;
+static struct kvshm_output last_output[MAX_REQUESTS];
+static uint32_t n_generated[MAX_REQUESTS];
+
+static void start(struct kvshm_pool_opts pool, uint32_t in_flight, uint32_t chunk_tokens)
+{
+    const struct kvshm_sched_opts opts = {sizeof(opts), chunk_tokens};
+
+    leader = open_group(
+        (struct kvshm_leader_opts){.flags = KVSHM_LEADER_NO_RANKS, .steps_in_flight = in_flight},
+        pool);
+    assert_ok(kvshm_sched_create(leader, &opts, &sched));
+    memset(last_output, 0, sizeof(last_output));
+    memset(n_generated, 0, sizeof(n_generated));
+}
+
+static kvshm_seq submit(struct kvshm_request_opts opts)
+{
+    const uint32_t own_prompt[1024] = {opts.request_id};
+    kvshm_seq seq;
+
+    opts.size = sizeof(opts);
+    opts.tokens = opts.tokens ? opts.tokens : own_prompt;
+    assert_ok(kvshm_sched_submit(sched, &opts, &seq));
+    return seq;
+}
+
+#define SUBMIT(id, prompt, output, ...)                                                            \
+    submit((struct kvshm_request_opts){                                                            \
+        .request_id = (id), .n_tokens = (prompt), .output_tokens = (output), __VA_ARGS__})
+
+/* Plan and publish a step. Gives its batch as "request:tokens" pairs. */
+static const char *publish(void)
+{
+    static char text[4096];
+    const struct kvshm_batch *batch = kvshm_plan_batch(leader);
+    size_t used = 0;
+
+    assert_ok(kvshm_sched_plan(sched));
+    text[0] = '\0';
+    for (uint32_t i = 0; i < batch->n_entries; i++)
+        used +=
+            snprintf(text + used, sizeof(text) - used, "%s%d:%u", i ? " " : "",
+                     (int)info_of(leader, batch->seqs[i])->request_id, batch->entries[i].n_tokens);
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    return text;
+}
+
+static void finish_step(void)
+{
+    const struct kvshm_output *outputs;
+    const struct kvshm_batch *batch;
+    uint32_t tokens[MAX_REQUESTS];
+    uint32_t n_outputs;
+
+    for (size_t i = 0; i < COUNT(tokens); i++)
+        tokens[i] = SAMPLED;
+    assert_ok(kvshm_step_wait(leader, 0, &batch));
+    assert_ok(kvshm_sched_commit(sched, tokens, batch->n_entries, &outputs, &n_outputs));
+    for (const struct kvshm_output *output = outputs; output < outputs + n_outputs; output++) {
+        assert_int_equal(last_output[output->request_id].finish, KVSHM_FINISH_NONE);
+        last_output[output->request_id] = *output;
+        n_generated[output->request_id] += output->token == SAMPLED;
+    }
+    assert_ok(kvshm_leader_audit(leader));
+}
+
+static void assert_step(const char *expected)
+{
+    assert_string_equal(publish(), expected);
+    finish_step();
+}
+
+/* One turn of an engine's loop. False when there is nothing left to do. */
+static bool turn(void)
+{
+    enum kvshm_status status = kvshm_sched_plan(sched);
+    const struct kvshm_sched_stats *stats = kvshm_sched_stats(sched);
+
+    if (status == KVSHM_WAIT) {
+        finish_step();
+        return true;
+    }
+    assert_ok(status);
+    if (stats->n_waiting + stats->n_running == 0)
+        return false;
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    return true;
+}
+
+static void drain(void)
+{
+    for (int turns = 0; turn(); turns++)
+        assert_true(turns < 100000);
+    assert_int_equal(free_blocks(leader), kvshm_leader_pool(leader)->n_blocks - 1);
+    kvshm_sched_close(sched);
+}
+
+TEST(prefill_is_chunked_and_shares_its_steps_with_decode)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 64, .max_step_tokens = 32}, 1, 0);
+    SUBMIT(1, 10, 3, );
+    SUBMIT(2, 70, 2, );
+    SUBMIT(3, 5, 0, );
+    assert_step("1:10 2:22");
+    assert_step("1:1 2:31");
+    assert_step("1:1 2:17 3:5");
+    assert_step("2:1");
+    assert_memory_equal(n_generated, ((uint32_t[]){0, 3, 2, 0}), 16);
+    assert_int_equal(last_output[3].finish, KVSHM_FINISH_LENGTH);
+    drain();
+}
+
+TEST(a_chunk_limit_lets_a_short_prompt_past_a_long_one)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 64, .max_step_tokens = 32}, 1, 20);
+    SUBMIT(1, 70, 1, );
+    SUBMIT(2, 5, 1, );
+    assert_step("1:20 2:5");
+    drain();
+}
+
+TEST(priority_goes_first_and_arrival_breaks_ties)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 64, .max_seqs = 2}, 1, 0);
+    SUBMIT(1, 1, 1, .priority = 5);
+    SUBMIT(2, 1, 1, .priority = 0);
+    SUBMIT(3, 1, 1, .priority = -1);
+    SUBMIT(4, 1, 1, .priority = 0);
+    SUBMIT(5, 1, 1, .priority = 5);
+    assert_step("3:1 2:1");
+    assert_step("4:1 1:1");
+    assert_step("5:1");
+    drain();
+}
+
+TEST(the_least_urgent_is_preempted_and_its_first_hit_is_the_one_reported)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 6}, 1, 0);
+    SUBMIT(1, 40, 4, .priority = 1);
+    assert_step("1:40");
+    SUBMIT(2, 32, 2, );
+    assert_step("1:1 2:32");
+    assert_step("2:1");
+    assert_int_equal(kvshm_sched_stats(sched)->preemptions, 1);
+    assert_step("1:10"); /* it hits two blocks of its own */
+    drain();
+    assert_int_equal(n_generated[1], 4);
+    assert_int_equal(last_output[1].hit_tokens, 0);
+}
+
+TEST(one_shortage_takes_one_victim_while_its_blocks_are_in_flight)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 13}, 2, 0);
+    for (uint32_t id = 1; id <= 4; id++)
+        SUBMIT(id, id == 1 ? 48 : 40, 4, );
+    assert_string_equal(publish(), "1:48 2:40 3:40 4:40");
+    assert_string_equal(publish(), "2:1 3:1");
+    assert_int_equal(kvshm_sched_stats(sched)->preemptions, 1);
+    assert_int_equal(kvshm_leader_stats(leader)->wait_step, 1);
+    finish_step();
+    assert_string_equal(publish(), "1:1 2:1 3:1");
+    assert_int_equal(kvshm_sched_stats(sched)->preemptions, 1);
+    drain();
+}
+
+TEST(a_request_that_never_fits_is_refused_at_once_and_the_next_runs)
+{
+    static const uint32_t prompt[897];
+    struct kvshm_request_opts opts = {sizeof(opts), .tokens = prompt, .n_tokens = 897};
+
+    start((struct kvshm_pool_opts){.n_blocks = 8, .block_tokens = 128}, 2, 0);
+    assert_status(kvshm_sched_submit(sched, &opts, NULL), KVSHM_NEVER_FITS);
+    opts.n_tokens = 2;
+    opts.output_tokens = UINT32_MAX;
+    assert_status(kvshm_sched_submit(sched, &opts, NULL), KVSHM_NEVER_FITS);
+    SUBMIT(1, 896, 0, );
+    SUBMIT(2, 800, 96, );
+    drain();
+    assert_int_equal(last_output[1].finish, KVSHM_FINISH_LENGTH);
+    assert_int_equal(n_generated[2], 96);
+}
+
+TEST(a_stop_token_or_an_abort_drops_the_output_in_flight)
+{
+    const uint32_t stops[] = {3, SAMPLED};
+
+    start((struct kvshm_pool_opts){.n_blocks = 64}, 2, 0);
+    SUBMIT(1, 8, 100, .stop_tokens = stops, .n_stop_tokens = 2);
+
+    kvshm_seq aborted = SUBMIT(2, 8, 100, );
+    assert_string_equal(publish(), "1:8 2:8");
+    assert_string_equal(publish(), "1:1 2:1");
+    assert_ok(kvshm_sched_abort(sched, aborted));
+    assert_status(kvshm_sched_abort(sched, aborted), KVSHM_STALE);
+    drain();
+    assert_int_equal(last_output[1].finish, KVSHM_FINISH_STOP);
+    assert_memory_equal(n_generated, ((uint32_t[]){0, 1, 0}), 12);
+}
+
+TEST(requests_outlive_a_cancelled_plan_and_a_discarded_step)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 64}, 2, 0);
+    SUBMIT(1, 40, 3, );
+    assert_ok(kvshm_sched_plan(sched));
+    assert_status(kvshm_sched_plan(sched), KVSHM_INVALID);
+    assert_ok(kvshm_plan_cancel(leader));
+    assert_step("1:40");
+    assert_string_equal(publish(), "1:1");
+    assert_ok(kvshm_step_discard(leader, 0));
+    assert_step("1:9");
+    drain();
+    assert_int_equal(n_generated[1], 3);
+}
+
+TEST(under_pressure_every_request_ends_with_exactly_its_output)
+{
+    static const uint32_t shared_prompt[128];
+    uint64_t preemptions = 0;
+
+    for (uint64_t seed = 1; seed <= 30; seed++) {
+        uint64_t random = seed;
+        kvshm_seq seqs[MAX_REQUESTS / 2];
+        uint32_t wanted[MAX_REQUESTS / 2];
+
+        start((struct kvshm_pool_opts){.flags = seed % 2 ? KVSHM_POOL_OVERCOMMIT : 0,
+                                       .n_blocks = 12 + seed,
+                                       .max_step_tokens = 48},
+              1 + seed % 3, 0);
+        for (uint32_t id = 0; id < COUNT(seqs); id++) {
+            uint32_t victim = next_random(&random, 8 * (id + 1));
+
+            wanted[id] = next_random(&random, 48);
+            seqs[id] = SUBMIT(id, 1 + next_random(&random, 128), wanted[id],
+                              .tokens = id % 2 ? shared_prompt : NULL,
+                              .priority = (int32_t)next_random(&random, 3));
+            for (uint32_t n = next_random(&random, 24); n; n--)
+                turn();
+            if (victim <= id && kvshm_sched_abort(sched, seqs[victim]) == KVSHM_OK)
+                wanted[victim] = n_generated[victim];
+        }
+        preemptions += kvshm_sched_stats(sched)->preemptions;
+        drain();
+        assert_memory_equal(n_generated, wanted, sizeof(wanted));
+        close_group(leader);
+    }
+    assert_true(preemptions > 100);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(prefill_is_chunked_and_shares_its_steps_with_decode),
+        CASE(a_chunk_limit_lets_a_short_prompt_past_a_long_one),
+        CASE(priority_goes_first_and_arrival_breaks_ties),
+        CASE(the_least_urgent_is_preempted_and_its_first_hit_is_the_one_reported),
+        CASE(one_shortage_takes_one_victim_while_its_blocks_are_in_flight),
+        CASE(a_request_that_never_fits_is_refused_at_once_and_the_next_runs),
+        CASE(a_stop_token_or_an_abort_drops_the_output_in_flight),
+        CASE(requests_outlive_a_cancelled_plan_and_a_discarded_step),
+        CASE(under_pressure_every_request_ends_with_exactly_its_output),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,104 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What the tests share. Every helper fails the test on a status that it does not expect. */
+#ifndef TESTS_SUPPORT_H
+#define TESTS_SUPPORT_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/types.h>
+#include <unistd.h>
+
+#include <cmocka.h>
+
+#include <kvshm/kvshm.h>
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+/* Long enough never to pass on a busy machine. It only keeps a broken test from hanging. */
+#define PATIENCE_MS 60000
+
+#define TEST(name) static void name(void **state __attribute__((unused)))
+#define CASE(name) cmocka_unit_test_teardown(name, close_all)
+
+#define assert_status(call, expected) check_status(call, expected, #call, __FILE__, __LINE__)
+#define assert_ok(call)               assert_status(call, KVSHM_OK)
+#define assert_error_has(text)        check_text(kvshm_last_error(), text, __FILE__, __LINE__)
+
+void check_status(enum kvshm_status got, enum kvshm_status expected, const char *call,
+                  const char *file, int line);
+void check_text(const char *text, const char *part, const char *file, int line);
+
+/* In a child process, where cmocka's assertions must not be used. */
+#define REQUIRE(condition) require(condition, #condition, __LINE__)
+void require(bool holds, const char *condition, int line);
+
+/* A group of these options, closed by the test's teardown. `size` is filled in. */
+struct kvshm_leader *open_group(struct kvshm_leader_opts opts, struct kvshm_pool_opts pool);
+
+/* The same with no ranks, `usable` blocks besides the null one, and sequences of up to 1024. */
+struct kvshm_leader *open_pool(uint32_t usable);
+
+/* Detached by the teardown as well. */
+struct kvshm_worker *attach(struct kvshm_leader *leader, int rank, const char *device);
+
+void close_group(struct kvshm_leader *leader);
+void detach(struct kvshm_worker *worker);
+int close_all(void **state);
+
+/* A prompt of the tokens first, first + 1, ... Its request id is `first`. */
+kvshm_seq new_seq(struct kvshm_leader *leader, uint32_t first, uint32_t n_tokens);
+
+/* Admit all of the prompt, and return the hit. */
+uint32_t admit(struct kvshm_leader *leader, kvshm_seq seq);
+
+/* The hit that such a prompt would get. */
+uint32_t probe(struct kvshm_leader *leader, uint32_t first, uint32_t n_tokens);
+
+/* Commit the oldest step. Each sequence samples the token that goes on counting. */
+void commit(struct kvshm_leader *leader);
+
+/* Publish the plan and commit it, with `worker`, if there is one, in between. */
+void run_step(struct kvshm_leader *leader, struct kvshm_worker *worker);
+
+/* Take, upload and finish one step. */
+const struct kvshm_step *work(struct kvshm_worker *worker);
+
+/* Compute a prompt and free it, which leaves its blocks cached. */
+void cache_prompt(struct kvshm_leader *leader, uint32_t first, uint32_t n_tokens);
+
+/* Also audits. */
+uint32_t free_blocks(struct kvshm_leader *leader);
+
+const struct kvshm_seq_info *info_of(struct kvshm_leader *leader, kvshm_seq seq);
+
+#define assert_row(leader, seq, group, ...)                                                        \
+    check_row(leader, seq, group, (const int32_t[]){__VA_ARGS__},                                  \
+              sizeof((const int32_t[]){__VA_ARGS__}))
+void check_row(struct kvshm_leader *leader, kvshm_seq seq, uint32_t group, const int32_t *ids,
+               size_t bytes);
+
+/* A hash of all of the cache's shared memory, to show that a call changed nothing. */
+uint64_t cache_digest(const struct kvshm_leader *leader);
+
+/* A name for this process alone. */
+const char *test_name(void);
+bool object_exists(const char *name, const char *suffix);
+
+/* Run body in a child, which the teardown kills if it is still there. */
+pid_t spawn(void (*body)(const void *argument), const void *argument);
+
+/* Wait for it. Its exit code, or 128 + the signal that ended it. */
+int join(pid_t pid);
+
+/* A child's body: be rank *argument of group test_name(), until it closes. */
+void serve_as_rank(const void *argument);
+
+uint32_t next_random(uint64_t *state, uint32_t below);
+
+#endif

@@ -1,0 +1,80 @@
+# Included by the Makefile.am at the top.
+
+unit_tests = \
+	tests/base/opts_test \
+	tests/cache/key_test \
+	tests/cache/pool_test \
+	tests/launch/launch_test \
+	tests/leader/admission_test \
+	tests/leader/cost_test \
+	tests/leader/founding_test \
+	tests/leader/group_test \
+	tests/leader/property_test \
+	tests/leader/step_test \
+	tests/sched/sched_test \
+	tests/shm/segment_test \
+	tests/shm/signal_test \
+	tests/workers/cuda_test \
+	tests/workers/upload_test
+
+command_tests = \
+	tests/cli/mooncake.sh \
+	tests/cli/replay.sh \
+	tests/cli/run.sh \
+	tests/cli/trace.sh
+
+TESTS = $(command_tests)
+AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL); export HAVE_CUDA_KERNEL;
+EXTRA_DIST += $(command_tests) tests/cli/lib.sh
+
+check_PROGRAMS = examples/leader examples/worker tests/cli/kvshm-faulty tests/workers/gpu-check
+
+examples_leader_CFLAGS = $(STRICT_CFLAGS)
+examples_leader_LDADD = libkvshm.la
+examples_worker_CFLAGS = $(STRICT_CFLAGS)
+examples_worker_LDADD = libkvshm.la
+
+tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/cuda_image.c
+tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS)
+tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_step_publish
+tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS)
+
+tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/cuda_image.c
+tests_workers_gpu_check_CFLAGS = $(AM_CFLAGS)
+tests_workers_gpu_check_LDADD = libcore.la
+
+# The stand-in driver needs the real one's name and nothing that libtool offers.
+check_DATA = tests/workers/fake/libcuda.so.1
+tests/workers/fake/libcuda.so.1: tests/workers/fake_cuda.c tests/workers/fake_cuda.h \
+		workers/cuda_driver.h workers/packet.h
+	$(AM_V_GEN)$(MKDIR_P) tests/workers/fake && \
+	$(COMPILE) -shared -fPIC -Wl,-soname,libcuda.so.1 -o $@ $(srcdir)/tests/workers/fake_cuda.c
+
+if HAVE_CUDA
+check_DATA += tests/workers/cuda_abi.checked
+tests/workers/cuda_abi.checked: tests/workers/cuda_abi.c workers/cuda_driver.h
+	$(AM_V_GEN)$(MKDIR_P) tests/workers && \
+	$(NVCC) -I$(srcdir) -I$(srcdir)/include -c -o $@ $(srcdir)/tests/workers/cuda_abi.c
+endif
+CLEANFILES += $(check_DATA)
+EXTRA_DIST += tests/workers/cuda_abi.c tests/workers/fake_cuda.c tests/workers/fake_cuda.h
+
+if HAVE_CMOCKA
+TESTS += $(unit_tests)
+check_PROGRAMS += $(unit_tests)
+check_LTLIBRARIES = tests/libsupport.la
+else
+check-local:
+	@echo 'The tests need cmocka (Debian: libcmocka-dev). Install it and configure again.' >&2
+	@false
+endif
+
+AM_CPPFLAGS += $(CMOCKA_CFLAGS)
+LDADD = tests/libsupport.la
+tests_libsupport_la_SOURCES = tests/support/support.c tests/support/support.h
+tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
+
+tests_leader_property_test_SOURCES = \
+	tests/leader/model.c tests/leader/model.h tests/leader/property_test.c
+tests_leader_cost_test_LDFLAGS = \
+	-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray,--wrap=aligned_alloc

@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Compiles only if our declarations of the driver API are those of the toolkit's cuda.h. */
+#include <cuda.h>
+
+#include "workers/cuda_driver.h"
+
+#define TEXT(x)     #x
+#define EXPANDED(x) TEXT(x)
+
+/* cuda.h renames a call to its current version by a macro, which must give our suffix. */
+#define CHECK(name, suffix, ...)                                                                   \
+    _Static_assert(                                                                                \
+        __builtin_types_compatible_p(__typeof__(&cu##name), kvs_cu_result (*)(__VA_ARGS__)),       \
+        "the type of cu" #name);                                                                   \
+    _Static_assert(sizeof(EXPANDED(cu##name)) == sizeof("cu" #name #suffix),                       \
+                   "the symbol of cu" #name);
+KVS_CUDA_CALLS(CHECK)
+
+_Static_assert((int)KVS_CU_OUT_OF_MEMORY == (int)CUDA_ERROR_OUT_OF_MEMORY &&
+                   (int)KVS_CU_NOT_READY == (int)CUDA_ERROR_NOT_READY &&
+                   (int)KVS_CU_EVENT_DISABLE_TIMING == (int)CU_EVENT_DISABLE_TIMING,
+               "constants");

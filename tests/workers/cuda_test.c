@@ -1,0 +1,231 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The CUDA back end against the stand-in driver. This shows its calls and their order, no more. */
+#include <dlfcn.h>
+
+#include "tests/support/support.h"
+#include "tests/workers/fake_cuda.h"
+
+static struct fake_cuda *fake;
+static struct kvs_cuda_driver driver;
+static kvs_cu_result (*create_stream)(kvs_cu_stream *, unsigned);
+
+/* Once it is loaded, the library's dlopen() finds it by its soname. */
+static void load_fake(void)
+{
+    void *library = dlopen("tests/workers/fake/libcuda.so.1", RTLD_NOW);
+
+    assert_non_null(library);
+    fake = dlsym(library, "fake_cuda");
+    *(void **)&create_stream = dlsym(library, "cuStreamCreate");
+    fake->stalled = false;
+    fake->calls_to_fault = 0;
+    assert_ok(kvs_cuda_load(&driver));
+}
+
+/* Step 1 prefills 16 tokens into block 1, and step 2 adds block 2. */
+static struct kvshm_leader *publish_two_steps(void)
+{
+    struct kvshm_leader *leader =
+        open_group((struct kvshm_leader_opts){0}, (struct kvshm_pool_opts){.n_blocks = 8});
+    kvshm_seq seq = new_seq(leader, 0, 16);
+
+    load_fake();
+    admit(leader, seq);
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_ok(kvshm_seq_extend(leader, seq, 1, NULL));
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    return leader;
+}
+
+static const struct kvshm_view *upload_next(struct kvshm_worker *worker, void *stream)
+{
+    const struct kvshm_step *step;
+    const struct kvshm_view *view;
+
+    assert_ok(kvshm_worker_next(worker, 0, &step));
+    assert_ok(kvshm_worker_upload(worker, stream));
+    assert_ok(kvshm_worker_view(worker, 0, &view));
+    return view;
+}
+
+TEST(a_step_is_one_copy_one_launch_and_one_event)
+{
+    struct kvshm_worker *worker = attach(publish_two_steps(), 0, "cuda");
+
+    work(worker);
+    fake->log[0] = '\0';
+    upload_next(worker, NULL);
+    assert_string_equal(fake->log, "cuMemcpyHtoDAsync_v2 cuLaunchKernel ");
+    fake->log[0] = '\0';
+    assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
+    assert_string_equal(fake->log, "cuEventRecord cuEventQuery cuEventQuery cuEventQuery ");
+    assert_int_equal(fake->context_depth, 0);
+    detach(worker);
+    assert_int_equal(fake->n_resources, 0);
+}
+
+struct sighting {
+    const struct kvshm_view *view;
+    int32_t second_block;
+    int64_t first_slot;
+};
+
+static void look_at_device(void *argument)
+{
+    struct sighting *sighting = argument;
+
+    sighting->second_block = ((int32_t *)fake->host_address(sighting->view->table))[1];
+    sighting->first_slot = *(int64_t *)fake->host_address(sighting->view->slots);
+}
+
+TEST(each_steps_kernels_see_that_steps_tables_on_one_stream_or_two)
+{
+    for (int n_streams = 1; n_streams <= 2; n_streams++) {
+        struct kvshm_leader *leader = publish_two_steps();
+        struct kvshm_worker *worker = attach(leader, 0, "cuda");
+        struct sighting seen[2] = {0};
+        kvs_cu_stream stream = NULL;
+
+        for (int i = 0; i < 2; i++) {
+            if (i < n_streams)
+                create_stream(&stream, 0);
+            seen[i].view = upload_next(worker, stream);
+            fake->enqueue(stream, look_at_device, &seen[i]);
+        }
+        if (n_streams == 2) { /* let the later stream go first, if it can */
+            int64_t slot;
+
+            assert_ok(kvshm_worker_download(worker, &slot, seen[1].view->slots, 8, PATIENCE_MS));
+        }
+        assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
+        assert_int_equal(seen[0].second_block, KVSHM_NULL_BLOCK);
+        assert_int_equal(seen[0].first_slot, 16);
+        if (n_streams == 1) /* finishing a step does not wait for the next */
+            assert_int_equal(seen[1].first_slot, 0);
+        assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
+        assert_int_equal(seen[1].second_block, 2);
+        assert_int_equal(seen[1].first_slot, 32);
+    }
+}
+
+TEST(a_step_is_not_done_while_its_work_is_only_queued)
+{
+    struct kvshm_leader *leader = publish_two_steps();
+    struct kvshm_worker *worker = attach(leader, 0, "cuda");
+
+    fake->stalled = true;
+    upload_next(worker, NULL);
+    assert_status(kvshm_worker_done(worker, NULL, 0, 2), KVSHM_TIMED_OUT);
+    assert_error_has("(step 1, running): its device is still busy");
+    assert_status(kvshm_worker_fail(worker, "nor failed", 2), KVSHM_TIMED_OUT);
+    assert_status(kvshm_step_commit(leader, NULL, 0), KVSHM_WAIT);
+    fake->stalled = false;
+    assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
+    commit(leader);
+}
+
+TEST(a_broken_device_can_still_fail_its_step)
+{
+    struct kvshm_leader *leader = publish_two_steps();
+    struct kvshm_worker *worker = attach(leader, 0, "cuda");
+
+    upload_next(worker, NULL);
+    fake->calls_to_fault = 3;
+    assert_status(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS), KVSHM_DEVICE);
+    fake->calls_to_fault = 2;
+    assert_ok(kvshm_worker_fail(worker, kvshm_last_error(), PATIENCE_MS));
+    assert_status(kvshm_step_wait(leader, 0, NULL), KVSHM_STEP_FAILED);
+    assert_error_has("cuEventQuery failed with CUDA_ERROR_UNKNOWN (999)");
+}
+
+TEST(the_context_is_the_given_one_or_the_current_one)
+{
+    static char given;
+    static char current;
+    kvs_cu_context popped;
+
+    for (int give = 0; give < 2; give++) {
+        const struct kvshm_worker_opts opts = {sizeof(opts), 0, "cuda", give ? &given : NULL};
+        struct kvshm_leader *leader = publish_two_steps();
+        struct kvshm_worker *worker;
+
+        driver.CtxPushCurrent((kvs_cu_context)&current);
+        fake->log[0] = '\0';
+        assert_ok(kvshm_worker_attach(kvshm_leader_name(leader), 0, &opts, 0, &worker));
+        driver.CtxPopCurrent(&popped);
+        work(worker);
+        kvshm_worker_detach(worker);
+        assert_ptr_equal(popped, &current);
+        assert_ptr_equal(fake->used_context, give ? &given : &current);
+        assert_null(strstr(fake->log, "PrimaryCtx"));
+    }
+}
+
+TEST(auto_takes_the_gpu_if_it_works_and_the_host_if_not)
+{
+    struct kvshm_leader *leader = publish_two_steps();
+
+    assert_string_equal(kvshm_worker_get(attach(leader, 0, "auto"))->device, "cuda");
+    leader = publish_two_steps();
+    fake->calls_to_fault = 1;
+    assert_string_equal(kvshm_worker_get(attach(leader, 0, "auto"))->device, "host");
+}
+
+/* The one fault is reported with the driver's call, and a second try then succeeds. */
+#define RETRY(call)                                                                                \
+    if ((call) != KVSHM_OK) {                                                                      \
+        assert_error_has(" failed with CUDA_ERROR_UNKNOWN");                                       \
+        assert_ok(call);                                                                           \
+        n_faults++;                                                                                \
+    }
+
+TEST(a_fault_in_any_driver_call_is_reported_and_loses_nothing)
+{
+    const struct kvshm_worker_opts opts = {.size = sizeof(opts), .device = "cuda"};
+    int n_faults = 1;
+    int call = 0;
+
+    while (n_faults) {
+        struct kvshm_leader *leader = publish_two_steps();
+        struct kvshm_worker *worker;
+        const struct kvshm_step *step;
+        const struct kvshm_view *view;
+        int32_t row[3];
+
+        n_faults = 0;
+        fake->calls_to_fault = ++call;
+        RETRY(kvshm_worker_attach(kvshm_leader_name(leader), 0, &opts, 0, &worker))
+        for (int i = 0; i < 2; i++) {
+            RETRY(kvshm_worker_next(worker, 0, &step))
+            RETRY(kvshm_worker_upload(worker, NULL))
+        }
+        for (int i = 0; i < 2; i++)
+            RETRY(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS))
+        assert_ok(kvshm_worker_view(worker, 0, &view));
+        RETRY(kvshm_worker_download(worker, row, view->table, sizeof(row), PATIENCE_MS))
+        assert_memory_equal(row, ((int32_t[]){1, 2, 0}), sizeof(row));
+        assert_int_equal(n_faults, fake->calls_to_fault == 0);
+
+        fake->calls_to_fault = 0;
+        kvshm_worker_detach(worker);
+        close_group(leader);
+        assert_int_equal(fake->n_resources, 0);
+        assert_int_equal(fake->context_depth, 0);
+    }
+    assert_true(call > 30);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(a_step_is_one_copy_one_launch_and_one_event),
+        CASE(each_steps_kernels_see_that_steps_tables_on_one_stream_or_two),
+        CASE(a_step_is_not_done_while_its_work_is_only_queued),
+        CASE(a_broken_device_can_still_fail_its_step),
+        CASE(the_context_is_the_given_one_or_the_current_one),
+        CASE(auto_takes_the_gpu_if_it_works_and_the_host_if_not),
+        CASE(a_fault_in_any_driver_call_is_reported_and_loses_nothing),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,27 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * A stand-in for libcuda.so.1. It is as unhelpful as the real one may be: queued work runs only
+ * when somebody asks after it, a copy reads its source then and not before, device addresses
+ * cannot be dereferenced, and nothing works without a current context.
+ */
+#ifndef TESTS_WORKERS_FAKE_CUDA_H
+#define TESTS_WORKERS_FAKE_CUDA_H
+
+#include <stdbool.h>
+
+#include "workers/cuda_driver.h"
+
+/* Exported as `fake_cuda`. */
+struct fake_cuda {
+    bool stalled;       /* queued work does not run */
+    int calls_to_fault; /* counts down; the call that reaches zero fails */
+    int n_resources;    /* allocations, events, modules and context references */
+    int context_depth;
+    kvs_cu_context used_context;
+    char log[4096]; /* the names of the calls, but for those on contexts */
+    /* Queue a function, in place of a model's kernel. */
+    void (*enqueue)(kvs_cu_stream stream, void (*function)(void *), void *argument);
+    void *(*host_address)(const void *device_address);
+};
+
+#endif

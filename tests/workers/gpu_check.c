@@ -1,0 +1,244 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * For scripts/check-gpu. A host rank and a CUDA rank share one thread with their leader.
+ *
+ *   gpu-check compare   random workloads; every array on the GPU must equal the host's
+ *   gpu-check time      a decode step of 256 sequences, from the upload until it is on the GPU
+ */
+#include <dlfcn.h>
+#include <inttypes.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <kvshm/kvshm.h>
+
+#include "src/base/clock.h"
+#include "workers/cuda_driver.h"
+
+enum {
+    TIMEOUT_MS = 120000,
+    MAX_SEQS = 256,
+    N_TIMED = 512,
+    STREAM_NON_BLOCKING = 1
+};
+
+struct rig {
+    struct kvshm_leader *leader;
+    struct kvshm_sched *sched;
+    struct kvshm_worker *host;
+    struct kvshm_worker *gpu;
+};
+
+static kvs_cu_stream streams[2];
+static struct rig rig;
+
+static void close_rig(void)
+{
+    kvshm_worker_detach(rig.gpu);
+    kvshm_worker_detach(rig.host);
+    kvshm_sched_close(rig.sched);
+    kvshm_leader_close(rig.leader);
+    rig = (struct rig){0};
+}
+
+static void die(const char *reason)
+{
+    fprintf(stderr, "gpu-check: %s\n", reason);
+    close_rig();
+    exit(1);
+}
+
+static void check(enum kvshm_status status)
+{
+    if (status)
+        die(kvshm_last_error());
+}
+
+/* As PyTorch has it: the primary context is current, and the streams are the caller's. */
+static void open_gpu(void)
+{
+    kvs_cu_result (*create_stream)(kvs_cu_stream *, unsigned);
+    struct kvs_cuda_driver driver;
+    kvs_cu_context context;
+    int gpu;
+
+    check(kvs_cuda_load(&driver));
+    check(KVS_CU(&driver, DeviceGet, &gpu, 0));
+    check(KVS_CU(&driver, DevicePrimaryCtxRetain, &context, gpu));
+    check(KVS_CU(&driver, CtxPushCurrent, context));
+    *(void **)&create_stream = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuStreamCreate");
+    for (int i = 0; i < 2; i++)
+        check(kvs_cuda_check(&driver, "cuStreamCreate",
+                             create_stream(&streams[i], STREAM_NON_BLOCKING)));
+}
+
+static void open_rig(const struct kvshm_pool_opts *pool)
+{
+    const struct kvshm_leader_opts opts = {sizeof(opts), .n_ranks = 2, .pool = pool};
+    const struct kvshm_worker_opts cuda = {sizeof(cuda), .spin_us = 1000, .device = "cuda"};
+
+    check(kvshm_leader_create(&opts, &rig.leader));
+    check(kvshm_sched_create(rig.leader, NULL, &rig.sched));
+    check(kvshm_worker_attach(kvshm_leader_name(rig.leader), 0, NULL, 0, &rig.host));
+    check(kvshm_worker_attach(kvshm_leader_name(rig.leader), 1, &cuda, 0, &rig.gpu));
+}
+
+static void submit(uint32_t family, uint32_t n_tokens, uint32_t output_tokens)
+{
+    static uint32_t prompt[16384];
+    const struct kvshm_request_opts opts = {sizeof(opts), .tokens = prompt, .n_tokens = n_tokens,
+                                            .output_tokens = output_tokens};
+
+    prompt[0] = family;
+    check(kvshm_sched_submit(rig.sched, &opts, NULL));
+}
+
+/* Publish what can be planned, and upload it on the host. NULL if nothing can. */
+static const struct kvshm_step *next_step(void)
+{
+    const struct kvshm_step *step;
+    enum kvshm_status status = kvshm_sched_plan(rig.sched);
+
+    if (status == KVSHM_WAIT)
+        return NULL;
+    check(status);
+    check(kvshm_step_publish(rig.leader, NULL, 0));
+    check(kvshm_worker_next(rig.host, 0, &step));
+    check(kvshm_worker_upload(rig.host, NULL));
+    check(kvshm_worker_done(rig.host, NULL, 0, 0));
+    check(kvshm_worker_next(rig.gpu, 0, &step));
+    return step;
+}
+
+static void commit(void)
+{
+    static const uint32_t tokens[MAX_SEQS];
+    const struct kvshm_output *outputs;
+    const struct kvshm_batch *batch;
+    uint32_t n_outputs;
+
+    check(kvshm_step_wait(rig.leader, 0, &batch));
+    check(kvshm_sched_commit(rig.sched, tokens, batch->n_entries, &outputs, &n_outputs));
+}
+
+static void compare_array(const void *on_gpu, const void *on_host, size_t bytes, const char *what)
+{
+    void *copy = malloc(bytes + 1);
+
+    check(kvshm_worker_download(rig.gpu, copy, on_gpu, bytes, TIMEOUT_MS));
+
+    int difference = memcmp(copy, on_host, bytes);
+    free(copy);
+    if (difference)
+        die(what);
+}
+
+static void compare_views(const struct kvshm_step *step)
+{
+    const struct kvshm_pool_info *pool = kvshm_leader_pool(rig.leader);
+
+    for (uint32_t g = 0; g < pool->n_groups; g++) {
+        const struct kvshm_view *gpu;
+        const struct kvshm_view *host;
+
+        check(kvshm_worker_view(rig.gpu, g, &gpu));
+        check(kvshm_worker_view(rig.host, g, &host));
+        compare_array(gpu->table, host->table, sizeof(int32_t) * pool->max_seqs * host->row_width,
+                      "the tables differ");
+        compare_array(gpu->positions, host->positions, sizeof(int64_t) * step->n_tokens,
+                      "the positions differ");
+        compare_array(gpu->slots, host->slots, sizeof(int64_t) * step->n_tokens,
+                      "the slots differ");
+    }
+}
+
+/* Two steps in flight, a change of stream now and then, and some uploads left out. */
+static uint64_t compare_workload(uint32_t first_block_tokens, uint32_t second_block_tokens)
+{
+    const struct kvshm_group_opts groups[] = {{sizeof(*groups), first_block_tokens, NULL},
+                                              {sizeof(*groups), second_block_tokens, NULL}};
+    const struct kvshm_pool_opts pool = {
+        sizeof(pool),           .n_blocks = 60000 / first_block_tokens,  .max_seqs = 24,
+        .max_seq_tokens = 8192, .n_groups = second_block_tokens ? 2 : 1, .groups = groups};
+    uint64_t n_compared = 0;
+    unsigned seed = first_block_tokens;
+
+    open_rig(&pool);
+    for (int i = 0; i < 60; i++)
+        submit(rand_r(&seed) % 20, 1 + rand_r(&seed) % 8000, rand_r(&seed) % 60);
+    while (kvshm_sched_stats(rig.sched)->n_waiting || kvshm_sched_stats(rig.sched)->n_running) {
+        const struct kvshm_step *step = next_step();
+
+        if (!step) {
+            check(kvshm_worker_done(rig.gpu, NULL, 0, TIMEOUT_MS));
+            commit();
+        } else if (rand_r(&seed) % 32) {
+            check(kvshm_worker_upload(rig.gpu, streams[step->number / 8 % 2]));
+            if (rand_r(&seed) % 4) {
+                compare_views(step);
+                n_compared++;
+            }
+        }
+    }
+    close_rig();
+    return n_compared;
+}
+
+static int by_value(const void *a, const void *b)
+{
+    return (*(const uint64_t *)a > *(const uint64_t *)b) -
+           (*(const uint64_t *)a < *(const uint64_t *)b);
+}
+
+static void print_times(const char *what, uint64_t ns[N_TIMED])
+{
+    enum {
+        MEDIAN = N_TIMED / 2,
+        P99 = N_TIMED * 99 / 100
+    };
+
+    qsort(ns, N_TIMED, sizeof(*ns), by_value);
+    printf("%s: median %.1f us, p99 %.1f us\n", what, (double)ns[MEDIAN] / 1e3,
+           (double)ns[P99] / 1e3);
+}
+
+static void time_decode(void)
+{
+    const struct kvshm_pool_opts pool = {sizeof(pool), .n_blocks = 65536, .max_seq_tokens = 131072};
+    uint64_t queued_ns[N_TIMED];
+    uint64_t ready_ns[N_TIMED];
+
+    open_rig(&pool);
+    for (uint32_t i = 0; i < MAX_SEQS; i++)
+        submit(i, 2048 + i, 2 * N_TIMED);
+    for (int n = 0; n < N_TIMED; commit()) {
+        const struct kvshm_step *step = next_step();
+        bool decodes = step && step->n_tokens == MAX_SEQS;
+        uint64_t start_ns = kvs_now_ns();
+
+        check(kvshm_worker_upload(rig.gpu, streams[0]));
+        queued_ns[n] = kvs_now_ns() - start_ns;
+        check(kvshm_worker_done(rig.gpu, NULL, 0, TIMEOUT_MS));
+        ready_ns[n] = kvs_now_ns() - start_ns;
+        n += decodes;
+    }
+    print_times("upload call", queued_ns);
+    print_times("upload until complete", ready_ns);
+    close_rig();
+}
+
+int main(int argc, char **argv)
+{
+    if (argc != 2 || (strcmp(argv[1], "compare") != 0 && strcmp(argv[1], "time") != 0))
+        die("usage: gpu-check compare|time");
+
+    open_gpu();
+    if (strcmp(argv[1], "time") == 0)
+        time_decode();
+    else
+        printf("%" PRIu64 " steps are the same on the device and on the host\n",
+               compare_workload(16, 0) + compare_workload(1, 0) + compare_workload(32, 48));
+    return 0;
+}
