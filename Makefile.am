@@ -70,7 +70,6 @@ libcore_la_SOURCES = \
 	src/launch/keeper.h \
 	src/launch/launch.c \
 	src/launch/member.c \
-	src/leader/audit.c \
 	src/leader/frame.c \
 	src/leader/group.c \
 	src/leader/leader.h \
@@ -79,6 +78,7 @@ libcore_la_SOURCES = \
 	src/leader/ranks.c \
 	src/leader/ranks.h \
 	src/leader/seq.c \
+	src/leader/seq_audit.c \
 	src/leader/step.c \
 	src/sched/queue.c \
 	src/sched/queue.h \
@@ -89,12 +89,12 @@ libcore_la_SOURCES = \
 	workers/backend_host.c \
 	workers/cuda_driver.c \
 	workers/cuda_driver.h \
+	workers/inbox.c \
 	workers/link.c \
-	workers/message.c \
 	workers/packer.c \
 	workers/packer.h \
 	workers/packet.h \
-	workers/step.c \
+	workers/steps.c \
 	workers/worker.h
 
 # The kernel, as the bytes of a C initialiser.
@@ -133,6 +133,45 @@ kvshm_SOURCES = \
 	src/cli/trace_read.c \
 	src/cli/trace_synthetic.c
 
-EXTRA_DIST = LICENSE src/libkvshm.map workers/apply.cu
+dist_man1_MANS = man/kvshm.1
+dist_man7_MANS = man/kvshm.7
+dist_man3_MANS = \
+	man/kvshm_last_error.3 \
+	man/kvshm_launch_start.3 \
+	man/kvshm_leader_create.3 \
+	man/kvshm_message_send.3 \
+	man/kvshm_sched_create.3 \
+	man/kvshm_seq_admit.3 \
+	man/kvshm_seq_create.3 \
+	man/kvshm_step_publish.3 \
+	man/kvshm_worker_attach.3 \
+	man/kvshm_worker_next.3
+
+# A page covers several functions. Each of the others gets a link to it.
+man3_aliases = sed -n '/^\.Nm kvshm_/ { s/^\.Nm //; s/ .*//; p; }' "$(srcdir)/$$page" | sed 1d
+install-data-hook:
+	for page in $(dist_man3_MANS); do for alias in `$(man3_aliases)`; do \
+	  ln -sf "$${page#man/}" "$(DESTDIR)$(man3dir)/$$alias.3" || exit; done; done
+uninstall-hook:
+	for page in $(dist_man3_MANS); do for alias in `$(man3_aliases)`; do \
+	  rm -f "$(DESTDIR)$(man3dir)/$$alias.3"; done; done
+
+dist_doc_DATA = \
+	LICENSE \
+	README.md \
+	docs/architecture.md \
+	docs/gpu.md \
+	docs/integrating.md \
+	docs/limits.md \
+	docs/performance.md \
+	docs/replay.md
+
+EXTRA_DIST = \
+	scripts/check \
+	scripts/check-gpu \
+	scripts/demo \
+	scripts/lib.sh \
+	src/libkvshm.map \
+	workers/apply.cu
 
 include tests/tests.mk

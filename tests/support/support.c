@@ -47,10 +47,8 @@ void check_text(const char *text, const char *part, const char *file, int line)
     _fail(file, line);
 }
 
-void require(bool holds, const char *condition, int line)
+void unmet(const char *condition, int line)
 {
-    if (holds)
-        return;
     fprintf(stderr, "child, line %d: not %s; the last message: %s\n", line, condition,
             kvshm_last_error());
     _exit(1);

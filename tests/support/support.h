@@ -35,8 +35,8 @@ void check_status(enum kvshm_status got, enum kvshm_status expected, const char 
 void check_text(const char *text, const char *part, const char *file, int line);
 
 /* In a child process, where cmocka's assertions must not be used. */
-#define REQUIRE(condition) require(condition, #condition, __LINE__)
-void require(bool holds, const char *condition, int line);
+#define REQUIRE(condition) ((condition) ? (void)0 : unmet(#condition, __LINE__))
+_Noreturn void unmet(const char *condition, int line);
 
 /* A group of these options, closed by the test's teardown. `size` is filled in. */
 struct kvshm_leader *open_group(struct kvshm_leader_opts opts, struct kvshm_pool_opts pool);

@@ -1,0 +1,58 @@
+# SPDX-License-Identifier: Apache-2.0
+# shellcheck shell=bash
+# Shared by the scripts, which it leaves at the top of the source tree.
+
+set -euo pipefail
+cd "${BASH_SOURCE%/*}/.."
+
+build_packages=(gcc libc6-dev make autoconf automake libtool pkg-config nettle-dev libjson-c-dev)
+
+say() {
+    echo "==> $*" >&2
+}
+
+# need PACKAGE...: install those that are missing, and say so first.
+need() {
+    local package missing=() as_root=()
+
+    if ! command -v apt-get >/dev/null; then
+        say "This is not Debian or Ubuntu; assuming that you have the equivalents of: $*"
+        return
+    fi
+    for package; do
+        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
+            missing+=("$package")
+    done
+    [ "${#missing[@]}" -gt 0 ] || return 0
+
+    say "Installing ${missing[*]}"
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq >&2
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
+}
+
+# configure_in FOLDER [ARGUMENT...]: configuring is cheap, and notices newly installed packages.
+configure_in() {
+    local top=$PWD
+
+    need "${build_packages[@]}"
+    say "Building in $1"
+    if [ ! -x configure ]; then
+        mkdir -p build-aux/m4
+        LIBTOOLIZE='libtoolize --quiet' autoreconf --install
+    fi
+    mkdir -p "$1"
+    (cd "$1" && "$top/configure" --quiet "${@:2}")
+}
+
+# make_in FOLDER [ARGUMENT...]
+make_in() {
+    make --silent --no-print-directory -j"$(nproc)" LIBTOOLFLAGS=--silent V=1 -C "$@"
+}
+
+# test_in FOLDER: on a failure, show the failing tests' logs.
+test_in() {
+    [ -z "${KVSHM_TRACES-}" ] || KVSHM_TRACES=$(realpath "$KVSHM_TRACES")
+    make_in "$1" check VERBOSE=1
+}
