@@ -62,6 +62,7 @@ struct kvs_header {
     /* All that a waiting rank polls. */
     alignas(64) _Atomic uint64_t published; /* announces a frame and its tables */
     _Atomic uint64_t message_head;          /* announces bytes of the message ring */
+    _Atomic uint64_t doomed;                /* the steps up to this one will be discarded */
     _Atomic uint32_t reserved;              /* announces the shape and the regions after "||" */
     _Atomic uint32_t closed;                /* the counters above are final */
 
@@ -141,9 +142,10 @@ struct kvs_rank {
 #define KVS_FAILURE_BYTES 255U
 
 struct kvs_reply {
+    _Atomic uint64_t
+        failed_step; /* announces that the bytes are a text, maybe before `done` does */
     _Atomic uint32_t bytes;
-    _Atomic uint32_t failed; /* then the bytes are a text */
-    uint64_t unused;
+    uint32_t unused;
     char data[];
 };
 

@@ -11,23 +11,25 @@
 /* In the order that "auto" tries them. */
 static const struct kvs_backend *const backends[] = {&kvs_backend_cuda, &kvs_backend_host};
 
+/* A device that is there but fails is an error: falling back would hand a GPU host pointers. */
 static enum kvshm_status open_device(struct kvshm_worker *worker,
                                      const struct kvshm_worker_opts *opts)
 {
     const char *wanted = opts->device ? opts->device : kvs_backend_host.name;
-    bool any = strcmp(wanted, "auto") == 0;
-    enum kvshm_status status = KVSHM_INVALID;
 
-    kvs_set_error("there is no device \"%.40s\"; choose from: auto", wanted);
-    for (size_t i = 0; status && i < KVS_COUNT(backends); i++) {
-        if (any || strcmp(wanted, backends[i]->name) == 0) {
+    if (opts->cuda_context && strcmp(wanted, "auto") == 0)
+        wanted = kvs_backend_cuda.name;
+    for (size_t i = 0; i < KVS_COUNT(backends); i++) {
+        if (strcmp(wanted, "auto") == 0 ? backends[i]->is_present()
+                                        : strcmp(wanted, backends[i]->name) == 0) {
             worker->backend = backends[i];
-            status = backends[i]->open(opts, worker->info.rank, &worker->device);
-        } else if (!worker->backend) {
-            kvs_set_error("%s %s", kvshm_last_error(), backends[i]->name);
+            return backends[i]->open(opts, worker->info.rank, &worker->device);
         }
     }
-    return status;
+    kvs_set_error("there is no device \"%.40s\"; choose from: auto", wanted);
+    for (size_t i = 0; i < KVS_COUNT(backends); i++)
+        kvs_set_error("%s %s", kvshm_last_error(), backends[i]->name);
+    return KVSHM_INVALID;
 }
 
 static enum kvshm_status find_identity(const char *given_name, int given_rank,
@@ -125,9 +127,9 @@ void kvshm_worker_detach(struct kvshm_worker *worker)
     if (!worker)
         return;
 
-    worker->backend->close(worker->device);
     kvs_worker_set_phase(worker, KVS_PHASE_DETACHED);
     kvs_segment_close(&worker->segment);
+    worker->backend->close(worker->device);
     kvs_packer_close(&worker->packer);
     free(worker->mail.buffer);
     free(worker);

@@ -16,6 +16,8 @@ struct kvs_device_sizes {
 /* `slot` is a step's slot in the ring. Its last step was finished before it comes up again. */
 struct kvs_backend {
     const char *name;
+    /* Whether this host and this build have such a device at all. */
+    bool (*is_present)(void);
     enum kvshm_status (*open)(const struct kvshm_worker_opts *opts, uint32_t rank, void **device);
     void (*close)(void *device);
     /* May be repeated after a failure. */
@@ -28,7 +30,9 @@ struct kvs_backend {
                                 void *stream);
     /* KVSHM_WAIT, without a message, while work of the slot's step is running. Never blocks. */
     enum kvshm_status (*poll)(void *device, uint32_t slot);
-    /* Likewise while anything on the last stream is; then it copies. */
+    /* After KVSHM_DEVICE: whether the fault is one after which nothing runs any more. */
+    bool (*has_halted)(void *device);
+    /* KVSHM_WAIT while anything on the last stream is running; then it copies. */
     enum kvshm_status (*download)(void *device, void *to, const void *from, size_t bytes);
 };
 

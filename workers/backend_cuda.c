@@ -65,12 +65,29 @@ static void free_buffers(struct cuda *cuda)
     cuda->staging = NULL;
 }
 
-/* Leaves the message alone, since it also unwinds a failed open. */
+static bool may_be_busy(const struct cuda *cuda)
+{
+    for (size_t i = 0; cuda->memory && i < KVS_COUNT(cuda->fences); i++)
+        if (cuda->driver.EventQuery(cuda->fences[i]) == KVS_CU_NOT_READY)
+            return true;
+    return cuda->unfenced_slot != NO_SLOT;
+}
+
+/*
+ * Freeing waits for the device, and an unfinished step may be a collective that never ends. So what
+ * is in use is left to the process's exit. The message stays, since this also unwinds a failed
+ * open.
+ */
 static void cuda_close(void *device)
 {
     struct cuda *cuda = device;
 
     if (cuda->context && cuda->driver.CtxPushCurrent(cuda->context) == 0) {
+        if (may_be_busy(cuda)) {
+            leave(cuda, KVSHM_OK);
+            free(cuda);
+            return;
+        }
         free_buffers(cuda);
         for (size_t i = 0; i < KVS_COUNT(cuda->fences) && cuda->fences[i]; i++)
             cuda->driver.EventDestroy(cuda->fences[i]);
@@ -113,6 +130,15 @@ static enum kvshm_status load_kernel(struct cuda *cuda)
     for (size_t i = 0; !status && i < KVS_COUNT(cuda->fences); i++)
         status = CU(cuda, EventCreate, &cuda->fences[i], KVS_CU_EVENT_DISABLE_TIMING);
     return leave(cuda, status);
+}
+
+static bool cuda_is_present(void)
+{
+    struct kvs_cuda_driver driver;
+    int n_gpus = 0;
+
+    return kvs_cuda_image() && kvs_cuda_load(&driver) == KVSHM_OK &&
+           driver.DeviceGetCount(&n_gpus) == 0 && n_gpus > 0;
 }
 
 static enum kvshm_status cuda_open(const struct kvshm_worker_opts *opts, uint32_t rank,
@@ -191,7 +217,8 @@ static enum kvshm_status record_fence(struct cuda *cuda)
 }
 
 /* The previous step's kernels read the table that this upload is about to edit. */
-static enum kvshm_status queue_behind_last_step(struct cuda *cuda, kvs_cu_stream stream)
+static enum kvshm_status queue_behind_last_step(struct cuda *cuda, uint32_t slot,
+                                                kvs_cu_stream stream)
 {
     enum kvshm_status status = KVSHM_OK;
 
@@ -200,6 +227,9 @@ static enum kvshm_status queue_behind_last_step(struct cuda *cuda, kvs_cu_stream
     /* Waiting for an event that is complete, or was never recorded, does nothing. */
     for (size_t i = 0; !status && stream != cuda->stream && i < KVS_COUNT(cuda->fences); i++)
         status = CU(cuda, StreamWaitEvent, stream, cuda->fences[i], 0);
+    /* A stream of another context refuses this. Once adopted, it could never be fenced and left. */
+    if (!status && stream != cuda->stream)
+        status = CU(cuda, EventRecord, cuda->fences[slot], stream);
     return status;
 }
 
@@ -212,7 +242,7 @@ static enum kvshm_status cuda_submit(void *device, uint32_t slot, const struct k
 
     if (status)
         return status;
-    status = queue_behind_last_step(cuda, stream);
+    status = queue_behind_last_step(cuda, slot, stream);
     if (status)
         return leave(cuda, status);
 
@@ -247,6 +277,19 @@ static enum kvshm_status cuda_poll(void *device, uint32_t slot)
     return leave(cuda, status);
 }
 
+/* Such a fault comes back from every later call, so any will do. */
+static bool cuda_has_halted(void *device)
+{
+    struct cuda *cuda = device;
+    kvs_cu_result result = cuda->driver.CtxPushCurrent(cuda->context);
+
+    if (result == 0) {
+        result = cuda->driver.EventQuery(cuda->fences[0]);
+        leave(cuda, KVSHM_OK);
+    }
+    return kvs_cuda_is_fatal(result);
+}
+
 static enum kvshm_status cuda_download(void *device, void *to, const void *from, size_t bytes)
 {
     struct cuda *cuda = device;
@@ -262,11 +305,13 @@ static enum kvshm_status cuda_download(void *device, void *to, const void *from,
 
 const struct kvs_backend kvs_backend_cuda = {
     .name = "cuda",
+    .is_present = cuda_is_present,
     .open = cuda_open,
     .close = cuda_close,
     .allocate = cuda_allocate,
     .staging = cuda_staging,
     .submit = cuda_submit,
     .poll = cuda_poll,
+    .has_halted = cuda_has_halted,
     .download = cuda_download,
 };

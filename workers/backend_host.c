@@ -12,6 +12,11 @@ struct host {
     struct kvs_packet *packet;
 };
 
+static bool host_is_present(void)
+{
+    return true;
+}
+
 static enum kvshm_status host_open(const struct kvshm_worker_opts *opts, uint32_t rank,
                                    void **device)
 {
@@ -86,6 +91,12 @@ static enum kvshm_status host_poll(void *device, uint32_t slot)
     return KVSHM_OK;
 }
 
+static bool host_has_halted(void *device)
+{
+    (void)device;
+    return false;
+}
+
 static enum kvshm_status host_download(void *device, void *to, const void *from, size_t bytes)
 {
     (void)device;
@@ -95,11 +106,13 @@ static enum kvshm_status host_download(void *device, void *to, const void *from,
 
 const struct kvs_backend kvs_backend_host = {
     .name = "host",
+    .is_present = host_is_present,
     .open = host_open,
     .close = host_close,
     .allocate = host_allocate,
     .staging = host_staging,
     .submit = host_submit,
     .poll = host_poll,
+    .has_halted = host_has_halted,
     .download = host_download,
 };

@@ -6,6 +6,7 @@
 #ifndef KVS_WORKERS_CUDA_DRIVER_H
 #define KVS_WORKERS_CUDA_DRIVER_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 #include <kvshm/status.h>
@@ -67,6 +68,9 @@ enum kvshm_status kvs_cuda_load(struct kvs_cuda_driver *driver);
 /* KVSHM_OK for zero; any other result gives a message that names the call. */
 enum kvshm_status kvs_cuda_check(const struct kvs_cuda_driver *driver, const char *call,
                                  kvs_cu_result result);
+
+/* Whether the result is one that ends all work in the process for good. */
+bool kvs_cuda_is_fatal(kvs_cu_result result);
 
 #define KVS_CU(driver, name, ...) kvs_cuda_check(driver, "cu" #name, (driver)->name(__VA_ARGS__))
 

@@ -53,8 +53,14 @@ enum kvshm_status kvshm_worker_recv(struct kvshm_worker *worker, uint32_t timeou
     if (!worker || !message)
         return KVS_FAIL_NULL("worker or message");
     do {
-        enum kvshm_status status = kvs_worker_wait(worker, KVS_NEWS_MESSAGE, deadline_ns);
+        enum kvshm_status status =
+            kvs_worker_wait(worker, KVS_NEWS_MESSAGE | KVS_NEWS_DOOM, deadline_ns);
 
+        if (!status && !kvs_worker_news(worker, KVS_NEWS_MESSAGE))
+            status =
+                KVS_FAIL(KVSHM_STEP_FAILED,
+                         "the leader is discarding step %" PRIu64 ": finish it without the message",
+                         worker->done + 1);
         if (!status)
             status = read_piece(worker, &piece);
         if (status)
@@ -80,7 +86,7 @@ enum kvshm_status kvshm_worker_reply(struct kvshm_worker *worker, const void *da
     if (status)
         return kvs_worker_explain(worker, status);
 
-    kvs_worker_write_reply(worker, worker->segment.params.n_slots, data, bytes, false);
+    kvs_worker_write_reply(worker, worker->segment.params.n_slots, data, bytes);
     worker->mail.owes_reply = false;
     atomic_store_explicit(&worker->own->answered, ++worker->mail.n_replies, memory_order_release);
     kvs_bell_ring(&worker->own->leader_bell);

@@ -26,6 +26,9 @@ unsigned kvs_worker_news(const struct kvshm_worker *worker, unsigned wanted)
         news |= KVS_NEWS_STEP;
     if (atomic_load_explicit(&header->message_head, memory_order_acquire) != worker->mail.tail)
         news |= KVS_NEWS_MESSAGE;
+    if (worker->done < worker->taken &&
+        atomic_load_explicit(&header->doomed, memory_order_acquire) > worker->done)
+        news |= KVS_NEWS_DOOM;
     return news & wanted;
 }
 
@@ -103,13 +106,13 @@ enum kvshm_status kvs_worker_check_reply(const struct kvshm_worker *worker, cons
     return KVSHM_OK;
 }
 
-void kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t slot, const void *data,
-                            size_t bytes, bool failed)
+struct kvs_reply *kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t slot,
+                                         const void *data, size_t bytes)
 {
     struct kvs_reply *reply = kvs_layout_reply(&worker->segment.params, worker->own, slot);
 
     if (bytes)
         memcpy(reply->data, data, bytes);
     atomic_store_explicit(&reply->bytes, (uint32_t)bytes, memory_order_relaxed);
-    atomic_store_explicit(&reply->failed, failed, memory_order_relaxed);
+    return reply;
 }

@@ -103,82 +103,109 @@ enum kvshm_status kvshm_worker_upload(struct kvshm_worker *worker, void *stream)
     return kvs_worker_explain(worker, upload(worker, stream));
 }
 
-/*
- * Between two polls of a busy device, which has no bell to ring. After the spin each sleep is a
- * small part of the time waited so far, which bounds both the delay added and the CPU used.
- */
-static enum kvshm_status pause_for_device(const struct kvshm_worker *worker, uint64_t start_ns,
-                                          uint32_t timeout_ms)
-{
-    uint64_t waited_ns = kvs_now_ns() - start_ns;
+/* A wait for a busy device, which has no bell to ring. */
+struct vigil {
+    uint64_t start_ns;
+    uint64_t probed_ns; /* the time waited when the leader was last seen alive */
+    uint32_t timeout_ms;
+};
 
-    if (waited_ns >= timeout_ms * KVS_MS)
-        return kvs_worker_check_leader(worker)
-                   ? KVSHM_PEER_DEAD
-                   : KVS_FAIL(KVSHM_TIMED_OUT, "its device is still busy after %u ms", timeout_ms);
-    if (waited_ns < worker->spin_ns)
-        return KVSHM_OK;
-    kvs_sleep_ns(kvs_min64(10 * KVS_US + waited_ns / 64, 5 * KVS_MS));
-    return waited_ns > KVS_SLICE_MS * KVS_MS ? kvs_worker_check_leader(worker) : KVSHM_OK;
+/* After the spin, each sleep is a small part of the time waited, which bounds the delay it adds. */
+static enum kvshm_status pause_for_device(const struct kvshm_worker *worker, struct vigil *vigil)
+{
+    uint64_t waited_ns = kvs_now_ns() - vigil->start_ns;
+    bool timed_out = waited_ns >= vigil->timeout_ms * KVS_MS;
+
+    if (timed_out || waited_ns - vigil->probed_ns >= KVS_SLICE_MS * KVS_MS) {
+        vigil->probed_ns = waited_ns;
+        if (kvs_worker_check_leader(worker))
+            return KVSHM_PEER_DEAD;
+    }
+    if (timed_out)
+        return KVS_FAIL(KVSHM_TIMED_OUT, "its device is still busy after %u ms", vigil->timeout_ms);
+    if (waited_ns >= worker->spin_ns)
+        kvs_sleep_ns(kvs_min64(20 * KVS_US + waited_ns / 32, 5 * KVS_MS));
+    return KVSHM_OK;
 }
 
 static enum kvshm_status wait_for_device(struct kvshm_worker *worker, uint32_t slot,
                                          uint32_t timeout_ms)
 {
-    uint64_t start_ns = kvs_now_ns();
+    struct vigil vigil = {.start_ns = kvs_now_ns(), .timeout_ms = timeout_ms};
     enum kvshm_status status;
 
     while ((status = worker->backend->poll(worker->device, slot)) == KVSHM_WAIT)
-        if ((status = pause_for_device(worker, start_ns, timeout_ms)))
+        if ((status = pause_for_device(worker, &vigil)))
             break;
     return status;
 }
 
-static enum kvshm_status finish(struct kvshm_worker *worker, const void *reply, size_t bytes,
-                                bool failed, uint32_t timeout_ms)
+static enum kvshm_status find_unfinished(const struct kvshm_worker *worker, uint32_t *slot)
 {
-    uint32_t slot = kvs_segment_slot(&worker->segment, worker->done + 1);
-
+    *slot = kvs_segment_slot(&worker->segment, worker->done + 1);
     if (worker->done == worker->taken)
         return KVS_FAIL(KVSHM_INVALID, "there is no step to finish: call kvshm_worker_next");
+    return KVSHM_OK;
+}
 
-    /* A device that has failed runs nothing more, and a failure must be able to say so. */
-    enum kvshm_status status = wait_for_device(worker, slot, timeout_ms);
-    if (status && !(failed && status == KVSHM_DEVICE))
-        return status;
-
-    kvs_worker_write_reply(worker, slot, reply, bytes, failed);
+static void announce_done(struct kvshm_worker *worker)
+{
     /* The leader must see the reply, and may then overwrite all that we read of the step. */
     atomic_store_explicit(&worker->own->done, ++worker->done, memory_order_release);
     kvs_bell_ring(&worker->own->leader_bell);
     if (worker->done == worker->taken)
         kvs_worker_set_phase(worker, KVS_PHASE_IDLE);
-    return KVSHM_OK;
 }
 
 enum kvshm_status kvshm_worker_done(struct kvshm_worker *worker, const void *reply,
                                     size_t reply_bytes, uint32_t timeout_ms)
 {
+    uint32_t slot;
+
     if (!worker)
         return KVS_FAIL_NULL("worker");
 
-    enum kvshm_status status = kvs_worker_check_reply(worker, reply, reply_bytes);
+    enum kvshm_status status = find_unfinished(worker, &slot);
     if (!status)
-        status = finish(worker, reply, reply_bytes, false, timeout_ms);
-    return kvs_worker_explain(worker, status);
+        status = kvs_worker_check_reply(worker, reply, reply_bytes);
+    if (!status && worker->failed > worker->done)
+        status = KVS_FAIL(KVSHM_INVALID, "it has failed the step: call kvshm_worker_fail again");
+    if (!status)
+        status = wait_for_device(worker, slot, timeout_ms);
+    if (status)
+        return kvs_worker_explain(worker, status);
+
+    kvs_worker_write_reply(worker, slot, reply, reply_bytes);
+    announce_done(worker);
+    return KVSHM_OK;
 }
 
 enum kvshm_status kvshm_worker_fail(struct kvshm_worker *worker, const char *text,
                                     uint32_t timeout_ms)
 {
-    char copy[KVS_FAILURE_BYTES]; /* text may be kvshm_last_error(), which the wait can change */
+    uint32_t slot;
 
     if (!worker || !text)
         return KVS_FAIL_NULL("worker or text");
+    if (find_unfinished(worker, &slot))
+        return kvs_worker_explain(worker, KVSHM_INVALID);
 
-    size_t bytes = strnlen(text, sizeof(copy));
-    memcpy(copy, text, bytes);
-    return kvs_worker_explain(worker, finish(worker, copy, bytes, true, timeout_ms));
+    /* The text goes first: a device that is stuck is the commonest thing to report. */
+    if (worker->failed <= worker->done) {
+        struct kvs_reply *reply =
+            kvs_worker_write_reply(worker, slot, text, strnlen(text, KVS_FAILURE_BYTES));
+
+        worker->failed = worker->done + 1;
+        atomic_store_explicit(&reply->failed_step, worker->failed, memory_order_release);
+        kvs_bell_ring(&worker->own->leader_bell);
+    }
+
+    /* The step's blocks are safe to reuse only once its work has ended, in one way or the other. */
+    enum kvshm_status status = wait_for_device(worker, slot, timeout_ms);
+    if (status && !(status == KVSHM_DEVICE && worker->backend->has_halted(worker->device)))
+        return kvs_worker_explain(worker, status);
+    announce_done(worker);
+    return KVSHM_OK;
 }
 
 static bool lies_within(const void *from, size_t bytes, const void *array, size_t array_bytes)
@@ -203,10 +230,10 @@ enum kvshm_status kvshm_worker_download(struct kvshm_worker *worker, void *to, c
     if (!bytes)
         return KVSHM_OK;
 
-    uint64_t start_ns = kvs_now_ns();
+    struct vigil vigil = {.start_ns = kvs_now_ns(), .timeout_ms = timeout_ms};
     enum kvshm_status status;
     while ((status = worker->backend->download(worker->device, to, from, bytes)) == KVSHM_WAIT)
-        if ((status = pause_for_device(worker, start_ns, timeout_ms)))
+        if ((status = pause_for_device(worker, &vigil)))
             break;
     return kvs_worker_explain(worker, status);
 }

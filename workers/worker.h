@@ -11,6 +11,7 @@ struct kvshm_worker {
     uint64_t taken;    /* the newest step handed to the caller */
     uint64_t done;     /* the newest one finished */
     uint64_t uploaded; /* the one that the device's tables are at; zero if they are at none */
+    uint64_t failed;   /* the newest one whose failure the leader was told of */
     struct kvs_rank *own;
     uint64_t spin_ns;
     uint32_t capacity; /* as reported, or zero */
@@ -42,7 +43,8 @@ struct kvshm_worker {
 enum {
     KVS_NEWS_POOL = 1,
     KVS_NEWS_STEP = 2,
-    KVS_NEWS_MESSAGE = 4
+    KVS_NEWS_MESSAGE = 4,
+    KVS_NEWS_DOOM = 8 /* the leader is discarding a step that we are in */
 };
 
 /* Which of `wanted` are there now. */
@@ -65,8 +67,8 @@ enum kvshm_status kvs_worker_check_reply(const struct kvshm_worker *worker, cons
                                          size_t bytes);
 
 /* Fill a reply slot. The caller then moves the counter that announces it. */
-void kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t slot, const void *data,
-                            size_t bytes, bool failed);
+struct kvs_reply *kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t slot,
+                                         const void *data, size_t bytes);
 
 /* kvshm_worker_wait_pool(), without the explanation. */
 enum kvshm_status kvs_worker_join_pool(struct kvshm_worker *worker, uint64_t deadline_ns);

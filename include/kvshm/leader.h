@@ -50,7 +50,7 @@ struct kvshm_leader_opts {
     uint32_t payload_bytes;   /* per step; default 1 MiB */
     uint32_t reply_bytes;     /* per rank and step; default 64 KiB */
     uint32_t message_bytes;   /* the area that messages stream through; default 1 MiB */
-    uint32_t spin_us;         /* before a wait sleeps; default 50 if each member can have a CPU */
+    uint32_t spin_us;         /* before a wait sleeps; default 50, or none if CPUs are few */
     const char *name;         /* default $KVSHM_NAME, or else a fresh one */
     const struct kvshm_pool_opts *pool; /* default: left to kvshm_leader_reserve() */
 };
@@ -72,7 +72,7 @@ enum kvshm_status kvshm_leader_wait_ranks(struct kvshm_leader *leader, uint32_t 
 enum kvshm_status kvshm_leader_reserve(struct kvshm_leader *leader,
                                        const struct kvshm_pool_opts *opts);
 
-/* Remove the group. Ranks get what was published, then KVSHM_CLOSED. Accepts NULL. */
+/* Remove the group. Attached ranks get what was sent, then KVSHM_CLOSED. Accepts NULL. */
 void kvshm_leader_close(struct kvshm_leader *leader);
 
 const char *kvshm_leader_name(const struct kvshm_leader *leader);
@@ -244,8 +244,8 @@ enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *pa
                                      size_t payload_bytes);
 
 /*
- * Wait until every rank is done with the oldest step in flight. Unless batch is NULL, it is set to
- * that step's whatever comes of the wait.
+ * Wait until every rank is done with the oldest step in flight. batch may be NULL; it is set for
+ * KVSHM_TIMED_OUT too.
  * KVSHM_STEP_FAILED: a rank failed it, and kvshm_last_error() has the rank's text.
  */
 enum kvshm_status kvshm_step_wait(struct kvshm_leader *leader, uint32_t timeout_ms,
@@ -257,7 +257,8 @@ enum kvshm_status kvshm_step_reply(struct kvshm_leader *leader, uint32_t rank, c
 
 /*
  * Commit the oldest step. tokens has one id for each entry, which is appended if the entry
- * samples. KVSHM_NO_TOKEN, or NULL and 0 for all, appends nothing and ends that sequence's output.
+ * samples. Keys are made from it, so it must be the one that the ranks use for a pending entry.
+ * KVSHM_NO_TOKEN, or NULL and 0 for all, appends nothing, nor will the steps planned so far.
  * KVSHM_WAIT: a rank is not done.
  */
 enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t *tokens,
@@ -266,12 +267,13 @@ enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t 
 /*
  * Wait until the ranks are through with every step in flight, then drop those steps and the open
  * plan. Their keys are taken back and their sequences are preempted. The group can go on.
+ * After KVSHM_TIMED_OUT, repeat the call: the steps can no longer commit.
  */
 enum kvshm_status kvshm_step_discard(struct kvshm_leader *leader, uint32_t timeout_ms);
 
 /* ---- Messages: kvshm_message_send(3) ---- */
 
-#define KVSHM_MESSAGE_WANTS_REPLY 0x1U
+#define KVSHM_MESSAGE_WANTS_REPLY 0x1U /* every rank must answer before the next such message */
 
 /*
  * Send bytes to every rank, in order with the steps. A message over half of message_bytes streams

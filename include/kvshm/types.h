@@ -36,7 +36,7 @@
 #define KVSHM_ENTRY_SAMPLES 0x1U
 /* The leader does not know the entry's one token yet: it is the last one sampled for this row. */
 #define KVSHM_ENTRY_PENDING 0x2U
-/* The entry admits its sequence, so its computed_tokens are the hit. */
+/* The entry admits its sequence, so its computed_tokens are its hit or external tokens. */
 #define KVSHM_ENTRY_STARTS 0x4U
 
 /* One sequence's share of a step: the positions [computed_tokens, computed_tokens + n_tokens). */

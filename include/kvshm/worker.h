@@ -20,8 +20,9 @@ struct kvshm_worker;
 
 struct kvshm_worker_opts {
     uint32_t size;
-    uint32_t spin_us;   /* before a wait sleeps; default 50 if each member can have a CPU */
-    const char *device; /* "host", the default; "cuda"; or "auto", which is cuda if it works */
+    uint32_t spin_us; /* before a wait sleeps; default 50, or none if CPUs are few */
+    const char
+        *device; /* "host", the default; "cuda"; or "auto", which is cuda if there is a GPU */
     /* A CUcontext. Default: the current one, or else the primary one of GPU rank % count. */
     void *cuda_context;
 };
@@ -34,7 +35,7 @@ enum kvshm_status kvshm_worker_attach(const char *name, int rank,
                                       const struct kvshm_worker_opts *opts, uint32_t timeout_ms,
                                       struct kvshm_worker **worker);
 
-/* Leave the group, and free the uploaded arrays. Accepts NULL. */
+/* Leave the group, and free the views unless the device may still use them. Accepts NULL. */
 void kvshm_worker_detach(struct kvshm_worker *worker);
 
 struct kvshm_worker_info {
@@ -112,12 +113,16 @@ enum kvshm_status kvshm_worker_upload(struct kvshm_worker *worker, void *stream)
 
 /*
  * Finish the oldest unfinished step: wait for the work queued behind its upload on that stream,
- * then copy the reply and tell the leader. KVSHM_TOO_LARGE: the reply is over reply_bytes.
+ * then copy the reply and tell the leader. A step that was not uploaded has no stream, and is done
+ * on your word. KVSHM_TOO_LARGE: the reply is over reply_bytes.
  */
 enum kvshm_status kvshm_worker_done(struct kvshm_worker *worker, const void *reply,
                                     size_t reply_bytes, uint32_t timeout_ms);
 
-/* The same, but the step has failed. The first 255 bytes of text reach the leader. */
+/*
+ * The same, but the step has failed. The leader gets that, and the first 255 bytes of text, even if
+ * the wait for the device then times out; repeat the call until it succeeds.
+ */
 enum kvshm_status kvshm_worker_fail(struct kvshm_worker *worker, const char *text,
                                     uint32_t timeout_ms);
 
@@ -136,6 +141,7 @@ struct kvshm_message {
 /*
  * Wait for the next message, even if steps were published before it. It is valid until the next
  * call of this function. The pieces received before a KVSHM_TIMED_OUT are kept.
+ * KVSHM_STEP_FAILED: there is none, and the leader is discarding the step that this rank is in.
  */
 enum kvshm_status kvshm_worker_recv(struct kvshm_worker *worker, uint32_t timeout_ms,
                                     const struct kvshm_message **message);

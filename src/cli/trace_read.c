@@ -22,7 +22,7 @@ struct reader {
 
 static const char *shown(json_object *value)
 {
-    return json_object_to_json_string_ext(value, JSON_C_TO_STRING_PLAIN);
+    return json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
 }
 
 /* json-c turns whatever is too large into UINT64_MAX, so that value cannot be trusted. */

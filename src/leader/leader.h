@@ -44,6 +44,7 @@ struct kvs_batch {
 struct kvshm_leader {
     uint64_t published;
     uint64_t committed;
+    uint64_t doomed;
     struct kvs_batch *plan; /* NULL until the pool is reserved */
 
     struct kvs_seq *seqs;

@@ -284,6 +284,10 @@ static void remove_entry(struct kvshm_leader *leader, uint32_t at)
     if (admitted) {
         plan->n_admitted--;
         kvs_seq_vacate(leader, seq);
+    } else {
+        kvs_cache_give_keys(&leader->cache, &seq->hold, seq->keys,
+                            kvs_min(seq->info.committed_tokens, seq->info.n_tokens),
+                            leader->committed);
     }
 }
 

@@ -76,13 +76,12 @@ static enum kvshm_status blame_delay(struct kvshm_leader *leader, uint32_t r,
     return blame(leader, r, status);
 }
 
-/* The rank is done with the step. */
 static enum kvshm_status check_failure(struct kvshm_leader *leader, uint32_t r, uint64_t step)
 {
     const struct kvs_reply *reply = kvs_layout_reply(&leader->segment.params, rank_at(leader, r),
                                                      kvs_segment_slot(&leader->segment, step));
 
-    if (!atomic_load_explicit(&reply->failed, memory_order_relaxed))
+    if (atomic_load_explicit(&reply->failed_step, memory_order_acquire) != step)
         return KVSHM_OK;
     kvs_set_error("failed step %" PRIu64 ": %.*s", step,
                   (int)kvs_min(atomic_load(&reply->bytes), KVS_FAILURE_BYTES), reply->data);
@@ -97,22 +96,10 @@ static enum kvshm_status find_failure(struct kvshm_leader *leader, const struct 
     for (uint32_t r = 0; r < leader->segment.params.n_ranks; r++) {
         if (!has_reached(rank_at(leader, r), goal))
             *busy_rank = kvs_min(*busy_rank, r);
-        else if (check_failure(leader, r, goal->value))
+        if (check_failure(leader, r, goal->value))
             return KVSHM_STEP_FAILED;
     }
     return KVSHM_OK;
-}
-
-enum kvshm_status kvs_ranks_poll_step(struct kvshm_leader *leader, uint64_t step)
-{
-    const struct kvs_goal goal = {.counter = KVS_GOAL_DONE, .value = step};
-    uint32_t busy_rank;
-    enum kvshm_status status = find_failure(leader, &goal, &busy_rank);
-
-    if (status || busy_rank == KVS_NO_INDEX)
-        return status;
-    leader->stats.wait_step = step;
-    return blame_delay(leader, busy_rank, &goal, KVSHM_WAIT);
 }
 
 static bool is_over(void *context)
@@ -149,6 +136,21 @@ static enum kvshm_status check_peers(void *context)
         }
     }
     return KVSHM_OK;
+}
+
+enum kvshm_status kvs_ranks_poll_step(struct kvshm_leader *leader, uint64_t step)
+{
+    const struct kvs_goal goal = {KVS_GOAL_DONE, step, .end_rank = leader->segment.params.n_ranks};
+    uint32_t busy_rank;
+    enum kvshm_status status = find_failure(leader, &goal, &busy_rank);
+
+    if (status || busy_rank == KVS_NO_INDEX)
+        return status;
+    status = check_peers(&(struct waiting){.leader = leader, .goal = &goal});
+    if (status)
+        return status;
+    leader->stats.wait_step = step;
+    return blame_delay(leader, busy_rank, &goal, KVSHM_WAIT);
 }
 
 enum kvshm_status kvs_ranks_wait(struct kvshm_leader *leader, const struct kvs_goal *goal,

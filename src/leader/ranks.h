@@ -24,8 +24,7 @@ void kvs_ranks_wake(struct kvshm_leader *leader);
 enum kvshm_status kvs_ranks_wait(struct kvshm_leader *leader, const struct kvs_goal *goal,
                                  uint64_t deadline_ns);
 
-/* Without waiting: KVSHM_STEP_FAILED if a rank has failed the step, else KVSHM_WAIT if one is busy.
- */
+/* Without waiting: KVSHM_OK if all are done with the step, and KVSHM_WAIT if one is still at it. */
 enum kvshm_status kvs_ranks_poll_step(struct kvshm_leader *leader, uint64_t step);
 
 /* What a rank wrote into a reply slot, once its counter has announced that. */

@@ -18,6 +18,18 @@ static enum kvshm_status check_in_flight(const struct kvshm_leader *leader)
     return status;
 }
 
+/* The oldest step is in flight, and can still commit as far as the leader is concerned. */
+static enum kvshm_status check_not_doomed(const struct kvshm_leader *leader)
+{
+    enum kvshm_status status = check_in_flight(leader);
+
+    if (!status && leader->doomed > leader->committed)
+        return KVS_FAIL(KVSHM_STEP_FAILED,
+                        "step %" PRIu64 " is being discarded: call kvshm_step_discard again",
+                        leader->committed + 1);
+    return status;
+}
+
 static struct kvs_goal all_done(const struct kvshm_leader *leader, uint64_t step)
 {
     return (struct kvs_goal){KVS_GOAL_DONE, step, .end_rank = leader->segment.params.n_ranks};
@@ -70,7 +82,7 @@ enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *pa
 enum kvshm_status kvshm_step_wait(struct kvshm_leader *leader, uint32_t timeout_ms,
                                   const struct kvshm_batch **batch)
 {
-    enum kvshm_status status = check_in_flight(leader);
+    enum kvshm_status status = check_not_doomed(leader);
 
     if (status)
         return status;
@@ -85,7 +97,7 @@ enum kvshm_status kvshm_step_wait(struct kvshm_leader *leader, uint32_t timeout_
 enum kvshm_status kvshm_step_reply(struct kvshm_leader *leader, uint32_t rank, const void **data,
                                    size_t *bytes)
 {
-    enum kvshm_status status = check_in_flight(leader);
+    enum kvshm_status status = check_not_doomed(leader);
 
     if (!status && (!data || !bytes))
         status = KVS_FAIL_NULL("data or bytes");
@@ -116,7 +128,8 @@ static inline void commit_entry(struct kvshm_leader *leader, struct kvs_seq *seq
 
     /*
      * A block that was planned with a pending token has no key yet. While the sequence is in the
-     * open plan it stays so, for a withdrawal takes back every key given since.
+     * open plan it stays so, for a withdrawal takes back every key given since, and then catches
+     * up.
      */
     uint32_t key_tokens = kvs_min(end, info->n_tokens);
     if (kvs_cache_keys_due(&leader->cache, &seq->hold, key_tokens) &&
@@ -130,7 +143,7 @@ static inline void commit_entry(struct kvshm_leader *leader, struct kvs_seq *seq
 enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t *tokens,
                                     uint32_t n_tokens)
 {
-    enum kvshm_status status = check_in_flight(leader);
+    enum kvshm_status status = check_not_doomed(leader);
 
     if (status)
         return status;
@@ -179,6 +192,11 @@ enum kvshm_status kvshm_step_discard(struct kvshm_leader *leader, uint32_t timeo
 
     if (status)
         return status;
+
+    /* A rank may be waiting in one of these steps for a message that will now never come. */
+    leader->doomed = leader->published;
+    atomic_store_explicit(&leader->segment.header->doomed, leader->doomed, memory_order_release);
+    kvs_ranks_wake(leader);
 
     const struct kvs_goal goal = all_done(leader, leader->published);
     status = kvs_ranks_wait(leader, &goal, kvs_deadline_ns(timeout_ms));

@@ -227,6 +227,19 @@ static uint32_t next_chunk(const struct kvshm_sched *sched, const struct kvs_req
     return kvs_min(left, kvs_min(budget, sched->chunk_tokens));
 }
 
+/* Whether a running request has its last step planned, and so is sure to release its blocks. */
+static bool any_is_ending(const struct kvshm_sched *sched)
+{
+    for (uint32_t i = 0; i < sched->running.n; i++) {
+        const struct kvs_request *request = sched->running.items[i];
+        const struct kvshm_seq_info *info = info_of(sched, request->seq);
+
+        if (info && info->planned_tokens >= request->compute_tokens)
+            return true;
+    }
+    return false;
+}
+
 /*
  * Extend the request, preempting from the end of the list, where nothing is planned yet.
  * KVSHM_NO_ROOM means that it was its own victim.
@@ -236,6 +249,8 @@ static enum kvshm_status extend_or_preempt(struct kvshm_sched *sched, struct kvs
 {
     enum kvshm_status status = kvshm_seq_extend(sched->leader, request->seq, n_tokens, NULL);
 
+    if (status == KVSHM_NO_ROOM && any_is_ending(sched))
+        return KVSHM_WAIT;
     while (status == KVSHM_NO_ROOM) {
         struct kvs_request *victim = sched->running.items[sched->running.n - 1];
 

@@ -60,6 +60,14 @@ no_objects() {
     [ ! -e "/dev/shm/kvshm.$name" ] && [ ! -e "/dev/shm/kvshm.$name.sync" ]
 }
 
+# ends_with STATUS: of the last command started in the background.
+ends_with() {
+    local status=0
+    wait $! || status=$?
+    [ "$status" = "$1" ] || fail "status $status, not $1"
+    no_objects || fail "objects were left in /dev/shm"
+}
+
 # replay STATUS ARGUMENT...
 replay() {
     local status=$1

@@ -60,13 +60,6 @@ start_slow_replay() {
     eventually test -e "/dev/shm/kvshm.$name.sync"
 }
 
-ends_with() {
-    local status=0
-    wait "$launcher" || status=$?
-    [ "$status" = "$1" ] || fail "status $status, not $1"
-    no_objects || fail "objects were left"
-}
-
 test_an_interrupted_replay_leaves_nothing() {
     start_slow_replay
     mkdir second && (cd second && expect 1 "$kvshm" replay --synthetic chat --name "$name" &&

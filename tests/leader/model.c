@@ -257,6 +257,8 @@ enum kvshm_status model_withdraw(struct model *model, struct model_seq *seq)
         entry++;
     if (entry->admits)
         release(model, seq);
+    else
+        give_keys(model, seq, seq->committed, model->committed);
     memmove(entry, entry + 1, (plan->entries + --plan->n_entries - entry) * sizeof(*entry));
     return KVSHM_OK;
 }

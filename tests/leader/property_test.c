@@ -24,6 +24,7 @@ struct run {
     struct kvshm_worker *worker;
     uint64_t worked;
     uint64_t failed_step; /* zero if none has */
+    bool discarding;
     uint64_t kv[MODEL_BLOCKS][PAGE_TOKENS];
 };
 
@@ -202,6 +203,8 @@ static enum kvshm_status commit_step(struct run *run)
     }
     if (model->committed == model->published)
         expected = KVSHM_INVALID;
+    else if (run->discarding)
+        expected = KVSHM_STEP_FAILED;
     else if (run->worked == model->committed)
         expected = KVSHM_WAIT;
     else if (run->failed_step == model->committed + 1)
@@ -220,6 +223,7 @@ static enum kvshm_status discard_steps(struct run *run)
     if (model->committed == model->published)
         expected = KVSHM_INVALID;
     assert_status(kvshm_step_discard(run->leader, 0), expected);
+    run->discarding = expected == KVSHM_TIMED_OUT;
     if (!expected) {
         model_discard(model);
         run->failed_step = 0;
@@ -243,7 +247,8 @@ static enum kvshm_status call(struct run *run)
         if (run->worked < model->published)
             work_on_step(run);
     } else if (choice < 98) {
-        status = DRAW(run->failed_step ? 2 : 60) ? commit_step(run) : discard_steps(run);
+        status = DRAW(run->failed_step || run->discarding ? 2 : 60) ? commit_step(run)
+                                                                    : discard_steps(run);
     } else if (choice < 99) {
         model_cancel(model);
         assert_ok(kvshm_plan_cancel(run->leader));

@@ -128,6 +128,40 @@ TEST(a_block_gets_its_key_only_when_its_pending_token_is_known)
     assert_int_equal(probe(leader, 0, 17), 16);
 }
 
+TEST(a_block_committed_under_an_open_plan_keeps_its_key_through_a_withdrawal)
+{
+    struct kvshm_leader *leader = open_pool(8);
+    kvshm_seq seq = new_seq(leader, 0, 15);
+
+    admit(leader, seq);
+    for (int i = 0; i < 2; i++) {
+        assert_ok(kvshm_step_publish(leader, NULL, 0));
+        assert_ok(kvshm_seq_extend(leader, seq, 1, NULL));
+    }
+    commit(leader);
+    commit(leader);
+    assert_ok(kvshm_seq_free(leader, seq));
+    assert_int_equal(probe(leader, 0, 17), 16);
+}
+
+TEST(a_discard_ends_a_ranks_wait_for_a_message_in_mid_step)
+{
+    struct kvshm_leader *leader = open_ranks(1, 8);
+    struct kvshm_worker *worker = attach(leader, 0, NULL);
+    const struct kvshm_message *mask;
+    const struct kvshm_step *step;
+
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_ok(kvshm_worker_next(worker, 0, &step));
+    assert_status(kvshm_step_discard(leader, 0), KVSHM_TIMED_OUT);
+    assert_status(kvshm_worker_recv(worker, PATIENCE_MS, &mask), KVSHM_STEP_FAILED);
+    assert_ok(kvshm_worker_done(worker, NULL, 0, 0));
+    assert_status(kvshm_worker_recv(worker, 0, &mask), KVSHM_TIMED_OUT);
+    assert_status(kvshm_step_commit(leader, NULL, 0), KVSHM_STEP_FAILED);
+    assert_ok(kvshm_step_discard(leader, 0));
+    run_step(leader, worker);
+}
+
 TEST(output_after_a_stop_is_dropped)
 {
     struct kvshm_leader *leader = open_pool(8);
@@ -296,6 +330,8 @@ int main(void)
         CASE(an_abort_or_preemption_takes_back_the_keys_of_its_plan),
         CASE(a_writer_cannot_leave_a_plan_that_has_hit_its_blocks),
         CASE(a_block_gets_its_key_only_when_its_pending_token_is_known),
+        CASE(a_block_committed_under_an_open_plan_keeps_its_key_through_a_withdrawal),
+        CASE(a_discard_ends_a_ranks_wait_for_a_message_in_mid_step),
         CASE(output_after_a_stop_is_dropped),
         CASE(blocks_wait_for_the_slowest_rank_of_the_last_step_that_names_them),
         CASE(a_late_upload_gets_its_own_steps_table_though_the_row_is_reused),

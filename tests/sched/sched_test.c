@@ -173,6 +173,20 @@ TEST(one_shortage_takes_one_victim_while_its_blocks_are_in_flight)
     drain();
 }
 
+TEST(nobody_is_preempted_for_blocks_that_an_ending_request_will_release)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 10}, 2, 0);
+    SUBMIT(1, 48, 4, );
+    SUBMIT(2, 40, 1, );
+    SUBMIT(3, 40, 4, );
+    assert_string_equal(publish(), "1:48 2:40 3:40");
+    assert_string_equal(publish(), "3:1");
+    finish_step();
+    assert_string_equal(publish(), "1:1 3:1");
+    assert_int_equal(kvshm_sched_stats(sched)->preemptions, 0);
+    drain();
+}
+
 TEST(a_request_that_never_fits_is_refused_at_once_and_the_next_runs)
 {
     static const uint32_t prompt[897];
@@ -264,6 +278,7 @@ int main(void)
         CASE(priority_goes_first_and_arrival_breaks_ties),
         CASE(the_least_urgent_is_preempted_and_its_first_hit_is_the_one_reported),
         CASE(one_shortage_takes_one_victim_while_its_blocks_are_in_flight),
+        CASE(nobody_is_preempted_for_blocks_that_an_ending_request_will_release),
         CASE(a_request_that_never_fits_is_refused_at_once_and_the_next_runs),
         CASE(a_stop_token_or_an_abort_drops_the_output_in_flight),
         CASE(requests_outlive_a_cancelled_plan_and_a_discarded_step),

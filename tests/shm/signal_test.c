@@ -150,6 +150,7 @@ TEST(a_dead_rank_is_found_while_the_leader_waits_for_another)
     kill(pids[3], SIGKILL); /* and it stays a zombie */
     assert_ok(kvshm_step_publish(leader, NULL, 0));
     assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_PEER_DEAD);
+    assert_status(kvshm_step_commit(leader, NULL, 0), KVSHM_PEER_DEAD);
     assert_error_has("is dead");
     assert_int_equal(kvshm_leader_stats(leader)->blamed_rank, 3);
 }

@@ -18,6 +18,8 @@ static void load_fake(void)
     fake = dlsym(library, "fake_cuda");
     *(void **)&create_stream = dlsym(library, "cuStreamCreate");
     fake->stalled = false;
+    fake->halted = false;
+    fake->foreign_stream = NULL;
     fake->calls_to_fault = 0;
     assert_ok(kvs_cuda_load(&driver));
 }
@@ -117,25 +119,82 @@ TEST(a_step_is_not_done_while_its_work_is_only_queued)
     upload_next(worker, NULL);
     assert_status(kvshm_worker_done(worker, NULL, 0, 2), KVSHM_TIMED_OUT);
     assert_error_has("(step 1, running): its device is still busy");
-    assert_status(kvshm_worker_fail(worker, "nor failed", 2), KVSHM_TIMED_OUT);
+
     assert_status(kvshm_step_commit(leader, NULL, 0), KVSHM_WAIT);
     fake->stalled = false;
     assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
     commit(leader);
 }
 
-TEST(a_broken_device_can_still_fail_its_step)
+TEST(a_failure_is_heard_at_once_but_its_blocks_wait_for_the_device)
+{
+    struct kvshm_leader *leader = publish_two_steps();
+    struct kvshm_worker *worker = attach(leader, 0, "cuda");
+
+    fake->stalled = true;
+    upload_next(worker, NULL);
+    fake->calls_to_fault = 2; /* a fault that stops nothing */
+    assert_status(kvshm_worker_fail(worker, "NCCL hangs", 2), KVSHM_DEVICE);
+    assert_status(kvshm_worker_fail(worker, "again", 2), KVSHM_TIMED_OUT);
+    assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_STEP_FAILED);
+    assert_error_has("NCCL hangs");
+    assert_status(kvshm_step_discard(leader, 0), KVSHM_TIMED_OUT);
+    assert_error_has("(pid");
+
+    fake->stalled = false;
+    assert_status(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS), KVSHM_INVALID);
+    assert_ok(kvshm_worker_fail(worker, "again", PATIENCE_MS));
+    work(worker);
+    assert_ok(kvshm_step_discard(leader, 0));
+}
+
+TEST(a_halted_device_can_still_fail_its_step)
 {
     struct kvshm_leader *leader = publish_two_steps();
     struct kvshm_worker *worker = attach(leader, 0, "cuda");
 
     upload_next(worker, NULL);
-    fake->calls_to_fault = 3;
+    fake->halted = true;
     assert_status(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS), KVSHM_DEVICE);
-    fake->calls_to_fault = 2;
     assert_ok(kvshm_worker_fail(worker, kvshm_last_error(), PATIENCE_MS));
     assert_status(kvshm_step_wait(leader, 0, NULL), KVSHM_STEP_FAILED);
-    assert_error_has("cuEventQuery failed with CUDA_ERROR_UNKNOWN (999)");
+    assert_error_has("cuEventRecord failed with an unknown error (700)");
+
+    fake->halted = false;
+    work(worker);
+}
+
+TEST(a_stream_of_another_context_is_refused_and_forgotten)
+{
+    struct kvshm_worker *worker = attach(publish_two_steps(), 0, "cuda");
+    const struct kvshm_step *step;
+
+    create_stream(&fake->foreign_stream, 0);
+    assert_ok(kvshm_worker_next(worker, 0, &step));
+    assert_status(kvshm_worker_upload(worker, fake->foreign_stream), KVSHM_DEVICE);
+    assert_ok(kvshm_worker_upload(worker, NULL));
+    assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
+}
+
+static void detach_in_mid_step(const void *name)
+{
+    const struct kvshm_worker_opts opts = {.size = sizeof(opts), .device = "cuda"};
+    struct kvshm_worker *worker;
+    const struct kvshm_step *step;
+
+    fake->stalled = true;
+    REQUIRE(!kvshm_worker_attach(name, 0, &opts, 0, &worker));
+    REQUIRE(!kvshm_worker_next(worker, 0, &step) && !kvshm_worker_upload(worker, NULL));
+    REQUIRE(kvshm_worker_done(worker, NULL, 0, 0) == KVSHM_TIMED_OUT);
+    kvshm_worker_detach(worker);
+}
+
+TEST(detaching_does_not_wait_for_a_stuck_device)
+{
+    char name[KVSHM_MAX_NAME + 1];
+
+    snprintf(name, sizeof(name), "%s", kvshm_leader_name(publish_two_steps()));
+    assert_int_equal(join(spawn(detach_in_mid_step, name)), 0);
 }
 
 TEST(the_context_is_the_given_one_or_the_current_one)
@@ -161,7 +220,7 @@ TEST(the_context_is_the_given_one_or_the_current_one)
     }
 }
 
-TEST(auto_takes_the_gpu_if_it_works_and_the_host_if_not)
+TEST(auto_takes_the_host_only_if_there_is_no_gpu)
 {
     struct kvshm_leader *leader = publish_two_steps();
 
@@ -169,6 +228,13 @@ TEST(auto_takes_the_gpu_if_it_works_and_the_host_if_not)
     leader = publish_two_steps();
     fake->calls_to_fault = 1;
     assert_string_equal(kvshm_worker_get(attach(leader, 0, "auto"))->device, "host");
+
+    const struct kvshm_worker_opts opts = {.size = sizeof(opts), .device = "auto"};
+    struct kvshm_worker *worker;
+    leader = publish_two_steps();
+    fake->calls_to_fault = 6; /* past the calls that find the GPU */
+    assert_status(kvshm_worker_attach(kvshm_leader_name(leader), 0, &opts, 0, &worker),
+                  KVSHM_DEVICE);
 }
 
 /* The one fault is reported with the driver's call, and a second try then succeeds. */
@@ -221,9 +287,12 @@ int main(void)
         CASE(a_step_is_one_copy_one_launch_and_one_event),
         CASE(each_steps_kernels_see_that_steps_tables_on_one_stream_or_two),
         CASE(a_step_is_not_done_while_its_work_is_only_queued),
-        CASE(a_broken_device_can_still_fail_its_step),
+        CASE(a_failure_is_heard_at_once_but_its_blocks_wait_for_the_device),
+        CASE(a_halted_device_can_still_fail_its_step),
+        CASE(a_stream_of_another_context_is_refused_and_forgotten),
+        CASE(detaching_does_not_wait_for_a_stuck_device),
         CASE(the_context_is_the_given_one_or_the_current_one),
-        CASE(auto_takes_the_gpu_if_it_works_and_the_host_if_not),
+        CASE(auto_takes_the_host_only_if_there_is_no_gpu),
         CASE(a_fault_in_any_driver_call_is_reported_and_loses_nothing),
     };
 

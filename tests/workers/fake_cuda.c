@@ -10,7 +10,9 @@
 enum {
     INVALID_VALUE = 1,
     INVALID_CONTEXT = 201,
+    INVALID_HANDLE = 400,
     NOT_FOUND = 500,
+    ILLEGAL_ADDRESS = 700,
     FAULT = 999,
     MAX_OPS = 1024
 };
@@ -128,6 +130,8 @@ static kvs_cu_result begin(const char *name, bool needs_context)
         return FAULT;
     if (needs_context && !fake_cuda.context_depth)
         return INVALID_CONTEXT;
+    if (needs_context && fake_cuda.halted)
+        return ILLEGAL_ADDRESS;
     if (needs_context)
         fake_cuda.used_context = contexts[fake_cuda.context_depth - 1];
     return 0;
@@ -241,10 +245,11 @@ kvs_cu_result cuMemAlloc_v2(kvs_cu_address *address, size_t bytes)
     return 0;
 }
 
-/* Like the real one, it first waits for the device. */
+/* The real one waits for the device, so with a stalled one it would never return. */
 kvs_cu_result cuMemFree_v2(kvs_cu_address address)
 {
-    default_stream.n_run = default_stream.n_queued;
+    if (fake_cuda.stalled)
+        abort();
     return give_back(host_of(address));
 }
 
@@ -294,6 +299,8 @@ kvs_cu_result cuEventDestroy_v2(kvs_cu_event event)
 kvs_cu_result cuEventRecord(kvs_cu_event event, kvs_cu_stream stream)
 {
     BEGIN(true);
+    if (stream && stream == fake_cuda.foreign_stream)
+        return INVALID_HANDLE;
     *event = (struct CUevent_st){or_default(stream), or_default(stream)->n_queued};
     return 0;
 }

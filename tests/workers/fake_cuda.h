@@ -13,9 +13,11 @@
 
 /* Exported as `fake_cuda`. */
 struct fake_cuda {
-    bool stalled;       /* queued work does not run */
-    int calls_to_fault; /* counts down; the call that reaches zero fails */
-    int n_resources;    /* allocations, events, modules and context references */
+    bool stalled;                 /* queued work does not run */
+    int calls_to_fault;           /* counts down; the call that reaches zero fails */
+    bool halted;                  /* every call in a context fails, as after an illegal address */
+    kvs_cu_stream foreign_stream; /* it belongs to another context */
+    int n_resources;              /* allocations, events, modules and context references */
     int context_depth;
     kvs_cu_context used_context;
     char log[4096]; /* the names of the calls, but for those on contexts */
