@@ -66,6 +66,7 @@ libcore_la_SOURCES = \
 	src/cache/pool.h \
 	src/cache/table.c \
 	src/cache/table.h \
+	src/launch/family.c \
 	src/launch/keeper.c \
 	src/launch/keeper.h \
 	src/launch/launch.c \

@@ -8,6 +8,8 @@
 #include "src/base/arith.h"
 #include "src/base/clock.h"
 
+#define SUSPENDED_NS KVS_S
+
 enum {
     DEFAULT_SPIN_US = 50,
     LOOKS_PER_CLOCK_READ = 32
@@ -68,11 +70,14 @@ enum kvshm_status kvs_bell_wait(struct kvs_bell *bell, const struct kvs_wait *wa
         spin(wait, kvs_min64(kvs_now_ns() + wait->spin_ns, wait->deadline_ns)))
         return KVSHM_OK;
 
-    for (;;) {
+    for (uint64_t deadline_ns = wait->deadline_ns;;) {
         uint64_t now_ns = kvs_now_ns();
 
-        if (now_ns < wait->deadline_ns)
-            doze(bell, wait, kvs_min64(now_ns + KVS_SLICE_MS * KVS_MS, wait->deadline_ns));
+        if (now_ns < deadline_ns)
+            doze(bell, wait, kvs_min64(now_ns + KVS_SLICE_MS * KVS_MS, deadline_ns));
+        /* We were suspended, as by Ctrl-Z, and our peers with us. That time is not theirs. */
+        if (kvs_now_ns() - now_ns > SUSPENDED_NS)
+            deadline_ns += kvs_now_ns() - now_ns;
         if (wait->is_over(wait->context))
             return KVSHM_OK;
 
@@ -80,7 +85,7 @@ enum kvshm_status kvs_bell_wait(struct kvs_bell *bell, const struct kvs_wait *wa
         enum kvshm_status status = wait->check_peers(wait->context);
         if (status)
             return wait->is_over(wait->context) ? KVSHM_OK : status;
-        if (kvs_now_ns() >= wait->deadline_ns)
+        if (kvs_now_ns() >= deadline_ns)
             return KVSHM_TIMED_OUT;
     }
 }

@@ -55,7 +55,7 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
     if (kvs_shape_cells(shape) > MAX_CELLS)
         return KVS_FAIL(KVSHM_INVALID,
                         "the block tables would have %" PRIu64 " cells, and the limit is %" PRIu64
-                        ": lower max_seqs or max_seq_tokens, or use larger blocks",
+                        ": allow fewer or shorter sequences, or use larger blocks",
                         kvs_shape_cells(shape), MAX_CELLS);
     return KVSHM_OK;
 }

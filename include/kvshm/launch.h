@@ -22,7 +22,7 @@ struct kvshm_launch_opts {
 
 /*
  * Start every member, in one new process group. KVSHM_INVALID: a program cannot be run.
- * KVSHM_BUSY: a live group that another process leads has the name.
+ * KVSHM_BUSY: another launcher has the name, or a live group that another process leads.
  */
 enum kvshm_status kvshm_launch_start(const struct kvshm_launch_opts *opts,
                                      struct kvshm_launch **launch);
@@ -30,20 +30,22 @@ enum kvshm_status kvshm_launch_start(const struct kvshm_launch_opts *opts,
 const char *kvshm_launch_name(const struct kvshm_launch *launch);
 
 /*
- * SIGHUP, SIGINT, SIGQUIT and SIGTERM stop the group: the leader gets the signal first, the ranks
- * once it has exited or the grace period ends, and whoever outlasts another is killed. Any other
- * signal goes to every member at once. Safe in a signal handler, so it leaves no message.
+ * SIGHUP, SIGINT, SIGQUIT and SIGTERM stop the group: the leader and its descendants get the signal
+ * first, the rest once it has exited or the grace period ends, and whoever outlasts another is
+ * killed. Any other signal goes to every member at once. Safe in a signal handler, so it leaves no
+ * message.
  */
 enum kvshm_status kvshm_launch_signal(struct kvshm_launch *launch, int signo);
 
 #define KVSHM_LAUNCH_LEADER (-1)
 
-/* How the first member to fail ended. All zero if none did. */
+/* How the first member to fail ended. The status is zero if none did. */
 struct kvshm_exit {
     int32_t status; /* as a shell gives it: the exit code, or 128 + signo */
     int32_t signo;  /* the signal that killed it, or 0 */
     int32_t rank;   /* or KVSHM_LAUNCH_LEADER */
     int32_t pid;
+    int32_t overdue; /* 1 if any process outlasted a grace period, though none need have failed */
 };
 
 /* Wait until all members and their descendants are gone, and the group's objects with them. */

@@ -46,6 +46,35 @@ struct spread {
     double p99;
 };
 
+/* These wait while a group exists, since dying then would leave its objects behind. */
+static const int stop_signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
+static void mask_stop_signals(int how)
+{
+    sigset_t set;
+
+    sigemptyset(&set);
+    for (size_t i = 0; i < COUNT(stop_signals); i++)
+        sigaddset(&set, stop_signals[i]);
+    sigprocmask(how, &set, NULL);
+}
+
+static void stop_if_signalled(struct decode *bench)
+{
+    sigset_t pending;
+
+    sigpending(&pending);
+    for (size_t i = 0; i < COUNT(stop_signals); i++) {
+        struct sigaction action;
+
+        if (sigismember(&pending, stop_signals[i]) &&
+            sigaction(stop_signals[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN) {
+            kvshm_leader_close(bench->leader);
+            mask_stop_signals(SIG_UNBLOCK);
+        }
+    }
+}
+
 static int compare_doubles(const void *a, const void *b)
 {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
@@ -94,6 +123,7 @@ static enum kvshm_status prefill(struct decode *bench, uint32_t i)
                                         .n_tokens = PROMPT_TOKENS + i,
                                         .max_tokens = PROMPT_TOKENS + i + N_STEPS};
 
+    stop_if_signalled(bench);
     for (uint32_t t = 0; t < opts.n_tokens; t++)
         bench->inputs[t] = (uint32_t)(scramble((uint64_t)(i + 1) << 32 | t) >> 47);
 
@@ -208,13 +238,8 @@ int cmd_bench(int argc, char **argv)
         return FAIL(EXIT_USAGE, "with %u sequences, --max-len must be at least %u", bench.n_seqs,
                     PROMPT_TOKENS + bench.n_seqs + N_STEPS);
 
-    /* A run is short. Dying in the middle of it would leave the group's objects behind. */
-    sigset_t stops;
-    sigemptyset(&stops);
-    sigaddset(&stops, SIGINT);
-    sigaddset(&stops, SIGTERM);
-    sigprocmask(SIG_BLOCK, &stops, NULL);
-
+    mask_stop_signals(SIG_BLOCK);
+    unsetenv("KVSHM_NAME"); /* our groups are our own, even under kvshm run */
     bench.seqs = must_alloc(bench.n_seqs, sizeof(*bench.seqs));
     bench.sampled = must_alloc(bench.n_seqs, sizeof(*bench.sampled));
     bench.inputs = must_alloc(bench.max_len, sizeof(*bench.inputs));
@@ -222,7 +247,7 @@ int cmd_bench(int argc, char **argv)
     free(bench.seqs);
     free(bench.sampled);
     free(bench.inputs);
-    sigprocmask(SIG_UNBLOCK, &stops, NULL);
+    mask_stop_signals(SIG_UNBLOCK);
     return status;
 }
 

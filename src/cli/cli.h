@@ -36,6 +36,9 @@ void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Print the library's message, and give the exit status for its failure. */
 int fail_with(enum kvshm_status status);
 
+/* Returns the status, or EXIT_FAILED if standard output could not be written. */
+int flush_output(int exit_status);
+
 /* Allocate zeroed, or resize. Both exit when memory runs out. */
 void *must_alloc(size_t count, size_t item_bytes);
 void *must_resize(void *items, size_t count, size_t item_bytes);
@@ -102,6 +105,12 @@ struct ending {
 
 /* Run a group to its end, forwarding our signals. Returns EXIT_OK if it could be run at all. */
 int supervise(const struct kvshm_launch_opts *opts, struct ending *ending);
+
+/*
+ * Returns the status, unless it stands for a Ctrl-C at our terminal. Then we die of that signal,
+ * since a shell stops its loop or script only for a command that did.
+ */
+int pass_on_interrupt(int exit_status);
 
 /* Say which member failed, and how. */
 void complain_of_member(const struct kvshm_exit *outcome);

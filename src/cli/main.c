@@ -1,5 +1,4 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include <errno.h>
 #include <string.h>
 
 #include "src/cli/cli.h"
@@ -50,9 +49,5 @@ static int dispatch(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    int status = dispatch(argc, argv);
-
-    if (fflush(stdout) != 0 || ferror(stdout))
-        return FAIL(EXIT_FAILED, "cannot write to standard output: %s", strerror(errno));
-    return status;
+    return flush_output(dispatch(argc, argv));
 }

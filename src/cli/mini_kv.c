@@ -11,7 +11,7 @@ void mini_kv_open(struct mini_kv *kv, struct kvshm_worker *worker,
 {
     size_t scratch_items = pool->max_step_tokens;
 
-    *kv = (struct mini_kv){.worker = worker, .pool = pool};
+    *kv = (struct mini_kv){.worker = worker, .pool = pool, .page_tokens = 1};
     for (uint32_t g = 0; g < pool->n_groups; g++) {
         kvshm_worker_view(worker, g, &kv->views[g]);
         if (kv->views[g]->block_tokens > kv->page_tokens)
@@ -20,7 +20,12 @@ void mini_kv_open(struct mini_kv *kv, struct kvshm_worker *worker,
             scratch_items = kv->views[g]->row_width;
     }
     kv->contexts = must_alloc(pool->max_seqs, sizeof(*kv->contexts));
-    kv->pages = must_alloc((size_t)pool->n_blocks * kv->page_tokens, sizeof(*kv->pages));
+    kv->pages = calloc(pool->n_blocks, kv->page_tokens * sizeof(*kv->pages));
+    if (!kv->pages)
+        exit(FAIL(EXIT_FAILED,
+                  "a rank has no memory for %u blocks of %u tokens, at 4 bytes a token: lower "
+                  "--blocks or --block-size",
+                  pool->n_blocks, kv->page_tokens));
     if (strcmp(kvshm_worker_get(worker)->device, "host") != 0)
         kv->scratch = must_alloc(scratch_items, sizeof(int64_t));
 }

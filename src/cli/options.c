@@ -66,7 +66,7 @@ static bool set_option(const struct option_spec *spec, const char *text)
     } else if (spec->real) {
         if (!read_decimal(text, spec->real, &rest) || *rest || *spec->real < spec->least ||
             *spec->real > spec->most)
-            return FAIL(false, "%s takes a number from %g to %g, not \"%s\"", what, spec->least,
+            return FAIL(false, "%s takes a number from %.0f to %.0f, not \"%s\"", what, spec->least,
                         spec->most, text);
     } else if (spec->n_texts) {
         if (*spec->n_texts >= spec->most)
@@ -105,9 +105,11 @@ static void complain_of_option(const struct command_line *line, int code, const 
 
     if (code == ':')
         complain("%s needs a value", word);
+    else if (optopt >= FIRST_LONG_CODE)
+        complain("%.*s takes no value", (int)strcspn(word, "="), word);
     else
         complain("%s has no option \"%s\"; see kvshm %s --help", line->command,
-                 optopt > 0 && optopt < FIRST_LONG_CODE ? letter : word, line->command);
+                 optopt ? letter : word, line->command);
 }
 
 int parse_options(const struct command_line *line, int argc, char **argv)
@@ -122,7 +124,7 @@ int parse_options(const struct command_line *line, int argc, char **argv)
 
         if (code == 'h') {
             fputs(line->help, stdout);
-            exit(EXIT_OK);
+            exit(flush_output(EXIT_OK));
         }
         while (i < line->n_options && code_of(line, i) != code)
             i++;

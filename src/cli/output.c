@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+#include <errno.h>
 #include <json.h>
 #include <stdarg.h>
 #include <stdlib.h>
@@ -29,6 +30,13 @@ int fail_with(enum kvshm_status status)
 {
     complain("%s", kvshm_last_error());
     return status == KVSHM_INVALID ? EXIT_USAGE : EXIT_FAILED;
+}
+
+int flush_output(int exit_status)
+{
+    if (fflush(stdout) != 0 || ferror(stdout))
+        return FAIL(EXIT_FAILED, "cannot write to standard output: %s", strerror(errno));
+    return exit_status;
 }
 
 static void *must(void *memory, size_t count, size_t item_bytes)

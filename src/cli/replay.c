@@ -100,11 +100,10 @@ static int parse_groups(struct replay_job *job, const struct arguments *args)
     return EXIT_OK;
 }
 
-/* What the pool cannot hold will be refused, so the tables need be no wider than that. */
-static uint32_t longest_request(const struct replay_job *job)
+/* What the pool cannot hold will be refused, so the tables need not be wide enough for it. */
+static void fit_max_len(struct replay_job *job)
 {
     uint64_t most = KVSHM_MAX_TOKENS;
-    uint32_t longest = 1;
 
     for (uint32_t g = 0; g == 0 || g < job->n_groups; g++) {
         uint32_t own_tokens = job->groups[g].block_tokens;
@@ -113,15 +112,20 @@ static uint32_t longest_request(const struct replay_job *job)
 
         most = holds < most ? holds : most;
     }
+    if (job->max_len) {
+        job->max_len = job->max_len < most ? job->max_len : (uint32_t)most;
+        return;
+    }
+
+    job->max_len = 1;
     for (uint64_t i = 0; i < job->trace.n_requests; i++) {
         const struct trace_request *request = &job->trace.requests[i];
         uint64_t length =
             (uint64_t)request->input_tokens + (job->prompts_only ? 0 : request->output_tokens);
 
-        length = length < most ? length : most;
-        longest = length > longest ? (uint32_t)length : longest;
+        if (length <= most && length > job->max_len)
+            job->max_len = (uint32_t)length;
     }
-    return longest;
 }
 
 /* The library judges the configuration here, where a flaw is one message and status 2. */
@@ -157,7 +161,7 @@ static int run_group(const struct replay_job *job, const char *name, int fd)
     if (isatty(STDERR_FILENO))
         fputc('\n', stderr); /* ends the progress line */
     if (ending.forwarded_signo)
-        return FAIL(128 + ending.forwarded_signo, "the replay was interrupted");
+        return pass_on_interrupt(FAIL(128 + ending.forwarded_signo, "the replay was interrupted"));
     complain_of_member(&ending.outcome);
     return EXIT_FAILED;
 }
@@ -175,10 +179,10 @@ int cmd_replay(int argc, char **argv)
     if (!status)
         status = args.synthetic ? trace_synthesize(&job.trace, args.synthetic, args.limit)
                                 : trace_read(&job.trace, args.path, args.limit);
-    if (!status && !job.max_len)
-        job.max_len = longest_request(&job);
-    if (!status)
+    if (!status) {
+        fit_max_len(&job);
         status = check_configuration(&job);
+    }
     if (!status)
         status = replay_job_save(&job, &fd);
     trace_free(&job.trace);

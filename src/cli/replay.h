@@ -71,7 +71,6 @@ struct replay_result {
     uint64_t evictions;
     uint32_t leaked_blocks;
     uint32_t peak_blocks;
-    uint32_t max_seq_tokens;
     double seconds;
     char device[8];
 };

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A replay's leader: an engine's main loop, with a trace in place of its clients. */
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -145,7 +146,9 @@ static void show_progress(struct server *server)
     if (now_s() < server->next_progress_s)
         return;
     server->next_progress_s = now_s() + 0.1;
-    fprintf(stderr, "\r%s of %s requests, %s steps, %.1f%% of prompt tokens hit\033[K",
+    /* Wrapping is off for the line, so that a narrow terminal cuts it short. */
+    fprintf(stderr,
+            "\r\033[?7l%s of %s requests, %s steps, %.1f%% of prompt tokens hit\033[K\033[?7h",
             grouped(result->completed + result->refused).text,
             grouped(server->job->trace.n_requests).text,
             grouped(kvshm_leader_stats(server->leader)->committed).text,
@@ -188,7 +191,6 @@ static int conclude(struct server *server)
     result->leaked_blocks = n_usable - stats->cached_blocks - stats->empty_blocks;
     result->peak_blocks = n_usable - stats->min_free_blocks;
     result->preemptions = kvshm_sched_stats(server->sched)->preemptions;
-    result->max_seq_tokens = kvshm_leader_pool(server->leader)->max_seq_tokens;
     replay_print(server->job, result);
 
     if (kvshm_leader_audit(server->leader))
@@ -208,6 +210,7 @@ int member_replay_leader(int argc, char **argv)
     if (exit_status)
         return exit_status;
     replay_job_opts(&job, &opts);
+    signal(SIGPIPE, SIG_IGN); /* a closed pipe is an error of writing, not a death */
 
     struct server server = {
         .job = &job,

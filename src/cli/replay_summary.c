@@ -40,9 +40,13 @@ static void print_summary(const struct replay_job *job, const struct replay_resu
            grouped(result->completed).text, grouped(job->trace.n_requests).text, job->n_ranks,
            job->n_ranks == 1 ? "" : "s", result->seconds, result->device);
     if (result->refused)
-        printf("  Refused   %s, longer than the %s tokens that --blocks and --max-len allow\n",
-               grouped(result->refused).text, grouped(result->max_seq_tokens).text);
-    printf("  Prompts   %s tokens\n", grouped(result->prompt_tokens).text);
+        printf("  Refused   %s, longer than --blocks or --max-len allow\n",
+               grouped(result->refused).text);
+    printf("  Prompts   %s tokens", grouped(result->prompt_tokens).text);
+    if (job->trace.n_ids)
+        printf(", at %u for each of the trace's ids\n", job->trace.tokens_per_id);
+    else
+        printf(", all distinct, since the trace has no hash_ids\n");
     printf("  Hits      %s tokens (%.1f%%) came from the cache, not from the model\n",
            grouped(result->hit_tokens).text, percent(result->hit_tokens, result->prompt_tokens));
     printf("  Output    %s tokens in %s steps\n", grouped(result->output_tokens).text,

@@ -13,12 +13,15 @@ static bool read_more(struct rows *rows)
 {
     ssize_t got;
 
+    if (rows->ended)
+        return false;
     do
         got = read(rows->fd, rows->buffer + rows->end, sizeof(rows->buffer) - rows->end);
     while (got < 0 && errno == EINTR);
     if (got < 0)
         rows->read_error = errno;
     rows->end += got > 0 ? (size_t)got : 0;
+    rows->ended = got <= 0;
     return got > 0;
 }
 

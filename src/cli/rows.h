@@ -16,6 +16,7 @@ struct rows {
 
     int fd;
     int read_error;
+    bool ended; /* a terminal would go on after its end of file */
     enum {
         ROWS_UTF8,
         ROWS_UTF16_LE,

@@ -17,41 +17,16 @@ static const char help[] =
     "  --name NAME          the group's name (default: a fresh one)\n"
     "  --grace SECONDS      the time for each stage of stopping (default: 2)\n";
 
-static bool is_simple(const char *command)
-{
-    char quote = 0;
-
-    for (const char *at = command; *at; at++) {
-        if (*at == '\\' && quote != '\'' && at[1])
-            at++;
-        else if (quote)
-            quote = (char)(*at == quote ? 0 : quote);
-        else if (*at == '\'' || *at == '"')
-            quote = *at;
-        else if (strchr(";|()\n", *at) || (*at == '&' && (at == command || !strchr("<>", at[-1]))))
-            return false;
-    }
-    return true;
-}
-
 /*
- * Some shells wait for a simple command, where others become it. The leader must be the process
- * that we signal, so make them all do the latter.
+ * The shell gets every signal that its command gets. It must outlive the command all the same, for
+ * its exit is the leader's, and must then pass on the command's status and run no further one.
  */
 static char *leader_script(const char *command)
 {
-    static const char *const builtins[] = {"!",    ".",    ":",    "cd",   "command", "eval",
-                                           "exec", "exit", "kill", "read", "set",     "wait"};
-    const char *word = command + strspn(command, " \t");
-    size_t length = strcspn(word, " \t");
-    const char *prefix = memchr(word, '=', length) ? "exec env " : "exec ";
+    static const char traps[] = "trap exit HUP INT QUIT TERM; trap : USR1 USR2; ";
+    char *script = must_alloc(sizeof(traps) + strlen(command), 1);
 
-    for (size_t i = 0; i < COUNT(builtins); i++)
-        if (strlen(builtins[i]) == length && strncmp(word, builtins[i], length) == 0)
-            prefix = "";
-
-    char *script = must_alloc(strlen(prefix) + strlen(command) + 1, 1);
-    stpcpy(stpcpy(script, is_simple(command) ? prefix : ""), command);
+    stpcpy(stpcpy(script, traps), command);
     return script;
 }
 
@@ -86,7 +61,9 @@ int cmd_run(int argc, char **argv)
     free(leader_argv[2]);
     if (status)
         return status;
+    if (ending.outcome.overdue)
+        complain("ended processes that were still running after the grace period (see --grace)");
     if (ending.outcome.status && ending.outcome.status != 128 + ending.forwarded_signo)
         complain_of_member(&ending.outcome);
-    return ending.outcome.status;
+    return pass_on_interrupt(ending.outcome.status);
 }

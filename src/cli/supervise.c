@@ -9,19 +9,28 @@
 
 static struct kvshm_launch *_Atomic supervised;
 static volatile sig_atomic_t stop_signo;
+static volatile sig_atomic_t interrupted_at_terminal;
 
-static void forward(int signo)
+/* The group has no terminal and so would ignore SIGTSTP. It is stopped and continued with us. */
+static void forward(int signo, siginfo_t *info, void *context)
 {
-    if (!stop_signo && signo != SIGUSR1 && signo != SIGUSR2)
+    (void)context;
+    if (signo == SIGTSTP) {
+        kvshm_launch_signal(supervised, SIGSTOP);
+        raise(SIGSTOP);
+        signo = SIGCONT;
+    } else if (!stop_signo && signo != SIGUSR1 && signo != SIGUSR2) {
         stop_signo = signo;
-    kvshm_launch_signal(supervised, signo); /* NOLINT(bugprone-signal-handler): made for this */
+        interrupted_at_terminal = signo == SIGINT && info->si_code == SI_KERNEL;
+    }
+    kvshm_launch_signal(supervised, signo);
 }
 
 /* Leaves the signals blocked, until there is a group to forward them to. */
 static void catch_signals(sigset_t *caught)
 {
-    static const int forwarded[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-    struct sigaction action = {.sa_handler = forward};
+    static const int forwarded[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+    struct sigaction action = {.sa_sigaction = forward, .sa_flags = SA_SIGINFO};
     struct sigaction hangup;
 
     sigaction(SIGHUP, NULL, &hangup);
@@ -33,6 +42,15 @@ static void catch_signals(sigset_t *caught)
     for (size_t i = 0; i < COUNT(forwarded); i++)
         if (sigismember(caught, forwarded[i]))
             sigaction(forwarded[i], &action, NULL);
+}
+
+int pass_on_interrupt(int exit_status)
+{
+    if (interrupted_at_terminal && exit_status == 128 + SIGINT) {
+        signal(SIGINT, SIG_DFL);
+        raise(SIGINT);
+    }
+    return exit_status;
 }
 
 int supervise(const struct kvshm_launch_opts *opts, struct ending *ending)

@@ -2,10 +2,8 @@
 #include "src/launch/keeper.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
@@ -24,7 +22,7 @@ enum {
 /* Each stage ends with its grace period at the latest. */
 enum stage {
     RUNNING,
-    LEADER_LEFT,     /* it exited well, so the ranks may be leaving of their own accord */
+    LEAVING,         /* the leader exited well, so the rest may be leaving of their own accord */
     STOPPING_LEADER, /* it has the signal */
     STOPPING_ALL,    /* everyone has */
     OVER,
@@ -50,14 +48,28 @@ static int32_t rank_of(const struct keeper *keeper, uint32_t member)
     return (int32_t)member - (keeper->crew->leader_argv ? 1 : 0);
 }
 
-/* The process group, and any member that has left it. */
+/* The process group, and whatever has left it. */
 static void signal_all(const struct keeper *keeper, int signo)
 {
+    pid_t pgid = keeper->report.pgid;
+
+    if (!pgid)
+        return;
+    kill(-pgid, signo);
+    if (kvs_signal_descendants(getpid(), pgid, signo))
+        return;
     for (uint32_t i = 0; i < keeper->n_members; i++)
-        if (keeper->pids[i] && getpgid(keeper->pids[i]) != keeper->report.pgid)
+        if (keeper->pids[i] && getpgid(keeper->pids[i]) != pgid)
             kill(keeper->pids[i], signo);
-    if (keeper->report.pgid)
-        kill(-keeper->report.pgid, signo);
+}
+
+/* The member may be a shell or a wrapper, with the real leader below it. */
+static void signal_leader(const struct keeper *keeper, int signo)
+{
+    kill(keeper->pids[0], SIGSTOP); /* so that it has the signal before it sees a child die of it */
+    kvs_signal_descendants(keeper->pids[0], 0, signo);
+    kill(keeper->pids[0], signo);
+    signal_all(keeper, SIGCONT);
 }
 
 /* Stages only advance, so a repeated signal never lengthens the wait. */
@@ -69,14 +81,22 @@ static void enter(struct keeper *keeper, enum stage stage)
         return;
 
     if (stage == STOPPING_LEADER) {
-        kill(keeper->pids[0], keeper->stop_signo);
-        kill(keeper->pids[0], SIGCONT);
+        signal_leader(keeper, keeper->stop_signo);
     } else if (stage == STOPPING_ALL) {
         signal_all(keeper, keeper->stop_signo);
         signal_all(keeper, SIGCONT);
     }
     keeper->stage = stage;
     keeper->stage_ends_ns = kvs_deadline_ns(keeper->crew->grace_ms);
+}
+
+static void note_failure(struct keeper *keeper, uint32_t member, int status, int signo)
+{
+    struct kvshm_exit *outcome = &keeper->report.outcome;
+
+    if (!outcome->status)
+        *outcome = (struct kvshm_exit){status, signo, rank_of(keeper, member), keeper->pids[member],
+                                       outcome->overdue};
 }
 
 static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
@@ -86,9 +106,8 @@ static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
     bool our_doing = keeper->leader_is_through && keeper->stage >= STOPPING_ALL &&
                      (status == 128 + keeper->stop_signo || signo == SIGKILL);
 
-    if (status && !our_doing && !keeper->report.outcome.status)
-        keeper->report.outcome =
-            (struct kvshm_exit){status, signo, rank_of(keeper, member), keeper->pids[member]};
+    if (status && !our_doing)
+        note_failure(keeper, member, status, signo);
     keeper->pids[member] = 0;
     keeper->n_alive--;
     keeper->leader_is_through |=
@@ -96,8 +115,8 @@ static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
 
     if (status || (member == 0 && keeper->stage == STOPPING_LEADER))
         enter(keeper, STOPPING_LEADER);
-    else if (member == 0 && keeper->crew->leader_argv)
-        enter(keeper, LEADER_LEFT);
+    else if ((member == 0 && keeper->crew->leader_argv) || !keeper->n_alive)
+        enter(keeper, LEAVING);
 }
 
 /* Returns whether any child is left. */
@@ -156,40 +175,18 @@ static void handle_events(struct keeper *keeper, int timeout_ms)
 
 static void watch(struct keeper *keeper)
 {
-    for (reap(keeper); keeper->n_alive && keeper->stage != OVER; reap(keeper)) {
+    while (reap(keeper) && keeper->stage != OVER) {
         uint64_t now_ns = kvs_now_ns();
 
-        if (keeper->stage == RUNNING)
+        if (keeper->stage == RUNNING) {
             handle_events(keeper, TICK_MS);
-        else if (now_ns < keeper->stage_ends_ns)
+        } else if (now_ns < keeper->stage_ends_ns) {
             handle_events(keeper,
                           (int)kvs_min64(TICK_MS, (keeper->stage_ends_ns - now_ns) / KVS_MS + 1));
-        else
-            enter(keeper, (enum stage)(keeper->stage + 1));
-    }
-}
-
-/* Descendants that left the process group become our children as their parents die. */
-static bool kill_children(void)
-{
-    char list[4096];
-    int fd = open("/proc/thread-self/children", O_RDONLY);
-
-    if (fd < 0)
-        return false;
-
-    ssize_t bytes = read(fd, list, sizeof(list) - 1);
-    close(fd);
-    list[bytes > 0 ? bytes : 0] = '\0';
-    /* A pid without its space was cut short. waitid() vouches that the pid is a child of ours. */
-    for (char *at = list, *end;; at = end) {
-        siginfo_t info;
-        pid_t pid = (pid_t)strtol(at, &end, 10);
-
-        if (pid <= 0 || *end != ' ')
-            return true;
-        if (waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0)
-            kill(pid, SIGKILL);
+        } else {
+            keeper->report.outcome.overdue = 1;
+            enter(keeper, keeper->stage < STOPPING_ALL ? STOPPING_ALL : OVER);
+        }
     }
 }
 
@@ -199,26 +196,28 @@ static void kill_the_rest(struct keeper *keeper)
     uint64_t deadline_ns = kvs_deadline_ns(keeper->crew->grace_ms + 10000);
 
     keeper->stage = OVER;
-    if (reap(keeper))
+    while (reap(keeper) && kvs_now_ns() < deadline_ns) {
         signal_all(keeper, SIGKILL);
-    while (reap(keeper) && (kill_children() || keeper->n_alive) && kvs_now_ns() < deadline_ns)
         kvs_sleep_ns(KVS_MS);
+    }
 
     for (uint32_t i = 0; i < keeper->n_members; i++)
-        if (keeper->pids[i] && !keeper->report.outcome.status)
-            keeper->report.outcome =
-                (struct kvshm_exit){128 + SIGKILL, SIGKILL, rank_of(keeper, i), keeper->pids[i]};
+        if (keeper->pids[i])
+            note_failure(keeper, i, 128 + SIGKILL, SIGKILL);
 }
 
 /* Without an exec we would hold the launcher's sockets and pipes open for the group's life. */
-static void close_all_but(int keep_a, int keep_b)
+static void close_inherited(const struct keeper *keeper)
 {
-    int top = keep_a > keep_b ? keep_a : keep_b;
+    int name_fd = keeper->crew->name_fd;
+    int top = keeper->socket > keeper->signals ? keeper->socket : keeper->signals;
+
+    top = name_fd > top ? name_fd : top;
 
     if (syscall(SYS_close_range, top + 1, ~0U, 0) != 0)
         top = (int)kvs_min64((uint64_t)sysconf(_SC_OPEN_MAX), 1 << 16);
     for (int fd = 0; fd <= top; fd++)
-        if (fd != keep_a && fd != keep_b)
+        if (fd != keeper->socket && fd != keeper->signals && fd != name_fd)
             close(fd);
 }
 
@@ -273,13 +272,14 @@ void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t launcher)
     keeper.report.error = set_up(&keeper);
     if (!keeper.report.error)
         keeper.report.error = start_members(&keeper);
-    close_all_but(keeper.socket, keeper.signals);
+    close_inherited(&keeper);
     if (!keeper.report.error) {
         send_report(&keeper);
         watch(&keeper);
     }
     kill_the_rest(&keeper);
     kvs_name_reclaim(crew->name.text);
+    close(crew->name_fd);
     send_report(&keeper);
     _exit(0);
 }

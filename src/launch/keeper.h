@@ -26,6 +26,8 @@ struct kvs_crew {
     char *const *rank_argv;
     char *const *leader_argv; /* or NULL */
     uint64_t grace_ms;
+    int name_fd; /* keeps other launchers off the name */
+    bool passes_input;
     char **env; /* what every member gets, with room for a rank's variables */
     size_t n_env;
 };
@@ -39,6 +41,11 @@ struct kvs_report {
 
 /* Runs in the forked child, with every signal blocked. */
 _Noreturn void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t launcher);
+
+/* family.c */
+
+/* Signal all below `ancestor` that are not in that process group. False if /proc cannot tell. */
+bool kvs_signal_descendants(pid_t ancestor, pid_t except_pgid, int signo);
 
 /* member.c */
 

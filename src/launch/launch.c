@@ -44,6 +44,8 @@ static enum kvshm_status read_crew(struct kvs_crew *crew, const struct kvshm_lau
         .rank_argv = opts.rank_argv,
         .leader_argv = opts.leader_argv,
         .grace_ms = opts.grace_ms ? opts.grace_ms : DEFAULT_GRACE_MS,
+        /* Job control cannot keep another session from reading a background job's terminal. */
+        .passes_input = tcgetpgrp(STDIN_FILENO) < 0 || tcgetpgrp(STDIN_FILENO) == getpgrp(),
     };
     const struct kvs_range ranges[] = {
         {"n_ranks", crew->n_ranks, 1, KVSHM_MAX_RANKS},
@@ -173,14 +175,18 @@ enum kvshm_status kvshm_launch_start(const struct kvshm_launch_opts *opts,
         return KVS_FAIL(status, "cannot start a group: %s", kvshm_last_error());
     /* Or our ranks might attach to that group. */
     status = kvs_name_check_free(crew.name.text);
+    if (!status)
+        status = kvs_name_book(crew.name.text, &crew.name_fd);
     if (status)
         return KVS_FAIL(status, "cannot start group \"%s\": %s", crew.name.text,
                         kvshm_last_error());
     kvs_name_sweep();
 
     struct kvshm_launch *made = malloc(sizeof(*made));
-    if (!made)
+    if (!made) {
+        close(crew.name_fd);
         return KVS_FAIL(KVSHM_NO_MEMORY, "cannot start a group: out of memory");
+    }
     *made = (struct kvshm_launch){.name = crew.name, .grace_ms = crew.grace_ms, .socket = -1};
 
     status = kvs_crew_make_env(&crew);
@@ -189,6 +195,7 @@ enum kvshm_status kvshm_launch_start(const struct kvshm_launch_opts *opts,
     if (!status)
         status = check_started(made, &crew);
     kvs_crew_free_env(&crew);
+    close(crew.name_fd);
     if (status)
         kvshm_launch_close(made);
     else

@@ -18,7 +18,7 @@ enum {
     VARIABLE_BYTES = 32 + KVSHM_MAX_NAME
 };
 
-/* Ours, then torchrun's, so that torch.distributed finds its rank too. */
+/* Ours, then the same under torchrun's names. */
 static const struct {
     const char *name;
     enum {
@@ -69,7 +69,7 @@ void kvs_crew_free_env(struct kvs_crew *crew)
 /* Standard input goes to whoever leads. Shared among all, each would get random pieces. */
 static bool set_input(const struct kvs_crew *crew, int32_t rank)
 {
-    if (rank == (crew->leader_argv ? KVSHM_LAUNCH_LEADER : 0))
+    if (crew->passes_input && rank == (crew->leader_argv ? KVSHM_LAUNCH_LEADER : 0))
         return true;
 
     int null = open("/dev/null", O_RDONLY);

@@ -122,8 +122,12 @@ static inline void commit_entry(struct kvshm_leader *leader, struct kvs_seq *seq
     if (end == info->n_tokens && (entry->flags & KVSHM_ENTRY_SAMPLES) && token != KVSHM_NO_TOKEN &&
         !seq->freed) {
         seq->tokens[info->n_tokens++] = token;
-        if (info->n_tokens >= (info->n_keys + 1) * leader->cache.config.hash_tokens)
+        if (leader->cache.config.caching &&
+            info->n_tokens == (info->n_keys + 1) * leader->cache.config.hash_tokens) {
             kvs_seq_update_keys(leader, seq);
+            /* The next plan gives this key, and the index is too large for the CPU's caches. */
+            kvs_index_prefetch(&leader->cache.pool.index, &seq->keys[info->n_keys - 1], 0);
+        }
     }
 
     /*

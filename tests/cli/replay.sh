@@ -39,7 +39,8 @@ test_a_request_that_never_fits_is_counted_and_the_rest_run() {
     replay 0 trace --max-len 890 --prompts-only
     figures completed=3 refused=2 output_tokens=0
     expect 0 "$kvshm" replay trace --max-len 4 --device host
-    has out "Refused   5, longer than the 4 tokens"
+    has out "Refused   5, longer than"
+    has out "the trace has no hash_ids"
 }
 
 test_the_verifier_catches_each_planted_fault() {

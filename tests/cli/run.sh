@@ -56,18 +56,62 @@ test_ranks_may_outlast_rank_0_but_not_a_leader() {
     expect 0 "$kvshm" run -n 2 --grace 0 -- sh -c '[ "$RANK" = 0 ] || { sleep 0.3; echo late; }'
     has out late
     expect 0 "$kvshm" run -n 2 --grace 0.1 --leader true -- sleep 600
+    has err "after the grace period"
 }
 
-test_the_leader_is_signalled_first_and_the_ranks_once_it_has_exited() {
+# A member that needs $2 seconds to clear up, and then writes $1 to the file order.
+write_member() {
     cat >member <<'SCRIPT'
 trap 'sleep $2; echo $1 >>order; exit 0' TERM
 echo $$ >>pids
 while :; do sleep 0.05; done
 SCRIPT
-    start 3 -n 2 --grace 60 --leader 'PAUSE=1 sh member "leader" 0.3 2>&1' -- sh member rank 0
+}
+
+test_the_leader_is_signalled_first_and_the_ranks_once_it_has_exited() {
+    write_member
+    start 3 -n 2 --grace 60 --leader 'cd . && A=1 sh member leader 0.3; echo on >>order' -- sh member rank 0
     kill -TERM "$launcher"
     stops_with 0
     [ "$(xargs <order)" = "leader rank rank" ] || fail "the order was $(xargs <order)"
+}
+
+test_an_engine_behind_a_wrapper_has_its_grace_too() {
+    write_member
+    start 2 -n 2 --grace 60 -- sh -c 'sh member rank 0.3; true'
+    kill -TERM "$launcher"
+    stops_with 143
+    grep -q rank order || fail "it was killed while clearing up"
+    expect 0 "$kvshm" run -n 1 --grace 60 -- sh -c '(sleep 0.2; echo flushed >log) &'
+    has log flushed
+}
+
+test_a_name_is_taken_before_its_leader_has_made_the_group() {
+    start 1 -n 1 -- sh -c 'echo $$ >>pids; exec sleep 600'
+    expect 1 "$kvshm" run -n 1 --name "$name" -- touch started
+    [ ! -e started ] || fail "a second group started"
+    kill -TERM "$launcher"
+    stops_with 143
+    expect 0 "$kvshm" run -n 1 --name "$name" -- true
+}
+
+is_stopped() {
+    grep -qs '^State:.T' "/proc/$1/status"
+}
+
+is_not_stopped() {
+    ! is_stopped "$1"
+}
+
+test_suspending_the_launcher_suspends_the_group() {
+    start 1 -n 1 -- sh -c 'echo $$ >>pids; exec sleep 600'
+    kill -TSTP "$launcher"
+    eventually is_stopped "$(cat pids)"
+    eventually is_stopped "$launcher"
+    kill -CONT "$launcher"
+    eventually is_not_stopped "$(cat pids)"
+    kill -TERM "$launcher"
+    stops_with 143
 }
 
 test_members_that_ignore_the_signal_are_killed_after_the_grace() {
@@ -85,7 +129,7 @@ test_other_signals_reach_every_member_and_stop_nobody() {
 }
 
 test_a_descendant_in_a_session_of_its_own_is_no_orphan() {
-    expect 0 "$kvshm" run -n 1 -- sh -c \
+    expect 0 "$kvshm" run -n 1 --grace 0.1 -- sh -c \
         'setsid sh -c "echo \$\$ >pids; exec sleep 600" & until [ -s pids ]; do sleep 0.02; done'
     all_gone || fail "it is still there"
 }
