@@ -203,12 +203,10 @@ static enum kvshm_status commit_step(struct run *run)
     }
     if (model->committed == model->published)
         expected = KVSHM_INVALID;
-    else if (run->discarding)
+    else if (run->discarding || run->failed_step == model->committed + 1)
         expected = KVSHM_STEP_FAILED;
     else if (run->worked == model->committed)
         expected = KVSHM_WAIT;
-    else if (run->failed_step == model->committed + 1)
-        expected = KVSHM_STEP_FAILED;
     assert_status(kvshm_step_commit(run->leader, tokens, step->n_entries), expected);
     if (!expected)
         model_commit(model, tokens);
