@@ -36,7 +36,7 @@ examples_worker_LDADD = libkvshm.la
 
 tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/cuda_image.c
 tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS)
-tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_step_publish
+tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
 tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS)
 
 tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/cuda_image.c

@@ -1,13 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Linked into a copy of the command, to plant the fault that $KVSHM_FAULT names in a replay's
- * leader, once and behind the library's back. It shows that the reference worker can fail.
+ * Linked into a copy of the command, to plant the fault that $KVSHM_FAULT names in a replay,
+ * once and behind the library's back. It shows that the reference worker can fail.
  */
 #include <stdlib.h>
 
 #include "src/leader/leader.h"
 
 enum kvshm_status __real_kvshm_step_publish(struct kvshm_leader *, const void *, size_t);
+enum kvshm_status __real_kvshm_worker_done(struct kvshm_worker *, const void *, size_t, uint32_t);
 
 static int32_t *row_of(struct kvshm_leader *leader, const struct kvshm_entry *entry)
 {
@@ -80,4 +81,17 @@ enum kvshm_status __wrap_kvshm_step_publish(struct kvshm_leader *leader, const v
             planted = strcmp(wanted, faults[f].name) == 0 &&
                       faults[f].plant(leader, &leader->plan->entries[i]);
     return __real_kvshm_step_publish(leader, payload, bytes);
+}
+
+/* Rank 1 samples another token than the others in the first step. */
+enum kvshm_status __wrap_kvshm_worker_done(struct kvshm_worker *worker, void *reply, size_t bytes,
+                                           uint32_t timeout_ms)
+{
+    static bool planted;
+    const char *wanted = getenv("KVSHM_FAULT");
+
+    if (!planted && wanted && strcmp(wanted, "discord") == 0 && kvshm_worker_get(worker)->rank == 1)
+        ((char *)reply)[bytes - 1] ^= 1;
+    planted = true;
+    return __real_kvshm_worker_done(worker, reply, bytes, timeout_ms);
 }

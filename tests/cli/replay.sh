@@ -51,6 +51,8 @@ test_the_verifier_catches_each_planted_fault() {
         positive mismatches
         has err "kvshm: rank 0: request"
     done
+    KVSHM_FAULT=discord replay 1 --synthetic chat --limit 10 -n 2
+    has err "rank 1 disagrees with rank 0 on step 1"
     KVSHM_FAULT=leak replay 1 --synthetic chat --limit 100 --max-seqs 8
     figures mismatches=0 leaked_blocks=1
 }
@@ -69,19 +71,19 @@ test_an_interrupted_replay_leaves_nothing() {
     ends_with 130
 }
 
-has_five_members() {
-    read -r keeper _ <"/proc/$launcher/task/$launcher/children"
-    read -ra members <"/proc/$keeper/task/$keeper/children"
-    [ "${#members[@]}" = 5 ]
+# Sets `victim` to the pid of this test's rank 2.
+find_rank() {
+    victim=$(grep -lsxz "KVSHM_NAME=$name" /proc/[0-9]*/environ | xargs -r grep -lsxz KVSHM_RANK=2)
+    victim=${victim//[^0-9]/}
+    [ -n "$victim" ]
 }
 
 test_a_killed_rank_fails_the_replay() {
-    [ -e "/proc/$$/task/$$/children" ] || return 0
     start_slow_replay
-    eventually has_five_members
-    kill -KILL "${members[3]}"
+    eventually find_rank
+    kill -KILL "$victim"
     ends_with 1
-    has err "pid ${members[3]}"
+    has err "pid $victim"
 }
 
 test_bad_options_exit_2_with_the_cause() {

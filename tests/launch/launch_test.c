@@ -127,10 +127,14 @@ TEST(a_killed_keeper_takes_the_group_with_it)
 {
     const struct kvshm_exit *outcome;
     int pipe_ends[2];
+    char script[128];
 
     assert_int_equal(pipe(pipe_ends), 0);
+    snprintf(script, sizeof(script), "sleep 600 & read go </dev/fd/%d; kill -9 $PPID; wait",
+             pipe_ends[0]);
 
-    struct kvshm_launch *launch = start(1, "sleep 600 & sleep 0.2; kill -9 $PPID; wait");
+    struct kvshm_launch *launch = start(1, script);
+    assert_int_equal(write(pipe_ends[1], "\n", 1), 1);
     assert_status(kvshm_launch_wait(launch, PATIENCE_MS, &outcome), KVSHM_PEER_DEAD);
     kvshm_launch_close(launch);
     assert_all_gone(pipe_ends);
