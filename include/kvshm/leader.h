@@ -85,6 +85,7 @@ struct kvshm_stats {
     uint64_t committed; /* the newest step that was committed or discarded */
     uint64_t wait_step; /* the step that the last KVSHM_WAIT was about */
     uint64_t evictions;
+    uint64_t epoch;
     uint32_t active_blocks; /* held by a sequence */
     uint32_t cached_blocks; /* free, and can be hit */
     uint32_t empty_blocks;  /* free, and hold nothing */
@@ -100,6 +101,12 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader);
 /* Forget every key. KVSHM_BUSY: a sequence holds blocks. */
 enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader);
 
+/*
+ * Say that the weights have changed, at any time: later admissions hit nothing from an earlier
+ * epoch, and running sequences go on. Epochs start at zero and only rise.
+ */
+enum kvshm_status kvshm_leader_set_epoch(struct kvshm_leader *leader, uint64_t epoch);
+
 /* Check every invariant of the cache, in time linear in its size. KVSHM_CORRUPT names a breach. */
 enum kvshm_status kvshm_leader_audit(const struct kvshm_leader *leader);
 
@@ -110,6 +117,24 @@ typedef uint64_t kvshm_seq;
 
 #define KVSHM_SEQ_NO_LOOKUP 0x1U /* compute every token, as for prompt logprobs */
 
+/* Prompt tokens that are placeholders for an image, a sound or the like. */
+struct kvshm_media {
+    uint32_t first_token;
+    uint32_t n_tokens;
+    const char *id; /* names its content, as a whole cryptographic digest does */
+};
+
+/* What a sequence's KV depends on besides its tokens. It hits only blocks that agree in all this.
+ */
+struct kvshm_key_opts {
+    uint32_t size;
+    uint32_t n_media;
+    const struct kvshm_media *media; /* in order, and not overlapping */
+    const char *salt;                /* keeps a tenant's prefixes to itself */
+    const char *adapter;
+    uint64_t adapter_version; /* for an adapter that is loaded again under its name */
+};
+
 struct kvshm_seq_opts {
     uint32_t size;
     uint32_t flags;         /* KVSHM_SEQ_* */
@@ -118,6 +143,7 @@ struct kvshm_seq_opts {
     uint32_t n_tokens;
     uint32_t max_tokens; /* the most it will compute; default: the pool's max_seq_tokens */
     void *user;
+    const struct kvshm_key_opts *keys; /* default: none of that */
 };
 
 enum kvshm_seq_state {

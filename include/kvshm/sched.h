@@ -37,6 +37,7 @@ struct kvshm_request_opts {
     uint32_t n_stop_tokens;
     uint32_t output_tokens; /* the most to generate; with 0 the request ends with its prompt */
     int32_t priority;       /* lower is served first and preempted last; ties go by arrival */
+    const struct kvshm_key_opts *keys;
 };
 
 /* Queue a request. seq may be NULL. KVSHM_NEVER_FITS: prompt and output exceed max_seq_tokens. */

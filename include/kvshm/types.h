@@ -14,7 +14,8 @@
 
 #include <kvshm/status.h>
 
-#define KVSHM_MAX_NAME      64U /* characters in a group's name */
+#define KVSHM_MAX_NAME      64U    /* characters in a group's name */
+#define KVSHM_MAX_TEXT      65536U /* bytes in a salt, an adapter or a media id */
 #define KVSHM_MAX_RANKS     256U
 #define KVSHM_MAX_IN_FLIGHT 8U
 #define KVSHM_MAX_GROUPS    64U        /* cache groups */

@@ -6,14 +6,28 @@
 #include <nettle/version.h>
 
 #include "src/base/arith.h"
+#include "src/base/error.h"
+#include "src/base/opts.h"
 
 /* Each field is a tag, a length and its bytes, so no two lists of fields give the same message. */
-enum {
+enum tag {
     TAG_PARENT = 'P',
     TAG_TOKENS = 'T',
+    TAG_MEDIA = 'M',
+    TAG_EPOCH = 'E',
+    TAG_SCOPE = 'C',
+    TAG_SALT = 'S',
+    TAG_ADAPTER = 'A',
+    TAG_VERSION = 'V',
+    TAG_MEDIA_ID = 'I',
+};
+
+enum {
     FIELD_HEAD_BYTES = 5,
     BUFFER_TOKENS = 256
 };
+
+static const struct kvs_key no_key;
 
 static uint8_t *put_u32(uint8_t *at, uint32_t value)
 {
@@ -22,41 +36,176 @@ static uint8_t *put_u32(uint8_t *at, uint32_t value)
     return at + sizeof(value);
 }
 
-static uint8_t *put_field_head(uint8_t *at, uint8_t tag, uint32_t bytes)
+static uint8_t *put_field_head(uint8_t *at, enum tag tag, uint32_t bytes)
 {
-    *at = tag;
+    *at = (uint8_t)tag;
     return put_u32(at + 1, bytes);
 }
 
-static void hash_unit(struct kvs_key *key, const struct kvs_key *parent, const uint32_t *tokens,
-                      uint32_t n_tokens)
+static void add_field(struct sha256_ctx *sha, enum tag tag, const void *data, size_t bytes)
 {
-    uint8_t buffer[2 * FIELD_HEAD_BYTES + KVSHM_KEY_BYTES + BUFFER_TOKENS * 4];
-    uint8_t *at = put_field_head(buffer, TAG_PARENT, sizeof(*parent));
-    struct sha256_ctx sha;
+    uint8_t head[FIELD_HEAD_BYTES];
 
-    memcpy(at, parent, sizeof(*parent));
-    at = put_field_head(at + sizeof(*parent), TAG_TOKENS, n_tokens * 4);
+    put_field_head(head, tag, (uint32_t)bytes);
+    sha256_update(sha, sizeof(head), head);
+    sha256_update(sha, bytes, data);
+}
 
-    sha256_init(&sha);
-    for (uint32_t i = 0; i < n_tokens; at = buffer) {
-        for (uint32_t end = kvs_min(i + BUFFER_TOKENS, n_tokens); i < end; i++)
-            at = put_u32(at, tokens[i]);
-        sha256_update(&sha, (size_t)(at - buffer), buffer);
-    }
+static void add_number(struct sha256_ctx *sha, enum tag tag, uint64_t value)
+{
+    value = htole64(value);
+    add_field(sha, tag, &value, sizeof(value));
+}
+
+static void finish(struct sha256_ctx *sha, struct kvs_key *key)
+{
 #if NETTLE_VERSION_MAJOR >= 4
-    sha256_digest(&sha, key->bytes);
+    sha256_digest(sha, key->bytes);
 #else
-    sha256_digest(&sha, sizeof(key->bytes), key->bytes);
+    sha256_digest(sha, sizeof(key->bytes), key->bytes);
 #endif
 }
 
-void kvs_key_chain(struct kvs_key *keys, uint32_t first, uint32_t end, const uint32_t *tokens,
-                   uint32_t unit_tokens)
+static bool is_too_long(const char *text)
 {
-    static const struct kvs_key root;
+    return text && strnlen(text, KVSHM_MAX_TEXT + 1) > KVSHM_MAX_TEXT;
+}
 
-    for (uint32_t i = first; i < end; i++)
-        hash_unit(&keys[i], i ? &keys[i - 1] : &root, tokens + (size_t)i * unit_tokens,
-                  unit_tokens);
+static enum kvshm_status check_media(const struct kvshm_key_opts *opts, uint32_t n_tokens)
+{
+    uint64_t end = 0;
+
+    if (opts->n_media > n_tokens || (opts->n_media && !opts->media))
+        return KVS_FAIL(KVSHM_INVALID, "%u tokens cannot have %u media items at %p", n_tokens,
+                        opts->n_media, (const void *)opts->media);
+    for (uint32_t i = 0; i < opts->n_media; i++) {
+        const struct kvshm_media *item = &opts->media[i];
+
+        if (!item->id || !*item->id || is_too_long(item->id))
+            return KVS_FAIL(KVSHM_INVALID, "media item %u needs an id of 1 to %u bytes", i,
+                            KVSHM_MAX_TEXT);
+        if (!item->n_tokens || item->first_token < end ||
+            (uint64_t)item->first_token + item->n_tokens > n_tokens)
+            return KVS_FAIL(KVSHM_INVALID,
+                            "media item %u has %u tokens from %u on, but must have some between "
+                            "%" PRIu64 " and the prompt's end, %u",
+                            i, item->n_tokens, item->first_token, end, n_tokens);
+        end = item->first_token + item->n_tokens;
+    }
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_key_opts_read(struct kvshm_key_opts *opts, const struct kvshm_key_opts *given,
+                                    uint32_t n_tokens)
+{
+    enum kvshm_status status = kvs_opts_copy(opts, sizeof(*opts), given, "kvshm_key_opts");
+
+    if (status)
+        return status;
+    if (is_too_long(opts->salt) || is_too_long(opts->adapter))
+        return KVS_FAIL(KVSHM_INVALID, "its salt or adapter has over %u bytes", KVSHM_MAX_TEXT);
+    if (opts->adapter_version && !opts->adapter)
+        return KVS_FAIL(KVSHM_INVALID, "it has an adapter_version, but no adapter");
+    return check_media(opts, n_tokens);
+}
+
+void kvs_key_context_init(struct kvs_key_context *context, const struct kvshm_key_opts *opts,
+                          uint64_t epoch, struct kvs_media *media)
+{
+    struct sha256_ctx sha;
+
+    *context = (struct kvs_key_context){.epoch = epoch, .media = media, .n_media = opts->n_media};
+    sha256_init(&sha);
+    if (opts->salt)
+        add_field(&sha, TAG_SALT, opts->salt, strlen(opts->salt));
+    if (opts->adapter) {
+        add_field(&sha, TAG_ADAPTER, opts->adapter, strlen(opts->adapter));
+        add_number(&sha, TAG_VERSION, opts->adapter_version);
+    }
+    if (opts->salt || opts->adapter)
+        finish(&sha, &context->scope);
+
+    for (uint32_t i = 0; i < opts->n_media; i++) {
+        const struct kvshm_media *item = &opts->media[i];
+
+        media[i] = (struct kvs_media){.first_token = item->first_token, .n_tokens = item->n_tokens};
+        sha256_init(&sha);
+        add_field(&sha, TAG_MEDIA_ID, item->id, strlen(item->id));
+        finish(&sha, &media[i].id);
+    }
+}
+
+/* What holds for a whole sequence enters once, as its first unit's parent. The chain carries it. */
+static struct kvs_key root_of(const struct kvs_key_context *context)
+{
+    struct kvs_key root = no_key;
+    struct sha256_ctx sha;
+
+    if (context->epoch || !kvs_key_equal(&context->scope, &no_key)) {
+        sha256_init(&sha);
+        add_number(&sha, TAG_EPOCH, context->epoch);
+        add_field(&sha, TAG_SCOPE, &context->scope, sizeof(context->scope));
+        finish(&sha, &root);
+    }
+    return root;
+}
+
+/* Two fields, put together first, since this runs for every block and each update has its cost. */
+static void add_parent_and_tokens(struct sha256_ctx *sha, const struct kvs_key *parent,
+                                  const uint32_t *tokens, uint32_t n_tokens)
+{
+    uint8_t buffer[2 * FIELD_HEAD_BYTES + KVSHM_KEY_BYTES + BUFFER_TOKENS * 4];
+    uint8_t *at = put_field_head(buffer, TAG_PARENT, sizeof(*parent));
+
+    memcpy(at, parent, sizeof(*parent));
+    at = put_field_head(at + sizeof(*parent), TAG_TOKENS, n_tokens * 4);
+    for (uint32_t i = 0; i < n_tokens; at = buffer) {
+        for (uint32_t end = kvs_min(i + BUFFER_TOKENS, n_tokens); i < end; i++)
+            at = put_u32(at, tokens[i]);
+        sha256_update(sha, (size_t)(at - buffer), buffer);
+    }
+}
+
+static void add_media(struct sha256_ctx *sha, const struct kvs_media *item)
+{
+    uint8_t field[KVSHM_KEY_BYTES + 8];
+
+    memcpy(field, &item->id, KVSHM_KEY_BYTES);
+    put_u32(put_u32(field + KVSHM_KEY_BYTES, item->first_token), item->n_tokens);
+    add_field(sha, TAG_MEDIA, field, sizeof(field));
+}
+
+/* The first item that starts at `position` or later. */
+static uint32_t find_media(const struct kvs_key_context *context, uint32_t position)
+{
+    uint32_t low = 0;
+
+    for (uint32_t high = context->n_media; low < high;) {
+        uint32_t middle = low + (high - low) / 2;
+
+        if (context->media[middle].first_token < position)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* A media item enters with the unit in which it starts. The chain carries that on too. */
+void kvs_key_chain(struct kvs_key *keys, uint32_t first, uint32_t end, const uint32_t *tokens,
+                   uint32_t unit_tokens, const struct kvs_key_context *context)
+{
+    const struct kvs_key root = first ? no_key : root_of(context);
+    uint32_t m = find_media(context, first * unit_tokens);
+
+    for (uint32_t i = first; i < end; i++) {
+        struct sha256_ctx sha;
+
+        sha256_init(&sha);
+        add_parent_and_tokens(&sha, i ? &keys[i - 1] : &root, tokens + (size_t)i * unit_tokens,
+                              unit_tokens);
+        for (; m < context->n_media && context->media[m].first_token < (i + 1) * unit_tokens; m++)
+            add_media(&sha, &context->media[m]);
+        finish(&sha, &keys[i]);
+    }
 }

@@ -17,8 +17,30 @@ static inline bool kvs_key_equal(const struct kvs_key *a, const struct kvs_key *
     return memcmp(a, b, sizeof(*a)) == 0;
 }
 
+struct kvs_media {
+    struct kvs_key id;
+    uint32_t first_token;
+    uint32_t n_tokens;
+};
+
+/* All that a sequence's KV depends on besides its tokens. Texts are kept as their digests. */
+struct kvs_key_context {
+    uint64_t epoch;
+    struct kvs_key scope;          /* the salt and the adapter; zero without either */
+    const struct kvs_media *media; /* in order, and disjoint */
+    uint32_t n_media;
+};
+
+/* Copy and check a caller's options, which may be NULL, for a prompt of n_tokens. */
+enum kvshm_status kvs_key_opts_read(struct kvshm_key_opts *opts, const struct kvshm_key_opts *given,
+                                    uint32_t n_tokens);
+
+/* `media` has room for the items of the checked options, and must last as long as the context. */
+void kvs_key_context_init(struct kvs_key_context *context, const struct kvshm_key_opts *opts,
+                          uint64_t epoch, struct kvs_media *media);
+
 /* Compute keys[first .. end), one for each unit of tokens. Those before first are there already. */
 void kvs_key_chain(struct kvs_key *keys, uint32_t first, uint32_t end, const uint32_t *tokens,
-                   uint32_t unit_tokens);
+                   uint32_t unit_tokens, const struct kvs_key_context *context);
 
 #endif

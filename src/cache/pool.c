@@ -138,13 +138,19 @@ void kvs_pool_drop_key(struct kvs_pool *pool, uint32_t block)
     }
 }
 
+void kvs_pool_drop_idle_keys(struct kvs_pool *pool)
+{
+    for (uint32_t id = 1; id < pool->n_blocks; id++)
+        if (!pool->blocks[id].refs)
+            kvs_pool_drop_key(pool, id);
+}
+
 enum kvshm_status kvs_pool_reset(struct kvs_pool *pool)
 {
     uint32_t held = pool->n_blocks - 1 - kvs_pool_free_blocks(pool);
 
     if (held)
         return KVS_FAIL(KVSHM_BUSY, "cannot reset the cache: sequences hold %u blocks", held);
-    for (uint32_t id = 1; id < pool->n_blocks; id++)
-        kvs_pool_drop_key(pool, id);
+    kvs_pool_drop_idle_keys(pool);
     return KVSHM_OK;
 }

@@ -11,11 +11,12 @@ struct kvs_pool_counters {
     uint32_t in_state[KVS_BLOCK_STATES]; /* without the null block */
     uint64_t releases;
     uint64_t evictions;
+    uint64_t epoch; /* of the model; part of every new key */
     uint32_t min_free;
     uint32_t unused;
 };
 
-_Static_assert(sizeof(struct kvs_pool_counters) == 40, "format");
+_Static_assert(sizeof(struct kvs_pool_counters) == 48, "format");
 
 struct kvs_pool {
     struct kvs_pool_counters *counters;
@@ -54,6 +55,9 @@ void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_k
 
 /* Take a block's key, if it has one. Its holds and its place in the eviction order stay. */
 void kvs_pool_drop_key(struct kvs_pool *pool, uint32_t block);
+
+/* Drop the keys of the blocks that nobody holds. */
+void kvs_pool_drop_idle_keys(struct kvs_pool *pool);
 
 /* Drop every key. KVSHM_BUSY while a block is held. */
 enum kvshm_status kvs_pool_reset(struct kvs_pool *pool);

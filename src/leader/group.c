@@ -272,6 +272,7 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader)
 
         stats->published = leader->published;
         stats->committed = leader->committed;
+        stats->epoch = counters->epoch;
         stats->evictions = counters->evictions;
         stats->active_blocks = counters->in_state[KVS_BLOCK_HELD] +
                                counters->in_state[KVS_BLOCK_HELD | KVS_BLOCK_KEYED];
@@ -288,4 +289,22 @@ enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader)
     enum kvshm_status status = kvs_leader_check(leader);
 
     return status ? status : kvs_pool_reset(&leader->cache.pool);
+}
+
+enum kvshm_status kvshm_leader_set_epoch(struct kvshm_leader *leader, uint64_t epoch)
+{
+    enum kvshm_status status = kvs_leader_check(leader);
+
+    if (status)
+        return status;
+
+    /* Running sequences go on keying blocks under their own epoch, so none may come back. */
+    struct kvs_pool *pool = &leader->cache.pool;
+    if (epoch <= pool->counters->epoch)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "group \"%s\" is at epoch %" PRIu64 ", so cannot go to %" PRIu64,
+                        leader->segment.name.text, pool->counters->epoch, epoch);
+    pool->counters->epoch = epoch;
+    kvs_pool_drop_idle_keys(pool); /* nobody can hit them now, so they do not count as cached */
+    return KVSHM_OK;
 }

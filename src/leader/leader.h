@@ -28,8 +28,9 @@ struct kvs_seq {
         struct kvs_hold hold;
     } undo;
 
-    struct kvs_key *keys; /* one allocation, with the tokens behind the keys */
+    struct kvs_key *keys; /* one allocation, with the media and the tokens behind the keys */
     uint32_t *tokens;
+    struct kvs_key_context context;
     uint32_t next_free;
 };
 
@@ -122,7 +123,8 @@ static inline enum kvshm_status kvs_seq_find(const struct kvshm_leader *leader, 
 /* Hash the units that the sequence's tokens have completed. */
 void kvs_seq_update_keys(const struct kvshm_leader *leader, struct kvs_seq *seq);
 
-uint32_t kvs_seq_lookup(struct kvshm_leader *leader, const struct kvs_seq *seq);
+/* First brings a waiting sequence's keys up to the current epoch. */
+uint32_t kvs_seq_lookup(struct kvshm_leader *leader, struct kvs_seq *seq);
 
 /* Make a running sequence that is not in the plan drain, or wait if no step in flight names it. */
 void kvs_seq_stop(struct kvshm_leader *leader, struct kvs_seq *seq);

@@ -71,18 +71,21 @@ void kvs_seq_update_keys(const struct kvshm_leader *leader, struct kvs_seq *seq)
     const struct kvs_config *config = &leader->cache.config;
     uint32_t n_keys = config->caching ? seq->info.n_tokens / config->hash_tokens : 0;
 
-    kvs_key_chain(seq->keys, seq->info.n_keys, n_keys, seq->tokens, config->hash_tokens);
+    kvs_key_chain(seq->keys, seq->info.n_keys, n_keys, seq->tokens, config->hash_tokens,
+                  &seq->context);
     seq->info.n_keys = n_keys;
 }
 
 static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct kvshm_seq_opts *opts,
-                                 kvshm_seq *handle)
+                                 const struct kvshm_key_opts *key_opts, kvshm_seq *handle)
 {
     const struct kvs_config *config = &leader->cache.config;
     uint32_t max_tokens = kvs_or_default(opts->max_tokens, config->max_seq_tokens);
     size_t n_tokens = (size_t)max_tokens + 1; /* the last token computed samples one more */
     size_t n_keys = config->caching ? n_tokens / config->hash_tokens : 0;
-    struct kvs_key *keys = malloc(n_keys * sizeof(*keys) + n_tokens * sizeof(uint32_t));
+    struct kvs_key *keys =
+        malloc(n_keys * sizeof(*keys) + key_opts->n_media * sizeof(struct kvs_media) +
+               n_tokens * sizeof(uint32_t));
 
     if (!keys || (leader->free_seq == KVS_NO_INDEX && !add_records(leader))) {
         free(keys);
@@ -91,7 +94,9 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct kvshm
 
     uint32_t index = leader->free_seq;
     struct kvs_seq *seq = &leader->seqs[index];
-    uint32_t *tokens = memcpy(keys + n_keys, opts->tokens, opts->n_tokens * sizeof(uint32_t));
+    struct kvs_media *media = (struct kvs_media *)(keys + n_keys);
+    uint32_t *tokens =
+        memcpy(media + key_opts->n_media, opts->tokens, opts->n_tokens * sizeof(uint32_t));
 
     leader->free_seq = seq->next_free;
     *seq = (struct kvs_seq){
@@ -106,6 +111,7 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct kvshm
         .keys = keys,
         .tokens = tokens,
     };
+    kvs_key_context_init(&seq->context, key_opts, leader->cache.pool.counters->epoch, media);
     kvs_seq_update_keys(leader, seq);
     *handle = (uint64_t)seq->generation << 32 | index;
     return KVSHM_OK;
@@ -115,6 +121,7 @@ enum kvshm_status kvshm_seq_create(struct kvshm_leader *leader, const struct kvs
                                    kvshm_seq *seq)
 {
     struct kvshm_seq_opts own;
+    struct kvshm_key_opts key_opts;
     enum kvshm_status status = kvs_leader_check(leader);
 
     if (!status)
@@ -127,7 +134,9 @@ enum kvshm_status kvshm_seq_create(struct kvshm_leader *leader, const struct kvs
     *seq = 0;
     status = check_prompt(&leader->cache.config, &own);
     if (!status)
-        status = add_seq(leader, &own, seq);
+        status = kvs_key_opts_read(&key_opts, own.keys, own.n_tokens);
+    if (!status)
+        status = add_seq(leader, &own, &key_opts, seq);
     if (status)
         kvs_set_error("request %" PRIu64 ": %s", own.request_id, kvshm_last_error());
     return status;
@@ -166,9 +175,17 @@ enum kvshm_status kvshm_seq_blocks(const struct kvshm_leader *leader, kvshm_seq 
     return KVSHM_OK;
 }
 
-uint32_t kvs_seq_lookup(struct kvshm_leader *leader, const struct kvs_seq *seq)
+uint32_t kvs_seq_lookup(struct kvshm_leader *leader, struct kvs_seq *seq)
 {
-    if (seq->flags & KVSHM_SEQ_NO_LOOKUP)
+    uint64_t epoch = leader->cache.pool.counters->epoch;
+
+    /* One that has blocks keeps its epoch: its KV is, at least in part, of the old weights. */
+    if (seq->context.epoch != epoch && seq->info.state == KVSHM_SEQ_WAITING) {
+        seq->context.epoch = epoch;
+        seq->info.n_keys = 0;
+        kvs_seq_update_keys(leader, seq);
+    }
+    if (seq->context.epoch != epoch || (seq->flags & KVSHM_SEQ_NO_LOOKUP))
         return 0;
     return kvs_cache_lookup(&leader->cache, seq->keys, seq->info.n_tokens);
 }

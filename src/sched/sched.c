@@ -188,6 +188,7 @@ enum kvshm_status kvshm_sched_submit(struct kvshm_sched *sched,
         .n_tokens = own.n_tokens,
         .max_tokens = request->compute_tokens,
         .user = request,
+        .keys = own.keys,
     };
     status = kvshm_seq_create(sched->leader, &seq_opts, &request->seq);
     if (status) {

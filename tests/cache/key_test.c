@@ -37,6 +37,131 @@ TEST(a_block_longer_than_the_hash_buffer_is_one_message)
                "3c1a6161a7782babad02b9ba64b92aed8d239ab6778617abaeba29a705198f1b");
 }
 
+/* The tokens 0, 1, 2 and so on. */
+static enum kvshm_status create(struct kvshm_leader *leader, uint32_t n_tokens,
+                                struct kvshm_key_opts keys, kvshm_seq *seq)
+{
+    uint32_t tokens[65];
+    const struct kvshm_seq_opts opts = {sizeof(opts), .tokens = tokens, .n_tokens = n_tokens,
+                                        .keys = &keys};
+
+    keys.size = sizeof(keys);
+    for (uint32_t i = 0; i < n_tokens; i++)
+        tokens[i] = i;
+    return kvshm_seq_create(leader, &opts, seq);
+}
+
+/* Serve 65 tokens, and return their hit. */
+static uint32_t serve(struct kvshm_leader *leader, struct kvshm_key_opts keys)
+{
+    kvshm_seq seq;
+
+    assert_ok(create(leader, 65, keys, &seq));
+
+    uint32_t hit = admit(leader, seq);
+    run_step(leader, NULL);
+    assert_ok(kvshm_seq_free(leader, seq));
+    return hit;
+}
+
+TEST(every_field_is_encoded_as_documented)
+{
+    const struct kvshm_media cat = {20, 4, "cat"};
+    struct kvshm_leader *leader = open_pool(8);
+    kvshm_seq seq;
+
+    /* The second unit is completed by output, long after the options are gone. */
+    assert_ok(kvshm_leader_set_epoch(leader, 7));
+    assert_ok(create(leader, 31, (struct kvshm_key_opts){0, 1, &cat, "tenant", "lora", 3}, &seq));
+    admit(leader, seq);
+    run_step(leader, NULL);
+    assert_key(info_of(leader, seq), 1,
+               "c3eb52741440f0e08182fd27000b104c0267871b8d8009c94e4e48f6feadad66");
+}
+
+TEST(salts_and_adapters_hit_only_their_own_blocks)
+{
+    static const struct kvshm_key_opts scopes[] = {
+        {0},
+        {.adapter = "x"},
+        {.adapter = "x", .adapter_version = 1},
+        {.salt = "x"},
+        {.salt = "y"},
+        {.salt = ""},
+        {.adapter = "ab", .salt = "c"},
+        {.adapter = "a", .salt = "bc"},
+        {.adapter = "b", .salt = "ca"},
+    };
+    struct kvshm_leader *leader = open_pool(64);
+
+    for (int round = 0; round < 2; round++)
+        for (size_t i = 0; i < COUNT(scopes); i++)
+            assert_int_equal(serve(leader, scopes[i]), round ? 64 : 0);
+}
+
+TEST(another_image_hits_only_the_blocks_before_it)
+{
+    static const struct kvshm_media images[] = {
+        {20, 32, "0f3a"}, {20, 32, "1f3a"}, {21, 32, "0f3a"}, {20, 31, "0f3a"}};
+    static const struct kvshm_media two[] = {{20, 32, "0f3a"}, {52, 1, "0f3a"}};
+    struct kvshm_leader *leader = open_pool(64);
+
+    assert_int_equal(serve(leader, (struct kvshm_key_opts){0}), 0);
+    for (int round = 0; round < 2; round++)
+        for (size_t i = 0; i < COUNT(images); i++)
+            assert_int_equal(serve(leader, (struct kvshm_key_opts){.n_media = 1, &images[i]}),
+                             round ? 64 : 16);
+    assert_int_equal(serve(leader, (struct kvshm_key_opts){.n_media = 2, two}), 48);
+}
+
+TEST(media_outside_the_prompt_or_out_of_order_is_refused)
+{
+    static const struct kvshm_media lists[][2] = {
+        {{0, 8, "a"}, {7, 8, "b"}},          {{0, 8, "a"}, {60, 6, "b"}},
+        {{0, 8, "a"}, {9, UINT32_MAX, "b"}}, {{0, 8, "a"}, {9, 0, "b"}},
+        {{0, 8, "a"}, {9, 1, ""}},           {{0, 8, "a"}, {9, 1, NULL}},
+    };
+    struct kvshm_leader *leader = open_pool(8);
+    kvshm_seq seq;
+
+    for (size_t i = 0; i < COUNT(lists); i++) {
+        assert_status(create(leader, 65, (struct kvshm_key_opts){.n_media = 2, lists[i]}, &seq),
+                      KVSHM_INVALID);
+        assert_error_has("media item 1");
+    }
+    assert_status(create(leader, 65, (struct kvshm_key_opts){.n_media = 1}, &seq), KVSHM_INVALID);
+    assert_status(create(leader, 65, (struct kvshm_key_opts){.adapter_version = 1}, &seq),
+                  KVSHM_INVALID);
+}
+
+TEST(a_new_epoch_hits_nothing_old_while_a_request_runs_on)
+{
+    struct kvshm_leader *leader = open_pool(32);
+    kvshm_seq running = new_seq(leader, 0, 96);
+    kvshm_seq queued = new_seq(leader, 0, 97);
+
+    cache_prompt(leader, 0, 64);
+    cache_prompt(leader, 500, 64);
+    assert_ok(kvshm_seq_admit(leader, running, 16, NULL, NULL));
+    run_step(leader, NULL);
+    assert_ok(kvshm_leader_set_epoch(leader, 1));
+    assert_status(kvshm_leader_set_epoch(leader, 1), KVSHM_INVALID);
+    assert_int_equal(kvshm_leader_stats(leader)->cached_blocks, 0);
+
+    assert_ok(kvshm_seq_extend(leader, running, 16, NULL));
+    run_step(leader, NULL);
+    assert_int_equal(info_of(leader, running)->n_tokens, 97);
+    assert_int_equal(probe(leader, 0, 97), 0);
+
+    /* Neither a sequence from before the change nor a preempted one gets the old blocks. */
+    assert_ok(kvshm_seq_preempt(leader, running));
+    assert_int_equal(admit(leader, running), 0);
+    assert_ok(kvshm_plan_cancel(leader));
+    assert_int_equal(admit(leader, queued), 0);
+    run_step(leader, NULL);
+    assert_int_equal(probe(leader, 0, 97), 96);
+}
+
 TEST(equal_tokens_behind_another_prefix_do_not_hit)
 {
     struct kvshm_leader *leader = open_pool(8);
@@ -51,6 +176,11 @@ int main(void)
     const struct CMUnitTest tests[] = {
         CASE(keys_are_the_same_in_every_process_and_on_every_host),
         CASE(a_block_longer_than_the_hash_buffer_is_one_message),
+        CASE(every_field_is_encoded_as_documented),
+        CASE(salts_and_adapters_hit_only_their_own_blocks),
+        CASE(another_image_hits_only_the_blocks_before_it),
+        CASE(media_outside_the_prompt_or_out_of_order_is_refused),
+        CASE(a_new_epoch_hits_nothing_old_while_a_request_runs_on),
         CASE(equal_tokens_behind_another_prefix_do_not_hit),
     };
 

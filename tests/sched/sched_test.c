@@ -187,6 +187,19 @@ TEST(nobody_is_preempted_for_blocks_that_an_ending_request_will_release)
     drain();
 }
 
+TEST(a_requests_salt_reaches_its_keys)
+{
+    static const uint32_t prompt[33];
+    const struct kvshm_key_opts tenant = {.size = sizeof(tenant), .salt = "tenant"};
+
+    start((struct kvshm_pool_opts){.n_blocks = 64}, 1, 0);
+    SUBMIT(1, 33, 1, .tokens = prompt);
+    SUBMIT(2, 33, 1, .tokens = prompt, .keys = &tenant);
+    SUBMIT(3, 33, 1, .tokens = prompt, .keys = &tenant);
+    assert_step("1:33 2:33 3:1");
+    drain();
+}
+
 TEST(a_request_that_never_fits_is_refused_at_once_and_the_next_runs)
 {
     static const uint32_t prompt[897];
@@ -279,6 +292,7 @@ int main(void)
         CASE(the_least_urgent_is_preempted_and_its_first_hit_is_the_one_reported),
         CASE(one_shortage_takes_one_victim_while_its_blocks_are_in_flight),
         CASE(nobody_is_preempted_for_blocks_that_an_ending_request_will_release),
+        CASE(a_requests_salt_reaches_its_keys),
         CASE(a_request_that_never_fits_is_refused_at_once_and_the_next_runs),
         CASE(a_stop_token_or_an_abort_drops_the_output_in_flight),
         CASE(requests_outlive_a_cancelled_plan_and_a_discarded_step),
