@@ -8,6 +8,7 @@ pkginclude_HEADERS = \
 	include/kvshm/kvshm.h \
 	include/kvshm/launch.h \
 	include/kvshm/leader.h \
+	include/kvshm/pool.h \
 	include/kvshm/sched.h \
 	include/kvshm/status.h \
 	include/kvshm/types.h \
@@ -47,11 +48,13 @@ libcore_la_SOURCES = \
 	src/base/error.h \
 	src/base/opts.c \
 	src/base/opts.h \
+	src/cache/allocate.c \
 	src/cache/audit.c \
 	src/cache/audit.h \
 	src/cache/block.h \
 	src/cache/config.c \
 	src/cache/config.h \
+	src/cache/config_groups.c \
 	src/cache/coordinator.c \
 	src/cache/coordinator.h \
 	src/cache/eviction.h \
@@ -60,10 +63,17 @@ libcore_la_SOURCES = \
 	src/cache/index.h \
 	src/cache/key.c \
 	src/cache/key.h \
+	src/cache/keying.c \
 	src/cache/kind.h \
+	src/cache/kind_chunked.c \
+	src/cache/kind_cross.c \
 	src/cache/kind_full.c \
+	src/cache/kind_mamba.c \
+	src/cache/kind_window.c \
+	src/cache/lookup.c \
 	src/cache/pool.c \
 	src/cache/pool.h \
+	src/cache/sizing.c \
 	src/cache/table.c \
 	src/cache/table.h \
 	src/launch/family.c \
@@ -80,7 +90,10 @@ libcore_la_SOURCES = \
 	src/leader/ranks.h \
 	src/leader/seq.c \
 	src/leader/seq_audit.c \
+	src/leader/seq_stop.c \
+	src/leader/seq_text.c \
 	src/leader/step.c \
+	src/leader/withdraw.c \
 	src/sched/queue.c \
 	src/sched/queue.h \
 	src/sched/sched.c \
@@ -101,9 +114,10 @@ libcore_la_SOURCES = \
 # The kernel, as the bytes of a C initialiser.
 if HAVE_CUDA
 BUILT_SOURCES = workers/apply.inc
-workers/apply.inc: workers/apply.cu workers/packet.h
+workers/apply.inc: workers/apply.cu workers/packet.h include/kvshm/types.h
 	$(AM_V_GEN)$(MKDIR_P) workers && \
-	$(NVCC) $(NVCCFLAGS) -I$(srcdir) -fatbin -o workers/apply.fatbin $(srcdir)/workers/apply.cu && \
+	$(NVCC) $(NVCCFLAGS) -I$(srcdir) -I$(srcdir)/include -fatbin -o workers/apply.fatbin \
+	  $(srcdir)/workers/apply.cu && \
 	od -An -v -tu1 workers/apply.fatbin | sed 's/[0-9][0-9]*/&,/g' >$@.tmp && mv $@.tmp $@
 endif
 CLEANFILES = workers/apply.inc workers/apply.fatbin
@@ -117,10 +131,14 @@ kvshm_SOURCES = \
 	src/cli/main.c \
 	src/cli/mini_kv.c \
 	src/cli/mini_kv.h \
+	src/cli/mini_model.c \
+	src/cli/mini_model.h \
+	src/cli/mini_read.c \
 	src/cli/options.c \
 	src/cli/output.c \
 	src/cli/replay.c \
 	src/cli/replay.h \
+	src/cli/replay_groups.c \
 	src/cli/replay_job.c \
 	src/cli/replay_leader.c \
 	src/cli/replay_rank.c \

@@ -42,13 +42,22 @@ struct kvs_params {
     uint32_t unused;
 };
 
+/* How a rank finds a token's place in a group. See struct kvshm_view. */
+struct kvs_group_shape {
+    uint32_t content;
+    uint32_t n_blocks;
+    uint32_t row_width; /* before it is split */
+    uint32_t kernel_block_tokens;
+    uint32_t split;
+    uint32_t cp_ranks;
+    uint32_t cp_interleave;
+};
+
 /* Fixed when the pool is reserved. */
 struct kvs_shape {
     struct kvshm_pool_info pool;
-    struct {
-        uint32_t block_tokens;
-        uint32_t row_width;
-    } groups[KVSHM_MAX_GROUPS];
+    uint32_t max_clears;
+    struct kvs_group_shape groups[KVSHM_MAX_GROUPS];
 };
 
 /* The leader writes every field. */
@@ -78,6 +87,8 @@ struct kvs_frame_head {
     uint32_t n_released;
     uint32_t n_started;
     uint32_t n_edits;
+    uint32_t n_copies;
+    uint32_t n_clears;
     uint32_t payload_bytes;
     uint32_t unused;
 };
@@ -150,10 +161,11 @@ struct kvs_reply {
 };
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 768, "format");
-_Static_assert(sizeof(struct kvs_frame_head) == 32, "format");
+_Static_assert(sizeof(struct kvs_header) == 2048, "format");
+_Static_assert(sizeof(struct kvs_frame_head) == 40, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
-_Static_assert(sizeof(struct kvshm_row_event) == 16, "format");
+_Static_assert(sizeof(struct kvshm_row_event) == 24, "format");
+_Static_assert(sizeof(struct kvshm_copy) == 16, "format");
 _Static_assert(sizeof(struct kvs_edit) == 20, "format");
 _Static_assert(sizeof(struct kvs_piece) == 24, "format");
 _Static_assert(sizeof(struct kvs_rank) == 256, "format");

@@ -29,8 +29,35 @@ uint64_t kvs_shape_cells(const struct kvs_shape *shape)
     uint64_t cells = 0;
 
     for (uint32_t g = 0; g < shape->pool.n_groups; g++)
-        cells += (uint64_t)shape->pool.max_seqs * shape->groups[g].row_width;
+        cells +=
+            (uint64_t)shape->pool.max_seqs * shape->groups[g].row_width * shape->groups[g].split;
     return cells;
+}
+
+/* Every slot that a checked entry asks for must lie in its row, and every split id in 32 bits. */
+static enum kvshm_status check_group_shape(const struct kvs_group_shape *group,
+                                           const struct kvshm_pool_info *pool)
+{
+    uint64_t rank_tokens = (uint64_t)group->kernel_block_tokens * group->split;
+    bool is_state = group->content == KVSHM_CONTENT_STATE;
+    const struct kvs_range ranges[] = {
+        {"content", group->content, 0, KVSHM_CONTENT_ENCODER},
+        {"a block's tokens", rank_tokens, 1, KVSHM_MAX_TOKENS},
+        {"cp_ranks", group->cp_ranks, 1, is_state ? 1 : KVSHM_MAX_RANKS},
+        {"cp_interleave", group->cp_interleave, 1, rank_tokens},
+        {"the kernel blocks", (uint64_t)group->n_blocks * group->split, 2, UINT64_C(1) << 31},
+        {"a row's cells", (uint64_t)group->row_width * group->split, 1, MAX_CELLS},
+    };
+    enum kvshm_status status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
+
+    if (status || group->content == KVSHM_CONTENT_ENCODER)
+        return status;
+
+    uint64_t cells = kvs_excess(group->row_width, is_state ? pool->draft_tokens : 0);
+    if (rank_tokens % group->cp_interleave ||
+        kvs_min64(cells, KVSHM_MAX_TOKENS) * rank_tokens * group->cp_ranks < pool->max_seq_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "its rows do not hold %u tokens", pool->max_seq_tokens);
+    return KVSHM_OK;
 }
 
 enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
@@ -42,16 +69,16 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
         {"max_seqs", pool->max_seqs, 1, KVSHM_MAX_SEQS},
         {"max_seq_tokens", pool->max_seq_tokens, 1, KVSHM_MAX_TOKENS},
         {"max_step_tokens", pool->max_step_tokens, 1, KVSHM_MAX_TOKENS},
+        {"draft_tokens", pool->draft_tokens, 0, KVSHM_MAX_DRAFTS},
+        {"the blocks to clear", shape->max_clears, 0, pool->n_blocks},
     };
     enum kvshm_status status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
 
     if (status)
         return status;
     for (uint32_t g = 0; g < pool->n_groups; g++)
-        if ((uint64_t)shape->groups[g].row_width * shape->groups[g].block_tokens <
-            pool->max_seq_tokens)
-            return KVS_FAIL(KVSHM_INVALID, "the rows of group %u are too short for %u tokens", g,
-                            pool->max_seq_tokens);
+        if (check_group_shape(&shape->groups[g], pool))
+            return KVS_FAIL(KVSHM_INVALID, "cache group %u: %s", g, kvshm_last_error());
     if (kvs_shape_cells(shape) > MAX_CELLS)
         return KVS_FAIL(KVSHM_INVALID,
                         "the block tables would have %" PRIu64 " cells, and the limit is %" PRIu64
@@ -77,6 +104,8 @@ static void carve_frame(struct kvs_frame *frame, struct kvs_arena *arena,
     frame->released = kvs_arena_take(arena, n_rows, sizeof(*frame->released));
     frame->started = kvs_arena_take(arena, n_rows, sizeof(*frame->started));
     frame->edits = kvs_arena_take(arena, kvs_shape_max_edits(shape), sizeof(*frame->edits));
+    frame->copies = kvs_arena_take(arena, kvs_shape_max_copies(shape), sizeof(*frame->copies));
+    frame->clears = kvs_arena_take(arena, shape->max_clears, sizeof(*frame->clears));
     frame->payload = kvs_arena_take(arena, params->payload_bytes, 1);
     for (uint32_t g = 0; g < shape->pool.n_groups; g++)
         frame->tables[g] =
@@ -115,7 +144,8 @@ struct kvs_reply *kvs_layout_reply(const struct kvs_params *params, struct kvs_r
 static bool rows_exist(const struct kvshm_row_event *events, uint32_t n, uint32_t n_rows)
 {
     for (uint32_t i = 0; i < n; i++)
-        if (events[i].row >= n_rows)
+        if (events[i].row >= n_rows ||
+            (events[i].parent_row >= n_rows && events[i].parent_row != KVSHM_NO_ROW))
             return false;
     return true;
 }
@@ -125,6 +155,27 @@ static bool edit_fits(const struct kvs_edit *edit, const struct kvs_shape *shape
     return edit->group < shape->pool.n_groups && edit->row < shape->pool.max_seqs &&
            edit->n_ids <= edit->n_cells &&
            (uint64_t)edit->start + edit->n_cells <= shape->groups[edit->group].row_width;
+}
+
+static bool is_block(int32_t id, uint32_t n_blocks)
+{
+    return id > KVSHM_NULL_BLOCK && (uint32_t)id < n_blocks;
+}
+
+static bool orders_fit(const struct kvs_frame *frame, const struct kvs_shape *shape)
+{
+    for (uint32_t i = 0; i < frame->head->n_copies; i++) {
+        const struct kvshm_copy *copy = &frame->copies[i];
+
+        if (copy->group >= shape->pool.n_groups || copy->row >= shape->pool.max_seqs ||
+            !is_block(copy->from, shape->groups[copy->group].n_blocks) ||
+            !is_block(copy->to, shape->groups[copy->group].n_blocks))
+            return false;
+    }
+    for (uint32_t i = 0; i < frame->head->n_clears; i++)
+        if (!is_block(frame->clears[i], shape->pool.n_blocks))
+            return false;
+    return true;
 }
 
 /* Returns the part of the frame that is out of bounds, or NULL. */
@@ -138,8 +189,11 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
 
     if (head->n_entries > pool->max_seqs || head->n_released > pool->max_seqs ||
         head->n_started > pool->max_seqs || head->n_edits > kvs_shape_max_edits(shape) ||
+        head->n_copies > kvs_shape_max_copies(shape) || head->n_clears > shape->max_clears ||
         head->payload_bytes > params->payload_bytes)
         return "a count";
+    if (!orders_fit(frame, shape))
+        return "a block to copy or clear";
     if (!rows_exist(frame->released, head->n_released, pool->max_seqs) ||
         !rows_exist(frame->started, head->n_started, pool->max_seqs))
         return "a started or released row";
@@ -147,7 +201,8 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
     for (uint32_t i = 0; i < head->n_entries; i++) {
         const struct kvshm_entry *entry = &frame->entries[i];
 
-        if (entry->row >= pool->max_seqs ||
+        if (entry->row >= pool->max_seqs || entry->n_drafts > pool->draft_tokens ||
+            (entry->n_drafts && entry->n_drafts >= entry->n_tokens) ||
             (uint64_t)entry->computed_tokens + entry->n_tokens > pool->max_seq_tokens)
             return "an entry";
         tokens += entry->n_tokens;
@@ -155,7 +210,7 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
     for (uint32_t i = 0; i < head->n_edits; i++) {
         if (!edit_fits(&frame->edits[i], shape))
             return "an edit";
-        cells += frame->edits[i].n_cells;
+        cells += (uint64_t)frame->edits[i].n_cells * shape->groups[frame->edits[i].group].split;
     }
     *n_tokens = (uint32_t)tokens;
     return tokens > pool->max_step_tokens || cells > kvs_shape_cells(shape) ? "a total" : NULL;

@@ -13,6 +13,8 @@ struct kvs_frame {
     struct kvshm_row_event *released;
     struct kvshm_row_event *started;
     struct kvs_edit *edits;
+    struct kvshm_copy *copies;
+    int32_t *clears;
     void *payload;
     int32_t *tables[KVSHM_MAX_GROUPS];
 };
@@ -21,12 +23,18 @@ struct kvs_frame {
 enum kvshm_status kvs_params_check(const struct kvs_params *params);
 enum kvshm_status kvs_shape_check(const struct kvs_shape *shape);
 
-/* In the tables of all groups. */
+/* In the tables of all groups, once their blocks are split. */
 uint64_t kvs_shape_cells(const struct kvs_shape *shape);
 
-static inline uint32_t kvs_shape_max_edits(const struct kvs_shape *shape)
+static inline uint32_t kvs_shape_max_copies(const struct kvs_shape *shape)
 {
     return shape->pool.max_seqs * shape->pool.n_groups;
+}
+
+/* A row can change at both of its ends. */
+static inline uint32_t kvs_shape_max_edits(const struct kvs_shape *shape)
+{
+    return 2 * shape->pool.max_seqs * shape->pool.n_groups;
 }
 
 /* The header and the message ring. */

@@ -165,30 +165,42 @@ static enum kvshm_status allocate_views(struct kvshm_worker *worker)
 {
     const struct kvs_shape *shape = &worker->segment.shape;
     size_t step_tokens = shape->pool.max_step_tokens;
+    enum kvshm_status status = kvs_packer_open(&worker->packer, shape, worker->info.rank);
 
+    if (status)
+        return status;
     worker->sizes = (struct kvs_device_sizes){
-        .cells_bytes = kvs_shape_cells(shape) * sizeof(int32_t),
+        .cells_bytes = worker->packer.n_cells * sizeof(int32_t),
         .positions_bytes = step_tokens * sizeof(int64_t),
         .slots_bytes = step_tokens * shape->pool.n_groups * sizeof(int64_t),
-        .packet_bytes = kvs_packer_max_bytes(shape),
+        .packet_bytes = kvs_packer_max_bytes(&worker->packer),
         .n_slots = worker->segment.params.n_slots,
     };
-    enum kvshm_status status = kvs_packer_open(&worker->packer, shape);
-    if (!status)
-        status = worker->backend->allocate(worker->device, &worker->sizes, &worker->arrays);
+    status = worker->backend->allocate(worker->device, &worker->sizes, &worker->arrays);
     if (status) {
         kvs_packer_close(&worker->packer);
         return status;
     }
 
-    for (uint32_t g = 0; g < shape->pool.n_groups; g++)
+    for (uint32_t g = 0; g < shape->pool.n_groups; g++) {
+        const struct kvs_packet_group *group = &worker->packer.groups[g];
+
         worker->views[g] = (struct kvshm_view){
-            .table = worker->arrays.cells + worker->packer.groups[g].first_cell,
+            .table = worker->arrays.cells + group->first_cell,
             .positions = worker->arrays.positions,
             .slots = worker->arrays.slots + g * step_tokens,
-            .row_width = shape->groups[g].row_width,
-            .block_tokens = shape->groups[g].block_tokens,
+            .copies = (const void *)(worker->arrays.cells + worker->packer.copies_cell),
+            .clears = worker->arrays.cells + worker->packer.clears_cell,
+            .row_width = group->row_width,
+            .block_tokens = group->block_tokens,
+            .split = shape->groups[g].split,
+            .n_blocks = shape->groups[g].n_blocks,
+            .content = group->content,
+            .cp_ranks = group->cp_ranks,
+            .cp_rank = group->cp_rank,
+            .cp_interleave = group->cp_interleave,
         };
+    }
     return KVSHM_OK;
 }
 

@@ -9,6 +9,9 @@
 struct kvs_packer {
     const struct kvs_shape *shape;
     struct kvs_packet_group groups[KVSHM_MAX_GROUPS];
+    uint32_t copies_cell; /* where the two lists lie behind the tables */
+    uint32_t clears_cell;
+    uint32_t n_cells;
     uint32_t *edit_of_row;  /* KVS_NO_EDIT between packets */
     struct kvs_edit *whole; /* the edits of a full upload */
 };
@@ -18,15 +21,16 @@ struct kvs_packed {
     uint32_t n_items;
 };
 
-enum kvshm_status kvs_packer_open(struct kvs_packer *packer, const struct kvs_shape *shape);
+enum kvshm_status kvs_packer_open(struct kvs_packer *packer, const struct kvs_shape *shape,
+                                  uint32_t rank);
 void kvs_packer_close(struct kvs_packer *packer);
 
-/* The largest packet: every cell of every table, and a full batch. */
-size_t kvs_packer_max_bytes(const struct kvs_shape *shape);
+/* The largest packet: every cell of every table and list, and a full batch. */
+size_t kvs_packer_max_bytes(const struct kvs_packer *packer);
 
 /*
  * The frame has passed kvs_frame_check(). With `whole`, every row is sent in place of its edits.
- * KVSHM_CORRUPT: a table holds an id beyond the pool.
+ * KVSHM_CORRUPT: a table holds an id beyond its group's blocks.
  */
 enum kvshm_status kvs_packer_pack(struct kvs_packer *packer, const struct kvs_frame *frame,
                                   bool whole, struct kvs_packet *packet, struct kvs_packed *packed);

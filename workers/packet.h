@@ -14,6 +14,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include <kvshm/types.h>
+
 #ifdef __CUDACC__
 #define KVS_PORTABLE static __device__ __forceinline__
 #else
@@ -31,11 +33,16 @@ struct kvs_packet {
     uint32_t items_at;
 };
 
+/* In terms of kernel blocks: the packer has split the ids. */
 struct kvs_packet_group {
     uint32_t first_cell; /* of its table, in the one array that holds all tables */
     uint32_t row_width;
     uint32_t block_tokens;
     uint32_t block_shift; /* its logarithm, if it is a power of two */
+    uint32_t cp_interleave;
+    uint16_t cp_ranks;
+    uint8_t cp_rank;
+    uint8_t content;
 };
 
 struct kvs_packet_edit {
@@ -47,7 +54,8 @@ struct kvs_packet_edit {
 };
 
 struct kvs_packet_item {
-    uint32_t row;
+    uint16_t row;
+    uint16_t n_drafts;
     uint32_t first_position;
     uint32_t n_tokens;
     uint32_t first_token; /* its place in the batch */
@@ -56,7 +64,7 @@ struct kvs_packet_item {
 
 /* The arrays at fixed addresses on the device. */
 struct kvs_arrays {
-    int32_t *cells;
+    int32_t *cells; /* the tables, then the lists of blocks to copy and to clear */
     int64_t *positions;
     int64_t *slots; /* slots_stride for each group */
 };
@@ -77,13 +85,48 @@ KVS_PORTABLE struct kvs_packet_item kvs_packet_get_item(const struct kvs_packet 
     return ((const struct kvs_packet_item *)kvs_packet_at(packet, packet->items_at))[index];
 }
 
-KVS_PORTABLE int64_t kvs_packet_slot(const int32_t *row, struct kvs_packet_group group,
-                                     uint32_t position)
+KVS_PORTABLE uint32_t kvs_packet_cell(struct kvs_packet_group group, uint32_t position)
 {
-    uint32_t cell = group.block_shift == KVS_NO_SHIFT ? position / group.block_tokens
-                                                      : position >> group.block_shift;
+    return group.block_shift == KVS_NO_SHIFT ? position / group.block_tokens
+                                             : position >> group.block_shift;
+}
 
+/* Under context parallelism a rank keeps its own runs of tokens, one right behind the other. */
+KVS_PORTABLE int64_t kvs_packet_token_slot(const int32_t *row, struct kvs_packet_group group,
+                                           uint32_t position)
+{
+    if (group.cp_ranks > 1) {
+        uint32_t run = position / group.cp_interleave;
+
+        if (run % group.cp_ranks != group.cp_rank)
+            return KVSHM_NO_SLOT;
+        position = run / group.cp_ranks * group.cp_interleave + position % group.cp_interleave;
+    }
+
+    uint32_t cell = kvs_packet_cell(group, position);
     return (int64_t)row[cell] * group.block_tokens + (position - cell * group.block_tokens);
+}
+
+/* The state before any drafts goes to the cell of the item's last token, and theirs follow. */
+KVS_PORTABLE int64_t kvs_packet_state_slot(const int32_t *row, struct kvs_packet_group group,
+                                           struct kvs_packet_item item, uint32_t token)
+{
+    uint32_t first_kept = item.n_tokens - 1 - item.n_drafts;
+
+    if (token < first_kept)
+        return KVSHM_NO_SLOT;
+    return row[kvs_packet_cell(group, item.first_position + item.n_tokens - 1) + token -
+               first_kept];
+}
+
+KVS_PORTABLE int64_t kvs_packet_slot(const int32_t *row, struct kvs_packet_group group,
+                                     struct kvs_packet_item item, uint32_t token)
+{
+    if (group.content == KVSHM_CONTENT_TOKENS)
+        return kvs_packet_token_slot(row, group, item.first_position + token);
+    if (group.content == KVSHM_CONTENT_STATE)
+        return kvs_packet_state_slot(row, group, item, token);
+    return KVSHM_NO_SLOT;
 }
 
 KVS_PORTABLE void kvs_packet_apply_edits(const struct kvs_packet *packet,
@@ -118,7 +161,7 @@ KVS_PORTABLE void kvs_packet_map_tokens(const struct kvs_packet *packet,
         int64_t *slots = arrays.slots + (size_t)g * packet->slots_stride + item.first_token;
 
         for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads)
-            slots[i] = kvs_packet_slot(row, group, item.first_position + i);
+            slots[i] = kvs_packet_slot(row, group, item, i);
     }
 }
 

@@ -45,10 +45,14 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
         .tables = (const int32_t *const *)frame->tables,
         .payload = frame->payload,
         .payload_bytes = frame->head->payload_bytes,
+        .copies = frame->copies,
+        .clears = frame->clears,
         .n_entries = frame->head->n_entries,
         .n_tokens = n_tokens,
         .n_released = frame->head->n_released,
         .n_started = frame->head->n_started,
+        .n_copies = frame->head->n_copies,
+        .n_clears = frame->head->n_clears,
     };
     *step = &worker->steps[slot];
     worker->taken = number;

@@ -5,6 +5,7 @@
 
 #include <kvshm/launch.h>
 #include <kvshm/leader.h>
+#include <kvshm/pool.h>
 #include <kvshm/sched.h>
 #include <kvshm/worker.h>
 

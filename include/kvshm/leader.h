@@ -7,7 +7,7 @@
 #ifndef KVSHM_LEADER_H
 #define KVSHM_LEADER_H
 
-#include <kvshm/types.h>
+#include <kvshm/pool.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -16,29 +16,6 @@ extern "C" {
 struct kvshm_leader;
 
 /* ---- The group: kvshm_leader_create(3) ---- */
-
-struct kvshm_group_opts {
-    uint32_t size;
-    uint32_t block_tokens; /* default: the pool's */
-    const char *kind;      /* "full", the default */
-};
-
-#define KVSHM_POOL_NO_CACHING 0x1U /* no keys and no hits */
-#define KVSHM_POOL_OVERCOMMIT 0x2U /* admit when the first chunk fits, not the whole sequence */
-
-struct kvshm_pool_opts {
-    uint32_t size;
-    uint32_t flags;           /* KVSHM_POOL_* */
-    uint32_t n_blocks;        /* with the null block; default: the least that a rank reported */
-    uint32_t block_tokens;    /* default 16 */
-    uint32_t max_seqs;        /* rows; default 256 */
-    uint32_t max_seq_tokens;  /* the model's maximum length; required */
-    uint32_t max_step_tokens; /* default 8192 */
-    uint32_t n_groups;        /* default: one full-attention group */
-    const struct kvshm_group_opts *groups;
-    const char *eviction; /* "lru", the default */
-    double watermark;     /* share of the pool that admission leaves to running sequences */
-};
 
 #define KVSHM_LEADER_NO_RANKS 0x1U /* steps commit on the caller's word */
 
@@ -116,6 +93,7 @@ enum kvshm_status kvshm_leader_audit(const struct kvshm_leader *leader);
 typedef uint64_t kvshm_seq;
 
 #define KVSHM_SEQ_NO_LOOKUP 0x1U /* compute every token, as for prompt logprobs */
+#define KVSHM_SEQ_OWN_KEYS  0x2U /* hash nothing: the digests come from kvshm_seq_add_keys() */
 
 /* Prompt tokens that are placeholders for an image, a sound or the like. */
 struct kvshm_media {
@@ -124,8 +102,7 @@ struct kvshm_media {
     const char *id; /* names its content, as a whole cryptographic digest does */
 };
 
-/* What a sequence's KV depends on besides its tokens. It hits only blocks that agree in all this.
- */
+/* What a sequence's KV depends on besides its tokens. It hits only blocks that agree in this. */
 struct kvshm_key_opts {
     uint32_t size;
     uint32_t n_media;
@@ -144,6 +121,14 @@ struct kvshm_seq_opts {
     uint32_t max_tokens; /* the most it will compute; default: the pool's max_seq_tokens */
     void *user;
     const struct kvshm_key_opts *keys; /* default: none of that */
+    /*
+     * A fork. Its prompt is the parent's first parent_tokens and then `tokens`, which may be none.
+     * It inherits what keys and encoder_tokens say. If the parent still runs when the fork is
+     * admitted, they share the blocks of those tokens, and a partly filled one is copied.
+     */
+    kvshm_seq parent;
+    uint32_t parent_tokens;
+    uint32_t encoder_tokens; /* what cross-attention groups hold for it */
 };
 
 enum kvshm_seq_state {
@@ -158,13 +143,14 @@ struct kvshm_seq_info {
     uint64_t request_id;
     void *user;
     const uint32_t *tokens; /* the prompt, then the committed output */
-    const uint8_t *keys;    /* KVSHM_KEY_BYTES for each complete block of tokens */
+    const uint8_t *keys;    /* KVSHM_KEY_BYTES for each complete run of hash_tokens */
     uint32_t n_tokens;
     uint32_t n_keys;
     uint32_t planned_tokens;   /* computed once the open plan and all steps in flight commit */
     uint32_t committed_tokens; /* computed by committed steps */
     uint32_t state;            /* enum kvshm_seq_state */
     uint32_t row;              /* unless it is waiting */
+    uint32_t n_drafts;         /* among its planned_tokens, in the plan or in flight */
 };
 
 /*
@@ -182,6 +168,21 @@ enum kvshm_status kvshm_seq_get(const struct kvshm_leader *leader, kvshm_seq seq
 enum kvshm_status kvshm_seq_blocks(const struct kvshm_leader *leader, kvshm_seq seq, uint32_t group,
                                    const int32_t **blocks, uint32_t *n_blocks);
 
+/*
+ * Keep the first n_kept tokens of seq and put n_tokens others, or none, behind them. A running
+ * sequence may have to compute some kept tokens again, and is preempted if a window or a state has
+ * moved past them. KVSHM_WAIT: a step in flight, or the plan, names it.
+ */
+enum kvshm_status kvshm_seq_truncate(struct kvshm_leader *leader, kvshm_seq seq, uint32_t n_kept,
+                                     const uint32_t *tokens, uint32_t n_tokens);
+
+/*
+ * For KVSHM_SEQ_OWN_KEYS: add the digests, KVSHM_KEY_BYTES each, of the next n_keys complete runs
+ * of hash_tokens. Each must be a strong hash of the whole prefix and of all that its KV depends on.
+ */
+enum kvshm_status kvshm_seq_add_keys(struct kvshm_leader *leader, kvshm_seq seq,
+                                     const uint8_t *digests, uint32_t n_keys);
+
 /* How many leading tokens an admission would hit now. Has no side effects. */
 enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq,
                                    uint32_t *hit_tokens);
@@ -197,8 +198,12 @@ enum kvshm_status kvshm_seq_free(struct kvshm_leader *leader, kvshm_seq seq);
 
 /* ---- Planning a step: kvshm_seq_admit(3) ---- */
 
+/* Plan fewer tokens than asked for, but some, if that leaves a Mamba state that can be cached. */
+#define KVSHM_SLOT_ALIGN 0x1U
+
 struct kvshm_slot_opts {
     uint32_t size;
+    uint32_t flags; /* KVSHM_SLOT_* */
     /*
      * How many leading tokens, in all, a source outside the pool has KV for. Those beyond what is
      * computed or hit get blocks and count as computed, so the ranks must load them in this step.
@@ -206,12 +211,14 @@ struct kvshm_slot_opts {
      */
     uint32_t external_tokens;
     uint32_t lookahead_tokens; /* spare slots beyond the scheduled tokens */
+    uint32_t draft_tokens; /* drafts to verify behind an extension by the sequence's last token */
 };
 
 /*
  * Give a waiting sequence a row and its longest cached prefix, and add up to max_tokens of the
  * rest to the plan, as far as the step has room. opts and entry may be NULL.
- * KVSHM_NO_ROOM: too few blocks or rows are free. KVSHM_WAIT: a step in flight may free enough.
+ * KVSHM_NO_ROOM: too few blocks or rows are free. KVSHM_WAIT: a step in flight may free enough,
+ * or the open plan has yet to write what the hit starts from.
  */
 enum kvshm_status kvshm_seq_admit(struct kvshm_leader *leader, kvshm_seq seq, uint32_t max_tokens,
                                   const struct kvshm_slot_opts *opts, struct kvshm_entry *entry);
@@ -219,8 +226,9 @@ enum kvshm_status kvshm_seq_admit(struct kvshm_leader *leader, kvshm_seq seq, ui
 /*
  * Add the next n_tokens of a running sequence to the plan, with room for them in every group.
  * They are tokens that it has, or the one token that a step in flight is sampling.
- * KVSHM_NO_ROOM and KVSHM_WAIT as above. KVSHM_ROW_FULL, KVSHM_NEVER_FITS and KVSHM_TOO_LARGE: it
- * would outgrow its row, the pool, or its own or the step's limit.
+ * KVSHM_NO_ROOM as above. KVSHM_WAIT as above, or it has drafts in flight. KVSHM_ROW_FULL,
+ * KVSHM_NEVER_FITS and KVSHM_TOO_LARGE: it would outgrow its row, the pool, or its own or the
+ * step's limit.
  */
 enum kvshm_status kvshm_seq_extend(struct kvshm_leader *leader, kvshm_seq seq, uint32_t n_tokens,
                                    const struct kvshm_slot_opts *opts);
@@ -246,8 +254,13 @@ struct kvshm_batch {
     uint64_t step;
     const struct kvshm_entry *entries; /* in the order they were planned */
     const kvshm_seq *seqs;             /* one for each entry */
+    const struct kvshm_copy *copies;
+    const int32_t *clears;
     uint32_t n_entries;
     uint32_t n_tokens;
+    uint32_t n_samples; /* ids that its commit takes: one for each entry and each draft */
+    uint32_t n_copies;
+    uint32_t n_clears;
 };
 
 /*
@@ -256,7 +269,7 @@ struct kvshm_batch {
  */
 const struct kvshm_batch *kvshm_plan_batch(const struct kvshm_leader *leader);
 
-/* Gather the plan's n_tokens input ids in batch order, KVSHM_NO_TOKEN for a pending entry. */
+/* Gather the plan's n_tokens input ids in order; KVSHM_NO_TOKEN if pending or a draft. */
 enum kvshm_status kvshm_plan_tokens(const struct kvshm_leader *leader, uint32_t *tokens,
                                     uint32_t capacity);
 
@@ -282,10 +295,11 @@ enum kvshm_status kvshm_step_reply(struct kvshm_leader *leader, uint32_t rank, c
                                    size_t *bytes);
 
 /*
- * Commit the oldest step. tokens has one id for each entry, which is appended if the entry
- * samples. Keys are made from it, so it must be the one that the ranks use for a pending entry.
- * KVSHM_NO_TOKEN, or NULL and 0 for all, appends nothing, nor will the steps planned so far.
- * KVSHM_WAIT: a rank is not done.
+ * Commit the oldest step. tokens has 1 + n_drafts ids for each entry: the drafts that were
+ * accepted, the token sampled behind them, and KVSHM_NO_TOKEN for the rest. They are appended if
+ * the entry samples. Keys are made from them, so they must be the ones that the ranks used. If the
+ * first is KVSHM_NO_TOKEN, or with NULL and 0 for all, nothing is appended, nor by the steps
+ * planned so far. KVSHM_WAIT: a rank is not done.
  */
 enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t *tokens,
                                     uint32_t n_tokens);

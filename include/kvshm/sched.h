@@ -16,10 +16,14 @@ struct kvshm_sched;
 
 struct kvshm_sched_opts {
     uint32_t size;
-    uint32_t chunk_tokens; /* the most that one request gets of a step; default: all of it */
+    uint32_t chunk_tokens;     /* the most that one request gets of a step; default: all of it */
+    uint32_t lookahead_tokens; /* spare slots for a drafter, beyond each entry's tokens */
 };
 
-/* The leader has its pool, outlives the scheduler, and leaves all planning to it. */
+/*
+ * The leader has its pool, outlives the scheduler, and leaves all planning to it. Each
+ * decoding request gets the pool's draft_tokens, as far as its output and the step have room.
+ */
 enum kvshm_status kvshm_sched_create(struct kvshm_leader *leader,
                                      const struct kvshm_sched_opts *opts,
                                      struct kvshm_sched **sched);
@@ -38,6 +42,9 @@ struct kvshm_request_opts {
     uint32_t output_tokens; /* the most to generate; with 0 the request ends with its prompt */
     int32_t priority;       /* lower is served first and preempted last; ties go by arrival */
     const struct kvshm_key_opts *keys;
+    kvshm_seq parent; /* these three as for kvshm_seq_create() */
+    uint32_t parent_tokens;
+    uint32_t encoder_tokens;
 };
 
 /* Queue a request. seq may be NULL. KVSHM_NEVER_FITS: prompt and output exceed max_seq_tokens. */
@@ -69,8 +76,8 @@ struct kvshm_output {
 };
 
 /*
- * kvshm_step_commit() for the scheduler's requests. There is one output for each request that got
- * a token or finished, valid until the next commit.
+ * kvshm_step_commit() for the scheduler's requests. There is one output for each token, and for
+ * each request that finished without one, valid until the next commit.
  */
 enum kvshm_status kvshm_sched_commit(struct kvshm_sched *sched, const uint32_t *tokens,
                                      uint32_t n_tokens, const struct kvshm_output **outputs,

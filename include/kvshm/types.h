@@ -18,7 +18,9 @@
 #define KVSHM_MAX_TEXT      65536U /* bytes in a salt, an adapter or a media id */
 #define KVSHM_MAX_RANKS     256U
 #define KVSHM_MAX_IN_FLIGHT 8U
-#define KVSHM_MAX_GROUPS    64U        /* cache groups */
+#define KVSHM_MAX_GROUPS    64U /* cache groups */
+#define KVSHM_MAX_LAYERS    4096U
+#define KVSHM_MAX_DRAFTS    255U       /* in an entry; also bounds peek_tokens */
 #define KVSHM_MAX_SEQS      (1U << 16) /* rows of a table */
 #define KVSHM_MAX_BLOCKS    (1U << 28)
 #define KVSHM_MAX_TOKENS    (1U << 26) /* in a sequence, a block or a step */
@@ -30,12 +32,17 @@
 /* Stands where a token id is unknown or absent. Every other value is a token. */
 #define KVSHM_NO_TOKEN UINT32_MAX
 
+#define KVSHM_NO_ROW UINT32_MAX
+
+/* The slot of a token for which this rank stores nothing in this group. */
+#define KVSHM_NO_SLOT (-1)
+
 /* For spin_us: go to sleep at once. */
 #define KVSHM_NO_SPIN UINT32_MAX
 
 /* The entry reaches the end of its sequence, so the step samples a token for it. */
 #define KVSHM_ENTRY_SAMPLES 0x1U
-/* The leader does not know the entry's one token yet: it is the last one sampled for this row. */
+/* The leader does not know the entry's first token yet: it is the last one sampled for this row. */
 #define KVSHM_ENTRY_PENDING 0x2U
 /* The entry admits its sequence, so its computed_tokens are its hit or external tokens. */
 #define KVSHM_ENTRY_STARTS 0x4U
@@ -45,7 +52,26 @@ struct kvshm_entry {
     uint32_t row;
     uint32_t computed_tokens;
     uint32_t n_tokens;
-    uint32_t flags; /* KVSHM_ENTRY_* */
+    uint16_t flags;    /* KVSHM_ENTRY_* */
+    uint16_t n_drafts; /* how many of its n_tokens, the last ones, are drafts */
+};
+
+/*
+ * A whole block to copy, in the group's layers, before the step runs. No copy of a step reads what
+ * another writes, nor a block that the step clears, so they can all run at once.
+ */
+struct kvshm_copy {
+    uint32_t group;
+    uint32_t row; /* of the entry that needs it */
+    int32_t from;
+    int32_t to;
+};
+
+/* What a group's blocks hold. */
+enum kvshm_content {
+    KVSHM_CONTENT_TOKENS = 0,  /* the KV of a run of the sequence's tokens */
+    KVSHM_CONTENT_STATE = 1,   /* one recurrent state */
+    KVSHM_CONTENT_ENCODER = 2, /* the KV of a run of the encoder's output */
 };
 
 /* The pool as it was reserved, with every default filled in. */
@@ -56,6 +82,10 @@ struct kvshm_pool_info {
     uint32_t max_seq_tokens; /* the longest sequence that both a row and the empty pool hold */
     uint32_t max_step_tokens;
     uint32_t steps_in_flight;
+    uint32_t hash_tokens;
+    uint32_t align_tokens; /* a hit in the cache is a multiple of this */
+    uint32_t draft_tokens;
+    uint32_t peek_tokens;
 };
 
 #endif

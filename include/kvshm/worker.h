@@ -64,11 +64,23 @@ enum kvshm_status kvshm_worker_wait_pool(struct kvshm_worker *worker, uint32_t t
 
 /* One group's arrays on the device. The addresses are fixed; each upload sets the contents. */
 struct kvshm_view {
-    const int32_t *table;     /* [max_seqs][row_width] block ids */
+    const int32_t *table;     /* [max_seqs][row_width] ids of kernel blocks; null where unused */
     const int64_t *positions; /* for each token of the step, in batch order */
-    const int64_t *slots;     /* likewise: block id * block_tokens + offset in the block */
+    /*
+     * Likewise, where its data goes, or KVSHM_NO_SLOT: id * block_tokens + offset for its KV, or
+     * the id of the block that takes the state after it.
+     */
+    const int64_t *slots;
+    const struct kvshm_copy *copies; /* the step's two lists, which are the same in every view */
+    const int32_t *clears;
     uint32_t row_width;
-    uint32_t block_tokens;
+    uint32_t block_tokens; /* of a kernel block, on this rank */
+    uint32_t split;        /* kernel blocks in each block of the pool */
+    uint32_t n_blocks;     /* the pool's, or a compact group's own */
+    uint32_t content;      /* enum kvshm_content */
+    uint32_t cp_ranks;     /* this rank has position p if p / cp_interleave % cp_ranks is cp_rank */
+    uint32_t cp_rank;
+    uint32_t cp_interleave;
 };
 
 enum kvshm_status kvshm_worker_view(const struct kvshm_worker *worker, uint32_t group,
@@ -80,6 +92,8 @@ struct kvshm_row_event {
     uint64_t request_id;
     uint32_t row;
     uint32_t computed_tokens; /* what the row holds as it starts, or as it is released */
+    uint32_t parent_row;     /* whose blocks it starts with, as of the last step; or KVSHM_NO_ROW */
+    uint32_t encoder_tokens; /* to write in cross-attention groups, unless it has a parent_row */
 };
 
 /* Everything here is read-only, and valid until this rank is done with the step. */
@@ -88,13 +102,17 @@ struct kvshm_step {
     const struct kvshm_entry *entries;
     const struct kvshm_row_event *released; /* handle these first: a row can be in both lists */
     const struct kvshm_row_event *started;
-    const int32_t *const *tables; /* each group's whole table as of this step, in host memory */
+    const int32_t *const *tables; /* each group's whole table, unsplit, in host memory */
     const void *payload;          /* aligned to 64 bytes */
     size_t payload_bytes;
+    const struct kvshm_copy *copies;
+    const int32_t *clears; /* blocks of the pool to fill with zeros before the step runs */
     uint32_t n_entries;
     uint32_t n_tokens;
     uint32_t n_released;
     uint32_t n_started;
+    uint32_t n_copies;
+    uint32_t n_clears;
 };
 
 /*

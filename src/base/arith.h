@@ -25,6 +25,11 @@ static inline uint64_t kvs_min64(uint64_t a, uint64_t b)
     return a < b ? a : b;
 }
 
+static inline uint64_t kvs_max64(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
 /* a - b, but never below zero. Every "how many more" goes through here, so that none can wrap. */
 static inline uint32_t kvs_excess(uint32_t a, uint32_t b)
 {

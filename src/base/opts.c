@@ -33,6 +33,22 @@ enum kvshm_status kvs_opts_copy(void *to, size_t to_bytes, const void *from, con
     return KVSHM_OK;
 }
 
+enum kvshm_status kvs_opts_copy_item(void *to, size_t to_bytes, const void *array, uint32_t index,
+                                     const char *type)
+{
+    enum kvshm_status status = kvs_opts_copy(to, to_bytes, array, type);
+
+    if (status || !array)
+        return status;
+
+    uint32_t stride = *(const uint32_t *)array;
+    const void *item = (const char *)array + (size_t)index * stride;
+    if (*(const uint32_t *)item != stride)
+        return KVS_FAIL(KVSHM_INVALID, "%s has size %u, but the first of its array has %u", type,
+                        *(const uint32_t *)item, stride);
+    return kvs_opts_copy(to, to_bytes, item, type);
+}
+
 enum kvshm_status kvs_opts_flags(uint32_t flags, uint32_t known, const char *type)
 {
     if (flags & ~known)

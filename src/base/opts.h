@@ -18,6 +18,11 @@
  */
 enum kvshm_status kvs_opts_copy(void *to, size_t to_bytes, const void *from, const char *type);
 
+/* Likewise for an item of an array. The structs may be of another release, so they give the stride.
+ */
+enum kvshm_status kvs_opts_copy_item(void *to, size_t to_bytes, const void *array, uint32_t index,
+                                     const char *type);
+
 enum kvshm_status kvs_opts_flags(uint32_t flags, uint32_t known, const char *type);
 
 struct kvs_range {

@@ -8,7 +8,11 @@
 /* The counters, the eviction order and the index, against the blocks' states. */
 enum kvshm_status kvs_pool_audit(const struct kvs_pool *pool);
 
-/* That, and the rows against the blocks' holds. KVSHM_CORRUPT names the first breach. */
-enum kvshm_status kvs_cache_audit(const struct kvs_cache *cache);
+/*
+ * That, and the blocks' holds against the rows and the copies of unfinished steps.
+ * KVSHM_CORRUPT names the first breach.
+ */
+enum kvshm_status kvs_cache_audit(const struct kvs_cache *cache, const struct kvs_orders *orders,
+                                  uint32_t n_orders);
 
 #endif

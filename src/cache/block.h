@@ -5,12 +5,13 @@
 
 #include "src/cache/key.h"
 
-/* The bits of a state. With neither a block is "empty", with the first alone "cached". */
+/* The bits of a state. A block that is not held is "empty" without a key, or else "cached". */
 enum {
     KVS_BLOCK_EMPTY = 0,
-    KVS_BLOCK_KEYED = 1,
+    KVS_BLOCK_KEYED = 1, /* it has the key of the prefix that ends with it */
     KVS_BLOCK_HELD = 2,
-    KVS_BLOCK_STATES = 4,
+    KVS_BLOCK_TAILED = 4, /* it has tails: keys of prefixes that end inside it */
+    KVS_BLOCK_STATES = 8,
 };
 
 /*
@@ -18,6 +19,9 @@ enum {
  * that dies: key, written_step and group are set before KVS_BLOCK_KEYED is, and that bit is
  * cleared before the block can be planned for other data. The rest of the record, the index and
  * the counters can be derived from them and from the rows.
+ *
+ * A tail has a record of the same form, behind those of the blocks, so that one index serves both.
+ * It is KVS_BLOCK_KEYED while in use, and its owner is ground truth too.
  */
 struct kvs_block {
     struct kvs_key key;
@@ -25,10 +29,18 @@ struct kvs_block {
     uint64_t released_at;  /* orders the blocks by their last release */
     uint16_t group;
     uint16_t state;
-    uint32_t refs;
+    union {
+        uint32_t refs;
+        uint32_t owner; /* of a tail */
+    };
     uint32_t prev; /* the eviction policy's links */
-    uint32_t next;
+    uint32_t next; /* in a tail: the owner's next one, or the next unused one */
 };
+
+static inline bool kvs_block_has_key(const struct kvs_block *block)
+{
+    return block->state & (KVS_BLOCK_KEYED | KVS_BLOCK_TAILED);
+}
 
 _Static_assert(sizeof(struct kvs_block) == 64, "a block is one cache line");
 

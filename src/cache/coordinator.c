@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* The cache's memory, and the ways in which a row lets go of blocks. */
 #include "src/cache/coordinator.h"
 
 #include <stdlib.h>
@@ -8,9 +9,16 @@
 static void carve(struct kvs_cache *cache, const struct kvs_config *config, struct kvs_arena *arena,
                   uint64_t seed)
 {
-    kvs_pool_carve(&cache->pool, arena, config->n_blocks, config->eviction, seed);
-    for (uint32_t g = 0; g < config->n_groups; g++)
-        kvs_table_carve(&cache->tables[g], arena, g, config->n_rows, config->groups[g].row_width);
+    kvs_pool_carve(&cache->pool, arena, config->n_blocks, config->has_tails ? config->n_blocks : 0,
+                   config->eviction, seed);
+    for (uint32_t g = 0; g < config->n_groups; g++) {
+        const struct kvs_group *group = &config->groups[g];
+
+        kvs_table_carve(&cache->tables[g], arena, g, config->n_rows, group->row_width);
+        cache->pool_of[g] = group->compact ? &cache->compact_pools[g] : &cache->pool;
+        if (group->compact)
+            kvs_pool_carve(cache->pool_of[g], arena, group->n_blocks, 0, &kvs_eviction_lru, seed);
+    }
 }
 
 uint64_t kvs_cache_bytes(const struct kvs_config *config)
@@ -37,6 +45,9 @@ enum kvshm_status kvs_cache_open(struct kvs_cache *cache, const struct kvs_confi
     }
     carve(cache, config, &arena, seed);
     kvs_pool_format(&cache->pool);
+    for (uint32_t g = 0; g < config->n_groups; g++)
+        if (config->groups[g].compact)
+            kvs_pool_format(cache->pool_of[g]);
     return KVSHM_OK;
 }
 
@@ -48,191 +59,136 @@ void kvs_cache_close(struct kvs_cache *cache)
     }
 }
 
-/* Any prefix of a full-attention hit is a hit too, so one pass over the groups settles it. */
-uint32_t kvs_cache_lookup(struct kvs_cache *cache, const struct kvs_key *keys, uint32_t n_tokens)
+uint32_t kvs_cache_max_clears(const struct kvs_config *config)
 {
-    const struct kvs_config *config = &cache->config;
-    uint32_t length = config->caching ? n_tokens - 1 : 0; /* the last token gives the logits */
+    uint64_t cells = 0;
 
-    for (uint32_t g = 0; g < config->n_groups; g++) {
-        const struct kvs_group *group = &config->groups[g];
-
-        length = group->kind->find_hit(group, &cache->pool.index, keys, length, cache->scratch[g]);
-        length = kvs_round_down(length, config->align_tokens);
-    }
-    return length;
+    for (uint32_t g = 0; g < config->n_groups; g++)
+        if (config->groups[g].clears)
+            cells += (uint64_t)config->n_rows * config->groups[g].row_width;
+    return (uint32_t)kvs_min64(cells, config->n_blocks - 1);
 }
 
-/* Checks the rows' widths, and counts the blocks that would leave the free queue. */
-static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
-                                 const struct kvs_ask *ask, uint64_t *demand)
+static uint32_t count_blocks(const struct kvs_cache *cache, uint32_t group, uint32_t row,
+                             uint32_t end)
 {
-    uint32_t reach_tokens = kvs_max(ask->slot_tokens, ask->external_tokens);
-    uint64_t for_slots = 0;
-    uint64_t for_whole = 0;
-    uint64_t idle_hits = 0;
+    const struct kvs_table *table = &cache->tables[group];
+    const int32_t *ids = kvs_table_row(table, row);
+    uint32_t n = 0;
 
-    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
-        const struct kvs_group *group = &cache->config.groups[g];
-        uint32_t n_hit = ask->hit_tokens / group->block_tokens;
-        uint32_t held = cache->tables[g].rows[row].length + n_hit;
-        uint32_t n_new = kvs_excess(kvs_ceil_div(reach_tokens, group->block_tokens), held);
-        enum kvshm_status status = kvs_table_check_room(&cache->tables[g], row, n_hit + n_new);
-
-        if (status)
-            return status;
-        for_slots += n_new;
-        if (ask->whole_tokens)
-            for_whole += kvs_excess(group->kind->footprint(group, ask->whole_tokens), held);
-        for (uint32_t i = 0; i < n_hit; i++)
-            idle_hits += cache->pool.blocks[cache->scratch[g][i]].refs == 0;
-    }
-    *demand = idle_hits + (for_whole > for_slots ? for_whole : for_slots);
-    return KVSHM_OK;
+    for (uint32_t cell = table->rows[row].first; cell < end; cell++)
+        n += ids[cell] != KVSHM_NULL_BLOCK;
+    return cache->config.groups[group].compact ? 0 : n;
 }
 
-/*
- * Grow every group's row to cover n_tokens; a row that is longer already stays as it is. Returns
- * the tokens that all the rows now have room for. measure() has shown that nothing will refuse.
- */
-static uint32_t grow(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens)
-{
-    uint32_t room_tokens = UINT32_MAX;
-
-    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
-        struct kvs_table *table = &cache->tables[g];
-        uint32_t block_tokens = cache->config.groups[g].block_tokens;
-        uint32_t n = kvs_excess(kvs_ceil_div(n_tokens, block_tokens), table->rows[row].length);
-
-        if (n && kvs_pool_take(&cache->pool, n, cache->scratch[g]) == KVSHM_OK)
-            kvs_table_append(table, row, cache->scratch[g], n);
-        room_tokens = kvs_min(room_tokens, table->rows[row].length * block_tokens);
-    }
-    return room_tokens;
-}
-
-enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *hold,
-                                     const struct kvs_ask *ask, uint64_t *missing)
-{
-    uint32_t n_free = kvs_pool_free_blocks(&cache->pool);
-    uint64_t demand;
-    enum kvshm_status status = measure(cache, hold->row, ask, &demand);
-
-    if (status)
-        return status;
-    if (demand + ask->watermark_blocks > n_free) {
-        *missing = demand + ask->watermark_blocks - n_free;
-        return KVS_FAIL(KVSHM_NO_ROOM, "needs %" PRIu64 " blocks%s, %u are free",
-                        demand + ask->watermark_blocks,
-                        ask->watermark_blocks ? " with the watermark" : "", n_free);
-    }
-
-    /* Every group holds its hit before any group takes a block, which might evict that hit. */
-    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
-        struct kvs_table *table = &cache->tables[g];
-
-        table->rows[hold->row].undo_length = table->rows[hold->row].length;
-        if (ask->hit_tokens) {
-            uint32_t n_hit = ask->hit_tokens / cache->config.groups[g].block_tokens;
-
-            kvs_pool_hold(&cache->pool, cache->scratch[g], n_hit);
-            kvs_table_append(table, hold->row, cache->scratch[g], n_hit);
-            hold->keyed_tokens = ask->hit_tokens;
-        }
-    }
-    if (ask->external_tokens)
-        grow(cache, hold->row, ask->external_tokens);
-    hold->room_tokens = grow(cache, hold->row, ask->slot_tokens);
-    kvs_cache_give_keys(cache, hold, ask->keys, ask->key_tokens, ask->step);
-    return KVSHM_OK;
-}
-
-void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_hold *hold, const struct kvs_key *keys,
-                         uint32_t key_tokens, uint64_t step)
-{
-    if (!kvs_cache_keys_due(cache, hold, key_tokens))
-        return;
-    key_tokens = kvs_round_down(key_tokens, cache->config.align_tokens);
-
-    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
-        const struct kvs_group *group = &cache->config.groups[g];
-        const int32_t *ids = kvs_table_row(&cache->tables[g], hold->row);
-        uint32_t end = key_tokens / group->block_tokens;
-
-        for (uint32_t i = hold->keyed_tokens / group->block_tokens; i < end; i++) {
-            if (i + KVS_INDEX_AHEAD < end)
-                kvs_index_prefetch(&cache->pool.index,
-                                   kvs_group_key(group, keys, i + KVS_INDEX_AHEAD), g);
-            kvs_pool_give_key(&cache->pool, (uint32_t)ids[i], kvs_group_key(group, keys, i), g,
-                              step);
-        }
-    }
-    hold->keyed_tokens = key_tokens;
-}
-
-bool kvs_cache_keys_were_hit(const struct kvs_cache *cache, const struct kvs_hold *hold,
-                             uint32_t from_tokens)
-{
-    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
-        const int32_t *ids = kvs_table_row(&cache->tables[g], hold->row);
-        uint32_t block_tokens = cache->config.groups[g].block_tokens;
-
-        for (uint32_t i = from_tokens / block_tokens; i < hold->keyed_tokens / block_tokens; i++)
-            if (cache->pool.blocks[ids[i]].refs > 1)
-                return true;
-    }
-    return false;
-}
-
-static void shrink(struct kvs_cache *cache, struct kvs_table *table, uint32_t row, uint32_t length)
-{
-    kvs_pool_release(&cache->pool, kvs_table_row(table, row) + length,
-                     kvs_excess(table->rows[row].length, length));
-    kvs_table_cut(table, row, length);
-}
-
-void kvs_cache_undo(struct kvs_cache *cache, struct kvs_hold *hold, const struct kvs_hold *before)
-{
-    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
-        struct kvs_table *table = &cache->tables[g];
-        const int32_t *ids = kvs_table_row(table, hold->row);
-        uint32_t block_tokens = cache->config.groups[g].block_tokens;
-
-        for (uint32_t i = before->keyed_tokens / block_tokens;
-             i < hold->keyed_tokens / block_tokens; i++)
-            kvs_pool_drop_key(&cache->pool, (uint32_t)ids[i]);
-        /* With the room unchanged no row grew, and undo_length may be an older allocation's. */
-        if (hold->room_tokens != before->room_tokens)
-            shrink(cache, table, hold->row, table->rows[hold->row].undo_length);
-    }
-    *hold = *before;
-}
-
-void kvs_cache_drop_unwritten(struct kvs_cache *cache, const struct kvs_hold *hold,
-                              uint64_t committed)
-{
-    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
-        const int32_t *ids = kvs_table_row(&cache->tables[g], hold->row);
-
-        for (uint32_t i = 0; i < cache->tables[g].rows[hold->row].length; i++)
-            if (cache->pool.blocks[ids[i]].written_step > committed)
-                kvs_pool_drop_key(&cache->pool, (uint32_t)ids[i]);
-    }
-}
-
-uint64_t kvs_cache_held_blocks(const struct kvs_cache *cache, const struct kvs_hold *hold)
+uint64_t kvs_cache_held_blocks(const struct kvs_cache *cache, uint32_t row)
 {
     uint64_t blocks = 0;
 
     for (uint32_t g = 0; g < cache->config.n_groups; g++)
-        blocks += cache->tables[g].rows[hold->row].length;
+        blocks += count_blocks(cache, g, row, cache->tables[g].rows[row].length);
     return blocks;
+}
+
+uint64_t kvs_cache_passed_blocks(const struct kvs_cache *cache, uint32_t row, uint32_t n_tokens)
+{
+    uint64_t blocks = 0;
+
+    for (uint32_t g = 0; g < cache->config.n_groups; g++)
+        blocks +=
+            count_blocks(cache, g, row, kvs_group_first_cell(&cache->config.groups[g], n_tokens));
+    return blocks;
+}
+
+void kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens, uint64_t step)
+{
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        struct kvs_table *table = &cache->tables[g];
+        struct kvs_pool *pool = cache->pool_of[g];
+        uint32_t first = table->rows[row].first;
+        uint32_t n = kvs_excess(kvs_group_first_cell(&cache->config.groups[g], n_tokens), first);
+        const int32_t *ids = kvs_table_row(table, row) + first;
+
+        if (!n)
+            continue;
+        /* A later step may have given one its key, and could not find it here to take that back. */
+        for (uint32_t i = 0; i < n; i++)
+            if (pool->blocks[ids[i]].written_step > step)
+                pool->blocks[ids[i]].written_step = step;
+        kvs_pool_release(pool, ids, n);
+        kvs_table_trim(table, row, first + n);
+    }
+}
+
+bool kvs_cache_can_resume(const struct kvs_cache *cache, uint32_t row, uint32_t n_tokens)
+{
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        const struct kvs_group *group = &cache->config.groups[g];
+        const int32_t *ids = kvs_table_row(&cache->tables[g], row);
+        uint32_t end = group->kind->keeps_all ? 0 : kvs_ceil_div(n_tokens, group->block_tokens);
+
+        for (uint32_t cell = kvs_group_first_cell(group, n_tokens); cell < end; cell++)
+            if (ids[cell] == KVSHM_NULL_BLOCK)
+                return false;
+    }
+    return true;
+}
+
+void kvs_cache_shrink(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t length)
+{
+    struct kvs_table *table = &cache->tables[group];
+    uint32_t from = kvs_max(length, table->rows[row].first);
+
+    kvs_pool_release(cache->pool_of[group], kvs_table_row(table, row) + from,
+                     kvs_excess(table->rows[row].length, from));
+    kvs_table_cut(table, row, length);
+}
+
+static bool ends_in_visible_block(const struct kvs_cache *cache, const struct kvs_group *group,
+                                  uint32_t row, uint32_t n_tokens)
+{
+    if (group->kind->content != KVSHM_CONTENT_TOKENS || n_tokens % group->block_tokens == 0)
+        return false;
+
+    int32_t id = kvs_table_row(&cache->tables[group->id], row)[n_tokens / group->block_tokens];
+    return kvs_block_has_key(&cache->pool.blocks[id]) || cache->pool.blocks[id].refs > 1;
+}
+
+/* Computing the start of a block again costs less than a copy, and cannot fail for lack of room. */
+uint32_t kvs_cache_roll_back(struct kvs_cache *cache, struct kvs_hold *hold, uint32_t n_tokens)
+{
+    const struct kvs_config *config = &cache->config;
+
+    for (uint32_t g = 0; g < config->n_groups; g++)
+        if (ends_in_visible_block(cache, &config->groups[g], hold->row, n_tokens))
+            n_tokens = kvs_round_down(n_tokens, config->common_tokens);
+    if (!n_tokens || !kvs_cache_can_resume(cache, hold->row, n_tokens))
+        return 0;
+
+    for (uint32_t g = 0; g < config->n_groups; g++) {
+        const struct kvs_group *group = &config->groups[g];
+        struct kvs_row *record = &cache->tables[g].rows[hold->row];
+
+        if (group->kind->content != KVSHM_CONTENT_TOKENS)
+            continue;
+        kvs_cache_shrink(cache, g, hold->row, kvs_ceil_div(n_tokens, group->block_tokens));
+        record->keyed = kvs_min(record->keyed, n_tokens / group->block_tokens);
+    }
+    *hold = (struct kvs_hold){.row = hold->row};
+    return n_tokens;
 }
 
 void kvs_cache_release(struct kvs_cache *cache, struct kvs_hold *hold)
 {
     for (uint32_t g = 0; g < cache->config.n_groups; g++)
-        shrink(cache, &cache->tables[g], hold->row, 0);
-    hold->room_tokens = 0;
-    hold->keyed_tokens = 0;
+        kvs_cache_shrink(cache, g, hold->row, 0);
+    *hold = (struct kvs_hold){.row = hold->row};
+}
+
+void kvs_cache_end_copies(struct kvs_cache *cache, const struct kvs_orders *orders)
+{
+    for (uint32_t g = 0; orders->n_copies && g < cache->config.n_groups; g++)
+        for (uint32_t i = 0; i < orders->n_copies; i++)
+            if (orders->copies[i].group == g)
+                kvs_pool_release(cache->pool_of[g], &orders->held[i], 1);
 }

@@ -1,41 +1,61 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The coordinator: it looks up, allocates, keys and releases a sequence's blocks in all groups at
- * once. It knows nothing of steps but their numbers.
+ * once, by the rules of their kinds. It knows nothing of steps but their numbers.
  */
 #ifndef KVS_CACHE_COORDINATOR_H
 #define KVS_CACHE_COORDINATOR_H
 
-#include "src/cache/config.h"
-#include "src/cache/pool.h"
-#include "src/cache/table.h"
+#include "src/cache/kind.h"
 
 struct kvs_cache {
     struct kvs_config config;
     struct kvs_pool pool;
+    struct kvs_pool *pool_of[KVSHM_MAX_GROUPS]; /* that one, or a compact group's own */
     struct kvs_table tables[KVSHM_MAX_GROUPS];
     /* Private memory, a row wide for each group: the last lookup's hit, then newly taken ids. */
     int32_t *scratch[KVSHM_MAX_GROUPS];
+    struct kvs_pool compact_pools[KVSHM_MAX_GROUPS];
 };
 
 /* What one sequence holds. The two counts let most decode steps pass the coordinator by. */
 struct kvs_hold {
     uint32_t row;
-    uint32_t room_tokens;  /* every group has slots for this many */
-    uint32_t keyed_tokens; /* the blocks of this many have their keys */
+    uint32_t room_tokens; /* up to this length it needs no allocation */
+    uint32_t due_tokens;  /* and below this one no keys */
 };
 
-/* An allocation. All counts but watermark_blocks are lengths from the sequence's start. */
+/* What the ranks must do to blocks before a step runs. */
+struct kvs_orders {
+    struct kvshm_copy *copies; /* at most one for each row of each group */
+    int32_t *held;             /* for each copy, its block that is not in the row */
+    int32_t *clears;
+    uint32_t n_copies;
+    uint32_t n_clears;
+};
+
+struct kvs_hit {
+    uint32_t n_tokens;
+    uint32_t junction_tokens;
+    bool forked; /* from a row, not from the index */
+};
+
+/* An allocation. */
 struct kvs_ask {
-    const struct kvs_key *keys;
-    uint64_t step;            /* the step that writes the KV */
-    uint32_t hit_tokens;      /* adopt the last lookup; the row must be empty */
-    uint32_t external_tokens; /* these get their blocks first, in every group */
-    uint32_t slot_tokens;
-    uint32_t key_tokens;   /* known, and computed once the step has run */
-    uint32_t whole_tokens; /* refuse unless this many would fit as well */
+    const struct kvs_prefix *prefix;
+    struct kvs_orders *orders;
+    uint64_t step; /* the one that writes the KV */
+    struct kvs_reach reach;
+    uint32_t local_tokens; /* computed or hit; from here to the reach's start they are loaded */
+    uint32_t n_drafts;
+
+    /* For an admission. */
+    struct kvs_hit hit; /* the last lookup's */
+    bool whole;         /* refuse unless all the sequence's tokens would fit as well */
     uint32_t watermark_blocks;
 };
+
+/* ---- coordinator.c ---- */
 
 uint64_t kvs_cache_bytes(const struct kvs_config *config);
 
@@ -44,37 +64,75 @@ enum kvshm_status kvs_cache_open(struct kvs_cache *cache, const struct kvs_confi
                                  void *memory, uint64_t seed);
 void kvs_cache_close(struct kvs_cache *cache);
 
-/* The longest hit that all groups have for a sequence of n_tokens. Writes only the scratch. */
-uint32_t kvs_cache_lookup(struct kvs_cache *cache, const struct kvs_key *keys, uint32_t n_tokens);
+/* The most blocks that one step can list to be cleared. */
+uint32_t kvs_cache_max_clears(const struct kvs_config *config);
 
-/* Whole or not at all. With KVSHM_NO_ROOM, *missing is how many blocks were lacking. */
-enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *hold,
-                                     const struct kvs_ask *ask, uint64_t *missing);
+/* The pool's blocks in a row, or only those of them that a trim at n_tokens would release. */
+uint64_t kvs_cache_held_blocks(const struct kvs_cache *cache, uint32_t row);
+uint64_t kvs_cache_passed_blocks(const struct kvs_cache *cache, uint32_t row, uint32_t n_tokens);
 
-static inline bool kvs_cache_keys_due(const struct kvs_cache *cache, const struct kvs_hold *hold,
-                                      uint32_t key_tokens)
-{
-    return key_tokens >= hold->keyed_tokens + cache->config.align_tokens && cache->config.caching;
-}
+/* Release the blocks that nothing reads any more, now that `step` has committed n_tokens. */
+void kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens, uint64_t step);
 
-/* Give keys to the complete blocks of the first key_tokens that lack them. */
-void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_hold *hold, const struct kvs_key *keys,
-                         uint32_t key_tokens, uint64_t step);
+/* Whether the row has all that it takes to go on from n_tokens, given that its states are there. */
+bool kvs_cache_can_resume(const struct kvs_cache *cache, uint32_t row, uint32_t n_tokens);
 
-/* Whether another sequence has hit a block that got its key here, from from_tokens on. */
-bool kvs_cache_keys_were_hit(const struct kvs_cache *cache, const struct kvs_hold *hold,
-                             uint32_t from_tokens);
+/*
+ * Cut a row without states back to n_tokens, or further if others can see the block that would be
+ * written next. Returns the length, or zero, with nothing changed, if it cannot resume there.
+ */
+uint32_t kvs_cache_roll_back(struct kvs_cache *cache, struct kvs_hold *hold, uint32_t n_tokens);
 
-/* Take back the keys and blocks of the last allocation. Hit blocks up to `before` keep theirs. */
-void kvs_cache_undo(struct kvs_cache *cache, struct kvs_hold *hold, const struct kvs_hold *before);
-
-/* Drop the keys in the row whose KV was to come from a step after `committed`. */
-void kvs_cache_drop_unwritten(struct kvs_cache *cache, const struct kvs_hold *hold,
-                              uint64_t committed);
-
-uint64_t kvs_cache_held_blocks(const struct kvs_cache *cache, const struct kvs_hold *hold);
+/* Release the blocks from `length` on in one group. */
+void kvs_cache_shrink(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t length);
 
 /* Release all the blocks, group 0 first, and null the row. */
 void kvs_cache_release(struct kvs_cache *cache, struct kvs_hold *hold);
+
+/* Release what a step's copies hold, now that it is over. */
+void kvs_cache_end_copies(struct kvs_cache *cache, const struct kvs_orders *orders);
+
+/* ---- lookup.c: these write only the scratch ---- */
+
+/* The longest hit that all groups have. */
+struct kvs_hit kvs_cache_lookup(struct kvs_cache *cache, const struct kvs_prefix *prefix);
+
+/* A hit on the first n_tokens of a row that can resume there. */
+struct kvs_hit kvs_cache_fork(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens);
+
+/* ---- allocate.c ---- */
+
+/*
+ * Whole or not at all. With KVSHM_NO_ROOM, *missing is how many blocks were lacking.
+ * KVSHM_WAIT: the step would have to read, before it runs, what it has yet to write.
+ */
+enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *hold,
+                                     const struct kvs_ask *ask, uint64_t *missing);
+
+/* Take back the keys, blocks and orders of the row's last allocation, which was for `step`. */
+void kvs_cache_undo(struct kvs_cache *cache, uint32_t row, struct kvs_orders *orders,
+                    uint64_t step);
+
+/* ---- keying.c ---- */
+
+/*
+ * Give keys to the blocks of the first n_tokens that are due them. `exact` says that the row's
+ * states are at just that length once `step` has run.
+ */
+void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_hold *hold,
+                         const struct kvs_prefix *prefix, uint32_t n_tokens, bool exact,
+                         uint64_t step);
+
+/* Where a chunk from `start` on had better end, at the latest at `end`. */
+uint32_t kvs_cache_chunk_end(const struct kvs_cache *cache, const struct kvs_prefix *prefix,
+                             uint32_t start, uint32_t end);
+
+/* Whether other_row has a block that got its key in the row's last allocation. */
+bool kvs_cache_keys_were_hit(const struct kvs_cache *cache, uint32_t row, uint32_t other_row);
+
+/* Drop the keys, in a row or on a step's copies, that rest on first_step or a later one. */
+void kvs_cache_drop_unwritten(struct kvs_cache *cache, uint32_t row, uint64_t first_step);
+void kvs_cache_drop_uncopied(struct kvs_cache *cache, const struct kvs_orders *orders,
+                             uint64_t first_step);
 
 #endif

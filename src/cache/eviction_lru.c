@@ -19,7 +19,7 @@ static void insert_after(struct kvs_block *blocks, uint32_t prev, uint32_t block
 /* The cursor is this release's last block without a key, which keeps those in their order. */
 static void lru_add(struct kvs_block *blocks, uint32_t block, uint32_t *cursor)
 {
-    if (blocks[block].state & KVS_BLOCK_KEYED) {
+    if (kvs_block_has_key(&blocks[block])) {
         insert_after(blocks, blocks[KVSHM_NULL_BLOCK].prev, block);
     } else {
         insert_after(blocks, *cursor, block);

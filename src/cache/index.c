@@ -47,7 +47,7 @@ void kvs_index_add(struct kvs_index *index, uint32_t block)
     }
 
     uint32_t oldest = slot->block;
-    uint32_t newest = twins[oldest].prev ? twins[oldest].prev : oldest;
+    uint32_t newest = kvs_index_newest_twin(index, oldest);
     twins[block] = (struct kvs_twins){.prev = newest, .next = oldest};
     twins[newest].next = block;
     twins[oldest].prev = block;

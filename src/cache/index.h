@@ -40,6 +40,12 @@ void kvs_index_carve(struct kvs_index *index, struct kvs_arena *arena,
 /* The block that has carried the key longest, or the null block. */
 uint32_t kvs_index_find(const struct kvs_index *index, const struct kvs_key *key, uint32_t group);
 
+/* The one that got it last. */
+static inline uint32_t kvs_index_newest_twin(const struct kvs_index *index, uint32_t oldest)
+{
+    return index->twins[oldest].prev ? index->twins[oldest].prev : oldest;
+}
+
 /* Both go by the key and group in the block's record. */
 void kvs_index_add(struct kvs_index *index, uint32_t block);
 void kvs_index_remove(struct kvs_index *index, uint32_t block);

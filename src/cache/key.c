@@ -13,6 +13,7 @@
 enum tag {
     TAG_PARENT = 'P',
     TAG_TOKENS = 'T',
+    TAG_PEEK = 'N',
     TAG_MEDIA = 'M',
     TAG_EPOCH = 'E',
     TAG_SCOPE = 'C',
@@ -150,6 +151,15 @@ static struct kvs_key root_of(const struct kvs_key_context *context)
     return root;
 }
 
+void kvs_key_mask(struct kvs_key *keys, uint32_t n_keys, const struct kvs_key_context *context)
+{
+    const struct kvs_key root = root_of(context);
+
+    for (uint32_t i = 0; i < n_keys; i++)
+        for (size_t at = 0; at < KVSHM_KEY_BYTES; at++)
+            keys[i].bytes[at] ^= root.bytes[at];
+}
+
 /* Two fields, put together first, since this runs for every block and each update has its cost. */
 static void add_parent_and_tokens(struct sha256_ctx *sha, const struct kvs_key *parent,
                                   const uint32_t *tokens, uint32_t n_tokens)
@@ -164,6 +174,16 @@ static void add_parent_and_tokens(struct sha256_ctx *sha, const struct kvs_key *
             at = put_u32(at, tokens[i]);
         sha256_update(sha, (size_t)(at - buffer), buffer);
     }
+}
+
+static void add_peek(struct sha256_ctx *sha, const uint32_t *tokens, uint32_t n_tokens)
+{
+    uint8_t field[KVSHM_MAX_DRAFTS * 4];
+    uint8_t *at = field;
+
+    for (uint32_t i = 0; i < n_tokens; i++)
+        at = put_u32(at, tokens[i]);
+    add_field(sha, TAG_PEEK, field, (size_t)(at - field));
 }
 
 static void add_media(struct sha256_ctx *sha, const struct kvs_media *item)
@@ -191,20 +211,36 @@ static uint32_t find_media(const struct kvs_key_context *context, uint32_t posit
     return low;
 }
 
-/* A media item enters with the unit in which it starts. The chain carries that on too. */
+enum kvshm_status kvs_key_media_before(const struct kvs_key_context *context, uint32_t position,
+                                       uint32_t *n_media)
+{
+    uint32_t n = find_media(context, position);
+
+    if (n && context->media[n - 1].first_token + context->media[n - 1].n_tokens > position)
+        return KVS_FAIL(KVSHM_INVALID, "a cut after %u tokens would split media item %u", position,
+                        n - 1);
+    *n_media = n;
+    return KVSHM_OK;
+}
+
+/* A media item enters with the first key that covers a token of it. The chain carries that too. */
 void kvs_key_chain(struct kvs_key *keys, uint32_t first, uint32_t end, const uint32_t *tokens,
                    uint32_t unit_tokens, const struct kvs_key_context *context)
 {
     const struct kvs_key root = first ? no_key : root_of(context);
-    uint32_t m = find_media(context, first * unit_tokens);
+    uint32_t peek = context->peek_tokens;
+    uint32_t m = first ? find_media(context, first * unit_tokens + peek) : 0;
 
     for (uint32_t i = first; i < end; i++) {
+        uint32_t unit_end = (i + 1) * unit_tokens;
         struct sha256_ctx sha;
 
         sha256_init(&sha);
         add_parent_and_tokens(&sha, i ? &keys[i - 1] : &root, tokens + (size_t)i * unit_tokens,
                               unit_tokens);
-        for (; m < context->n_media && context->media[m].first_token < (i + 1) * unit_tokens; m++)
+        if (peek)
+            add_peek(&sha, tokens + unit_end, peek);
+        for (; m < context->n_media && context->media[m].first_token < unit_end + peek; m++)
             add_media(&sha, &context->media[m]);
         finish(&sha, &keys[i]);
     }

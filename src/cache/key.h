@@ -29,6 +29,7 @@ struct kvs_key_context {
     struct kvs_key scope;          /* the salt and the adapter; zero without either */
     const struct kvs_media *media; /* in order, and disjoint */
     uint32_t n_media;
+    uint32_t peek_tokens; /* a unit's key also covers this many tokens behind it */
 };
 
 /* Copy and check a caller's options, which may be NULL, for a prompt of n_tokens. */
@@ -38,6 +39,16 @@ enum kvshm_status kvs_key_opts_read(struct kvshm_key_opts *opts, const struct kv
 /* `media` has room for the items of the checked options, and must last as long as the context. */
 void kvs_key_context_init(struct kvs_key_context *context, const struct kvshm_key_opts *opts,
                           uint64_t epoch, struct kvs_media *media);
+
+/* The count of items that lie before `position`. KVSHM_INVALID if one straddles it. */
+enum kvshm_status kvs_key_media_before(const struct kvs_key_context *context, uint32_t position,
+                                       uint32_t *n_media);
+
+/*
+ * Turn a caller's digests into keys of this epoch and scope, or such keys back into the digests.
+ * In epoch zero, and without a scope, they are the same.
+ */
+void kvs_key_mask(struct kvs_key *keys, uint32_t n_keys, const struct kvs_key_context *context);
 
 /* Compute keys[first .. end), one for each unit of tokens. Those before first are there already. */
 void kvs_key_chain(struct kvs_key *keys, uint32_t first, uint32_t end, const uint32_t *tokens,

@@ -10,13 +10,21 @@
  * after this process has died. Only the compiler needs telling: a dead process has no stores left
  * in flight.
  */
-static void set_state(struct kvs_pool *pool, struct kvs_block *block, unsigned state)
+static void store_state(struct kvs_block *record, unsigned state)
 {
+    atomic_signal_fence(memory_order_seq_cst);
+    record->state = (uint16_t)state;
+    atomic_signal_fence(memory_order_seq_cst);
+}
+
+static void change_state(struct kvs_pool *pool, struct kvs_block *block, unsigned set,
+                         unsigned clear)
+{
+    unsigned state = (block->state | set) & ~clear;
+
     pool->counters->in_state[block->state]--;
     pool->counters->in_state[state]++;
-    atomic_signal_fence(memory_order_seq_cst);
-    block->state = (uint16_t)state;
-    atomic_signal_fence(memory_order_seq_cst);
+    store_state(block, state);
 }
 
 static void note_low_water(struct kvs_pool *pool)
@@ -25,11 +33,13 @@ static void note_low_water(struct kvs_pool *pool)
 }
 
 void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_blocks,
-                    const struct kvs_eviction *eviction, uint64_t seed)
+                    uint32_t n_tails, const struct kvs_eviction *eviction, uint64_t seed)
 {
     pool->counters = kvs_arena_take(arena, 1, sizeof(*pool->counters));
-    pool->blocks = kvs_arena_take(arena, n_blocks, sizeof(*pool->blocks));
-    kvs_index_carve(&pool->index, arena, pool->blocks, n_blocks, seed);
+    pool->blocks = kvs_arena_take(arena, n_blocks + n_tails, sizeof(*pool->blocks));
+    pool->first_tail = kvs_arena_take(arena, n_tails ? n_blocks : 0, sizeof(*pool->first_tail));
+    kvs_index_carve(&pool->index, arena, pool->blocks, n_blocks + n_tails, seed);
+    pool->n_tails = n_tails;
     pool->eviction = eviction;
     pool->n_blocks = n_blocks;
 }
@@ -40,6 +50,10 @@ void kvs_pool_format(struct kvs_pool *pool)
 
     for (uint32_t id = 1; id < pool->n_blocks; id++)
         pool->eviction->add(pool->blocks, id, &cursor);
+    for (uint32_t id = pool->n_blocks + pool->n_tails; id-- > pool->n_blocks;) {
+        pool->blocks[id].next = pool->counters->unused_tail;
+        pool->counters->unused_tail = id;
+    }
     pool->counters->in_state[KVS_BLOCK_EMPTY] = pool->n_blocks - 1;
     pool->counters->min_free = pool->n_blocks - 1;
 }
@@ -54,10 +68,10 @@ enum kvshm_status kvs_pool_take(struct kvs_pool *pool, uint32_t n, int32_t *ids)
         uint32_t id = pool->eviction->pop(pool->blocks);
         struct kvs_block *block = &pool->blocks[id];
 
-        pool->counters->evictions += block->state & KVS_BLOCK_KEYED;
-        kvs_pool_drop_key(pool, id);
+        pool->counters->evictions += kvs_block_has_key(block);
+        kvs_pool_drop_keys(pool, id, 0);
         block->refs = 1;
-        set_state(pool, block, KVS_BLOCK_HELD);
+        change_state(pool, block, KVS_BLOCK_HELD, 0);
         ids[i] = (int32_t)id;
     }
     note_low_water(pool);
@@ -71,7 +85,7 @@ void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n)
 
         if (ids[i] != KVSHM_NULL_BLOCK && block->refs++ == 0) {
             pool->eviction->remove(pool->blocks, (uint32_t)ids[i]);
-            set_state(pool, block, block->state | KVS_BLOCK_HELD);
+            change_state(pool, block, KVS_BLOCK_HELD, 0);
         }
     }
     note_low_water(pool);
@@ -109,40 +123,120 @@ enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, ui
         /* The state passes over the null block, and over an id that was already queued. */
         if (block->refs == 0 && (block->state & KVS_BLOCK_HELD)) {
             block->released_at = ++pool->counters->releases;
-            set_state(pool, block, block->state & KVS_BLOCK_KEYED);
+            change_state(pool, block, 0, KVS_BLOCK_HELD);
             pool->eviction->add(pool->blocks, (uint32_t)ids[n], &cursor);
         }
     }
     return KVSHM_OK;
 }
 
-void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_key *key,
-                       uint32_t group, uint64_t step)
+static uint32_t first_tail(const struct kvs_pool *pool, uint32_t block)
 {
-    struct kvs_block *record = &pool->blocks[block];
+    return pool->blocks[block].state & KVS_BLOCK_TAILED ? pool->first_tail[block] : 0;
+}
 
+uint64_t kvs_pool_last_step(const struct kvs_pool *pool, uint32_t block)
+{
+    const struct kvs_block *records = pool->blocks;
+    uint64_t step = records[block].state & KVS_BLOCK_KEYED ? records[block].written_step : 0;
+
+    for (uint32_t tail = first_tail(pool, block); tail; tail = records[tail].next)
+        step = kvs_max64(step, records[tail].written_step);
+    return step;
+}
+
+static void write_key(struct kvs_block *record, const struct kvs_key *key, uint32_t group,
+                      uint64_t step)
+{
     record->key = *key;
     record->written_step = step;
     record->group = (uint16_t)group;
-    set_state(pool, record, KVS_BLOCK_HELD | KVS_BLOCK_KEYED);
+}
+
+void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_key *key,
+                       uint32_t group, uint64_t step)
+{
+    kvs_pool_drop_keys(pool, block, 0);
+    write_key(&pool->blocks[block], key, group, step);
+    change_state(pool, &pool->blocks[block], KVS_BLOCK_KEYED, 0);
     kvs_index_add(&pool->index, block);
 }
 
-void kvs_pool_drop_key(struct kvs_pool *pool, uint32_t block)
+void kvs_pool_give_tail(struct kvs_pool *pool, uint32_t block, const struct kvs_key *key,
+                        uint32_t group, uint64_t step)
+{
+    struct kvs_block *records = pool->blocks;
+    uint32_t tail;
+
+    for (tail = first_tail(pool, block); tail; tail = records[tail].next)
+        if (kvs_key_equal(&records[tail].key, key))
+            return;
+    if (!(records[block].state & KVS_BLOCK_KEYED))
+        kvs_pool_drop_tails(pool, block, 0);
+
+    tail = pool->counters->unused_tail;
+    if (!tail)
+        return;
+    pool->counters->unused_tail = records[tail].next;
+    records[tail].owner = block;
+    records[tail].next = pool->first_tail[block];
+    pool->first_tail[block] = tail;
+    write_key(&records[tail], key, group, step);
+    store_state(&records[tail], KVS_BLOCK_KEYED);
+    change_state(pool, &records[block], KVS_BLOCK_TAILED, 0);
+    kvs_index_add(&pool->index, tail);
+}
+
+void kvs_pool_move_tail(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step)
+{
+    const struct kvs_block tail = pool->blocks[first_tail(pool, from)];
+
+    if (tail.state & KVS_BLOCK_KEYED) {
+        kvs_pool_drop_tails(pool, from, 0);
+        kvs_pool_give_tail(pool, to, &tail.key, tail.group, step);
+    }
+}
+
+void kvs_pool_drop_tails(struct kvs_pool *pool, uint32_t block, uint64_t first_step)
+{
+    if (!first_tail(pool, block))
+        return;
+
+    for (uint32_t *link = &pool->first_tail[block]; *link;) {
+        uint32_t id = *link;
+        struct kvs_block *tail = &pool->blocks[id];
+
+        if (tail->written_step < first_step) {
+            link = &tail->next;
+            continue;
+        }
+        store_state(tail, KVS_BLOCK_EMPTY);
+        kvs_index_remove(&pool->index, id);
+        *link = tail->next;
+        tail->next = pool->counters->unused_tail;
+        pool->counters->unused_tail = id;
+    }
+    if (!pool->first_tail[block])
+        change_state(pool, &pool->blocks[block], 0, KVS_BLOCK_TAILED);
+}
+
+void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step)
 {
     struct kvs_block *record = &pool->blocks[block];
 
-    if (record->state & KVS_BLOCK_KEYED) {
-        set_state(pool, record, record->state & KVS_BLOCK_HELD);
+    if ((record->state & KVS_BLOCK_KEYED) && record->written_step >= first_step) {
+        change_state(pool, record, 0, KVS_BLOCK_KEYED);
         kvs_index_remove(&pool->index, block);
     }
+    if (record->state & KVS_BLOCK_TAILED)
+        kvs_pool_drop_tails(pool, block, first_step);
 }
 
 void kvs_pool_drop_idle_keys(struct kvs_pool *pool)
 {
     for (uint32_t id = 1; id < pool->n_blocks; id++)
         if (!pool->blocks[id].refs)
-            kvs_pool_drop_key(pool, id);
+            kvs_pool_drop_keys(pool, id, 0);
 }
 
 enum kvshm_status kvs_pool_reset(struct kvs_pool *pool)

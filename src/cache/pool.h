@@ -13,29 +13,46 @@ struct kvs_pool_counters {
     uint64_t evictions;
     uint64_t epoch; /* of the model; part of every new key */
     uint32_t min_free;
-    uint32_t unused;
+    uint32_t unused_tail; /* heads their list */
 };
 
-_Static_assert(sizeof(struct kvs_pool_counters) == 48, "format");
+_Static_assert(sizeof(struct kvs_pool_counters) == 64, "format");
 
 struct kvs_pool {
     struct kvs_pool_counters *counters;
-    struct kvs_block *blocks;
+    struct kvs_block *blocks; /* n_blocks, then n_tails */
+    uint32_t *first_tail;     /* of each block, if there are tails */
     struct kvs_index index;
     const struct kvs_eviction *eviction;
     uint32_t n_blocks;
+    uint32_t n_tails;
 };
 
 void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_blocks,
-                    const struct kvs_eviction *eviction, uint64_t seed);
+                    uint32_t n_tails, const struct kvs_eviction *eviction, uint64_t seed);
 
 /* Turn zeroed memory into a pool whose blocks will be handed out in the order of their ids. */
 void kvs_pool_format(struct kvs_pool *pool);
 
 static inline uint32_t kvs_pool_free_blocks(const struct kvs_pool *pool)
 {
-    return pool->counters->in_state[KVS_BLOCK_EMPTY] + pool->counters->in_state[KVS_BLOCK_KEYED];
+    const uint32_t *in_state = pool->counters->in_state;
+
+    return in_state[KVS_BLOCK_EMPTY] + in_state[KVS_BLOCK_KEYED] + in_state[KVS_BLOCK_TAILED] +
+           in_state[KVS_BLOCK_KEYED | KVS_BLOCK_TAILED];
 }
+
+/* The block that has carried the key longest, as its own or as a tail; or the null block. */
+static inline uint32_t kvs_pool_find(const struct kvs_pool *pool, const struct kvs_key *key,
+                                     uint32_t group)
+{
+    uint32_t record = kvs_index_find(&pool->index, key, group);
+
+    return record < pool->n_blocks ? record : pool->blocks[record].owner;
+}
+
+/* The latest written_step among a block's keys, or zero. */
+uint64_t kvs_pool_last_step(const struct kvs_pool *pool, uint32_t block);
 
 /* Hold n free blocks, evicting their keys. KVSHM_NO_ROOM, before any change, if there are fewer. */
 enum kvshm_status kvs_pool_take(struct kvs_pool *pool, uint32_t n, int32_t *ids);
@@ -49,12 +66,27 @@ void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
  */
 enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
 
-/* Make a held block without a key hittable. Its KV is there once `step` has committed. */
+/* Give a held block its own key, in place of any others. Its KV is there once `step` has committed.
+ */
 void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_key *key,
                        uint32_t group, uint64_t step);
 
-/* Take a block's key, if it has one. Its holds and its place in the eviction order stay. */
-void kvs_pool_drop_key(struct kvs_pool *pool, uint32_t block);
+/*
+ * Give a held block a tail, unless it has that one or the records have run out. On a block that is
+ * still being filled it replaces the earlier tail.
+ */
+void kvs_pool_give_tail(struct kvs_pool *pool, uint32_t block, const struct kvs_key *key,
+                        uint32_t group, uint64_t step);
+
+/* Hand a block's one tail to another block, whose KV is there once `step` has committed. */
+void kvs_pool_move_tail(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step);
+
+/*
+ * Take those of a block's tails, or of all its keys, that rest on first_step or a later one. Its
+ * holds and its place in the eviction order stay.
+ */
+void kvs_pool_drop_tails(struct kvs_pool *pool, uint32_t block, uint64_t first_step);
+void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step);
 
 /* Drop the keys of the blocks that nobody holds. */
 void kvs_pool_drop_idle_keys(struct kvs_pool *pool);

@@ -14,16 +14,21 @@ void kvs_table_carve(struct kvs_table *table, struct kvs_arena *arena, uint32_t 
     table->cells = kvs_arena_take(arena, (uint64_t)n_rows * width, sizeof(*table->cells));
 }
 
-static void mark_dirty(struct kvs_table *table, uint32_t row, uint32_t start, uint32_t end)
+static void widen(struct kvs_cells *range, struct kvs_cells more)
 {
-    struct kvs_row *record = &table->rows[row];
+    range->start = range->end ? kvs_min(range->start, more.start) : more.start;
+    range->end = kvs_max(range->end, more.end);
+}
 
-    if (!record->dirty_end) {
+/* `range` is one of the row's two. */
+static void mark(struct kvs_table *table, uint32_t row, struct kvs_cells *range,
+                 struct kvs_cells changed)
+{
+    if (changed.start >= changed.end)
+        return;
+    if (!table->rows[row].dirty.end && !table->rows[row].trimmed.end)
         table->dirty_rows[table->n_dirty++] = row;
-        record->dirty_start = start;
-    }
-    record->dirty_start = kvs_min(record->dirty_start, start);
-    record->dirty_end = kvs_max(record->dirty_end, end);
+    widen(range, changed);
 }
 
 enum kvshm_status kvs_table_check_room(const struct kvs_table *table, uint32_t row, uint32_t n)
@@ -44,22 +49,58 @@ enum kvshm_status kvs_table_append(struct kvs_table *table, uint32_t row, const 
     if (status || n == 0)
         return status;
 
-    uint32_t length = table->rows[row].length;
-    memcpy(kvs_table_row(table, row) + length, ids, n * sizeof(*ids));
-    table->rows[row].length = length + n;
-    mark_dirty(table, row, length, length + n);
+    struct kvs_row *record = &table->rows[row];
+    const struct kvs_cells added = {record->length, record->length + n};
+    memcpy(kvs_table_row(table, row) + added.start, ids, n * sizeof(*ids));
+    record->length = added.end;
+    mark(table, row, &record->dirty, added);
     return KVSHM_OK;
+}
+
+enum kvshm_status kvs_table_pad(struct kvs_table *table, uint32_t row, uint32_t length)
+{
+    struct kvs_row *record = &table->rows[row];
+    enum kvshm_status status = kvs_table_check_room(table, row, kvs_excess(length, record->length));
+
+    if (status || length <= record->length)
+        return status;
+    if (!record->length)
+        record->first = length;
+    record->length = length;
+    return KVSHM_OK;
+}
+
+void kvs_table_set(struct kvs_table *table, uint32_t row, uint32_t cell, int32_t id)
+{
+    kvs_table_row(table, row)[cell] = id;
+    mark(table, row, &table->rows[row].dirty, (struct kvs_cells){cell, cell + 1});
+}
+
+static void make_null(struct kvs_table *table, uint32_t row, struct kvs_cells *range,
+                      struct kvs_cells cells)
+{
+    memset(kvs_table_row(table, row) + cells.start, 0,
+           kvs_excess(cells.end, cells.start) * sizeof(*table->cells));
+    mark(table, row, range, cells);
+}
+
+void kvs_table_trim(struct kvs_table *table, uint32_t row, uint32_t first)
+{
+    struct kvs_row *record = &table->rows[row];
+
+    make_null(table, row, &record->trimmed, (struct kvs_cells){record->first, first});
+    record->first = kvs_max(record->first, first);
 }
 
 void kvs_table_cut(struct kvs_table *table, uint32_t row, uint32_t length)
 {
-    uint32_t old_length = table->rows[row].length;
+    struct kvs_row *record = &table->rows[row];
 
-    if (length >= old_length)
-        return;
-    memset(kvs_table_row(table, row) + length, 0, (old_length - length) * sizeof(*table->cells));
-    table->rows[row].length = length;
-    mark_dirty(table, row, length, old_length);
+    make_null(table, row, &record->dirty,
+              (struct kvs_cells){kvs_max(length, record->first), record->length});
+    record->length = kvs_min(record->length, length);
+    record->first = kvs_min(record->first, length);
+    record->keyed = kvs_min(record->keyed, length);
 }
 
 bool kvs_table_pop_change(struct kvs_table *table, struct kvs_change *change)
@@ -67,14 +108,20 @@ bool kvs_table_pop_change(struct kvs_table *table, struct kvs_change *change)
     if (!table->n_dirty)
         return false;
 
-    uint32_t row = table->dirty_rows[--table->n_dirty];
+    uint32_t row = table->dirty_rows[table->n_dirty - 1];
     struct kvs_row *record = &table->rows[row];
-    *change = (struct kvs_change){
-        .row = row,
-        .start = record->dirty_start,
-        .n_cells = record->dirty_end - record->dirty_start,
-        .n_ids = kvs_excess(record->length, record->dirty_start),
-    };
-    record->dirty_end = 0;
+    struct kvs_cells cells = record->trimmed;
+    uint32_t ids_end = 0;
+
+    /* A trimmed cell that has been filled again is dirty too, so apart from those all are null. */
+    if (!cells.end || (cells.start < record->dirty.end && record->dirty.start < cells.end)) {
+        widen(&cells, record->dirty);
+        ids_end = kvs_min(cells.end, record->length);
+        record->dirty.end = 0;
+    }
+    record->trimmed.end = 0;
+    table->n_dirty -= !record->dirty.end;
+    *change = (struct kvs_change){row, cells.start, cells.end - cells.start,
+                                  kvs_excess(ids_end, cells.start)};
     return true;
 }

@@ -12,15 +12,25 @@
 
 #include "src/base/arith.h"
 
+/* The cells [start, end). */
+struct kvs_cells {
+    uint32_t start;
+    uint32_t end;
+};
+
 /* Only the leader writes it. */
 struct kvs_row {
     uint32_t length;
-    uint32_t undo_length; /* before the row's last allocation */
-    uint32_t dirty_start; /* the cells changed since the last kvs_table_pop_change() */
-    uint32_t dirty_end;   /* zero if there are none */
+    uint32_t first;       /* the cells before this one are null */
+    uint32_t keyed;       /* those before this one have their keys, or will get none */
+    uint32_t undo_length; /* both from before the row's last allocation */
+    uint32_t undo_keyed;
+    /* Changes since the last kvs_table_pop_change(). A window changes at both of its ends. */
+    struct kvs_cells dirty;
+    struct kvs_cells trimmed;
 };
 
-_Static_assert(sizeof(struct kvs_row) == 16, "format");
+_Static_assert(sizeof(struct kvs_row) == 36, "format");
 
 struct kvs_table {
     int32_t *cells;
@@ -56,10 +66,19 @@ enum kvshm_status kvs_table_check_room(const struct kvs_table *table, uint32_t r
 enum kvshm_status kvs_table_append(struct kvs_table *table, uint32_t row, const int32_t *ids,
                                    uint32_t n);
 
+/* Lengthen the row with nulls to `length` cells, if it is shorter. Refuses likewise. */
+enum kvshm_status kvs_table_pad(struct kvs_table *table, uint32_t row, uint32_t length);
+
+/* Replace a cell that lies between the row's `first` and its length. */
+void kvs_table_set(struct kvs_table *table, uint32_t row, uint32_t cell, int32_t id);
+
+/* Null the cells before `first`, which is within the row's length. */
+void kvs_table_trim(struct kvs_table *table, uint32_t row, uint32_t first);
+
 /* Shorten the row to `length` cells, if it is longer. */
 void kvs_table_cut(struct kvs_table *table, uint32_t row, uint32_t length);
 
-/* Take one row's changes, or return false. No cell is named twice before it changes again. */
+/* Take a change, of at most two a row, or return false. No cell is named twice. */
 bool kvs_table_pop_change(struct kvs_table *table, struct kvs_change *change);
 
 #endif

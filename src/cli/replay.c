@@ -21,8 +21,15 @@ static const char help[] =
     "  --max-len L           longest sequence, prompt and output (default: the trace's)\n"
     "  --max-seqs S          sequences that hold blocks at once (default: 256)\n"
     "  --batch-tokens T      tokens in a step (default: 8k)\n"
-    "  --group full[,block-size=B]\n"
-    "                        add a cache group (default: one of full attention)\n"
+    "  --group full|window=W|chunked=C|mamba|cross[=E][,SETTING...]\n"
+    "                        add a cache group (default: one of full attention), with\n"
+    "                        block-size=B, kernel-block-size=K, cp-ranks=C,\n"
+    "                        cp-interleave=I or compact\n"
+    "  --draft-tokens K      verify up to K drafts with each decoded token\n"
+    "  --hash-size H         tokens under one key (default: what divides all blocks)\n"
+    "  --retain TOKENS|all   cache windows and states at every multiple of this\n"
+    "                        (default: only where a prompt ends or forks)\n"
+    "  --no-caching          give no keys and no hits; a cross group implies it\n"
     "  --eviction lru        the eviction policy\n"
     "  --limit REQUESTS      read no more than this many requests\n"
     "  --tokens-per-id N     tokens under one of the hash_ids (default: inferred)\n"
@@ -37,6 +44,7 @@ struct arguments {
     const char *name;
     const char *eviction;
     const char *device;
+    const char *retain;
     const char *groups[KVSHM_MAX_GROUPS];
     uint32_t limit;
 };
@@ -54,6 +62,10 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
         {"max-seqs", .count = &job->max_seqs, .least = 1, .most = KVSHM_MAX_SEQS},
         {"batch-tokens", .count = &job->batch_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
         {"group", .text = args->groups, .n_texts = &job->n_groups, .most = KVSHM_MAX_GROUPS},
+        {"draft-tokens", .count = &job->draft_tokens, .most = KVSHM_MAX_DRAFTS},
+        {"hash-size", .count = &job->hash_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"retain", .text = &args->retain},
+        {"no-caching", .flag = &job->no_caching},
         {"eviction", .text = &args->eviction},
         {"limit", .count = &args->limit, .least = 1, .most = UINT32_MAX},
         {"tokens-per-id", .count = &job->trace.tokens_per_id, .least = 1, .most = UINT32_MAX},
@@ -74,6 +86,11 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
         return FAIL(EXIT_USAGE, "--device takes auto, host or cuda, not \"%s\"", args->device);
     if (args->eviction && !*args->eviction)
         return FAIL(EXIT_USAGE, "--eviction needs a value");
+    if (strcmp(args->retain, "all") == 0)
+        job->retention_tokens = KVSHM_RETAIN_ALL;
+    else if (!parse_count("--retain, besides \"all\",", args->retain, 0, KVSHM_MAX_TOKENS,
+                          &job->retention_tokens))
+        return EXIT_USAGE;
 
     args->path = argv[first];
     snprintf(job->device, sizeof(job->device), "%s", args->device);
@@ -83,19 +100,17 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
 
 static int parse_groups(struct replay_job *job, const struct arguments *args)
 {
-    static const char size_key[] = ",block-size=";
-
+    job->n_groups += !job->n_groups;
     for (uint32_t g = 0; g < job->n_groups; g++) {
-        const char *text = args->groups[g];
-        const char *rest = strchrnul(text, ',');
+        const struct replay_group *group = &job->groups[g];
 
-        snprintf(job->groups[g].kind, sizeof(job->groups[g].kind), "%.*s", (int)(rest - text),
-                 text);
-        if (*rest && strncmp(rest, size_key, strlen(size_key)) != 0)
-            return FAIL(EXIT_USAGE, "--group takes KIND[,block-size=B], not \"%s\"", text);
-        if (*rest && !parse_count("block-size", rest + strlen(size_key), 1, KVSHM_MAX_TOKENS,
-                                  &job->groups[g].block_tokens))
+        if (replay_group_parse(&job->groups[g], args->groups[g]))
             return EXIT_USAGE;
+        if (strcmp(group->kind, "cross") != 0)
+            continue;
+        job->no_caching = true;
+        if (!job->encoder_tokens || group->opts.span_tokens < job->encoder_tokens)
+            job->encoder_tokens = group->opts.span_tokens;
     }
     return EXIT_OK;
 }
@@ -105,12 +120,13 @@ static void fit_max_len(struct replay_job *job)
 {
     uint64_t most = KVSHM_MAX_TOKENS;
 
-    for (uint32_t g = 0; g == 0 || g < job->n_groups; g++) {
-        uint32_t own_tokens = job->groups[g].block_tokens;
-        uint64_t holds =
-            (uint64_t)(job->n_blocks - 1) * (own_tokens ? own_tokens : job->block_tokens);
+    for (uint32_t g = 0; g < job->n_groups; g++) {
+        const struct kvshm_group_opts *opts = &job->groups[g].opts;
+        uint64_t holds = (uint64_t)(job->n_blocks - 1) *
+                         (opts->block_tokens ? opts->block_tokens : job->block_tokens);
 
-        most = holds < most ? holds : most;
+        if (strcmp(job->groups[g].kind, "full") == 0 && holds < most && opts->cp_ranks <= 1)
+            most = holds;
     }
     if (job->max_len) {
         job->max_len = job->max_len < most ? job->max_len : (uint32_t)most;
@@ -170,7 +186,8 @@ int cmd_replay(int argc, char **argv)
 {
     struct replay_job job = {
         .n_ranks = 1, .n_blocks = 65536, .block_tokens = 16, .max_seqs = 256, .batch_tokens = 8192};
-    struct arguments args = {.device = "auto", .limit = UINT32_MAX};
+    struct arguments args = {
+        .device = "auto", .retain = "0", .groups = {"full"}, .limit = UINT32_MAX};
     int fd = -1;
     int status = parse(&job, &args, argc, argv);
 

@@ -3,8 +3,9 @@
  * What the three sorts of process in a replay agree on. The command checks its input and writes a
  * job into a memory file, which the leader and the ranks inherit.
  *
- * A step's payload is its input tokens. After it, the leader sends one message for each row that
- * the step starts with a hit: the tokens of that hit, so that the ranks can check it.
+ * A step's payload is its input tokens, and then for each entry the token behind it, if that is
+ * known. After it, the leader sends one message for each row that the step starts with a hit: the
+ * tokens of that hit, so that the ranks can check it. The ranks make up their own drafts.
  */
 #ifndef KVS_CLI_REPLAY_H
 #define KVS_CLI_REPLAY_H
@@ -14,6 +15,14 @@
 #define REPLAY_WORD_BYTES 32
 #define REPLAY_TIMEOUT_MS 120000U
 
+struct replay_group {
+    char kind[REPLAY_WORD_BYTES];
+    struct kvshm_group_opts opts; /* but for its size and its kind */
+};
+
+/* Complains of a flaw, and returns the exit status. */
+int replay_group_parse(struct replay_group *group, const char *text);
+
 struct replay_job {
     uint32_t n_ranks;
     uint32_t n_blocks;
@@ -21,15 +30,17 @@ struct replay_job {
     uint32_t max_len;
     uint32_t max_seqs;
     uint32_t batch_tokens;
+    uint32_t hash_tokens;
+    uint32_t retention_tokens;
+    uint32_t draft_tokens;
+    uint32_t encoder_tokens; /* the most that a request has */
     uint32_t n_groups;
-    struct {
-        char kind[REPLAY_WORD_BYTES];
-        uint32_t block_tokens;
-    } groups[KVSHM_MAX_GROUPS];
+    struct replay_group groups[KVSHM_MAX_GROUPS];
     char eviction[REPLAY_WORD_BYTES];
     char device[REPLAY_WORD_BYTES];
     double step_ms;
     bool prompts_only;
+    bool no_caching;
     bool json;
     struct trace trace;
 };
@@ -54,7 +65,7 @@ struct replay_reply {
     uint64_t upload_bytes;
     uint64_t digest; /* of the step as the rank saw it; the same on all */
     char device[8];
-    uint32_t tokens[]; /* one for each entry */
+    uint32_t tokens[]; /* as the commit takes them */
 };
 
 struct replay_result {
@@ -65,6 +76,9 @@ struct replay_result {
     uint64_t output_tokens;
     uint64_t steps;
     uint64_t preemptions;
+    uint64_t draft_tokens;
+    uint64_t accepted_tokens;
+    uint64_t copied_blocks;
     uint64_t verified_tokens;
     uint64_t mismatches;
     uint64_t upload_bytes;

@@ -10,25 +10,34 @@
 
 void replay_job_opts(const struct replay_job *job, struct replay_opts *opts)
 {
-    for (uint32_t g = 0; g < job->n_groups; g++)
-        opts->groups[g] = (struct kvshm_group_opts){
-            sizeof(opts->groups[g]), job->groups[g].block_tokens, job->groups[g].kind};
+    uint32_t n_samples = job->max_seqs * (1 + job->draft_tokens);
+
+    for (uint32_t g = 0; g < job->n_groups; g++) {
+        opts->groups[g] = job->groups[g].opts;
+        opts->groups[g].size = sizeof(opts->groups[g]);
+        opts->groups[g].kind = job->groups[g].kind;
+    }
     opts->pool = (struct kvshm_pool_opts){
         .size = sizeof(opts->pool),
+        .flags = job->no_caching ? KVSHM_POOL_NO_CACHING : 0,
         .n_blocks = job->n_blocks,
         .block_tokens = job->block_tokens,
         .max_seqs = job->max_seqs,
         .max_seq_tokens = job->max_len,
         .max_step_tokens = job->batch_tokens,
         .n_groups = job->n_groups,
-        .groups = job->n_groups ? opts->groups : NULL,
+        .groups = opts->groups,
         .eviction = job->eviction[0] ? job->eviction : NULL,
+        .hash_tokens = job->hash_tokens,
+        .retention_tokens = job->retention_tokens,
+        .draft_tokens = job->draft_tokens,
+        .peek_tokens = job->draft_tokens > 0, /* the drafter is like EAGLE */
     };
     opts->leader = (struct kvshm_leader_opts){
         .size = sizeof(opts->leader),
         .n_ranks = job->n_ranks,
-        .payload_bytes = job->batch_tokens * (uint32_t)sizeof(uint32_t),
-        .reply_bytes = (uint32_t)(sizeof(struct replay_reply) + job->max_seqs * sizeof(uint32_t)),
+        .payload_bytes = (job->batch_tokens + job->max_seqs) * (uint32_t)sizeof(uint32_t),
+        .reply_bytes = (uint32_t)(sizeof(struct replay_reply) + n_samples * sizeof(uint32_t)),
         .pool = &opts->pool,
     };
 }

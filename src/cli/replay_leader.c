@@ -25,6 +25,12 @@ struct server {
     struct replay_result result;
 };
 
+/* A trace has no encoder lengths, so they are spread over all that fit. */
+static uint32_t encoder_tokens(const struct replay_job *job, uint64_t request)
+{
+    return job->encoder_tokens ? 1 + (uint32_t)(scramble(request) % job->encoder_tokens) : 0;
+}
+
 static enum kvshm_status feed(struct server *server)
 {
     const struct replay_job *job = server->job;
@@ -38,6 +44,7 @@ static enum kvshm_status feed(struct server *server)
             .tokens = server->prompt,
             .n_tokens = request->input_tokens,
             .output_tokens = job->prompts_only ? 0 : request->output_tokens,
+            .encoder_tokens = encoder_tokens(job, server->n_fed),
         };
         enum kvshm_status status = KVSHM_NEVER_FITS;
 
@@ -55,15 +62,35 @@ static enum kvshm_status feed(struct server *server)
     return KVSHM_OK;
 }
 
-static enum kvshm_status publish(struct server *server)
+static enum kvshm_status write_payload(struct server *server, const struct kvshm_batch *batch)
 {
-    const struct kvshm_batch *batch = kvshm_plan_batch(server->leader);
+    uint32_t *next_tokens = server->payload + batch->n_tokens;
     enum kvshm_status status =
         kvshm_plan_tokens(server->leader, server->payload, server->job->batch_tokens);
 
+    for (uint32_t i = 0; !status && i < batch->n_entries; i++) {
+        const struct kvshm_entry *entry = &batch->entries[i];
+        const struct kvshm_seq_info *info;
+
+        next_tokens[i] = KVSHM_NO_TOKEN;
+        if (entry->flags & KVSHM_ENTRY_SAMPLES)
+            continue;
+        status = kvshm_seq_get(server->leader, batch->seqs[i], &info);
+        if (!status)
+            next_tokens[i] = info->tokens[entry->computed_tokens + entry->n_tokens];
+    }
+    return status;
+}
+
+static enum kvshm_status publish(struct server *server)
+{
+    const struct kvshm_batch *batch = kvshm_plan_batch(server->leader);
+    enum kvshm_status status = write_payload(server, batch);
+
     if (!status)
-        status = kvshm_step_publish(server->leader, server->payload,
-                                    batch->n_tokens * sizeof(*server->payload));
+        status =
+            kvshm_step_publish(server->leader, server->payload,
+                               (batch->n_tokens + batch->n_entries) * sizeof(*server->payload));
 
     for (uint32_t i = 0; !status && i < batch->n_entries; i++) {
         const struct kvshm_entry *entry = &batch->entries[i];
@@ -85,7 +112,7 @@ static enum kvshm_status read_replies(struct server *server, const struct kvshm_
                                       const uint32_t **tokens)
 {
     struct replay_result *result = &server->result;
-    size_t token_bytes = batch->n_entries * sizeof(**tokens);
+    size_t token_bytes = batch->n_samples * sizeof(**tokens);
     const struct replay_reply *first = NULL;
 
     result->verified_tokens = 0;
@@ -115,6 +142,15 @@ static enum kvshm_status read_replies(struct server *server, const struct kvshm_
     return KVSHM_OK;
 }
 
+static void count_drafts(struct replay_result *result, const struct kvshm_batch *batch,
+                         const uint32_t *tokens)
+{
+    result->draft_tokens += batch->n_samples - batch->n_entries;
+    for (uint32_t i = 0; tokens && i < batch->n_entries; tokens += 1 + batch->entries[i++].n_drafts)
+        for (uint32_t draft = 1; draft <= batch->entries[i].n_drafts; draft++)
+            result->accepted_tokens += tokens[draft] != KVSHM_NO_TOKEN;
+}
+
 static enum kvshm_status commit(struct server *server)
 {
     struct replay_result *result = &server->result;
@@ -127,7 +163,12 @@ static enum kvshm_status commit(struct server *server)
     if (!status)
         status = read_replies(server, batch, &tokens);
     if (!status)
-        status = kvshm_sched_commit(server->sched, tokens, batch->n_entries, &outputs, &n_outputs);
+        status = kvshm_sched_commit(server->sched, tokens, batch->n_samples, &outputs, &n_outputs);
+    if (status)
+        return status;
+
+    count_drafts(result, batch, tokens);
+    result->copied_blocks += batch->n_copies;
     for (uint32_t i = 0; i < n_outputs; i++) {
         result->output_tokens += outputs[i].token != KVSHM_NO_TOKEN;
         if (outputs[i].finish) {
@@ -136,7 +177,7 @@ static enum kvshm_status commit(struct server *server)
             result->hit_tokens += outputs[i].hit_tokens;
         }
     }
-    return status;
+    return KVSHM_OK;
 }
 
 static void show_progress(struct server *server)
@@ -216,11 +257,13 @@ int member_replay_leader(int argc, char **argv)
         .job = &job,
         .timeout_ms = REPLAY_TIMEOUT_MS + 2 * (uint32_t)job.step_ms,
         .prompt = must_alloc(job.max_len, sizeof(uint32_t)),
-        .payload = must_alloc(job.batch_tokens, sizeof(uint32_t)),
+        .payload = must_alloc(job.batch_tokens + job.max_seqs, sizeof(uint32_t)),
     };
+    const struct kvshm_sched_opts sched_opts = {sizeof(sched_opts),
+                                                .lookahead_tokens = job.draft_tokens};
     enum kvshm_status status = kvshm_leader_create(&opts.leader, &server.leader);
     if (!status)
-        status = kvshm_sched_create(server.leader, NULL, &server.sched);
+        status = kvshm_sched_create(server.leader, &sched_opts, &server.sched);
     if (!status)
         status = kvshm_leader_wait_ranks(server.leader, server.timeout_ms);
     if (!status) {

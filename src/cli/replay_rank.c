@@ -14,64 +14,70 @@ struct rank {
     struct replay_reply *reply;
 };
 
-/* Greedy, like a model at temperature zero: the same tokens give the same next one. */
-static uint32_t sample(const struct mini_context *context)
-{
-    return (uint32_t)(scramble(context->chain) >> 33);
-}
-
 /* Before the upload, while the device's table still has the rows and nothing is overwritten. */
-static enum kvshm_status release_rows(struct rank *rank, const struct kvshm_step *step)
+static void release_rows(struct rank *rank, const struct kvshm_step *step)
 {
-    enum kvshm_status status = KVSHM_OK;
-
-    for (uint32_t i = 0; !status && i < step->n_released; i++) {
+    for (uint32_t i = 0; i < step->n_released; i++) {
         const struct kvshm_row_event *event = &step->released[i];
-        const struct mini_context *context = &rank->kv.contexts[event->row];
+        struct mini_context *context = &rank->kv.contexts[event->row];
 
         if (event->request_id != context->request_id || event->computed_tokens != context->n_tokens)
             mini_kv_mismatch(&rank->kv, event->row, context->n_tokens, 1,
                              "the leader releases another request or length");
-        status = mini_kv_verify(&rank->kv, event->row, context->n_tokens);
-        mini_kv_restart(&rank->kv, event->row, 0);
+        mini_kv_read_states(&rank->kv, event->row, context->n_tokens);
+        mini_kv_read_context(&rank->kv, event->row, context->n_tokens);
+        mini_context_restart(context, 0, 0);
     }
-    return status;
 }
 
 static enum kvshm_status start_row(struct rank *rank, const struct kvshm_row_event *event)
 {
+    struct mini_context *context = &rank->kv.contexts[event->row];
     const struct kvshm_message *hit;
 
-    if (rank->kv.contexts[event->row].n_tokens)
+    if (context->n_tokens)
         mini_kv_mismatch(&rank->kv, event->row, 0, 1, "its row is reused before its release");
-    mini_kv_restart(&rank->kv, event->row, event->request_id);
+    mini_context_restart(context, event->request_id, event->encoder_tokens);
     if (!event->computed_tokens)
         return KVSHM_OK;
 
+    for (uint32_t g = 0; g < rank->kv.pool->n_groups; g++)
+        context->state_cells[g] =
+            (event->computed_tokens - 1) / rank->kv.groups[g].view->block_tokens;
+
     enum kvshm_status status = kvshm_worker_recv(rank->worker, REPLAY_TIMEOUT_MS, &hit);
     if (!status)
-        mini_kv_append(&rank->kv, event->row, hit->data, (uint32_t)(hit->bytes / sizeof(uint32_t)));
+        mini_context_append(context, hit->data, (uint32_t)(hit->bytes / sizeof(uint32_t)));
     return status;
 }
 
-static void read_inputs(struct rank *rank, const struct kvshm_step *step)
+/* Reads the states that the step starts from, and puts its samples into the reply. */
+static uint32_t run_model(struct rank *rank, const struct kvshm_step *step)
 {
     const uint32_t *tokens = step->payload;
+    const uint32_t *next_tokens = tokens + step->n_tokens;
+    uint32_t *samples = rank->reply->tokens;
 
     for (uint32_t i = 0; i < step->n_entries; i++) {
         const struct kvshm_entry *entry = &step->entries[i];
-        const struct mini_context *context = &rank->kv.contexts[entry->row];
-        uint32_t own_sample = sample(context);
+        struct mini_context *context = &rank->kv.contexts[entry->row];
+        uint32_t own_sample = mini_context_sample(context);
 
         if (entry->computed_tokens != context->n_tokens)
             mini_kv_mismatch(&rank->kv, entry->row, context->n_tokens, 1,
                              "the step goes on from another position");
-        mini_kv_append(&rank->kv, entry->row,
-                       entry->flags & KVSHM_ENTRY_PENDING ? &own_sample : tokens, entry->n_tokens);
+        mini_kv_read_states(&rank->kv, entry->row, context->n_tokens);
+        mini_context_append(context, entry->flags & KVSHM_ENTRY_PENDING ? &own_sample : tokens,
+                            entry->n_tokens - entry->n_drafts);
+        *samples = KVSHM_NO_TOKEN;
+        if (entry->flags & KVSHM_ENTRY_SAMPLES)
+            mini_context_decode(context, entry->n_drafts, samples);
+        else
+            mini_context_peek(context, next_tokens[i]);
         tokens += entry->n_tokens;
-        rank->reply->tokens[i] =
-            entry->flags & KVSHM_ENTRY_SAMPLES ? sample(context) : KVSHM_NO_TOKEN;
+        samples += 1 + entry->n_drafts;
     }
+    return (uint32_t)(samples - rank->reply->tokens);
 }
 
 static void sleep_ms(double ms)
@@ -83,46 +89,52 @@ static void sleep_ms(double ms)
         nanosleep(&left, NULL);
 }
 
-/* As in a model, all of a step's KV is written before any is read: a hit may be of this step. */
+/* As in a model, attention reads once all of the step's KV is written: a hit may be of this step.
+ */
 static enum kvshm_status run_step(struct rank *rank, const struct kvshm_step *step)
 {
     struct replay_reply *reply = rank->reply;
-    enum kvshm_status status = release_rows(rank, step);
 
-    if (!status)
-        status = kvshm_worker_upload(rank->worker, NULL);
+    release_rows(rank, step);
+
+    enum kvshm_status status =
+        rank->kv.status ? rank->kv.status : kvshm_worker_upload(rank->worker, NULL);
     for (uint32_t i = 0; !status && i < step->n_started; i++)
         status = start_row(rank, &step->started[i]);
     if (status)
         return status;
 
-    read_inputs(rank, step);
-    reply->digest = step->number;
-    status = mini_kv_write(&rank->kv, step, &reply->digest);
-    for (uint32_t i = 0; !status && i < step->n_started; i++) {
-        uint32_t row = step->started[i].row;
+    mini_kv_prepare(&rank->kv, step);
 
-        if (step->started[i].computed_tokens <= rank->kv.contexts[row].n_tokens)
-            status = mini_kv_verify(&rank->kv, row, step->started[i].computed_tokens);
+    uint32_t n_samples = run_model(rank, step);
+    reply->digest = step->number;
+    mini_kv_write(&rank->kv, step, &reply->digest);
+    for (const struct kvshm_entry *e = step->entries; e < step->entries + step->n_entries; e++) {
+        if ((e->flags & KVSHM_ENTRY_STARTS) &&
+            e->computed_tokens <= rank->kv.contexts[e->row].n_tokens)
+            mini_kv_read_context(&rank->kv, e->row, e->computed_tokens);
+        mini_kv_read_passing(&rank->kv, e);
     }
-    if (status)
-        return status;
+    if (rank->kv.status)
+        return rank->kv.status;
 
     sleep_ms(rank->step_ms);
     reply->verified_tokens = rank->kv.verified_tokens;
     reply->mismatches = rank->kv.mismatches;
     reply->upload_bytes = kvshm_worker_get(rank->worker)->upload_bytes;
     return kvshm_worker_done(rank->worker, reply,
-                             sizeof(*reply) + step->n_entries * sizeof(*reply->tokens),
+                             sizeof(*reply) + n_samples * sizeof(*reply->tokens),
                              REPLAY_TIMEOUT_MS);
 }
 
-static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_info *pool)
+static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_info *pool,
+                                   const struct replay_job *job)
 {
     enum kvshm_status status;
 
-    mini_kv_open(&rank->kv, rank->worker, pool);
-    rank->reply = must_alloc(1, sizeof(*rank->reply) + pool->max_seqs * sizeof(uint32_t));
+    mini_kv_open(&rank->kv, rank->worker, pool, job);
+    rank->reply = must_alloc(1, sizeof(*rank->reply) +
+                                    sizeof(uint32_t) * pool->max_seqs * (1 + pool->draft_tokens));
     snprintf(rank->reply->device, sizeof(rank->reply->device), "%s",
              kvshm_worker_get(rank->worker)->device);
     for (;;) {
@@ -155,7 +167,7 @@ int member_replay_rank(int argc, char **argv)
     if (!status)
         status = kvshm_worker_wait_pool(rank.worker, REPLAY_TIMEOUT_MS, &pool);
     if (!status)
-        status = run_steps(&rank, pool);
+        status = run_steps(&rank, pool, &job);
 
     exit_status = status == KVSHM_CLOSED ? EXIT_OK : fail_with(status);
     kvshm_worker_detach(rank.worker);

@@ -22,6 +22,9 @@ static void print_figures(const struct replay_job *job, const struct replay_resu
         {"device", FIGURE_TEXT, .text = result->device},
         {"evictions", .count = result->evictions},
         {"peak_blocks", .count = result->peak_blocks},
+        {"draft_tokens", .count = result->draft_tokens},
+        {"accepted_tokens", .count = result->accepted_tokens},
+        {"copied_blocks", .count = result->copied_blocks},
         {"tokens_per_id", .count = job->trace.tokens_per_id},
         {"seconds", FIGURE_REAL, .real = result->seconds},
     };
@@ -51,6 +54,10 @@ static void print_summary(const struct replay_job *job, const struct replay_resu
            grouped(result->hit_tokens).text, percent(result->hit_tokens, result->prompt_tokens));
     printf("  Output    %s tokens in %s steps\n", grouped(result->output_tokens).text,
            grouped(result->steps).text);
+    if (job->draft_tokens)
+        printf("  Drafts    %s verified, %s (%.1f%%) accepted\n",
+               grouped(result->draft_tokens).text, grouped(result->accepted_tokens).text,
+               percent(result->accepted_tokens, result->draft_tokens));
     printf("  Pool      %s blocks, at most %.0f%% in use; %s evicted, %s leaked\n",
            grouped(job->n_blocks - 1).text, percent(result->peak_blocks, job->n_blocks - 1),
            grouped(result->evictions).text, grouped(result->leaked_blocks).text);

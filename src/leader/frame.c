@@ -25,11 +25,12 @@ static uint32_t write_started(const struct kvshm_leader *leader, struct kvshm_ro
 
     for (uint32_t i = 0; n < plan->n_admitted; i++) {
         const struct kvshm_entry *entry = &plan->entries[i];
+        const struct kvs_seq *seq = kvs_seq_record(leader, plan->seqs[i]);
 
         if (entry->flags & KVSHM_ENTRY_STARTS)
             started[n++] =
-                (struct kvshm_row_event){kvs_seq_record(leader, plan->seqs[i])->info.request_id,
-                                         entry->row, entry->computed_tokens};
+                (struct kvshm_row_event){seq->info.request_id, entry->row, entry->computed_tokens,
+                                         seq->parent_row, seq->encoder_tokens};
     }
     return n;
 }
@@ -55,6 +56,8 @@ void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t 
 
     memcpy(frame->entries, plan->entries, plan->n_entries * sizeof(*plan->entries));
     memcpy(frame->released, leader->released, leader->n_released * sizeof(*leader->released));
+    memcpy(frame->copies, plan->copies, plan->n_copies * sizeof(*plan->copies));
+    memcpy(frame->clears, plan->clears, plan->n_clears * sizeof(*plan->clears));
     if (payload_bytes)
         memcpy(frame->payload, payload, payload_bytes);
     *frame->head = (struct kvs_frame_head){
@@ -63,6 +66,8 @@ void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t 
         .n_released = leader->n_released,
         .n_started = write_started(leader, frame->started),
         .n_edits = write_edits(&leader->cache, frame->edits),
+        .n_copies = plan->n_copies,
+        .n_clears = plan->n_clears,
         .payload_bytes = payload_bytes,
     };
     for (uint32_t slot = 0; slot < segment->params.n_slots; slot++)

@@ -29,7 +29,8 @@ static enum kvshm_status read_pool(struct pool_spec *spec, const struct kvshm_po
                                    const struct kvs_params *params, uint32_t default_blocks)
 {
     const struct kvs_config *config = &spec->config;
-    enum kvshm_status status = kvs_config_read(&spec->config, opts, default_blocks);
+    enum kvshm_status status =
+        kvs_config_read(&spec->config, opts, default_blocks, params->n_slots);
 
     if (status)
         return status;
@@ -40,10 +41,28 @@ static enum kvshm_status read_pool(struct pool_spec *spec, const struct kvshm_po
         .pool.max_seq_tokens = config->max_seq_tokens,
         .pool.max_step_tokens = config->max_step_tokens,
         .pool.steps_in_flight = params->n_slots,
+        .pool.hash_tokens = config->hash_tokens,
+        .pool.align_tokens = config->align_tokens,
+        .pool.draft_tokens = config->draft_tokens,
+        .pool.peek_tokens = config->peek_tokens,
+        .max_clears = kvs_cache_max_clears(config),
     };
     for (uint32_t g = 0; g < config->n_groups; g++) {
-        spec->shape.groups[g].block_tokens = config->groups[g].block_tokens;
-        spec->shape.groups[g].row_width = config->groups[g].row_width;
+        const struct kvs_group *group = &config->groups[g];
+
+        if (params->n_ranks % group->cp_ranks)
+            return KVS_FAIL(KVSHM_INVALID,
+                            "cache group %u: cp_ranks is %u, which does not divide %u ranks", g,
+                            group->cp_ranks, params->n_ranks);
+        spec->shape.groups[g] = (struct kvs_group_shape){
+            .content = group->kind->content,
+            .n_blocks = group->n_blocks,
+            .row_width = group->row_width,
+            .kernel_block_tokens = group->kernel_block_tokens,
+            .split = kvs_group_split(group),
+            .cp_ranks = group->cp_ranks,
+            .cp_interleave = group->cp_interleave,
+        };
     }
     spec->cache_bytes = kvs_cache_bytes(config);
     return kvs_shape_check(&spec->shape);
@@ -104,15 +123,20 @@ enum kvshm_status kvshm_leader_shm_bytes(const struct kvshm_leader_opts *opts, u
 }
 
 /* Everything that a step needs in private memory, so that none allocates. */
-static uint64_t carve_arrays(struct kvshm_leader *leader, uint32_t n_rows)
+static uint64_t carve_arrays(struct kvshm_leader *leader, const struct kvs_shape *shape)
 {
     struct kvs_arena arena = {.base = leader->arrays};
+    uint32_t n_rows = shape->pool.max_seqs;
+    uint32_t n_copies = kvs_shape_max_copies(shape);
 
     for (uint32_t i = 0; i <= leader->segment.params.n_slots; i++) {
         struct kvs_batch *batch = &leader->batches[i];
 
         batch->entries = kvs_arena_take(&arena, n_rows, sizeof(*batch->entries));
         batch->seqs = kvs_arena_take(&arena, n_rows, sizeof(*batch->seqs));
+        batch->orders.copies = kvs_arena_take(&arena, n_copies, sizeof(struct kvshm_copy));
+        batch->orders.held = kvs_arena_take(&arena, n_copies, sizeof(int32_t));
+        batch->orders.clears = kvs_arena_take(&arena, shape->max_clears, sizeof(int32_t));
     }
     leader->free_rows = kvs_arena_take(&arena, n_rows, sizeof(*leader->free_rows));
     leader->released = kvs_arena_take(&arena, n_rows, sizeof(*leader->released));
@@ -124,7 +148,7 @@ static enum kvshm_status add_pool(struct kvshm_leader *leader, const struct pool
     struct kvs_segment *segment = &leader->segment;
     uint32_t n_rows = spec->config.n_rows;
 
-    leader->arrays = calloc(1, carve_arrays(leader, n_rows));
+    leader->arrays = calloc(1, carve_arrays(leader, &spec->shape));
     if (!leader->arrays)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u rows", n_rows);
 
@@ -137,7 +161,7 @@ static enum kvshm_status add_pool(struct kvshm_leader *leader, const struct pool
         return status;
     }
 
-    carve_arrays(leader, n_rows);
+    carve_arrays(leader, &spec->shape);
     while (n_rows--)
         leader->free_rows[leader->n_free_rows++] = n_rows;
     kvs_plan_open(leader);
@@ -269,15 +293,15 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader)
     struct kvshm_stats *stats = &leader->stats;
     if (leader->plan) {
         const struct kvs_pool_counters *counters = leader->cache.pool.counters;
+        uint32_t n_free = kvs_pool_free_blocks(&leader->cache.pool);
 
         stats->published = leader->published;
         stats->committed = leader->committed;
         stats->epoch = counters->epoch;
         stats->evictions = counters->evictions;
-        stats->active_blocks = counters->in_state[KVS_BLOCK_HELD] +
-                               counters->in_state[KVS_BLOCK_HELD | KVS_BLOCK_KEYED];
-        stats->cached_blocks = counters->in_state[KVS_BLOCK_KEYED];
+        stats->active_blocks = leader->cache.pool.n_blocks - 1 - n_free;
         stats->empty_blocks = counters->in_state[KVS_BLOCK_EMPTY];
+        stats->cached_blocks = n_free - stats->empty_blocks;
         stats->min_free_blocks = counters->min_free;
         stats->used_rows = leader->cache.config.n_rows - leader->n_free_rows;
     }

@@ -20,9 +20,12 @@ struct kvs_seq {
     uint32_t max_tokens;
     uint32_t flags;
     bool freed;
+    bool
+        drafted; /* its last committed step had drafts, so only the ranks know where its state is */
 
     /* What a withdrawal restores. */
     struct {
+        bool allocated;
         uint32_t planned_tokens;
         uint64_t last_step;
         struct kvs_hold hold;
@@ -30,8 +33,15 @@ struct kvs_seq {
 
     struct kvs_key *keys; /* one allocation, with the media and the tokens behind the keys */
     uint32_t *tokens;
-    struct kvs_key_context context;
+    uint32_t prompt_tokens;
+    uint32_t junction_tokens;
+    uint32_t encoder_tokens;
+    uint32_t parent_tokens;
+    kvshm_seq parent;
+    uint32_t parent_row; /* that its last admission took blocks from, or KVSHM_NO_ROW */
     uint32_t next_free;
+    uint64_t draining_blocks;
+    struct kvs_key_context context;
 };
 
 /* The open plan, or a step in flight. */
@@ -39,6 +49,7 @@ struct kvs_batch {
     struct kvshm_batch view;
     struct kvshm_entry *entries;
     kvshm_seq *seqs;
+    struct kvs_orders orders;
     uint32_t n_admitted;
 };
 
@@ -118,13 +129,44 @@ static inline enum kvshm_status kvs_seq_find(const struct kvshm_leader *leader, 
 #define KVS_FAIL_SEQ(status, seq, format, ...)                                                     \
     KVS_FAIL(status, "request %" PRIu64 ": " format, (seq)->info.request_id, __VA_ARGS__)
 
-/* seq.c */
+static inline struct kvs_prefix kvs_seq_prefix(const struct kvshm_leader *leader,
+                                               const struct kvs_seq *seq)
+{
+    return (struct kvs_prefix){
+        .keys = seq->keys,
+        .hashed_tokens = seq->info.n_keys * leader->cache.config.hash_tokens,
+        .n_tokens = seq->info.n_tokens,
+        .prompt_tokens = seq->prompt_tokens,
+        .junction_tokens = seq->junction_tokens,
+    };
+}
+
+/* seq_text.c */
+
+/* KVSHM_INVALID unless they are all tokens. */
+enum kvshm_status kvs_tokens_check(const uint32_t *tokens, uint32_t n_tokens);
+
+/* How many keys the first n_tokens of a sequence settle. */
+uint32_t kvs_keys_within(const struct kvs_config *config, uint32_t n_tokens);
 
 /* Hash the units that the sequence's tokens have completed. */
 void kvs_seq_update_keys(const struct kvshm_leader *leader, struct kvs_seq *seq);
 
-/* First brings a waiting sequence's keys up to the current epoch. */
-uint32_t kvs_seq_lookup(struct kvshm_leader *leader, struct kvs_seq *seq);
+/* Give keys to the blocks that committed steps have filled. It is not in the plan. */
+void kvs_seq_key_committed(struct kvshm_leader *leader, struct kvs_seq *seq);
+
+/*
+ * The longer of its hits in the cache and in its parent's row. First brings a waiting sequence's
+ * keys up to the current epoch.
+ */
+struct kvs_hit kvs_seq_lookup(struct kvshm_leader *leader, struct kvs_seq *seq);
+
+/* seq.c */
+
+/* Reuse the record of a freed sequence that has no row. */
+void kvs_seq_delete(struct kvshm_leader *leader, struct kvs_seq *seq);
+
+/* seq_stop.c */
 
 /* Make a running sequence that is not in the plan drain, or wait if no step in flight names it. */
 void kvs_seq_stop(struct kvshm_leader *leader, struct kvs_seq *seq);
@@ -139,6 +181,13 @@ void kvs_seq_vacate(struct kvshm_leader *leader, struct kvs_seq *seq);
 
 /* Open an empty plan for the step after the newest. */
 void kvs_plan_open(struct kvshm_leader *leader);
+
+/* Show the plan's orders in its public view. */
+static inline void kvs_plan_count_orders(struct kvs_batch *plan)
+{
+    plan->view.n_copies = plan->orders.n_copies;
+    plan->view.n_clears = plan->orders.n_clears;
+}
 
 /* frame.c */
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Planning: adding sequences to the next step, and taking them out again. */
+/* Planning: adding sequences to the next step. */
 #include "src/base/opts.h"
 #include "src/leader/leader.h"
 
@@ -8,7 +8,15 @@ void kvs_plan_open(struct kvshm_leader *leader)
     uint64_t step = leader->published + 1;
     struct kvs_batch *plan = &leader->batches[kvs_leader_batch_index(leader, step)];
 
-    plan->view = (struct kvshm_batch){.step = step, .entries = plan->entries, .seqs = plan->seqs};
+    plan->view = (struct kvshm_batch){
+        .step = step,
+        .entries = plan->entries,
+        .seqs = plan->seqs,
+        .copies = plan->orders.copies,
+        .clears = plan->orders.clears,
+    };
+    plan->orders.n_copies = 0;
+    plan->orders.n_clears = 0;
     plan->n_admitted = 0;
     leader->plan = plan;
 }
@@ -26,6 +34,13 @@ static enum kvshm_status fail_wait(struct kvshm_leader *leader, const struct kvs
     return KVS_FAIL_SEQ(KVSHM_WAIT, seq, "%s; wait for step %" PRIu64, kvshm_last_error(), step);
 }
 
+static uint64_t row_tokens(const struct kvs_group *group)
+{
+    if (group->kind->content == KVSHM_CONTENT_ENCODER)
+        return UINT64_MAX;
+    return (uint64_t)(group->row_width - group->spare_cells) * group->block_tokens;
+}
+
 static enum kvshm_status fail_too_long(const struct kvshm_leader *leader, const struct kvs_seq *seq,
                                        uint64_t n_tokens)
 {
@@ -33,8 +48,7 @@ static enum kvshm_status fail_too_long(const struct kvshm_leader *leader, const 
     const struct kvs_group *tightest = config->groups;
 
     for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++)
-        if ((uint64_t)g->row_width * g->block_tokens <
-            (uint64_t)tightest->row_width * tightest->block_tokens)
+        if (row_tokens(g) < row_tokens(tightest))
             tightest = g;
 
     if (n_tokens > config->model_tokens)
@@ -62,6 +76,8 @@ static enum kvshm_status read_slot_opts(struct kvshm_slot_opts *opts,
 {
     enum kvshm_status status = kvs_opts_copy(opts, sizeof(*opts), given, "kvshm_slot_opts");
 
+    if (!status)
+        status = kvs_opts_flags(opts->flags, KVSHM_SLOT_ALIGN, "kvshm_slot_opts");
     if (status)
         return status;
     if (opts->external_tokens > seq->info.n_tokens)
@@ -74,45 +90,72 @@ static enum kvshm_status read_slot_opts(struct kvshm_slot_opts *opts,
     return KVSHM_OK;
 }
 
-/* ask comes with whatever is particular to an admission. */
-static enum kvshm_status allocate(struct kvshm_leader *leader, struct kvs_seq *seq,
-                                  uint32_t end_tokens, const struct kvshm_slot_opts *opts,
-                                  struct kvs_ask *ask)
+/*
+ * Blocks that the steps in flight will give back, as far as this sequence must know of them. Shared
+ * ones make the count too high, never too low, so nobody is preempted in vain.
+ */
+static uint64_t blocks_due_back(const struct kvshm_leader *leader, const struct kvs_seq *seq)
 {
+    uint64_t blocks = 0;
+
+    for (uint64_t step = leader->committed + 1; step <= leader->published; step++)
+        blocks += leader->batches[kvs_leader_batch_index(leader, step)].orders.n_copies;
+    if (seq->last_step > leader->committed)
+        blocks += kvs_cache_passed_blocks(&leader->cache, seq->hold.row, seq->info.planned_tokens);
+    return blocks;
+}
+
+/* ask comes with the step's reach, and with whatever is particular to an admission. */
+static enum kvshm_status allocate(struct kvshm_leader *leader, struct kvs_seq *seq,
+                                  const struct kvshm_slot_opts *opts, struct kvs_ask *ask)
+{
+    const struct kvs_hold before = seq->hold;
     uint64_t missing = 0;
 
-    ask->keys = seq->keys;
+    ask->orders = &leader->plan->orders;
     ask->step = leader->plan->view.step;
-    ask->external_tokens = opts->external_tokens;
-    ask->slot_tokens =
-        kvs_min(end_tokens + opts->lookahead_tokens, leader->cache.config.max_seq_tokens);
-    ask->key_tokens = kvs_min(end_tokens, seq->info.n_tokens);
+    ask->reach.slot_tokens = kvs_min(ask->reach.end_tokens + opts->lookahead_tokens,
+                                     leader->cache.config.max_seq_tokens);
+    ask->reach.encoder_tokens = seq->encoder_tokens;
 
     enum kvshm_status status = kvs_cache_allocate(&leader->cache, &seq->hold, ask, &missing);
-    /* Shared blocks make this count too high, never too low, so nobody is preempted in vain. */
+    if (status == KVSHM_WAIT)
+        return fail_wait(leader, seq, leader->plan->view.n_entries ? ask->step : leader->published);
     if (status == KVSHM_NO_ROOM && missing <= leader->draining_blocks)
         return fail_wait(leader, seq, leader->drain_step);
-    return status ? KVS_FAIL_SEQ(status, seq, "%s", kvshm_last_error()) : KVSHM_OK;
+    if (status == KVSHM_NO_ROOM &&
+        missing <= leader->draining_blocks + blocks_due_back(leader, seq))
+        return fail_wait(leader, seq, leader->published);
+    if (status)
+        return KVS_FAIL_SEQ(status, seq, "%s", kvshm_last_error());
+
+    seq->undo.hold = before;
+    kvs_plan_count_orders(leader->plan);
+    return KVSHM_OK;
 }
 
 /* The plan has room: it names a sequence once, and each has a row. */
 static inline void add_entry(struct kvshm_leader *leader, struct kvs_seq *seq, kvshm_seq handle,
-                             uint32_t start, uint32_t n_tokens, uint32_t flags)
+                             struct kvshm_entry entry, bool allocated)
 {
     struct kvs_batch *plan = leader->plan;
-    uint32_t end = start + n_tokens;
+    uint32_t end = entry.computed_tokens + entry.n_tokens;
 
-    if (n_tokens && end >= seq->info.n_tokens)
-        flags |= KVSHM_ENTRY_SAMPLES | (end > seq->info.n_tokens ? KVSHM_ENTRY_PENDING : 0);
-    plan->entries[plan->view.n_entries] =
-        (struct kvshm_entry){seq->hold.row, start, n_tokens, flags};
+    if (entry.n_tokens && end >= seq->info.n_tokens)
+        entry.flags |= KVSHM_ENTRY_SAMPLES;
+    if (entry.n_tokens && entry.computed_tokens >= seq->info.n_tokens)
+        entry.flags |= KVSHM_ENTRY_PENDING;
+    plan->entries[plan->view.n_entries] = entry;
     plan->seqs[plan->view.n_entries++] = handle;
-    plan->view.n_tokens += n_tokens;
+    plan->view.n_tokens += entry.n_tokens;
+    plan->view.n_samples += 1U + entry.n_drafts;
 
+    seq->undo.allocated = allocated;
     seq->undo.planned_tokens = seq->info.planned_tokens;
     seq->undo.last_step = seq->last_step;
     seq->info.planned_tokens = end;
     seq->last_step = plan->view.step;
+    seq->info.n_drafts = entry.n_drafts;
 }
 
 static enum kvshm_status check_admissible(struct kvshm_leader *leader, const struct kvs_seq *seq,
@@ -141,20 +184,30 @@ static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq,
                                uint32_t max_tokens, const struct kvshm_slot_opts *opts)
 {
     const struct kvs_config *config = &leader->cache.config;
+    const struct kvs_hit hit = kvs_seq_lookup(leader, seq);
+    struct kvs_prefix prefix = kvs_seq_prefix(leader, seq);
     bool others_run = config->n_rows - leader->n_free_rows > leader->n_draining;
+    uint32_t start = kvs_max(hit.n_tokens, opts->external_tokens);
+    uint32_t end = start + kvs_min(kvs_min(max_tokens, step_room(leader)), prefix.n_tokens - start);
+
+    if (opts->draft_tokens)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "only an extension can have drafts");
+    if (!end)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "it has no hit, and no token to compute");
+    prefix.junction_tokens = hit.junction_tokens;
+    if (opts->flags & KVSHM_SLOT_ALIGN)
+        end = kvs_cache_chunk_end(&leader->cache, &prefix, start, end);
+
     struct kvs_ask ask = {
-        .hit_tokens = kvs_seq_lookup(leader, seq),
-        .whole_tokens = config->overcommit ? 0 : seq->info.n_tokens,
+        .prefix = &prefix,
+        .reach = {start, end},
+        .local_tokens = hit.n_tokens,
+        .hit = hit,
+        .whole = !config->overcommit,
         .watermark_blocks = others_run ? config->watermark_blocks : 0,
     };
-    uint32_t start = kvs_max(ask.hit_tokens, opts->external_tokens);
-    uint32_t n_tokens = kvs_min(kvs_min(max_tokens, step_room(leader)), seq->info.n_tokens - start);
-
-    if (start + n_tokens == 0)
-        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "it has no hit, and no token to compute");
-
     seq->hold.row = leader->free_rows[leader->n_free_rows - 1];
-    enum kvshm_status status = allocate(leader, seq, start + n_tokens, opts, &ask);
+    enum kvshm_status status = allocate(leader, seq, opts, &ask);
     if (status)
         return status;
 
@@ -162,8 +215,10 @@ static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq,
     leader->plan->n_admitted++;
     seq->info.state = KVSHM_SEQ_RUNNING;
     seq->info.row = seq->hold.row;
-    seq->undo.hold = (struct kvs_hold){.row = seq->hold.row, .keyed_tokens = ask.hit_tokens};
-    add_entry(leader, seq, handle, start, n_tokens, KVSHM_ENTRY_STARTS);
+    seq->junction_tokens = hit.junction_tokens;
+    seq->parent_row = hit.forked ? kvs_seq_record(leader, seq->parent)->hold.row : KVSHM_NO_ROW;
+    add_entry(leader, seq, handle,
+              (struct kvshm_entry){seq->hold.row, start, end - start, KVSHM_ENTRY_STARTS, 0}, true);
     return KVSHM_OK;
 }
 
@@ -185,9 +240,22 @@ enum kvshm_status kvshm_seq_admit(struct kvshm_leader *leader, kvshm_seq seq, ui
     return status;
 }
 
-static inline enum kvshm_status check_extension(const struct kvshm_leader *leader,
+static enum kvshm_status check_drafts(const struct kvshm_leader *leader, const struct kvs_seq *seq,
+                                      uint32_t start, uint32_t n_tokens, uint32_t n_drafts)
+{
+    if (n_drafts > leader->cache.config.draft_tokens)
+        return KVS_FAIL_SEQ(KVSHM_TOO_LARGE, seq, "the pool's draft_tokens is %u, not %u",
+                            leader->cache.config.draft_tokens, n_drafts);
+    if (n_tokens != 1 || start + 1 < seq->info.n_tokens)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq,
+                            "drafts follow its last token alone, not %u tokens from %u of %u",
+                            n_tokens, start, seq->info.n_tokens);
+    return KVSHM_OK;
+}
+
+static inline enum kvshm_status check_extension(struct kvshm_leader *leader,
                                                 const struct kvs_seq *seq, uint32_t start,
-                                                uint32_t n_tokens)
+                                                uint32_t n_tokens, uint32_t n_drafts)
 {
     const struct kvshm_seq_info *info = &seq->info;
     uint64_t end = (uint64_t)start + n_tokens;
@@ -196,17 +264,47 @@ static inline enum kvshm_status check_extension(const struct kvshm_leader *leade
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "it is %s",
                             info->state == KVSHM_SEQ_RUNNING ? "in the plan already"
                                                              : "not admitted");
-    if (end > seq->max_tokens)
-        return fail_too_long(leader, seq, end);
+    if (seq->info.n_drafts) {
+        kvs_set_error("where it goes on depends on the drafts that it has in flight");
+        return fail_wait(leader, seq, seq->last_step);
+    }
+    if (end + n_drafts > seq->max_tokens)
+        return fail_too_long(leader, seq, end + n_drafts);
 
     /* If all known tokens are planned, its newest step samples one more, unless that is over. */
     bool pending = start >= info->n_tokens && info->committed_tokens < info->n_tokens;
     if (end > (pending ? start + 1 : info->n_tokens))
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "it has %u tokens left to compute, not %u",
                             pending ? 1 : kvs_excess(info->n_tokens, start), n_tokens);
-    if (n_tokens > step_room(leader))
-        return fail_step_full(leader, seq, n_tokens);
-    return KVSHM_OK;
+    if (n_tokens + n_drafts > step_room(leader))
+        return fail_step_full(leader, seq, n_tokens + n_drafts);
+    if (start > info->planned_tokens && leader->cache.config.has_state)
+        return KVS_FAIL_SEQ(
+            KVSHM_INVALID, seq,
+            "its state is at %u tokens, and one at %u can be loaded only at admission",
+            info->planned_tokens, start);
+    return n_drafts ? check_drafts(leader, seq, start, n_tokens, n_drafts) : KVSHM_OK;
+}
+
+/* The slow path, which most decode steps pass by. It may shorten the entry. */
+static enum kvshm_status allocate_entry(struct kvshm_leader *leader, struct kvs_seq *seq,
+                                        const struct kvshm_slot_opts *opts,
+                                        struct kvshm_entry *entry)
+{
+    const struct kvs_prefix prefix = kvs_seq_prefix(leader, seq);
+    uint32_t start = entry->computed_tokens;
+
+    if ((opts->flags & KVSHM_SLOT_ALIGN) && !entry->n_drafts)
+        entry->n_tokens =
+            kvs_cache_chunk_end(&leader->cache, &prefix, start, start + entry->n_tokens) - start;
+
+    struct kvs_ask ask = {
+        .prefix = &prefix,
+        .reach = {start, start + entry->n_tokens},
+        .local_tokens = seq->info.planned_tokens,
+        .n_drafts = entry->n_drafts,
+    };
+    return allocate(leader, seq, opts, &ask);
 }
 
 static inline enum kvshm_status extend(struct kvshm_leader *leader, struct kvs_seq *seq,
@@ -214,23 +312,22 @@ static inline enum kvshm_status extend(struct kvshm_leader *leader, struct kvs_s
                                        const struct kvshm_slot_opts *opts)
 {
     uint32_t start = kvs_max(seq->info.planned_tokens, opts->external_tokens);
-    enum kvshm_status status = check_extension(leader, seq, start, n_tokens);
+    enum kvshm_status status = check_extension(leader, seq, start, n_tokens, opts->draft_tokens);
 
     if (status)
         return status;
     if (!n_tokens && !opts->external_tokens)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "cannot extend it by %u tokens", n_tokens);
 
-    uint32_t end = start + n_tokens;
-    seq->undo.hold = seq->hold;
-    if (end + opts->lookahead_tokens > seq->hold.room_tokens ||
-        kvs_cache_keys_due(&leader->cache, &seq->hold, kvs_min(end, seq->info.n_tokens))) {
-        status = allocate(leader, seq, end, opts, &(struct kvs_ask){0});
-        if (status)
-            return status;
-    }
-    add_entry(leader, seq, handle, start, n_tokens, 0);
-    return KVSHM_OK;
+    struct kvshm_entry entry = {seq->hold.row, start, n_tokens + opts->draft_tokens, 0,
+                                (uint16_t)opts->draft_tokens};
+    bool allocates = start + entry.n_tokens + opts->lookahead_tokens > seq->hold.room_tokens ||
+                     kvs_min(start + n_tokens, seq->info.n_tokens) >= seq->hold.due_tokens;
+    if (allocates)
+        status = allocate_entry(leader, seq, opts, &entry);
+    if (!status)
+        add_entry(leader, seq, handle, entry, allocates);
+    return status;
 }
 
 enum kvshm_status kvshm_seq_extend(struct kvshm_leader *leader, kvshm_seq seq, uint32_t n_tokens,
@@ -267,63 +364,6 @@ enum kvshm_status kvshm_seq_extend_many(struct kvshm_leader *leader, const kvshm
     return status;
 }
 
-static void remove_entry(struct kvshm_leader *leader, uint32_t at)
-{
-    struct kvs_batch *plan = leader->plan;
-    struct kvs_seq *seq = kvs_seq_record(leader, plan->seqs[at]);
-    bool admitted = plan->entries[at].flags & KVSHM_ENTRY_STARTS;
-    uint32_t n_after = --plan->view.n_entries - at;
-
-    plan->view.n_tokens -= plan->entries[at].n_tokens;
-    memmove(&plan->entries[at], &plan->entries[at + 1], n_after * sizeof(*plan->entries));
-    memmove(&plan->seqs[at], &plan->seqs[at + 1], n_after * sizeof(*plan->seqs));
-
-    kvs_cache_undo(&leader->cache, &seq->hold, &seq->undo.hold);
-    seq->info.planned_tokens = seq->undo.planned_tokens;
-    seq->last_step = seq->undo.last_step;
-    if (admitted) {
-        plan->n_admitted--;
-        kvs_seq_vacate(leader, seq);
-    } else {
-        kvs_cache_give_keys(&leader->cache, &seq->hold, seq->keys,
-                            kvs_min(seq->info.committed_tokens, seq->info.n_tokens),
-                            leader->committed);
-    }
-}
-
-enum kvshm_status kvshm_seq_withdraw(struct kvshm_leader *leader, kvshm_seq seq)
-{
-    struct kvs_seq *record;
-    enum kvshm_status status = kvs_seq_find(leader, seq, &record);
-
-    if (status)
-        return status;
-    if (record->last_step <= leader->published)
-        return KVS_FAIL_SEQ(KVSHM_INVALID, record, "it is not in the plan of step %" PRIu64,
-                            leader->plan->view.step);
-    if (kvs_cache_keys_were_hit(&leader->cache, &record->hold, record->undo.hold.keyed_tokens))
-        return KVS_FAIL_SEQ(KVSHM_BUSY, record,
-                            "a later admission in step %" PRIu64 " has hit blocks that it is to "
-                            "write: withdraw that one first, or publish the step",
-                            leader->plan->view.step);
-
-    uint32_t at = leader->plan->view.n_entries - 1;
-    while (leader->plan->seqs[at] != seq)
-        at--;
-    remove_entry(leader, at);
-    return KVSHM_OK;
-}
-
-/* Last first, since an entry can only have hit the keys of those before it. */
-enum kvshm_status kvshm_plan_cancel(struct kvshm_leader *leader)
-{
-    enum kvshm_status status = kvs_leader_check(leader);
-
-    while (!status && leader->plan->view.n_entries)
-        remove_entry(leader, leader->plan->view.n_entries - 1);
-    return status;
-}
-
 const struct kvshm_batch *kvshm_plan_batch(const struct kvshm_leader *leader)
 {
     return kvs_leader_check(leader) ? NULL : &leader->plan->view;
@@ -345,12 +385,14 @@ enum kvshm_status kvshm_plan_tokens(const struct kvshm_leader *leader, uint32_t 
                         plan->n_tokens, capacity);
     for (uint32_t i = 0; i < plan->n_entries; i++) {
         const struct kvshm_entry *entry = &plan->entries[i];
+        uint32_t n_known =
+            entry->flags & KVSHM_ENTRY_PENDING ? 0 : entry->n_tokens - entry->n_drafts;
 
-        if (entry->flags & KVSHM_ENTRY_PENDING)
-            *tokens = KVSHM_NO_TOKEN;
-        else if (entry->n_tokens)
+        if (n_known)
             memcpy(tokens, kvs_seq_record(leader, plan->seqs[i])->tokens + entry->computed_tokens,
-                   entry->n_tokens * sizeof(*tokens));
+                   n_known * sizeof(*tokens));
+        for (uint32_t at = n_known; at < entry->n_tokens; at++)
+            tokens[at] = KVSHM_NO_TOKEN;
         tokens += entry->n_tokens;
     }
     return KVSHM_OK;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Sequences: their handles, tokens and keys, and how they give up their rows. */
+/* Making sequences, and finding them by their handles. */
 #include <stdlib.h>
 
 #include "src/base/opts.h"
@@ -31,7 +31,7 @@ static bool add_records(struct kvshm_leader *leader)
     return true;
 }
 
-static void delete_record(struct kvshm_leader *leader, struct kvs_seq *seq)
+void kvs_seq_delete(struct kvshm_leader *leader, struct kvs_seq *seq)
 {
     free(seq->keys);
     seq->keys = NULL;
@@ -39,52 +39,115 @@ static void delete_record(struct kvshm_leader *leader, struct kvs_seq *seq)
     leader->free_seq = (uint32_t)(seq - leader->seqs);
 }
 
-static enum kvshm_status check_prompt(const struct kvs_config *config,
-                                      const struct kvshm_seq_opts *opts)
-{
-    uint32_t longest = kvs_max(opts->n_tokens, opts->max_tokens);
+/* A sequence's options, checked. */
+struct seq_spec {
+    struct kvshm_seq_opts opts;
+    struct kvshm_key_opts key_opts;
+    uint32_t n_tokens; /* with its parent's */
+    uint32_t n_media;
+};
 
-    if (!opts->tokens || !opts->n_tokens)
+static enum kvshm_status check_length(const struct kvs_config *config, uint64_t n_tokens,
+                                      uint32_t max_tokens)
+{
+    uint64_t longest = kvs_max64(n_tokens, max_tokens);
+
+    if (!n_tokens)
         return KVS_FAIL(KVSHM_INVALID, "its prompt is empty");
     if (longest > config->model_tokens)
-        return KVS_FAIL(KVSHM_NEVER_FITS, "%u tokens are more than the maximum length, %u", longest,
-                        config->model_tokens);
+        return KVS_FAIL(KVSHM_NEVER_FITS, "%" PRIu64 " tokens are more than the maximum length, %u",
+                        longest, config->model_tokens);
     if (longest > config->max_seq_tokens)
         return KVS_FAIL(KVSHM_NEVER_FITS,
-                        "%u tokens need %" PRIu64 " blocks, and the pool has %u, or %u tokens",
-                        longest, kvs_config_footprint(config, longest), config->n_blocks - 1,
-                        config->max_seq_tokens);
-    if (opts->max_tokens && opts->max_tokens < opts->n_tokens)
-        return KVS_FAIL(KVSHM_INVALID, "max_tokens is %u, but the prompt has %u", opts->max_tokens,
-                        opts->n_tokens);
-
-    uint32_t n_absent = 0;
-    for (uint32_t i = 0; i < opts->n_tokens; i++)
-        n_absent += opts->tokens[i] == KVSHM_NO_TOKEN;
-    if (n_absent)
-        return KVS_FAIL(KVSHM_INVALID, "%u of its tokens are KVSHM_NO_TOKEN (-1)", n_absent);
-    return kvs_opts_flags(opts->flags, KVSHM_SEQ_NO_LOOKUP, "kvshm_seq_opts");
+                        "%" PRIu64 " tokens need %" PRIu64
+                        " blocks, and the pool has %u, or %u tokens",
+                        longest, kvs_config_footprint(config, (uint32_t)longest),
+                        config->n_blocks - 1, config->max_seq_tokens);
+    if (max_tokens && max_tokens < n_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "max_tokens is %u, but the prompt has %" PRIu64, max_tokens,
+                        n_tokens);
+    return KVSHM_OK;
 }
 
-void kvs_seq_update_keys(const struct kvshm_leader *leader, struct kvs_seq *seq)
+static enum kvshm_status read_parent(const struct kvshm_leader *leader, struct seq_spec *spec)
 {
-    const struct kvs_config *config = &leader->cache.config;
-    uint32_t n_keys = config->caching ? seq->info.n_tokens / config->hash_tokens : 0;
+    const struct kvshm_seq_opts *opts = &spec->opts;
+    struct kvs_seq *parent;
+    enum kvshm_status status = kvs_seq_find(leader, opts->parent, &parent);
 
-    kvs_key_chain(seq->keys, seq->info.n_keys, n_keys, seq->tokens, config->hash_tokens,
-                  &seq->context);
-    seq->info.n_keys = n_keys;
+    if (status)
+        return KVS_FAIL(status, "its parent: %s", kvshm_last_error());
+    if (opts->keys || opts->encoder_tokens || ((opts->flags ^ parent->flags) & KVSHM_SEQ_OWN_KEYS))
+        return KVS_FAIL(KVSHM_INVALID, "a fork takes no keys or encoder_tokens, and has "
+                                       "KVSHM_SEQ_OWN_KEYS only as its parent has");
+    if (opts->parent_tokens > parent->info.n_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "parent_tokens is %u, but its parent has %u",
+                        opts->parent_tokens, parent->info.n_tokens);
+    return kvs_key_media_before(&parent->context, opts->parent_tokens, &spec->n_media);
 }
 
-static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct kvshm_seq_opts *opts,
-                                 const struct kvshm_key_opts *key_opts, kvshm_seq *handle)
+static enum kvshm_status read_inputs(const struct kvs_config *config, struct seq_spec *spec)
+{
+    const struct kvshm_seq_opts *opts = &spec->opts;
+    enum kvshm_status status = kvs_key_opts_read(&spec->key_opts, opts->keys, opts->n_tokens);
+
+    if (status)
+        return status;
+    spec->n_media = spec->key_opts.n_media;
+    if (opts->parent_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "it has parent_tokens, but no parent");
+    if (spec->n_media && (opts->flags & KVSHM_SEQ_OWN_KEYS))
+        return KVS_FAIL(KVSHM_INVALID, "with KVSHM_SEQ_OWN_KEYS, media belong in the digests");
+    if (opts->encoder_tokens > config->encoder_tokens)
+        return KVS_FAIL(config->encoder_tokens ? KVSHM_NEVER_FITS : KVSHM_INVALID,
+                        "it has %u encoder_tokens, but cross-attention groups hold %u",
+                        opts->encoder_tokens, config->encoder_tokens);
+    return KVSHM_OK;
+}
+
+static enum kvshm_status read_spec(const struct kvshm_leader *leader, struct seq_spec *spec)
 {
     const struct kvs_config *config = &leader->cache.config;
+    const struct kvshm_seq_opts *opts = &spec->opts;
+    uint64_t n_tokens = (uint64_t)opts->parent_tokens + opts->n_tokens;
+    enum kvshm_status status = check_length(config, n_tokens, opts->max_tokens);
+
+    spec->n_tokens = (uint32_t)n_tokens;
+    if (!status)
+        status = kvs_tokens_check(opts->tokens, opts->n_tokens);
+    if (!status)
+        status =
+            kvs_opts_flags(opts->flags, KVSHM_SEQ_NO_LOOKUP | KVSHM_SEQ_OWN_KEYS, "kvshm_seq_opts");
+    if (status)
+        return status;
+    return opts->parent ? read_parent(leader, spec) : read_inputs(config, spec);
+}
+
+static void inherit(const struct kvshm_leader *leader, struct kvs_seq *seq, struct kvs_media *media,
+                    uint32_t n_media)
+{
+    const struct kvs_seq *parent = kvs_seq_record(leader, seq->parent);
+
+    seq->encoder_tokens = parent->encoder_tokens;
+    seq->context = parent->context;
+    seq->context.media = memcpy(media, parent->context.media, n_media * sizeof(*media));
+    seq->context.n_media = n_media;
+    seq->info.n_keys =
+        kvs_min(parent->info.n_keys, kvs_keys_within(&leader->cache.config, seq->parent_tokens));
+    memcpy(seq->keys, parent->keys, seq->info.n_keys * sizeof(*seq->keys));
+    memcpy(seq->tokens, parent->tokens, seq->parent_tokens * sizeof(*seq->tokens));
+}
+
+static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct seq_spec *spec,
+                                 kvshm_seq *handle)
+{
+    const struct kvs_config *config = &leader->cache.config;
+    const struct kvshm_seq_opts *opts = &spec->opts;
     uint32_t max_tokens = kvs_or_default(opts->max_tokens, config->max_seq_tokens);
     size_t n_tokens = (size_t)max_tokens + 1; /* the last token computed samples one more */
     size_t n_keys = config->caching ? n_tokens / config->hash_tokens : 0;
     struct kvs_key *keys =
-        malloc(n_keys * sizeof(*keys) + key_opts->n_media * sizeof(struct kvs_media) +
+        malloc(n_keys * sizeof(*keys) + spec->n_media * sizeof(struct kvs_media) +
                n_tokens * sizeof(uint32_t));
 
     if (!keys || (leader->free_seq == KVS_NO_INDEX && !add_records(leader))) {
@@ -95,8 +158,7 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct kvshm
     uint32_t index = leader->free_seq;
     struct kvs_seq *seq = &leader->seqs[index];
     struct kvs_media *media = (struct kvs_media *)(keys + n_keys);
-    uint32_t *tokens =
-        memcpy(media + key_opts->n_media, opts->tokens, opts->n_tokens * sizeof(uint32_t));
+    uint32_t *tokens = (uint32_t *)(media + spec->n_media);
 
     leader->free_seq = seq->next_free;
     *seq = (struct kvs_seq){
@@ -104,14 +166,25 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct kvshm
         .info.user = opts->user,
         .info.tokens = tokens,
         .info.keys = (const uint8_t *)keys,
-        .info.n_tokens = opts->n_tokens,
+        .info.n_tokens = spec->n_tokens,
         .generation = kvs_or_default(seq->generation + 1, 1),
         .max_tokens = max_tokens,
         .flags = opts->flags,
         .keys = keys,
         .tokens = tokens,
+        .prompt_tokens = spec->n_tokens,
+        .encoder_tokens = opts->encoder_tokens,
+        .parent_tokens = opts->parent_tokens,
+        .parent = opts->parent,
     };
-    kvs_key_context_init(&seq->context, key_opts, leader->cache.pool.counters->epoch, media);
+    if (opts->parent)
+        inherit(leader, seq, media, spec->n_media);
+    else
+        kvs_key_context_init(&seq->context, &spec->key_opts, leader->cache.pool.counters->epoch,
+                             media);
+    seq->context.peek_tokens = kvs_config_hashed_peek(config);
+    if (opts->n_tokens)
+        memcpy(tokens + opts->parent_tokens, opts->tokens, opts->n_tokens * sizeof(*tokens));
     kvs_seq_update_keys(leader, seq);
     *handle = (uint64_t)seq->generation << 32 | index;
     return KVSHM_OK;
@@ -120,25 +193,22 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct kvshm
 enum kvshm_status kvshm_seq_create(struct kvshm_leader *leader, const struct kvshm_seq_opts *opts,
                                    kvshm_seq *seq)
 {
-    struct kvshm_seq_opts own;
-    struct kvshm_key_opts key_opts;
+    struct seq_spec spec;
     enum kvshm_status status = kvs_leader_check(leader);
 
     if (!status)
-        status = kvs_opts_copy(&own, sizeof(own), opts, "kvshm_seq_opts");
+        status = kvs_opts_copy(&spec.opts, sizeof(spec.opts), opts, "kvshm_seq_opts");
     if (status)
         return status;
     if (!seq)
         return KVS_FAIL_NULL("seq");
 
     *seq = 0;
-    status = check_prompt(&leader->cache.config, &own);
+    status = read_spec(leader, &spec);
     if (!status)
-        status = kvs_key_opts_read(&key_opts, own.keys, own.n_tokens);
-    if (!status)
-        status = add_seq(leader, &own, &key_opts, seq);
+        status = add_seq(leader, &spec, seq);
     if (status)
-        kvs_set_error("request %" PRIu64 ": %s", own.request_id, kvshm_last_error());
+        kvs_set_error("request %" PRIu64 ": %s", spec.opts.request_id, kvshm_last_error());
     return status;
 }
 
@@ -172,103 +242,5 @@ enum kvshm_status kvshm_seq_blocks(const struct kvshm_leader *leader, kvshm_seq 
     const struct kvs_table *table = &leader->cache.tables[group];
     *blocks = kvs_table_row(table, record->hold.row);
     *n_blocks = record->info.state == KVSHM_SEQ_WAITING ? 0 : table->rows[record->hold.row].length;
-    return KVSHM_OK;
-}
-
-uint32_t kvs_seq_lookup(struct kvshm_leader *leader, struct kvs_seq *seq)
-{
-    uint64_t epoch = leader->cache.pool.counters->epoch;
-
-    /* One that has blocks keeps its epoch: its KV is, at least in part, of the old weights. */
-    if (seq->context.epoch != epoch && seq->info.state == KVSHM_SEQ_WAITING) {
-        seq->context.epoch = epoch;
-        seq->info.n_keys = 0;
-        kvs_seq_update_keys(leader, seq);
-    }
-    if (seq->context.epoch != epoch || (seq->flags & KVSHM_SEQ_NO_LOOKUP))
-        return 0;
-    return kvs_cache_lookup(&leader->cache, seq->keys, seq->info.n_tokens);
-}
-
-enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq, uint32_t *hit_tokens)
-{
-    struct kvs_seq *record;
-    enum kvshm_status status = kvs_seq_find(leader, seq, &record);
-
-    if (status)
-        return status;
-    if (!hit_tokens)
-        return KVS_FAIL_NULL("hit_tokens");
-    *hit_tokens = kvs_seq_lookup(leader, record);
-    return KVSHM_OK;
-}
-
-void kvs_seq_vacate(struct kvshm_leader *leader, struct kvs_seq *seq)
-{
-    kvs_cache_release(&leader->cache, &seq->hold);
-    leader->free_rows[leader->n_free_rows++] = seq->hold.row;
-    seq->info.state = KVSHM_SEQ_WAITING;
-    seq->info.planned_tokens = 0;
-    seq->info.committed_tokens = 0;
-}
-
-/* A row is started by a frame before it can come here again, so `released` cannot overflow. */
-void kvs_seq_drained(struct kvshm_leader *leader, struct kvs_seq *seq)
-{
-    leader->n_draining--;
-    leader->draining_blocks -= kvs_cache_held_blocks(&leader->cache, &seq->hold);
-    leader->released[leader->n_released++] = (struct kvshm_row_event){
-        .request_id = seq->info.request_id,
-        .row = seq->hold.row,
-        .computed_tokens = seq->info.committed_tokens,
-    };
-    kvs_seq_vacate(leader, seq);
-    if (seq->freed)
-        delete_record(leader, seq);
-}
-
-void kvs_seq_stop(struct kvshm_leader *leader, struct kvs_seq *seq)
-{
-    seq->info.state = KVSHM_SEQ_DRAINING;
-    leader->n_draining++;
-    leader->draining_blocks += kvs_cache_held_blocks(&leader->cache, &seq->hold);
-    if (seq->last_step <= leader->committed)
-        kvs_seq_drained(leader, seq);
-    else if (seq->last_step > leader->drain_step)
-        leader->drain_step = seq->last_step;
-}
-
-static enum kvshm_status find_and_withdraw(struct kvshm_leader *leader, kvshm_seq handle,
-                                           struct kvs_seq **seq)
-{
-    enum kvshm_status status = kvs_seq_find(leader, handle, seq);
-
-    if (status || (*seq)->last_step <= leader->published)
-        return status;
-    return kvshm_seq_withdraw(leader, handle);
-}
-
-enum kvshm_status kvshm_seq_preempt(struct kvshm_leader *leader, kvshm_seq seq)
-{
-    struct kvs_seq *record;
-    enum kvshm_status status = find_and_withdraw(leader, seq, &record);
-
-    if (!status && record->info.state == KVSHM_SEQ_RUNNING)
-        kvs_seq_stop(leader, record);
-    return status;
-}
-
-enum kvshm_status kvshm_seq_free(struct kvshm_leader *leader, kvshm_seq seq)
-{
-    struct kvs_seq *record;
-    enum kvshm_status status = find_and_withdraw(leader, seq, &record);
-
-    if (status)
-        return status;
-    record->freed = true;
-    if (record->info.state == KVSHM_SEQ_RUNNING)
-        kvs_seq_stop(leader, record);
-    else if (record->info.state == KVSHM_SEQ_WAITING)
-        delete_record(leader, record);
     return KVSHM_OK;
 }

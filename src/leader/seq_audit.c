@@ -6,33 +6,61 @@
 
 #include "src/leader/leader.h"
 
-static enum kvshm_status audit_row(const struct kvs_cache *cache, const struct kvs_seq *seq,
+/* Whether a block that the sequence has yet to write can be seen by nobody else. */
+static bool is_private(const struct kvshm_leader *leader, const struct kvs_group *group, int32_t id)
+{
+    const struct kvs_block *block = &leader->cache.pool_of[group->id]->blocks[id];
+    uint32_t n_holds = 1;
+
+    for (uint64_t step = leader->committed + 1; step <= leader->published + 1; step++) {
+        const struct kvs_orders *orders =
+            &leader->batches[kvs_leader_batch_index(leader, step)].orders;
+
+        for (uint32_t i = 0; i < orders->n_copies; i++)
+            n_holds += orders->copies[i].group == group->id && orders->held[i] == id;
+    }
+    return !(block->state & KVS_BLOCK_KEYED) && block->refs == n_holds;
+}
+
+/* Some kinds leave blocks without keys, and a fork may share blocks that have none yet. */
+static bool has_right_key(const struct kvshm_leader *leader, const struct kvs_seq *seq,
+                          const struct kvs_group *group, uint32_t cell)
+{
+    const struct kvs_table *table = &leader->cache.tables[group->id];
+    const struct kvs_block *block =
+        &leader->cache.pool_of[group->id]->blocks[kvs_table_row(table, seq->hold.row)[cell]];
+
+    if (!(block->state & KVS_BLOCK_KEYED))
+        return cell >= table->rows[seq->hold.row].keyed || !group->kind->keeps_all || seq->parent;
+    if ((cell + 1) * group->keys_per_block > seq->info.n_keys)
+        return seq->parent;
+    return block->group == group->id &&
+           kvs_key_equal(&block->key, kvs_group_key(group, seq->keys, cell));
+}
+
+static enum kvshm_status audit_row(const struct kvshm_leader *leader, const struct kvs_seq *seq,
                                    const struct kvs_group *group)
 {
-    const struct kvs_table *table = &cache->tables[group->id];
+    const struct kvs_table *table = &leader->cache.tables[group->id];
+    const struct kvs_row *row = &table->rows[seq->hold.row];
     const int32_t *ids = kvs_table_row(table, seq->hold.row);
-    uint32_t length = table->rows[seq->hold.row].length;
+    uint32_t planned = seq->info.planned_tokens;
+    const struct kvs_cells needed =
+        kvs_group_cells(group, &(struct kvs_reach){planned, planned, planned, seq->encoder_tokens});
+    uint32_t first_unwritten =
+        group->kind->content == KVSHM_CONTENT_ENCODER ? row->length : planned / group->block_tokens;
 
-    if (length * group->block_tokens < seq->hold.room_tokens ||
-        seq->hold.room_tokens < seq->info.planned_tokens)
+    if (needed.end > row->length)
         return KVS_FAIL_SEQ(KVSHM_CORRUPT, seq, "%u blocks of group %u cannot hold its %u tokens",
-                            length, group->id, seq->info.planned_tokens);
+                            row->length, group->id, planned);
 
-    for (uint32_t i = 0; i < length; i++) {
-        const struct kvs_block *block = &cache->pool.blocks[ids[i]];
-        bool keyed = block->state & KVS_BLOCK_KEYED;
-        bool sound;
-
-        if (i < seq->hold.keyed_tokens / group->block_tokens)
-            sound = keyed && block->group == group->id &&
-                    kvs_key_equal(&block->key, kvs_group_key(group, seq->keys, i));
-        else /* it will be written, so nobody else may see it */
-            sound = !keyed && block->refs == 1;
-        if (!sound)
+    for (uint32_t cell = row->first; cell < row->length; cell++)
+        if ((group->kind->keeps_all && ids[cell] == KVSHM_NULL_BLOCK) ||
+            (cell < first_unwritten ? !has_right_key(leader, seq, group, cell)
+                                    : !is_private(leader, group, ids[cell])))
             return KVS_FAIL_SEQ(KVSHM_CORRUPT, seq,
                                 "block %d, cell %u of group %u, has the wrong key or is shared",
-                                ids[i], i, group->id);
-    }
+                                ids[cell], cell, group->id);
     return KVSHM_OK;
 }
 
@@ -51,7 +79,7 @@ static enum kvshm_status audit_seq(const struct kvshm_leader *leader, const stru
     enum kvshm_status status = claim_row(claimed, seq->hold.row);
 
     for (uint32_t g = 0; !status && g < config->n_groups; g++)
-        status = audit_row(&leader->cache, seq, &config->groups[g]);
+        status = audit_row(leader, seq, &config->groups[g]);
     if (!status && seq->info.state == KVSHM_SEQ_DRAINING && seq->last_step <= leader->committed)
         return KVS_FAIL_SEQ(KVSHM_CORRUPT, seq, "it still waits for step %" PRIu64, seq->last_step);
     return status;
@@ -64,10 +92,10 @@ static enum kvshm_status audit_owners(const struct kvshm_leader *leader, bool *c
     uint64_t draining_blocks = 0;
 
     for (uint32_t i = 0; i < leader->n_free_rows; i++) {
-        const struct kvs_hold hold = {.row = leader->free_rows[i]};
+        uint32_t row = leader->free_rows[i];
 
-        if (claim_row(claimed, hold.row) || kvs_cache_held_blocks(&leader->cache, &hold))
-            return KVS_FAIL(KVSHM_CORRUPT, "row %u is free twice, or holds blocks", hold.row);
+        if (claim_row(claimed, row) || kvs_cache_held_blocks(&leader->cache, row))
+            return KVS_FAIL(KVSHM_CORRUPT, "row %u is free twice, or holds blocks", row);
     }
     for (uint32_t i = 0; i < leader->n_seqs; i++) {
         const struct kvs_seq *seq = &leader->seqs[i];
@@ -79,7 +107,7 @@ static enum kvshm_status audit_owners(const struct kvshm_leader *leader, bool *c
         n_owned++;
         if (seq->info.state == KVSHM_SEQ_DRAINING) {
             n_draining++;
-            draining_blocks += kvs_cache_held_blocks(&leader->cache, &seq->hold);
+            draining_blocks += kvs_cache_held_blocks(&leader->cache, seq->hold.row);
         }
     }
     if (n_owned + leader->n_free_rows != leader->cache.config.n_rows ||
@@ -90,10 +118,15 @@ static enum kvshm_status audit_owners(const struct kvshm_leader *leader, bool *c
 
 enum kvshm_status kvshm_leader_audit(const struct kvshm_leader *leader)
 {
+    struct kvs_orders orders[KVSHM_MAX_IN_FLIGHT + 1];
+    uint32_t n_orders = 0;
     enum kvshm_status status = kvs_leader_check(leader);
 
-    if (!status)
-        status = kvs_cache_audit(&leader->cache);
+    if (status)
+        return status;
+    for (uint64_t step = leader->committed + 1; step <= leader->published + 1; step++)
+        orders[n_orders++] = leader->batches[kvs_leader_batch_index(leader, step)].orders;
+    status = kvs_cache_audit(&leader->cache, orders, n_orders);
     if (status)
         return status;
 

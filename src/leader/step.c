@@ -111,23 +111,41 @@ enum kvshm_status kvshm_step_reply(struct kvshm_leader *leader, uint32_t rank, c
                            data, bytes);
 }
 
+static inline void append_output(struct kvshm_leader *leader, struct kvs_seq *seq,
+                                 const uint32_t *tokens, uint32_t n_tokens)
+{
+    const struct kvs_config *config = &leader->cache.config;
+    struct kvshm_seq_info *info = &seq->info;
+
+    for (uint32_t i = 0; i < n_tokens; i++)
+        seq->tokens[info->n_tokens++] = tokens[i];
+    if (!config->caching || (seq->flags & KVSHM_SEQ_OWN_KEYS) ||
+        info->n_tokens < (info->n_keys + 1) * config->hash_tokens + kvs_config_hashed_peek(config))
+        return;
+    kvs_seq_update_keys(leader, seq);
+    /* The next plan gives this key, and the index is too large for the CPU's caches. */
+    kvs_index_prefetch(&leader->cache.pool.index, &seq->keys[info->n_keys - 1], 0);
+}
+
+/* tokens may be NULL. */
 static inline void commit_entry(struct kvshm_leader *leader, struct kvs_seq *seq,
-                                const struct kvshm_entry *entry, uint32_t token)
+                                const struct kvshm_entry *entry, const uint32_t *tokens)
 {
     struct kvshm_seq_info *info = &seq->info;
-    uint32_t end = entry->computed_tokens + entry->n_tokens;
+    uint32_t end = entry->computed_tokens + entry->n_tokens - entry->n_drafts;
+    uint32_t n_sampled = 0;
 
-    info->committed_tokens = end;
+    while (tokens && n_sampled <= entry->n_drafts && tokens[n_sampled] != KVSHM_NO_TOKEN)
+        n_sampled++;
     /* Once a token was left out, the later ones follow a gap and `end` is past the known ones. */
-    if (end == info->n_tokens && (entry->flags & KVSHM_ENTRY_SAMPLES) && token != KVSHM_NO_TOKEN &&
-        !seq->freed) {
-        seq->tokens[info->n_tokens++] = token;
-        if (leader->cache.config.caching &&
-            info->n_tokens == (info->n_keys + 1) * leader->cache.config.hash_tokens) {
-            kvs_seq_update_keys(leader, seq);
-            /* The next plan gives this key, and the index is too large for the CPU's caches. */
-            kvs_index_prefetch(&leader->cache.pool.index, &seq->keys[info->n_keys - 1], 0);
-        }
+    if (end == info->n_tokens && (entry->flags & KVSHM_ENTRY_SAMPLES) && !seq->freed)
+        append_output(leader, seq, tokens, n_sampled);
+
+    info->committed_tokens = end + kvs_excess(n_sampled, 1);
+    seq->drafted = entry->n_drafts || (seq->drafted && !entry->n_tokens);
+    if (entry->n_drafts) {
+        info->planned_tokens = info->committed_tokens;
+        seq->info.n_drafts = 0;
     }
 
     /*
@@ -135,12 +153,12 @@ static inline void commit_entry(struct kvshm_leader *leader, struct kvs_seq *seq
      * open plan it stays so, for a withdrawal takes back every key given since, and then catches
      * up.
      */
-    uint32_t key_tokens = kvs_min(end, info->n_tokens);
-    if (kvs_cache_keys_due(&leader->cache, &seq->hold, key_tokens) &&
-        seq->last_step <= leader->published)
-        kvs_cache_give_keys(&leader->cache, &seq->hold, seq->keys, key_tokens, leader->committed);
+    if (info->committed_tokens >= seq->hold.due_tokens && seq->last_step <= leader->published)
+        kvs_seq_key_committed(leader, seq);
 
-    if (info->state == KVSHM_SEQ_DRAINING && seq->last_step == leader->committed)
+    if (info->state == KVSHM_SEQ_RUNNING && leader->cache.config.trims)
+        kvs_cache_trim(&leader->cache, seq->hold.row, info->committed_tokens, leader->committed);
+    else if (info->state == KVSHM_SEQ_DRAINING && seq->last_step == leader->committed)
         kvs_seq_drained(leader, seq);
 }
 
@@ -153,35 +171,43 @@ enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t 
         return status;
 
     const struct kvshm_batch *batch = &batch_of(leader, leader->committed + 1)->view;
-    if (n_tokens != (tokens ? batch->n_entries : 0))
-        return KVS_FAIL(KVSHM_INVALID, "step %" PRIu64 " has %u entries, but got %u tokens%s",
-                        batch->step, batch->n_entries, n_tokens, tokens ? "" : " at NULL");
+    if (n_tokens != (tokens ? batch->n_samples : 0))
+        return KVS_FAIL(KVSHM_INVALID,
+                        "step %" PRIu64 " has %u entries and %u drafts, but got %u tokens%s",
+                        batch->step, batch->n_entries, batch->n_samples - batch->n_entries,
+                        n_tokens, tokens ? "" : " at NULL");
     status = kvs_ranks_poll_step(leader, batch->step);
     if (status)
         return status;
 
     set_committed(leader, batch->step);
-    for (uint32_t i = 0; i < batch->n_entries; i++)
-        commit_entry(leader, kvs_seq_record(leader, batch->seqs[i]), &batch->entries[i],
-                     tokens ? tokens[i] : KVSHM_NO_TOKEN);
+    kvs_cache_end_copies(&leader->cache, &batch_of(leader, batch->step)->orders);
+    for (uint32_t i = 0; i < batch->n_entries; i++) {
+        commit_entry(leader, kvs_seq_record(leader, batch->seqs[i]), &batch->entries[i], tokens);
+        if (tokens)
+            tokens += 1 + batch->entries[i].n_drafts;
+    }
     return KVSHM_OK;
 }
 
 /*
- * Whoever gave or hit a key of these steps is named by one of them, so their rows hold every such
- * key. Those are gone before `committed` moves and would vouch for them.
+ * Whoever gave or hit a key of these steps is named by one of them, so their rows and copies hold
+ * every such key. Those are gone before `committed` moves and would vouch for them.
  */
 static void drop_steps(struct kvshm_leader *leader)
 {
     for (uint64_t step = leader->committed + 1; step <= leader->published; step++) {
         const struct kvshm_batch *batch = &batch_of(leader, step)->view;
+        const struct kvs_orders *orders = &batch_of(leader, step)->orders;
 
+        kvs_cache_drop_uncopied(&leader->cache, orders, leader->committed + 1);
+        kvs_cache_end_copies(&leader->cache, orders);
         for (uint32_t i = 0; i < batch->n_entries; i++) {
             struct kvs_seq *seq = kvs_seq_record(leader, batch->seqs[i]);
 
             if (seq->last_step != step)
                 continue;
-            kvs_cache_drop_unwritten(&leader->cache, &seq->hold, leader->committed);
+            kvs_cache_drop_unwritten(&leader->cache, seq->hold.row, leader->committed + 1);
             if (seq->info.state == KVSHM_SEQ_RUNNING)
                 kvs_seq_stop(leader, seq);
             kvs_seq_drained(leader, seq);

@@ -19,6 +19,7 @@ struct kvshm_sched {
     struct kvshm_leader *leader;
     const struct kvshm_pool_info *pool;
     uint32_t chunk_tokens;
+    struct kvshm_slot_opts slot_opts;
     struct kvs_queue running;
     struct kvs_queue waiting;
     uint32_t waiting_capacity; /* enough for every request, so that preempting cannot fail */
@@ -41,6 +42,10 @@ enum kvshm_status kvshm_sched_create(struct kvshm_leader *leader,
     *sched = NULL;
     if (!pool || kvs_opts_copy(&own, sizeof(own), opts, "kvshm_sched_opts"))
         return KVSHM_INVALID;
+    if (own.lookahead_tokens > pool->draft_tokens)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "lookahead_tokens is %u, but the pool allows for %u draft_tokens",
+                        own.lookahead_tokens, pool->draft_tokens);
 
     struct kvshm_sched *made = calloc(1, sizeof(*made));
     if (made) {
@@ -48,7 +53,13 @@ enum kvshm_status kvshm_sched_create(struct kvshm_leader *leader,
         made->pool = pool;
         made->chunk_tokens = kvs_or_default(own.chunk_tokens, pool->max_step_tokens);
         made->running.items = calloc(pool->max_seqs, sizeof(struct kvs_request *));
-        made->outputs = calloc(pool->max_seqs, sizeof(*made->outputs));
+        made->slot_opts = (struct kvshm_slot_opts){
+            .size = sizeof(made->slot_opts),
+            .flags = KVSHM_SLOT_ALIGN,
+            .lookahead_tokens = own.lookahead_tokens,
+        };
+        made->outputs =
+            calloc((size_t)pool->max_seqs * (1 + pool->draft_tokens), sizeof(*made->outputs));
     }
     if (!made || !made->running.items || !made->outputs) {
         kvshm_sched_close(made);
@@ -138,12 +149,14 @@ static bool make_room_to_wait(struct kvshm_sched *sched)
 static enum kvshm_status check_request(const struct kvshm_sched *sched,
                                        const struct kvshm_request_opts *opts)
 {
-    if ((uint64_t)opts->n_tokens + opts->output_tokens > sched->pool->max_seq_tokens)
-        return KVS_FAIL(KVSHM_NEVER_FITS,
-                        "request %" PRIu64 ": %u prompt and %u output tokens are more than the %u "
-                        "that a sequence can have",
-                        opts->request_id, opts->n_tokens, opts->output_tokens,
-                        sched->pool->max_seq_tokens);
+    uint64_t prompt_tokens = (uint64_t)opts->parent_tokens + opts->n_tokens;
+
+    if (prompt_tokens + opts->output_tokens > sched->pool->max_seq_tokens)
+        return KVS_FAIL(
+            KVSHM_NEVER_FITS,
+            "request %" PRIu64 ": %" PRIu64 " prompt and %u output tokens are more than "
+            "the %u that a sequence can have",
+            opts->request_id, prompt_tokens, opts->output_tokens, sched->pool->max_seq_tokens);
     if (opts->n_stop_tokens > KVSHM_MAX_TOKENS || (opts->n_stop_tokens && !opts->stop_tokens))
         return KVS_FAIL(KVSHM_INVALID, "request %" PRIu64 ": it cannot have %u stop tokens at %p",
                         opts->request_id, opts->n_stop_tokens, (const void *)opts->stop_tokens);
@@ -172,9 +185,9 @@ enum kvshm_status kvshm_sched_submit(struct kvshm_sched *sched,
     *request = (struct kvs_request){
         .arrival = sched->n_arrivals++,
         .priority = own.priority,
-        .prompt_tokens = own.n_tokens,
+        .prompt_tokens = own.parent_tokens + own.n_tokens,
         .output_tokens = own.output_tokens,
-        .compute_tokens = own.n_tokens + kvs_excess(own.output_tokens, 1),
+        .compute_tokens = own.parent_tokens + own.n_tokens + kvs_excess(own.output_tokens, 1),
         .n_stop_tokens = own.n_stop_tokens,
     };
     if (stop_bytes)
@@ -189,6 +202,9 @@ enum kvshm_status kvshm_sched_submit(struct kvshm_sched *sched,
         .max_tokens = request->compute_tokens,
         .user = request,
         .keys = own.keys,
+        .parent = own.parent,
+        .parent_tokens = own.parent_tokens,
+        .encoder_tokens = own.encoder_tokens,
     };
     status = kvshm_seq_create(sched->leader, &seq_opts, &request->seq);
     if (status) {
@@ -221,14 +237,26 @@ enum kvshm_status kvshm_sched_abort(struct kvshm_sched *sched, kvshm_seq seq)
 static uint32_t next_chunk(const struct kvshm_sched *sched, const struct kvs_request *request,
                            const struct kvshm_seq_info *info, uint32_t budget)
 {
-    if (info->planned_tokens >= request->compute_tokens)
+    if (info->planned_tokens >= request->compute_tokens || info->n_drafts)
         return 0;
 
     uint32_t left = kvs_max(kvs_excess(info->n_tokens, info->planned_tokens), 1);
     return kvs_min(left, kvs_min(budget, sched->chunk_tokens));
 }
 
-/* Whether a running request has its last step planned, and so is sure to release its blocks. */
+/* Drafts follow a decoded token. The first output has none: no drafter has run before it. */
+static uint32_t next_drafts(const struct kvshm_sched *sched, const struct kvs_request *request,
+                            const struct kvshm_seq_info *info, uint32_t budget)
+{
+    uint32_t end = info->planned_tokens + 1;
+
+    if (end < info->n_tokens || end <= request->prompt_tokens)
+        return 0;
+    return kvs_min(sched->pool->draft_tokens,
+                   kvs_min(kvs_excess(budget, 1), kvs_excess(request->compute_tokens, end)));
+}
+
+/* Whether a running request has its last step planned, and so is likely to release its blocks. */
 static bool any_is_ending(const struct kvshm_sched *sched)
 {
     for (uint32_t i = 0; i < sched->running.n; i++) {
@@ -246,9 +274,13 @@ static bool any_is_ending(const struct kvshm_sched *sched)
  * KVSHM_NO_ROOM means that it was its own victim.
  */
 static enum kvshm_status extend_or_preempt(struct kvshm_sched *sched, struct kvs_request *request,
-                                           uint32_t n_tokens)
+                                           uint32_t n_tokens, uint32_t n_drafts)
 {
-    enum kvshm_status status = kvshm_seq_extend(sched->leader, request->seq, n_tokens, NULL);
+    struct kvshm_slot_opts opts = sched->slot_opts;
+
+    opts.draft_tokens = n_drafts;
+
+    enum kvshm_status status = kvshm_seq_extend(sched->leader, request->seq, n_tokens, &opts);
 
     if (status == KVSHM_NO_ROOM && any_is_ending(sched))
         return KVSHM_WAIT;
@@ -262,7 +294,7 @@ static enum kvshm_status extend_or_preempt(struct kvshm_sched *sched, struct kvs
         sched->preemptions++;
         if (victim == request)
             return KVSHM_NO_ROOM;
-        status = kvshm_seq_extend(sched->leader, request->seq, n_tokens, NULL);
+        status = kvshm_seq_extend(sched->leader, request->seq, n_tokens, &opts);
     }
     return status;
 }
@@ -286,8 +318,10 @@ static enum kvshm_status plan_running(struct kvshm_sched *sched, const struct kv
 
         uint32_t budget = sched->pool->max_step_tokens - plan->n_tokens;
         uint32_t n_tokens = next_chunk(sched, request, info, budget);
-        enum kvshm_status status =
-            n_tokens ? extend_or_preempt(sched, request, n_tokens) : KVSHM_OK;
+        enum kvshm_status status = KVSHM_OK;
+        if (n_tokens)
+            status = extend_or_preempt(sched, request, n_tokens,
+                                       next_drafts(sched, request, info, budget));
         if (status && status != KVSHM_WAIT && status != KVSHM_NO_ROOM)
             return status;
         *starved |= status || sched->preemptions != preemptions;
@@ -302,8 +336,8 @@ static enum kvshm_status plan_waiting(struct kvshm_sched *sched, const struct kv
            plan->n_tokens < sched->pool->max_step_tokens) {
         struct kvs_request *request = sched->waiting.items[0];
         struct kvshm_entry entry;
-        enum kvshm_status status =
-            kvshm_seq_admit(sched->leader, request->seq, sched->chunk_tokens, NULL, &entry);
+        enum kvshm_status status = kvshm_seq_admit(sched->leader, request->seq, sched->chunk_tokens,
+                                                   &sched->slot_opts, &entry);
 
         if (status)
             return status == KVSHM_NO_ROOM || status == KVSHM_WAIT ? KVSHM_OK : status;
@@ -354,33 +388,49 @@ static enum kvshm_finish finish_of(const struct kvs_request *request, uint32_t n
                                                                       : KVSHM_FINISH_LENGTH;
 }
 
+/* One output for each of the tokens that the entry has just appended, until one ends the request.
+ */
+static struct kvshm_output *emit(struct kvshm_sched *sched, const struct kvshm_seq_info *info,
+                                 const struct kvshm_entry *entry, const uint32_t *tokens,
+                                 struct kvshm_output *output)
+{
+    struct kvs_request *request = info->user;
+    uint32_t n_tokens = entry->computed_tokens + entry->n_tokens - entry->n_drafts;
+
+    do {
+        uint32_t token = tokens && request->output_tokens ? *tokens++ : KVSHM_NO_TOKEN;
+        enum kvshm_finish finish = finish_of(request, ++n_tokens, token);
+
+        *output++ = (struct kvshm_output){info->request_id, token, finish, request->prompt_tokens,
+                                          request->hit_tokens};
+        if (finish) {
+            kvshm_seq_free(sched->leader, request->seq);
+            forget(sched, request);
+            break;
+        }
+    } while (n_tokens < info->n_tokens);
+    return output;
+}
+
 /* The batch has just committed. */
 static uint32_t collect_outputs(struct kvshm_sched *sched, const struct kvshm_batch *batch,
                                 const uint32_t *tokens)
 {
-    uint32_t n = 0;
+    struct kvshm_output *output = sched->outputs;
 
     for (uint32_t i = 0; i < batch->n_entries; i++) {
+        const struct kvshm_entry *entry = &batch->entries[i];
         const struct kvshm_seq_info *info = info_of(sched, batch->seqs[i]);
 
-        if (!info) /* it ended while this step was in flight */
-            continue;
-
-        struct kvs_request *request = info->user;
-        request->has_committed = true;
-        if (!(batch->entries[i].flags & KVSHM_ENTRY_SAMPLES))
-            continue;
-
-        uint32_t token = tokens && request->output_tokens ? tokens[i] : KVSHM_NO_TOKEN;
-        enum kvshm_finish finish = finish_of(request, info->n_tokens, token);
-        sched->outputs[n++] = (struct kvshm_output){info->request_id, token, finish,
-                                                    request->prompt_tokens, request->hit_tokens};
-        if (finish) {
-            kvshm_seq_free(sched->leader, request->seq);
-            forget(sched, request);
+        if (info) { /* or else it ended while this step was in flight */
+            ((struct kvs_request *)info->user)->has_committed = true;
+            if (entry->flags & KVSHM_ENTRY_SAMPLES)
+                output = emit(sched, info, entry, tokens, output);
         }
+        if (tokens)
+            tokens += 1 + entry->n_drafts;
     }
-    return n;
+    return (uint32_t)(output - sched->outputs);
 }
 
 enum kvshm_status kvshm_sched_commit(struct kvshm_sched *sched, const uint32_t *tokens,

@@ -105,13 +105,13 @@ TEST(lookup_finds_the_earliest_surviving_copy)
     give_key(pool, 2, 7);
     give_key(pool, 1, 7);
     assert_int_equal(find(pool, 7), 3);
-    kvs_pool_drop_key(pool, 4);
+    kvs_pool_drop_keys(pool, 4, 0);
     assert_int_equal(find(pool, 7), 3);
-    kvs_pool_drop_key(pool, 3);
+    kvs_pool_drop_keys(pool, 3, 0);
     assert_int_equal(find(pool, 7), 2);
-    kvs_pool_drop_key(pool, 2);
+    kvs_pool_drop_keys(pool, 2, 0);
     assert_int_equal(find(pool, 7), 1);
-    kvs_pool_drop_key(pool, 1);
+    kvs_pool_drop_keys(pool, 1, 0);
     assert_int_equal(find(pool, 7), KVSHM_NULL_BLOCK);
 }
 
@@ -127,7 +127,7 @@ TEST(colliding_keys_stay_findable_in_any_order_of_removal)
         bool had_key = find(pool, block) == block;
 
         if (had_key)
-            kvs_pool_drop_key(pool, block);
+            kvs_pool_drop_keys(pool, block, 0);
         else
             give_key(pool, block, block);
         assert_int_equal(find(pool, block), had_key ? KVSHM_NULL_BLOCK : block);
@@ -185,7 +185,7 @@ static const char *plant(struct kvs_cache *cache, int fault)
         cache->pool.index.twins[1].next = 2;
         return "badly linked";
     case 9:
-        kvs_pool_drop_key(&cache->pool, 4);
+        kvs_pool_drop_keys(&cache->pool, 4, 0);
         return "block 4, cell 1 of group 0, has the wrong key";
     default:
         return NULL;

@@ -39,7 +39,7 @@ static bool early_reuse(struct kvshm_leader *leader, const struct kvshm_entry *e
     const int32_t *block = &row_of(leader, entry)[entry->computed_tokens / 16 - 2];
     if (pool->blocks[*block].refs != 1)
         return false;
-    kvs_pool_drop_key(pool, *block);
+    kvs_pool_drop_keys(pool, *block, 0);
     kvs_pool_release(pool, block, 1);
     return true;
 }
@@ -52,7 +52,7 @@ static bool stale_row(struct kvshm_leader *leader, const struct kvshm_entry *ent
     if (!(entry->flags & KVSHM_ENTRY_STARTS) || !leader->n_released ||
         leader->released[0].row != entry->row)
         return false;
-    row->dirty_start = row->dirty_end - 1;
+    row->dirty.start = row->dirty.end - 1;
     return true;
 }
 

@@ -5,8 +5,9 @@ static const struct kvshm_leader_opts alone = {.flags = KVSHM_LEADER_NO_RANKS};
 
 static struct kvshm_leader *open_two_groups(uint32_t usable, uint32_t second_block_tokens)
 {
-    const struct kvshm_group_opts groups[] = {{sizeof(*groups), 16, NULL},
-                                              {sizeof(*groups), second_block_tokens, "full"}};
+    const struct kvshm_group_opts groups[] = {
+        {sizeof(*groups), .block_tokens = 16},
+        {sizeof(*groups), .kind = "full", .block_tokens = second_block_tokens}};
 
     return open_group(
         alone, (struct kvshm_pool_opts){.n_blocks = usable + 1, .n_groups = 2, .groups = groups});
@@ -177,8 +178,10 @@ TEST(a_handle_is_stale_once_freed_and_in_any_other_group)
 
 TEST(an_impossible_configuration_is_refused_with_its_numbers)
 {
-    const struct kvshm_group_opts two[] = {{sizeof(*two), 0, NULL}, {sizeof(*two), 0, NULL}};
-    const struct kvshm_group_opts odd[] = {{sizeof(*odd), 0, NULL}, {sizeof(*odd), 0, "ring"}};
+    const struct kvshm_group_opts two[] = {{sizeof(*two), .block_tokens = 0},
+                                           {sizeof(*two), .block_tokens = 0}};
+    const struct kvshm_group_opts odd[] = {{sizeof(*odd), .block_tokens = 0},
+                                           {sizeof(*odd), .kind = "ring"}};
     const struct {
         struct kvshm_pool_opts pool;
         const char *error;

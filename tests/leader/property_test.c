@@ -55,8 +55,8 @@ static void open_run(struct run *run)
         model->n_free++;
     }
 
-    const struct kvshm_group_opts groups[] = {{sizeof(*groups), size[0], NULL},
-                                              {sizeof(*groups), size[1], NULL}};
+    const struct kvshm_group_opts groups[] = {{sizeof(*groups), .block_tokens = size[0]},
+                                              {sizeof(*groups), .block_tokens = size[1]}};
     run->leader = open_group((struct kvshm_leader_opts){.steps_in_flight = model->in_flight},
                              (struct kvshm_pool_opts){
                                  .flags = model->overcommit ? KVSHM_POOL_OVERCOMMIT : 0,
@@ -97,8 +97,9 @@ static uint32_t draw_count(struct run *run, uint32_t below)
 static enum kvshm_status call_on_seq(struct run *run, struct model_seq *seq, uint32_t choice)
 {
     struct model *model = &run->model;
-    const struct kvshm_slot_opts opts = {sizeof(opts), DRAW(6) ? 0 : draw_count(run, 26),
-                                         DRAW(6) ? 0 : draw_count(run, 10)};
+    const struct kvshm_slot_opts opts = {sizeof(opts),
+                                         .external_tokens = DRAW(6) ? 0 : draw_count(run, 26),
+                                         .lookahead_tokens = DRAW(6) ? 0 : draw_count(run, 10)};
     uint32_t left = seq->known > seq->now.planned ? seq->known - seq->now.planned : 1;
     uint32_t count = DRAW(3) ? left : draw_count(run, 12);
     bool stale = !seq->exists || seq->freed;

@@ -13,7 +13,7 @@ static uint32_t n_generated[MAX_REQUESTS];
 
 static void start(struct kvshm_pool_opts pool, uint32_t in_flight, uint32_t chunk_tokens)
 {
-    const struct kvshm_sched_opts opts = {sizeof(opts), chunk_tokens};
+    const struct kvshm_sched_opts opts = {sizeof(opts), .chunk_tokens = chunk_tokens};
 
     leader = open_group(
         (struct kvshm_leader_opts){.flags = KVSHM_LEADER_NO_RANKS, .steps_in_flight = in_flight},

@@ -157,8 +157,9 @@ static void compare_views(const struct kvshm_step *step)
 /* Two steps in flight, a change of stream now and then, and some uploads left out. */
 static uint64_t compare_workload(uint32_t first_block_tokens, uint32_t second_block_tokens)
 {
-    const struct kvshm_group_opts groups[] = {{sizeof(*groups), first_block_tokens, NULL},
-                                              {sizeof(*groups), second_block_tokens, NULL}};
+    const struct kvshm_group_opts groups[] = {
+        {sizeof(*groups), .block_tokens = first_block_tokens},
+        {sizeof(*groups), .block_tokens = second_block_tokens}};
     const struct kvshm_pool_opts pool = {
         sizeof(pool),           .n_blocks = 60000 / first_block_tokens,  .max_seqs = 24,
         .max_seq_tokens = 8192, .n_groups = second_block_tokens ? 2 : 1, .groups = groups};

@@ -15,9 +15,9 @@ TEST(slots_do_not_wrap_at_32_bits)
     const struct kvs_packet_group shifted = {.block_tokens = 16, .block_shift = 4};
     const struct kvs_packet_group divided = {.block_tokens = 48, .block_shift = KVS_NO_SHIFT};
 
-    assert_int_equal(kvs_packet_slot(row, shifted, 0), INT64_C(2147483648));
-    assert_int_equal(kvs_packet_slot(row, shifted, 31), INT64_C(4294967295));
-    assert_int_equal(kvs_packet_slot(row, divided, 50), INT64_C(12884901842));
+    assert_int_equal(kvs_packet_token_slot(row, shifted, 0), INT64_C(2147483648));
+    assert_int_equal(kvs_packet_token_slot(row, shifted, 31), INT64_C(4294967295));
+    assert_int_equal(kvs_packet_token_slot(row, divided, 50), INT64_C(12884901842));
 }
 
 TEST(a_rank_can_upload_the_next_step_before_it_finishes_this_one)

@@ -1,0 +1,384 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Giving a row the blocks for a step: measured in all groups first, then done, and undone. */
+#include "src/base/error.h"
+#include "src/cache/coordinator.h"
+
+static bool is_state(const struct kvs_group *group)
+{
+    return group->kind->content == KVSHM_CONTENT_STATE;
+}
+
+/* The part of the last lookup that the row adopts. Loaded tokens can make the rest needless. */
+static struct kvs_cells hit_cells(const struct kvs_group *group, const struct kvs_ask *ask)
+{
+    if (!ask->hit.n_tokens)
+        return (struct kvs_cells){0};
+    if (group->kind->content == KVSHM_CONTENT_ENCODER)
+        return kvs_group_cells(group, &ask->reach);
+
+    uint32_t first = kvs_group_first_cell(group, ask->reach.start_tokens);
+    return (struct kvs_cells){first,
+                              kvs_max(first, kvs_ceil_div(ask->hit.n_tokens, group->block_tokens))};
+}
+
+/* Whether the row would go on writing in the hit's last block, and so needs a copy of it. */
+static bool hit_needs_copy(const struct kvs_group *group, const struct kvs_ask *ask)
+{
+    const struct kvs_cells hit = hit_cells(group, ask);
+
+    return hit.start < hit.end && group->kind->content != KVSHM_CONTENT_ENCODER &&
+           ask->hit.n_tokens % group->block_tokens != 0;
+}
+
+/* The block of a running row's state, if the step would overwrite it though it has a tail. */
+static int32_t endangered_state(const struct kvs_cache *cache, const struct kvs_group *group,
+                                uint32_t row, uint32_t n_tokens)
+{
+    if (!cache->config.has_tails || !is_state(group))
+        return KVSHM_NULL_BLOCK;
+
+    int32_t id =
+        kvs_table_row(&cache->tables[group->id], row)[kvs_group_first_cell(group, n_tokens)];
+    return cache->pool.blocks[id].state & KVS_BLOCK_TAILED ? id : KVSHM_NULL_BLOCK;
+}
+
+static bool loads(const struct kvs_ask *ask)
+{
+    return ask->reach.start_tokens > ask->local_tokens;
+}
+
+/* The cells that receive loaded KV. */
+static struct kvs_cells loaded_cells(const struct kvs_group *group, const struct kvs_ask *ask)
+{
+    uint32_t n_tokens = ask->reach.start_tokens;
+
+    return kvs_group_cells(group, &(struct kvs_reach){n_tokens, n_tokens, n_tokens, 0});
+}
+
+/* How a row grows. Its end has spare blocks once it has grown for the first time. */
+struct growth {
+    uint32_t length;
+    uint32_t n_spares;
+};
+
+/* The spare blocks that the new cells leave behind. They move to the end of the row. */
+static uint32_t count_moved(const struct growth *growth, struct kvs_cells cells)
+{
+    return kvs_min(growth->n_spares, kvs_excess(cells.start + growth->n_spares, growth->length));
+}
+
+/* Returns the blocks that it takes from the pool. */
+static uint32_t count_growth(const struct kvs_group *group, struct growth *growth,
+                             struct kvs_cells cells)
+{
+    uint32_t filled = kvs_max(growth->length, cells.start) + count_moved(growth, cells);
+
+    *growth = (struct growth){kvs_max(growth->length, cells.end), group->spare_cells};
+    return kvs_excess(cells.end, filled);
+}
+
+static struct growth growth_of(const struct kvs_cache *cache, const struct kvs_group *group,
+                               uint32_t row)
+{
+    uint32_t length = cache->tables[group->id].rows[row].length;
+
+    return (struct growth){length, length ? group->spare_cells : 0};
+}
+
+/* Copies run, and states are read, before the step writes anything. */
+static bool hit_is_too_new(const struct kvs_cache *cache, const struct kvs_group *group,
+                           const struct kvs_ask *ask)
+{
+    const struct kvs_cells hit = hit_cells(group, ask);
+    const struct kvs_pool *pool = &cache->pool;
+
+    if (ask->hit.forked || hit.start == hit.end || !(is_state(group) || hit_needs_copy(group, ask)))
+        return false;
+    if (kvs_pool_last_step(pool, (uint32_t)cache->scratch[group->id][hit.end - 1]) >= ask->step)
+        return true;
+    if (!is_state(group))
+        return false;
+
+    /* vLLM also waits when the step writes another copy of the state. */
+    const struct kvs_key *key =
+        &ask->prefix->keys[ask->hit.n_tokens / cache->config.hash_tokens - 1];
+    uint32_t oldest = kvs_index_find(&pool->index, key, group->id);
+    return pool->blocks[kvs_index_newest_twin(&pool->index, oldest)].written_step >= ask->step;
+}
+
+/* The blocks that would leave the free queue, for the step and for all the sequence's tokens. */
+struct demand {
+    uint64_t for_step;
+    uint64_t for_whole;
+};
+
+static uint32_t count_whole(const struct kvs_group *group, const struct kvs_ask *ask,
+                            struct growth growth)
+{
+    struct kvs_reach reach = ask->reach;
+
+    reach.end_tokens = reach.slot_tokens = ask->prefix->n_tokens;
+
+    struct kvs_cells cells = kvs_group_cells(group, &reach);
+    if (!is_state(group)) /* whose cells are its footprint as they are */
+        cells.end = kvs_min(cells.end, kvs_group_footprint(group, reach.end_tokens));
+    return count_growth(group, &growth, cells);
+}
+
+static enum kvshm_status measure_group(const struct kvs_cache *cache, const struct kvs_group *group,
+                                       uint32_t row, const struct kvs_ask *ask,
+                                       struct demand *demand)
+{
+    const struct kvs_table *table = &cache->tables[group->id];
+    const struct kvs_block *blocks = cache->pool_of[group->id]->blocks;
+    const int32_t *found = cache->scratch[group->id];
+    const struct kvs_cells hit = hit_cells(group, ask);
+    struct growth growth = growth_of(cache, group, row);
+    uint32_t n =
+        hit_needs_copy(group, ask) || endangered_state(cache, group, row, ask->local_tokens);
+
+    if (hit_is_too_new(cache, group, ask))
+        return KVS_FAIL(KVSHM_WAIT, "its hit of %u tokens in group %u is not written yet",
+                        ask->hit.n_tokens, group->id);
+    for (uint32_t cell = hit.start; cell < hit.end; cell++)
+        n += found[cell] != KVSHM_NULL_BLOCK && !blocks[found[cell]].refs;
+    growth.length += hit.end;
+
+    demand->for_whole = ask->whole ? n + count_whole(group, ask, growth) : 0;
+    if (loads(ask))
+        n += count_growth(group, &growth, loaded_cells(group, ask));
+    demand->for_step = n + count_growth(group, &growth, kvs_group_cells(group, &ask->reach));
+    return kvs_table_check_room(table, row, growth.length - table->rows[row].length);
+}
+
+static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
+                                 const struct kvs_ask *ask, uint64_t *missing)
+{
+    struct demand sum = {0};
+
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        struct demand demand;
+        enum kvshm_status status =
+            measure_group(cache, &cache->config.groups[g], row, ask, &demand);
+
+        if (status)
+            return status;
+        if (!cache->config.groups[g].compact) {
+            sum.for_step += demand.for_step;
+            sum.for_whole += demand.for_whole;
+        } else if (demand.for_step > kvs_pool_free_blocks(cache->pool_of[g])) {
+            return KVS_FAIL(KVSHM_WAIT, "the last states of group %u are being copied", g);
+        }
+    }
+
+    uint64_t needed = kvs_max64(sum.for_step, sum.for_whole) + ask->watermark_blocks;
+    uint32_t n_free = kvs_pool_free_blocks(&cache->pool);
+    if (needed <= n_free)
+        return KVSHM_OK;
+    *missing = needed - n_free;
+    return KVS_FAIL(KVSHM_NO_ROOM, "needs %" PRIu64 " blocks%s, %u are free", needed,
+                    ask->watermark_blocks ? " with the watermark" : "", n_free);
+}
+
+/* From here on, measure() has shown that nothing will refuse. */
+
+static void adopt_hit(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
+                      const struct kvs_ask *ask)
+{
+    struct kvs_table *table = &cache->tables[group->id];
+    struct kvs_row *record = &table->rows[row];
+    const struct kvs_cells hit = hit_cells(group, ask);
+    const int32_t *ids = cache->scratch[group->id] + hit.start;
+
+    record->undo_length = record->length;
+    if (hit.end) {
+        kvs_pool_hold(cache->pool_of[group->id], ids, hit.end - hit.start);
+        kvs_table_pad(table, row, hit.start);
+        kvs_table_append(table, row, ids, hit.end - hit.start);
+        record->keyed = hit.end - hit_needs_copy(group, ask);
+    }
+    record->undo_keyed = record->keyed;
+}
+
+static void grow(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
+                 struct kvs_orders *orders, struct kvs_cells cells, uint32_t n_spares)
+{
+    struct kvs_table *table = &cache->tables[group->id];
+    struct growth growth = {table->rows[row].length, n_spares};
+    uint32_t spare = growth.length - n_spares;
+    uint32_t n_moved = count_moved(&growth, cells);
+    uint32_t n_new = count_growth(group, &growth, cells);
+    int32_t *ids = cache->scratch[group->id];
+
+    kvs_table_pad(table, row, cells.start);
+    for (; n_moved; n_moved--, spare++) {
+        kvs_table_append(table, row, &kvs_table_row(table, row)[spare], 1);
+        kvs_table_set(table, row, spare, KVSHM_NULL_BLOCK);
+    }
+    if (!n_new || kvs_pool_take(cache->pool_of[group->id], n_new, ids))
+        return;
+    kvs_table_append(table, row, ids, n_new);
+    if (group->clears) {
+        memcpy(orders->clears + orders->n_clears, ids, n_new * sizeof(*ids));
+        orders->n_clears += n_new;
+    }
+}
+
+/*
+ * A hit gives up the shared block for a copy. A running state keeps its block, where the ranks
+ * expect it, and the copy takes over the tail. The order holds whichever is not in the row.
+ */
+static void copy_on_write(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
+                          const struct kvs_ask *ask)
+{
+    struct kvs_table *table = &cache->tables[group->id];
+    struct kvs_pool *pool = cache->pool_of[group->id];
+    uint32_t cell = ask->hit.n_tokens / group->block_tokens;
+    bool for_hit = hit_needs_copy(group, ask);
+    struct kvshm_copy copy = {
+        .group = group->id,
+        .row = row,
+        .from = for_hit ? kvs_table_row(table, row)[cell]
+                        : endangered_state(cache, group, row, ask->local_tokens),
+    };
+
+    if (copy.from == KVSHM_NULL_BLOCK || kvs_pool_take(pool, 1, &copy.to))
+        return;
+    if (for_hit)
+        kvs_table_set(table, row, cell, copy.to);
+    else
+        kvs_pool_move_tail(pool, (uint32_t)copy.from, (uint32_t)copy.to, ask->step);
+    ask->orders->held[ask->orders->n_copies] = for_hit ? copy.from : copy.to;
+    ask->orders->copies[ask->orders->n_copies++] = copy;
+}
+
+/* A state that the step leaves short of its block's end must never get that block's key. */
+static void pass_over_stale_states(struct kvs_cache *cache, const struct kvs_group *group,
+                                   uint32_t row, const struct kvs_ask *ask)
+{
+    const int32_t *ids = kvs_table_row(&cache->tables[group->id], row);
+    struct kvs_row *record = &cache->tables[group->id].rows[row];
+    uint32_t end = kvs_group_first_cell(group, ask->reach.end_tokens - ask->n_drafts);
+
+    for (uint32_t cell = ask->reach.start_tokens / group->block_tokens; cell < end; cell++)
+        if (ids[cell] != KVSHM_NULL_BLOCK)
+            record->keyed = kvs_max(record->keyed, cell + 1);
+}
+
+static uint32_t room_tokens(const struct kvs_cache *cache, const struct kvs_group *group,
+                            uint32_t row, uint32_t known_tokens)
+{
+    if (group->kind->content == KVSHM_CONTENT_ENCODER)
+        return UINT32_MAX;
+    if (!is_state(group))
+        return cache->tables[group->id].rows[row].length * group->block_tokens;
+    if (endangered_state(cache, group, row, known_tokens))
+        return known_tokens;
+    return (uint32_t)kvs_round_up(known_tokens, group->block_tokens);
+}
+
+enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *hold,
+                                     const struct kvs_ask *ask, uint64_t *missing)
+{
+    const struct kvs_group *groups = cache->config.groups;
+    const struct kvs_group *end = groups + cache->config.n_groups;
+    const struct kvs_group *group;
+    uint32_t row = hold->row;
+    enum kvshm_status status = measure(cache, row, ask, missing);
+
+    if (status)
+        return status;
+
+    /* Every group holds its hit before any group takes a block, which might evict that hit. */
+    for (group = groups; group < end; group++)
+        adopt_hit(cache, group, row, ask);
+    for (group = groups; loads(ask) && group < end; group++)
+        grow(cache, group, row, ask->orders, loaded_cells(group, ask), 0);
+    for (group = groups; group < end; group++) {
+        bool has_grown = loads(ask) || cache->tables[group->id].rows[row].undo_length;
+
+        copy_on_write(cache, group, row, ask);
+        grow(cache, group, row, ask->orders, kvs_group_cells(group, &ask->reach),
+             has_grown ? group->spare_cells : 0);
+        if (is_state(group))
+            pass_over_stale_states(cache, group, row, ask);
+    }
+
+    uint32_t known_tokens = ask->reach.end_tokens - ask->n_drafts;
+    uint32_t key_tokens = kvs_min(known_tokens, ask->prefix->n_tokens);
+    kvs_cache_give_keys(cache, hold, ask->prefix, key_tokens, key_tokens == ask->reach.end_tokens,
+                        ask->step);
+    hold->room_tokens = UINT32_MAX;
+    for (group = groups; group < end; group++)
+        hold->room_tokens =
+            kvs_min(hold->room_tokens, room_tokens(cache, group, row, known_tokens));
+    return KVSHM_OK;
+}
+
+static void undo_keys(struct kvs_cache *cache, uint32_t group, uint32_t row, uint64_t step)
+{
+    struct kvs_row *record = &cache->tables[group].rows[row];
+    const int32_t *ids = kvs_table_row(&cache->tables[group], row);
+
+    for (uint32_t cell = record->undo_keyed; cell < record->keyed; cell++)
+        kvs_pool_drop_keys(cache->pool_of[group], (uint32_t)ids[cell], step);
+    for (uint32_t cell = record->first; cache->config.has_tails && cell < record->length; cell++)
+        kvs_pool_drop_tails(&cache->pool, (uint32_t)ids[cell], step);
+    record->keyed = record->undo_keyed;
+}
+
+/* The spare blocks that moved are the first blocks behind the old end, in their old order. */
+static void undo_growth(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row)
+{
+    struct kvs_table *table = &cache->tables[group->id];
+    const int32_t *ids = kvs_table_row(table, row);
+    uint32_t length = table->rows[row].undo_length;
+    uint32_t moved = length;
+
+    for (uint32_t cell = kvs_excess(length, group->spare_cells); cell < length; cell++) {
+        if (ids[cell] != KVSHM_NULL_BLOCK)
+            break;
+        while (ids[moved] == KVSHM_NULL_BLOCK)
+            moved++;
+        kvs_table_set(table, row, cell, ids[moved]);
+        kvs_table_set(table, row, moved, KVSHM_NULL_BLOCK);
+    }
+    kvs_cache_shrink(cache, group->id, row, length);
+}
+
+static void undo_orders(struct kvs_cache *cache, uint32_t row, struct kvs_orders *orders,
+                        uint64_t step)
+{
+    uint32_t n_copies = 0;
+    uint32_t n_clears = 0;
+
+    /* Before the copies let go, the only listed blocks that nobody holds are this row's. */
+    for (uint32_t i = 0; i < orders->n_clears; i++)
+        if (cache->pool.blocks[orders->clears[i]].refs)
+            orders->clears[n_clears++] = orders->clears[i];
+    orders->n_clears = n_clears;
+
+    for (uint32_t i = 0; i < orders->n_copies; i++) {
+        const struct kvshm_copy copy = orders->copies[i];
+        struct kvs_pool *pool = cache->pool_of[copy.group];
+
+        if (copy.row != row) {
+            orders->held[n_copies] = orders->held[i];
+            orders->copies[n_copies++] = copy;
+            continue;
+        }
+        if (orders->held[i] == copy.to)
+            kvs_pool_move_tail(pool, (uint32_t)copy.to, (uint32_t)copy.from, step - 1);
+        kvs_pool_release(pool, &orders->held[i], 1);
+    }
+    orders->n_copies = n_copies;
+}
+
+void kvs_cache_undo(struct kvs_cache *cache, uint32_t row, struct kvs_orders *orders, uint64_t step)
+{
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        undo_keys(cache, g, row, step);
+        undo_growth(cache, &cache->config.groups[g], row);
+    }
+    undo_orders(cache, row, orders, step);
+}

@@ -1,0 +1,156 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Which blocks get keys, and when; and taking keys back. */
+#include "src/cache/coordinator.h"
+
+uint32_t kvs_keying_resumes(const struct kvs_keying *keying, const struct kvs_group *group,
+                            uint32_t resumes[KVS_MAX_RESUMES])
+{
+    const struct kvs_config *config = keying->config;
+    const struct kvs_prefix *prefix = keying->prefix;
+    uint32_t common = config->common_tokens;
+    uint32_t n = 0;
+
+    if (config->drops) { /* for the same prompt, and for one that goes on from it */
+        resumes[n++] = kvs_excess(kvs_round_down(prefix->prompt_tokens - 1, common), common);
+        resumes[n++] = kvs_excess(kvs_round_down(prefix->prompt_tokens, common), common);
+    } else {
+        resumes[n++] = prefix->prompt_tokens - 1;
+    }
+    if (prefix->junction_tokens)
+        resumes[n++] = prefix->junction_tokens;
+    if (group->drops && prefix->junction_tokens >= group->block_tokens)
+        resumes[n++] = prefix->junction_tokens - group->block_tokens;
+    for (uint32_t i = 0; i < n; i++)
+        resumes[i] = kvs_round_down(resumes[i], config->align_tokens);
+    return n;
+}
+
+/* A drafter that peeks further than one token will write this many positions again. */
+static uint32_t unsettled_tokens(const struct kvs_config *config)
+{
+    return kvs_excess(config->peek_tokens, 1);
+}
+
+/* No hit could use a block beyond the last alignment, but for one that it is going to drop. */
+static uint32_t key_limit(const struct kvs_config *config, const struct kvs_group *group,
+                          uint32_t n_tokens)
+{
+    uint32_t settled = kvs_excess(n_tokens, unsettled_tokens(config));
+
+    if (config->n_groups == 1)
+        return settled;
+    if (config->partial_hits)
+        return group->drops ? settled : n_tokens;
+    if (!group->drops || n_tokens < config->align_tokens)
+        return kvs_round_down(n_tokens, config->align_tokens);
+    return kvs_min(settled, kvs_round_down(settled, config->align_tokens) + group->block_tokens);
+}
+
+static void key_blocks(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
+                       const struct kvs_keying *keying, uint64_t step)
+{
+    const struct kvs_key *keys = keying->prefix->keys;
+    const int32_t *ids = kvs_table_row(&cache->tables[group->id], row);
+    struct kvs_row *record = &cache->tables[group->id].rows[row];
+    uint32_t end =
+        kvs_min(keying->limit_tokens, keying->prefix->hashed_tokens) / group->block_tokens;
+
+    for (uint32_t cell = record->keyed; cell < end; cell++) {
+        if (ids[cell] == KVSHM_NULL_BLOCK ||
+            (group->kind->keeps && !group->kind->keeps(group, keying, cell)))
+            continue;
+        if (cell + KVS_INDEX_AHEAD < end)
+            kvs_index_prefetch(&cache->pool.index,
+                               kvs_group_key(group, keys, cell + KVS_INDEX_AHEAD), group->id);
+        kvs_pool_give_key(&cache->pool, (uint32_t)ids[cell], kvs_group_key(group, keys, cell),
+                          group->id, step);
+    }
+    record->keyed = kvs_max(record->keyed, end);
+}
+
+static void key_tail(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
+                     const struct kvs_keying *keying, uint64_t step)
+{
+    uint32_t tail = group->kind->tail_tokens(group, keying);
+
+    if (tail % group->block_tokens == 0 || tail > keying->prefix->hashed_tokens)
+        return;
+
+    int32_t id = kvs_table_row(&cache->tables[group->id], row)[tail / group->block_tokens];
+    kvs_pool_give_tail(&cache->pool, (uint32_t)id,
+                       &keying->prefix->keys[tail / keying->config->hash_tokens - 1], group->id,
+                       step);
+}
+
+void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_hold *hold,
+                         const struct kvs_prefix *prefix, uint32_t n_tokens, bool exact,
+                         uint64_t step)
+{
+    const struct kvs_config *config = &cache->config;
+
+    if (!config->caching)
+        hold->due_tokens = UINT32_MAX;
+    if (n_tokens < hold->due_tokens)
+        return;
+
+    for (uint32_t g = 0; g < config->n_groups; g++) {
+        const struct kvs_group *group = &config->groups[g];
+        const struct kvs_keying keying = {config, prefix, key_limit(config, group, n_tokens)};
+
+        key_blocks(cache, group, hold->row, &keying, step);
+        /* A block of tokens has the KV of all its prefixes, but a state is of one alone. */
+        if (config->has_tails && group->kind->tail_tokens &&
+            (group->kind->content == KVSHM_CONTENT_TOKENS ||
+             (exact && keying.limit_tokens == n_tokens)))
+            key_tail(cache, group, hold->row, &keying, step);
+    }
+
+    uint32_t units = kvs_round_down(n_tokens, config->hash_tokens);
+    bool caught_up = prefix->hashed_tokens >= units && n_tokens - units >= unsettled_tokens(config);
+    hold->due_tokens = caught_up ? units + config->hash_tokens : 0;
+}
+
+uint32_t kvs_cache_chunk_end(const struct kvs_cache *cache, const struct kvs_prefix *prefix,
+                             uint32_t start, uint32_t end)
+{
+    const struct kvs_config *config = &cache->config;
+
+    for (uint32_t g = 0; config->caching && g < config->n_groups; g++)
+        if (config->groups[g].kind->chunk_end)
+            end = config->groups[g].kind->chunk_end(&config->groups[g], config, prefix, start, end);
+    return end;
+}
+
+/* A block has the same cell in every row that holds it. */
+bool kvs_cache_keys_were_hit(const struct kvs_cache *cache, uint32_t row, uint32_t other_row)
+{
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        const struct kvs_table *table = &cache->tables[g];
+        const int32_t *ids = kvs_table_row(table, row);
+        const int32_t *others = kvs_table_row(table, other_row);
+
+        for (uint32_t cell = table->rows[row].undo_keyed; cell < table->rows[row].keyed; cell++)
+            if (ids[cell] == others[cell] && ids[cell] != KVSHM_NULL_BLOCK)
+                return true;
+    }
+    return false;
+}
+
+void kvs_cache_drop_unwritten(struct kvs_cache *cache, uint32_t row, uint64_t first_step)
+{
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        const struct kvs_table *table = &cache->tables[g];
+        const int32_t *ids = kvs_table_row(table, row);
+
+        for (uint32_t cell = table->rows[row].first; cell < table->rows[row].length; cell++)
+            kvs_pool_drop_keys(cache->pool_of[g], (uint32_t)ids[cell], first_step);
+    }
+}
+
+void kvs_cache_drop_uncopied(struct kvs_cache *cache, const struct kvs_orders *orders,
+                             uint64_t first_step)
+{
+    for (uint32_t i = 0; i < orders->n_copies; i++)
+        kvs_pool_drop_keys(cache->pool_of[orders->copies[i].group], (uint32_t)orders->held[i],
+                           first_step);
+}
