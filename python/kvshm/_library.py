@@ -1,0 +1,211 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Loading libkvshm, and passing values to it unchanged or not at all."""
+
+import ctypes
+import operator
+import os
+from array import array
+from collections.abc import Iterable, Sequence
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+from types import TracebackType
+from typing import Any, TypeVar
+
+from . import _structs as c
+from .errors import BY_STATUS, Error, Invalid
+
+SONAME = "libkvshm.so.0"
+NO_TOKEN = 0xFFFFFFFF
+
+Struct = TypeVar("Struct", bound=ctypes.Structure)
+Record = TypeVar("Record", bound=tuple[Any, ...])
+SomeHandle = TypeVar("SomeHandle", bound="Handle")
+
+_P = c_void_p
+_U32 = ctypes.c_uint32
+_U64 = ctypes.c_uint64
+
+# Those that return a status, by their names without "kvshm_".
+_CHECKED: dict[str, tuple[Any, ...]] = {
+    "layout_create": (_P, _P),
+    "leader_audit": (_P,),
+    "leader_create": (_P, _P),
+    "leader_reserve": (_P, _P),
+    "leader_reset": (_P,),
+    "leader_set_epoch": (_P, _U64),
+    "leader_wait_ranks": (_P, _U32),
+    "message_reply": (_P, _U32, _U32, _P, _P),
+    "message_send": (_P, _P, c_size_t, _U32, _U32),
+    "plan_cancel": (_P,),
+    "plan_tokens": (_P, _P, _U32),
+    "sched_abort": (_P, _U64),
+    "sched_commit": (_P, _P, _U32, _P, _P),
+    "sched_create": (_P, _P, _P),
+    "sched_plan": (_P,),
+    "sched_submit": (_P, _P, _P),
+    "seq_add_keys": (_P, _U64, _P, _U32),
+    "seq_admit": (_P, _U64, _U32, _P, _P),
+    "seq_blocks": (_P, _U64, _U32, _P, _P),
+    "seq_create": (_P, _P, _P),
+    "seq_extend": (_P, _U64, _U32, _P),
+    "seq_free": (_P, _U64),
+    "seq_get": (_P, _U64, _P),
+    "seq_lookup": (_P, _U64, _P),
+    "seq_preempt": (_P, _U64),
+    "seq_truncate": (_P, _U64, _U32, _P, _U32),
+    "seq_withdraw": (_P, _U64),
+    "step_commit": (_P, _P, _U32),
+    "step_discard": (_P, _U32),
+    "step_publish": (_P, _P, c_size_t),
+    "step_reply": (_P, _U32, _P, _P),
+    "step_wait": (_P, _U32, _P),
+    "worker_attach": (c_char_p, c_int, _P, _U32, _P),
+    "worker_done": (_P, _P, c_size_t, _U32),
+    "worker_download": (_P, _P, _P, c_size_t, _U32),
+    "worker_fail": (_P, c_char_p, _U32),
+    "worker_next": (_P, _U32, _P),
+    "worker_recv": (_P, _U32, _P),
+    "worker_reply": (_P, _P, c_size_t),
+    "worker_report": (_P, _U32),
+    "worker_upload": (_P, _P),
+    "worker_view": (_P, _U32, _P),
+    "worker_wait_pool": (_P, _U32, _P),
+}
+
+# Those that take one pointer and cannot fail, with what they return.
+_PLAIN: dict[str, Any] = {
+    "layout_free": None,
+    "leader_close": None,
+    "leader_name": c_char_p,
+    "leader_pool": POINTER(c.PoolInfo),
+    "leader_stats": POINTER(c.Stats),
+    "plan_batch": POINTER(c.Batch),
+    "sched_close": None,
+    "sched_stats": POINTER(c.SchedStats),
+    "worker_detach": None,
+    "worker_get": POINTER(c.WorkerInfo),
+}
+
+
+def last_error() -> str:
+    return bytes(lib.kvshm_last_error()).decode(errors="replace")
+
+
+def _check(status: Any, _function: Any, _arguments: Any) -> Any:
+    if status:
+        raise BY_STATUS.get(status, Error)(last_error())
+
+
+def _load() -> ctypes.CDLL:
+    path = os.environ.get("KVSHM_LIBRARY") or SONAME
+    try:
+        library = ctypes.CDLL(path)
+    except OSError as error:
+        raise ImportError(
+            f"cannot load the C library ({error}): install it, or set KVSHM_LIBRARY to its path"
+        ) from None
+
+    for name, arguments in _CHECKED.items():
+        function = getattr(library, f"kvshm_{name}")
+        function.argtypes = arguments
+        function.errcheck = _check
+    for name, result in _PLAIN.items():
+        function = getattr(library, f"kvshm_{name}")
+        function.argtypes = (_P,)
+        function.restype = result
+    library.kvshm_last_error.restype = c_char_p
+    return library
+
+
+lib = _load()
+
+
+def unsigned(name: str, value: int, bits: int = 32) -> int:
+    """ctypes would wrap a number that does not fit, and so turn a bad call into another call."""
+    value = operator.index(value)
+    if not 0 <= value < 1 << bits:
+        raise Invalid(f"{name} is {value}, but must be from 0 to {(1 << bits) - 1}")
+    return value
+
+
+def text(name: str, value: str | None) -> bytes | None:
+    if value is not None and "\0" in value:
+        raise Invalid(f"{name} has a NUL character, where the library would cut it short")
+    return None if value is None else value.encode(errors="surrogateescape")
+
+
+def milliseconds(timeout: float) -> int:
+    if not timeout >= 0:
+        raise Invalid(f"the timeout is {timeout}, but must be at least 0 seconds")
+    return round(min(timeout * 1000, 0xFFFFFFFF))
+
+
+def make(kind: type[Struct], /, **values: Any) -> Struct:
+    """A struct of these values, with its size set. It keeps alive whatever it points to."""
+    struct = kind()
+    if hasattr(kind, "size"):
+        values["size"] = ctypes.sizeof(kind)
+    for name, value in values.items():
+        setattr(struct, name, text(name, value) if isinstance(value, str) else value)
+        if hasattr(value, "__index__") and (getattr(struct, name) or 0) != value:
+            raise Invalid(f"{name} is {value}, which is out of range")
+    return struct
+
+
+def array_of(kind: type[Struct], items: Sequence[Struct]) -> "ctypes.Array[Struct] | None":
+    return (kind * len(items))(*items) if items else None
+
+
+def token_array(tokens: Iterable[int]) -> "ctypes.Array[ctypes.c_uint32]":
+    try:
+        values = array("I", iter(tokens))
+    except OverflowError:
+        raise Invalid(f"a token is not from 0 to {NO_TOKEN}") from None
+    return (_U32 * len(values)).from_buffer(values)
+
+
+def read(kind: type[Record], struct: ctypes.Structure) -> Record:
+    """Copy a struct into the named tuple that has its fields, or some of them."""
+    named: Any = kind
+    record: Record = named._make(getattr(struct, name) for name in named._fields)
+    return record
+
+
+def read_bytes(address: int | None, size: int) -> bytes:
+    return ctypes.string_at(address, size) if address and size else b""
+
+
+class Handle:
+    """Owns an object of the library. Use it from one thread at a time, and close it."""
+
+    def __init__(self) -> None:
+        self._pointer = c_void_p()
+        self._owner = os.getpid()
+
+    @property
+    def _open(self) -> c_void_p:
+        if not self._pointer:
+            raise Invalid(f"the {type(self).__name__} is closed")
+        return self._pointer
+
+    def _destroy(self, pointer: c_void_p) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """May be called again. In a forked child it leaves the parent's object alone."""
+        pointer, self._pointer = self._pointer, c_void_p()
+        if pointer and self._owner == os.getpid():
+            self._destroy(pointer)
+
+    def __del__(self) -> None:
+        self.close()
+
+    def __enter__(self: SomeHandle) -> SomeHandle:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()

@@ -1,0 +1,349 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The structs of <kvshm/kvshm.h>: struct kvshm_seq_opts is SeqOpts. A test compares the two."""
+
+from ctypes import POINTER, Structure, c_char_p, c_double, c_size_t, c_void_p
+from ctypes import c_int32 as i32
+from ctypes import c_uint16 as u16
+from ctypes import c_uint32 as u32
+from ctypes import c_uint64 as u64
+
+
+class Entry(Structure):
+    _fields_ = (
+        ("row", u32),
+        ("computed_tokens", u32),
+        ("n_tokens", u32),
+        ("flags", u16),
+        ("n_drafts", u16),
+    )
+
+
+class Copy(Structure):
+    _fields_ = (
+        ("group", u32),
+        ("row", u32),
+        ("from", i32),
+        ("to", i32),
+    )
+
+
+class PoolInfo(Structure):
+    _fields_ = (
+        ("n_blocks", u32),
+        ("n_groups", u32),
+        ("max_seqs", u32),
+        ("max_seq_tokens", u32),
+        ("max_step_tokens", u32),
+        ("steps_in_flight", u32),
+        ("hash_tokens", u32),
+        ("align_tokens", u32),
+        ("draft_tokens", u32),
+        ("peek_tokens", u32),
+    )
+
+
+class GroupOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("flags", u32),
+        ("kind", c_char_p),
+        ("span_tokens", u32),
+        ("block_tokens", u32),
+        ("kernel_block_tokens", u32),
+        ("cp_ranks", u32),
+        ("cp_interleave", u32),
+        ("int32_stride", u32),
+    )
+
+
+class PoolOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("flags", u32),
+        ("n_blocks", u32),
+        ("block_tokens", u32),
+        ("max_seqs", u32),
+        ("max_seq_tokens", u32),
+        ("max_step_tokens", u32),
+        ("n_groups", u32),
+        ("groups", POINTER(GroupOpts)),
+        ("eviction", c_char_p),
+        ("watermark", c_double),
+        ("hash_tokens", u32),
+        ("retention_tokens", u32),
+        ("draft_tokens", u32),
+        ("peek_tokens", u32),
+    )
+
+
+class LayerOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("flags", u32),
+        ("kind", c_char_p),
+        ("span_tokens", u32),
+        ("bytes", u32),
+    )
+
+
+class LayoutOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("n_layers", u32),
+        ("layers", POINTER(LayerOpts)),
+        ("pool", POINTER(PoolOpts)),
+        ("free_bytes", POINTER(u64)),
+        ("n_ranks", u32),
+        ("cp_ranks", u32),
+        ("cp_interleave", u32),
+        ("int32_element_bytes", u32),
+    )
+
+
+class Place(Structure):
+    _fields_ = (
+        ("offset", u64),
+        ("page_stride", u64),
+        ("group", u32),
+        ("buffer", u32),
+        ("n_blocks", u32),
+        ("block_tokens", u32),
+    )
+
+
+class Layout(Structure):
+    _fields_ = (
+        ("pool", POINTER(PoolOpts)),
+        ("places", POINTER(Place)),
+        ("bytes", u64),
+        ("block_bytes", u64),
+        ("n_buffers", u32),
+    )
+
+
+class LeaderOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("flags", u32),
+        ("n_ranks", u32),
+        ("steps_in_flight", u32),
+        ("payload_bytes", u32),
+        ("reply_bytes", u32),
+        ("message_bytes", u32),
+        ("spin_us", u32),
+        ("name", c_char_p),
+        ("pool", POINTER(PoolOpts)),
+    )
+
+
+class Stats(Structure):
+    _fields_ = (
+        ("published", u64),
+        ("committed", u64),
+        ("wait_step", u64),
+        ("evictions", u64),
+        ("epoch", u64),
+        ("active_blocks", u32),
+        ("cached_blocks", u32),
+        ("empty_blocks", u32),
+        ("min_free_blocks", u32),
+        ("used_rows", u32),
+        ("n_ranks", u32),
+        ("blamed_rank", i32),
+    )
+
+
+class Media(Structure):
+    _fields_ = (
+        ("first_token", u32),
+        ("n_tokens", u32),
+        ("id", c_char_p),
+    )
+
+
+class KeyOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("n_media", u32),
+        ("media", POINTER(Media)),
+        ("salt", c_char_p),
+        ("adapter", c_char_p),
+        ("adapter_version", u64),
+    )
+
+
+class SeqOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("flags", u32),
+        ("request_id", u64),
+        ("tokens", POINTER(u32)),
+        ("n_tokens", u32),
+        ("max_tokens", u32),
+        ("user", c_void_p),
+        ("keys", POINTER(KeyOpts)),
+        ("parent", u64),
+        ("parent_tokens", u32),
+        ("encoder_tokens", u32),
+    )
+
+
+class SeqInfo(Structure):
+    _fields_ = (
+        ("request_id", u64),
+        ("user", c_void_p),
+        ("tokens", POINTER(u32)),
+        ("keys", c_void_p),
+        ("n_tokens", u32),
+        ("n_keys", u32),
+        ("planned_tokens", u32),
+        ("committed_tokens", u32),
+        ("state", u32),
+        ("row", u32),
+        ("n_drafts", u32),
+    )
+
+
+class SlotOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("flags", u32),
+        ("external_tokens", u32),
+        ("lookahead_tokens", u32),
+        ("draft_tokens", u32),
+    )
+
+
+class Batch(Structure):
+    _fields_ = (
+        ("step", u64),
+        ("entries", POINTER(Entry)),
+        ("seqs", POINTER(u64)),
+        ("copies", POINTER(Copy)),
+        ("clears", POINTER(i32)),
+        ("n_entries", u32),
+        ("n_tokens", u32),
+        ("n_samples", u32),
+        ("n_copies", u32),
+        ("n_clears", u32),
+    )
+
+
+class SchedOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("chunk_tokens", u32),
+        ("lookahead_tokens", u32),
+    )
+
+
+class RequestOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("flags", u32),
+        ("request_id", u64),
+        ("tokens", POINTER(u32)),
+        ("stop_tokens", POINTER(u32)),
+        ("n_tokens", u32),
+        ("n_stop_tokens", u32),
+        ("output_tokens", u32),
+        ("priority", i32),
+        ("keys", POINTER(KeyOpts)),
+        ("parent", u64),
+        ("parent_tokens", u32),
+        ("encoder_tokens", u32),
+    )
+
+
+class Output(Structure):
+    _fields_ = (
+        ("request_id", u64),
+        ("token", u32),
+        ("finish", u32),
+        ("prompt_tokens", u32),
+        ("hit_tokens", u32),
+    )
+
+
+class SchedStats(Structure):
+    _fields_ = (
+        ("preemptions", u64),
+        ("waiting_tokens", u64),
+        ("n_waiting", u32),
+        ("n_running", u32),
+    )
+
+
+class WorkerOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("spin_us", u32),
+        ("device", c_char_p),
+        ("cuda_context", c_void_p),
+    )
+
+
+class WorkerInfo(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("device", c_char_p),
+        ("rank", u32),
+        ("n_ranks", u32),
+        ("upload_bytes", u64),
+    )
+
+
+class View(Structure):
+    _fields_ = (
+        ("table", c_void_p),
+        ("positions", c_void_p),
+        ("slots", c_void_p),
+        ("copies", c_void_p),
+        ("clears", c_void_p),
+        ("row_width", u32),
+        ("block_tokens", u32),
+        ("split", u32),
+        ("n_blocks", u32),
+        ("content", u32),
+        ("cp_ranks", u32),
+        ("cp_rank", u32),
+        ("cp_interleave", u32),
+    )
+
+
+class RowEvent(Structure):
+    _fields_ = (
+        ("request_id", u64),
+        ("row", u32),
+        ("computed_tokens", u32),
+        ("parent_row", u32),
+        ("encoder_tokens", u32),
+    )
+
+
+class Step(Structure):
+    _fields_ = (
+        ("number", u64),
+        ("entries", POINTER(Entry)),
+        ("released", POINTER(RowEvent)),
+        ("started", POINTER(RowEvent)),
+        ("tables", c_void_p),
+        ("payload", c_void_p),
+        ("payload_bytes", c_size_t),
+        ("copies", POINTER(Copy)),
+        ("clears", POINTER(i32)),
+        ("n_entries", u32),
+        ("n_tokens", u32),
+        ("n_released", u32),
+        ("n_started", u32),
+        ("n_copies", u32),
+        ("n_clears", u32),
+    )
+
+
+class Message(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("bytes", c_size_t),
+        ("wants_reply", u32),
+    )

@@ -1,0 +1,303 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The leader: it owns the group and its cache, and plans, publishes and commits steps."""
+
+import ctypes
+from collections.abc import Iterable
+from ctypes import POINTER, byref, c_size_t, c_uint32, c_void_p
+from weakref import WeakSet
+
+from . import _structs as c
+from ._library import (
+    Handle,
+    last_error,
+    lib,
+    make,
+    milliseconds,
+    read,
+    read_bytes,
+    token_array,
+    unsigned,
+)
+from .errors import Invalid
+from .options import Keys, Pool, flags
+from .records import Batch, Entry, PoolInfo, Seq, SeqInfo, Stats, read_copies
+
+KEY_BYTES = 32
+
+
+def _read_batch(batch: c.Batch) -> Batch:
+    return Batch(
+        batch.step,
+        [read(Entry, entry) for entry in batch.entries[: batch.n_entries]],
+        batch.seqs[: batch.n_entries],
+        read_copies(batch.copies, batch.n_copies),
+        batch.clears[: batch.n_clears],
+        batch.n_tokens,
+        batch.n_samples,
+    )
+
+
+def handle_of(seq: Seq) -> int:
+    return unsigned("the sequence", seq, 64)
+
+
+class Leader(Handle):
+    """A group, as by kvshm_leader_create(3). With n_ranks=0, steps commit on the caller's word.
+
+    Each method is the C function of the same name, and timeouts are in seconds.
+    """
+
+    def __init__(
+        self,
+        pool: Pool | None = None,
+        *,
+        n_ranks: int | None = None,
+        name: str | None = None,
+        steps_in_flight: int = 0,
+        payload_bytes: int = 0,
+        reply_bytes: int = 0,
+        message_bytes: int = 0,
+        spin_us: int = 0,
+    ) -> None:
+        super().__init__()
+        self._dependents: WeakSet[Handle] = WeakSet()
+        opts = make(
+            c.LeaderOpts,
+            flags=flags(n_ranks == 0),
+            n_ranks=n_ranks or 0,
+            steps_in_flight=steps_in_flight,
+            payload_bytes=payload_bytes,
+            reply_bytes=reply_bytes,
+            message_bytes=message_bytes,
+            spin_us=spin_us,
+            name=name,
+            pool=ctypes.pointer(pool._to_c()) if pool else None,
+        )
+        lib.kvshm_leader_create(byref(opts), byref(self._pointer))
+
+    def _destroy(self, pointer: c_void_p) -> None:
+        for dependent in list(self._dependents):
+            dependent.close()
+        lib.kvshm_leader_close(pointer)
+
+    # ---- The group ----
+
+    @property
+    def name(self) -> str:
+        return bytes(lib.kvshm_leader_name(self._open)).decode()
+
+    @property
+    def pool(self) -> PoolInfo:
+        pointer = lib.kvshm_leader_pool(self._open)
+        if not pointer:
+            raise Invalid(last_error())
+        return read(PoolInfo, pointer.contents)
+
+    def stats(self) -> Stats:
+        return read(Stats, lib.kvshm_leader_stats(self._open).contents)
+
+    def wait_ranks(self, timeout: float) -> None:
+        lib.kvshm_leader_wait_ranks(self._open, milliseconds(timeout))
+
+    def reserve(self, pool: Pool) -> None:
+        lib.kvshm_leader_reserve(self._open, byref(pool._to_c()))
+
+    def reset(self) -> None:
+        lib.kvshm_leader_reset(self._open)
+
+    def set_epoch(self, epoch: int) -> None:
+        lib.kvshm_leader_set_epoch(self._open, unsigned("epoch", epoch, 64))
+
+    def audit(self) -> None:
+        lib.kvshm_leader_audit(self._open)
+
+    # ---- Sequences ----
+
+    def create(
+        self,
+        tokens: Iterable[int],
+        *,
+        request_id: int = 0,
+        max_tokens: int = 0,
+        keys: Keys | None = None,
+        parent: Seq | None = None,
+        parent_tokens: int = 0,
+        encoder_tokens: int = 0,
+        lookup: bool = True,
+        own_keys: bool = False,
+    ) -> Seq:
+        """With a parent it is a fork, whose prompt is its first parent_tokens and then `tokens`."""
+        prompt = token_array(tokens)
+        opts = make(
+            c.SeqOpts,
+            flags=flags(not lookup, own_keys),
+            request_id=request_id,
+            tokens=prompt,
+            n_tokens=len(prompt),
+            max_tokens=max_tokens,
+            keys=keys._to_c() if keys else None,
+            parent=parent or 0,
+            parent_tokens=parent_tokens,
+            encoder_tokens=encoder_tokens,
+        )
+        seq = ctypes.c_uint64()
+        lib.kvshm_seq_create(self._open, byref(opts), byref(seq))
+        return Seq(seq.value)
+
+    def _info(self, seq: Seq) -> c.SeqInfo:
+        info = POINTER(c.SeqInfo)()
+        lib.kvshm_seq_get(self._open, handle_of(seq), byref(info))
+        return info.contents
+
+    def get(self, seq: Seq) -> SeqInfo:
+        return read(SeqInfo, self._info(seq))
+
+    def tokens(self, seq: Seq) -> list[int]:
+        info = self._info(seq)
+        return list(info.tokens[: info.n_tokens])
+
+    def keys(self, seq: Seq) -> list[bytes]:
+        info = self._info(seq)
+        keys = read_bytes(info.keys, info.n_keys * KEY_BYTES)
+        return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
+
+    def blocks(self, seq: Seq, group: int = 0) -> list[int]:
+        ids = POINTER(ctypes.c_int32)()
+        n_ids = c_uint32()
+        lib.kvshm_seq_blocks(
+            self._open, handle_of(seq), unsigned("group", group), byref(ids), byref(n_ids)
+        )
+        return ids[: n_ids.value]
+
+    def lookup(self, seq: Seq) -> int:
+        hit = c_uint32()
+        lib.kvshm_seq_lookup(self._open, handle_of(seq), byref(hit))
+        return hit.value
+
+    def add_keys(self, seq: Seq, digests: Iterable[bytes]) -> None:
+        digests = list(digests)
+        if any(len(digest) != KEY_BYTES for digest in digests):
+            raise Invalid(f"a digest must have {KEY_BYTES} bytes")
+        lib.kvshm_seq_add_keys(self._open, handle_of(seq), b"".join(digests), len(digests))
+
+    def truncate(self, seq: Seq, n_kept: int, tokens: Iterable[int] = ()) -> None:
+        more = token_array(tokens)
+        lib.kvshm_seq_truncate(
+            self._open, handle_of(seq), unsigned("n_kept", n_kept), more, len(more)
+        )
+
+    def preempt(self, seq: Seq) -> None:
+        lib.kvshm_seq_preempt(self._open, handle_of(seq))
+
+    def free(self, seq: Seq) -> None:
+        lib.kvshm_seq_free(self._open, handle_of(seq))
+
+    # ---- Planning ----
+
+    def admit(
+        self,
+        seq: Seq,
+        max_tokens: int = 0xFFFFFFFF,
+        *,
+        external_tokens: int = 0,
+        lookahead_tokens: int = 0,
+        align: bool = False,
+    ) -> Entry:
+        opts = make(
+            c.SlotOpts,
+            flags=flags(align),
+            external_tokens=external_tokens,
+            lookahead_tokens=lookahead_tokens,
+        )
+        entry = c.Entry()
+        lib.kvshm_seq_admit(
+            self._open,
+            handle_of(seq),
+            unsigned("max_tokens", max_tokens),
+            byref(opts),
+            byref(entry),
+        )
+        return read(Entry, entry)
+
+    def extend(
+        self,
+        seq: Seq,
+        n_tokens: int = 1,
+        *,
+        draft_tokens: int = 0,
+        external_tokens: int = 0,
+        lookahead_tokens: int = 0,
+        align: bool = False,
+    ) -> Entry:
+        opts = make(
+            c.SlotOpts,
+            flags=flags(align),
+            external_tokens=external_tokens,
+            lookahead_tokens=lookahead_tokens,
+            draft_tokens=draft_tokens,
+        )
+        lib.kvshm_seq_extend(
+            self._open, handle_of(seq), unsigned("n_tokens", n_tokens), byref(opts)
+        )
+        plan = self._plan()
+        return read(Entry, plan.entries[plan.n_entries - 1])
+
+    def withdraw(self, seq: Seq) -> None:
+        lib.kvshm_seq_withdraw(self._open, handle_of(seq))
+
+    def cancel(self) -> None:
+        lib.kvshm_plan_cancel(self._open)
+
+    def _plan(self) -> c.Batch:
+        pointer = lib.kvshm_plan_batch(self._open)
+        if not pointer:
+            raise Invalid(last_error())
+        plan: c.Batch = pointer.contents
+        return plan
+
+    def plan_batch(self) -> Batch:
+        return _read_batch(self._plan())
+
+    def plan_tokens(self) -> list[int]:
+        tokens = (c_uint32 * self._plan().n_tokens)()
+        lib.kvshm_plan_tokens(self._open, tokens, len(tokens))
+        return list(tokens)
+
+    # ---- Steps in flight ----
+
+    def publish(self, payload: bytes = b"") -> None:
+        payload = bytes(memoryview(payload))
+        lib.kvshm_step_publish(self._open, payload, len(payload))
+
+    def wait(self, timeout: float) -> Batch:
+        batch = POINTER(c.Batch)()
+        lib.kvshm_step_wait(self._open, milliseconds(timeout), byref(batch))
+        return _read_batch(batch.contents)
+
+    def reply(self, rank: int = 0) -> bytes:
+        data, size = c_void_p(), c_size_t()
+        lib.kvshm_step_reply(self._open, unsigned("rank", rank), byref(data), byref(size))
+        return read_bytes(data.value, size.value)
+
+    def commit(self, tokens: Iterable[int] = ()) -> None:
+        """tokens has the batch's n_samples ids, with NO_TOKEN where there is none; or is empty."""
+        samples = token_array(tokens)
+        lib.kvshm_step_commit(self._open, samples if len(samples) else None, len(samples))
+
+    def discard(self, timeout: float) -> None:
+        lib.kvshm_step_discard(self._open, milliseconds(timeout))
+
+    # ---- Messages ----
+
+    def send(self, data: bytes, timeout: float, *, wants_reply: bool = False) -> None:
+        data = bytes(memoryview(data))
+        lib.kvshm_message_send(
+            self._open, data, len(data), flags(wants_reply), milliseconds(timeout)
+        )
+
+    def message_reply(self, rank: int, timeout: float) -> bytes:
+        data, size = c_void_p(), c_size_t()
+        lib.kvshm_message_reply(
+            self._open, unsigned("rank", rank), milliseconds(timeout), byref(data), byref(size)
+        )
+        return read_bytes(data.value, size.value)

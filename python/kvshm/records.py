@@ -1,0 +1,165 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the library reports. All are copies; the C headers explain the fields of the same names."""
+
+from enum import IntEnum, IntFlag
+from typing import Any, NamedTuple, NewType
+
+Seq = NewType("Seq", int)
+
+
+class EntryFlag(IntFlag):
+    SAMPLES = 1
+    PENDING = 2
+    STARTS = 4
+
+
+class SeqState(IntEnum):
+    WAITING = 0
+    RUNNING = 1
+    DRAINING = 2
+
+
+class Content(IntEnum):
+    TOKENS = 0
+    STATE = 1
+    ENCODER = 2
+
+
+class Finish(IntEnum):
+    NONE = 0
+    LENGTH = 1
+    STOP = 2
+
+
+class PoolInfo(NamedTuple):
+    n_blocks: int
+    n_groups: int
+    max_seqs: int
+    max_seq_tokens: int
+    max_step_tokens: int
+    steps_in_flight: int
+    hash_tokens: int
+    align_tokens: int
+    draft_tokens: int
+    peek_tokens: int
+
+
+class Stats(NamedTuple):
+    published: int
+    committed: int
+    wait_step: int
+    evictions: int
+    epoch: int
+    active_blocks: int
+    cached_blocks: int
+    empty_blocks: int
+    min_free_blocks: int
+    used_rows: int
+    n_ranks: int
+    blamed_rank: int
+
+
+class SeqInfo(NamedTuple):
+    request_id: int
+    n_tokens: int
+    n_keys: int
+    planned_tokens: int
+    committed_tokens: int
+    state: int
+    row: int
+    n_drafts: int
+
+
+class Entry(NamedTuple):
+    row: int
+    computed_tokens: int
+    n_tokens: int
+    flags: int
+    n_drafts: int
+
+
+class Copy(NamedTuple):
+    group: int
+    row: int
+    source: int
+    target: int
+
+
+def read_copies(pointer: Any, n_copies: int) -> list[Copy]:
+    return [Copy(c.group, c.row, getattr(c, "from"), c.to) for c in pointer[:n_copies]]
+
+
+class Batch(NamedTuple):
+    step: int
+    entries: list[Entry]
+    seqs: list[Seq]
+    copies: list[Copy]
+    clears: list[int]
+    n_tokens: int
+    n_samples: int
+
+
+class RowEvent(NamedTuple):
+    request_id: int
+    row: int
+    computed_tokens: int
+    parent_row: int
+    encoder_tokens: int
+
+
+class Step(NamedTuple):
+    number: int
+    entries: list[Entry]
+    released: list[RowEvent]
+    started: list[RowEvent]
+    copies: list[Copy]
+    clears: list[int]
+    payload: bytes
+    n_tokens: int
+
+
+class View(NamedTuple):
+    """The first five fields are addresses on the rank's device."""
+
+    table: int
+    positions: int
+    slots: int
+    copies: int
+    clears: int
+    row_width: int
+    block_tokens: int
+    split: int
+    n_blocks: int
+    content: int
+    cp_ranks: int
+    cp_rank: int
+    cp_interleave: int
+
+
+class Message(NamedTuple):
+    data: bytes
+    wants_reply: bool
+
+
+class Output(NamedTuple):
+    request_id: int
+    token: int
+    finish: int
+    prompt_tokens: int
+    hit_tokens: int
+
+
+class SchedStats(NamedTuple):
+    preemptions: int
+    waiting_tokens: int
+    n_waiting: int
+    n_running: int
+
+
+class Place(NamedTuple):
+    offset: int
+    page_stride: int
+    group: int
+    buffer: int
+    n_blocks: int
+    block_tokens: int
