@@ -179,6 +179,7 @@ enum kvshm_status kvshm_seq_truncate(struct kvshm_leader *leader, kvshm_seq seq,
 /*
  * For KVSHM_SEQ_OWN_KEYS: add the digests, KVSHM_KEY_BYTES each, of the next n_keys complete runs
  * of hash_tokens. Each must be a strong hash of the whole prefix and of all that its KV depends on.
+ * They may cover the tokens that its next commit appends; those that it does not reach are dropped.
  */
 enum kvshm_status kvshm_seq_add_keys(struct kvshm_leader *leader, kvshm_seq seq,
                                      const uint8_t *digests, uint32_t n_keys);

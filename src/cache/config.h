@@ -107,6 +107,14 @@ static inline uint32_t kvs_config_hashed_peek(const struct kvs_config *config)
     return config->drops ? 0 : config->peek_tokens;
 }
 
+/* How many keys the first n_tokens of a sequence settle. */
+static inline uint32_t kvs_keys_within(const struct kvs_config *config, uint32_t n_tokens)
+{
+    if (!config->caching)
+        return 0;
+    return kvs_excess(n_tokens, kvs_config_hashed_peek(config)) / config->hash_tokens;
+}
+
 /* The null block, those of each row, and one for a freed sequence that a fork has yet to copy. */
 static inline uint64_t kvs_compact_blocks(uint32_t n_rows, uint32_t draft_tokens)
 {

@@ -30,6 +30,7 @@ struct kvs_search {
     const struct kvs_group *group;
     const struct kvs_pool *pool;
     const struct kvs_key *keys;
+    uint32_t n_keys;      /* the last tokens may have none yet, and then miss */
     int32_t *const *rows; /* for each group; they receive the hit */
     bool drops;           /* the hit must leave out a last block that is there too */
 };
@@ -55,7 +56,7 @@ struct kvs_kind {
     uint32_t (*first_cell)(const struct kvs_group *group, uint32_t n_tokens);
     /* The cells that need blocks for a step. Default: from first_cell to the last slot. */
     struct kvs_cells (*cells)(const struct kvs_group *group, const struct kvs_reach *reach);
-    /* The longest hit of at most limit_tokens, all hashed. It is a multiple of align_tokens. */
+    /* The longest hit of at most limit_tokens. It is a multiple of align_tokens. */
     uint32_t (*find_hit)(const struct kvs_search *search, uint32_t limit_tokens);
     /* Whether a complete block is worth a key. Default: every one is. */
     bool (*keeps)(const struct kvs_group *group, const struct kvs_keying *keying, uint32_t cell);
@@ -107,6 +108,8 @@ static inline bool kvs_search_probe(const struct kvs_search *search, const struc
 {
     uint32_t g = search->group->id;
 
+    if (key >= search->keys + search->n_keys)
+        return false;
     do {
         search->rows[g][cell] = (int32_t)kvs_pool_find(search->pool, key, g);
         if (search->rows[g][cell] == KVSHM_NULL_BLOCK)

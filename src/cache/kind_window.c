@@ -1,9 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Sliding-window attention: a token reads itself and the span_tokens - 1 before it. */
+#include "src/base/error.h"
 #include "src/cache/kind.h"
 
 static enum kvshm_status window_set_up(struct kvs_group *group, const struct kvs_config *config)
 {
+    if (group->span_tokens < 2)
+        return KVS_FAIL(KVSHM_INVALID, "a window of 1 token reads nothing from a cache");
+
     /* A drafter that peeks further than one token computes as many positions again. */
     group->held_tokens = group->span_tokens - 1 + kvs_excess(config->peek_tokens, 1);
     group->row_width = kvs_tiled_row_width(group, config->model_tokens);
@@ -31,7 +35,7 @@ static uint32_t window_find_hit(const struct kvs_search *search, uint32_t limit_
 {
     const struct kvs_group *group = search->group;
     uint32_t align = search->config->align_tokens;
-    uint32_t needed = kvs_max(run_cells(group, search->drops), 1);
+    uint32_t needed = run_cells(group, search->drops);
     uint32_t cell = limit_tokens / group->block_tokens;
     uint32_t run = 0;
 

@@ -7,6 +7,7 @@ uint32_t kvs_search_run(const struct kvs_search *search, struct kvs_cells cells)
     const struct kvs_group *group = search->group;
     uint32_t cell = cells.start;
 
+    cells.end = kvs_min(cells.end, search->n_keys / group->keys_per_block);
     for (; cell < cells.end; cell++) {
         if (cell + KVS_INDEX_AHEAD < cells.end)
             kvs_index_prefetch(&search->pool->index,
@@ -47,6 +48,7 @@ static void search_once(struct agreement *agreement, uint32_t s)
         .group = group,
         .pool = &cache->pool,
         .keys = agreement->prefix->keys,
+        .n_keys = agreement->prefix->hashed_tokens / config->hash_tokens,
         .rows = cache->scratch,
         .drops = group->drops && !(agreement->dropped >> s & 1),
     };
@@ -54,8 +56,8 @@ static void search_once(struct agreement *agreement, uint32_t s)
 
     /* It may look as much further as it will drop, or each group would shorten the hit again. */
     if (search.drops && config->n_groups > 1 && group->kind->content == KVSHM_CONTENT_TOKENS)
-        limit += kvs_min(config->align_tokens, group->block_tokens);
-    limit = kvs_min(kvs_min(limit, agreement->prefix->hashed_tokens), config->model_tokens);
+        limit = kvs_min(limit + kvs_min(config->align_tokens, group->block_tokens),
+                        kvs_min(agreement->prefix->n_tokens, config->model_tokens));
 
     uint32_t hit = group->kind->find_hit(&search, limit);
     if (search.drops)

@@ -132,9 +132,14 @@ static inline enum kvshm_status kvs_seq_find(const struct kvshm_leader *leader, 
 static inline struct kvs_prefix kvs_seq_prefix(const struct kvshm_leader *leader,
                                                const struct kvs_seq *seq)
 {
+    const struct kvs_config *config = &leader->cache.config;
+    uint32_t n_keys = seq->info.n_keys;
+
+    if (seq->flags & KVSHM_SEQ_OWN_KEYS) /* they may be ahead of its tokens */
+        n_keys = kvs_min(n_keys, kvs_keys_within(config, seq->info.n_tokens));
     return (struct kvs_prefix){
         .keys = seq->keys,
-        .hashed_tokens = seq->info.n_keys * leader->cache.config.hash_tokens,
+        .hashed_tokens = n_keys * config->hash_tokens,
         .n_tokens = seq->info.n_tokens,
         .prompt_tokens = seq->prompt_tokens,
         .junction_tokens = seq->junction_tokens,
@@ -146,10 +151,7 @@ static inline struct kvs_prefix kvs_seq_prefix(const struct kvshm_leader *leader
 /* KVSHM_INVALID unless they are all tokens. */
 enum kvshm_status kvs_tokens_check(const uint32_t *tokens, uint32_t n_tokens);
 
-/* How many keys the first n_tokens of a sequence settle. */
-uint32_t kvs_keys_within(const struct kvs_config *config, uint32_t n_tokens);
-
-/* Hash the units that the sequence's tokens have completed. */
+/* Hash the units that the sequence's tokens have completed, or drop its own digests beyond them. */
 void kvs_seq_update_keys(const struct kvshm_leader *leader, struct kvs_seq *seq);
 
 /* Give keys to the blocks that committed steps have filled. It is not in the plan. */

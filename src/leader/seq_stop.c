@@ -11,6 +11,7 @@ void kvs_seq_vacate(struct kvshm_leader *leader, struct kvs_seq *seq)
     seq->info.committed_tokens = 0;
     seq->info.n_drafts = 0;
     seq->drafted = false;
+    kvs_seq_update_keys(leader, seq);
 }
 
 /* A row is started by a frame before it can come here again, so `released` cannot overflow. */

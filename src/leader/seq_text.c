@@ -15,22 +15,16 @@ enum kvshm_status kvs_tokens_check(const uint32_t *tokens, uint32_t n_tokens)
     return KVSHM_OK;
 }
 
-uint32_t kvs_keys_within(const struct kvs_config *config, uint32_t n_tokens)
-{
-    if (!config->caching)
-        return 0;
-    return kvs_excess(n_tokens, kvs_config_hashed_peek(config)) / config->hash_tokens;
-}
-
 void kvs_seq_update_keys(const struct kvshm_leader *leader, struct kvs_seq *seq)
 {
     const struct kvs_config *config = &leader->cache.config;
     uint32_t n_keys = kvs_keys_within(config, seq->info.n_tokens);
 
     if (seq->flags & KVSHM_SEQ_OWN_KEYS)
-        return;
-    kvs_key_chain(seq->keys, seq->info.n_keys, n_keys, seq->tokens, config->hash_tokens,
-                  &seq->context);
+        n_keys = kvs_min(n_keys, seq->info.n_keys);
+    else if (n_keys > seq->info.n_keys)
+        kvs_key_chain(seq->keys, seq->info.n_keys, n_keys, seq->tokens, config->hash_tokens,
+                      &seq->context);
     seq->info.n_keys = n_keys;
 }
 
@@ -59,10 +53,13 @@ enum kvshm_status kvshm_seq_add_keys(struct kvshm_leader *leader, kvshm_seq seq,
         return KVS_FAIL_NULL("digests");
 
     struct kvshm_seq_info *info = &record->info;
-    uint32_t most = kvs_keys_within(&leader->cache.config, info->n_tokens);
-    if (n_keys > most - info->n_keys)
+    uint32_t n_tokens = record->last_step > leader->committed
+                            ? kvs_max(info->n_tokens, info->planned_tokens + 1)
+                            : info->n_tokens;
+    uint32_t most = kvs_keys_within(&leader->cache.config, n_tokens);
+    if (n_keys > kvs_excess(most, info->n_keys))
         return KVS_FAIL_SEQ(KVSHM_INVALID, record, "its %u tokens take %u keys, not %u and %u more",
-                            info->n_tokens, most, info->n_keys, n_keys);
+                            n_tokens, most, info->n_keys, n_keys);
 
     memmove(record->keys + info->n_keys, digests, n_keys * sizeof(*record->keys));
     kvs_key_mask(record->keys + info->n_keys, n_keys, &record->context);

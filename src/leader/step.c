@@ -119,12 +119,14 @@ static inline void append_output(struct kvshm_leader *leader, struct kvs_seq *se
 
     for (uint32_t i = 0; i < n_tokens; i++)
         seq->tokens[info->n_tokens++] = tokens[i];
-    if (!config->caching || (seq->flags & KVSHM_SEQ_OWN_KEYS) ||
-        info->n_tokens < (info->n_keys + 1) * config->hash_tokens + kvs_config_hashed_peek(config))
-        return;
-    kvs_seq_update_keys(leader, seq);
-    /* The next plan gives this key, and the index is too large for the CPU's caches. */
-    kvs_index_prefetch(&leader->cache.pool.index, &seq->keys[info->n_keys - 1], 0);
+    if (seq->flags & KVSHM_SEQ_OWN_KEYS) {
+        kvs_seq_update_keys(leader, seq);
+    } else if (config->caching && info->n_tokens >= (info->n_keys + 1) * config->hash_tokens +
+                                                        seq->context.peek_tokens) {
+        kvs_seq_update_keys(leader, seq);
+        /* The next plan gives this key, and the index is too large for the CPU's caches. */
+        kvs_index_prefetch(&leader->cache.pool.index, &seq->keys[info->n_keys - 1], 0);
+    }
 }
 
 /* tokens may be NULL. */
