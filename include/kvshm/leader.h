@@ -207,8 +207,9 @@ struct kvshm_slot_opts {
     uint32_t flags; /* KVSHM_SLOT_* */
     /*
      * How many leading tokens, in all, a source outside the pool has KV for. Those beyond what is
-     * computed or hit get blocks and count as computed, so the ranks must load them in this step.
-     * The sequence's last token is always left to compute.
+     * computed or hit count as computed, so in this step the ranks must load them into all the
+     * blocks that the row keeps at that length. The sequence's last token is always left to
+     * compute.
      */
     uint32_t external_tokens;
     uint32_t lookahead_tokens; /* spare slots beyond the scheduled tokens */

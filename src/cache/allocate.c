@@ -252,6 +252,18 @@ static void copy_on_write(struct kvs_cache *cache, const struct kvs_group *group
     ask->orders->copies[ask->orders->n_copies++] = copy;
 }
 
+/* Blocks before the first that is needed are not loaded, so one that was begun stays unfinished. */
+static void make_room_to_load(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
+                              const struct kvs_ask *ask)
+{
+    struct kvs_row *record = &cache->tables[group->id].rows[row];
+    const struct kvs_cells cells = loaded_cells(group, ask);
+
+    grow(cache, group, row, ask->orders, cells, 0);
+    if (cells.start > ask->local_tokens / group->block_tokens)
+        record->keyed = kvs_max(record->keyed, cells.start);
+}
+
 /* A state that the step leaves short of its block's end must never get that block's key. */
 static void pass_over_stale_states(struct kvs_cache *cache, const struct kvs_group *group,
                                    uint32_t row, const struct kvs_ask *ask)
@@ -293,7 +305,7 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *h
     for (group = groups; group < end; group++)
         adopt_hit(cache, group, row, ask);
     for (group = groups; loads(ask) && group < end; group++)
-        grow(cache, group, row, ask->orders, loaded_cells(group, ask), 0);
+        make_room_to_load(cache, group, row, ask);
     for (group = groups; group < end; group++) {
         bool has_grown = loads(ask) || cache->tables[group->id].rows[row].undo_length;
 
