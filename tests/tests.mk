@@ -9,11 +9,13 @@ unit_tests = \
 	tests/leader/cost_test \
 	tests/leader/founding_test \
 	tests/leader/group_test \
+	tests/leader/hybrid_test \
 	tests/leader/property_test \
 	tests/leader/step_test \
 	tests/sched/sched_test \
 	tests/shm/segment_test \
 	tests/shm/signal_test \
+	tests/vllm/recorded_test \
 	tests/workers/cuda_test \
 	tests/workers/upload_test
 
@@ -76,5 +78,10 @@ tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
 
 tests_leader_property_test_SOURCES = \
 	tests/leader/model.c tests/leader/model.h tests/leader/property_test.c
+tests_leader_hybrid_test_SOURCES = \
+	tests/leader/device.c tests/leader/device.h tests/leader/hybrid_test.c
+tests_vllm_recorded_test_CPPFLAGS = \
+	$(AM_CPPFLAGS) -DRECORDED_PATH='"$(abs_srcdir)/tests/vllm/recorded.txt"'
+EXTRA_DIST += tests/vllm/recorded.txt
 tests_leader_cost_test_LDFLAGS = \
 	-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray,--wrap=aligned_alloc

@@ -1,0 +1,88 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The shortest run that meets each of the differences. vLLM as it is must fail it."""
+
+from kvshm import RETAIN_ALL, Group, Pool
+from lockstep import Lockstep
+from reference import DIFFERENCES
+
+
+def pool_of(block_tokens, *kinds, **settings):
+    groups = tuple(Group(kind, 8 if kind == "window" else 0, block_tokens) for kind in kinds)
+    defaults = {"n_blocks": 32, "max_seqs": 4, "max_seq_tokens": 64, "max_step_tokens": 64}
+    return Pool(groups=groups, **{**defaults, **settings})
+
+
+def create(both, number, tokens):
+    return both.create(number, tokens, salted=False, lookup=True, encoder_tokens=0)
+
+
+def start(both, number, tokens, n_tokens, align=False):
+    pair = create(both, number, tokens)
+    both.admit(pair, n_tokens, 0, 0, align)
+    return pair
+
+
+def negative_demand(both):
+    """Rejected drafts leave a Mamba row one block too long, which hides another group's need."""
+    pair = start(both, 0, [1] * 5, 5)
+    both.step([[1]])
+    both.extend(pair, 1, 3, 0, False)
+    both.step([[1]])
+    start(both, 1, [2], 1)
+    both.extend(pair, 1, 0, 6, False)
+
+
+def stale_state(both):
+    """The state after 3 tokens is filed as the one after 8."""
+    pair = start(both, 0, [1] * 12, 3)
+    both.step([[]])
+    both.extend(pair, 9, 0, 0, False)
+    both.step([[1]])
+    both.lookup(create(both, 1, [1] * 10))
+
+
+def early_state(both):
+    """The state after 26 tokens is filed as the one after 24."""
+    pair = start(both, 0, [1] * 30, 26)
+    both.step([[]])
+    both.extend(pair, 4, 0, 0, False)
+    both.step([[1]])
+
+
+def early_copy(both):
+    """The third request would copy a block that the second is to compute in the same step."""
+    first = start(both, 0, [1] * 22, 20)
+    both.step([[]])
+    both.release(first, for_good=True)
+    start(both, 1, [1] * 40, 20)
+    start(both, 2, [1] * 36 + [2], 17)
+
+
+def unhashed_lookup(both):
+    """The window is sought in a block that has no key yet."""
+    both.lookup(create(both, 0, [1] * 9))
+
+
+FAULTS = {
+    "negative-demand": (
+        negative_demand,
+        pool_of(4, "full", "mamba", n_blocks=14, max_seq_tokens=16, draft_tokens=3),
+    ),
+    "stale-state": (stale_state, pool_of(8, "mamba", retention_tokens=RETAIN_ALL)),
+    "early-state": (
+        early_state,
+        pool_of(16, "full", "mamba", hash_tokens=4, peek_tokens=3, drop_last=True),
+    ),
+    "early-copy": (early_copy, pool_of(16, "full", "mamba", hash_tokens=4)),
+    "unhashed-lookup": (unhashed_lookup, pool_of(4, "window", peek_tokens=3)),
+}
+
+
+def run_fault(name, differences=DIFFERENCES):
+    run, pool = FAULTS[name]
+    both = Lockstep(pool, own_keys=False, differences=differences)
+    try:
+        run(both)
+    finally:
+        both.close()
+    return both

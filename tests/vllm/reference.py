@@ -1,0 +1,297 @@
+# SPDX-License-Identifier: Apache-2.0
+"""vLLM's KVCacheManager behind the calls of kvshm's leader.
+
+All that is changed about it is in DIFFERENCES, which docs/vllm.md explains one by one.
+"""
+
+import logging
+import os
+from collections import Counter
+from math import gcd, lcm
+from types import SimpleNamespace
+
+# Without these, importing vLLM contacts outside addresses.
+os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
+
+import torch
+import vllm
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
+from vllm.v1.request import Request, RequestStatus
+
+import kvshm
+
+VERSION = "0.33.0"
+DIFFERENCES = ("negative-demand", "stale-state", "early-state", "early-copy", "unhashed-lookup")
+
+if vllm.__version__ != VERSION:
+    raise SystemExit(f"the comparison is with vLLM {VERSION}, not {vllm.__version__}")
+logging.disable(logging.WARNING)
+register_all_kvcache_specs(None)
+kv_cache_utils.init_none_hash(sha256)
+
+
+def spec_of(group, pool):
+    attention = {"num_kv_heads": 1, "head_size": 8, "dtype": torch.float16}
+    attention.update(block_size=group.block_tokens, dcp_sharded=group.cp_ranks > 1)
+    if group.kind == "window":
+        return specs.SlidingWindowSpec(
+            sliding_window=group.span_tokens,
+            extra_retained_tokens=max(pool.peek_tokens - 1, 0),
+            **attention,
+        )
+    if group.kind == "chunked":
+        return specs.ChunkedLocalAttentionSpec(attention_chunk_size=group.span_tokens, **attention)
+    if group.kind == "mamba":
+        return specs.MambaSpec(
+            block_size=group.block_tokens if pool.caching else pool.max_seq_tokens,
+            shapes=((8,),),
+            dtypes=(torch.float32,),
+            mamba_cache_mode="align" if pool.caching else "none",
+            num_speculative_blocks=pool.draft_tokens,
+        )
+    return (specs.CrossAttentionSpec if group.kind == "cross" else specs.FullAttentionSpec)(
+        **attention
+    )
+
+
+class Reference:
+    def __init__(self, pool, differences):
+        groups = [
+            specs.KVCacheGroupSpec([f"layer{i}"], spec_of(group, pool), group.drafter)
+            for i, group in enumerate(pool.groups)
+        ]
+        sizes = [
+            group.kv_cache_spec.block_size * max(ours.cp_ranks, 1)
+            for group, ours in zip(groups, pool.groups, strict=True)
+        ]
+        retention = None if pool.retention_tokens == kvshm.RETAIN_ALL else pool.retention_tokens
+
+        self.pool = pool
+        self.differences = differences
+        self.used = Counter()
+        self.common_tokens = lcm(*sizes)
+        self.hash_tokens = pool.hash_tokens or gcd(*sizes)
+        self.drops = pool.drop_last and pool.caching
+        self.hashed_peek = pool.peek_tokens if pool.caching and not pool.drop_last else 0
+        self.hasher = kv_cache_utils.get_request_block_hasher(
+            self.hash_tokens, sha256, self.hashed_peek
+        )
+        self.manager = KVCacheManager(
+            specs.KVCacheConfig(pool.n_blocks, [], groups, retention),
+            max_model_len=pool.max_seq_tokens,
+            scheduler_block_size=self.common_tokens,
+            hash_block_size=self.hash_tokens,
+            max_in_flight_tokens=pool.max_step_tokens,
+            enable_caching=pool.caching,
+            use_eagle=self.drops,
+            num_hash_lookahead_tokens=self.hashed_peek,
+            num_prefill_lookahead=pool.peek_tokens,
+            dcp_world_size=max(1, *(group.cp_ranks for group in pool.groups)),
+            watermark=pool.watermark,
+        )
+        self.blocks = self.manager.block_pool
+        self.groups = self.manager.coordinator.single_type_managers
+        self.states = [
+            manager
+            for manager, group in zip(self.groups, pool.groups, strict=True)
+            if group.kind == "mamba" and pool.caching
+        ]
+        self.n_running = 0
+        self.keyed_now = set()
+        self.stale = set()
+        self.copy_holds = []
+        self.span = (0, 0)  # of the known tokens that are being allocated
+        self.watch_keys()
+        for manager in self.states:
+            self.mend_states(manager)
+
+    # ---- The differences ----
+
+    def differs(self, name):
+        self.used[name] += name in self.differences
+        return name in self.differences
+
+    def watch_keys(self):
+        insert = self.blocks._insert_block_hash
+
+        def insert_and_note(key, block, num_tokens):
+            if not self.blocks.cached_block_hash_to_block.contain(key, block.block_id):
+                self.keyed_now.add(block.block_id)
+            insert(key, block, num_tokens)
+
+        self.blocks._insert_block_hash = insert_and_note
+
+    def mend_states(self, manager):
+        count = manager.get_num_blocks_to_allocate
+        allocate = manager.allocate_new_blocks
+        key_tail = manager._cache_partial_tail_block
+
+        def count_at_least_zero(*args, **kwargs):
+            n_blocks = count(*args, **kwargs)
+            return 0 if n_blocks < 0 and self.differs("negative-demand") else n_blocks
+
+        def allocate_and_pass_over_stale_states(request_id, *args):
+            blocks = allocate(request_id, *args)
+            start, end = self.span
+            row = manager.req_to_blocks[request_id]
+            for cell in range(start // manager.block_size, (end - 1) // manager.block_size):
+                if not row[cell].is_null and self.differs("stale-state"):
+                    manager.num_cached_block[request_id] = cell + 1
+                    self.stale.add(row[cell].block_id)
+            return blocks
+
+        def key_tail_where_the_state_is(request, n_tokens, retention_interval):
+            row = manager.req_to_blocks[request.request_id]
+            if n_tokens % manager.block_size == 0:
+                if n_tokens and row[n_tokens // manager.block_size - 1].block_id in self.stale:
+                    return None
+            elif n_tokens != self.span[1]:
+                wanted = specs.get_mamba_prefill_checkpoint_position(
+                    request.num_prompt_tokens, self.hash_tokens, self.drops, self.hashed_peek
+                )
+                if n_tokens == wanted and self.differs("early-state"):
+                    return None
+            return key_tail(request, n_tokens, retention_interval)
+
+        manager.get_num_blocks_to_allocate = count_at_least_zero
+        manager.allocate_new_blocks = allocate_and_pass_over_stale_states
+        manager._cache_partial_tail_block = key_tail_where_the_state_is
+
+    def copies_unwritten(self, found, hit):
+        return any(
+            hit % manager.block_size and row[-1].block_id in self.keyed_now
+            for manager, row in zip(self.groups, found.blocks, strict=True)
+            if row and manager not in self.states
+        )
+
+    def find(self, request):
+        try:
+            return self.manager.get_computed_blocks(request)
+        except IndexError:
+            if not self.differs("unhashed-lookup"):
+                raise
+        n_hashes = len(request.block_hashes)
+        request.block_hashes += [b"absent"] * self.hashed_peek
+        found = self.manager.get_computed_blocks(request)
+        del request.block_hashes[n_hashes:]
+        return found
+
+    # ---- The leader's calls ----
+
+    def create(self, number, tokens, salt, lookup):
+        return Request(
+            str(number),
+            list(tokens),
+            SamplingParams(max_tokens=1, skip_reading_prefix_cache=not lookup),
+            None,
+            cache_salt=salt,
+            block_hasher=self.hasher if self.pool.caching else None,
+        )
+
+    def align(self, request, start, n_tokens):
+        """Asks vLLM's scheduler, as if a block were longer than any chunk may be."""
+        partial = self.manager.coordinator.enable_partial_hash_hits
+        for manager in self.states:
+            unit = manager.block_size if partial else self.common_tokens
+            scheduler = SimpleNamespace(
+                cache_config=SimpleNamespace(block_size=unit),
+                scheduler_config=SimpleNamespace(long_prefill_token_threshold=0),
+                block_size=unit,
+                hash_block_size=self.hash_tokens,
+                max_num_scheduled_tokens=0,
+                mamba_partial_cache_hit=partial,
+                mamba_has_prefill_checkpoint_blocks=False,
+                mamba_shared_prefix_checkpoint=False,
+                use_eagle_block_drop=self.drops,
+                num_hash_lookahead_tokens=self.hashed_peek,
+            )
+            n_tokens = Scheduler._mamba_block_aligned_split(
+                scheduler, request, n_tokens, start - request.num_computed_tokens
+            )
+        return n_tokens
+
+    def lookup(self, request):
+        return self.find(request)[1]
+
+    def admit(self, request, max_tokens, external, lookahead, align, encoder_tokens):
+        """Returns where the entry starts and its tokens, or None for a refusal."""
+        found, hit, request.shared_prefix_boundary = self.find(request)
+        start = max(hit, external)
+        n_tokens = min(max_tokens, request.num_tokens - start)
+        if align:
+            n_tokens = self.align(request, start, n_tokens)
+        if self.copies_unwritten(found, hit) and self.differs("early-copy"):
+            return None
+
+        self.span = (start, start + n_tokens)
+        if not self.manager.allocate_slots(
+            request,
+            n_tokens,
+            hit,
+            found,
+            num_lookahead_tokens=lookahead,
+            num_external_computed_tokens=start - hit,
+            num_encoder_tokens=encoder_tokens,
+            full_sequence_must_fit=not self.pool.overcommit,
+            has_scheduled_reqs=self.n_running > 0,
+        ):
+            return None
+        request.status = RequestStatus.RUNNING
+        request.num_computed_tokens = start + n_tokens
+        self.n_running += 1
+        return start, n_tokens
+
+    def extend(self, request, n_tokens, n_drafts, lookahead, align):
+        start = request.num_computed_tokens
+        if align and not n_drafts:
+            n_tokens = self.align(request, start, n_tokens)
+        self.span = (start, start + n_tokens)
+        n_tokens += n_drafts
+        if not self.manager.allocate_slots(request, n_tokens, num_lookahead_tokens=lookahead):
+            return None
+        request.num_computed_tokens += n_tokens
+        return start, n_tokens
+
+    def publish(self):
+        """Returns the blocks to copy, and those to clear but for the copies that overwrite them."""
+        copies, self.copy_holds = self.manager.take_kv_cache_block_copies()
+        clears = set(self.manager.take_new_block_ids()) - {target for _, target in copies}
+        return sorted(tuple(copy) for copy in copies), sorted(clears)
+
+    def commit(self, outputs):
+        """Each output is a request, its drafts, and the tokens that it appends."""
+        self.blocks.free_blocks(self.copy_holds)
+        for request, n_drafts, tokens in outputs:
+            request.append_output_token_ids(tokens)
+            request.num_computed_tokens -= n_drafts - max(len(tokens) - 1, 0)
+            self.span = (0, request.num_computed_tokens)
+            self.manager.cache_blocks(request, request.num_computed_tokens)
+            self.manager.remove_skipped_blocks(request.request_id, request.num_computed_tokens)
+        self.manager.new_step_starts()
+        self.keyed_now.clear()
+        self.stale.clear()
+        self.manager.take_boundary_state_offloads()
+
+    def release(self, request):
+        self.n_running -= request.status == RequestStatus.RUNNING
+        self.manager.free(request)
+        request.status = RequestStatus.PREEMPTED
+        request.num_computed_tokens = 0
+
+    def reset(self):
+        return self.manager.reset_prefix_cache()
+
+    def rows(self, request):
+        return [list(row) for row in self.manager.get_block_ids(request.request_id)]
+
+    def n_free(self):
+        return self.blocks.get_num_free_blocks()
+
+    def n_cached(self):
+        return sum(not b.ref_cnt and b.block_hash is not None for b in self.blocks.blocks)
