@@ -157,6 +157,7 @@ dist_man7_MANS = man/kvshm.7
 dist_man3_MANS = \
 	man/kvshm_last_error.3 \
 	man/kvshm_launch_start.3 \
+	man/kvshm_layout_create.3 \
 	man/kvshm_leader_create.3 \
 	man/kvshm_message_send.3 \
 	man/kvshm_sched_create.3 \
@@ -181,12 +182,27 @@ dist_doc_DATA = \
 	docs/architecture.md \
 	docs/gpu.md \
 	docs/integrating.md \
+	docs/kinds.md \
 	docs/limits.md \
 	docs/performance.md \
-	docs/replay.md
+	docs/python.md \
+	docs/replay.md \
+	docs/vllm.md
 
 EXTRA_DIST = \
+	pyproject.toml \
+	python/kvshm/__init__.py \
+	python/kvshm/_library.py \
+	python/kvshm/_structs.py \
+	python/kvshm/errors.py \
+	python/kvshm/leader.py \
+	python/kvshm/options.py \
+	python/kvshm/py.typed \
+	python/kvshm/records.py \
+	python/kvshm/sched.py \
+	python/kvshm/worker.py \
 	scripts/check \
+	scripts/check-engines \
 	scripts/check-gpu \
 	scripts/demo \
 	scripts/lib.sh \

@@ -56,3 +56,15 @@ test_in() {
     [ -z "${KVSHM_TRACES-}" ] || KVSHM_TRACES=$(realpath "$KVSHM_TRACES")
     make_in "$1" check VERBOSE=1
 }
+
+# python_env FOLDER REQUIREMENT...: a virtual environment, which later calls find ready.
+python_env() {
+    [ "$(cat "$1/requirements" 2>/dev/null)" != "${*:2}" ] || return 0
+
+    python3 -c 'import ensurepip' 2>/dev/null || need python3-venv
+    say "Installing ${*:2} in $1"
+    python3 -m venv "$1"
+    "$1/bin/pip" install --quiet --disable-pip-version-check uv
+    "$1/bin/uv" pip install --quiet --python "$1/bin/python" "${@:2}"
+    echo "${*:2}" >"$1/requirements"
+}

@@ -2,11 +2,17 @@
 
 unit_tests = \
 	tests/base/opts_test \
+	tests/cache/config_test \
 	tests/cache/key_test \
+	tests/cache/local_test \
+	tests/cache/mamba_test \
 	tests/cache/pool_test \
+	tests/cache/sizing_test \
 	tests/launch/launch_test \
 	tests/leader/admission_test \
 	tests/leader/cost_test \
+	tests/leader/draft_test \
+	tests/leader/fork_test \
 	tests/leader/founding_test \
 	tests/leader/group_test \
 	tests/leader/hybrid_test \
@@ -17,17 +23,27 @@ unit_tests = \
 	tests/shm/signal_test \
 	tests/vllm/recorded_test \
 	tests/workers/cuda_test \
-	tests/workers/upload_test
+	tests/workers/upload_test \
+	tests/workers/view_test
 
 command_tests = \
+	tests/cli/kinds.sh \
 	tests/cli/mooncake.sh \
 	tests/cli/replay.sh \
 	tests/cli/run.sh \
-	tests/cli/trace.sh
+	tests/cli/trace.sh \
+	tests/python/package.sh
 
 TESTS = $(command_tests)
-AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL); export HAVE_CUDA_KERNEL;
-EXTRA_DIST += $(command_tests) tests/cli/lib.sh
+AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) CC='$(CC)'; export HAVE_CUDA_KERNEL CC;
+EXTRA_DIST += $(command_tests) tests/cli/lib.sh \
+	tests/python/test_abi.py \
+	tests/python/test_package.py \
+	tests/vllm/differential.py \
+	tests/vllm/faults.py \
+	tests/vllm/lockstep.py \
+	tests/vllm/reference.py \
+	tests/vllm/workload.py
 
 check_PROGRAMS = examples/leader examples/worker tests/cli/kvshm-faulty tests/workers/gpu-check
 

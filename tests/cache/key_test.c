@@ -171,6 +171,69 @@ TEST(equal_tokens_behind_another_prefix_do_not_hit)
     assert_int_equal(probe(leader, 16, 33), 0);
 }
 
+TEST(a_key_covers_the_tokens_and_the_media_that_a_drafter_peeks_at)
+{
+    const struct kvshm_media images[] = {{17, 1, "cat"}, {17, 1, "dog"}};
+    struct kvshm_leader *leader = OPEN(.peek_tokens = 2);
+
+    assert_int_equal(info_of(leader, new_seq(leader, 0, 17))->n_keys, 0);
+    assert_key(info_of(leader, new_seq(leader, 0, 18)), 0,
+               "1d56addd8c9887526efe6dac6f15f7e2718a1b58de36d3ff91ab2df8403b1dae");
+    assert_int_equal(serve(leader, (struct kvshm_key_opts){.n_media = 1, .media = &images[0]}), 0);
+    assert_int_equal(serve(leader, (struct kvshm_key_opts){.n_media = 1, .media = &images[1]}), 0);
+    assert_int_equal(serve(leader, (struct kvshm_key_opts){.n_media = 1, .media = &images[0]}), 48);
+}
+
+static const uint8_t digests[3][KVSHM_KEY_BYTES] = {"first", "second", "third"};
+
+/* 47 tokens from `first` on, with the digests of two blocks. */
+static kvshm_seq with_digests(struct kvshm_leader *leader, uint32_t first, const char *salt)
+{
+    const uint32_t tokens[47] = {first};
+    const struct kvshm_key_opts keys = {sizeof(keys), .salt = salt};
+    const struct kvshm_seq_opts opts = {sizeof(opts), KVSHM_SEQ_OWN_KEYS, .tokens = tokens,
+                                        .n_tokens = 47, .keys = &keys};
+    kvshm_seq seq;
+
+    assert_ok(kvshm_seq_create(leader, &opts, &seq));
+    assert_ok(kvshm_seq_add_keys(leader, seq, *digests, 2));
+    return seq;
+}
+
+TEST(a_callers_digests_stand_for_the_tokens_but_not_for_the_salt_or_the_epoch)
+{
+    struct kvshm_leader *leader = open_pool(32);
+    kvshm_seq waiting = with_digests(leader, 3, NULL);
+
+    assert_memory_equal(info_of(leader, waiting)->keys, digests, (size_t)2 * KVSHM_KEY_BYTES);
+    assert_int_equal(prefill(leader, with_digests(leader, 1, NULL)), 0);
+    assert_int_equal(prefill(leader, with_digests(leader, 2, NULL)), 32);
+    assert_int_equal(prefill(leader, with_digests(leader, 1, "tenant")), 0);
+    assert_ok(kvshm_leader_set_epoch(leader, 1));
+    assert_int_equal(prefill(leader, waiting), 0);
+    assert_int_equal(prefill(leader, with_digests(leader, 4, NULL)), 32);
+}
+
+TEST(a_digest_may_run_ahead_of_a_commit_but_not_outlive_its_step)
+{
+    struct kvshm_leader *leader = open_pool(32);
+    kvshm_seq seq = with_digests(leader, 0, NULL);
+
+    assert_status(kvshm_seq_add_keys(leader, new_seq(leader, 0, 47), *digests, 1), KVSHM_INVALID);
+    assert_status(kvshm_seq_add_keys(leader, seq, digests[2], 1), KVSHM_INVALID);
+    assert_error_has("its 47 tokens take 2 keys, not 2 and 1 more");
+    for (int commits = 0; commits < 2; commits++) {
+        admit(leader, seq);
+        assert_ok(kvshm_step_publish(leader, NULL, 0));
+        assert_ok(kvshm_seq_add_keys(leader, seq, digests[2], 1));
+        if (commits)
+            commit(leader);
+        else
+            assert_ok(kvshm_step_discard(leader, 0));
+        assert_int_equal(info_of(leader, seq)->n_keys, 2 + commits);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -182,6 +245,9 @@ int main(void)
         CASE(media_outside_the_prompt_or_out_of_order_is_refused),
         CASE(a_new_epoch_hits_nothing_old_while_a_request_runs_on),
         CASE(equal_tokens_behind_another_prefix_do_not_hit),
+        CASE(a_key_covers_the_tokens_and_the_media_that_a_drafter_peeks_at),
+        CASE(a_callers_digests_stand_for_the_tokens_but_not_for_the_salt_or_the_epoch),
+        CASE(a_digest_may_run_ahead_of_a_commit_but_not_outlive_its_step),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -63,16 +63,69 @@ static bool leak(struct kvshm_leader *leader, const struct kvshm_entry *entry)
     return true;
 }
 
+/* A window or a chunk lets go of its oldest block while that is still read. */
+static bool early_trim(struct kvshm_leader *leader, const struct kvshm_entry *entry)
+{
+    uint32_t first = leader->cache.tables[0].rows[entry->row].first;
+
+    if (!(entry->flags & KVSHM_ENTRY_PENDING) || !first || entry->computed_tokens % 16 != 8 ||
+        entry->computed_tokens / 16 == first)
+        return false;
+    kvs_pool_release(&leader->cache.pool, row_of(leader, entry) + first, 1);
+    kvs_table_trim(&leader->cache.tables[0], entry->row, first + 1);
+    return true;
+}
+
+/* A hit resumes from the state of another position of the same prompt. */
+static bool wrong_state(struct kvshm_leader *leader, const struct kvshm_entry *entry)
+{
+    const struct kvs_seq *seq =
+        kvs_seq_record(leader, leader->plan->seqs[entry - leader->plan->entries]);
+
+    if (!(entry->flags & KVSHM_ENTRY_STARTS))
+        return false;
+    for (uint32_t cell = 0; cell + 1 < entry->computed_tokens / 16; cell++) {
+        uint32_t earlier = kvs_pool_find(&leader->cache.pool, &seq->keys[cell], 0);
+
+        if (earlier) {
+            kvs_pool_hold(&leader->cache.pool, &(int32_t){(int32_t)earlier}, 1);
+            row_of(leader, entry)[entry->computed_tokens / 16 - 1] = (int32_t)earlier;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* The ranks are not told of a hit's copies. */
+static bool no_copy(struct kvshm_leader *leader, const struct kvshm_entry *entry)
+{
+    struct kvshm_batch *plan = &leader->plan->view;
+
+    if (!(entry->flags & KVSHM_ENTRY_STARTS) || !plan->n_copies ||
+        plan->copies[plan->n_copies - 1].row != entry->row)
+        return false;
+    plan->n_copies--;
+    return true;
+}
+
+/* Nor ever of blocks to clear. */
+static bool no_clear(struct kvshm_leader *leader, const struct kvshm_entry *entry)
+{
+    (void)entry;
+    leader->plan->view.n_clears = 0;
+    return false;
+}
+
 enum kvshm_status __wrap_kvshm_step_publish(struct kvshm_leader *leader, const void *payload,
                                             size_t bytes)
 {
     static const struct {
         const char *name;
         bool (*plant)(struct kvshm_leader *leader, const struct kvshm_entry *entry);
-    } faults[] = {{"wrong-hit", wrong_hit},
-                  {"early-reuse", early_reuse},
-                  {"stale-row", stale_row},
-                  {"leak", leak}};
+    } faults[] = {{"wrong-hit", wrong_hit},   {"early-reuse", early_reuse},
+                  {"stale-row", stale_row},   {"leak", leak},
+                  {"early-trim", early_trim}, {"wrong-state", wrong_state},
+                  {"no-copy", no_copy},       {"no-clear", no_clear}};
     static bool planted;
     const char *wanted = getenv("KVSHM_FAULT");
 

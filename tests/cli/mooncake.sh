@@ -31,4 +31,34 @@ test_four_ranks_serve_the_whole_conversation_trace() {
     figures completed=12031 prompt_tokens=144793823 output_tokens=4122048 mismatches=0 leaked_blocks=0
 }
 
+# kinds ARGUMENT...: with and without drafts, in a pool that must evict.
+kinds() {
+    local drafts
+    for drafts in 0 3; do
+        replay 0 "$conversation" --limit 2000 -n 2 --draft-tokens "$drafts" "$@"
+        figures completed=2000 refused=0 mismatches=0 leaked_blocks=0
+        positive hit_tokens
+        positive evictions
+    done
+}
+
+test_each_kind_serves_2000_requests_alone() {
+    kinds --blocks 16k --group full
+    kinds --blocks 16k --group window=1024
+    kinds --blocks 16k --group chunked=2048
+    kinds --blocks 1500 --group mamba,block-size=256
+    replay 0 "$conversation" --limit 2000 -n 2 --blocks 16k --group full --group cross
+    figures completed=2000 mismatches=0 leaked_blocks=0
+}
+
+test_each_hybrid_serves_2000_requests() {
+    kinds --blocks 16k --group full --group window=1024
+    kinds --blocks 16k --group full --group chunked=2048
+    kinds --blocks 4k --block-size 256 --hash-size 16 --group full --group mamba
+    positive copied_blocks
+    kinds --blocks 16k --group full --group window=1024 --group chunked=2048 \
+        --group mamba,block-size=256
+    positive preemptions
+}
+
 run_tests

@@ -148,6 +148,38 @@ TEST(lookahead_stops_at_the_maximum_length)
     assert_row(leader, next, 0, 5, 6);
 }
 
+TEST(a_short_external_hit_takes_nothing_in_any_kind)
+{
+    const struct kvshm_group_opts kinds[] = {GROUP("window", .span_tokens = 64),
+                                             GROUP("chunked", .span_tokens = 64), GROUP("mamba")};
+    const struct kvshm_slot_opts hit = {.size = sizeof(hit), .external_tokens = 16};
+
+    for (size_t i = 0; i < COUNT(kinds); i++) {
+        struct kvshm_leader *leader = OPEN(.n_blocks = 10, .n_groups = 1, .groups = &kinds[i]);
+        kvshm_seq seq = new_seq(leader, 0, 48);
+
+        compute_to(leader, seq, 40);
+
+        uint32_t n_free = free_blocks(leader);
+        assert_ok(kvshm_seq_extend(leader, seq, 1, &hit));
+        assert_int_equal(free_blocks(leader), n_free);
+        assert_int_equal(info_of(leader, seq)->planned_tokens, 41);
+    }
+}
+
+TEST(a_state_with_eight_spares_fits_its_row_at_the_maximum_length)
+{
+    struct kvshm_leader *leader =
+        OPEN(.max_seq_tokens = 128, .draft_tokens = 8, GROUPS(GROUP("mamba")));
+    kvshm_seq seqs[] = {new_seq(leader, 0, 119), new_seq(leader, 1000, 3)};
+
+    compute_to(leader, seqs[0], 119);
+    compute_to(leader, seqs[1], 3);
+    assert_ok(extend_with_drafts(leader, seqs[0], 8));
+    assert_row(leader, seqs[0], 0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9);
+    assert_row(leader, seqs[1], 0, 10, 11, 12, 13, 14, 15, 16, 17, 18);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -157,6 +189,8 @@ int main(void)
         CASE(a_full_row_refuses_one_more_token_and_spares_its_neighbour),
         CASE(the_table_itself_refuses_whatever_its_callers_miss),
         CASE(lookahead_stops_at_the_maximum_length),
+        CASE(a_short_external_hit_takes_nothing_in_any_kind),
+        CASE(a_state_with_eight_spares_fits_its_row_at_the_maximum_length),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

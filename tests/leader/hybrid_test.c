@@ -60,10 +60,6 @@ static uint64_t events[N_EVENTS];
 
 #define DRAW(below) next_random(&run->random, below)
 #define CONFIG      (&run->leader->cache.config)
-#define GROUP(name, ...)                                                                           \
-    {                                                                                              \
-        sizeof(struct kvshm_group_opts), .kind = name, __VA_ARGS__                                 \
-    }
 
 static const struct mix {
     struct kvshm_group_opts groups[DEVICE_GROUPS];

@@ -65,7 +65,7 @@ static void finish_step(void)
     for (size_t i = 0; i < COUNT(tokens); i++)
         tokens[i] = SAMPLED;
     assert_ok(kvshm_step_wait(leader, 0, &batch));
-    assert_ok(kvshm_sched_commit(sched, tokens, batch->n_entries, &outputs, &n_outputs));
+    assert_ok(kvshm_sched_commit(sched, tokens, batch->n_samples, &outputs, &n_outputs));
     for (const struct kvshm_output *output = outputs; output < outputs + n_outputs; output++) {
         assert_int_equal(last_output[output->request_id].finish, KVSHM_FINISH_NONE);
         last_output[output->request_id] = *output;
@@ -283,6 +283,55 @@ TEST(under_pressure_every_request_ends_with_exactly_its_output)
     assert_true(preemptions > 100);
 }
 
+TEST(drafts_follow_each_decoded_token_as_far_as_the_output_goes)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 64, .draft_tokens = 3}, 1, 0);
+    SUBMIT(1, 10, 8);
+    assert_string_equal(publish(), "1:10");
+    finish_step();
+    assert_string_equal(publish(), "1:4");
+    finish_step();
+    assert_int_equal(n_generated[1], 5);
+    assert_string_equal(publish(), "1:3");
+    finish_step();
+    assert_int_equal(n_generated[1], 8);
+    assert_int_equal(last_output[1].finish, KVSHM_FINISH_LENGTH);
+    kvshm_sched_close(sched);
+}
+
+TEST(a_stop_token_among_the_drafts_drops_those_behind_it)
+{
+    const struct kvshm_output *outputs;
+    uint32_t n_outputs;
+
+    start((struct kvshm_pool_opts){.n_blocks = 64, .draft_tokens = 3}, 2, 0);
+    SUBMIT(1, 10, 100, .stop_tokens = (const uint32_t[]){2}, .n_stop_tokens = 1);
+    assert_string_equal(publish(), "1:10");
+    assert_string_equal(publish(), "1:4");
+    finish_step();
+    assert_status(kvshm_sched_plan(sched), KVSHM_WAIT);
+    assert_ok(kvshm_sched_commit(sched, (const uint32_t[]){1, 2, 3, 4}, 4, &outputs, &n_outputs));
+    assert_int_equal(n_outputs, 2);
+    assert_int_equal(outputs[1].finish, KVSHM_FINISH_STOP);
+    assert_int_equal(free_blocks(leader), 63);
+    kvshm_sched_close(sched);
+}
+
+TEST(a_forked_request_starts_where_its_parent_stands)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 64}, 1, 0);
+
+    kvshm_seq parent = SUBMIT(1, 40, 5);
+    publish();
+    finish_step();
+    SUBMIT(2, 1, 1, .parent = parent, .parent_tokens = 40);
+    assert_string_equal(publish(), "1:1 2:1");
+    finish_step();
+    assert_int_equal(last_output[2].prompt_tokens, 41);
+    assert_int_equal(last_output[2].hit_tokens, 40);
+    kvshm_sched_close(sched);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -297,6 +346,9 @@ int main(void)
         CASE(a_stop_token_or_an_abort_drops_the_output_in_flight),
         CASE(requests_outlive_a_cancelled_plan_and_a_discarded_step),
         CASE(under_pressure_every_request_ends_with_exactly_its_output),
+        CASE(drafts_follow_each_decoded_token_as_far_as_the_output_goes),
+        CASE(a_stop_token_among_the_drafts_drops_those_behind_it),
+        CASE(a_forked_request_starts_where_its_parent_stands),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -70,8 +70,13 @@ struct kvshm_leader *open_group(struct kvshm_leader_opts opts, struct kvshm_pool
 
 struct kvshm_leader *open_pool(uint32_t usable)
 {
-    return open_group((struct kvshm_leader_opts){.flags = KVSHM_LEADER_NO_RANKS},
-                      (struct kvshm_pool_opts){.n_blocks = usable + 1});
+    return OPEN(.n_blocks = usable + 1);
+}
+
+struct kvshm_leader *open_alone(struct kvshm_pool_opts pool)
+{
+    pool.n_blocks = pool.n_blocks ? pool.n_blocks : 256;
+    return open_group((struct kvshm_leader_opts){.flags = KVSHM_LEADER_NO_RANKS}, pool);
 }
 
 struct kvshm_worker *attach(struct kvshm_leader *leader, int rank, const char *device)
@@ -135,6 +140,42 @@ uint32_t admit(struct kvshm_leader *leader, kvshm_seq seq)
     return entry.computed_tokens;
 }
 
+enum kvshm_status extend_with_drafts(struct kvshm_leader *leader, kvshm_seq seq, uint32_t n_drafts)
+{
+    const struct kvshm_slot_opts opts = {sizeof(opts), .draft_tokens = n_drafts};
+
+    return kvshm_seq_extend(leader, seq, 1, &opts);
+}
+
+void compute_to(struct kvshm_leader *leader, kvshm_seq seq, uint32_t end)
+{
+    uint32_t start = info_of(leader, seq)->planned_tokens;
+
+    if (info_of(leader, seq)->state == KVSHM_SEQ_WAITING) {
+        assert_ok(kvshm_seq_lookup(leader, seq, &start));
+        assert_ok(kvshm_seq_admit(leader, seq, end - start, NULL, NULL));
+    } else {
+        assert_ok(kvshm_seq_extend(leader, seq, end - start, NULL));
+    }
+    run_step(leader, NULL);
+    assert_ok(kvshm_leader_audit(leader));
+}
+
+uint32_t prefill(struct kvshm_leader *leader, kvshm_seq seq)
+{
+    const struct kvshm_slot_opts opts = {sizeof(opts), .flags = KVSHM_SLOT_ALIGN};
+    const struct kvshm_seq_info *info = info_of(leader, seq);
+    uint32_t chunk = kvshm_leader_pool(leader)->max_step_tokens;
+    uint32_t end = info->n_tokens;
+    struct kvshm_entry entry;
+
+    assert_ok(kvshm_seq_admit(leader, seq, chunk, &opts, &entry));
+    for (run_step(leader, NULL); info->planned_tokens < end; run_step(leader, NULL))
+        assert_ok(kvshm_seq_extend(leader, seq, kvs_min(chunk, end - info->planned_tokens), &opts));
+    assert_ok(kvshm_leader_audit(leader));
+    return entry.computed_tokens;
+}
+
 uint32_t probe(struct kvshm_leader *leader, uint32_t first, uint32_t n_tokens)
 {
     kvshm_seq seq = new_seq(leader, first, n_tokens);
@@ -148,16 +189,19 @@ uint32_t probe(struct kvshm_leader *leader, uint32_t first, uint32_t n_tokens)
 void commit(struct kvshm_leader *leader)
 {
     const struct kvshm_batch *batch;
-    uint32_t tokens[256] = {0};
+    uint32_t tokens[256];
+    uint32_t n = 0;
 
     assert_ok(kvshm_step_wait(leader, PATIENCE_MS, &batch));
     for (uint32_t i = 0; i < batch->n_entries; i++) {
         const struct kvshm_seq_info *info;
 
-        if (kvshm_seq_get(leader, batch->seqs[i], &info) == KVSHM_OK)
-            tokens[i] = info->tokens[info->n_tokens - 1] + 1;
+        tokens[n++] =
+            kvshm_seq_get(leader, batch->seqs[i], &info) ? 0 : info->tokens[info->n_tokens - 1] + 1;
+        for (uint32_t draft = 0; draft < batch->entries[i].n_drafts; draft++)
+            tokens[n++] = KVSHM_NO_TOKEN;
     }
-    assert_ok(kvshm_step_commit(leader, tokens, batch->n_entries));
+    assert_ok(kvshm_step_commit(leader, tokens, n));
 }
 
 const struct kvshm_step *work(struct kvshm_worker *worker)
@@ -182,8 +226,7 @@ void cache_prompt(struct kvshm_leader *leader, uint32_t first, uint32_t n_tokens
 {
     kvshm_seq seq = new_seq(leader, first, n_tokens);
 
-    admit(leader, seq);
-    run_step(leader, NULL);
+    prefill(leader, seq);
     assert_ok(kvshm_seq_free(leader, seq));
 }
 

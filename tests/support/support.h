@@ -44,6 +44,19 @@ struct kvshm_leader *open_group(struct kvshm_leader_opts opts, struct kvshm_pool
 /* The same with no ranks, `usable` blocks besides the null one, and sequences of up to 1024. */
 struct kvshm_leader *open_pool(uint32_t usable);
 
+#define GROUP(...)                                                                                 \
+    {                                                                                              \
+        sizeof(struct kvshm_group_opts), .kind = __VA_ARGS__                                       \
+    }
+#define GROUPS(...)                                                                                \
+    .groups = (const struct kvshm_group_opts[]){__VA_ARGS__},                                      \
+    .n_groups =                                                                                    \
+        sizeof((const struct kvshm_group_opts[]){__VA_ARGS__}) / sizeof(struct kvshm_group_opts)
+
+/* A pool of these options with no ranks, and by default of 256 blocks. */
+#define OPEN(...) open_alone((struct kvshm_pool_opts){__VA_ARGS__})
+struct kvshm_leader *open_alone(struct kvshm_pool_opts pool);
+
 /* Detached by the teardown as well. */
 struct kvshm_worker *attach(struct kvshm_leader *leader, int rank, const char *device);
 
@@ -57,10 +70,19 @@ kvshm_seq new_seq(struct kvshm_leader *leader, uint32_t first, uint32_t n_tokens
 /* Admit all of the prompt, and return the hit. */
 uint32_t admit(struct kvshm_leader *leader, kvshm_seq seq);
 
+/* Plan a running sequence's last token, and drafts behind it. */
+enum kvshm_status extend_with_drafts(struct kvshm_leader *leader, kvshm_seq seq, uint32_t n_drafts);
+
+/* Compute a sequence's tokens up to `end` in one step, admitting it if need be. */
+void compute_to(struct kvshm_leader *leader, kvshm_seq seq, uint32_t end);
+
+/* Compute all its tokens, in chunks that KVSHM_SLOT_ALIGN may shorten. Returns its hit. */
+uint32_t prefill(struct kvshm_leader *leader, kvshm_seq seq);
+
 /* The hit that such a prompt would get. */
 uint32_t probe(struct kvshm_leader *leader, uint32_t first, uint32_t n_tokens);
 
-/* Commit the oldest step. Each sequence samples the token that goes on counting. */
+/* Commit the oldest step. Each sequence rejects its drafts and samples the token that counts on. */
 void commit(struct kvshm_leader *leader);
 
 /* Publish the plan and commit it, with `worker`, if there is one, in between. */

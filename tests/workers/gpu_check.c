@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * For scripts/check-gpu. A host rank and a CUDA rank share one thread with their leader.
+ * For scripts/check-gpu. Host ranks and a CUDA rank share one thread with their leader.
  *
  *   gpu-check compare   random workloads; every array on the GPU must equal the host's
  *   gpu-check time      a decode step of 256 sequences, from the upload until it is on the GPU
@@ -20,6 +20,7 @@
 enum {
     TIMEOUT_MS = 120000,
     MAX_SEQS = 256,
+    N_HOSTS = 3,
     N_TIMED = 512,
     STREAM_NON_BLOCKING = 1
 };
@@ -27,7 +28,8 @@ enum {
 struct rig {
     struct kvshm_leader *leader;
     struct kvshm_sched *sched;
-    struct kvshm_worker *host;
+    struct kvshm_worker
+        *hosts[N_HOSTS]; /* the second has the same share of the context as the GPU */
     struct kvshm_worker *gpu;
 };
 
@@ -37,7 +39,8 @@ static struct rig rig;
 static void close_rig(void)
 {
     kvshm_worker_detach(rig.gpu);
-    kvshm_worker_detach(rig.host);
+    for (int rank = 0; rank < N_HOSTS; rank++)
+        kvshm_worker_detach(rig.hosts[rank]);
     kvshm_sched_close(rig.sched);
     kvshm_leader_close(rig.leader);
     rig = (struct rig){0};
@@ -76,13 +79,14 @@ static void open_gpu(void)
 
 static void open_rig(const struct kvshm_pool_opts *pool)
 {
-    const struct kvshm_leader_opts opts = {sizeof(opts), .n_ranks = 2, .pool = pool};
+    const struct kvshm_leader_opts opts = {sizeof(opts), .n_ranks = N_HOSTS + 1, .pool = pool};
     const struct kvshm_worker_opts cuda = {sizeof(cuda), .spin_us = 1000, .device = "cuda"};
 
     check(kvshm_leader_create(&opts, &rig.leader));
     check(kvshm_sched_create(rig.leader, NULL, &rig.sched));
-    check(kvshm_worker_attach(kvshm_leader_name(rig.leader), 0, NULL, 0, &rig.host));
-    check(kvshm_worker_attach(kvshm_leader_name(rig.leader), 1, &cuda, 0, &rig.gpu));
+    for (int rank = 0; rank < N_HOSTS; rank++)
+        check(kvshm_worker_attach(kvshm_leader_name(rig.leader), rank, NULL, 0, &rig.hosts[rank]));
+    check(kvshm_worker_attach(kvshm_leader_name(rig.leader), N_HOSTS, &cuda, 0, &rig.gpu));
 }
 
 static void submit(uint32_t family, uint32_t n_tokens, uint32_t output_tokens)
@@ -105,9 +109,11 @@ static const struct kvshm_step *next_step(void)
         return NULL;
     check(status);
     check(kvshm_step_publish(rig.leader, NULL, 0));
-    check(kvshm_worker_next(rig.host, 0, &step));
-    check(kvshm_worker_upload(rig.host, NULL));
-    check(kvshm_worker_done(rig.host, NULL, 0, 0));
+    for (int rank = 0; rank < N_HOSTS; rank++) {
+        check(kvshm_worker_next(rig.hosts[rank], 0, &step));
+        check(kvshm_worker_upload(rig.hosts[rank], NULL));
+        check(kvshm_worker_done(rig.hosts[rank], NULL, 0, 0));
+    }
     check(kvshm_worker_next(rig.gpu, 0, &step));
     return step;
 }
@@ -120,7 +126,7 @@ static void commit(void)
     uint32_t n_outputs;
 
     check(kvshm_step_wait(rig.leader, 0, &batch));
-    check(kvshm_sched_commit(rig.sched, tokens, batch->n_entries, &outputs, &n_outputs));
+    check(kvshm_sched_commit(rig.sched, tokens, batch->n_samples, &outputs, &n_outputs));
 }
 
 static void compare_array(const void *on_gpu, const void *on_host, size_t bytes, const char *what)
@@ -144,28 +150,29 @@ static void compare_views(const struct kvshm_step *step)
         const struct kvshm_view *host;
 
         check(kvshm_worker_view(rig.gpu, g, &gpu));
-        check(kvshm_worker_view(rig.host, g, &host));
+        check(kvshm_worker_view(rig.hosts[1], g, &host));
         compare_array(gpu->table, host->table, sizeof(int32_t) * pool->max_seqs * host->row_width,
                       "the tables differ");
         compare_array(gpu->positions, host->positions, sizeof(int64_t) * step->n_tokens,
                       "the positions differ");
         compare_array(gpu->slots, host->slots, sizeof(int64_t) * step->n_tokens,
                       "the slots differ");
+        compare_array(gpu->copies, step->copies, sizeof(*step->copies) * step->n_copies,
+                      "the blocks to copy differ");
+        compare_array(gpu->clears, step->clears, sizeof(*step->clears) * step->n_clears,
+                      "the blocks to clear differ");
     }
 }
 
 /* Two steps in flight, a change of stream now and then, and some uploads left out. */
-static uint64_t compare_workload(uint32_t first_block_tokens, uint32_t second_block_tokens)
+static uint64_t compare_workload(struct kvshm_pool_opts pool)
 {
-    const struct kvshm_group_opts groups[] = {
-        {sizeof(*groups), .block_tokens = first_block_tokens},
-        {sizeof(*groups), .block_tokens = second_block_tokens}};
-    const struct kvshm_pool_opts pool = {
-        sizeof(pool),           .n_blocks = 60000 / first_block_tokens,  .max_seqs = 24,
-        .max_seq_tokens = 8192, .n_groups = second_block_tokens ? 2 : 1, .groups = groups};
     uint64_t n_compared = 0;
-    unsigned seed = first_block_tokens;
+    unsigned seed = pool.n_blocks;
 
+    pool.size = sizeof(pool);
+    pool.max_seqs = 24;
+    pool.max_seq_tokens = 8192;
     open_rig(&pool);
     for (int i = 0; i < 60; i++)
         submit(rand_r(&seed) % 20, 1 + rand_r(&seed) % 8000, rand_r(&seed) % 60);
@@ -185,6 +192,25 @@ static uint64_t compare_workload(uint32_t first_block_tokens, uint32_t second_bl
     }
     close_rig();
     return n_compared;
+}
+
+static uint64_t compare_workloads(void)
+{
+    const struct kvshm_group_opts uneven[] = {{sizeof(*uneven), .block_tokens = 32},
+                                              {sizeof(*uneven), .block_tokens = 48}};
+    const struct kvshm_group_opts hybrid[] = {
+        {sizeof(*hybrid), .block_tokens = 64, .kernel_block_tokens = 16, .cp_ranks = 2,
+         .cp_interleave = 4},
+        {sizeof(*hybrid), .kind = "window", .span_tokens = 500},
+        {sizeof(*hybrid), .kind = "mamba", .block_tokens = 96},
+    };
+
+    return compare_workload((struct kvshm_pool_opts){.n_blocks = 3750}) +
+           compare_workload((struct kvshm_pool_opts){.n_blocks = 60000, .block_tokens = 1}) +
+           compare_workload(
+               (struct kvshm_pool_opts){.n_blocks = 1875, .n_groups = 2, .groups = uneven}) +
+           compare_workload((struct kvshm_pool_opts){
+               .n_blocks = 2000, .n_groups = 3, .groups = hybrid, .draft_tokens = 3});
 }
 
 static int by_value(const void *a, const void *b)
@@ -240,6 +266,6 @@ int main(int argc, char **argv)
         time_decode();
     else
         printf("%" PRIu64 " steps are the same on the device and on the host\n",
-               compare_workload(16, 0) + compare_workload(1, 0) + compare_workload(32, 48));
+               compare_workloads());
     return 0;
 }

@@ -1,0 +1,116 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/leader/leader.h"
+#include "tests/support/support.h"
+
+#define assert_refused(text, ...)                                                                  \
+    do {                                                                                           \
+        assert_status(try_pool((struct kvshm_pool_opts){__VA_ARGS__}), KVSHM_INVALID);             \
+        assert_error_has(text);                                                                    \
+    } while (0)
+
+static enum kvshm_status try_pool(struct kvshm_pool_opts pool)
+{
+    const struct kvshm_leader_opts opts = {sizeof(opts), .n_ranks = 4, .pool = &pool};
+    uint64_t bytes;
+
+    pool.size = sizeof(pool);
+    pool.n_blocks = pool.n_blocks ? pool.n_blocks : 256;
+    pool.max_seq_tokens = 1024;
+    return kvshm_leader_shm_bytes(&opts, &bytes);
+}
+
+TEST(a_group_that_breaks_its_kinds_rules_is_refused_by_number)
+{
+    assert_refused("cache group 1: span_tokens must give the window",
+                   GROUPS(GROUP("full"), GROUP("window")));
+    assert_refused("cache group 0: a window of 1 token", GROUPS(GROUP("window", .span_tokens = 1)));
+    assert_refused("span_tokens is 8, but mamba takes none",
+                   GROUPS(GROUP("mamba", .span_tokens = 8)));
+    assert_refused("cache group 1: cross-attention needs KVSHM_POOL_NO_CACHING",
+                   GROUPS(GROUP("full"), GROUP("cross", .span_tokens = 8)));
+    assert_refused("cache group 0: 16 drafts need states more than 16 tokens apart",
+                   .draft_tokens = 16, GROUPS(GROUP("mamba")));
+    assert_refused("only without caching", GROUPS(GROUP("mamba", .flags = KVSHM_GROUP_COMPACT)));
+    assert_refused("only states can be compact", .flags = KVSHM_POOL_NO_CACHING,
+                   GROUPS(GROUP("full", .flags = KVSHM_GROUP_COMPACT)));
+    assert_refused("one token needs 7 besides the null block, 6 of them in cache group 1 (mamba)",
+                   .n_blocks = 7, .draft_tokens = 4, GROUPS(GROUP("full"), GROUP("mamba")));
+}
+
+TEST(sizes_that_do_not_divide_are_refused_with_both_numbers)
+{
+    assert_refused("cache group 1: hash_tokens is 16, which does not divide a block of 24",
+                   .hash_tokens = 16, GROUPS(GROUP("full"), GROUP("mamba", .block_tokens = 24)));
+    assert_refused("hash_tokens is 8, but a lone group has a key for each 16", .hash_tokens = 8);
+    assert_refused(
+        "retention_tokens is 32, but the groups' blocks end together only at multiples of 48",
+        .retention_tokens = 32, GROUPS(GROUP("full"), GROUP("mamba", .block_tokens = 24)));
+    assert_refused("kernel_block_tokens is 6, which does not divide a block of 16",
+                   GROUPS(GROUP("full", .kernel_block_tokens = 6)));
+    assert_refused("a state cannot be split", GROUPS(GROUP("mamba", .kernel_block_tokens = 8)));
+    assert_refused("cp_interleave is 32, which does not divide",
+                   GROUPS(GROUP("full", .cp_ranks = 2, .cp_interleave = 32)));
+    assert_refused("cache group 0: cp_ranks is 3, which does not divide 4 ranks",
+                   GROUPS(GROUP("full", .cp_ranks = 3)));
+    assert_refused("window cannot be shared out",
+                   GROUPS(GROUP("window", .span_tokens = 8, .cp_ranks = 2)));
+}
+
+TEST(a_drop_that_cannot_work_is_refused)
+{
+    assert_refused("set peek_tokens", .flags = KVSHM_POOL_DROP_LAST);
+    assert_refused("dropping 16 tokens of a hit does not cover a peek of 17",
+                   .flags = KVSHM_POOL_DROP_LAST, .peek_tokens = 17);
+    assert_refused("cache group 1: a hit in a chunk", .flags = KVSHM_POOL_DROP_LAST,
+                   .peek_tokens = 1, GROUPS(GROUP("full"), GROUP("chunked", .span_tokens = 64)));
+    assert_ok(try_pool((struct kvshm_pool_opts){
+        .flags = KVSHM_POOL_DROP_LAST,
+        .peek_tokens = 1,
+        GROUPS(GROUP("full", .flags = KVSHM_GROUP_DRAFTER), GROUP("chunked", .span_tokens = 64))}));
+}
+
+TEST(a_pool_that_a_32_bit_kernel_cannot_address_is_refused)
+{
+    assert_refused("cache group 0: 64000 blocks of 65536 elements each overflow 32 bits, which "
+                   "reach 32768 blocks",
+                   .n_blocks = 64000, GROUPS(GROUP("full", .int32_stride = 65536)));
+    assert_ok(try_pool(
+        (struct kvshm_pool_opts){.n_blocks = 32768, GROUPS(GROUP("full", .int32_stride = 65536))}));
+    assert_refused("blocks of 16 elements each overflow", .n_blocks = (1 << 27) + 1,
+                   GROUPS(GROUP("full", .int32_stride = 16)));
+    assert_refused("blocks of 16 kernel blocks each overflow", .n_blocks = (1 << 27) + 1,
+                   GROUPS(GROUP("full", .kernel_block_tokens = 1)));
+}
+
+TEST(each_kind_states_its_own_row_width)
+{
+    const struct kvs_group *groups =
+        OPEN(.max_seq_tokens = 1000, .draft_tokens = 8,
+             GROUPS(GROUP("full"), GROUP("window", .span_tokens = 64, .block_tokens = 48),
+                    GROUP("mamba"), GROUP("full", .cp_ranks = 2)))
+            ->cache.config.groups;
+
+    assert_int_equal(groups[0].row_width, 64);
+    assert_int_equal(groups[1].row_width, 24);
+    assert_int_equal(groups[2].row_width, 63 + 8);
+    assert_int_equal(groups[3].row_width, 32);
+
+    groups = OPEN(.flags = KVSHM_POOL_NO_CACHING, .draft_tokens = 8,
+                  GROUPS(GROUP("mamba"), GROUP("cross", .span_tokens = 1500)))
+                 ->cache.config.groups;
+    assert_int_equal(groups[0].row_width, 1 + 8);
+    assert_int_equal(groups[1].row_width, 96);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(a_group_that_breaks_its_kinds_rules_is_refused_by_number),
+        CASE(sizes_that_do_not_divide_are_refused_with_both_numbers),
+        CASE(a_drop_that_cannot_work_is_refused),
+        CASE(a_pool_that_a_32_bit_kernel_cannot_address_is_refused),
+        CASE(each_kind_states_its_own_row_width),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

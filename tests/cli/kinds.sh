@@ -1,0 +1,93 @@
+#!/usr/bin/env bash
+# SPDX-License-Identifier: Apache-2.0
+# kvshm replay with the other cache kinds, and with drafts.
+# shellcheck source=tests/cli/lib.sh
+. "${BASH_SOURCE%/*}/lib.sh"
+
+all_kinds=(--group full --group window=200 --group chunked=256 --group "mamba,block-size=64")
+
+chat() {
+    replay 0 --synthetic chat --limit 150 -n 2 "$@"
+    figures completed=150 mismatches=0 leaked_blocks=0
+}
+
+test_each_kind_is_verified_alone() {
+    local group
+    for group in window=200 chunked=250 mamba; do
+        chat --blocks 200 --batch-tokens 500 --group "$group"
+        positive hit_tokens
+        positive verified_tokens
+    done
+    chat --blocks 300 --group cross=700
+    figures hit_tokens=0
+    positive verified_tokens
+}
+
+test_drafts_change_the_steps_but_not_the_output() {
+    chat --blocks 1500 --batch-tokens 500 "${all_kinds[@]}"
+    local output_tokens steps
+    output_tokens=$(figure output_tokens) steps=$(figure steps)
+    chat --blocks 1500 --batch-tokens 500 "${all_kinds[@]}" --draft-tokens 4 --retain all
+    figures output_tokens="$output_tokens"
+    positive accepted_tokens
+    positive preemptions
+    positive copied_blocks
+    [ "$(figure accepted_tokens)" -lt "$(figure draft_tokens)" ] || fail "no draft was rejected"
+    [ "$(figure steps)" -lt "$steps" ] || fail "drafts saved no step"
+}
+
+test_hits_inside_blocks_are_longer() {
+    chat --block-size 256 --group full --group mamba --blocks 2k
+    local hit_tokens
+    hit_tokens=$(figure hit_tokens)
+    chat --block-size 256 --group full --group mamba --blocks 2k --hash-size 16
+    [ "$(figure hit_tokens)" -gt "$hit_tokens" ] || fail "they are not"
+}
+
+test_split_blocks_context_parallelism_and_compact_states() {
+    chat --blocks 300 --draft-tokens 2 --group mamba,block-size=64 --hash-size 8 \
+        --group full,block-size=32,kernel-block-size=8,cp-ranks=2,cp-interleave=4
+    positive copied_blocks
+    chat --blocks 600 --draft-tokens 2 --no-caching --group full --group mamba,compact
+}
+
+# caught FAULT MESSAGE ARGUMENT...
+caught() {
+    local kvshm=$build/tests/cli/kvshm-faulty
+    KVSHM_FAULT=$1 replay 1 --synthetic chat --limit 100 --max-seqs 8 "${@:3}"
+    positive mismatches
+    has err "$2"
+}
+
+test_the_verifier_catches_each_kinds_planted_fault() {
+    caught early-trim "its block holds other KV" --group window=200
+    caught early-trim "its block holds other KV" --group chunked=256
+    caught wrong-state "its state is of other tokens" --group mamba
+    caught no-copy "its state is of other tokens" --group full --group mamba,block-size=64
+    caught no-clear "still holds part of a state" --group full --group mamba
+}
+
+test_a_bad_group_exits_2_with_the_cause() {
+    local case
+    for case in "window:needs its length" "window=0:window takes a whole number" \
+        "mamba=4:mamba takes none" ",compact:needs a kind" "full,:has no setting" \
+        "full,block-size:block-size takes" "full,cp-ranks=2:does not divide 1 ranks" \
+        "mamba,compact:only without caching"; do
+        replay 2 --synthetic chat --group "${case%:*}"
+        has err "${case#*:}"
+    done
+    replay 2 --synthetic chat --group mamba --draft-tokens 16
+    has err "cache group 0: 16 drafts need states more than 16 tokens apart"
+    replay 2 --synthetic chat --retain some
+}
+
+test_the_cuda_back_end_serves_them_on_the_stand_in_driver() {
+    [ "$HAVE_CUDA_KERNEL" = yes ] || return 0
+    export LD_LIBRARY_PATH=$build/tests/workers/fake
+    replay 0 --synthetic chat --limit 30 -n 2 --blocks 900 --device cuda --draft-tokens 2 \
+        "${all_kinds[@]}" --group full,kernel-block-size=4,cp-ranks=2
+    figures device=cuda completed=30 mismatches=0
+    positive copied_blocks
+}
+
+run_tests
