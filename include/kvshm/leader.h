@@ -124,7 +124,8 @@ struct kvshm_seq_opts {
     /*
      * A fork. Its prompt is the parent's first parent_tokens and then `tokens`, which may be none.
      * It inherits what keys and encoder_tokens say. If the parent still runs when the fork is
-     * admitted, they share the blocks of those tokens, and a partly filled one is copied.
+     * admitted, it shares those of the tokens that it has committed, as far as its windows and
+     * states allow.
      */
     kvshm_seq parent;
     uint32_t parent_tokens;
@@ -237,11 +238,12 @@ enum kvshm_status kvshm_seq_extend(struct kvshm_leader *leader, kvshm_seq seq, u
 
 /*
  * Extend each sequence in turn, by one token if n_tokens is NULL. Stops at the first refusal and
- * returns it; the *n_done before it stay planned. n_done may be NULL.
+ * returns it; the *n_done before it stay planned. opts, which apply to each, and n_done may be
+ * NULL.
  */
 enum kvshm_status kvshm_seq_extend_many(struct kvshm_leader *leader, const kvshm_seq *seqs,
                                         const uint32_t *n_tokens, uint32_t n_seqs,
-                                        uint32_t *n_done);
+                                        const struct kvshm_slot_opts *opts, uint32_t *n_done);
 
 /*
  * Undo the admission or extension of seq in the open plan, and take back the keys it gave.

@@ -48,7 +48,7 @@ struct kvshm_pool_opts {
     const char *eviction; /* "lru", the default */
     double watermark;     /* share of the pool that admission leaves to running sequences */
     uint32_t hash_tokens; /* under one key; default: the block sizes' greatest common divisor */
-    /* Cache windows and states at every multiple of this, not only at prompts' ends and forks. */
+    /* Cache windows, and states where a step ends, at each multiple of this too. */
     uint32_t retention_tokens;
     uint32_t draft_tokens; /* the most drafts in one entry */
     uint32_t peek_tokens;  /* a drafter's KV depends on this many later tokens: 1 for EAGLE */

@@ -68,7 +68,9 @@ struct kvshm_view {
     const int64_t *positions; /* for each token of the step, in batch order */
     /*
      * Likewise, where its data goes, or KVSHM_NO_SLOT: id * block_tokens + offset for its KV, or
-     * the id of the block that takes the state after it.
+     * the id of the block that takes the state after it. With states a rank has two more duties:
+     * to read each where its last step left it, and to store the one at a block boundary that
+     * accepted drafts reach. See kvshm_worker_next(3).
      */
     const int64_t *slots;
     const struct kvshm_copy *copies; /* the step's two lists, which are the same in every view */

@@ -142,7 +142,8 @@ static enum kvshm_status measure_group(const struct kvs_cache *cache, const stru
                         ask->hit.n_tokens, group->id);
     for (uint32_t cell = hit.start; cell < hit.end; cell++)
         n += found[cell] != KVSHM_NULL_BLOCK && !blocks[found[cell]].refs;
-    growth.length += hit.end;
+    if (hit.end) /* the row is empty, and has no spares yet */
+        growth.length = hit.end;
 
     demand->for_whole = ask->whole ? n + count_whole(group, ask, growth) : 0;
     if (loads(ask))
@@ -307,11 +308,11 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *h
     for (group = groups; loads(ask) && group < end; group++)
         make_room_to_load(cache, group, row, ask);
     for (group = groups; group < end; group++) {
-        bool has_grown = loads(ask) || cache->tables[group->id].rows[row].undo_length;
+        bool was_running = cache->tables[group->id].rows[row].undo_length > 0;
 
         copy_on_write(cache, group, row, ask);
         grow(cache, group, row, ask->orders, kvs_group_cells(group, &ask->reach),
-             has_grown ? group->spare_cells : 0);
+             was_running || loads(ask) ? group->spare_cells : 0);
         if (is_state(group))
             pass_over_stale_states(cache, group, row, ask);
     }
@@ -379,7 +380,7 @@ static void undo_orders(struct kvs_cache *cache, uint32_t row, struct kvs_orders
             orders->copies[n_copies++] = copy;
             continue;
         }
-        if (orders->held[i] == copy.to)
+        if (orders->held[i] == copy.to) /* see copy_on_write() */
             kvs_pool_move_tail(pool, (uint32_t)copy.to, (uint32_t)copy.from, step - 1);
         kvs_pool_release(pool, &orders->held[i], 1);
     }

@@ -41,8 +41,10 @@ static uint32_t key_limit(const struct kvs_config *config, const struct kvs_grou
         return settled;
     if (config->partial_hits)
         return group->drops ? settled : n_tokens;
-    if (!group->drops || n_tokens < config->align_tokens)
-        return kvs_round_down(n_tokens, config->align_tokens);
+
+    uint32_t aligned = kvs_round_down(n_tokens, config->align_tokens);
+    if (!group->drops || !aligned)
+        return aligned;
     return kvs_min(settled, kvs_round_down(settled, config->align_tokens) + group->block_tokens);
 }
 

@@ -60,7 +60,8 @@ struct kvs_kind {
     uint32_t (*find_hit)(const struct kvs_search *search, uint32_t limit_tokens);
     /* Whether a complete block is worth a key. Default: every one is. */
     bool (*keeps)(const struct kvs_group *group, const struct kvs_keying *keying, uint32_t cell);
-    /* The length of a prefix that gets a tail if it ends inside a block. Default: none. */
+    /* The length of a prefix that gets a key though it ends inside a block: a tail. Default: none.
+     */
     uint32_t (*tail_tokens)(const struct kvs_group *group, const struct kvs_keying *keying);
     /* Where a chunk had better end, after `start` and at the latest at `end`. Default: there. */
     uint32_t (*chunk_end)(const struct kvs_group *group, const struct kvs_config *config,

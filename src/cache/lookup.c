@@ -77,7 +77,7 @@ struct kvs_hit kvs_cache_lookup(struct kvs_cache *cache, const struct kvs_prefix
     const struct kvs_config *config = &cache->config;
     /* The last token is always computed, for its logits. */
     struct agreement agreement = {cache, prefix, .length = prefix->n_tokens - 1};
-    uint32_t n_settled = 0;
+    uint32_t n_settled = 0; /* the first searches, which keep all and so need no second turn */
     uint32_t before;
 
     if (!config->caching)
@@ -88,6 +88,7 @@ struct kvs_hit kvs_cache_lookup(struct kvs_cache *cache, const struct kvs_prefix
             search_once(&agreement, s);
             n_settled += config->groups[config->searches[s]].kind->keeps_all;
         }
+        /* A lone search agrees with itself, and so does one behind a lone search that keeps all. */
     } while (agreement.length < before && config->n_searches > (n_settled ? 2 : 1));
 
     return (struct kvs_hit){

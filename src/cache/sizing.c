@@ -14,7 +14,9 @@
 #include "src/cache/kind.h"
 
 enum {
-    BUFFER_ALIGN_BYTES = 256
+    BUFFER_ALIGN_BYTES = 256,
+    /* Each group costs a set of tables, so beyond this many some padding is the smaller loss. */
+    MOST_GROUPS = 16
 };
 
 #define MAX_PAGE_BYTES (UINT64_C(1) << 32)
@@ -22,7 +24,7 @@ enum {
 /* Layers that can be in one group. */
 struct family {
     const struct kvs_kind *kind;
-    uint32_t flags;
+    bool is_compact;
     uint32_t span_tokens;
     uint32_t most_bytes;
     uint32_t n_layers;
@@ -49,6 +51,7 @@ struct sizing {
     uint32_t n_families;
     struct {
         uint32_t family;
+        uint32_t flags;
         uint32_t bytes;
     } layers[KVSHM_MAX_LAYERS];
     struct buffer buffers[KVSHM_MAX_LAYERS];
@@ -58,11 +61,6 @@ struct sizing {
 static bool holds_state(const struct family *family)
 {
     return family->kind->content == KVSHM_CONTENT_STATE;
-}
-
-static bool is_compact(const struct family *family)
-{
-    return family->flags & KVSHM_GROUP_COMPACT;
 }
 
 static enum kvshm_status read_layer(struct sizing *sizing, uint32_t index)
@@ -79,20 +77,22 @@ static enum kvshm_status read_layer(struct sizing *sizing, uint32_t index)
     if (!layer.bytes)
         return KVS_FAIL(KVSHM_INVALID, "it has no bytes");
 
+    bool is_compact = layer.flags & KVSHM_GROUP_COMPACT;
     struct family *family = sizing->families;
     struct family *end = family + sizing->n_families;
-    while (family < end && (family->kind != kind || family->flags != layer.flags ||
+    while (family < end && (family->kind != kind || family->is_compact != is_compact ||
                             family->span_tokens != layer.span_tokens))
         family++;
     if (family == sizing->families + KVSHM_MAX_GROUPS)
         return KVS_FAIL(KVSHM_INVALID, "it would need more than %u groups", KVSHM_MAX_GROUPS);
     if (family == end)
-        sizing->families[sizing->n_families++] =
-            (struct family){.kind = kind, .flags = layer.flags, .span_tokens = layer.span_tokens};
+        sizing->families[sizing->n_families++] = (struct family){
+            .kind = kind, .is_compact = is_compact, .span_tokens = layer.span_tokens};
 
     family->most_bytes = kvs_max(family->most_bytes, layer.bytes);
     family->n_layers++;
     sizing->layers[index].family = (uint32_t)(family - sizing->families);
+    sizing->layers[index].flags = layer.flags;
     sizing->layers[index].bytes = layer.bytes;
     return KVSHM_OK;
 }
@@ -141,7 +141,7 @@ static enum kvshm_status choose_block_sizes(struct sizing *sizing)
     for (const struct family *family = sizing->families; family < end; family++) {
         if (!holds_state(family))
             token_bytes = kvs_max(token_bytes, family->most_bytes);
-        else if (!is_compact(family))
+        else if (!family->is_compact)
             state_bytes = kvs_max(state_bytes, family->most_bytes);
     }
 
@@ -149,8 +149,9 @@ static enum kvshm_status choose_block_sizes(struct sizing *sizing)
     if (token_bytes && state_bytes)
         tokens = kvs_round_up(kvs_ceil_div(state_bytes, token_bytes), tokens);
     for (struct family *family = sizing->families; family < end; family++) {
-        bool scales = !holds_state(family) && token_bytes % family->most_bytes == 0;
-        uint64_t own_tokens = scales ? tokens * (token_bytes / family->most_bytes) : tokens;
+        uint32_t ratio = token_bytes / kvs_max(family->most_bytes, 1);
+        bool scales = !holds_state(family) && ratio * family->most_bytes == token_bytes;
+        uint64_t own_tokens = scales ? tokens * ratio : tokens;
 
         if (tokens > KVSHM_MAX_TOKENS || own_tokens > KVSHM_MAX_TOKENS ||
             tokens * token_bytes > MAX_PAGE_BYTES)
@@ -168,7 +169,7 @@ static uint32_t deal_groups(struct sizing *sizing, uint32_t group_layers)
 
     for (struct family *f = sizing->families; f < sizing->families + sizing->n_families; f++) {
         f->first_group = n_groups;
-        f->n_groups = is_compact(f) ? 1 : kvs_ceil_div(f->n_layers, group_layers);
+        f->n_groups = f->is_compact ? 1 : kvs_ceil_div(f->n_layers, group_layers);
         n_groups += f->n_groups;
     }
     return n_groups;
@@ -181,12 +182,13 @@ static uint32_t choose_group_layers(struct sizing *sizing)
     uint32_t most = 0;
 
     for (struct family *f = sizing->families; f < sizing->families + sizing->n_families; f++) {
-        least = is_compact(f) ? least : kvs_min(least, f->n_layers);
-        most = is_compact(f) ? most : kvs_max(most, f->n_layers);
+        least = f->is_compact ? least : kvs_min(least, f->n_layers);
+        most = f->is_compact ? most : kvs_max(most, f->n_layers);
     }
 
     uint32_t group_layers = 2 * (uint64_t)most < 3 * (uint64_t)least ? most : least;
-    while ((sizing->pool.n_groups = deal_groups(sizing, group_layers)) > KVSHM_MAX_GROUPS)
+    while ((sizing->pool.n_groups = deal_groups(sizing, group_layers)) >
+           kvs_max(MOST_GROUPS, sizing->n_families))
         group_layers++;
     return group_layers;
 }
@@ -205,7 +207,7 @@ static void place_layers(struct sizing *sizing)
         struct family *family = &sizing->families[sizing->layers[i].family];
         uint32_t turn = family->n_placed++;
 
-        if (is_compact(family) && !turn) {
+        if (family->is_compact && !turn) {
             family->first_buffer = n_buffers;
             n_buffers += family->n_layers;
         }
@@ -217,7 +219,7 @@ static void place_layers(struct sizing *sizing)
 
         struct buffer *buffer = &sizing->buffers[sizing->places[i].buffer];
         buffer->stride = kvs_max64(buffer->stride, page_bytes(family, sizing->layers[i].bytes));
-        if (is_compact(family))
+        if (family->is_compact)
             buffer->own_blocks =
                 (uint32_t)kvs_compact_blocks(sizing->pool.max_seqs, sizing->pool.draft_tokens);
     }
@@ -237,7 +239,7 @@ static void describe_groups(struct sizing *sizing)
         if (!group->size)
             *group = (struct kvshm_group_opts){
                 .size = sizeof(*group),
-                .flags = family->flags,
+
                 .kind = family->kind->name,
                 .span_tokens = family->span_tokens,
                 .block_tokens = family->block_tokens,
@@ -245,6 +247,7 @@ static void describe_groups(struct sizing *sizing)
                 .cp_ranks = is_shared_out ? opts->cp_ranks : 0,
                 .cp_interleave = is_shared_out ? opts->cp_interleave : 0,
             };
+        group->flags |= sizing->layers[i].flags;
         /* Kernel blocks lie at even distances only in pages without padding. */
         if (holds_state(family) || stride != page_bytes(family, sizing->layers[i].bytes))
             group->kernel_block_tokens = family->block_tokens;

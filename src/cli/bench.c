@@ -160,7 +160,7 @@ static enum kvshm_status measure(struct decode *bench, const char *name, struct 
     for (uint32_t step = 0; !status && step < N_STEPS; step++) {
         double start_s = now_s();
 
-        status = kvshm_seq_extend_many(bench->leader, bench->seqs, NULL, bench->n_seqs, NULL);
+        status = kvshm_seq_extend_many(bench->leader, bench->seqs, NULL, bench->n_seqs, NULL, NULL);
         if (!status)
             status = run_plan(bench);
         times[step] = (now_s() - start_s) * 1e6;

@@ -28,7 +28,7 @@ static const char help[] =
     "  --draft-tokens K      verify up to K drafts with each decoded token\n"
     "  --hash-size H         tokens under one key (default: what divides all blocks)\n"
     "  --retain TOKENS|all   cache windows and states at every multiple of this\n"
-    "                        (default: only where a prompt ends or forks)\n"
+    "                        (default: only where prompts end or diverge)\n"
     "  --no-caching          give no keys and no hits; a cross group implies it\n"
     "  --eviction lru        the eviction policy\n"
     "  --limit REQUESTS      read no more than this many requests\n"

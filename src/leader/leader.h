@@ -38,7 +38,10 @@ struct kvs_seq {
     uint32_t encoder_tokens;
     uint32_t parent_tokens;
     kvshm_seq parent;
-    uint32_t parent_row; /* that its last admission took blocks from, or KVSHM_NO_ROW */
+    uint32_t parent_cuts;     /* the parent's n_cuts at the fork */
+    uint32_t n_cuts;          /* truncations that took tokens away */
+    uint32_t last_cut_tokens; /* what the latest of them kept */
+    uint32_t parent_row;      /* that its last admission took blocks from, or KVSHM_NO_ROW */
     uint32_t next_free;
     uint64_t draining_blocks;
     struct kvs_key_context context;

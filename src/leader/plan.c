@@ -69,7 +69,6 @@ static enum kvshm_status fail_step_full(const struct kvshm_leader *leader,
                         step_room(leader), leader->cache.config.max_step_tokens, n_tokens);
 }
 
-/* Also leaves the last token out of the external ones. */
 static enum kvshm_status read_slot_opts(struct kvshm_slot_opts *opts,
                                         const struct kvshm_slot_opts *given,
                                         const struct kvs_seq *seq)
@@ -86,23 +85,52 @@ static enum kvshm_status read_slot_opts(struct kvshm_slot_opts *opts,
     if (opts->lookahead_tokens > KVSHM_MAX_TOKENS)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "a lookahead of %u tokens is impossible",
                             opts->lookahead_tokens);
+    /* The last token is always computed, for its logits. */
     opts->external_tokens = kvs_min(opts->external_tokens, seq->info.n_tokens - 1);
     return KVSHM_OK;
 }
 
 /*
- * Blocks that the steps in flight will give back, as far as this sequence must know of them. Shared
- * ones make the count too high, never too low, so nobody is preempted in vain.
+ * Whether the commits of the steps in flight may release that many blocks. Shared ones make the
+ * count too high, never too low, so nobody is preempted in vain.
  */
-static uint64_t blocks_due_back(const struct kvshm_leader *leader, const struct kvs_seq *seq)
+static bool are_due_back(const struct kvshm_leader *leader, uint64_t n_blocks)
 {
-    uint64_t blocks = 0;
+    uint64_t due = leader->draining_blocks;
 
-    for (uint64_t step = leader->committed + 1; step <= leader->published; step++)
-        blocks += leader->batches[kvs_leader_batch_index(leader, step)].orders.n_copies;
-    if (seq->last_step > leader->committed)
-        blocks += kvs_cache_passed_blocks(&leader->cache, seq->hold.row, seq->info.planned_tokens);
-    return blocks;
+    for (uint64_t step = leader->committed + 1; step <= leader->published; step++) {
+        const struct kvshm_batch *batch =
+            &leader->batches[kvs_leader_batch_index(leader, step)].view;
+
+        due += batch->n_copies;
+        for (uint32_t i = 0; leader->cache.config.trims && due < n_blocks && i < batch->n_entries;
+             i++) {
+            const struct kvshm_entry *entry = &batch->entries[i];
+
+            due += kvs_cache_passed_blocks(&leader->cache, entry->row,
+                                           entry->computed_tokens + entry->n_tokens);
+        }
+    }
+    return due >= n_blocks;
+}
+
+/* The message has the numbers. */
+static enum kvshm_status fail_short(struct kvshm_leader *leader, const struct kvs_seq *seq,
+                                    const struct kvshm_slot_opts *opts, uint64_t missing)
+{
+    const struct kvs_config *config = &leader->cache.config;
+    uint32_t own_rows = seq->info.state == KVSHM_SEQ_RUNNING;
+
+    if (missing <= leader->draining_blocks)
+        return fail_wait(leader, seq, leader->drain_step);
+    if (are_due_back(leader, missing))
+        return fail_wait(leader, seq, leader->published);
+    /* The footprints allow for no more lookahead than this. */
+    if (config->n_rows - leader->n_free_rows == own_rows &&
+        opts->lookahead_tokens > config->draft_tokens)
+        return KVS_FAIL_SEQ(KVSHM_NEVER_FITS, seq, "with a lookahead of %u it %s",
+                            opts->lookahead_tokens, kvshm_last_error());
+    return KVS_FAIL_SEQ(KVSHM_NO_ROOM, seq, "%s", kvshm_last_error());
 }
 
 /* ask comes with the step's reach, and with whatever is particular to an admission. */
@@ -121,11 +149,8 @@ static enum kvshm_status allocate(struct kvshm_leader *leader, struct kvs_seq *s
     enum kvshm_status status = kvs_cache_allocate(&leader->cache, &seq->hold, ask, &missing);
     if (status == KVSHM_WAIT)
         return fail_wait(leader, seq, leader->plan->view.n_entries ? ask->step : leader->published);
-    if (status == KVSHM_NO_ROOM && missing <= leader->draining_blocks)
-        return fail_wait(leader, seq, leader->drain_step);
-    if (status == KVSHM_NO_ROOM &&
-        missing <= leader->draining_blocks + blocks_due_back(leader, seq))
-        return fail_wait(leader, seq, leader->published);
+    if (status == KVSHM_NO_ROOM)
+        return fail_short(leader, seq, opts, missing);
     if (status)
         return KVS_FAIL_SEQ(status, seq, "%s", kvshm_last_error());
 
@@ -333,19 +358,14 @@ static inline enum kvshm_status extend(struct kvshm_leader *leader, struct kvs_s
 enum kvshm_status kvshm_seq_extend(struct kvshm_leader *leader, kvshm_seq seq, uint32_t n_tokens,
                                    const struct kvshm_slot_opts *opts)
 {
-    struct kvshm_slot_opts own = {0};
-    struct kvs_seq *record;
-    enum kvshm_status status = kvs_seq_find(leader, seq, &record);
-
-    if (!status && opts)
-        status = read_slot_opts(&own, opts, record);
-    return status ? status : extend(leader, record, seq, n_tokens, &own);
+    return kvshm_seq_extend_many(leader, &seq, &n_tokens, 1, opts, NULL);
 }
 
 enum kvshm_status kvshm_seq_extend_many(struct kvshm_leader *leader, const kvshm_seq *seqs,
-                                        const uint32_t *n_tokens, uint32_t n_seqs, uint32_t *n_done)
+                                        const uint32_t *n_tokens, uint32_t n_seqs,
+                                        const struct kvshm_slot_opts *opts, uint32_t *n_done)
 {
-    static const struct kvshm_slot_opts plain;
+    struct kvshm_slot_opts own = {0};
     enum kvshm_status status = kvs_leader_check(leader);
     uint32_t i = 0;
 
@@ -355,8 +375,10 @@ enum kvshm_status kvshm_seq_extend_many(struct kvshm_leader *leader, const kvshm
         struct kvs_seq *record;
 
         status = kvs_seq_find(leader, seqs[i], &record);
+        if (!status && opts)
+            status = read_slot_opts(&own, opts, record);
         if (!status)
-            status = extend(leader, record, seqs[i], n_tokens ? n_tokens[i] : 1, &plain);
+            status = extend(leader, record, seqs[i], n_tokens ? n_tokens[i] : 1, &own);
         i += !status;
     }
     if (n_done)

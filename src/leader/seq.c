@@ -128,6 +128,7 @@ static void inherit(const struct kvshm_leader *leader, struct kvs_seq *seq, stru
 {
     const struct kvs_seq *parent = kvs_seq_record(leader, seq->parent);
 
+    seq->parent_cuts = parent->n_cuts;
     seq->encoder_tokens = parent->encoder_tokens;
     seq->context = parent->context;
     seq->context.media = memcpy(media, parent->context.media, n_media * sizeof(*media));

@@ -88,15 +88,22 @@ static bool has_state_at(const struct kvshm_leader *leader, const struct kvs_seq
            last_published <= leader->committed;
 }
 
-static void roll_back(struct kvshm_leader *leader, struct kvs_seq *seq, uint32_t n_tokens)
+/* Returns the length that it can go on from, at most n_tokens; or zero if there is none. */
+static uint32_t roll_back(struct kvshm_leader *leader, struct kvs_seq *seq, uint32_t n_tokens)
 {
-    if (leader->cache.config.has_state && !has_state_at(leader, seq, n_tokens))
-        n_tokens = 0;
-    else if (n_tokens < seq->info.committed_tokens)
-        n_tokens = kvs_cache_roll_back(&leader->cache, &seq->hold, n_tokens);
+    if (leader->cache.config.has_state)
+        return has_state_at(leader, seq, n_tokens) ? n_tokens : 0;
+    if (n_tokens == seq->info.committed_tokens)
+        return n_tokens;
+    return kvs_cache_roll_back(&leader->cache, &seq->hold, n_tokens);
+}
 
-    if (n_tokens)
-        seq->info.committed_tokens = seq->info.planned_tokens = n_tokens;
+static void go_back_or_preempt(struct kvshm_leader *leader, struct kvs_seq *seq, uint32_t n_tokens)
+{
+    uint32_t length = roll_back(leader, seq, n_tokens);
+
+    if (length)
+        seq->info.committed_tokens = seq->info.planned_tokens = length;
     else
         kvs_seq_stop(leader, seq);
 }
@@ -137,8 +144,13 @@ enum kvshm_status kvshm_seq_truncate(struct kvshm_leader *leader, kvshm_seq seq,
 
     /* Its last token is always left to compute, for the logits. */
     if (record->info.state == KVSHM_SEQ_RUNNING)
-        roll_back(leader, record,
-                  kvs_min(unaffected_tokens(leader, record, n_kept), n_kept + n_tokens - 1));
+        go_back_or_preempt(
+            leader, record,
+            kvs_min(unaffected_tokens(leader, record, n_kept), n_kept + n_tokens - 1));
+    if (n_kept < record->info.n_tokens) {
+        record->n_cuts++;
+        record->last_cut_tokens = n_kept;
+    }
     if (n_tokens)
         memmove(record->tokens + n_kept, tokens, n_tokens * sizeof(*tokens));
     record->info.n_tokens = record->prompt_tokens = n_kept + n_tokens;
@@ -155,16 +167,17 @@ enum kvshm_status kvshm_seq_truncate(struct kvshm_leader *leader, kvshm_seq seq,
 static uint32_t tokens_in_parent(const struct kvshm_leader *leader, const struct kvs_seq *seq)
 {
     const struct kvs_seq *parent = kvs_seq_record(leader, seq->parent);
+    uint32_t n_cuts = parent->n_cuts - seq->parent_cuts;
 
     if (parent->freed || parent->generation != seq->parent >> 32 ||
         parent->info.state != KVSHM_SEQ_RUNNING || parent->context.epoch != seq->context.epoch ||
-        parent->context.n_media < seq->context.n_media ||
-        parent->info.n_tokens < seq->parent_tokens ||
-        memcmp(parent->tokens, seq->tokens, seq->parent_tokens * sizeof(*seq->tokens)) != 0)
+        n_cuts > 1)
         return 0;
 
+    uint32_t n_common =
+        n_cuts ? kvs_min(seq->parent_tokens, parent->last_cut_tokens) : seq->parent_tokens;
     uint32_t n_tokens =
-        kvs_min(unaffected_tokens(leader, parent, seq->parent_tokens), seq->info.n_tokens - 1);
+        kvs_min(unaffected_tokens(leader, parent, n_common), seq->info.n_tokens - 1);
     if (leader->cache.config.has_state && !has_state_at(leader, parent, n_tokens))
         return 0;
     return kvs_cache_can_resume(&leader->cache, parent->hold.row, n_tokens) ? n_tokens : 0;

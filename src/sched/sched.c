@@ -26,6 +26,11 @@ struct kvshm_sched {
     uint64_t n_arrivals;
     uint64_t preemptions;
     uint64_t waiting_tokens;
+    struct refusal {
+        kvshm_seq seq;
+        uint32_t n_free;
+        uint32_t used_rows;
+    } refusal; /* the last admission that lacked room */
     struct kvshm_output *outputs;
     struct kvshm_sched_stats stats;
 };
@@ -330,15 +335,43 @@ static enum kvshm_status plan_running(struct kvshm_sched *sched, const struct kv
     return KVSHM_OK;
 }
 
+static struct refusal refusal_now(struct kvshm_sched *sched, const struct kvs_request *request)
+{
+    const struct kvshm_stats *stats = kvshm_leader_stats(sched->leader);
+
+    return (struct refusal){request->seq, stats->cached_blocks + stats->empty_blocks,
+                            stats->used_rows};
+}
+
+/*
+ * An attempt costs a lookup of the whole prompt, which a decode step must not pay again and again.
+ * So it is repeated only once blocks or rows have come free, or a prefill may have added to its
+ * hit.
+ */
+static bool is_still_refused(struct kvshm_sched *sched, const struct kvs_request *request,
+                             const struct kvshm_batch *plan)
+{
+    const struct refusal now = refusal_now(sched, request);
+
+    return now.seq == sched->refusal.seq && now.n_free <= sched->refusal.n_free &&
+           now.used_rows == sched->refusal.used_rows && plan->n_entries &&
+           plan->n_tokens == plan->n_samples;
+}
+
 static enum kvshm_status plan_waiting(struct kvshm_sched *sched, const struct kvshm_batch *plan)
 {
     while (sched->waiting.n && sched->running.n < sched->pool->max_seqs &&
            plan->n_tokens < sched->pool->max_step_tokens) {
         struct kvs_request *request = sched->waiting.items[0];
         struct kvshm_entry entry;
+
+        if (is_still_refused(sched, request, plan))
+            return KVSHM_OK;
+
         enum kvshm_status status = kvshm_seq_admit(sched->leader, request->seq, sched->chunk_tokens,
                                                    &sched->slot_opts, &entry);
-
+        sched->refusal =
+            status == KVSHM_NO_ROOM ? refusal_now(sched, request) : (struct refusal){0};
         if (status)
             return status == KVSHM_NO_ROOM || status == KVSHM_WAIT ? KVSHM_OK : status;
         if (!request->has_committed)

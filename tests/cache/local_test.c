@@ -199,6 +199,31 @@ TEST(cross_attention_takes_its_blocks_once_and_keeps_them)
     assert_row(leader, seq, 1, 4, 5);
 }
 
+TEST(nobody_is_told_to_preempt_for_blocks_that_anothers_window_is_about_to_pass)
+{
+    struct kvshm_leader *leader =
+        OPEN(.n_blocks = 7, .max_step_tokens = 64, GROUPS(GROUP("window", .span_tokens = 16)));
+    kvshm_seq seq = new_seq(leader, 0, 32);
+
+    compute_to(leader, seq, 32);
+    admit(leader, new_seq(leader, 100, 64));
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    admit(leader, new_seq(leader, 200, 1));
+    assert_status(kvshm_seq_extend(leader, seq, 1, NULL), KVSHM_WAIT);
+    commit(leader);
+    assert_ok(kvshm_seq_extend(leader, seq, 1, NULL));
+}
+
+TEST(a_lookahead_that_the_empty_pool_cannot_hold_never_fits)
+{
+    struct kvshm_leader *leader =
+        OPEN(.n_blocks = 12, .max_step_tokens = 16, GROUPS(GROUP("window", .span_tokens = 16)));
+    const struct kvshm_slot_opts far = {sizeof(far), .lookahead_tokens = 200};
+
+    assert_status(kvshm_seq_admit(leader, new_seq(leader, 0, 8), 8, &far, NULL), KVSHM_NEVER_FITS);
+    assert_error_has("with a lookahead of 200 it needs 13 blocks, 11 are free");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -214,6 +239,8 @@ int main(void)
         CASE(a_chunk_that_starts_inside_a_block_is_no_hit_without_that_block),
         CASE(a_block_that_a_load_leaves_unfinished_gets_no_key),
         CASE(cross_attention_takes_its_blocks_once_and_keeps_them),
+        CASE(nobody_is_told_to_preempt_for_blocks_that_anothers_window_is_about_to_pass),
+        CASE(a_lookahead_that_the_empty_pool_cannot_hold_never_fits),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

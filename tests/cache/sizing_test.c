@@ -70,6 +70,18 @@ TEST(a_uniform_model_is_one_group_sized_for_the_fullest_rank)
     kvshm_layout_free(layout);
 }
 
+TEST(a_drafters_layer_marks_its_group_and_makes_none_of_its_own)
+{
+    start(GIB, GIB);
+    add(33, "full", 0, 4096);
+    layers[32].flags = KVSHM_GROUP_DRAFTER;
+
+    const struct kvshm_layout *layout = lay_out();
+    assert_int_equal(layout->pool->n_groups, 1);
+    assert_int_equal(layout->pool->groups->flags, KVSHM_GROUP_DRAFTER);
+    kvshm_layout_free(layout);
+}
+
 /* Gemma 3 27B: five windows to each full layer, and two left over. */
 TEST(windows_are_dealt_into_groups_as_large_as_the_full_one)
 {
@@ -146,7 +158,7 @@ TEST(a_rank_places_its_layers_for_the_size_that_the_leader_chose)
     add(200, "window", 64, 100);
 
     const struct kvshm_layout *layout = lay_out();
-    assert_true(layout->pool->n_groups <= KVSHM_MAX_GROUPS);
+    assert_int_equal(layout->pool->n_groups, 16);
     assert_int_equal(layout->bytes, layout->n_buffers * 1600 * 1000);
     kvshm_layout_free(layout);
 }
@@ -179,6 +191,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_uniform_model_is_one_group_sized_for_the_fullest_rank),
+        CASE(a_drafters_layer_marks_its_group_and_makes_none_of_its_own),
         CASE(windows_are_dealt_into_groups_as_large_as_the_full_one),
         CASE(attention_blocks_grow_until_a_state_fits_in_a_page),
         CASE(smaller_tokens_get_larger_blocks_or_a_padded_page_that_is_not_split),

@@ -126,6 +126,23 @@ TEST(the_drop_gives_up_the_last_block_whatever_follows_it)
     assert_int_equal(hit_when_changed(KVSHM_POOL_DROP_LAST, 49), 32);
 }
 
+TEST(one_call_gives_drafts_to_a_whole_batch)
+{
+    struct kvshm_leader *leader = OPEN(.draft_tokens = 2);
+    const struct kvshm_slot_opts drafts = {sizeof(drafts), .draft_tokens = 2};
+    const kvshm_seq seqs[] = {new_seq(leader, 0, 5), new_seq(leader, 100, 5)};
+
+    prefill(leader, seqs[0]);
+    prefill(leader, seqs[1]);
+    assert_ok(kvshm_seq_extend_many(leader, seqs, NULL, 2, &drafts, NULL));
+    run_step(leader, NULL);
+    assert_ok(kvshm_seq_extend_many(leader, seqs, NULL, 2, &drafts, NULL));
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_ok(COMMIT(leader, 7, NONE, NONE, 107, 108, NONE));
+    assert_int_equal(info_of(leader, seqs[0])->n_tokens, 8);
+    assert_int_equal(info_of(leader, seqs[1])->n_tokens, 9);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -136,6 +153,7 @@ int main(void)
         CASE(drafts_out_of_place_or_over_a_limit_are_refused),
         CASE(another_token_behind_a_block_loses_that_block_in_every_group),
         CASE(the_drop_gives_up_the_last_block_whatever_follows_it),
+        CASE(one_call_gives_drafts_to_a_whole_batch),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -61,15 +61,14 @@ TEST(a_beam_that_is_dropped_keeps_its_block_until_its_forks_have_copied_it)
     assert_int_equal(free_blocks(leader), 1);
 }
 
-TEST(a_fork_falls_back_on_the_cache_when_its_parent_is_gone_or_changed)
+TEST(a_fork_falls_back_on_the_cache_when_its_parent_has_stopped)
 {
     struct kvshm_leader *leader = open_pool(32);
     kvshm_seq parent = start(leader, 40);
     kvshm_seq children[] = {fork_seq(leader, parent, 40), fork_seq(leader, parent, 40),
                             fork_seq(leader, parent, 40)};
 
-    assert_ok(kvshm_seq_truncate(leader, parent, 38, (const uint32_t[]){7, 7, 7}, 3));
-    compute_to(leader, parent, 41);
+    assert_ok(kvshm_seq_preempt(leader, parent));
     assert_int_equal(admit(leader, children[0]), 32);
     assert_ok(kvshm_seq_free(leader, parent));
     assert_int_equal(admit(leader, children[1]), 32);
@@ -191,12 +190,29 @@ TEST(a_bad_truncation_changes_nothing)
     assert_int_equal(cache_digest(leader), before);
 }
 
+TEST(a_fork_shares_up_to_a_cut_in_its_parent_even_if_the_same_tokens_return)
+{
+    struct kvshm_leader *leader = OPEN(.flags = KVSHM_POOL_NO_CACHING);
+    kvshm_seq parent = start(leader, 40);
+    kvshm_seq children[] = {fork_seq(leader, parent, 40), fork_seq(leader, parent, 40),
+                            fork_seq(leader, parent, 40)};
+
+    assert_ok(kvshm_seq_truncate(leader, parent, 41, (const uint32_t[]){41}, 1));
+    assert_int_equal(admit(leader, children[0]), 40);
+    for (uint32_t cuts = 1; cuts <= 2; cuts++) {
+        assert_ok(kvshm_seq_truncate(leader, parent, 32 + cuts,
+                                     info_of(leader, parent)->tokens + 32 + cuts, 8));
+        compute_to(leader, parent, 40 + cuts);
+        assert_int_equal(admit(leader, children[cuts]), cuts == 1 ? 33 : 0);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_fork_shares_whole_blocks_and_copies_the_last_even_without_caching),
         CASE(a_beam_that_is_dropped_keeps_its_block_until_its_forks_have_copied_it),
-        CASE(a_fork_falls_back_on_the_cache_when_its_parent_is_gone_or_changed),
+        CASE(a_fork_falls_back_on_the_cache_when_its_parent_has_stopped),
         CASE(a_fork_inherits_its_parents_salt),
         CASE(a_state_is_shared_only_at_its_own_length_and_while_it_stands_still),
         CASE(a_fork_computes_again_what_the_drafter_peeked_from),
@@ -204,6 +220,7 @@ int main(void)
         CASE(truncation_leaves_a_cached_block_intact),
         CASE(truncation_behind_a_window_or_a_state_preempts),
         CASE(a_bad_truncation_changes_nothing),
+        CASE(a_fork_shares_up_to_a_cut_in_its_parent_even_if_the_same_tokens_return),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -102,7 +102,7 @@ TEST(a_full_row_refuses_one_more_token_and_spares_its_neighbour)
 
     assert_status(kvshm_seq_extend(leader, seqs[1], 1, NULL), KVSHM_ROW_FULL);
     assert_error_has("request 1000: its row in group 0");
-    assert_status(kvshm_seq_extend_many(leader, &seqs[2], NULL, 1, NULL), KVSHM_ROW_FULL);
+    assert_status(kvshm_seq_extend_many(leader, &seqs[2], NULL, 1, NULL, NULL), KVSHM_ROW_FULL);
     assert_error_has("request 2000: its row in group 0");
     assert_int_equal(cache_digest(leader), before);
     assert_rows_intact(leader, worker);

@@ -290,7 +290,7 @@ TEST(extend_many_stops_at_the_first_refusal)
         admit(leader, seqs[i]);
     }
     run_step(leader, NULL);
-    assert_status(kvshm_seq_extend_many(leader, seqs, NULL, 3, &n_done), KVSHM_NO_ROOM);
+    assert_status(kvshm_seq_extend_many(leader, seqs, NULL, 3, NULL, &n_done), KVSHM_NO_ROOM);
     assert_error_has("request 100");
     assert_int_equal(n_done, 1);
     assert_int_equal(kvshm_plan_batch(leader)->n_entries, 1);

@@ -332,6 +332,21 @@ TEST(a_forked_request_starts_where_its_parent_stands)
     kvshm_sched_close(sched);
 }
 
+TEST(a_request_that_lacks_room_is_not_looked_up_again_in_each_decode_step)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 9}, 1, 0);
+    SUBMIT(1, 64, 20);
+    SUBMIT(2, 100, 1);
+    assert_string_equal(publish(), "1:64");
+    assert_error_has("request 2: needs 7 blocks, 4 are free");
+    for (finish_step(); !last_output[1].finish; finish_step()) {
+        assert_string_equal(publish(), "1:1");
+        assert_error_has("4 are free"); /* and not 3 or 2, as a new attempt would say */
+    }
+    assert_string_equal(publish(), "2:100");
+    kvshm_sched_close(sched);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -349,6 +364,7 @@ int main(void)
         CASE(drafts_follow_each_decoded_token_as_far_as_the_output_goes),
         CASE(a_stop_token_among_the_drafts_drops_those_behind_it),
         CASE(a_forked_request_starts_where_its_parent_stands),
+        CASE(a_request_that_lacks_room_is_not_looked_up_again_in_each_decode_step),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
