@@ -119,16 +119,6 @@ KVS_PORTABLE int64_t kvs_packet_state_slot(const int32_t *row, struct kvs_packet
                first_kept];
 }
 
-KVS_PORTABLE int64_t kvs_packet_slot(const int32_t *row, struct kvs_packet_group group,
-                                     struct kvs_packet_item item, uint32_t token)
-{
-    if (group.content == KVSHM_CONTENT_TOKENS)
-        return kvs_packet_token_slot(row, group, item.first_position + token);
-    if (group.content == KVSHM_CONTENT_STATE)
-        return kvs_packet_state_slot(row, group, item, token);
-    return KVSHM_NO_SLOT;
-}
-
 KVS_PORTABLE void kvs_packet_apply_edits(const struct kvs_packet *packet,
                                          struct kvs_packet_item item, struct kvs_arrays arrays,
                                          struct kvs_team team)
@@ -160,8 +150,14 @@ KVS_PORTABLE void kvs_packet_map_tokens(const struct kvs_packet *packet,
         const int32_t *row = arrays.cells + group.first_cell + (size_t)item.row * group.row_width;
         int64_t *slots = arrays.slots + (size_t)g * packet->slots_stride + item.first_token;
 
-        for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads)
-            slots[i] = kvs_packet_slot(row, group, item, i);
+        if (group.content == KVSHM_CONTENT_TOKENS)
+            for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads)
+                slots[i] = kvs_packet_token_slot(row, group, item.first_position + i);
+        else
+            for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads)
+                slots[i] = group.content == KVSHM_CONTENT_STATE
+                               ? kvs_packet_state_slot(row, group, item, i)
+                               : KVSHM_NO_SLOT;
     }
 }
 

@@ -37,6 +37,16 @@ def _read_batch(batch: c.Batch) -> Batch:
     )
 
 
+def _slot_opts(align: bool, external: int, lookahead: int, drafts: int = 0) -> c.SlotOpts:
+    return make(
+        c.SlotOpts,
+        flags=flags(align),
+        external_tokens=external,
+        lookahead_tokens=lookahead,
+        draft_tokens=drafts,
+    )
+
+
 def handle_of(seq: Seq) -> int:
     return unsigned("the sequence", seq, 64)
 
@@ -203,12 +213,7 @@ class Leader(Handle):
         lookahead_tokens: int = 0,
         align: bool = False,
     ) -> Entry:
-        opts = make(
-            c.SlotOpts,
-            flags=flags(align),
-            external_tokens=external_tokens,
-            lookahead_tokens=lookahead_tokens,
-        )
+        opts = _slot_opts(align, external_tokens, lookahead_tokens)
         entry = c.Entry()
         lib.kvshm_seq_admit(
             self._open,
@@ -229,13 +234,7 @@ class Leader(Handle):
         lookahead_tokens: int = 0,
         align: bool = False,
     ) -> Entry:
-        opts = make(
-            c.SlotOpts,
-            flags=flags(align),
-            external_tokens=external_tokens,
-            lookahead_tokens=lookahead_tokens,
-            draft_tokens=draft_tokens,
-        )
+        opts = _slot_opts(align, external_tokens, lookahead_tokens, draft_tokens)
         lib.kvshm_seq_extend(
             self._open, handle_of(seq), unsigned("n_tokens", n_tokens), byref(opts)
         )

@@ -15,6 +15,7 @@
 struct kvs_seq {
     struct kvshm_seq_info info;
     uint64_t last_step; /* the newest step, or the open plan, that names it */
+    uint32_t *tokens;
     struct kvs_hold hold;
     uint32_t generation; /* the upper half of its handle */
     uint32_t max_tokens;
@@ -32,7 +33,6 @@ struct kvs_seq {
     } undo;
 
     struct kvs_key *keys; /* one allocation, with the media and the tokens behind the keys */
-    uint32_t *tokens;
     uint32_t prompt_tokens;
     uint32_t junction_tokens;
     uint32_t encoder_tokens;

@@ -278,9 +278,8 @@ static enum kvshm_status check_drafts(const struct kvshm_leader *leader, const s
     return KVSHM_OK;
 }
 
-static inline enum kvshm_status check_extension(struct kvshm_leader *leader,
-                                                const struct kvs_seq *seq, uint32_t start,
-                                                uint32_t n_tokens, uint32_t n_drafts)
+static enum kvshm_status check_extension(struct kvshm_leader *leader, const struct kvs_seq *seq,
+                                         uint32_t start, uint32_t n_tokens, uint32_t n_drafts)
 {
     const struct kvshm_seq_info *info = &seq->info;
     uint64_t end = (uint64_t)start + n_tokens;
@@ -311,7 +310,7 @@ static inline enum kvshm_status check_extension(struct kvshm_leader *leader,
     return n_drafts ? check_drafts(leader, seq, start, n_tokens, n_drafts) : KVSHM_OK;
 }
 
-/* The slow path, which most decode steps pass by. It may shorten the entry. */
+/* It may shorten the entry. */
 static enum kvshm_status allocate_entry(struct kvshm_leader *leader, struct kvs_seq *seq,
                                         const struct kvshm_slot_opts *opts,
                                         struct kvshm_entry *entry)
@@ -332,24 +331,38 @@ static enum kvshm_status allocate_entry(struct kvshm_leader *leader, struct kvs_
     return allocate(leader, seq, opts, &ask);
 }
 
-static inline enum kvshm_status extend(struct kvshm_leader *leader, struct kvs_seq *seq,
-                                       kvshm_seq handle, uint32_t n_tokens,
-                                       const struct kvshm_slot_opts *opts)
+/* Most extensions are by one token that passes every check, into a slot that is there already. */
+static inline bool decodes_in_place(const struct kvshm_leader *leader, const struct kvs_seq *seq)
 {
-    uint32_t start = kvs_max(seq->info.planned_tokens, opts->external_tokens);
-    enum kvshm_status status = check_extension(leader, seq, start, n_tokens, opts->draft_tokens);
+    const struct kvshm_seq_info *info = &seq->info;
+    uint32_t end = info->planned_tokens + 1;
 
+    return end <= seq->hold.room_tokens && kvs_min(end, info->n_tokens) < seq->hold.due_tokens &&
+           end <= seq->max_tokens && info->committed_tokens < info->n_tokens &&
+           info->state == KVSHM_SEQ_RUNNING && !info->n_drafts &&
+           seq->last_step <= leader->published && step_room(leader);
+}
+
+static enum kvshm_status extend(struct kvshm_leader *leader, struct kvs_seq *seq, kvshm_seq handle,
+                                uint32_t n_tokens, const struct kvshm_slot_opts *given)
+{
+    struct kvshm_slot_opts opts = {0};
+    enum kvshm_status status = given ? read_slot_opts(&opts, given, seq) : KVSHM_OK;
+    uint32_t start = kvs_max(seq->info.planned_tokens, opts.external_tokens);
+
+    if (!status)
+        status = check_extension(leader, seq, start, n_tokens, opts.draft_tokens);
     if (status)
         return status;
-    if (!n_tokens && !opts->external_tokens)
+    if (!n_tokens && !opts.external_tokens)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "cannot extend it by %u tokens", n_tokens);
 
-    struct kvshm_entry entry = {seq->hold.row, start, n_tokens + opts->draft_tokens, 0,
-                                (uint16_t)opts->draft_tokens};
-    bool allocates = start + entry.n_tokens + opts->lookahead_tokens > seq->hold.room_tokens ||
+    struct kvshm_entry entry = {seq->hold.row, start, n_tokens + opts.draft_tokens, 0,
+                                (uint16_t)opts.draft_tokens};
+    bool allocates = start + entry.n_tokens + opts.lookahead_tokens > seq->hold.room_tokens ||
                      kvs_min(start + n_tokens, seq->info.n_tokens) >= seq->hold.due_tokens;
     if (allocates)
-        status = allocate_entry(leader, seq, opts, &entry);
+        status = allocate_entry(leader, seq, &opts, &entry);
     if (!status)
         add_entry(leader, seq, handle, entry, allocates);
     return status;
@@ -365,20 +378,22 @@ enum kvshm_status kvshm_seq_extend_many(struct kvshm_leader *leader, const kvshm
                                         const uint32_t *n_tokens, uint32_t n_seqs,
                                         const struct kvshm_slot_opts *opts, uint32_t *n_done)
 {
-    struct kvshm_slot_opts own = {0};
     enum kvshm_status status = kvs_leader_check(leader);
     uint32_t i = 0;
 
     if (!status && n_seqs && !seqs)
         status = KVS_FAIL_NULL("seqs");
     while (!status && i < n_seqs) {
-        struct kvs_seq *record;
+        uint32_t n = n_tokens ? n_tokens[i] : 1;
+        struct kvs_seq *seq;
 
-        status = kvs_seq_find(leader, seqs[i], &record);
-        if (!status && opts)
-            status = read_slot_opts(&own, opts, record);
-        if (!status)
-            status = extend(leader, record, seqs[i], n_tokens ? n_tokens[i] : 1, &own);
+        status = kvs_seq_find(leader, seqs[i], &seq);
+        if (!status && n == 1 && !opts && decodes_in_place(leader, seq))
+            add_entry(leader, seq, seqs[i],
+                      (struct kvshm_entry){seq->hold.row, seq->info.planned_tokens, 1, 0, 0},
+                      false);
+        else if (!status)
+            status = extend(leader, seq, seqs[i], n, opts);
         i += !status;
     }
     if (n_done)

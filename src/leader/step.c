@@ -122,7 +122,7 @@ static inline void append_output(struct kvshm_leader *leader, struct kvs_seq *se
     if (seq->flags & KVSHM_SEQ_OWN_KEYS) {
         kvs_seq_update_keys(leader, seq);
     } else if (config->caching && info->n_tokens >= (info->n_keys + 1) * config->hash_tokens +
-                                                        seq->context.peek_tokens) {
+                                                        kvs_config_hashed_peek(config)) {
         kvs_seq_update_keys(leader, seq);
         /* The next plan gives this key, and the index is too large for the CPU's caches. */
         kvs_index_prefetch(&leader->cache.pool.index, &seq->keys[info->n_keys - 1], 0);
@@ -135,20 +135,21 @@ static inline void commit_entry(struct kvshm_leader *leader, struct kvs_seq *seq
 {
     struct kvshm_seq_info *info = &seq->info;
     uint32_t end = entry->computed_tokens + entry->n_tokens - entry->n_drafts;
-    uint32_t n_sampled = 0;
+    uint32_t n_sampled = tokens && *tokens != KVSHM_NO_TOKEN;
 
-    while (tokens && n_sampled <= entry->n_drafts && tokens[n_sampled] != KVSHM_NO_TOKEN)
-        n_sampled++;
+    info->committed_tokens = end;
+    if (entry->n_drafts) {
+        while (n_sampled && n_sampled <= entry->n_drafts && tokens[n_sampled] != KVSHM_NO_TOKEN)
+            n_sampled++;
+        info->planned_tokens = info->committed_tokens += kvs_excess(n_sampled, 1);
+        info->n_drafts = 0;
+    }
+    if (entry->n_tokens)
+        seq->drafted = entry->n_drafts;
+
     /* Once a token was left out, the later ones follow a gap and `end` is past the known ones. */
     if (end == info->n_tokens && (entry->flags & KVSHM_ENTRY_SAMPLES) && !seq->freed)
         append_output(leader, seq, tokens, n_sampled);
-
-    info->committed_tokens = end + kvs_excess(n_sampled, 1);
-    seq->drafted = entry->n_drafts || (seq->drafted && !entry->n_tokens);
-    if (entry->n_drafts) {
-        info->planned_tokens = info->committed_tokens;
-        seq->info.n_drafts = 0;
-    }
 
     /*
      * A block that was planned with a pending token has no key yet. While the sequence is in the
