@@ -223,6 +223,17 @@ TEST(a_state_is_loaded_at_admission_or_not_at_all)
     assert_error_has("its state is at 33 tokens");
 }
 
+TEST(the_advertised_maximum_allows_for_the_copies_of_a_hit)
+{
+    struct kvshm_leader *leader =
+        OPEN(.n_blocks = 7, .block_tokens = 64, .hash_tokens = 16, FULL_AND_MAMBA);
+
+    assert_int_equal(kvshm_leader_pool(leader)->max_seq_tokens, 128);
+    cache_prompt(leader, 0, 40);
+    assert_int_equal(admit(leader, new_seq(leader, 0, 128)), 32);
+    assert_int_equal(free_blocks(leader), 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -240,6 +251,7 @@ int main(void)
         CASE(compact_states_take_nothing_from_the_pool),
         CASE(a_sequence_waits_for_its_own_old_state_and_is_not_told_to_preempt),
         CASE(a_state_is_loaded_at_admission_or_not_at_all),
+        CASE(the_advertised_maximum_allows_for_the_copies_of_a_hit),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

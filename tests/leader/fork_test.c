@@ -207,6 +207,16 @@ TEST(a_fork_shares_up_to_a_cut_in_its_parent_even_if_the_same_tokens_return)
     }
 }
 
+TEST(truncation_leaves_a_forks_block_intact)
+{
+    struct kvshm_leader *leader = OPEN(.flags = KVSHM_POOL_NO_CACHING);
+    kvshm_seq parent = start(leader, 40);
+
+    prefill(leader, fork_seq(leader, parent, 40));
+    assert_ok(kvshm_seq_truncate(leader, parent, 20, (const uint32_t[]){7}, 1));
+    assert_int_equal(info_of(leader, parent)->planned_tokens, 16);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -221,6 +231,7 @@ int main(void)
         CASE(truncation_behind_a_window_or_a_state_preempts),
         CASE(a_bad_truncation_changes_nothing),
         CASE(a_fork_shares_up_to_a_cut_in_its_parent_even_if_the_same_tokens_return),
+        CASE(truncation_leaves_a_forks_block_intact),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
