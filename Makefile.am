@@ -5,6 +5,7 @@ AM_CFLAGS = -std=c11 -Wall -Wextra
 STRICT_CFLAGS = $(AM_CFLAGS) -Wconversion -Wshadow -Wmissing-prototypes $(WERROR)
 
 pkginclude_HEADERS = \
+	include/kvshm/events.h \
 	include/kvshm/kvshm.h \
 	include/kvshm/launch.h \
 	include/kvshm/leader.h \
@@ -29,6 +30,8 @@ libcore_la_LIBADD = $(NETTLE_LIBS)
 libcore_la_SOURCES = \
 	shm/bell.c \
 	shm/bell.h \
+	shm/event_log.c \
+	shm/event_log.h \
 	shm/format.h \
 	shm/layout.c \
 	shm/layout.h \
@@ -76,11 +79,14 @@ libcore_la_SOURCES = \
 	src/cache/sizing.c \
 	src/cache/table.c \
 	src/cache/table.h \
+	src/inspect/events.c \
 	src/launch/family.c \
 	src/launch/keeper.c \
 	src/launch/keeper.h \
 	src/launch/launch.c \
 	src/launch/member.c \
+	src/leader/announcer.c \
+	src/leader/announcer.h \
 	src/leader/frame.c \
 	src/leader/group.c \
 	src/leader/leader.h \
@@ -123,11 +129,13 @@ endif
 CLEANFILES = workers/apply.inc workers/apply.fatbin
 
 bin_PROGRAMS = kvshm
-kvshm_CFLAGS = $(STRICT_CFLAGS) $(JSON_C_CFLAGS)
-kvshm_LDADD = libkvshm.la $(JSON_C_LIBS)
+kvshm_CFLAGS = $(STRICT_CFLAGS) $(JSON_C_CFLAGS) $(ZMQ_CFLAGS)
+kvshm_LDADD = libkvshm.la $(JSON_C_LIBS) $(ZMQ_LIBS)
 kvshm_SOURCES = \
 	src/cli/bench.c \
 	src/cli/cli.h \
+	src/cli/events.c \
+	src/cli/events.h \
 	src/cli/main.c \
 	src/cli/mini_kv.c \
 	src/cli/mini_kv.h \
@@ -151,10 +159,14 @@ kvshm_SOURCES = \
 	src/cli/trace.h \
 	src/cli/trace_read.c \
 	src/cli/trace_synthetic.c
+if HAVE_ZMQ
+kvshm_SOURCES += src/cli/events_wire.c src/cli/events_wire.h src/cli/events_zmq.c
+endif
 
 dist_man1_MANS = man/kvshm.1
 dist_man7_MANS = man/kvshm.7
 dist_man3_MANS = \
+	man/kvshm_events_open.3 \
 	man/kvshm_last_error.3 \
 	man/kvshm_launch_start.3 \
 	man/kvshm_layout_create.3 \
@@ -180,6 +192,7 @@ dist_doc_DATA = \
 	LICENSE \
 	README.md \
 	docs/architecture.md \
+	docs/events.md \
 	docs/gpu.md \
 	docs/integrating.md \
 	docs/kinds.md \

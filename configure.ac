@@ -27,6 +27,21 @@ PKG_CHECK_MODULES([JSON_C], [json-c >= 0.15], [],
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 
+AC_ARG_WITH([zmq],
+  [AS_HELP_STRING([--without-zmq], [leave out publishing events, even if its libraries are found])],
+  [], [with_zmq=auto])
+have_zmq=no
+# msgpack-c renamed its module in version 6.
+AS_IF([test "$with_zmq" != no], [
+  PKG_CHECK_EXISTS([msgpack-c], [msgpack=msgpack-c], [msgpack=msgpack])
+  PKG_CHECK_MODULES([ZMQ], [libzmq >= 4 $msgpack], [have_zmq=yes], [have_zmq=no])
+])
+AS_IF([test "$with_zmq" = yes && test "$have_zmq" = no],
+  [AC_MSG_ERROR([kvshm events --zmq needs libzmq and msgpack-c (Debian: libzmq3-dev libmsgpack-dev)])])
+AS_IF([test "$have_zmq" = yes], [AC_DEFINE([HAVE_ZMQ], [1], [Events can be published.])])
+AM_CONDITIONAL([HAVE_ZMQ], [test "$have_zmq" = yes])
+AC_SUBST([HAVE_ZMQ], [$have_zmq])
+
 AC_ARG_VAR([NVCC], [the CUDA compiler])
 AC_ARG_VAR([NVCCFLAGS], [its flags (default: -arch=all-major)])
 : "${NVCCFLAGS=-arch=all-major}"
@@ -62,5 +77,6 @@ AC_MSG_NOTICE([kvshm $VERSION
 
   prefix:             $prefix
   CUDA kernel (nvcc): $have_cuda
+  events on ZeroMQ:   $have_zmq
   tests (cmocka):     $have_cmocka
 ])

@@ -6,6 +6,8 @@ set -euo pipefail
 cd "${BASH_SOURCE%/*}/.."
 
 build_packages=(gcc libc6-dev make autoconf automake libtool pkg-config nettle-dev libjson-c-dev)
+# shellcheck disable=SC2034
+test_packages=(libcmocka-dev libzmq3-dev libmsgpack-dev)
 
 say() {
     echo "==> $*" >&2

@@ -3,7 +3,7 @@
  * What lies in a group's two objects. Every boundary between regions is a multiple of
  * KVS_REGION_BYTES, so that each can be mapped alone on any page size.
  *
- *   /kvshm.NAME        header | message ring || frames and tables, one set a slot | cache
+ *   /kvshm.NAME        header | message ring || frames and tables, one set a slot | events | cache
  *   /kvshm.NAME.sync   rank 0's part | rank 1's part | ...
  *
  * What follows "||" is added when the pool is reserved. No offset is stored: each process derives
@@ -18,6 +18,7 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 
+#include <kvshm/events.h>
 #include <kvshm/worker.h>
 
 #include "shm/bell.h"
@@ -51,12 +52,22 @@ struct kvs_group_shape {
     uint32_t split;
     uint32_t cp_ranks;
     uint32_t cp_interleave;
+    uint32_t span_tokens; /* these two are for readers of events */
+    char kind[16];
+};
+
+/* See shm/event_log.h. */
+struct kvs_event_shape {
+    uint32_t n_slots;    /* of the ring; zero with events off */
+    uint32_t n_entries;  /* of the catalogue */
+    uint32_t max_tokens; /* in an event */
 };
 
 /* Fixed when the pool is reserved. */
 struct kvs_shape {
     struct kvshm_pool_info pool;
     uint32_t max_clears;
+    struct kvs_event_shape events;
     struct kvs_group_shape groups[KVSHM_MAX_GROUPS];
 };
 
@@ -100,6 +111,27 @@ struct kvs_edit {
     uint32_t start;
     uint32_t n_cells;
     uint32_t n_ids;
+};
+
+#define KVS_ADAPTER_BYTES 64
+
+/* As struct kvshm_event. */
+struct kvs_event {
+    uint16_t type;
+    uint16_t group;
+    uint32_t first_token;
+    uint32_t n_tokens;
+    uint32_t n_peeked;
+    uint8_t key[KVSHM_KEY_BYTES];
+    uint8_t parent[KVSHM_KEY_BYTES];
+    char adapter[KVS_ADAPTER_BYTES];
+};
+
+/* Only the leader writes it. */
+struct kvs_event_slot {
+    _Atomic uint64_t number; /* announces the rest; zero while that changes */
+    struct kvs_event event;
+    uint32_t tokens[];
 };
 
 /* Precedes each piece of a message in the ring. */
@@ -161,12 +193,13 @@ struct kvs_reply {
 };
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 2048, "format");
+_Static_assert(sizeof(struct kvs_header) == 3328, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 40, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");
 _Static_assert(sizeof(struct kvshm_copy) == 16, "format");
 _Static_assert(sizeof(struct kvs_edit) == 20, "format");
+_Static_assert(sizeof(struct kvs_event_slot) == 152, "format");
 _Static_assert(sizeof(struct kvs_piece) == 24, "format");
 _Static_assert(sizeof(struct kvs_rank) == 256, "format");
 _Static_assert(sizeof(struct kvs_reply) == 16, "format");

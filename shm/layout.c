@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "shm/layout.h"
 
+#include <string.h>
+
 #include "src/base/error.h"
 #include "src/base/opts.h"
 
@@ -50,6 +52,8 @@ static enum kvshm_status check_group_shape(const struct kvs_group_shape *group,
     };
     enum kvshm_status status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
 
+    if (!status && !memchr(group->kind, '\0', sizeof(group->kind)))
+        return KVS_FAIL(KVSHM_INVALID, "the name of its kind has no end");
     if (status || group->content == KVSHM_CONTENT_ENCODER)
         return status;
 
@@ -70,6 +74,9 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
         {"max_seq_tokens", pool->max_seq_tokens, 1, KVSHM_MAX_TOKENS},
         {"max_step_tokens", pool->max_step_tokens, 1, KVSHM_MAX_TOKENS},
         {"draft_tokens", pool->draft_tokens, 0, KVSHM_MAX_DRAFTS},
+        {"event_slots", shape->events.n_slots, 0, KVSHM_MAX_BLOCKS},
+        {"the keys", shape->events.n_entries, 0, UINT64_C(2) * pool->n_blocks},
+        {"an event's tokens", shape->events.max_tokens, 0, KVSHM_MAX_TOKENS + KVSHM_MAX_DRAFTS},
         {"the blocks to clear", shape->max_clears, 0, pool->n_blocks},
     };
     enum kvshm_status status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));

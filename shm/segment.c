@@ -19,7 +19,9 @@ static uint64_t sync_bytes(const struct kvs_params *params)
 static uint64_t pool_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
                            uint64_t cache_bytes)
 {
-    return kvs_layout_ring(params, shape, NULL, NULL) + kvs_round_up(cache_bytes, KVS_REGION_BYTES);
+    return kvs_layout_ring(params, shape, NULL, NULL) +
+           kvs_event_log_layout(&shape->events, NULL, NULL) +
+           kvs_round_up(cache_bytes, KVS_REGION_BYTES);
 }
 
 uint64_t kvs_segment_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
@@ -114,8 +116,10 @@ enum kvshm_status kvs_segment_add_pool(struct kvs_segment *segment, const struct
 
     segment->shape = *shape;
     segment->header->shape = *shape;
-    segment->cache = segment->pool.start +
-                     kvs_layout_ring(&segment->params, shape, segment->pool.start, segment->frames);
+
+    char *start = segment->pool.start;
+    start += kvs_layout_ring(&segment->params, shape, start, segment->frames);
+    segment->cache = start + kvs_event_log_layout(&shape->events, start, &segment->events);
     return KVSHM_OK;
 }
 
@@ -234,17 +238,55 @@ enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct k
     return status;
 }
 
-enum kvshm_status kvs_segment_map_ring(struct kvs_segment *segment)
+static enum kvshm_status read_shape(struct kvs_segment *segment)
 {
     segment->shape = segment->header->shape;
     if (kvs_shape_check(&segment->shape))
         return KVS_FAIL(KVSHM_CORRUPT, "the segment is corrupt: %s", kvshm_last_error());
+    return KVSHM_OK;
+}
 
-    enum kvshm_status status = map_existing(
-        segment->fd, segment->control.bytes,
-        kvs_layout_ring(&segment->params, &segment->shape, NULL, NULL), PROT_READ, &segment->pool);
+static uint64_t ring_bytes(const struct kvs_segment *segment)
+{
+    return kvs_layout_ring(&segment->params, &segment->shape, NULL, NULL);
+}
+
+enum kvshm_status kvs_segment_map_ring(struct kvs_segment *segment)
+{
+    enum kvshm_status status = read_shape(segment);
+
+    if (!status)
+        status = map_existing(segment->fd, segment->control.bytes, ring_bytes(segment), PROT_READ,
+                              &segment->pool);
     if (!status)
         kvs_layout_ring(&segment->params, &segment->shape, segment->pool.start, segment->frames);
+    return status;
+}
+
+enum kvshm_status kvs_segment_watch(struct kvs_segment *segment)
+{
+    const struct kvs_name name = segment->name;
+    enum kvshm_status status = attach_main(segment);
+
+    if (status)
+        kvs_segment_close(segment);
+    segment->name = name;
+    return status;
+}
+
+enum kvshm_status kvs_segment_map_events(struct kvs_segment *segment)
+{
+    const struct kvs_event_shape *shape = &segment->shape.events;
+    enum kvshm_status status = read_shape(segment);
+
+    if (!status && !shape->n_slots)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "they are off: its pool needs event_slots, or a replay --events");
+    if (!status)
+        status = map_existing(segment->fd, segment->control.bytes + ring_bytes(segment),
+                              kvs_event_log_layout(shape, NULL, NULL), PROT_READ, &segment->pool);
+    if (!status)
+        kvs_event_log_layout(shape, segment->pool.start, &segment->events);
     return status;
 }
 

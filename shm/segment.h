@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* One process's hold on a group's objects, as their leader or as a rank. */
+/* One process's hold on a group's objects, as their leader, as a rank or as a reader. */
 #ifndef KVS_SHM_SEGMENT_H
 #define KVS_SHM_SEGMENT_H
 
+#include "shm/event_log.h"
 #include "shm/layout.h"
 #include "shm/name.h"
 #include "shm/object.h"
@@ -12,6 +13,7 @@ struct kvs_segment {
     struct kvs_params params; /* private copies, checked once */
     struct kvs_shape shape;
     struct kvs_frame frames[KVSHM_MAX_IN_FLIGHT];
+    struct kvs_event_log events;
     void *cache; /* the leader's alone */
 
     struct kvs_name name;
@@ -46,6 +48,15 @@ enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct k
 
 /* A rank maps the step ring, after it has seen `reserved`. */
 enum kvshm_status kvs_segment_map_ring(struct kvs_segment *segment);
+
+/*
+ * One attempt to attach as a reader, which the group does not notice, to the name that is set.
+ * KVSHM_WAIT as above.
+ */
+enum kvshm_status kvs_segment_watch(struct kvs_segment *segment);
+
+/* A reader maps the events, after it has seen `reserved`. KVSHM_INVALID: they are off. */
+enum kvshm_status kvs_segment_map_events(struct kvs_segment *segment);
 
 /* The leader also removes the objects. */
 void kvs_segment_close(struct kvs_segment *segment);

@@ -8,6 +8,7 @@ unit_tests = \
 	tests/cache/mamba_test \
 	tests/cache/pool_test \
 	tests/cache/sizing_test \
+	tests/inspect/events_test \
 	tests/launch/launch_test \
 	tests/leader/admission_test \
 	tests/leader/cost_test \
@@ -27,6 +28,7 @@ unit_tests = \
 	tests/workers/view_test
 
 command_tests = \
+	tests/cli/events.sh \
 	tests/cli/kinds.sh \
 	tests/cli/mooncake.sh \
 	tests/cli/replay.sh \
@@ -35,7 +37,8 @@ command_tests = \
 	tests/python/package.sh
 
 TESTS = $(command_tests)
-AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) CC='$(CC)'; export HAVE_CUDA_KERNEL CC;
+AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_ZMQ=$(HAVE_ZMQ) CC='$(CC)'; \
+	export HAVE_CUDA_KERNEL HAVE_ZMQ CC;
 EXTRA_DIST += $(command_tests) tests/cli/lib.sh \
 	tests/python/test_abi.py \
 	tests/python/test_package.py \
@@ -43,6 +46,7 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh \
 	tests/vllm/faults.py \
 	tests/vllm/lockstep.py \
 	tests/vllm/reference.py \
+	tests/vllm/subscriber.py \
 	tests/vllm/workload.py
 
 check_PROGRAMS = examples/leader examples/worker tests/cli/kvshm-faulty tests/workers/gpu-check
@@ -53,9 +57,9 @@ examples_worker_CFLAGS = $(STRICT_CFLAGS)
 examples_worker_LDADD = libkvshm.la
 
 tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/cuda_image.c
-tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS)
+tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(ZMQ_CFLAGS)
 tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
-tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS)
+tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS)
 
 tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/cuda_image.c
 tests_workers_gpu_check_CFLAGS = $(AM_CFLAGS)
@@ -81,6 +85,10 @@ if HAVE_CMOCKA
 TESTS += $(unit_tests)
 check_PROGRAMS += $(unit_tests)
 check_LTLIBRARIES = tests/libsupport.la
+if HAVE_ZMQ
+TESTS += tests/cli/publish_test
+check_PROGRAMS += tests/cli/publish_test
+endif
 else
 check-local:
 	@echo 'The tests need cmocka (Debian: libcmocka-dev). Install it and configure again.' >&2
@@ -94,6 +102,8 @@ tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
 
 tests_leader_property_test_SOURCES = \
 	tests/leader/model.c tests/leader/model.h tests/leader/property_test.c
+tests_cli_publish_test_CFLAGS = $(AM_CFLAGS) $(ZMQ_CFLAGS)
+tests_cli_publish_test_LDADD = $(LDADD) $(ZMQ_LIBS)
 tests_leader_hybrid_test_SOURCES = \
 	tests/leader/device.c tests/leader/device.h tests/leader/hybrid_test.c
 tests_vllm_recorded_test_CPPFLAGS = \

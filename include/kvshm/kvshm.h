@@ -3,6 +3,7 @@
 #ifndef KVSHM_KVSHM_H
 #define KVSHM_KVSHM_H
 
+#include <kvshm/events.h>
 #include <kvshm/launch.h>
 #include <kvshm/leader.h>
 #include <kvshm/pool.h>

@@ -138,8 +138,6 @@ enum kvshm_seq_state {
     KVSHM_SEQ_DRAINING = 2, /* preempted, but a step in flight still uses its blocks */
 };
 
-#define KVSHM_KEY_BYTES 32
-
 struct kvshm_seq_info {
     uint64_t request_id;
     void *user;

@@ -52,6 +52,7 @@ struct kvshm_pool_opts {
     uint32_t retention_tokens;
     uint32_t draft_tokens; /* the most drafts in one entry */
     uint32_t peek_tokens;  /* a drafter's KV depends on this many later tokens: 1 for EAGLE */
+    uint64_t event_slots;  /* keep this many KV events for kvshm_events_open(); default: none */
 };
 
 /* ---- From layers to a pool: kvshm_layout_create(3) ---- */

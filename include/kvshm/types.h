@@ -26,6 +26,8 @@
 #define KVSHM_MAX_TOKENS    (1U << 26) /* in a sequence, a block or a step */
 #define KVSHM_MAX_BYTES     (1U << 30) /* in a payload, a reply or a message */
 
+#define KVSHM_KEY_BYTES 32
+
 /* Fills the table cells that hold no data. It is never handed out. */
 #define KVSHM_NULL_BLOCK 0
 

@@ -73,6 +73,7 @@ class PoolOpts(Structure):
         ("retention_tokens", u32),
         ("draft_tokens", u32),
         ("peek_tokens", u32),
+        ("event_slots", u64),
     )
 
 

@@ -69,6 +69,7 @@ class Pool:
     retention_tokens: int = 0
     draft_tokens: int = 0
     peek_tokens: int = 0
+    event_slots: int = 0
     caching: bool = True
     overcommit: bool = False
     clear_blocks: bool = False

@@ -79,6 +79,7 @@ static enum kvshm_status check_numbers(const struct kvs_config *config,
         {"max_seq_tokens", config->model_tokens, 1, KVSHM_MAX_TOKENS},
         {"max_step_tokens", config->max_step_tokens, 1, KVSHM_MAX_TOKENS},
         {"n_groups", config->n_groups, 1, KVSHM_MAX_GROUPS},
+        {"event_slots", opts->event_slots, 0, KVSHM_MAX_BLOCKS},
         {"draft_tokens", config->draft_tokens, 0, KVSHM_MAX_DRAFTS},
         {"peek_tokens", config->peek_tokens, 0, KVSHM_MAX_DRAFTS},
     };
@@ -86,6 +87,9 @@ static enum kvshm_status check_numbers(const struct kvs_config *config,
     if (!(opts->watermark >= 0 && opts->watermark < 1))
         return KVS_FAIL(KVSHM_INVALID, "watermark is %g, but must be at least 0 and below 1",
                         opts->watermark);
+    if (opts->event_slots && !config->caching)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "event_slots is set, but without caching there are no keys to tell of");
     if ((opts->flags & KVSHM_POOL_DROP_LAST) && !config->peek_tokens)
         return KVS_FAIL(KVSHM_INVALID, "KVSHM_POOL_DROP_LAST is for a drafter: set peek_tokens");
     return kvs_opts_ranges(ranges, KVS_COUNT(ranges));
@@ -116,6 +120,7 @@ enum kvshm_status kvs_config_read_rules(struct kvs_config *config,
         .retention_tokens = own.retention_tokens,
         .draft_tokens = own.draft_tokens,
         .peek_tokens = own.peek_tokens,
+        .event_slots = (uint32_t)own.event_slots,
         .n_groups = kvs_or_default(own.n_groups, 1),
     };
     config->flight_tokens = steps_in_flight * config->max_step_tokens;

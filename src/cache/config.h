@@ -63,6 +63,7 @@ struct kvs_config {
     uint32_t retention_tokens;
     uint32_t draft_tokens;
     uint32_t peek_tokens;
+    uint32_t event_slots;
     uint32_t n_groups;
     uint32_t n_searches;
     uint8_t searches[KVSHM_MAX_GROUPS]; /* the first of each set of alike groups, in their order */
@@ -100,6 +101,11 @@ static inline uint32_t kvs_group_footprint(const struct kvs_group *group, uint32
 
 /* The blocks of the pool with which such a sequence is sure to complete, in all groups. */
 uint64_t kvs_config_footprint(const struct kvs_config *config, uint32_t n_tokens);
+
+static inline uint32_t kvs_config_tails(const struct kvs_config *config)
+{
+    return config->has_tails ? config->n_blocks : 0;
+}
 
 /* How many tokens behind a hash unit its key covers. */
 static inline uint32_t kvs_config_hashed_peek(const struct kvs_config *config)

@@ -9,7 +9,7 @@
 static void carve(struct kvs_cache *cache, const struct kvs_config *config, struct kvs_arena *arena,
                   uint64_t seed)
 {
-    kvs_pool_carve(&cache->pool, arena, config->n_blocks, config->has_tails ? config->n_blocks : 0,
+    kvs_pool_carve(&cache->pool, arena, config->n_blocks, kvs_config_tails(config),
                    config->eviction, seed);
     for (uint32_t g = 0; g < config->n_groups; g++) {
         const struct kvs_group *group = &config->groups[g];

@@ -35,7 +35,7 @@ uint32_t kvs_index_find(const struct kvs_index *index, const struct kvs_key *key
     return index->slots[probe(index, key, group)].block;
 }
 
-void kvs_index_add(struct kvs_index *index, uint32_t block)
+uint32_t kvs_index_add(struct kvs_index *index, uint32_t block)
 {
     const struct kvs_block *record = &index->blocks[block];
     struct kvs_index_slot *slot = &index->slots[probe(index, &record->key, record->group)];
@@ -43,7 +43,7 @@ void kvs_index_add(struct kvs_index *index, uint32_t block)
 
     if (!slot->block) {
         *slot = (struct kvs_index_slot){kvs_index_tag(index, &record->key, record->group), block};
-        return;
+        return 0;
     }
 
     uint32_t oldest = slot->block;
@@ -51,6 +51,7 @@ void kvs_index_add(struct kvs_index *index, uint32_t block)
     twins[block] = (struct kvs_twins){.prev = newest, .next = oldest};
     twins[newest].next = block;
     twins[oldest].prev = block;
+    return oldest;
 }
 
 /* Pull later slots back into the hole, so that no probe ends early and no tombstone is needed. */
@@ -68,7 +69,7 @@ static void vacate(struct kvs_index *index, uint32_t hole)
     slots[hole] = (struct kvs_index_slot){0};
 }
 
-void kvs_index_remove(struct kvs_index *index, uint32_t block)
+uint32_t kvs_index_remove(struct kvs_index *index, uint32_t block)
 {
     const struct kvs_block *record = &index->blocks[block];
     struct kvs_twins *twins = index->twins;
@@ -77,7 +78,7 @@ void kvs_index_remove(struct kvs_index *index, uint32_t block)
 
     if (!ring.next) {
         vacate(index, at);
-        return;
+        return 0;
     }
 
     if (index->slots[at].block == block)
@@ -89,4 +90,5 @@ void kvs_index_remove(struct kvs_index *index, uint32_t block)
         twins[ring.next].prev = ring.prev;
     }
     twins[block] = (struct kvs_twins){0};
+    return ring.next;
 }

@@ -46,9 +46,9 @@ static inline uint32_t kvs_index_newest_twin(const struct kvs_index *index, uint
     return index->twins[oldest].prev ? index->twins[oldest].prev : oldest;
 }
 
-/* Both go by the key and group in the block's record. */
-void kvs_index_add(struct kvs_index *index, uint32_t block);
-void kvs_index_remove(struct kvs_index *index, uint32_t block);
+/* Both go by the key and group in the block's record, and return a twin of it, or zero. */
+uint32_t kvs_index_add(struct kvs_index *index, uint32_t block);
+uint32_t kvs_index_remove(struct kvs_index *index, uint32_t block);
 
 static inline uint32_t kvs_index_tag(const struct kvs_index *index, const struct kvs_key *key,
                                      uint32_t group)

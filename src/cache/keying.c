@@ -48,6 +48,20 @@ static uint32_t key_limit(const struct kvs_config *config, const struct kvs_grou
     return kvs_min(settled, kvs_round_down(settled, config->align_tokens) + group->block_tokens);
 }
 
+/* The key of the prefix that ends at `end`, for its last n_tokens. */
+static struct kvs_grant grant_of(const struct kvs_keying *keying, const struct kvs_group *group,
+                                 uint32_t end, uint32_t n_tokens, uint64_t step)
+{
+    return (struct kvs_grant){
+        .key = &keying->prefix->keys[end / keying->config->hash_tokens - 1],
+        .step = step,
+        .group = group->id,
+        .first_token = end - n_tokens,
+        .n_tokens = n_tokens,
+        .owner = keying->prefix->owner,
+    };
+}
+
 static void key_blocks(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
                        const struct kvs_keying *keying, uint64_t step)
 {
@@ -64,8 +78,9 @@ static void key_blocks(struct kvs_cache *cache, const struct kvs_group *group, u
         if (cell + KVS_INDEX_AHEAD < end)
             kvs_index_prefetch(&cache->pool.index,
                                kvs_group_key(group, keys, cell + KVS_INDEX_AHEAD), group->id);
-        kvs_pool_give_key(&cache->pool, (uint32_t)ids[cell], kvs_group_key(group, keys, cell),
-                          group->id, step);
+        const struct kvs_grant grant =
+            grant_of(keying, group, (cell + 1) * group->block_tokens, group->block_tokens, step);
+        kvs_pool_give_key(&cache->pool, (uint32_t)ids[cell], &grant);
     }
     record->keyed = kvs_max(record->keyed, end);
 }
@@ -79,9 +94,8 @@ static void key_tail(struct kvs_cache *cache, const struct kvs_group *group, uin
         return;
 
     int32_t id = kvs_table_row(&cache->tables[group->id], row)[tail / group->block_tokens];
-    kvs_pool_give_tail(&cache->pool, (uint32_t)id,
-                       &keying->prefix->keys[tail / keying->config->hash_tokens - 1], group->id,
-                       step);
+    const struct kvs_grant grant = grant_of(keying, group, tail, keying->config->hash_tokens, step);
+    kvs_pool_give_tail(&cache->pool, (uint32_t)id, &grant);
 }
 
 void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_hold *hold,

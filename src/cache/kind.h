@@ -17,6 +17,7 @@ struct kvs_reach {
 
 /* A sequence, as far as its keys go. */
 struct kvs_prefix {
+    const void *owner;          /* for the pool's watcher */
     const struct kvs_key *keys; /* one for each hash unit */
     uint32_t hashed_tokens;     /* what they cover */
     uint32_t n_tokens;

@@ -145,31 +145,44 @@ uint64_t kvs_pool_last_step(const struct kvs_pool *pool, uint32_t block)
     return step;
 }
 
-static void write_key(struct kvs_block *record, const struct kvs_key *key, uint32_t group,
-                      uint64_t step)
+static void write_key(struct kvs_block *record, const struct kvs_grant *grant)
 {
-    record->key = *key;
-    record->written_step = step;
-    record->group = (uint16_t)group;
+    record->key = *grant->key;
+    record->written_step = grant->step;
+    record->group = (uint16_t)grant->group;
 }
 
-void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_key *key,
-                       uint32_t group, uint64_t step)
+static void add_to_index(struct kvs_pool *pool, uint32_t record, const struct kvs_grant *grant)
+{
+    uint32_t twin = kvs_index_add(&pool->index, record);
+
+    if (pool->watcher && twin)
+        pool->watcher->copied(pool->watcher, record, twin);
+    else if (pool->watcher)
+        pool->watcher->arrived(pool->watcher, record, grant);
+}
+
+static void remove_from_index(struct kvs_pool *pool, uint32_t record)
+{
+    if (!kvs_index_remove(&pool->index, record) && pool->watcher)
+        pool->watcher->left(pool->watcher, record);
+}
+
+void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant)
 {
     kvs_pool_drop_keys(pool, block, 0);
-    write_key(&pool->blocks[block], key, group, step);
+    write_key(&pool->blocks[block], grant);
     change_state(pool, &pool->blocks[block], KVS_BLOCK_KEYED, 0);
-    kvs_index_add(&pool->index, block);
+    add_to_index(pool, block, grant);
 }
 
-void kvs_pool_give_tail(struct kvs_pool *pool, uint32_t block, const struct kvs_key *key,
-                        uint32_t group, uint64_t step)
+void kvs_pool_give_tail(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant)
 {
     struct kvs_block *records = pool->blocks;
     uint32_t tail;
 
     for (tail = first_tail(pool, block); tail; tail = records[tail].next)
-        if (kvs_key_equal(&records[tail].key, key))
+        if (kvs_key_equal(&records[tail].key, grant->key))
             return;
     if (!(records[block].state & KVS_BLOCK_KEYED))
         kvs_pool_drop_tails(pool, block, 0);
@@ -181,19 +194,20 @@ void kvs_pool_give_tail(struct kvs_pool *pool, uint32_t block, const struct kvs_
     records[tail].owner = block;
     records[tail].next = pool->first_tail[block];
     pool->first_tail[block] = tail;
-    write_key(&records[tail], key, group, step);
+    write_key(&records[tail], grant);
     store_state(&records[tail], KVS_BLOCK_KEYED);
     change_state(pool, &records[block], KVS_BLOCK_TAILED, 0);
-    kvs_index_add(&pool->index, tail);
+    add_to_index(pool, tail, grant);
 }
 
+/* The new copy comes first, so that the key is never absent. */
 void kvs_pool_move_tail(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step)
 {
-    const struct kvs_block tail = pool->blocks[first_tail(pool, from)];
+    const struct kvs_block *tail = &pool->blocks[first_tail(pool, from)];
 
-    if (tail.state & KVS_BLOCK_KEYED) {
+    if (tail->state & KVS_BLOCK_KEYED) {
+        kvs_pool_give_tail(pool, to, &(struct kvs_grant){&tail->key, step, .group = tail->group});
         kvs_pool_drop_tails(pool, from, 0);
-        kvs_pool_give_tail(pool, to, &tail.key, tail.group, step);
     }
 }
 
@@ -211,7 +225,7 @@ void kvs_pool_drop_tails(struct kvs_pool *pool, uint32_t block, uint64_t first_s
             continue;
         }
         store_state(tail, KVS_BLOCK_EMPTY);
-        kvs_index_remove(&pool->index, id);
+        remove_from_index(pool, id);
         *link = tail->next;
         tail->next = pool->counters->unused_tail;
         pool->counters->unused_tail = id;
@@ -226,7 +240,7 @@ void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_st
 
     if ((record->state & KVS_BLOCK_KEYED) && record->written_step >= first_step) {
         change_state(pool, record, 0, KVS_BLOCK_KEYED);
-        kvs_index_remove(&pool->index, block);
+        remove_from_index(pool, block);
     }
     if (record->state & KVS_BLOCK_TAILED)
         kvs_pool_drop_tails(pool, block, first_step);
@@ -237,14 +251,4 @@ void kvs_pool_drop_idle_keys(struct kvs_pool *pool)
     for (uint32_t id = 1; id < pool->n_blocks; id++)
         if (!pool->blocks[id].refs)
             kvs_pool_drop_keys(pool, id, 0);
-}
-
-enum kvshm_status kvs_pool_reset(struct kvs_pool *pool)
-{
-    uint32_t held = pool->n_blocks - 1 - kvs_pool_free_blocks(pool);
-
-    if (held)
-        return KVS_FAIL(KVSHM_BUSY, "cannot reset the cache: sequences hold %u blocks", held);
-    kvs_pool_drop_idle_keys(pool);
-    return KVSHM_OK;
 }

@@ -18,12 +18,32 @@ struct kvs_pool_counters {
 
 _Static_assert(sizeof(struct kvs_pool_counters) == 64, "format");
 
+/* A key to give, and what it stands for. */
+struct kvs_grant {
+    const struct kvs_key *key;
+    uint64_t step; /* the KV is there once this has committed */
+    uint32_t group;
+    /* For a watcher. */
+    uint32_t first_token;
+    uint32_t n_tokens;
+    const void *owner;
+};
+
+/* Is told how the set of keys changes. A record is a block's or a tail's. */
+struct kvs_key_watcher {
+    void (*arrived)(struct kvs_key_watcher *watcher, uint32_t record,
+                    const struct kvs_grant *grant);
+    void (*copied)(struct kvs_key_watcher *watcher, uint32_t record, uint32_t twin);
+    void (*left)(struct kvs_key_watcher *watcher, uint32_t record); /* the last copy */
+};
+
 struct kvs_pool {
     struct kvs_pool_counters *counters;
     struct kvs_block *blocks; /* n_blocks, then n_tails */
     uint32_t *first_tail;     /* of each block, if there are tails */
     struct kvs_index index;
     const struct kvs_eviction *eviction;
+    struct kvs_key_watcher *watcher; /* or NULL */
     uint32_t n_blocks;
     uint32_t n_tails;
 };
@@ -66,17 +86,14 @@ void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
  */
 enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
 
-/* Give a held block its own key, in place of any others. Its KV is there once `step` has committed.
- */
-void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_key *key,
-                       uint32_t group, uint64_t step);
+/* Give a held block its own key, in place of any others. */
+void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant);
 
 /*
  * Give a held block a tail, unless it has that one or the records have run out. On a block that is
  * still being filled it replaces the earlier tail.
  */
-void kvs_pool_give_tail(struct kvs_pool *pool, uint32_t block, const struct kvs_key *key,
-                        uint32_t group, uint64_t step);
+void kvs_pool_give_tail(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant);
 
 /* Hand a block's one tail to another block, whose KV is there once `step` has committed. */
 void kvs_pool_move_tail(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step);
@@ -90,8 +107,5 @@ void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_st
 
 /* Drop the keys of the blocks that nobody holds. */
 void kvs_pool_drop_idle_keys(struct kvs_pool *pool);
-
-/* Drop every key. KVSHM_BUSY while a block is held. */
-enum kvshm_status kvs_pool_reset(struct kvs_pool *pool);
 
 #endif

@@ -19,6 +19,7 @@ enum {
 
 int cmd_run(int argc, char **argv);
 int cmd_replay(int argc, char **argv);
+int cmd_events(int argc, char **argv);
 int cmd_bench(int argc, char **argv);
 
 /* The members that those commands start. They are not for users. */

@@ -10,6 +10,7 @@ static const char help[] =
     "\n"
     "  run      start an engine's leader and ranks as one group\n"
     "  replay   serve a request trace on a real group, and verify its cache\n"
+    "  events   follow which keys a group has cached, for a cache-aware router\n"
     "  bench    time the library\n"
     "\n"
     "`kvshm COMMAND --help` lists a command's options, and --version gives the release.\n"
@@ -21,6 +22,7 @@ static const struct {
 } commands[] = {
     {"run", cmd_run},
     {"replay", cmd_replay},
+    {"events", cmd_events},
     {"bench", cmd_bench},
     {"as-replay-leader", member_replay_leader},
     {"as-replay-rank", member_replay_rank},

@@ -32,6 +32,7 @@ struct replay_job {
     uint32_t batch_tokens;
     uint32_t hash_tokens;
     uint32_t retention_tokens;
+    uint32_t event_slots;
     uint32_t draft_tokens;
     uint32_t encoder_tokens; /* the most that a request has */
     uint32_t n_groups;

@@ -25,6 +25,19 @@ struct group_spec {
     uint64_t shm_bytes;
 };
 
+static struct kvs_event_shape event_shape(const struct kvs_config *config)
+{
+    uint32_t block_tokens = 0;
+
+    if (!config->event_slots)
+        return (struct kvs_event_shape){0};
+    for (uint32_t g = 0; g < config->n_groups; g++)
+        block_tokens = kvs_max(block_tokens, config->groups[g].block_tokens);
+    return (struct kvs_event_shape){config->event_slots,
+                                    config->n_blocks + kvs_config_tails(config),
+                                    block_tokens + kvs_config_hashed_peek(config)};
+}
+
 static enum kvshm_status read_pool(struct pool_spec *spec, const struct kvshm_pool_opts *opts,
                                    const struct kvs_params *params, uint32_t default_blocks)
 {
@@ -46,6 +59,7 @@ static enum kvshm_status read_pool(struct pool_spec *spec, const struct kvshm_po
         .pool.draft_tokens = config->draft_tokens,
         .pool.peek_tokens = config->peek_tokens,
         .max_clears = kvs_cache_max_clears(config),
+        .events = event_shape(config),
     };
     for (uint32_t g = 0; g < config->n_groups; g++) {
         const struct kvs_group *group = &config->groups[g];
@@ -62,7 +76,9 @@ static enum kvshm_status read_pool(struct pool_spec *spec, const struct kvshm_po
             .split = kvs_group_split(group),
             .cp_ranks = group->cp_ranks,
             .cp_interleave = group->cp_interleave,
+            .span_tokens = group->span_tokens,
         };
+        memcpy(spec->shape.groups[g].kind, group->kind->name, strlen(group->kind->name));
     }
     spec->cache_bytes = kvs_cache_bytes(config);
     return kvs_shape_check(&spec->shape);
@@ -140,6 +156,9 @@ static uint64_t carve_arrays(struct kvshm_leader *leader, const struct kvs_shape
     }
     leader->free_rows = kvs_arena_take(&arena, n_rows, sizeof(*leader->free_rows));
     leader->released = kvs_arena_take(&arena, n_rows, sizeof(*leader->released));
+    leader->announcer.entry_of = kvs_arena_take(&arena, shape->events.n_entries, sizeof(uint32_t));
+    leader->announcer.free_entries =
+        kvs_arena_take(&arena, shape->events.n_entries, sizeof(uint32_t));
     return arena.used;
 }
 
@@ -165,6 +184,7 @@ static enum kvshm_status add_pool(struct kvshm_leader *leader, const struct pool
     while (n_rows--)
         leader->free_rows[leader->n_free_rows++] = n_rows;
     kvs_plan_open(leader);
+    kvs_announcer_start(leader);
     atomic_store_explicit(&segment->header->reserved, 1, memory_order_release);
     kvs_ranks_wake(leader);
     return KVSHM_OK;
@@ -312,7 +332,16 @@ enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader)
 {
     enum kvshm_status status = kvs_leader_check(leader);
 
-    return status ? status : kvs_pool_reset(&leader->cache.pool);
+    if (status)
+        return status;
+
+    struct kvs_pool *pool = &leader->cache.pool;
+    uint32_t held = pool->n_blocks - 1 - kvs_pool_free_blocks(pool);
+    if (held)
+        return KVS_FAIL(KVSHM_BUSY, "cannot reset the cache: sequences hold %u blocks", held);
+    kvs_announcer_clear(leader);
+    kvs_pool_drop_idle_keys(pool);
+    return KVSHM_OK;
 }
 
 enum kvshm_status kvshm_leader_set_epoch(struct kvshm_leader *leader, uint64_t epoch)
@@ -329,6 +358,7 @@ enum kvshm_status kvshm_leader_set_epoch(struct kvshm_leader *leader, uint64_t e
                         "group \"%s\" is at epoch %" PRIu64 ", so cannot go to %" PRIu64,
                         leader->segment.name.text, pool->counters->epoch, epoch);
     pool->counters->epoch = epoch;
+    kvs_announcer_clear(leader);
     kvs_pool_drop_idle_keys(pool); /* nobody can hit them now, so they do not count as cached */
     return KVSHM_OK;
 }

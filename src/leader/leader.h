@@ -8,6 +8,7 @@
 #include "shm/segment.h"
 #include "src/base/error.h"
 #include "src/cache/coordinator.h"
+#include "src/leader/announcer.h"
 
 #define KVS_NO_INDEX UINT32_MAX
 
@@ -32,7 +33,8 @@ struct kvs_seq {
         struct kvs_hold hold;
     } undo;
 
-    struct kvs_key *keys; /* one allocation, with the media and the tokens behind the keys */
+    struct kvs_key *keys; /* one allocation, with the media, the tokens and the adapter */
+    char *adapter;        /* KVS_ADAPTER_BYTES, for events */
     uint32_t prompt_tokens;
     uint32_t junction_tokens;
     uint32_t encoder_tokens;
@@ -84,8 +86,9 @@ struct kvshm_leader {
 
     uint64_t spin_ns;
     struct kvshm_stats stats;
-    void *arrays; /* holds the batches, free_rows and released */
+    void *arrays; /* holds the batches, free_rows, released and the announcer's arrays */
     struct kvs_batch batches[KVSHM_MAX_IN_FLIGHT + 1];
+    struct kvs_announcer announcer;
     struct kvs_segment segment;
     struct kvs_cache cache;
 };
@@ -141,6 +144,7 @@ static inline struct kvs_prefix kvs_seq_prefix(const struct kvshm_leader *leader
     if (seq->flags & KVSHM_SEQ_OWN_KEYS) /* they may be ahead of its tokens */
         n_keys = kvs_min(n_keys, kvs_keys_within(config, seq->info.n_tokens));
     return (struct kvs_prefix){
+        .owner = seq,
         .keys = seq->keys,
         .hashed_tokens = n_keys * config->hash_tokens,
         .n_tokens = seq->info.n_tokens,

@@ -130,6 +130,7 @@ static void inherit(const struct kvshm_leader *leader, struct kvs_seq *seq, stru
 
     seq->parent_cuts = parent->n_cuts;
     seq->encoder_tokens = parent->encoder_tokens;
+    memcpy(seq->adapter, parent->adapter, KVS_ADAPTER_BYTES);
     seq->context = parent->context;
     seq->context.media = memcpy(media, parent->context.media, n_media * sizeof(*media));
     seq->context.n_media = n_media;
@@ -149,7 +150,7 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct seq_s
     size_t n_keys = config->caching ? n_tokens / config->hash_tokens : 0;
     struct kvs_key *keys =
         malloc(n_keys * sizeof(*keys) + spec->n_media * sizeof(struct kvs_media) +
-               n_tokens * sizeof(uint32_t));
+               n_tokens * sizeof(uint32_t) + KVS_ADAPTER_BYTES);
 
     if (!keys || (leader->free_seq == KVS_NO_INDEX && !add_records(leader))) {
         free(keys);
@@ -173,11 +174,15 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct seq_s
         .flags = opts->flags,
         .keys = keys,
         .tokens = tokens,
+        .adapter = memset(tokens + n_tokens, 0, KVS_ADAPTER_BYTES),
         .prompt_tokens = spec->n_tokens,
         .encoder_tokens = opts->encoder_tokens,
         .parent_tokens = opts->parent_tokens,
         .parent = opts->parent,
     };
+    if (spec->key_opts.adapter)
+        memcpy(seq->adapter, spec->key_opts.adapter,
+               strnlen(spec->key_opts.adapter, KVS_ADAPTER_BYTES - 1));
     if (opts->parent)
         inherit(leader, seq, media, spec->n_media);
     else
@@ -194,7 +199,7 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct seq_s
 enum kvshm_status kvshm_seq_create(struct kvshm_leader *leader, const struct kvshm_seq_opts *opts,
                                    kvshm_seq *seq)
 {
-    struct seq_spec spec;
+    struct seq_spec spec = {0};
     enum kvshm_status status = kvs_leader_check(leader);
 
     if (!status)

@@ -18,7 +18,7 @@ static void give_key(struct kvs_pool *pool, uint32_t block, uint8_t number)
 {
     struct kvs_key key = crowded_key(number);
 
-    kvs_pool_give_key(pool, block, &key, 0, 1);
+    kvs_pool_give_key(pool, block, &(struct kvs_grant){&key, .step = 1});
 }
 
 static uint32_t find(const struct kvs_pool *pool, uint8_t number)

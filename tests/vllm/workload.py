@@ -110,6 +110,7 @@ class Workload:
         self.kinds = {group.kind for group in self.pool.groups}
         self.aligns = random.random() < 0.7
         self.lookahead = self.pool.draft_tokens if self.pool.peek_tokens else 0
+        self.resets = True
         self.pairs = []
         self.texts = [[1]]
 
@@ -197,5 +198,5 @@ class Workload:
                 ending = 1
             if self.chance(ending):
                 self.finish(pair)
-        if clears_out or self.chance(0.002):
+        if self.resets and (clears_out or self.chance(0.002)):
             self.both.reset()

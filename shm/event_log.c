@@ -1,0 +1,67 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "shm/event_log.h"
+
+#include <string.h>
+
+#include "src/base/arith.h"
+
+uint64_t kvs_event_log_layout(const struct kvs_event_shape *shape, char *start,
+                              struct kvs_event_log *log)
+{
+    struct kvs_arena arena = {.base = start};
+    struct kvs_event_log carved = {
+        .slot_bytes = kvs_round_up(
+            sizeof(struct kvs_event_slot) + shape->max_tokens * sizeof(uint32_t), sizeof(uint64_t)),
+        .shape = *shape,
+    };
+
+    if (!shape->n_slots)
+        return 0;
+    carved.head = kvs_arena_take(&arena, 1, sizeof(*carved.head));
+    carved.ring = kvs_arena_take(&arena, shape->n_slots, carved.slot_bytes);
+    carved.catalogue = kvs_arena_take(&arena, shape->n_entries, carved.slot_bytes);
+    if (start)
+        *log = carved;
+    return kvs_round_up(arena.used, KVS_REGION_BYTES);
+}
+
+static void write_slot(struct kvs_event_slot *slot, uint64_t number, const struct kvs_event *event,
+                       const uint32_t *tokens)
+{
+    /* A reader that sees any of the new bytes must then find the old number gone. */
+    kvs_event_log_strike(slot);
+    atomic_thread_fence(memory_order_release);
+    slot->event = *event;
+    if (tokens)
+        memcpy(slot->tokens, tokens, (event->n_tokens + event->n_peeked) * sizeof(*tokens));
+    atomic_store_explicit(&slot->number, number, memory_order_release);
+}
+
+void kvs_event_log_append(const struct kvs_event_log *log, const struct kvs_event *event,
+                          const uint32_t *tokens, struct kvs_event_slot *entry)
+{
+    uint64_t number = atomic_load_explicit(log->head, memory_order_relaxed) + 1;
+
+    if (entry)
+        write_slot(entry, number, event, tokens);
+    write_slot(kvs_event_log_slot(log, number), number, event, tokens);
+    /* A reader that sees the number must see the slot, and the catalogue as the event left it. */
+    atomic_store_explicit(log->head, number, memory_order_release);
+}
+
+bool kvs_event_log_read(const struct kvs_event_log *log, const struct kvs_event_slot *slot,
+                        uint64_t first, uint64_t last, struct kvs_event_slot *copy)
+{
+    uint64_t number = atomic_load_explicit(&slot->number, memory_order_acquire);
+
+    if (number < first || number > last)
+        return false;
+    copy->event = slot->event;
+    memcpy(copy->tokens, slot->tokens,
+           kvs_min(copy->event.n_tokens + copy->event.n_peeked, log->shape.max_tokens) *
+               sizeof(*slot->tokens));
+    atomic_init(&copy->number, number);
+
+    atomic_thread_fence(memory_order_acquire); /* pairs with the fence in write_slot() */
+    return atomic_load_explicit(&slot->number, memory_order_relaxed) == number;
+}

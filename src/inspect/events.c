@@ -1,0 +1,234 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Reading a group's KV events. shm/event_log.h says why a snapshot needs no help from the leader.
+ */
+#include <kvshm/events.h>
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "shm/life.h"
+#include "shm/segment.h"
+#include "src/base/clock.h"
+#include "src/base/error.h"
+
+#define LONGEST_PAUSE_NS (5 * KVS_MS)
+
+struct kvshm_events {
+    struct kvs_segment segment;
+    uint64_t position; /* the newest event that was handed out, or is in the snapshot */
+    bool needs_snapshot;
+
+    char *snapshot; /* slots, by the position of their first token */
+    uint32_t n_in_snapshot;
+    uint32_t n_replayed;
+
+    struct kvs_event_slot *copy;
+    struct kvshm_event event;
+};
+
+/* There is no bell, since the leader must not know of its readers. So this looks ever more rarely.
+ */
+static enum kvshm_status poll_until(enum kvshm_status (*attempt)(struct kvshm_events *events),
+                                    struct kvshm_events *events, uint64_t deadline_ns)
+{
+    for (uint64_t pause_ns = 50 * KVS_US;; pause_ns = kvs_min64(2 * pause_ns, LONGEST_PAUSE_NS)) {
+        enum kvshm_status status = attempt(events);
+
+        if (status != KVSHM_WAIT)
+            return status;
+
+        uint64_t now_ns = kvs_now_ns();
+        if (now_ns >= deadline_ns)
+            return KVSHM_TIMED_OUT;
+        kvs_sleep_ns(kvs_min64(pause_ns, deadline_ns - now_ns));
+    }
+}
+
+/* KVSHM_OK while the leader lives. Once it says otherwise, all that the leader wrote is visible. */
+static enum kvshm_status check_leader(const struct kvs_segment *segment)
+{
+    bool lives = kvs_life_is_held(segment->fd, KVS_LOCK_LEADER);
+
+    if (atomic_load_explicit(&segment->header->closed, memory_order_acquire))
+        return KVS_FAIL(KVSHM_CLOSED, "its leader has closed it");
+    if (!lives)
+        return KVS_FAIL(KVSHM_PEER_DEAD, "its leader (pid %d) died", segment->header->leader_pid);
+    return KVSHM_OK;
+}
+
+static enum kvshm_status attach(struct kvshm_events *events)
+{
+    struct kvs_segment *segment = &events->segment;
+    enum kvshm_status status = segment->header ? check_leader(segment) : kvs_segment_watch(segment);
+
+    if (status)
+        return status;
+    if (!atomic_load_explicit(&segment->header->reserved, memory_order_acquire))
+        return KVS_FAIL(KVSHM_WAIT, "it has no pool yet");
+    return kvs_segment_map_events(segment);
+}
+
+enum kvshm_status kvshm_events_open(const char *name, uint32_t timeout_ms,
+                                    struct kvshm_events **events)
+{
+    if (!name || !events)
+        return KVS_FAIL_NULL("name or events");
+
+    struct kvshm_events *made = calloc(1, sizeof(*made));
+    *events = NULL;
+    if (!made)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    made->segment.fd = made->segment.sync_fd = -1;
+    made->needs_snapshot = true;
+
+    enum kvshm_status status = kvs_name_choose(name, &made->segment.name);
+    if (!status)
+        status = poll_until(attach, made, kvs_deadline_ns(timeout_ms));
+    if (!status && !(made->copy = malloc(made->segment.events.slot_bytes)))
+        status = KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    if (status) {
+        kvshm_events_close(made);
+        return KVS_FAIL(status, "cannot follow the events of group \"%.64s\": %s", name,
+                        kvshm_last_error());
+    }
+    *events = made;
+    return KVSHM_OK;
+}
+
+void kvshm_events_close(struct kvshm_events *events)
+{
+    if (!events)
+        return;
+
+    kvs_segment_close(&events->segment);
+    free(events->snapshot);
+    free(events->copy);
+    free(events);
+}
+
+enum kvshm_status kvshm_events_restart(struct kvshm_events *events)
+{
+    if (!events)
+        return KVS_FAIL_NULL("events");
+    events->needs_snapshot = true;
+    return KVSHM_OK;
+}
+
+static struct kvs_event_slot *snapshot_slot(const struct kvshm_events *events, uint32_t index)
+{
+    return (struct kvs_event_slot *)(events->snapshot + index * events->segment.events.slot_bytes);
+}
+
+/* A parent's tokens come before its child's. */
+static int by_position(const void *left, const void *right)
+{
+    uint32_t a = ((const struct kvs_event_slot *)left)->event.first_token;
+    uint32_t b = ((const struct kvs_event_slot *)right)->event.first_token;
+
+    return (a > b) - (a < b);
+}
+
+static void drop_snapshot(struct kvshm_events *events)
+{
+    free(events->snapshot);
+    events->snapshot = NULL;
+    events->n_in_snapshot = events->n_replayed = 0;
+}
+
+static enum kvshm_status take_snapshot(struct kvshm_events *events)
+{
+    const struct kvs_event_log *log = &events->segment.events;
+
+    drop_snapshot(events);
+    events->snapshot = reallocarray(NULL, log->shape.n_entries, log->slot_bytes);
+    if (!events->snapshot)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for a snapshot of %u keys",
+                        log->shape.n_entries);
+
+    uint64_t head = atomic_load_explicit(log->head, memory_order_acquire);
+    for (uint32_t i = 0; i < log->shape.n_entries; i++)
+        events->n_in_snapshot += kvs_event_log_read(log, kvs_event_log_entry(log, i), 1, head,
+                                                    snapshot_slot(events, events->n_in_snapshot));
+    qsort(events->snapshot, events->n_in_snapshot, log->slot_bytes, by_position);
+
+    events->event = (struct kvshm_event){
+        .type = KVSHM_EVENT_SNAPSHOT,
+        .n_lost = events->needs_snapshot ? 0 : head - events->position,
+    };
+    events->position = head;
+    events->needs_snapshot = false;
+    return KVSHM_OK;
+}
+
+static enum kvshm_status hand_out(struct kvshm_events *events, struct kvs_event_slot *slot)
+{
+    const struct kvs_shape *shape = &events->segment.shape;
+    struct kvs_event *read = &slot->event;
+    struct kvshm_event *event = &events->event;
+
+    if (read->type < KVSHM_EVENT_STORED || read->type > KVSHM_EVENT_CLEARED ||
+        read->group >= shape->pool.n_groups ||
+        (uint64_t)read->n_tokens + read->n_peeked > shape->events.max_tokens)
+        return KVS_FAIL(KVSHM_CORRUPT, "event %" PRIu64 " is out of bounds",
+                        atomic_load(&slot->number));
+
+    *event = (struct kvshm_event){.type = read->type, .group = read->group};
+    if (read->type != KVSHM_EVENT_CLEARED)
+        event->key = read->key;
+    if (read->type != KVSHM_EVENT_STORED)
+        return KVSHM_OK;
+
+    read->adapter[sizeof(read->adapter) - 1] = '\0';
+    event->parent = read->first_token ? read->parent : NULL;
+    event->tokens = slot->tokens;
+    event->adapter = read->adapter[0] ? read->adapter : NULL;
+    event->kind = shape->groups[read->group].kind;
+    event->span_tokens = shape->groups[read->group].span_tokens;
+    event->first_token = read->first_token;
+    event->n_tokens = read->n_tokens;
+    event->n_peeked = read->n_peeked;
+    return KVSHM_OK;
+}
+
+static bool has_news(const struct kvshm_events *events)
+{
+    return atomic_load_explicit(events->segment.events.head, memory_order_acquire) >
+           events->position;
+}
+
+static enum kvshm_status read_next(struct kvshm_events *events)
+{
+    const struct kvs_event_log *log = &events->segment.events;
+    uint64_t number = events->position + 1;
+
+    if (events->needs_snapshot)
+        return take_snapshot(events);
+    if (events->n_replayed < events->n_in_snapshot)
+        return hand_out(events, snapshot_slot(events, events->n_replayed++));
+    if (events->snapshot)
+        drop_snapshot(events);
+
+    if (!has_news(events)) {
+        enum kvshm_status status = check_leader(&events->segment);
+
+        if (!has_news(events)) /* or else those were its last words */
+            return status ? status : KVS_FAIL(KVSHM_WAIT, "it has no new event");
+    }
+    if (!kvs_event_log_read(log, kvs_event_log_slot(log, number), number, number, events->copy))
+        return take_snapshot(events);
+    events->position = number;
+    return hand_out(events, events->copy);
+}
+
+enum kvshm_status kvshm_events_next(struct kvshm_events *events, uint32_t timeout_ms,
+                                    const struct kvshm_event **event)
+{
+    if (!events || !event)
+        return KVS_FAIL_NULL("events or event");
+
+    enum kvshm_status status = poll_until(read_next, events, kvs_deadline_ns(timeout_ms));
+    if (status)
+        return KVS_FAIL(status, "group \"%s\": %s", events->segment.name.text, kvshm_last_error());
+    *event = &events->event;
+    return KVSHM_OK;
+}

@@ -1,0 +1,95 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/leader/leader.h"
+
+#define UNANNOUNCED UINT32_MAX
+
+static struct kvs_event event_of(const struct kvshm_leader *leader, enum kvshm_event_type type,
+                                 uint32_t record)
+{
+    const struct kvs_block *block = &leader->cache.pool.blocks[record];
+    struct kvs_event event = {.type = (uint16_t)type, .group = block->group};
+
+    memcpy(event.key, &block->key, sizeof(event.key));
+    return event;
+}
+
+static void announce_arrival(struct kvs_key_watcher *watcher, uint32_t record,
+                             const struct kvs_grant *grant)
+{
+    struct kvs_announcer *announcer = (struct kvs_announcer *)watcher;
+    const struct kvshm_leader *leader = announcer->leader;
+    const struct kvs_event_log *log = &leader->segment.events;
+    const struct kvs_seq *seq = grant->owner;
+    uint32_t first_token = grant->first_token;
+
+    announcer->entry_of[record] = UNANNOUNCED;
+    if (seq->context.epoch != leader->cache.pool.counters->epoch)
+        return;
+
+    struct kvs_event event = event_of(leader, KVSHM_EVENT_STORED, record);
+    event.first_token = first_token;
+    event.n_tokens = grant->n_tokens;
+    event.n_peeked = seq->context.peek_tokens;
+    memcpy(event.adapter, seq->adapter, sizeof(event.adapter));
+    if (first_token)
+        memcpy(event.parent, &seq->keys[first_token / leader->cache.config.hash_tokens - 1],
+               sizeof(event.parent));
+
+    announcer->entry_of[record] = announcer->free_entries[--announcer->n_free_entries];
+    kvs_event_log_append(log, &event, seq->tokens + first_token,
+                         kvs_event_log_entry(log, announcer->entry_of[record]));
+}
+
+static void note_copy(struct kvs_key_watcher *watcher, uint32_t record, uint32_t twin)
+{
+    struct kvs_announcer *announcer = (struct kvs_announcer *)watcher;
+
+    announcer->entry_of[record] = announcer->entry_of[twin];
+}
+
+static void announce_departure(struct kvs_key_watcher *watcher, uint32_t record)
+{
+    struct kvs_announcer *announcer = (struct kvs_announcer *)watcher;
+    const struct kvs_event_log *log = &announcer->leader->segment.events;
+    uint32_t entry = announcer->entry_of[record];
+
+    if (entry == UNANNOUNCED)
+        return;
+
+    const struct kvs_event event = event_of(announcer->leader, KVSHM_EVENT_REMOVED, record);
+    announcer->free_entries[announcer->n_free_entries++] = entry;
+    kvs_event_log_strike(kvs_event_log_entry(log, entry));
+    kvs_event_log_append(log, &event, NULL, NULL);
+}
+
+static void empty_catalogue(struct kvs_announcer *announcer, const struct kvs_event_log *log)
+{
+    announcer->n_free_entries = 0;
+    for (uint32_t i = log->shape.n_entries; i--;) {
+        kvs_event_log_strike(kvs_event_log_entry(log, i));
+        announcer->entry_of[i] = UNANNOUNCED;
+        announcer->free_entries[announcer->n_free_entries++] = i;
+    }
+}
+
+void kvs_announcer_start(struct kvshm_leader *leader)
+{
+    struct kvs_announcer *announcer = &leader->announcer;
+
+    if (!leader->cache.config.event_slots)
+        return;
+    announcer->watcher = (struct kvs_key_watcher){announce_arrival, note_copy, announce_departure};
+    announcer->leader = leader;
+    empty_catalogue(announcer, &leader->segment.events);
+    leader->cache.pool.watcher = &announcer->watcher;
+}
+
+void kvs_announcer_clear(struct kvshm_leader *leader)
+{
+    const struct kvs_event event = {.type = KVSHM_EVENT_CLEARED};
+
+    if (!leader->cache.config.event_slots)
+        return;
+    empty_catalogue(&leader->announcer, &leader->segment.events);
+    kvs_event_log_append(&leader->segment.events, &event, NULL, NULL);
+}
