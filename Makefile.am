@@ -12,6 +12,7 @@ pkginclude_HEADERS = \
 	include/kvshm/pool.h \
 	include/kvshm/sched.h \
 	include/kvshm/status.h \
+	include/kvshm/transfer.h \
 	include/kvshm/types.h \
 	include/kvshm/worker.h
 pkgconfig_DATA = kvshm.pc
@@ -62,6 +63,8 @@ libcore_la_SOURCES = \
 	src/cache/coordinator.h \
 	src/cache/eviction.h \
 	src/cache/eviction_lru.c \
+	src/cache/host_tier.c \
+	src/cache/host_tier.h \
 	src/cache/index.c \
 	src/cache/index.h \
 	src/cache/key.c \
@@ -98,7 +101,10 @@ libcore_la_SOURCES = \
 	src/leader/seq_audit.c \
 	src/leader/seq_stop.c \
 	src/leader/seq_text.c \
+	src/leader/seq_transfer.c \
 	src/leader/step.c \
+	src/leader/tickets.c \
+	src/leader/tickets.h \
 	src/leader/withdraw.c \
 	src/sched/queue.c \
 	src/sched/queue.h \
@@ -115,6 +121,8 @@ libcore_la_SOURCES = \
 	workers/packer.h \
 	workers/packet.h \
 	workers/steps.c \
+	workers/transfers.c \
+	workers/transfers.h \
 	workers/worker.h
 
 # The kernel, as the bytes of a C initialiser.
@@ -166,6 +174,7 @@ endif
 dist_man1_MANS = man/kvshm.1
 dist_man7_MANS = man/kvshm.7
 dist_man3_MANS = \
+	man/kvshm_connector.3 \
 	man/kvshm_events_open.3 \
 	man/kvshm_last_error.3 \
 	man/kvshm_launch_start.3 \
@@ -200,6 +209,7 @@ dist_doc_DATA = \
 	docs/performance.md \
 	docs/python.md \
 	docs/replay.md \
+	docs/transfers.md \
 	docs/vllm.md
 
 EXTRA_DIST = \

@@ -67,6 +67,8 @@ struct kvs_event_shape {
 struct kvs_shape {
     struct kvshm_pool_info pool;
     uint32_t max_clears;
+    uint32_t max_moves; /* zero without a connector */
+    uint32_t host_blocks;
     struct kvs_event_shape events;
     struct kvs_group_shape groups[KVSHM_MAX_GROUPS];
 };
@@ -100,6 +102,8 @@ struct kvs_frame_head {
     uint32_t n_edits;
     uint32_t n_copies;
     uint32_t n_clears;
+    uint32_t n_transfers;
+    uint32_t n_moves;
     uint32_t payload_bytes;
     uint32_t unused;
 };
@@ -160,6 +164,12 @@ static inline const char *kvs_phase_name(uint32_t phase)
 
 #define KVS_UNLIMITED UINT32_MAX
 
+/* A rank is through with a transfer. */
+struct kvs_report {
+    uint32_t ticket; /* its low half */
+    uint32_t valid_tokens;
+};
+
 /*
  * The head of one rank's part. A struct kvs_reply and its bytes follow for each slot, and once
  * more for messages. The leader sets `instance` and makes the bells; the rank writes the rest.
@@ -169,6 +179,7 @@ struct kvs_rank {
     _Atomic uint64_t done;         /* announces the step's reply, and frees its slot */
     _Atomic uint64_t message_tail; /* frees bytes of the message ring */
     _Atomic uint64_t answered;     /* counts the replies to messages, and announces the last */
+    _Atomic uint64_t n_reports;    /* announces them */
     _Atomic uint32_t capacity;     /* in blocks; zero until the rank has reported */
 
     /* Read only to explain an error. */
@@ -180,6 +191,8 @@ struct kvs_rank {
 
     alignas(64) struct kvs_bell rank_bell;
     alignas(64) struct kvs_bell leader_bell;
+
+    alignas(64) struct kvs_report reports[KVSHM_MAX_TRANSFERS]; /* a ring */
 };
 
 #define KVS_FAILURE_BYTES 255U
@@ -194,14 +207,15 @@ struct kvs_reply {
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
 _Static_assert(sizeof(struct kvs_header) == 3328, "format");
-_Static_assert(sizeof(struct kvs_frame_head) == 40, "format");
+_Static_assert(sizeof(struct kvs_frame_head) == 48, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");
 _Static_assert(sizeof(struct kvshm_copy) == 16, "format");
+_Static_assert(sizeof(struct kvshm_transfer) == 32 && sizeof(struct kvshm_move) == 24, "format");
 _Static_assert(sizeof(struct kvs_edit) == 20, "format");
 _Static_assert(sizeof(struct kvs_event_slot) == 152, "format");
 _Static_assert(sizeof(struct kvs_piece) == 24, "format");
-_Static_assert(sizeof(struct kvs_rank) == 256, "format");
+_Static_assert(sizeof(struct kvs_rank) == 256 + 8 * KVSHM_MAX_TRANSFERS, "format");
 _Static_assert(sizeof(struct kvs_reply) == 16, "format");
 
 #endif

@@ -74,6 +74,7 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
         {"max_seq_tokens", pool->max_seq_tokens, 1, KVSHM_MAX_TOKENS},
         {"max_step_tokens", pool->max_step_tokens, 1, KVSHM_MAX_TOKENS},
         {"draft_tokens", pool->draft_tokens, 0, KVSHM_MAX_DRAFTS},
+        {"the moves", shape->max_moves, 0, UINT64_C(2) * pool->n_blocks},
         {"event_slots", shape->events.n_slots, 0, KVSHM_MAX_BLOCKS},
         {"the keys", shape->events.n_entries, 0, UINT64_C(2) * pool->n_blocks},
         {"an event's tokens", shape->events.max_tokens, 0, KVSHM_MAX_TOKENS + KVSHM_MAX_DRAFTS},
@@ -113,6 +114,9 @@ static void carve_frame(struct kvs_frame *frame, struct kvs_arena *arena,
     frame->edits = kvs_arena_take(arena, kvs_shape_max_edits(shape), sizeof(*frame->edits));
     frame->copies = kvs_arena_take(arena, kvs_shape_max_copies(shape), sizeof(*frame->copies));
     frame->clears = kvs_arena_take(arena, shape->max_clears, sizeof(*frame->clears));
+    frame->transfers =
+        kvs_arena_take(arena, kvs_shape_max_transfers(shape), sizeof(*frame->transfers));
+    frame->moves = kvs_arena_take(arena, shape->max_moves, sizeof(*frame->moves));
     frame->payload = kvs_arena_take(arena, params->payload_bytes, 1);
     for (uint32_t g = 0; g < shape->pool.n_groups; g++)
         frame->tables[g] =
@@ -185,6 +189,24 @@ static bool orders_fit(const struct kvs_frame *frame, const struct kvs_shape *sh
     return true;
 }
 
+static bool transfers_fit(const struct kvs_frame *frame, const struct kvs_shape *shape)
+{
+    const struct kvs_frame_head *head = frame->head;
+
+    if (head->n_transfers > kvs_shape_max_transfers(shape) || head->n_moves > shape->max_moves)
+        return false;
+    for (const struct kvshm_transfer *t = frame->transfers;
+         t < frame->transfers + head->n_transfers; t++)
+        if (!t->ticket || t->type < KVSHM_TRANSFER_LOAD || t->type > KVSHM_TRANSFER_SAVE ||
+            (uint64_t)t->first_move + t->n_moves > head->n_moves)
+            return false;
+    for (const struct kvshm_move *m = frame->moves; m < frame->moves + head->n_moves; m++)
+        if (m->group >= shape->pool.n_groups || !is_block(m->block, shape->pool.n_blocks) ||
+            (shape->host_blocks && m->place >= shape->host_blocks))
+            return false;
+    return true;
+}
+
 /* Returns the part of the frame that is out of bounds, or NULL. */
 static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_params *params,
                              const struct kvs_shape *shape, uint32_t *n_tokens)
@@ -201,6 +223,8 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
         return "a count";
     if (!orders_fit(frame, shape))
         return "a block to copy or clear";
+    if (!transfers_fit(frame, shape))
+        return "a transfer";
     if (!rows_exist(frame->released, head->n_released, pool->max_seqs) ||
         !rows_exist(frame->started, head->n_started, pool->max_seqs))
         return "a started or released row";

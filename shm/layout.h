@@ -15,6 +15,8 @@ struct kvs_frame {
     struct kvs_edit *edits;
     struct kvshm_copy *copies;
     int32_t *clears;
+    struct kvshm_transfer *transfers;
+    struct kvshm_move *moves;
     void *payload;
     int32_t *tables[KVSHM_MAX_GROUPS];
 };
@@ -29,6 +31,11 @@ uint64_t kvs_shape_cells(const struct kvs_shape *shape);
 static inline uint32_t kvs_shape_max_copies(const struct kvs_shape *shape)
 {
     return shape->pool.max_seqs * shape->pool.n_groups;
+}
+
+static inline uint32_t kvs_shape_max_transfers(const struct kvs_shape *shape)
+{
+    return shape->max_moves ? KVSHM_MAX_TRANSFERS : 0;
 }
 
 /* A row can change at both of its ends. */

@@ -11,6 +11,7 @@ unit_tests = \
 	tests/inspect/events_test \
 	tests/launch/launch_test \
 	tests/leader/admission_test \
+	tests/leader/connector_test \
 	tests/leader/cost_test \
 	tests/leader/draft_test \
 	tests/leader/fork_test \
@@ -19,6 +20,7 @@ unit_tests = \
 	tests/leader/hybrid_test \
 	tests/leader/property_test \
 	tests/leader/step_test \
+	tests/leader/transfer_test \
 	tests/sched/sched_test \
 	tests/shm/segment_test \
 	tests/shm/signal_test \
@@ -104,8 +106,10 @@ tests_leader_property_test_SOURCES = \
 	tests/leader/model.c tests/leader/model.h tests/leader/property_test.c
 tests_cli_publish_test_CFLAGS = $(AM_CFLAGS) $(ZMQ_CFLAGS)
 tests_cli_publish_test_LDADD = $(LDADD) $(ZMQ_LIBS)
-tests_leader_hybrid_test_SOURCES = \
-	tests/leader/device.c tests/leader/device.h tests/leader/hybrid_test.c
+device_sources = \
+	tests/leader/device.c tests/leader/device.h tests/leader/mixes.c tests/leader/mixes.h
+tests_leader_connector_test_SOURCES = $(device_sources) tests/leader/connector_test.c
+tests_leader_hybrid_test_SOURCES = $(device_sources) tests/leader/hybrid_test.c
 tests_vllm_recorded_test_CPPFLAGS = \
 	$(AM_CPPFLAGS) -DRECORDED_PATH='"$(abs_srcdir)/tests/vllm/recorded.txt"'
 EXTRA_DIST += tests/vllm/recorded.txt

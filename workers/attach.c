@@ -131,6 +131,7 @@ void kvshm_worker_detach(struct kvshm_worker *worker)
     kvs_segment_close(&worker->segment);
     worker->backend->close(worker->device);
     kvs_packer_close(&worker->packer);
+    free(worker->transfers.buffers);
     free(worker->mail.buffer);
     free(worker);
 }

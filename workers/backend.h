@@ -34,6 +34,14 @@ struct kvs_backend {
     bool (*has_halted)(void *device);
     /* KVSHM_WAIT while anything on the last stream is running; then it copies. */
     enum kvshm_status (*download)(void *device, void *to, const void *from, size_t bytes);
+
+    /* The host tier's memory, which close() frees. May be repeated after a failure. */
+    enum kvshm_status (*allocate_tier)(void *device, size_t bytes, void **memory);
+    /* Queue a copy to or from that memory, beside all steps. */
+    enum kvshm_status (*move)(void *device, void *to, const void *from, size_t bytes);
+    enum kvshm_status (*mark_moves)(void *device);
+    /* KVSHM_WAIT, without a message, while a move from before the last mark is running. */
+    enum kvshm_status (*poll_moves)(void *device);
 };
 
 extern const struct kvs_backend kvs_backend_cuda;

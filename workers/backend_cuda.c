@@ -37,6 +37,10 @@ struct cuda {
     kvs_cu_event fences[KVSHM_MAX_IN_FLIGHT];
     kvs_cu_stream stream;   /* of the last upload */
     uint32_t unfenced_slot; /* that upload's, until its fence is recorded */
+
+    void *tier;
+    kvs_cu_stream mover;
+    kvs_cu_event moved;
 };
 
 #define CU(cuda, name, ...) KVS_CU(&(cuda)->driver, name, __VA_ARGS__)
@@ -65,12 +69,25 @@ static void free_buffers(struct cuda *cuda)
     cuda->staging = NULL;
 }
 
+static void free_tier(struct cuda *cuda)
+{
+    if (cuda->tier)
+        cuda->driver.MemFreeHost(cuda->tier);
+    if (cuda->mover)
+        cuda->driver.StreamDestroy(cuda->mover);
+    if (cuda->moved)
+        cuda->driver.EventDestroy(cuda->moved);
+    cuda->tier = cuda->mover = NULL;
+    cuda->moved = NULL;
+}
+
 static bool may_be_busy(const struct cuda *cuda)
 {
     for (size_t i = 0; cuda->memory && i < KVS_COUNT(cuda->fences); i++)
         if (cuda->driver.EventQuery(cuda->fences[i]) == KVS_CU_NOT_READY)
             return true;
-    return cuda->unfenced_slot != NO_SLOT;
+    return cuda->unfenced_slot != NO_SLOT ||
+           (cuda->mover && cuda->driver.StreamQuery(cuda->mover) == KVS_CU_NOT_READY);
 }
 
 /*
@@ -89,6 +106,7 @@ static void cuda_close(void *device)
             return;
         }
         free_buffers(cuda);
+        free_tier(cuda);
         for (size_t i = 0; i < KVS_COUNT(cuda->fences) && cuda->fences[i]; i++)
             cuda->driver.EventDestroy(cuda->fences[i]);
         if (cuda->module)
@@ -303,6 +321,54 @@ static enum kvshm_status cuda_download(void *device, void *to, const void *from,
     return leave(cuda, status);
 }
 
+/* The stream does not block, or the legacy default stream would wait for every move. */
+static enum kvshm_status cuda_allocate_tier(void *device, size_t bytes, void **memory)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = enter(cuda);
+
+    if (status)
+        return status;
+    status = CU(cuda, MemHostAlloc, &cuda->tier, bytes, 0);
+    if (!status)
+        status = CU(cuda, StreamCreate, &cuda->mover, KVS_CU_STREAM_NON_BLOCKING);
+    if (!status)
+        status = CU(cuda, EventCreate, &cuda->moved, KVS_CU_EVENT_DISABLE_TIMING);
+    if (status)
+        free_tier(cuda);
+    *memory = cuda->tier;
+    return leave(cuda, status);
+}
+
+/* With unified addressing the driver knows the direction from the addresses. */
+static enum kvshm_status cuda_move(void *device, void *to, const void *from, size_t bytes)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = enter(cuda);
+
+    if (status)
+        return status;
+    return leave(cuda, CU(cuda, MemcpyAsync, (uintptr_t)to, (uintptr_t)from, bytes, cuda->mover));
+}
+
+static enum kvshm_status cuda_mark_moves(void *device)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = enter(cuda);
+
+    return status ? status : leave(cuda, CU(cuda, EventRecord, cuda->moved, cuda->mover));
+}
+
+static enum kvshm_status cuda_poll_moves(void *device)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = enter(cuda);
+
+    if (status)
+        return status;
+    return leave(cuda, check_query(cuda, "cuEventQuery", cuda->driver.EventQuery(cuda->moved)));
+}
+
 const struct kvs_backend kvs_backend_cuda = {
     .name = "cuda",
     .is_present = cuda_is_present,
@@ -314,4 +380,8 @@ const struct kvs_backend kvs_backend_cuda = {
     .poll = cuda_poll,
     .has_halted = cuda_has_halted,
     .download = cuda_download,
+    .allocate_tier = cuda_allocate_tier,
+    .move = cuda_move,
+    .mark_moves = cuda_mark_moves,
+    .poll_moves = cuda_poll_moves,
 };

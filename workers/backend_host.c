@@ -8,6 +8,7 @@
 
 struct host {
     void *memory;
+    void *tier;
     struct kvs_arrays arrays;
     struct kvs_packet *packet;
 };
@@ -33,6 +34,7 @@ static void host_close(void *device)
     struct host *host = device;
 
     free(host->memory);
+    free(host->tier);
     free(host);
 }
 
@@ -97,10 +99,24 @@ static bool host_has_halted(void *device)
     return false;
 }
 
-static enum kvshm_status host_download(void *device, void *to, const void *from, size_t bytes)
+static enum kvshm_status host_copy(void *device, void *to, const void *from, size_t bytes)
 {
     (void)device;
     memcpy(to, from, bytes);
+    return KVSHM_OK;
+}
+
+static enum kvshm_status host_allocate_tier(void *device, size_t bytes, void **memory)
+{
+    *memory = ((struct host *)device)->tier = malloc(bytes);
+    if (!*memory)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    return KVSHM_OK;
+}
+
+static enum kvshm_status host_has_moved(void *device)
+{
+    (void)device;
     return KVSHM_OK;
 }
 
@@ -114,5 +130,9 @@ const struct kvs_backend kvs_backend_host = {
     .submit = host_submit,
     .poll = host_poll,
     .has_halted = host_has_halted,
-    .download = host_download,
+    .download = host_copy,
+    .allocate_tier = host_allocate_tier,
+    .move = host_copy,
+    .mark_moves = host_has_moved,
+    .poll_moves = host_has_moved,
 };

@@ -22,6 +22,7 @@ typedef struct CUfunc_st *kvs_cu_function;
 enum {
     KVS_CU_OUT_OF_MEMORY = 2,
     KVS_CU_NOT_READY = 600,
+    KVS_CU_STREAM_NON_BLOCKING = 1,
     KVS_CU_EVENT_DISABLE_TIMING = 2
 };
 
@@ -46,10 +47,13 @@ enum {
     X(MemFreeHost,             ,    void *)                                                        \
     X(MemcpyHtoDAsync,         _v2, kvs_cu_address, const void *, size_t, kvs_cu_stream)           \
     X(MemcpyDtoH,              _v2, void *, kvs_cu_address, size_t)                                \
+    X(MemcpyAsync,             ,    kvs_cu_address, kvs_cu_address, size_t, kvs_cu_stream)         \
     X(EventCreate,             ,    kvs_cu_event *, unsigned)                                      \
     X(EventDestroy,            _v2, kvs_cu_event)                                                  \
     X(EventRecord,             ,    kvs_cu_event, kvs_cu_stream)                                   \
     X(EventQuery,              ,    kvs_cu_event)                                                  \
+    X(StreamCreate,            ,    kvs_cu_stream *, unsigned)                                     \
+    X(StreamDestroy,           _v2, kvs_cu_stream)                                                 \
     X(StreamQuery,             ,    kvs_cu_stream)                                                 \
     X(StreamWaitEvent,         ,    kvs_cu_stream, kvs_cu_event, unsigned)                         \
     X(LaunchKernel,            ,    kvs_cu_function, unsigned, unsigned, unsigned, unsigned,       \

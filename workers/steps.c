@@ -47,17 +47,39 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
         .payload_bytes = frame->head->payload_bytes,
         .copies = frame->copies,
         .clears = frame->clears,
+        .transfers = frame->transfers,
+        .moves = frame->moves,
         .n_entries = frame->head->n_entries,
         .n_tokens = n_tokens,
         .n_released = frame->head->n_released,
         .n_started = frame->head->n_started,
         .n_copies = frame->head->n_copies,
         .n_clears = frame->head->n_clears,
+        .n_transfers = frame->head->n_transfers,
+        .n_moves = frame->head->n_moves,
     };
     *step = &worker->steps[slot];
     worker->taken = number;
+    worker->transfers.n_awaited[slot] = 0;
+    kvs_transfers_take(worker, *step);
     kvs_worker_set_phase(worker, KVS_PHASE_RUNNING);
     return KVSHM_OK;
+}
+
+/* Copies to and from the host tier ring no bell, so while they run the wait is cut into slices. */
+static enum kvshm_status wait_for_news(struct kvshm_worker *worker, uint64_t deadline_ns)
+{
+    for (;;) {
+        enum kvshm_status status = kvs_transfers_poll(worker);
+        uint64_t until_ns = deadline_ns;
+
+        if (kvs_transfers_are_moving(&worker->transfers))
+            until_ns = kvs_min64(deadline_ns, kvs_now_ns() + KVS_MS / 2);
+        if (!status)
+            status = kvs_worker_wait(worker, KVS_NEWS_STEP | KVS_NEWS_MESSAGE, until_ns);
+        if (status != KVSHM_TIMED_OUT || until_ns == deadline_ns)
+            return status;
+    }
 }
 
 enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeout_ms,
@@ -69,7 +91,7 @@ enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeou
     uint64_t deadline_ns = kvs_deadline_ns(timeout_ms);
     enum kvshm_status status = kvs_worker_join_pool(worker, deadline_ns);
     if (!status)
-        status = kvs_worker_wait(worker, KVS_NEWS_STEP | KVS_NEWS_MESSAGE, deadline_ns);
+        status = wait_for_news(worker, deadline_ns);
     /* A message that is not first was sent after a step that we have yet to take. */
     if (!status)
         status = check_no_message_first(worker);
@@ -87,6 +109,7 @@ static enum kvshm_status upload(struct kvshm_worker *worker, void *stream)
     if (worker->done == worker->taken || worker->uploaded == worker->taken)
         return KVS_FAIL(KVSHM_INVALID, "there is no step to upload: call kvshm_worker_next");
 
+    kvs_transfers_start(worker, worker->taken);
     worker->uploaded = 0;
     enum kvshm_status status =
         kvs_packer_pack(&worker->packer, &worker->segment.frames[slot], whole,
@@ -174,8 +197,16 @@ enum kvshm_status kvshm_worker_done(struct kvshm_worker *worker, const void *rep
         status = kvs_worker_check_reply(worker, reply, reply_bytes);
     if (!status && worker->failed > worker->done)
         status = KVS_FAIL(KVSHM_INVALID, "it has failed the step: call kvshm_worker_fail again");
-    if (!status)
+    if (!status && worker->transfers.n_awaited[slot])
+        status = KVS_FAIL(KVSHM_INVALID,
+                          "the step has %u loads left to report: call kvshm_worker_end_transfer",
+                          worker->transfers.n_awaited[slot]);
+    if (!status) {
+        kvs_transfers_start(worker, worker->done + 1);
         status = wait_for_device(worker, slot, timeout_ms);
+    }
+    if (!status)
+        status = kvs_transfers_poll(worker);
     if (status)
         return kvs_worker_explain(worker, status);
 
@@ -203,6 +234,8 @@ enum kvshm_status kvshm_worker_fail(struct kvshm_worker *worker, const char *tex
         atomic_store_explicit(&reply->failed_step, worker->failed, memory_order_release);
         kvs_bell_ring(&worker->own->leader_bell);
     }
+
+    kvs_transfers_start(worker, worker->done + 1);
 
     /* The step's blocks are safe to reuse only once its work has ended, in one way or the other. */
     enum kvshm_status status = wait_for_device(worker, slot, timeout_ms);

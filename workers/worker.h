@@ -6,6 +6,7 @@
 #include "shm/segment.h"
 #include "src/base/error.h"
 #include "workers/backend.h"
+#include "workers/transfers.h"
 
 struct kvshm_worker {
     uint64_t taken;    /* the newest step handed to the caller */
@@ -37,6 +38,7 @@ struct kvshm_worker {
     struct kvshm_step steps[KVSHM_MAX_IN_FLIGHT];
     struct kvshm_view views[KVSHM_MAX_GROUPS];
     struct kvs_segment segment;
+    struct kvs_transfers transfers;
 };
 
 /* What a rank can wait for. It may wait for several. */

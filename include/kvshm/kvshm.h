@@ -8,6 +8,7 @@
 #include <kvshm/leader.h>
 #include <kvshm/pool.h>
 #include <kvshm/sched.h>
+#include <kvshm/transfer.h>
 #include <kvshm/worker.h>
 
 #endif

@@ -60,14 +60,17 @@ const struct kvshm_pool_info *kvshm_leader_pool(const struct kvshm_leader *leade
 struct kvshm_stats {
     uint64_t published; /* the newest step; they count from 1 */
     uint64_t committed; /* the newest step that was committed or discarded */
-    uint64_t wait_step; /* the step that the last KVSHM_WAIT was about */
+    uint64_t wait_step; /* that the last KVSHM_WAIT was about; zero if about a transfer */
     uint64_t evictions;
     uint64_t epoch;
-    uint32_t active_blocks; /* held by a sequence */
+    uint64_t loaded_tokens; /* through transfers that have ended */
+    uint64_t saved_blocks;
+    uint32_t active_blocks; /* held by a sequence, a copy or a transfer */
     uint32_t cached_blocks; /* free, and can be hit */
     uint32_t empty_blocks;  /* free, and hold nothing */
     uint32_t min_free_blocks;
     uint32_t used_rows;
+    uint32_t open_transfers;
     uint32_t n_ranks;
     int32_t blamed_rank; /* the rank that the last error about a rank named, or -1 */
 };
@@ -138,6 +141,13 @@ enum kvshm_seq_state {
     KVSHM_SEQ_DRAINING = 2, /* preempted, but a step in flight still uses its blocks */
 };
 
+enum kvshm_load_state {
+    KVSHM_LOAD_NONE = 0,
+    KVSHM_LOAD_OPEN = 1, /* it cannot be extended until the load has ended and its step committed */
+    /* It was set back or preempted, and what that step sampled is void. So until it is planned. */
+    KVSHM_LOAD_SHORT = 2,
+};
+
 struct kvshm_seq_info {
     uint64_t request_id;
     void *user;
@@ -150,6 +160,7 @@ struct kvshm_seq_info {
     uint32_t state;            /* enum kvshm_seq_state */
     uint32_t row;              /* unless it is waiting */
     uint32_t n_drafts;         /* among its planned_tokens, in the plan or in flight */
+    uint32_t load;             /* enum kvshm_load_state */
 };
 
 /*
@@ -258,11 +269,15 @@ struct kvshm_batch {
     const kvshm_seq *seqs;             /* one for each entry */
     const struct kvshm_copy *copies;
     const int32_t *clears;
+    const struct kvshm_transfer *transfers; /* these two are filled in as it is published */
+    const struct kvshm_move *moves;
     uint32_t n_entries;
     uint32_t n_tokens;
     uint32_t n_samples; /* ids that its commit takes: one for each entry and each draft */
     uint32_t n_copies;
     uint32_t n_clears;
+    uint32_t n_transfers;
+    uint32_t n_moves;
 };
 
 /*

@@ -3,7 +3,7 @@
 #ifndef KVSHM_POOL_H
 #define KVSHM_POOL_H
 
-#include <kvshm/types.h>
+#include <kvshm/transfer.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -53,6 +53,9 @@ struct kvshm_pool_opts {
     uint32_t draft_tokens; /* the most drafts in one entry */
     uint32_t peek_tokens;  /* a drafter's KV depends on this many later tokens: 1 for EAGLE */
     uint64_t event_slots;  /* keep this many KV events for kvshm_events_open(); default: none */
+    /* At most one of these two. */
+    uint64_t host_blocks;                    /* of a second tier, in each rank's host memory */
+    const struct kvshm_connector *connector; /* copied; its context must outlive the leader */
 };
 
 /* ---- From layers to a pool: kvshm_layout_create(3) ---- */

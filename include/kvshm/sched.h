@@ -57,7 +57,8 @@ enum kvshm_status kvshm_sched_abort(struct kvshm_sched *sched, kvshm_seq seq);
 /*
  * Fill the leader's open plan, preempting where blocks run out; then publish it. With no request
  * and no step in flight the plan is empty. KVSHM_WAIT: there is nothing to publish until the
- * oldest step has committed, though a request may have been preempted.
+ * oldest step has committed or, with none in flight, a transfer has ended; though a request may
+ * have been preempted.
  */
 enum kvshm_status kvshm_sched_plan(struct kvshm_sched *sched);
 

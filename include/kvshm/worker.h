@@ -6,7 +6,7 @@
 #ifndef KVSHM_WORKER_H
 #define KVSHM_WORKER_H
 
-#include <kvshm/types.h>
+#include <kvshm/transfer.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -109,12 +109,16 @@ struct kvshm_step {
     size_t payload_bytes;
     const struct kvshm_copy *copies;
     const int32_t *clears; /* blocks of the pool to fill with zeros before the step runs */
+    const struct kvshm_transfer *transfers;
+    const struct kvshm_move *moves;
     uint32_t n_entries;
     uint32_t n_tokens;
     uint32_t n_released;
     uint32_t n_started;
     uint32_t n_copies;
     uint32_t n_clears;
+    uint32_t n_transfers;
+    uint32_t n_moves;
 };
 
 /*

@@ -74,6 +74,8 @@ class PoolOpts(Structure):
         ("draft_tokens", u32),
         ("peek_tokens", u32),
         ("event_slots", u64),
+        ("host_blocks", u64),
+        ("connector", c_void_p),
     )
 
 
@@ -144,11 +146,14 @@ class Stats(Structure):
         ("wait_step", u64),
         ("evictions", u64),
         ("epoch", u64),
+        ("loaded_tokens", u64),
+        ("saved_blocks", u64),
         ("active_blocks", u32),
         ("cached_blocks", u32),
         ("empty_blocks", u32),
         ("min_free_blocks", u32),
         ("used_rows", u32),
+        ("open_transfers", u32),
         ("n_ranks", u32),
         ("blamed_rank", i32),
     )
@@ -202,6 +207,7 @@ class SeqInfo(Structure):
         ("state", u32),
         ("row", u32),
         ("n_drafts", u32),
+        ("load", u32),
     )
 
 
@@ -222,11 +228,15 @@ class Batch(Structure):
         ("seqs", POINTER(u64)),
         ("copies", POINTER(Copy)),
         ("clears", POINTER(i32)),
+        ("transfers", c_void_p),
+        ("moves", c_void_p),
         ("n_entries", u32),
         ("n_tokens", u32),
         ("n_samples", u32),
         ("n_copies", u32),
         ("n_clears", u32),
+        ("n_transfers", u32),
+        ("n_moves", u32),
     )
 
 
@@ -333,12 +343,23 @@ class Step(Structure):
         ("payload_bytes", c_size_t),
         ("copies", POINTER(Copy)),
         ("clears", POINTER(i32)),
+        ("transfers", c_void_p),
+        ("moves", c_void_p),
         ("n_entries", u32),
         ("n_tokens", u32),
         ("n_released", u32),
         ("n_started", u32),
         ("n_copies", u32),
         ("n_clears", u32),
+        ("n_transfers", u32),
+        ("n_moves", u32),
+    )
+
+
+class Buffer(Structure):
+    _fields_ = (
+        ("address", c_void_p),
+        ("page_bytes", u64),
     )
 
 

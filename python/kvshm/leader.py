@@ -118,6 +118,9 @@ class Leader(Handle):
     def set_epoch(self, epoch: int) -> None:
         lib.kvshm_leader_set_epoch(self._open, unsigned("epoch", epoch, 64))
 
+    def wait_transfer(self, timeout: float) -> None:
+        lib.kvshm_transfer_wait(self._open, milliseconds(timeout))
+
     def audit(self) -> None:
         lib.kvshm_leader_audit(self._open)
 

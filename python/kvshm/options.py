@@ -70,6 +70,7 @@ class Pool:
     draft_tokens: int = 0
     peek_tokens: int = 0
     event_slots: int = 0
+    host_blocks: int = 0
     caching: bool = True
     overcommit: bool = False
     clear_blocks: bool = False

@@ -19,6 +19,12 @@ class SeqState(IntEnum):
     DRAINING = 2
 
 
+class LoadState(IntEnum):
+    NONE = 0
+    OPEN = 1
+    SHORT = 2
+
+
 class Content(IntEnum):
     TOKENS = 0
     STATE = 1
@@ -50,11 +56,14 @@ class Stats(NamedTuple):
     wait_step: int
     evictions: int
     epoch: int
+    loaded_tokens: int
+    saved_blocks: int
     active_blocks: int
     cached_blocks: int
     empty_blocks: int
     min_free_blocks: int
     used_rows: int
+    open_transfers: int
     n_ranks: int
     blamed_rank: int
 
@@ -68,6 +77,7 @@ class SeqInfo(NamedTuple):
     state: int
     row: int
     n_drafts: int
+    load: int
 
 
 class Entry(NamedTuple):

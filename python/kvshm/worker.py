@@ -2,11 +2,12 @@
 """A rank: it takes each step, uploads the step's tables, and says when it is done."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_void_p
 from typing import Any
 
 from . import _structs as c
-from ._library import Handle, lib, make, milliseconds, read, read_bytes, text, unsigned
+from ._library import Handle, array_of, lib, make, milliseconds, read, read_bytes, text, unsigned
 from .errors import Invalid
 from .records import Entry, Message, PoolInfo, RowEvent, Step, View, read_copies
 
@@ -54,6 +55,11 @@ class Worker(Handle):
         pool = POINTER(c.PoolInfo)()
         lib.kvshm_worker_wait_pool(self._open, milliseconds(timeout), byref(pool))
         return read(PoolInfo, pool.contents)
+
+    def register(self, buffers: Sequence[tuple[int, int]]) -> None:
+        """Each is an address and its page_bytes. Keep the memory alive until this is closed."""
+        made = [make(c.Buffer, address=address, page_bytes=size) for address, size in buffers]
+        lib.kvshm_worker_register(self._open, array_of(c.Buffer, made), len(made))
 
     def view(self, group: int = 0) -> View:
         view = POINTER(c.View)()

@@ -106,18 +106,12 @@ static bool hit_is_too_new(const struct kvs_cache *cache, const struct kvs_group
     return pool->blocks[kvs_index_newest_twin(&pool->index, oldest)].written_step >= ask->step;
 }
 
-/* The blocks that would leave the free queue, for the step and for all the sequence's tokens. */
-struct demand {
-    uint64_t for_step;
-    uint64_t for_whole;
-};
-
 static uint32_t count_whole(const struct kvs_group *group, const struct kvs_ask *ask,
                             struct growth growth)
 {
     struct kvs_reach reach = ask->reach;
 
-    reach.end_tokens = reach.slot_tokens = ask->prefix->n_tokens;
+    reach.end_tokens = reach.slot_tokens = ask->whole_tokens;
 
     struct kvs_cells cells = kvs_group_cells(group, &reach);
     if (!is_state(group)) /* whose cells are its footprint as they are */
@@ -127,7 +121,7 @@ static uint32_t count_whole(const struct kvs_group *group, const struct kvs_ask 
 
 static enum kvshm_status measure_group(const struct kvs_cache *cache, const struct kvs_group *group,
                                        uint32_t row, const struct kvs_ask *ask,
-                                       struct demand *demand)
+                                       struct kvs_demand *demand)
 {
     const struct kvs_table *table = &cache->tables[group->id];
     const struct kvs_block *blocks = cache->pool_of[group->id]->blocks;
@@ -145,7 +139,7 @@ static enum kvshm_status measure_group(const struct kvs_cache *cache, const stru
     if (hit.end) /* the row is empty, and has no spares yet */
         growth.length = hit.end;
 
-    demand->for_whole = ask->whole ? n + count_whole(group, ask, growth) : 0;
+    demand->for_whole = ask->whole_tokens ? n + count_whole(group, ask, growth) : 0;
     if (loads(ask))
         n += count_growth(group, &growth, loaded_cells(group, ask));
     demand->for_step = n + count_growth(group, &growth, kvs_group_cells(group, &ask->reach));
@@ -153,32 +147,32 @@ static enum kvshm_status measure_group(const struct kvs_cache *cache, const stru
 }
 
 static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
-                                 const struct kvs_ask *ask, uint64_t *missing)
+                                 const struct kvs_ask *ask, struct kvs_demand *sum)
 {
-    struct demand sum = {0};
-
+    *sum = (struct kvs_demand){0};
     for (uint32_t g = 0; g < cache->config.n_groups; g++) {
-        struct demand demand;
+        struct kvs_demand demand;
         enum kvshm_status status =
             measure_group(cache, &cache->config.groups[g], row, ask, &demand);
 
         if (status)
             return status;
         if (!cache->config.groups[g].compact) {
-            sum.for_step += demand.for_step;
-            sum.for_whole += demand.for_whole;
+            sum->for_step += demand.for_step;
+            sum->for_whole += demand.for_whole;
         } else if (demand.for_step > kvs_pool_free_blocks(cache->pool_of[g])) {
             return KVS_FAIL(KVSHM_WAIT, "the last states of group %u are being copied", g);
         }
     }
 
-    uint64_t needed = kvs_max64(sum.for_step, sum.for_whole) + ask->watermark_blocks;
+    uint64_t needed = kvs_max64(sum->for_step, sum->for_whole) + ask->kept_blocks;
     uint32_t n_free = kvs_pool_free_blocks(&cache->pool);
     if (needed <= n_free)
         return KVSHM_OK;
-    *missing = needed - n_free;
+    sum->missing = needed - n_free;
     return KVS_FAIL(KVSHM_NO_ROOM, "needs %" PRIu64 " blocks%s, %u are free", needed,
-                    ask->watermark_blocks ? " with the watermark" : "", n_free);
+                    ask->kept_blocks ? " with the watermark and what loads have reserved" : "",
+                    n_free);
 }
 
 /* From here on, measure() has shown that nothing will refuse. */
@@ -219,7 +213,7 @@ static void grow(struct kvs_cache *cache, const struct kvs_group *group, uint32_
     if (!n_new || kvs_pool_take(cache->pool_of[group->id], n_new, ids))
         return;
     kvs_table_append(table, row, ids, n_new);
-    if (group->clears) {
+    if (group->clears && orders) {
         memcpy(orders->clears + orders->n_clears, ids, n_new * sizeof(*ids));
         orders->n_clears += n_new;
     }
@@ -260,7 +254,7 @@ static void make_room_to_load(struct kvs_cache *cache, const struct kvs_group *g
     struct kvs_row *record = &cache->tables[group->id].rows[row];
     const struct kvs_cells cells = loaded_cells(group, ask);
 
-    grow(cache, group, row, ask->orders, cells, 0);
+    grow(cache, group, row, ask->transfers ? NULL : ask->orders, cells, 0);
     if (cells.start > ask->local_tokens / group->block_tokens)
         record->keyed = kvs_max(record->keyed, cells.start);
 }
@@ -291,13 +285,13 @@ static uint32_t room_tokens(const struct kvs_cache *cache, const struct kvs_grou
 }
 
 enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *hold,
-                                     const struct kvs_ask *ask, uint64_t *missing)
+                                     const struct kvs_ask *ask, struct kvs_demand *demand)
 {
     const struct kvs_group *groups = cache->config.groups;
     const struct kvs_group *end = groups + cache->config.n_groups;
     const struct kvs_group *group;
     uint32_t row = hold->row;
-    enum kvshm_status status = measure(cache, row, ask, missing);
+    enum kvshm_status status = measure(cache, row, ask, demand);
 
     if (status)
         return status;
@@ -319,8 +313,9 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *h
 
     uint32_t known_tokens = ask->reach.end_tokens - ask->n_drafts;
     uint32_t key_tokens = kvs_min(known_tokens, ask->prefix->n_tokens);
-    kvs_cache_give_keys(cache, hold, ask->prefix, key_tokens, key_tokens == ask->reach.end_tokens,
-                        ask->step);
+    if (!ask->transfers)
+        kvs_cache_give_keys(cache, hold, ask->prefix, key_tokens,
+                            key_tokens == ask->reach.end_tokens, ask->step);
     hold->room_tokens = UINT32_MAX;
     for (group = groups; group < end; group++)
         hold->room_tokens =

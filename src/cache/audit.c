@@ -168,12 +168,15 @@ static enum kvshm_status audit_group(const struct kvs_cache *cache, uint32_t gro
 }
 
 static enum kvshm_status audit_holds(const struct kvs_cache *cache, const struct kvs_pool *pool,
-                                     const struct kvs_orders *orders, uint32_t n_orders)
+                                     const struct kvs_orders *orders, uint32_t n_orders,
+                                     const uint32_t *other_refs)
 {
     uint32_t *refs = calloc(pool->n_blocks, sizeof(*refs));
 
     if (!refs)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to audit %u blocks", pool->n_blocks);
+    if (other_refs)
+        memcpy(refs, other_refs, pool->n_blocks * sizeof(*refs));
 
     enum kvshm_status status = kvs_pool_audit(pool);
     for (uint32_t g = 0; !status && g < cache->config.n_groups; g++)
@@ -181,20 +184,19 @@ static enum kvshm_status audit_holds(const struct kvs_cache *cache, const struct
             status = audit_group(cache, g, orders, n_orders, refs);
     for (uint32_t id = 1; !status && id < pool->n_blocks; id++)
         if (refs[id] != pool->blocks[id].refs)
-            status =
-                KVS_FAIL(KVSHM_CORRUPT, "block %u counts %u holds, but rows and copies have %u", id,
-                         pool->blocks[id].refs, refs[id]);
+            status = KVS_FAIL(KVSHM_CORRUPT, "block %u counts %u holds, but its holders have %u",
+                              id, pool->blocks[id].refs, refs[id]);
     free(refs);
     return status;
 }
 
 enum kvshm_status kvs_cache_audit(const struct kvs_cache *cache, const struct kvs_orders *orders,
-                                  uint32_t n_orders)
+                                  uint32_t n_orders, const uint32_t *other_refs)
 {
-    enum kvshm_status status = audit_holds(cache, &cache->pool, orders, n_orders);
+    enum kvshm_status status = audit_holds(cache, &cache->pool, orders, n_orders, other_refs);
 
     for (uint32_t g = 0; !status && g < cache->config.n_groups; g++)
         if (cache->config.groups[g].compact)
-            status = audit_holds(cache, cache->pool_of[g], orders, n_orders);
+            status = audit_holds(cache, cache->pool_of[g], orders, n_orders, NULL);
     return status;
 }

@@ -9,10 +9,11 @@
 enum kvshm_status kvs_pool_audit(const struct kvs_pool *pool);
 
 /*
- * That, and the blocks' holds against the rows and the copies of unfinished steps.
+ * That, and the blocks' holds against the rows and the copies of unfinished steps, and
+ * against other_refs, which has a count for each block of the pool.
  * KVSHM_CORRUPT names the first breach.
  */
 enum kvshm_status kvs_cache_audit(const struct kvs_cache *cache, const struct kvs_orders *orders,
-                                  uint32_t n_orders);
+                                  uint32_t n_orders, const uint32_t *other_refs);
 
 #endif

@@ -79,6 +79,7 @@ static enum kvshm_status check_numbers(const struct kvs_config *config,
         {"max_seq_tokens", config->model_tokens, 1, KVSHM_MAX_TOKENS},
         {"max_step_tokens", config->max_step_tokens, 1, KVSHM_MAX_TOKENS},
         {"n_groups", config->n_groups, 1, KVSHM_MAX_GROUPS},
+        {"host_blocks", opts->host_blocks, 0, KVSHM_MAX_BLOCKS - 1},
         {"event_slots", opts->event_slots, 0, KVSHM_MAX_BLOCKS},
         {"draft_tokens", config->draft_tokens, 0, KVSHM_MAX_DRAFTS},
         {"peek_tokens", config->peek_tokens, 0, KVSHM_MAX_DRAFTS},
@@ -93,6 +94,26 @@ static enum kvshm_status check_numbers(const struct kvs_config *config,
     if ((opts->flags & KVSHM_POOL_DROP_LAST) && !config->peek_tokens)
         return KVS_FAIL(KVSHM_INVALID, "KVSHM_POOL_DROP_LAST is for a drafter: set peek_tokens");
     return kvs_opts_ranges(ranges, KVS_COUNT(ranges));
+}
+
+static enum kvshm_status read_connector(struct kvs_config *config,
+                                        const struct kvshm_pool_opts *opts)
+{
+    struct kvshm_connector *connector = &config->connector;
+    enum kvshm_status status =
+        kvs_opts_copy(connector, sizeof(*connector), opts->connector, "kvshm_connector");
+
+    config->host_blocks = (uint32_t)opts->host_blocks;
+    config->has_connector = opts->connector || opts->host_blocks;
+    if (!status)
+        status = kvs_opts_flags(connector->flags, 0, "kvshm_connector");
+    if (status || !config->has_connector)
+        return status;
+    if (!config->caching)
+        return KVS_FAIL(KVSHM_INVALID, "a connector or a host tier needs keys, and so caching");
+    if (opts->connector && (opts->host_blocks || !connector->begin || !connector->end))
+        return KVS_FAIL(KVSHM_INVALID, "a connector needs begin and end, and excludes host_blocks");
+    return KVSHM_OK;
 }
 
 enum kvshm_status kvs_config_read_rules(struct kvs_config *config,
@@ -127,6 +148,8 @@ enum kvshm_status kvs_config_read_rules(struct kvs_config *config,
     status = check_numbers(config, &own);
     if (!status)
         status = find_eviction(own.eviction, &config->eviction);
+    if (!status)
+        status = read_connector(config, &own);
     if (!status)
         status = kvs_config_read_groups(config, &own);
     if (!status)

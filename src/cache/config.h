@@ -27,9 +27,10 @@ struct kvs_group {
     uint32_t row_width;
     uint32_t least_blocks; /* the bounds of what a sequence holds, whatever its length */
     uint32_t most_blocks;
-    uint32_t extra_blocks; /* what it may need on top for a single step */
-    uint32_t spare_cells;  /* the last cells of a row, whose blocks move along as it grows */
-    uint32_t held_tokens;  /* how far back a window holds on to its blocks */
+    uint32_t extra_blocks;  /* what it may need on top for a single step */
+    uint32_t spare_cells;   /* the last cells of a row, whose blocks move along as it grows */
+    uint32_t held_tokens;   /* how far back a window holds on to its blocks */
+    uint32_t unread_tokens; /* and how much of that no token reads */
 
     /* For the ranks. */
     uint32_t n_blocks; /* the pool's, or a compact group's own */
@@ -41,6 +42,8 @@ struct kvs_group {
 
 struct kvs_config {
     const struct kvs_eviction *eviction;
+    struct kvshm_connector connector; /* the caller's, if any */
+    bool has_connector;               /* that, or the host tier */
     bool caching;
     bool overcommit;
     bool drops;        /* some group does */
@@ -64,6 +67,7 @@ struct kvs_config {
     uint32_t draft_tokens;
     uint32_t peek_tokens;
     uint32_t event_slots;
+    uint32_t host_blocks;
     uint32_t n_groups;
     uint32_t n_searches;
     uint8_t searches[KVSHM_MAX_GROUPS]; /* the first of each set of alike groups, in their order */
@@ -101,6 +105,16 @@ static inline uint32_t kvs_group_footprint(const struct kvs_group *group, uint32
 
 /* The blocks of the pool with which such a sequence is sure to complete, in all groups. */
 uint64_t kvs_config_footprint(const struct kvs_config *config, uint32_t n_tokens);
+
+/* In one row of each group together. */
+static inline uint64_t kvs_config_row_cells(const struct kvs_config *config)
+{
+    uint64_t cells = 0;
+
+    for (uint32_t g = 0; g < config->n_groups; g++)
+        cells += config->groups[g].row_width;
+    return cells;
+}
 
 static inline uint32_t kvs_config_tails(const struct kvs_config *config)
 {

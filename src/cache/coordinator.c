@@ -100,23 +100,30 @@ uint64_t kvs_cache_passed_blocks(const struct kvs_cache *cache, uint32_t row, ui
     return blocks;
 }
 
+void kvs_cache_trim_group(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t first)
+{
+    struct kvs_table *table = &cache->tables[group];
+    uint32_t old_first = table->rows[row].first;
+
+    if (first <= old_first)
+        return;
+    kvs_pool_release(cache->pool_of[group], kvs_table_row(table, row) + old_first,
+                     first - old_first);
+    kvs_table_trim(table, row, first);
+}
+
 void kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens, uint64_t step)
 {
     for (uint32_t g = 0; g < cache->config.n_groups; g++) {
-        struct kvs_table *table = &cache->tables[g];
-        struct kvs_pool *pool = cache->pool_of[g];
-        uint32_t first = table->rows[row].first;
-        uint32_t n = kvs_excess(kvs_group_first_cell(&cache->config.groups[g], n_tokens), first);
-        const int32_t *ids = kvs_table_row(table, row) + first;
+        struct kvs_block *blocks = cache->pool_of[g]->blocks;
+        const int32_t *ids = kvs_table_row(&cache->tables[g], row);
+        uint32_t first = kvs_group_first_cell(&cache->config.groups[g], n_tokens);
 
-        if (!n)
-            continue;
         /* A later step may have given one its key, and could not find it here to take that back. */
-        for (uint32_t i = 0; i < n; i++)
-            if (pool->blocks[ids[i]].written_step > step)
-                pool->blocks[ids[i]].written_step = step;
-        kvs_pool_release(pool, ids, n);
-        kvs_table_trim(table, row, first + n);
+        for (uint32_t cell = cache->tables[g].rows[row].first; cell < first; cell++)
+            if (blocks[ids[cell]].written_step > step)
+                blocks[ids[cell]].written_step = step;
+        kvs_cache_trim_group(cache, g, row, first);
     }
 }
 
@@ -173,6 +180,7 @@ uint32_t kvs_cache_roll_back(struct kvs_cache *cache, struct kvs_hold *hold, uin
             continue;
         kvs_cache_shrink(cache, g, hold->row, kvs_ceil_div(n_tokens, group->block_tokens));
         record->keyed = kvs_min(record->keyed, n_tokens / group->block_tokens);
+        record->offered = kvs_min(record->offered, record->keyed);
     }
     *hold = (struct kvs_hold){.row = hold->row};
     return n_tokens;

@@ -50,9 +50,18 @@ struct kvs_ask {
     uint32_t n_drafts;
 
     /* For an admission. */
-    struct kvs_hit hit; /* the last lookup's */
-    bool whole;         /* refuse unless all the sequence's tokens would fit as well */
-    uint32_t watermark_blocks;
+    struct kvs_hit hit;    /* the last lookup's */
+    uint32_t whole_tokens; /* refuse unless this many would fit as well */
+    uint64_t kept_blocks;  /* and unless this many stay free */
+    bool transfers; /* a load that may yet fail fills whole blocks: clear none of them, and give no
+                       keys */
+};
+
+/* In blocks that leave the free queue. */
+struct kvs_demand {
+    uint64_t for_step;
+    uint64_t for_whole;
+    uint64_t missing; /* with KVSHM_NO_ROOM */
 };
 
 /* ---- coordinator.c ---- */
@@ -70,6 +79,9 @@ uint32_t kvs_cache_max_clears(const struct kvs_config *config);
 /* The pool's blocks in a row, or only those of them that a trim at n_tokens would release. */
 uint64_t kvs_cache_held_blocks(const struct kvs_cache *cache, uint32_t row);
 uint64_t kvs_cache_passed_blocks(const struct kvs_cache *cache, uint32_t row, uint32_t n_tokens);
+
+/* Release the blocks before a cell in one group. */
+void kvs_cache_trim_group(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t first);
 
 /* Release the blocks that nothing reads any more, now that `step` has committed n_tokens. */
 void kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens, uint64_t step);
@@ -103,11 +115,11 @@ struct kvs_hit kvs_cache_fork(struct kvs_cache *cache, uint32_t row, uint32_t n_
 /* ---- allocate.c ---- */
 
 /*
- * Whole or not at all. With KVSHM_NO_ROOM, *missing is how many blocks were lacking.
+ * Whole or not at all. *demand is set for KVSHM_OK and KVSHM_NO_ROOM.
  * KVSHM_WAIT: the step would have to read, before it runs, what it has yet to write.
  */
 enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *hold,
-                                     const struct kvs_ask *ask, uint64_t *missing);
+                                     const struct kvs_ask *ask, struct kvs_demand *demand);
 
 /* Take back the keys, blocks and orders of the row's last allocation, which was for `step`. */
 void kvs_cache_undo(struct kvs_cache *cache, uint32_t row, struct kvs_orders *orders,

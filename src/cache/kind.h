@@ -22,6 +22,7 @@ struct kvs_prefix {
     uint32_t hashed_tokens;     /* what they cover */
     uint32_t n_tokens;
     uint32_t prompt_tokens;
+    uint32_t given_tokens;    /* a lookup takes the blocks of this many as present, elsewhere */
     uint32_t junction_tokens; /* some group had a hit this long, but not all; or zero */
 };
 
@@ -32,6 +33,7 @@ struct kvs_search {
     const struct kvs_pool *pool;
     const struct kvs_key *keys;
     uint32_t n_keys;      /* the last tokens may have none yet, and then miss */
+    uint32_t n_given;     /* the first so many hit without a block */
     int32_t *const *rows; /* for each group; they receive the hit */
     bool drops;           /* the hit must leave out a last block that is there too */
 };
@@ -112,6 +114,8 @@ static inline bool kvs_search_probe(const struct kvs_search *search, const struc
 
     if (key >= search->keys + search->n_keys)
         return false;
+    if (key < search->keys + search->n_given)
+        return true;
     do {
         search->rows[g][cell] = (int32_t)kvs_pool_find(search->pool, key, g);
         if (search->rows[g][cell] == KVSHM_NULL_BLOCK)

@@ -9,7 +9,8 @@ static enum kvshm_status window_set_up(struct kvs_group *group, const struct kvs
         return KVS_FAIL(KVSHM_INVALID, "a window of 1 token reads nothing from a cache");
 
     /* A drafter that peeks further than one token computes as many positions again. */
-    group->held_tokens = group->span_tokens - 1 + kvs_excess(config->peek_tokens, 1);
+    group->unread_tokens = kvs_excess(config->peek_tokens, 1);
+    group->held_tokens = group->span_tokens - 1 + group->unread_tokens;
     group->row_width = kvs_tiled_row_width(group, config->model_tokens);
     /* The window may start anywhere in a block, and moves on only as steps commit. */
     group->most_blocks =

@@ -49,6 +49,7 @@ static void search_once(struct agreement *agreement, uint32_t s)
         .pool = &cache->pool,
         .keys = agreement->prefix->keys,
         .n_keys = agreement->prefix->hashed_tokens / config->hash_tokens,
+        .n_given = agreement->prefix->given_tokens / config->hash_tokens,
         .rows = cache->scratch,
         .drops = group->drops && !(agreement->dropped >> s & 1),
     };

@@ -23,6 +23,7 @@ struct kvs_row {
     uint32_t length;
     uint32_t first;       /* the cells before this one are null */
     uint32_t keyed;       /* those before this one have their keys, or will get none */
+    uint32_t offered;     /* those before this one were offered to the connector */
     uint32_t undo_length; /* both from before the row's last allocation */
     uint32_t undo_keyed;
     /* Changes since the last kvs_table_pop_change(). A window changes at both of its ends. */
@@ -30,7 +31,7 @@ struct kvs_row {
     struct kvs_cells trimmed;
 };
 
-_Static_assert(sizeof(struct kvs_row) == 36, "format");
+_Static_assert(sizeof(struct kvs_row) == 40, "format");
 
 struct kvs_table {
     int32_t *cells;

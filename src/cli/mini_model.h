@@ -16,6 +16,7 @@ struct mini_context {
     uint32_t n_tokens;
     uint32_t capacity;
     uint32_t encoder_tokens;
+    bool has_run;                           /* until then its hit may still be on its way */
     uint32_t state_cells[KVSHM_MAX_GROUPS]; /* where its last step left each recurrent state */
 };
 

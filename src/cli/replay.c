@@ -30,6 +30,7 @@ static const char help[] =
     "  --retain TOKENS|all   cache windows and states at every multiple of this\n"
     "                        (default: only where prompts end or diverge)\n"
     "  --no-caching          give no keys and no hits; a cross group implies it\n"
+    "  --host-blocks N       blocks in a second tier, in each rank's host memory\n"
     "  --events N            keep the last N KV events, for kvshm events\n"
     "  --eviction lru        the eviction policy\n"
     "  --limit REQUESTS      read no more than this many requests\n"
@@ -67,6 +68,7 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
         {"hash-size", .count = &job->hash_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
         {"retain", .text = &args->retain},
         {"no-caching", .flag = &job->no_caching},
+        {"host-blocks", .count = &job->host_blocks, .most = KVSHM_MAX_BLOCKS - 1},
         {"events", .count = &job->event_slots, .most = KVSHM_MAX_BLOCKS},
         {"eviction", .text = &args->eviction},
         {"limit", .count = &args->limit, .least = 1, .most = UINT32_MAX},

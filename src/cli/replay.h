@@ -33,6 +33,7 @@ struct replay_job {
     uint32_t hash_tokens;
     uint32_t retention_tokens;
     uint32_t event_slots;
+    uint32_t host_blocks;
     uint32_t draft_tokens;
     uint32_t encoder_tokens; /* the most that a request has */
     uint32_t n_groups;
@@ -80,6 +81,8 @@ struct replay_result {
     uint64_t draft_tokens;
     uint64_t accepted_tokens;
     uint64_t copied_blocks;
+    uint64_t loaded_tokens;
+    uint64_t saved_blocks;
     uint64_t verified_tokens;
     uint64_t mismatches;
     uint64_t upload_bytes;

@@ -207,12 +207,19 @@ static enum kvshm_status serve(struct server *server, bool on_terminal)
 
         if (!status)
             status = kvshm_sched_plan(server->sched);
+
+        const struct kvshm_stats *stats = kvshm_leader_stats(server->leader);
         if (status == KVSHM_OK) {
+            bool is_last = !stats->open_transfers &&
+                           result->completed + result->refused == server->job->trace.n_requests;
+
             status = publish(server);
-            if (!status && result->completed + result->refused == server->job->trace.n_requests)
+            if (!status && is_last)
                 return commit(server);
         } else if (status == KVSHM_WAIT) {
-            status = commit(server);
+            status = stats->published > stats->committed
+                         ? commit(server)
+                         : kvshm_transfer_wait(server->leader, server->timeout_ms);
         }
         if (status)
             return status;
@@ -229,6 +236,8 @@ static int conclude(struct server *server)
 
     result->steps = stats->committed;
     result->evictions = stats->evictions;
+    result->loaded_tokens = stats->loaded_tokens;
+    result->saved_blocks = stats->saved_blocks;
     result->leaked_blocks = n_usable - stats->cached_blocks - stats->empty_blocks;
     result->peak_blocks = n_usable - stats->min_free_blocks;
     result->preemptions = kvshm_sched_stats(server->sched)->preemptions;

@@ -24,8 +24,10 @@ static void release_rows(struct rank *rank, const struct kvshm_step *step)
         if (event->request_id != context->request_id || event->computed_tokens != context->n_tokens)
             mini_kv_mismatch(&rank->kv, event->row, context->n_tokens, 1,
                              "the leader releases another request or length");
-        mini_kv_read_states(&rank->kv, event->row, context->n_tokens);
-        mini_kv_read_context(&rank->kv, event->row, context->n_tokens);
+        if (context->has_run) {
+            mini_kv_read_states(&rank->kv, event->row, context->n_tokens);
+            mini_kv_read_context(&rank->kv, event->row, context->n_tokens);
+        }
         mini_context_restart(context, 0, 0);
     }
 }
@@ -66,7 +68,8 @@ static uint32_t run_model(struct rank *rank, const struct kvshm_step *step)
         if (entry->computed_tokens != context->n_tokens)
             mini_kv_mismatch(&rank->kv, entry->row, context->n_tokens, 1,
                              "the step goes on from another position");
-        mini_kv_read_states(&rank->kv, entry->row, context->n_tokens);
+        if (entry->n_tokens)
+            mini_kv_read_states(&rank->kv, entry->row, context->n_tokens);
         mini_context_append(context, entry->flags & KVSHM_ENTRY_PENDING ? &own_sample : tokens,
                             entry->n_tokens - entry->n_drafts);
         *samples = KVSHM_NO_TOKEN;
@@ -110,9 +113,13 @@ static enum kvshm_status run_step(struct rank *rank, const struct kvshm_step *st
     reply->digest = step->number;
     mini_kv_write(&rank->kv, step, &reply->digest);
     for (const struct kvshm_entry *e = step->entries; e < step->entries + step->n_entries; e++) {
-        if ((e->flags & KVSHM_ENTRY_STARTS) &&
-            e->computed_tokens <= rank->kv.contexts[e->row].n_tokens)
+        struct mini_context *context = &rank->kv.contexts[e->row];
+
+        if (!e->n_tokens)
+            continue;
+        if (!context->has_run && e->computed_tokens <= context->n_tokens)
             mini_kv_read_context(&rank->kv, e->row, e->computed_tokens);
+        context->has_run = true;
         mini_kv_read_passing(&rank->kv, e);
     }
     if (rank->kv.status)
@@ -130,21 +137,23 @@ static enum kvshm_status run_step(struct rank *rank, const struct kvshm_step *st
 static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_info *pool,
                                    const struct replay_job *job)
 {
-    enum kvshm_status status;
-
     mini_kv_open(&rank->kv, rank->worker, pool, job);
     rank->reply = must_alloc(1, sizeof(*rank->reply) +
                                     sizeof(uint32_t) * pool->max_seqs * (1 + pool->draft_tokens));
     snprintf(rank->reply->device, sizeof(rank->reply->device), "%s",
              kvshm_worker_get(rank->worker)->device);
-    for (;;) {
+
+    const struct kvshm_buffer pages = {rank->kv.pages, rank->kv.page_tokens * sizeof(uint32_t)};
+    enum kvshm_status status =
+        job->host_blocks ? kvshm_worker_register(rank->worker, &pages, 1) : KVSHM_OK;
+    while (!status) {
         const struct kvshm_step *step;
 
-        status = kvshm_worker_next(rank->worker, REPLAY_TIMEOUT_MS, &step);
-        if (status == KVSHM_TIMED_OUT)
-            continue;
-        if (status || (status = run_step(rank, step)))
-            break;
+        do
+            status = kvshm_worker_next(rank->worker, REPLAY_TIMEOUT_MS, &step);
+        while (status == KVSHM_TIMED_OUT);
+        if (!status)
+            status = run_step(rank, step);
     }
     mini_kv_close(&rank->kv);
     free(rank->reply);

@@ -25,6 +25,8 @@ static void print_figures(const struct replay_job *job, const struct replay_resu
         {"draft_tokens", .count = result->draft_tokens},
         {"accepted_tokens", .count = result->accepted_tokens},
         {"copied_blocks", .count = result->copied_blocks},
+        {"loaded_tokens", .count = result->loaded_tokens},
+        {"saved_blocks", .count = result->saved_blocks},
         {"tokens_per_id", .count = job->trace.tokens_per_id},
         {"seconds", FIGURE_REAL, .real = result->seconds},
     };
@@ -52,6 +54,9 @@ static void print_summary(const struct replay_job *job, const struct replay_resu
         printf(", all distinct, since the trace has no hash_ids\n");
     printf("  Hits      %s tokens (%.1f%%) came from the cache, not from the model\n",
            grouped(result->hit_tokens).text, percent(result->hit_tokens, result->prompt_tokens));
+    if (job->host_blocks)
+        printf("  Host tier %s tokens loaded, %s blocks saved\n",
+               grouped(result->loaded_tokens).text, grouped(result->saved_blocks).text);
     printf("  Output    %s tokens in %s steps\n", grouped(result->output_tokens).text,
            grouped(result->steps).text);
     if (job->draft_tokens)

@@ -212,7 +212,7 @@ static enum kvshm_status read_next(struct kvshm_events *events)
         enum kvshm_status status = check_leader(&events->segment);
 
         if (!has_news(events)) /* or else those were its last words */
-            return status ? status : KVS_FAIL(KVSHM_WAIT, "it has no new event");
+            return status ? status : (enum kvshm_status)KVS_FAIL(KVSHM_WAIT, "it has no new event");
     }
     if (!kvs_event_log_read(log, kvs_event_log_slot(log, number), number, number, events->copy))
         return take_snapshot(events);

@@ -58,6 +58,10 @@ void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t 
     memcpy(frame->released, leader->released, leader->n_released * sizeof(*leader->released));
     memcpy(frame->copies, plan->copies, plan->n_copies * sizeof(*plan->copies));
     memcpy(frame->clears, plan->clears, plan->n_clears * sizeof(*plan->clears));
+    if (plan->n_transfers) {
+        memcpy(frame->transfers, plan->transfers, plan->n_transfers * sizeof(*plan->transfers));
+        memcpy(frame->moves, plan->moves, plan->n_moves * sizeof(*plan->moves));
+    }
     if (payload_bytes)
         memcpy(frame->payload, payload, payload_bytes);
     *frame->head = (struct kvs_frame_head){
@@ -68,6 +72,8 @@ void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t 
         .n_edits = write_edits(&leader->cache, frame->edits),
         .n_copies = plan->n_copies,
         .n_clears = plan->n_clears,
+        .n_transfers = plan->n_transfers,
+        .n_moves = plan->n_moves,
         .payload_bytes = payload_bytes,
     };
     for (uint32_t slot = 0; slot < segment->params.n_slots; slot++)

@@ -59,6 +59,8 @@ static enum kvshm_status read_pool(struct pool_spec *spec, const struct kvshm_po
         .pool.draft_tokens = config->draft_tokens,
         .pool.peek_tokens = config->peek_tokens,
         .max_clears = kvs_cache_max_clears(config),
+        .max_moves = kvs_tickets_max_moves(config),
+        .host_blocks = config->host_blocks,
         .events = event_shape(config),
     };
     for (uint32_t g = 0; g < config->n_groups; g++) {
@@ -139,8 +141,9 @@ enum kvshm_status kvshm_leader_shm_bytes(const struct kvshm_leader_opts *opts, u
 }
 
 /* Everything that a step needs in private memory, so that none allocates. */
-static uint64_t carve_arrays(struct kvshm_leader *leader, const struct kvs_shape *shape)
+static uint64_t carve_arrays(struct kvshm_leader *leader, const struct pool_spec *spec)
 {
+    const struct kvs_shape *shape = &spec->shape;
     struct kvs_arena arena = {.base = leader->arrays};
     uint32_t n_rows = shape->pool.max_seqs;
     uint32_t n_copies = kvs_shape_max_copies(shape);
@@ -153,12 +156,16 @@ static uint64_t carve_arrays(struct kvshm_leader *leader, const struct kvs_shape
         batch->orders.copies = kvs_arena_take(&arena, n_copies, sizeof(struct kvshm_copy));
         batch->orders.held = kvs_arena_take(&arena, n_copies, sizeof(int32_t));
         batch->orders.clears = kvs_arena_take(&arena, shape->max_clears, sizeof(int32_t));
+        batch->transfers =
+            kvs_arena_take(&arena, kvs_shape_max_transfers(shape), sizeof(*batch->transfers));
+        batch->moves = kvs_arena_take(&arena, shape->max_moves, sizeof(*batch->moves));
     }
     leader->free_rows = kvs_arena_take(&arena, n_rows, sizeof(*leader->free_rows));
     leader->released = kvs_arena_take(&arena, n_rows, sizeof(*leader->released));
     leader->announcer.entry_of = kvs_arena_take(&arena, shape->events.n_entries, sizeof(uint32_t));
     leader->announcer.free_entries =
         kvs_arena_take(&arena, shape->events.n_entries, sizeof(uint32_t));
+    kvs_tickets_carve(&leader->tickets, &arena, &spec->config);
     return arena.used;
 }
 
@@ -167,20 +174,24 @@ static enum kvshm_status add_pool(struct kvshm_leader *leader, const struct pool
     struct kvs_segment *segment = &leader->segment;
     uint32_t n_rows = spec->config.n_rows;
 
-    leader->arrays = calloc(1, carve_arrays(leader, &spec->shape));
+    leader->arrays = calloc(1, carve_arrays(leader, spec));
     if (!leader->arrays)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u rows", n_rows);
 
     enum kvshm_status status = kvs_segment_add_pool(segment, &spec->shape, spec->cache_bytes);
     if (!status)
         status = kvs_cache_open(&leader->cache, &spec->config, segment->cache, kvs_random());
+    carve_arrays(leader, spec);
+    if (!status && (status = kvs_tickets_start(leader))) {
+        kvs_cache_close(&leader->cache);
+        memset(segment->cache, 0, spec->cache_bytes); /* for another attempt */
+    }
     if (status) {
         free(leader->arrays);
         leader->arrays = NULL;
         return status;
     }
 
-    carve_arrays(leader, &spec->shape);
     while (n_rows--)
         leader->free_rows[leader->n_free_rows++] = n_rows;
     kvs_plan_open(leader);
@@ -286,6 +297,7 @@ void kvshm_leader_close(struct kvshm_leader *leader)
 
     atomic_store_explicit(&leader->segment.header->closed, 1, memory_order_release);
     kvs_ranks_wake(leader);
+    kvs_tickets_close(leader);
     kvs_cache_close(&leader->cache);
     kvs_segment_close(&leader->segment);
     for (uint32_t i = 0; i < leader->n_seqs; i++)
@@ -322,6 +334,7 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader)
         stats->active_blocks = leader->cache.pool.n_blocks - 1 - n_free;
         stats->empty_blocks = counters->in_state[KVS_BLOCK_EMPTY];
         stats->cached_blocks = n_free - stats->empty_blocks;
+        stats->open_transfers = leader->tickets.n_open;
         stats->min_free_blocks = counters->min_free;
         stats->used_rows = leader->cache.config.n_rows - leader->n_free_rows;
     }
@@ -337,8 +350,12 @@ enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader)
 
     struct kvs_pool *pool = &leader->cache.pool;
     uint32_t held = pool->n_blocks - 1 - kvs_pool_free_blocks(pool);
-    if (held)
-        return KVS_FAIL(KVSHM_BUSY, "cannot reset the cache: sequences hold %u blocks", held);
+    if (held || leader->tickets.n_open)
+        return KVS_FAIL(KVSHM_BUSY,
+                        "cannot reset the cache: sequences hold %u blocks, with %u transfers open",
+                        held, leader->tickets.n_open);
+    if (leader->tickets.connector.reset)
+        leader->tickets.connector.reset(leader->tickets.connector.context);
     kvs_announcer_clear(leader);
     kvs_pool_drop_idle_keys(pool);
     return KVSHM_OK;

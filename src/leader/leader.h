@@ -9,21 +9,21 @@
 #include "src/base/error.h"
 #include "src/cache/coordinator.h"
 #include "src/leader/announcer.h"
+#include "src/leader/tickets.h"
 
 #define KVS_NO_INDEX UINT32_MAX
 
 /* A sequence. Its record outlives its handle until the last step that names it has committed. */
 struct kvs_seq {
-    struct kvshm_seq_info info;
-    uint64_t last_step; /* the newest step, or the open plan, that names it */
+    _Alignas(64) struct kvshm_seq_info info; /* so that a decode step touches two cache lines */
+    uint64_t last_step;                      /* the newest step, or the open plan, that names it */
     uint32_t *tokens;
     struct kvs_hold hold;
     uint32_t generation; /* the upper half of its handle */
     uint32_t max_tokens;
     uint32_t flags;
     bool freed;
-    bool
-        drafted; /* its last committed step had drafts, so only the ranks know where its state is */
+    bool drafted; /* its last committed step had drafts, so only the ranks can find its state */
 
     /* What a withdrawal restores. */
     struct {
@@ -46,6 +46,17 @@ struct kvs_seq {
     uint32_t parent_row;      /* that its last admission took blocks from, or KVSHM_NO_ROW */
     uint32_t next_free;
     uint64_t draining_blocks;
+
+    /* Its last load through the connector. */
+    struct {
+        uint64_t ticket; /* zero once that has ended, or the sequence has left its row */
+        uint64_t reserved_blocks;
+        uint32_t local_tokens;
+        uint32_t n_tokens;
+        uint32_t valid_tokens;
+        bool is_async;
+    } load;
+
     struct kvs_key_context context;
 };
 
@@ -55,6 +66,8 @@ struct kvs_batch {
     struct kvshm_entry *entries;
     kvshm_seq *seqs;
     struct kvs_orders orders;
+    struct kvshm_transfer *transfers;
+    struct kvshm_move *moves;
     uint32_t n_admitted;
 };
 
@@ -86,8 +99,9 @@ struct kvshm_leader {
 
     uint64_t spin_ns;
     struct kvshm_stats stats;
-    void *arrays; /* holds the batches, free_rows, released and the announcer's arrays */
+    void *arrays; /* one allocation, for all the arrays that are fixed in size */
     struct kvs_batch batches[KVSHM_MAX_IN_FLIGHT + 1];
+    struct kvs_tickets tickets;
     struct kvs_announcer announcer;
     struct kvs_segment segment;
     struct kvs_cache cache;
@@ -151,6 +165,12 @@ static inline struct kvs_prefix kvs_seq_prefix(const struct kvshm_leader *leader
         .prompt_tokens = seq->prompt_tokens,
         .junction_tokens = seq->junction_tokens,
     };
+}
+
+static inline void kvs_seq_end_reservation(struct kvshm_leader *leader, struct kvs_seq *seq)
+{
+    leader->tickets.reserved_blocks -= seq->load.reserved_blocks;
+    seq->load.reserved_blocks = 0;
 }
 
 /* seq_text.c */

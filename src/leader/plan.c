@@ -14,6 +14,8 @@ void kvs_plan_open(struct kvshm_leader *leader)
         .seqs = plan->seqs,
         .copies = plan->orders.copies,
         .clears = plan->orders.clears,
+        .transfers = plan->transfers,
+        .moves = plan->moves,
     };
     plan->orders.n_copies = 0;
     plan->orders.n_clears = 0;
@@ -30,7 +32,10 @@ static uint32_t step_room(const struct kvshm_leader *leader)
 static enum kvshm_status fail_wait(struct kvshm_leader *leader, const struct kvs_seq *seq,
                                    uint64_t step)
 {
-    leader->stats.wait_step = step;
+    leader->stats.wait_step = step > leader->committed ? step : 0;
+    if (!leader->stats.wait_step)
+        return KVS_FAIL_SEQ(KVSHM_WAIT, seq, "%s; wait for the connector or a transfer",
+                            kvshm_last_error());
     return KVS_FAIL_SEQ(KVSHM_WAIT, seq, "%s; wait for step %" PRIu64, kvshm_last_error(), step);
 }
 
@@ -91,7 +96,7 @@ static enum kvshm_status read_slot_opts(struct kvshm_slot_opts *opts,
 }
 
 /*
- * Whether the commits of the steps in flight may release that many blocks. Shared ones make the
+ * Whether the steps and transfers in flight may release that many blocks. Shared ones make the
  * count too high, never too low, so nobody is preempted in vain.
  */
 static bool are_due_back(const struct kvshm_leader *leader, uint64_t n_blocks)
@@ -111,7 +116,7 @@ static bool are_due_back(const struct kvshm_leader *leader, uint64_t n_blocks)
                                            entry->computed_tokens + entry->n_tokens);
         }
     }
-    return due >= n_blocks;
+    return due >= n_blocks || kvs_tickets_hold_alone(leader, n_blocks - due);
 }
 
 /* The message has the numbers. */
@@ -119,15 +124,14 @@ static enum kvshm_status fail_short(struct kvshm_leader *leader, const struct kv
                                     const struct kvshm_slot_opts *opts, uint64_t missing)
 {
     const struct kvs_config *config = &leader->cache.config;
-    uint32_t own_rows = seq->info.state == KVSHM_SEQ_RUNNING;
+    bool is_alone = config->n_rows - leader->n_free_rows == (seq->info.state == KVSHM_SEQ_RUNNING);
 
     if (missing <= leader->draining_blocks)
         return fail_wait(leader, seq, leader->drain_step);
-    if (are_due_back(leader, missing))
+    if (are_due_back(leader, missing) || (is_alone && leader->tickets.n_open))
         return fail_wait(leader, seq, leader->published);
     /* The footprints allow for no more lookahead than this. */
-    if (config->n_rows - leader->n_free_rows == own_rows &&
-        opts->lookahead_tokens > config->draft_tokens)
+    if (is_alone && opts->lookahead_tokens > config->draft_tokens)
         return KVS_FAIL_SEQ(KVSHM_NEVER_FITS, seq, "with a lookahead of %u it %s",
                             opts->lookahead_tokens, kvshm_last_error());
     return KVS_FAIL_SEQ(KVSHM_NO_ROOM, seq, "%s", kvshm_last_error());
@@ -135,10 +139,10 @@ static enum kvshm_status fail_short(struct kvshm_leader *leader, const struct kv
 
 /* ask comes with the step's reach, and with whatever is particular to an admission. */
 static enum kvshm_status allocate(struct kvshm_leader *leader, struct kvs_seq *seq,
-                                  const struct kvshm_slot_opts *opts, struct kvs_ask *ask)
+                                  const struct kvshm_slot_opts *opts, struct kvs_ask *ask,
+                                  struct kvs_demand *demand)
 {
     const struct kvs_hold before = seq->hold;
-    uint64_t missing = 0;
 
     ask->orders = &leader->plan->orders;
     ask->step = leader->plan->view.step;
@@ -146,15 +150,16 @@ static enum kvshm_status allocate(struct kvshm_leader *leader, struct kvs_seq *s
                                      leader->cache.config.max_seq_tokens);
     ask->reach.encoder_tokens = seq->encoder_tokens;
 
-    enum kvshm_status status = kvs_cache_allocate(&leader->cache, &seq->hold, ask, &missing);
+    enum kvshm_status status = kvs_cache_allocate(&leader->cache, &seq->hold, ask, demand);
     if (status == KVSHM_WAIT)
         return fail_wait(leader, seq, leader->plan->view.n_entries ? ask->step : leader->published);
     if (status == KVSHM_NO_ROOM)
-        return fail_short(leader, seq, opts, missing);
+        return fail_short(leader, seq, opts, demand->missing);
     if (status)
         return KVS_FAIL_SEQ(status, seq, "%s", kvshm_last_error());
 
     seq->undo.hold = before;
+    seq->info.load = KVSHM_LOAD_NONE;
     kvs_plan_count_orders(leader->plan);
     return KVSHM_OK;
 }
@@ -205,45 +210,76 @@ static enum kvshm_status check_admissible(struct kvshm_leader *leader, const str
     return KVS_FAIL_SEQ(KVSHM_NO_ROOM, seq, "%s", kvshm_last_error());
 }
 
-static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq, kvshm_seq handle,
-                               uint32_t max_tokens, const struct kvshm_slot_opts *opts)
+/* What has to fit for a sequence to be admitted, beyond its first chunk. */
+static uint32_t whole_tokens(const struct kvs_config *config, const struct kvs_seq *seq,
+                             const struct kvshm_slot_opts *opts, struct kvs_load load)
 {
-    const struct kvs_config *config = &leader->cache.config;
-    const struct kvs_hit hit = kvs_seq_lookup(leader, seq);
-    struct kvs_prefix prefix = kvs_seq_prefix(leader, seq);
-    bool others_run = config->n_rows - leader->n_free_rows > leader->n_draining;
-    uint32_t start = kvs_max(hit.n_tokens, opts->external_tokens);
-    uint32_t end = start + kvs_min(kvs_min(max_tokens, step_room(leader)), prefix.n_tokens - start);
+    /* It holds blocks long before it runs, so it must be sure to reach its first decode step. */
+    if (load.is_async)
+        return kvs_min(seq->info.n_tokens + 1 + config->draft_tokens + opts->lookahead_tokens,
+                       seq->max_tokens);
+    return config->overcommit ? 0 : seq->info.n_tokens;
+}
 
-    if (opts->draft_tokens)
-        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "only an extension can have drafts");
-    if (!end)
-        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "it has no hit, and no token to compute");
-    prefix.junction_tokens = hit.junction_tokens;
-    if (opts->flags & KVSHM_SLOT_ALIGN)
-        end = kvs_cache_chunk_end(&leader->cache, &prefix, start, end);
-
-    struct kvs_ask ask = {
-        .prefix = &prefix,
-        .reach = {start, end},
-        .local_tokens = hit.n_tokens,
-        .hit = hit,
-        .whole = !config->overcommit,
-        .watermark_blocks = others_run ? config->watermark_blocks : 0,
-    };
-    seq->hold.row = leader->free_rows[leader->n_free_rows - 1];
-    enum kvshm_status status = allocate(leader, seq, opts, &ask);
-    if (status)
-        return status;
-
+static void take_row(struct kvshm_leader *leader, struct kvs_seq *seq, struct kvs_hit hit)
+{
     leader->n_free_rows--;
     leader->plan->n_admitted++;
     seq->info.state = KVSHM_SEQ_RUNNING;
     seq->info.row = seq->hold.row;
     seq->junction_tokens = hit.junction_tokens;
     seq->parent_row = hit.forked ? kvs_seq_record(leader, seq->parent)->hold.row : KVSHM_NO_ROW;
+}
+
+static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq, kvshm_seq handle,
+                               uint32_t max_tokens, const struct kvshm_slot_opts *opts)
+{
+    const struct kvs_config *config = &leader->cache.config;
+    struct kvs_hit hit = kvs_seq_lookup(leader, seq);
+    struct kvs_prefix prefix = kvs_seq_prefix(leader, seq);
+    struct kvs_load load = {0};
+
+    if (opts->draft_tokens)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "only an extension can have drafts");
+    if (!opts->external_tokens && kvs_seq_match(leader, seq, &hit, &load))
+        return fail_wait(leader, seq, 0);
+
+    bool others_run = config->n_rows - leader->n_free_rows > leader->n_draining;
+    uint32_t start = kvs_max(hit.n_tokens, kvs_max(opts->external_tokens, load.n_tokens));
+    uint32_t end = start;
+    prefix.junction_tokens = hit.junction_tokens;
+    if (!load.is_async)
+        end += kvs_min(kvs_min(max_tokens, step_room(leader)), prefix.n_tokens - start);
+    if (opts->flags & KVSHM_SLOT_ALIGN)
+        end = kvs_cache_chunk_end(&leader->cache, &prefix, start, end);
+    if (!end)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "it has no hit, and no token to compute");
+
+    struct kvs_demand demand;
+    struct kvs_ask ask = {
+        .prefix = &prefix,
+        .reach = {start, end},
+        .local_tokens = hit.n_tokens,
+        .hit = hit,
+        .whole_tokens = whole_tokens(config, seq, opts, load),
+        .kept_blocks =
+            (others_run ? config->watermark_blocks : 0) + leader->tickets.reserved_blocks,
+        .transfers = load.n_tokens,
+    };
+    seq->hold.row = leader->free_rows[leader->n_free_rows - 1];
+    enum kvshm_status status = allocate(leader, seq, opts, &ask, &demand);
+    if (status)
+        return status;
+
+    take_row(leader, seq, hit);
     add_entry(leader, seq, handle,
               (struct kvshm_entry){seq->hold.row, start, end - start, KVSHM_ENTRY_STARTS, 0}, true);
+    if (load.n_tokens)
+        kvs_seq_begin_load(leader, handle, hit.n_tokens, load);
+    if (load.is_async && demand.for_whole > demand.for_step) {
+        seq->load.reserved_blocks = demand.for_whole - demand.for_step;
+        leader->tickets.reserved_blocks += seq->load.reserved_blocks;
+    }
     return KVSHM_OK;
 }
 
@@ -288,6 +324,10 @@ static enum kvshm_status check_extension(struct kvshm_leader *leader, const stru
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "it is %s",
                             info->state == KVSHM_SEQ_RUNNING ? "in the plan already"
                                                              : "not admitted");
+    if (info->load == KVSHM_LOAD_OPEN) {
+        kvs_set_error("where it goes on depends on its load");
+        return fail_wait(leader, seq, seq->last_step);
+    }
     if (seq->info.n_drafts) {
         kvs_set_error("where it goes on depends on the drafts that it has in flight");
         return fail_wait(leader, seq, seq->last_step);
@@ -328,7 +368,11 @@ static enum kvshm_status allocate_entry(struct kvshm_leader *leader, struct kvs_
         .local_tokens = seq->info.planned_tokens,
         .n_drafts = entry->n_drafts,
     };
-    return allocate(leader, seq, opts, &ask);
+    struct kvs_demand demand;
+    enum kvshm_status status = allocate(leader, seq, opts, &ask, &demand);
+    if (!status)
+        kvs_seq_end_reservation(leader, seq);
+    return status;
 }
 
 /* Most extensions are by one token that passes every check, into a slot that is there already. */

@@ -31,13 +31,14 @@ static bool has_reached(const struct kvs_rank *rank, const struct kvs_goal *goal
         return atomic_load_explicit(&rank->done, memory_order_acquire) >= goal->value;
     case KVS_GOAL_READ:
         return atomic_load_explicit(&rank->message_tail, memory_order_acquire) >= goal->value;
+    case KVS_GOAL_TRANSFERRED:
+        return atomic_load_explicit(&rank->n_reports, memory_order_acquire) >= goal->value;
     default:
         return atomic_load_explicit(&rank->answered, memory_order_acquire) >= goal->value;
     }
 }
 
-/* Put the rank, its pid, its step and its phase in front of the message. */
-static enum kvshm_status blame(struct kvshm_leader *leader, uint32_t r, enum kvshm_status status)
+enum kvshm_status kvs_ranks_blame(struct kvshm_leader *leader, uint32_t r, enum kvshm_status status)
 {
     const struct kvs_rank *rank = rank_at(leader, r);
     uint32_t phase = atomic_load(&rank->phase);
@@ -66,6 +67,7 @@ static enum kvshm_status blame_delay(struct kvshm_leader *leader, uint32_t r,
     static const char *const duties[] = {
         [KVS_GOAL_REPORTED] = "reported",
         [KVS_GOAL_READ] = "read the earlier messages",
+        [KVS_GOAL_TRANSFERRED] = "ended a transfer",
         [KVS_GOAL_ANSWERED] = "replied to the message",
     };
 
@@ -73,7 +75,7 @@ static enum kvshm_status blame_delay(struct kvshm_leader *leader, uint32_t r,
         kvs_set_error("has not finished step %" PRIu64, goal->value);
     else
         kvs_set_error("has not %s", duties[goal->counter]);
-    return blame(leader, r, status);
+    return kvs_ranks_blame(leader, r, status);
 }
 
 static enum kvshm_status check_failure(struct kvshm_leader *leader, uint32_t r, uint64_t step)
@@ -85,7 +87,7 @@ static enum kvshm_status check_failure(struct kvshm_leader *leader, uint32_t r, 
         return KVSHM_OK;
     kvs_set_error("failed step %" PRIu64 ": %.*s", step,
                   (int)kvs_min(atomic_load(&reply->bytes), KVS_FAILURE_BYTES), reply->data);
-    return blame(leader, r, KVSHM_STEP_FAILED);
+    return kvs_ranks_blame(leader, r, KVSHM_STEP_FAILED);
 }
 
 /* Also finds a rank that is not done, if there is one. */
@@ -132,7 +134,7 @@ static enum kvshm_status check_peers(void *context)
         if (!detached ||
             (r >= goal->first_rank && r < goal->end_rank && !has_reached(rank, goal))) {
             kvs_set_error("%s", detached ? "has left the group" : "is dead");
-            return blame(leader, r, KVSHM_PEER_DEAD);
+            return kvs_ranks_blame(leader, r, KVSHM_PEER_DEAD);
         }
     }
     return KVSHM_OK;
@@ -191,7 +193,7 @@ enum kvshm_status kvs_ranks_reply(struct kvshm_leader *leader, uint32_t rank, ui
 
     if (claimed > params->reply_bytes) {
         kvs_set_error("claims a reply of %u bytes in room for %u", claimed, params->reply_bytes);
-        return blame(leader, rank, KVSHM_CORRUPT);
+        return kvs_ranks_blame(leader, rank, KVSHM_CORRUPT);
     }
     *data = reply->data;
     *bytes = claimed;
@@ -221,7 +223,7 @@ enum kvshm_status kvs_ranks_check_capacity(struct kvshm_leader *leader, uint32_t
 
         if (capacity && capacity < n_blocks) {
             kvs_set_error("has room for %u blocks, not for a pool of %u", capacity, n_blocks);
-            return blame(leader, r, KVSHM_NEVER_FITS);
+            return kvs_ranks_blame(leader, r, KVSHM_NEVER_FITS);
         }
     }
     return KVSHM_OK;

@@ -11,6 +11,7 @@ struct kvs_goal {
         KVS_GOAL_REPORTED,
         KVS_GOAL_DONE,
         KVS_GOAL_READ,
+        KVS_GOAL_TRANSFERRED,
         KVS_GOAL_ANSWERED
     } counter;
     uint64_t value;
@@ -18,6 +19,10 @@ struct kvs_goal {
     uint32_t end_rank;
     bool heed_failure; /* with KVS_GOAL_DONE: give up as soon as any rank has failed that step */
 };
+
+/* Put the rank, its pid, its step and its phase in front of the message. */
+enum kvshm_status kvs_ranks_blame(struct kvshm_leader *leader, uint32_t r,
+                                  enum kvshm_status status);
 
 void kvs_ranks_wake(struct kvshm_leader *leader);
 

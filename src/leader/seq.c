@@ -13,11 +13,15 @@ enum {
 static bool add_records(struct kvshm_leader *leader)
 {
     uint32_t n_seqs = kvs_max(FIRST_SEQS, 2 * leader->n_seqs);
-    struct kvs_seq *seqs =
-        n_seqs > leader->n_seqs ? reallocarray(leader->seqs, n_seqs, sizeof(*seqs)) : NULL;
+    struct kvs_seq *seqs = n_seqs > leader->n_seqs
+                               ? aligned_alloc(_Alignof(struct kvs_seq), n_seqs * sizeof(*seqs))
+                               : NULL;
 
     if (!seqs)
         return false;
+    if (leader->seqs)
+        memcpy(seqs, leader->seqs, leader->n_seqs * sizeof(*seqs));
+    free(leader->seqs);
     for (uint32_t i = n_seqs; i-- > leader->n_seqs;) {
         seqs[i] = (struct kvs_seq){
             .freed = true,

@@ -126,7 +126,15 @@ enum kvshm_status kvshm_leader_audit(const struct kvshm_leader *leader)
         return status;
     for (uint64_t step = leader->committed + 1; step <= leader->published + 1; step++)
         orders[n_orders++] = leader->batches[kvs_leader_batch_index(leader, step)].orders;
-    status = kvs_cache_audit(&leader->cache, orders, n_orders);
+
+    uint32_t *ticket_refs = calloc(leader->cache.config.n_blocks, sizeof(*ticket_refs));
+    if (!ticket_refs)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to audit the transfers");
+    kvs_tickets_count_holds(leader, ticket_refs);
+    status = kvs_cache_audit(&leader->cache, orders, n_orders, ticket_refs);
+    free(ticket_refs);
+    if (!status && leader->tickets.host_tier)
+        status = kvs_pool_audit(&leader->tickets.host_tier->cache.pool);
     if (status)
         return status;
 

@@ -10,7 +10,11 @@ void kvs_seq_vacate(struct kvshm_leader *leader, struct kvs_seq *seq)
     seq->info.planned_tokens = 0;
     seq->info.committed_tokens = 0;
     seq->info.n_drafts = 0;
+    if (seq->info.load == KVSHM_LOAD_OPEN)
+        seq->info.load = KVSHM_LOAD_NONE;
+    seq->load.ticket = 0;
     seq->drafted = false;
+    kvs_seq_end_reservation(leader, seq);
     kvs_seq_update_keys(leader, seq);
 }
 

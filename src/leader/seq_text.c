@@ -64,7 +64,8 @@ enum kvshm_status kvshm_seq_add_keys(struct kvshm_leader *leader, kvshm_seq seq,
     memmove(record->keys + info->n_keys, digests, n_keys * sizeof(*record->keys));
     kvs_key_mask(record->keys + info->n_keys, n_keys, &record->context);
     info->n_keys += n_keys;
-    if (info->state != KVSHM_SEQ_WAITING && record->last_step <= leader->published)
+    if (info->state != KVSHM_SEQ_WAITING && info->load != KVSHM_LOAD_OPEN &&
+        record->last_step <= leader->published)
         kvs_seq_key_committed(leader, record);
     return KVSHM_OK;
 }
@@ -136,6 +137,8 @@ enum kvshm_status kvshm_seq_truncate(struct kvshm_leader *leader, kvshm_seq seq,
         status = kvs_key_media_before(&record->context, n_kept, &n_media);
     if (status)
         return KVS_FAIL_SEQ(status, record, "%s", kvshm_last_error());
+    if (record->info.load == KVSHM_LOAD_OPEN)
+        return KVS_FAIL_SEQ(KVSHM_WAIT, record, "%s", "it cannot change until its load has ended");
     if (record->last_step > leader->committed) {
         leader->stats.wait_step = record->last_step;
         return KVS_FAIL_SEQ(KVSHM_WAIT, record, "it cannot change until step %" PRIu64 " commits",
@@ -170,8 +173,8 @@ static uint32_t tokens_in_parent(const struct kvshm_leader *leader, const struct
     uint32_t n_cuts = parent->n_cuts - seq->parent_cuts;
 
     if (parent->freed || parent->generation != seq->parent >> 32 ||
-        parent->info.state != KVSHM_SEQ_RUNNING || parent->context.epoch != seq->context.epoch ||
-        n_cuts > 1)
+        parent->info.state != KVSHM_SEQ_RUNNING || parent->info.load == KVSHM_LOAD_OPEN ||
+        parent->context.epoch != seq->context.epoch || n_cuts > 1)
         return 0;
 
     uint32_t n_common =

@@ -67,6 +67,7 @@ enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *pa
                         step, leader->committed + 1);
     }
 
+    kvs_tickets_send(leader);
     if (params->n_ranks)
         kvs_frame_write(leader, payload, (uint32_t)payload_bytes);
     /* A rank that sees the number must see the frame and the tables. */
@@ -129,10 +130,31 @@ static inline void append_output(struct kvshm_leader *leader, struct kvs_seq *se
     }
 }
 
+/*
+ * Most entries only append one token, which completes no key. That is all there is to do unless the
+ * pool trims or has a connector. Returns false, with nothing done, for any other entry.
+ */
+static inline bool commit_in_place(struct kvs_seq *seq, struct kvshm_entry entry, uint32_t token,
+                                   uint32_t hash_tokens)
+{
+    struct kvshm_seq_info *info = &seq->info;
+    uint32_t end = entry.computed_tokens + 1;
+
+    if (entry.n_tokens != 1 || end != info->n_tokens || token == KVSHM_NO_TOKEN ||
+        end + 1 >= (info->n_keys + 1) * hash_tokens || end >= seq->hold.due_tokens ||
+        info->state != KVSHM_SEQ_RUNNING || (seq->flags & KVSHM_SEQ_OWN_KEYS) || seq->drafted)
+        return false;
+    seq->tokens[end] = token;
+    info->committed_tokens = end;
+    info->n_tokens = end + 1;
+    return true;
+}
+
 /* tokens may be NULL. */
-static inline void commit_entry(struct kvshm_leader *leader, struct kvs_seq *seq,
+static inline void commit_entry(struct kvshm_leader *leader, kvshm_seq handle,
                                 const struct kvshm_entry *entry, const uint32_t *tokens)
 {
+    struct kvs_seq *seq = kvs_seq_record(leader, handle);
     struct kvshm_seq_info *info = &seq->info;
     uint32_t end = entry->computed_tokens + entry->n_tokens - entry->n_drafts;
     uint32_t n_sampled = tokens && *tokens != KVSHM_NO_TOKEN;
@@ -146,6 +168,12 @@ static inline void commit_entry(struct kvshm_leader *leader, struct kvs_seq *seq
     }
     if (entry->n_tokens)
         seq->drafted = entry->n_drafts;
+    if (info->load == KVSHM_LOAD_OPEN &&
+        (!kvs_seq_settle_load(leader, seq) || info->load == KVSHM_LOAD_OPEN)) {
+        if (info->state == KVSHM_SEQ_DRAINING)
+            kvs_seq_drained(leader, seq);
+        return;
+    }
 
     /* Once a token was left out, the later ones follow a gap and `end` is past the known ones. */
     if (end == info->n_tokens && (entry->flags & KVSHM_ENTRY_SAMPLES) && !seq->freed)
@@ -159,10 +187,29 @@ static inline void commit_entry(struct kvshm_leader *leader, struct kvs_seq *seq
     if (info->committed_tokens >= seq->hold.due_tokens && seq->last_step <= leader->published)
         kvs_seq_key_committed(leader, seq);
 
+    if (leader->cache.config.has_connector)
+        kvs_seq_offer_saves(leader, handle);
     if (info->state == KVSHM_SEQ_RUNNING && leader->cache.config.trims)
         kvs_cache_trim(&leader->cache, seq->hold.row, info->committed_tokens, leader->committed);
     else if (info->state == KVSHM_SEQ_DRAINING && seq->last_step == leader->committed)
         kvs_seq_drained(leader, seq);
+}
+
+static void commit_entries(struct kvshm_leader *leader, struct kvshm_batch batch,
+                           const uint32_t *tokens)
+{
+    const struct kvs_config *config = &leader->cache.config;
+    bool is_plain = tokens && !config->trims && !config->has_connector;
+    uint32_t hash_tokens = config->hash_tokens;
+
+    for (uint32_t i = 0; i < batch.n_entries; i++) {
+        struct kvs_seq *seq = kvs_seq_record(leader, batch.seqs[i]);
+
+        if (!is_plain || !commit_in_place(seq, batch.entries[i], *tokens, hash_tokens))
+            commit_entry(leader, batch.seqs[i], &batch.entries[i], tokens);
+        if (tokens)
+            tokens += 1 + batch.entries[i].n_drafts;
+    }
 }
 
 enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t *tokens,
@@ -180,16 +227,14 @@ enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t 
                         batch->step, batch->n_entries, batch->n_samples - batch->n_entries,
                         n_tokens, tokens ? "" : " at NULL");
     status = kvs_ranks_poll_step(leader, batch->step);
+    if (!status)
+        status = kvs_tickets_collect(leader);
     if (status)
         return status;
 
     set_committed(leader, batch->step);
     kvs_cache_end_copies(&leader->cache, &batch_of(leader, batch->step)->orders);
-    for (uint32_t i = 0; i < batch->n_entries; i++) {
-        commit_entry(leader, kvs_seq_record(leader, batch->seqs[i]), &batch->entries[i], tokens);
-        if (tokens)
-            tokens += 1 + batch->entries[i].n_drafts;
-    }
+    commit_entries(leader, *batch, tokens);
     return KVSHM_OK;
 }
 

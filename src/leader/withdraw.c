@@ -14,6 +14,8 @@ static void remove_entry(struct kvshm_leader *leader, uint32_t at)
     memmove(&plan->entries[at], &plan->entries[at + 1], n_after * sizeof(*plan->entries));
     memmove(&plan->seqs[at], &plan->seqs[at + 1], n_after * sizeof(*plan->seqs));
 
+    if (seq->info.load == KVSHM_LOAD_OPEN)
+        kvs_tickets_cancel(leader, seq->load.ticket);
     if (seq->undo.allocated) {
         kvs_cache_undo(&leader->cache, seq->hold.row, &plan->orders, plan->view.step);
         kvs_plan_count_orders(plan);

@@ -242,7 +242,8 @@ enum kvshm_status kvshm_sched_abort(struct kvshm_sched *sched, kvshm_seq seq)
 static uint32_t next_chunk(const struct kvshm_sched *sched, const struct kvs_request *request,
                            const struct kvshm_seq_info *info, uint32_t budget)
 {
-    if (info->planned_tokens >= request->compute_tokens || info->n_drafts)
+    if (info->planned_tokens >= request->compute_tokens || info->n_drafts ||
+        info->load == KVSHM_LOAD_OPEN)
         return 0;
 
     uint32_t left = kvs_max(kvs_excess(info->n_tokens, info->planned_tokens), 1);
@@ -321,6 +322,9 @@ static enum kvshm_status plan_running(struct kvshm_sched *sched, const struct kv
             continue;
         }
 
+        if (!request->has_committed) /* its load may have come short */
+            request->hit_tokens = kvs_min(request->hit_tokens, info->planned_tokens);
+
         uint32_t budget = sched->pool->max_step_tokens - plan->n_tokens;
         uint32_t n_tokens = next_chunk(sched, request, info, budget);
         enum kvshm_status status = KVSHM_OK;
@@ -381,6 +385,19 @@ static enum kvshm_status plan_waiting(struct kvshm_sched *sched, const struct kv
     return KVSHM_OK;
 }
 
+/* With no step in flight, no commit will do this. */
+static enum kvshm_status end_transfers(struct kvshm_sched *sched, const struct kvshm_batch *plan)
+{
+    const struct kvshm_stats *stats = kvshm_leader_stats(sched->leader);
+
+    if (stats->published > stats->committed || !stats->n_ranks ||
+        stats->open_transfers == plan->n_transfers)
+        return KVSHM_OK;
+
+    enum kvshm_status status = kvshm_transfer_wait(sched->leader, 0);
+    return status == KVSHM_TIMED_OUT ? KVSHM_OK : status;
+}
+
 enum kvshm_status kvshm_sched_plan(struct kvshm_sched *sched)
 {
     if (!sched)
@@ -394,8 +411,8 @@ enum kvshm_status kvshm_sched_plan(struct kvshm_sched *sched)
                         plan->step);
 
     bool starved = false;
-    enum kvshm_status status = KVSHM_OK;
-    if (in_flight < sched->pool->steps_in_flight) {
+    enum kvshm_status status = end_transfers(sched, plan);
+    if (!status && in_flight < sched->pool->steps_in_flight) {
         status = plan_running(sched, plan, &starved);
         if (!status && !starved)
             status = plan_waiting(sched, plan);
@@ -404,6 +421,9 @@ enum kvshm_status kvshm_sched_plan(struct kvshm_sched *sched)
         kvshm_plan_cancel(sched->leader);
     else if (!plan->n_entries && in_flight)
         status = KVS_FAIL(KVSHM_WAIT, "nothing can run until step %" PRIu64 " commits", oldest);
+    else if (!plan->n_entries && !plan->n_transfers &&
+             kvshm_leader_stats(sched->leader)->open_transfers)
+        status = KVS_FAIL(KVSHM_WAIT, "nothing can run until a transfer ends");
     return status;
 }
 
@@ -455,7 +475,8 @@ static uint32_t collect_outputs(struct kvshm_sched *sched, const struct kvshm_ba
         const struct kvshm_entry *entry = &batch->entries[i];
         const struct kvshm_seq_info *info = info_of(sched, batch->seqs[i]);
 
-        if (info) { /* or else it ended while this step was in flight */
+        /* It may have ended while this step was in flight, or its load may have come short. */
+        if (info && entry->n_tokens && info->load != KVSHM_LOAD_SHORT) {
             ((struct kvs_request *)info->user)->has_committed = true;
             if (entry->flags & KVSHM_ENTRY_SAMPLES)
                 output = emit(sched, info, entry, tokens, output);

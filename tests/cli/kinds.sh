@@ -51,6 +51,15 @@ test_split_blocks_context_parallelism_and_compact_states() {
     chat --blocks 600 --draft-tokens 2 --no-caching --group full --group mamba,compact
 }
 
+test_the_host_tier_serves_every_kind() {
+    chat --blocks 1500 --batch-tokens 500 "${all_kinds[@]}" --draft-tokens 2
+    local hit_tokens
+    hit_tokens=$(figure hit_tokens)
+    chat --blocks 1500 --batch-tokens 500 "${all_kinds[@]}" --draft-tokens 2 --host-blocks 64k
+    positive loaded_tokens
+    [ "$(figure hit_tokens)" -gt "$hit_tokens" ] || fail "the tier gains nothing"
+}
+
 # caught FAULT MESSAGE ARGUMENT...
 caught() {
     local kvshm=$build/tests/cli/kvshm-faulty
@@ -88,6 +97,9 @@ test_the_cuda_back_end_serves_them_on_the_stand_in_driver() {
         "${all_kinds[@]}" --group full,kernel-block-size=4,cp-ranks=2
     figures device=cuda completed=30 mismatches=0
     positive copied_blocks
+    replay 0 --synthetic chat --limit 150 -n 2 --blocks 300 --device cuda --host-blocks 16k
+    positive loaded_tokens
+    expect 0 "$build/tests/workers/gpu-check" tier
 }
 
 run_tests

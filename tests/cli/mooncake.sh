@@ -26,6 +26,15 @@ test_lru_hits_what_vllm_hits() {
     hits 5130944 "$conversation" --blocks 262144 --limit 2000 --block-size 16
 }
 
+test_a_host_tier_hits_almost_as_much_as_a_pool_of_its_size() {
+    replay 0 "$conversation" --prompts-only --max-seqs 1 --eviction lru --block-size 512 \
+        --blocks 1024 --host-blocks 16384
+    figures hit_tokens=39980032 loaded_tokens=33306624 mismatches=0 leaked_blocks=0
+    replay 0 "$conversation" --limit 2000 -n 2 --blocks 16k --host-blocks 256k
+    figures completed=2000 mismatches=0 leaked_blocks=0
+    [ "$(figure hit_tokens)" -gt 5000000 ] || fail "the tier gains too little beside decoding"
+}
+
 test_four_ranks_serve_the_whole_conversation_trace() {
     replay 0 "$conversation" -n 4 --blocks 65536
     figures completed=12031 prompt_tokens=144793823 output_tokens=4122048 mismatches=0 leaked_blocks=0

@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "tests/leader/device.h"
 
+#include "src/leader/leader.h"
+
 /* What a state leaves in the rest of its page. Attention must never meet it. */
 #define NOT_A_NUMBER UINT64_MAX
 
@@ -14,6 +16,22 @@ struct job {
     uint32_t group;
     uint32_t n_valid; /* the sequence's length once the step is over */
 };
+
+void device_open(struct device *device, struct kvshm_leader *leader, int rank,
+                 const struct kvshm_group_opts *groups)
+{
+    const struct kvs_config *config = &leader->cache.config;
+
+    *device = (struct device){attach(leader, rank, "host"), groups, config->n_groups,
+                              .peeks = config->peek_tokens && !config->drops,
+                              .rewritten_tokens = kvs_excess(config->peek_tokens, 1)};
+    assert_ok(kvshm_worker_wait_pool(device->worker, 0, NULL));
+}
+
+static bool is_garbage(const struct job *job)
+{
+    return job->device->failed || job->work->is_void;
+}
 
 static uint64_t stir(uint64_t hash, uint64_t value)
 {
@@ -53,7 +71,7 @@ static uint64_t value_at(const struct job *job, uint32_t position)
     bool peeks =
         job->device->peeks && job->group == 0 && job->view->content == KVSHM_CONTENT_TOKENS;
 
-    if (job->device->failed)
+    if (is_garbage(job))
         return 1;
     if (job->view->content == KVSHM_CONTENT_ENCODER)
         return stir(stir(stir(text->encoder, position), text->epoch), job->group);
@@ -114,7 +132,7 @@ static void read_state(const struct job *job)
 {
     uint32_t start = job->entry->computed_tokens;
 
-    if (job->view->content == KVSHM_CONTENT_STATE && start && !job->device->failed)
+    if (job->view->content == KVSHM_CONTENT_STATE && start && !is_garbage(job))
         assert_int_equal(*block_in(job, job->device->state_cells[job->entry->row][job->group]),
                          value_at(job, start - 1));
 }
@@ -167,7 +185,7 @@ static void read_step(const struct job *job)
     bool encoded = job->view->content == KVSHM_CONTENT_ENCODER;
     uint32_t end = encoded ? job->work->text.encoder_tokens : job->n_valid;
 
-    if (job->view->content == KVSHM_CONTENT_STATE || job->device->failed)
+    if (job->view->content == KVSHM_CONTENT_STATE || is_garbage(job))
         return;
     for (uint32_t p = first_read(&job->device->groups[job->group], job->entry->computed_tokens);
          p < end; p++) {
@@ -255,4 +273,25 @@ void device_run(struct device *device, const struct kvshm_step *step, const stru
     for_each_job(device, step, work, read_state);
     for_each_job(device, step, work, write_step);
     for_each_job(device, step, work, read_step);
+}
+
+uint32_t device_expect(struct device *device, const struct text *text,
+                       const struct kvshm_move *move, uint64_t *page)
+{
+    const struct work work = {.text = *text};
+    struct job job = {device, .work = &work, .group = move->group, .n_valid = move->end_tokens};
+    uint32_t n_words = device->groups[move->group].block_tokens;
+    bool failed = device->failed;
+
+    assert_ok(kvshm_worker_view(device->worker, move->group, &job.view));
+    device->failed = false;
+    if (job.view->content == KVSHM_CONTENT_STATE) {
+        n_words = DEVICE_PAGE_TOKENS;
+        put_state(&job, page, move->end_tokens);
+    } else {
+        for (uint32_t i = 0; i < n_words; i++)
+            page[i] = value_at(&job, move->end_tokens - n_words + i);
+    }
+    device->failed = failed;
+    return n_words;
 }

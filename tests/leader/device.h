@@ -31,6 +31,7 @@ struct work {
     struct text text;
     uint32_t loaded_from; /* external tokens lie between this and the entry's start */
     uint32_t n_accepted;
+    bool is_void; /* its load has not arrived, so it reads nothing and writes garbage */
 };
 
 struct device {
@@ -45,6 +46,9 @@ struct device {
                   [DEVICE_PAGE_TOKENS]; /* the pool's come first */
 };
 
+void device_open(struct device *device, struct kvshm_leader *leader, int rank,
+                 const struct kvshm_group_opts *groups);
+
 /* A hash of the first n_tokens and of all that they depend on but the epoch. */
 uint64_t text_digest(const struct text *text, uint32_t n_tokens);
 
@@ -56,5 +60,9 @@ uint32_t first_kept(const struct device *device, uint32_t group, uint32_t n_toke
 
 /* The step is uploaded. */
 void device_run(struct device *device, const struct kvshm_step *step, const struct work *work);
+
+/* What a whole block of that text holds. Returns how many of the page's words count. */
+uint32_t device_expect(struct device *device, const struct text *text,
+                       const struct kvshm_move *move, uint64_t *page);
 
 #endif

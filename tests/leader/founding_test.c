@@ -116,14 +116,14 @@ TEST(the_table_itself_refuses_whatever_its_callers_miss)
     struct kvs_table *table = &leader->cache.tables[0];
     const int32_t ids[] = {109, 110};
     uint64_t before = cache_digest(leader);
-    uint64_t missing;
+    struct kvs_demand demand;
 
     for (uint32_t row = 1; row < 3; row++) {
         assert_status(kvs_table_append(table, row, ids, 1), KVSHM_ROW_FULL);
         assert_error_has("of group 0 holds 8 of 8 blocks");
         assert_status(kvs_table_append(table, row, ids, (uint32_t)-1), KVSHM_ROW_FULL);
         assert_status(kvs_cache_allocate(&leader->cache, &kvs_seq_record(leader, seqs[row])->hold,
-                                         &(struct kvs_ask){.reach.slot_tokens = 129}, &missing),
+                                         &(struct kvs_ask){.reach.slot_tokens = 129}, &demand),
                       KVSHM_ROW_FULL);
     }
     assert_status(kvs_table_append(table, 3, ids, 1), KVSHM_INVALID);

@@ -10,7 +10,7 @@
 #include <inttypes.h>
 
 #include "src/leader/leader.h"
-#include "tests/leader/device.h"
+#include "tests/leader/mixes.h"
 
 enum {
     DEFAULT_SEEDS = 300,
@@ -61,75 +61,13 @@ static uint64_t events[N_EVENTS];
 #define DRAW(below) next_random(&run->random, below)
 #define CONFIG      (&run->leader->cache.config)
 
-static const struct mix {
-    struct kvshm_group_opts groups[DEVICE_GROUPS];
-    uint32_t hash_tokens;
-    uint32_t flags;
-} mixes[] = {
-    {.groups = {GROUP("full", .block_tokens = 4, .kernel_block_tokens = 2)}},
-    {.groups = {GROUP("window", .span_tokens = 7, .block_tokens = 3)}},
-    {.groups = {GROUP("chunked", .span_tokens = 10, .block_tokens = 4)}},
-    {.groups = {GROUP("mamba", .block_tokens = 4)}},
-    {.groups = {GROUP("full", .block_tokens = 4),
-                GROUP("window", .span_tokens = 5, .block_tokens = 2),
-                GROUP("window", .span_tokens = 9, .block_tokens = 4)}},
-    {.groups = {GROUP("full", .block_tokens = 6),
-                GROUP("chunked", .span_tokens = 8, .block_tokens = 2)}},
-    {.groups = {GROUP("window", .span_tokens = 6, .block_tokens = 4),
-                GROUP("mamba", .block_tokens = 6)}},
-    {.groups = {GROUP("full", .block_tokens = 8, .kernel_block_tokens = 4),
-                GROUP("mamba", .block_tokens = 8)},
-     .hash_tokens = 2},
-    {.groups = {GROUP("full", .block_tokens = 12), GROUP("mamba", .block_tokens = 6),
-                GROUP("mamba", .block_tokens = 6)},
-     .hash_tokens = 3},
-    {.groups = {GROUP("full", .block_tokens = 4),
-                GROUP("window", .span_tokens = 6, .block_tokens = 2),
-                GROUP("chunked", .span_tokens = 8, .block_tokens = 2),
-                GROUP("mamba", .block_tokens = 8)}},
-    {.groups = {GROUP("full", .block_tokens = 4),
-                GROUP("cross", .span_tokens = 9, .block_tokens = 4),
-                GROUP("window", .span_tokens = 9, .block_tokens = 4)},
-     .flags = KVSHM_POOL_NO_CACHING},
-    {.groups = {GROUP("full", .block_tokens = 4), GROUP("mamba", .block_tokens = 4),
-                GROUP("mamba", .flags = KVSHM_GROUP_COMPACT)},
-     .flags = KVSHM_POOL_NO_CACHING},
-};
-
-/* A third of the pools are as small as the footprints allow. */
 static void open_run(struct run *run)
 {
-    const struct mix *mix = &mixes[seed % COUNT(mixes)];
     const struct kvshm_leader_opts opts = {.steps_in_flight = 1 + DRAW(N_STEPS - 1)};
-    struct kvshm_pool_opts pool = {
-        .size = sizeof(pool),
-        .flags = mix->flags | (DRAW(2) ? KVSHM_POOL_OVERCOMMIT : 0),
-        .max_seqs = 2 + DRAW(DEVICE_ROWS - 1),
-        .max_seq_tokens = DEVICE_TOKENS,
-        .max_step_tokens = 4 + DRAW(DRAW(2) ? 8 : 48),
-        .groups = memcpy(run->groups, mix->groups, sizeof(run->groups)),
-        .hash_tokens = mix->hash_tokens,
-        .retention_tokens = DRAW(2) ? KVSHM_RETAIN_ALL : 24 * DRAW(2),
-        .draft_tokens = DRAW(4),
-        .peek_tokens = DRAW(2) ? 0 : 1 + (DRAW(4) == 0),
-    };
-    struct kvs_config config;
 
-    while (pool.n_groups < DEVICE_GROUPS && mix->groups[pool.n_groups].size)
-        pool.n_groups++;
-    if (pool.peek_tokens && DRAW(3) == 0 && strcmp(run->groups[0].kind, "chunked") != 0) {
-        pool.flags |= KVSHM_POOL_DROP_LAST;
-        run->groups[0].flags |= KVSHM_GROUP_DRAFTER;
-    }
-    assert_ok(kvs_config_read_rules(&config, &pool, 2, opts.steps_in_flight));
-    pool.n_blocks = 1 + (uint32_t)kvs_config_footprint(&config, DEVICE_TOKENS);
-    pool.n_blocks = kvs_min(pool.n_blocks + (DRAW(3) ? DRAW(2 * pool.n_blocks) : 0), DEVICE_BLOCKS);
-
-    run->leader = open_group(opts, pool);
+    run->leader = open_group(opts, draw_pool(seed, &run->random, &opts, run->groups));
     run->pool = kvshm_leader_pool(run->leader);
-    run->device = (struct device){attach(run->leader, 0, "host"), run->groups, pool.n_groups,
-                                  .peeks = pool.peek_tokens && !config.drops,
-                                  .rewritten_tokens = kvs_excess(pool.peek_tokens, 1)};
+    device_open(&run->device, run->leader, 0, run->groups);
     assert_int_equal(run->pool->max_seq_tokens, DEVICE_TOKENS);
 }
 

@@ -47,6 +47,7 @@ class Declarations(unittest.TestCase):
         enums = {
             "ENTRY": kvshm.EntryFlag,
             "SEQ": kvshm.SeqState,
+            "LOAD": kvshm.LoadState,
             "CONTENT": kvshm.Content,
             "FINISH": kvshm.Finish,
         }

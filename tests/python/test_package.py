@@ -1,4 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
+import ctypes
 import os
 import re
 import subprocess
@@ -31,6 +32,34 @@ class Package(unittest.TestCase):
         leader = Leader(pool, n_ranks=n_ranks)
         self.addCleanup(leader.close)
         return leader
+
+    def test_a_prompt_comes_back_from_the_host_tier(self):
+        leader = self.open(Pool(n_blocks=4, max_seq_tokens=48, host_blocks=8), n_ranks=1)
+        kv = (ctypes.c_uint32 * 4)()
+        with Worker(leader.name, 0, timeout=0) as worker:
+            worker.wait_pool(0)
+            worker.register([(ctypes.addressof(kv), 4)])
+
+            def run_step():
+                leader.publish()
+                worker.next(0)
+                worker.done(timeout=0)
+                leader.commit()
+
+            for first in (100, 200):
+                seq = leader.create(range(first, first + 48))
+                leader.admit(seq)
+                for cell, block in enumerate(leader.blocks(seq)):
+                    kv[block] = first + cell
+                run_step()
+                leader.free(seq)
+                run_step()
+
+            seq = leader.create(range(100, 148))
+            self.assertEqual(leader.admit(seq).computed_tokens, 32)
+            self.assertEqual(leader.get(seq).load, kvshm.LoadState.OPEN)
+            run_step()
+            self.assertEqual([kv[block] for block in leader.blocks(seq)], [100, 101])
 
     def test_ranks_in_other_processes_size_the_pool_and_run_a_step(self):
         leader = self.open(pool=None, n_ranks=2)

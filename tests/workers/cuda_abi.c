@@ -18,5 +18,6 @@ KVS_CUDA_CALLS(CHECK)
 
 _Static_assert((int)KVS_CU_OUT_OF_MEMORY == (int)CUDA_ERROR_OUT_OF_MEMORY &&
                    (int)KVS_CU_NOT_READY == (int)CUDA_ERROR_NOT_READY &&
+                   (int)KVS_CU_STREAM_NON_BLOCKING == (int)CU_STREAM_NON_BLOCKING &&
                    (int)KVS_CU_EVENT_DISABLE_TIMING == (int)CU_EVENT_DISABLE_TIMING,
                "constants");

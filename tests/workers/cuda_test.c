@@ -7,7 +7,6 @@
 
 static struct fake_cuda *fake;
 static struct kvs_cuda_driver driver;
-static kvs_cu_result (*create_stream)(kvs_cu_stream *, unsigned);
 
 /* Once it is loaded, the library's dlopen() finds it by its soname. */
 static void load_fake(void)
@@ -16,7 +15,6 @@ static void load_fake(void)
 
     assert_non_null(library);
     fake = dlsym(library, "fake_cuda");
-    *(void **)&create_stream = dlsym(library, "cuStreamCreate");
     fake->stalled = false;
     fake->halted = false;
     fake->foreign_stream = NULL;
@@ -90,7 +88,7 @@ TEST(each_steps_kernels_see_that_steps_tables_on_one_stream_or_two)
 
         for (int i = 0; i < 2; i++) {
             if (i < n_streams)
-                create_stream(&stream, 0);
+                driver.StreamCreate(&stream, KVS_CU_STREAM_NON_BLOCKING);
             seen[i].view = upload_next(worker, stream);
             fake->enqueue(stream, look_at_device, &seen[i]);
         }
@@ -169,7 +167,7 @@ TEST(a_stream_of_another_context_is_refused_and_forgotten)
     struct kvshm_worker *worker = attach(publish_two_steps(), 0, "cuda");
     const struct kvshm_step *step;
 
-    create_stream(&fake->foreign_stream, 0);
+    driver.StreamCreate(&fake->foreign_stream, KVS_CU_STREAM_NON_BLOCKING);
     assert_ok(kvshm_worker_next(worker, 0, &step));
     assert_status(kvshm_worker_upload(worker, fake->foreign_stream), KVSHM_DEVICE);
     assert_ok(kvshm_worker_upload(worker, NULL));
@@ -281,6 +279,82 @@ TEST(a_fault_in_any_driver_call_is_reported_and_loses_nothing)
     assert_true(call > 30);
 }
 
+/* The tier has just saved a prompt's four blocks, or has tried to. */
+static struct kvshm_leader *start_saving(struct kvshm_worker **worker, kvs_cu_address *memory)
+{
+    struct kvshm_leader *leader = open_group(
+        (struct kvshm_leader_opts){0}, (struct kvshm_pool_opts){.n_blocks = 6, .host_blocks = 8});
+    kvshm_seq seq = new_seq(leader, 0, 65);
+    kvs_cu_context popped;
+
+    load_fake();
+    *worker = attach(leader, 0, "cuda");
+    driver.CtxPushCurrent((kvs_cu_context)&popped);
+    driver.MemAlloc(memory, 6 * (size_t)(8 + 2));
+    driver.CtxPopCurrent(&popped);
+
+    char *kv = (char *)(uintptr_t)*memory; /* NOLINT(performance-no-int-to-ptr) */
+    const struct kvshm_buffer buffers[] = {{kv, 8}, {kv + 48, 2}};
+    assert_ok(kvshm_worker_wait_pool(*worker, 0, NULL));
+    assert_ok(kvshm_worker_register(*worker, buffers, 2));
+    admit(leader, seq);
+    run_step(leader, *worker);
+    assert_ok(kvshm_seq_free(leader, seq));
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    return leader;
+}
+
+static void free_memory(kvs_cu_address memory)
+{
+    kvs_cu_context popped;
+
+    driver.CtxPushCurrent((kvs_cu_context)&popped);
+    driver.MemFree(memory);
+    driver.CtxPopCurrent(&popped);
+}
+
+TEST(adjacent_blocks_go_to_the_host_in_one_copy_for_each_buffer_and_hold_up_no_step)
+{
+    struct kvshm_worker *worker;
+    const struct kvshm_step *step;
+    kvs_cu_address memory;
+    struct kvshm_leader *leader = start_saving(&worker, &memory);
+
+    fake->log[0] = '\0';
+    upload_next(worker, NULL);
+    assert_string_equal(fake->log,
+                        "cuMemcpyAsync cuMemcpyAsync cuMemcpyHtoDAsync_v2 cuLaunchKernel ");
+    assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
+    commit(leader);
+    assert_int_equal(free_blocks(leader), 1);
+
+    while (kvshm_transfer_wait(leader, 0) == KVSHM_TIMED_OUT)
+        assert_status(kvshm_worker_next(worker, 0, &step), KVSHM_TIMED_OUT);
+    assert_int_equal(kvshm_leader_stats(leader)->saved_blocks, 4);
+    assert_int_equal(free_blocks(leader), 5);
+    free_memory(memory);
+    detach(worker);
+    assert_int_equal(fake->n_resources, 0);
+}
+
+TEST(a_save_that_the_driver_refuses_half_way_waits_for_its_first_half_and_counts_for_nothing)
+{
+    struct kvshm_worker *worker;
+    const struct kvshm_step *step;
+    kvs_cu_address memory;
+    struct kvshm_leader *leader = start_saving(&worker, &memory);
+
+    fake->calls_to_fault = 4; /* the second copy, behind each one's context */
+    work(worker);
+    commit(leader);
+    assert_int_equal(kvshm_leader_stats(leader)->open_transfers, 1);
+    while (kvshm_transfer_wait(leader, 0) == KVSHM_TIMED_OUT)
+        assert_status(kvshm_worker_next(worker, 0, &step), KVSHM_TIMED_OUT);
+    assert_int_equal(kvshm_leader_stats(leader)->saved_blocks, 0);
+    assert_int_equal(free_blocks(leader), 5);
+    free_memory(memory);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -294,6 +368,9 @@ int main(void)
         CASE(the_context_is_the_given_one_or_the_current_one),
         CASE(auto_takes_the_host_only_if_there_is_no_gpu),
         CASE(a_fault_in_any_driver_call_is_reported_and_loses_nothing),
+        CASE(adjacent_blocks_go_to_the_host_in_one_copy_for_each_buffer_and_hold_up_no_step),
+        CASE(
+            a_save_that_the_driver_refuses_half_way_waits_for_its_first_half_and_counts_for_nothing),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/base/arith.h"
 #include "workers/packet.h"
 
 enum {
@@ -52,8 +53,10 @@ struct CUevent_st {
 
 static struct CUstream_st default_stream;
 static kvs_cu_context contexts[8];
-static void *pinned;
-static size_t pinned_bytes;
+static struct {
+    void *start;
+    size_t bytes;
+} pinned[16];
 
 static void *host_address(const void *device_address)
 {
@@ -70,9 +73,23 @@ static kvs_cu_stream or_default(kvs_cu_stream stream)
     return stream ? stream : &default_stream;
 }
 
+static bool is_pinned(uintptr_t address, size_t bytes)
+{
+    for (size_t i = 0; i < KVS_COUNT(pinned); i++)
+        if (address >= (uintptr_t)pinned[i].start &&
+            address + bytes <= (uintptr_t)pinned[i].start + pinned[i].bytes)
+            return true;
+    return false;
+}
+
+static kvs_cu_result query(kvs_cu_stream stream, size_t n_ops);
+
+/* As in the real one, a full queue holds up its caller. */
 static kvs_cu_result queue(kvs_cu_stream stream, struct op op)
 {
     stream = or_default(stream);
+    while (stream->n_queued - stream->n_run == MAX_OPS)
+        query(stream, stream->n_queued);
     stream->ops[stream->n_queued++ % MAX_OPS] = op;
     return 0;
 }
@@ -255,9 +272,11 @@ kvs_cu_result cuMemFree_v2(kvs_cu_address address)
 
 kvs_cu_result cuMemHostAlloc(void **memory, size_t bytes, unsigned flags)
 {
+    static size_t n_pinned;
+
     BEGIN(true);
-    *memory = pinned = acquire(bytes, 0xff);
-    pinned_bytes = bytes;
+    *memory = pinned[n_pinned % KVS_COUNT(pinned)].start = acquire(bytes, 0xff);
+    pinned[n_pinned++ % KVS_COUNT(pinned)].bytes = bytes;
     return flags ? INVALID_VALUE : 0;
 }
 
@@ -270,8 +289,7 @@ kvs_cu_result cuMemcpyHtoDAsync_v2(kvs_cu_address to, const void *from, size_t b
                                    kvs_cu_stream stream)
 {
     BEGIN(true);
-    if ((uintptr_t)from < (uintptr_t)pinned ||
-        (uintptr_t)from + bytes > (uintptr_t)pinned + pinned_bytes)
+    if (!is_pinned((uintptr_t)from, bytes))
         return INVALID_VALUE;
     return queue(stream, (struct op){COPY, host_of(to), from, .count = bytes});
 }
@@ -281,6 +299,17 @@ kvs_cu_result cuMemcpyDtoH_v2(void *to, kvs_cu_address from, size_t bytes)
     BEGIN(true);
     memcpy(to, host_of(from), bytes);
     return 0;
+}
+
+/* One side is pinned. A replay's KV is in pageable memory, which the real one takes too. */
+kvs_cu_result cuMemcpyAsync(kvs_cu_address to, kvs_cu_address from, size_t bytes,
+                            kvs_cu_stream stream)
+{
+    BEGIN(true);
+    if (!stream || is_pinned(to, bytes) == is_pinned(from, bytes))
+        return INVALID_VALUE;
+    return queue(stream, (struct op){COPY, host_of(to | DEVICE_BIT), host_of(from | DEVICE_BIT),
+                                     .count = bytes});
 }
 
 kvs_cu_result cuEventCreate(kvs_cu_event *event, unsigned flags)
@@ -342,13 +371,17 @@ kvs_cu_result cuLaunchKernel(kvs_cu_function function, unsigned grid_x, unsigned
                                        host_address(arrays->slots)}});
 }
 
-/* For the tests' own use; the library makes no streams. */
 kvs_cu_result cuStreamCreate(kvs_cu_stream *stream, unsigned flags)
 {
     static struct CUstream_st streams[4];
     static size_t n_streams;
 
-    (void)flags;
-    *stream = &streams[n_streams++ % 4];
-    return 0;
+    BEGIN(false);
+    *stream = &streams[n_streams++ % KVS_COUNT(streams)];
+    return flags == KVS_CU_STREAM_NON_BLOCKING ? 0 : INVALID_VALUE;
+}
+
+kvs_cu_result cuStreamDestroy_v2(kvs_cu_stream stream)
+{
+    return stream ? 0 : INVALID_HANDLE;
 }

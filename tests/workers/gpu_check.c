@@ -3,9 +3,9 @@
  * For scripts/check-gpu. Host ranks and a CUDA rank share one thread with their leader.
  *
  *   gpu-check compare   random workloads; every array on the GPU must equal the host's
+ *   gpu-check tier      blocks must come back from the host tier as they went in
  *   gpu-check time      a decode step of 256 sequences, from the upload until it is on the GPU
  */
-#include <dlfcn.h>
 #include <inttypes.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -21,8 +21,7 @@ enum {
     TIMEOUT_MS = 120000,
     MAX_SEQS = 256,
     N_HOSTS = 3,
-    N_TIMED = 512,
-    STREAM_NON_BLOCKING = 1
+    N_TIMED = 512
 };
 
 struct rig {
@@ -33,6 +32,7 @@ struct rig {
     struct kvshm_worker *gpu;
 };
 
+static struct kvs_cuda_driver driver;
 static kvs_cu_stream streams[2];
 static struct rig rig;
 
@@ -62,8 +62,6 @@ static void check(enum kvshm_status status)
 /* As PyTorch has it: the primary context is current, and the streams are the caller's. */
 static void open_gpu(void)
 {
-    kvs_cu_result (*create_stream)(kvs_cu_stream *, unsigned);
-    struct kvs_cuda_driver driver;
     kvs_cu_context context;
     int gpu;
 
@@ -71,10 +69,8 @@ static void open_gpu(void)
     check(KVS_CU(&driver, DeviceGet, &gpu, 0));
     check(KVS_CU(&driver, DevicePrimaryCtxRetain, &context, gpu));
     check(KVS_CU(&driver, CtxPushCurrent, context));
-    *(void **)&create_stream = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuStreamCreate");
     for (int i = 0; i < 2; i++)
-        check(kvs_cuda_check(&driver, "cuStreamCreate",
-                             create_stream(&streams[i], STREAM_NON_BLOCKING)));
+        check(KVS_CU(&driver, StreamCreate, &streams[i], KVS_CU_STREAM_NON_BLOCKING));
 }
 
 static void open_rig(const struct kvshm_pool_opts *pool)
@@ -256,16 +252,104 @@ static void time_decode(void)
     close_rig();
 }
 
+static void finish_with_transfers(void)
+{
+    const struct kvshm_step *step;
+
+    check(kvshm_worker_done(rig.gpu, NULL, 0, TIMEOUT_MS));
+    check(kvshm_step_commit(rig.leader, NULL, 0));
+    while (kvshm_transfer_wait(rig.leader, 0) == KVSHM_TIMED_OUT)
+        if (kvshm_worker_next(rig.gpu, 1, &step) != KVSHM_TIMED_OUT)
+            die(kvshm_last_error());
+}
+
+static void publish_and_take(void)
+{
+    const struct kvshm_step *step;
+
+    check(kvshm_step_publish(rig.leader, NULL, 0));
+    check(kvshm_worker_next(rig.gpu, 0, &step));
+    check(kvshm_worker_upload(rig.gpu, streams[0]));
+}
+
+/* Two prompts, each as large as the pool, take turns. From the third turn on they are loaded. */
+static void check_tier(void)
+{
+    enum {
+        N_BLOCKS = 64,
+        PAGE_WORDS = 16384,
+        PAGE_BYTES = PAGE_WORDS * sizeof(uint32_t)
+    };
+    static uint32_t prompt[N_BLOCKS * 16];
+    const struct kvshm_pool_opts pool = {sizeof(pool), .n_blocks = N_BLOCKS + 1,
+                                         .max_seq_tokens = N_BLOCKS * 16, .host_blocks = 256};
+    const struct kvshm_leader_opts opts = {sizeof(opts), .n_ranks = 1, .pool = &pool};
+    const struct kvshm_worker_opts cuda = {sizeof(cuda), .device = "cuda"};
+    const struct kvshm_seq_opts seq_opts = {sizeof(seq_opts), .tokens = prompt,
+                                            .n_tokens = N_BLOCKS * 16};
+    uint32_t(*pages)[PAGE_WORDS];
+    kvs_cu_address kv;
+
+    check(kvshm_leader_create(&opts, &rig.leader));
+    check(kvshm_worker_attach(kvshm_leader_name(rig.leader), 0, &cuda, 0, &rig.gpu));
+    check(kvshm_worker_wait_pool(rig.gpu, 0, NULL));
+    check(KVS_CU(&driver, MemAlloc, &kv, (size_t)pool.n_blocks * PAGE_BYTES));
+    check(KVS_CU(&driver, MemHostAlloc, (void **)&pages, (size_t)N_BLOCKS * PAGE_BYTES, 0));
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    check(kvshm_worker_register(rig.gpu, &(struct kvshm_buffer){(void *)(uintptr_t)kv, PAGE_BYTES},
+                                1));
+
+    for (uint32_t turn = 0; turn < 6; turn++) {
+        struct kvshm_entry entry;
+        const int32_t *blocks;
+        uint32_t n_blocks;
+        kvshm_seq seq;
+
+        prompt[0] = turn % 2;
+        check(kvshm_seq_create(rig.leader, &seq_opts, &seq));
+        check(kvshm_seq_admit(rig.leader, seq, UINT32_MAX, NULL, &entry));
+        check(kvshm_seq_blocks(rig.leader, seq, 0, &blocks, &n_blocks));
+        publish_and_take();
+        for (uint32_t cell = 0; turn < 2 && cell < n_blocks; cell++) {
+            for (uint32_t i = 0; i < PAGE_WORDS; i++)
+                pages[cell][i] = (turn * N_BLOCKS + cell) * PAGE_WORDS + i;
+            check(KVS_CU(&driver, MemcpyHtoDAsync, kv + (size_t)blocks[cell] * PAGE_BYTES,
+                         pages[cell], PAGE_BYTES, streams[0]));
+        }
+        finish_with_transfers();
+        if (turn >= 2 && (entry.n_tokens || n_blocks < N_BLOCKS - 2))
+            die("a prompt was not loaded from the host tier");
+        for (uint32_t cell = 0; cell < n_blocks; cell++) {
+            check(KVS_CU(&driver, MemcpyDtoH, pages[0], kv + (size_t)blocks[cell] * PAGE_BYTES,
+                         PAGE_BYTES));
+            for (uint32_t i = 0; i < PAGE_WORDS; i++)
+                if (pages[0][i] != (turn % 2 * N_BLOCKS + cell) * PAGE_WORDS + i)
+                    die("a block came back changed");
+        }
+        check(kvshm_seq_free(rig.leader, seq));
+        publish_and_take();
+        finish_with_transfers();
+    }
+    printf("%" PRIu64 " tokens came back unchanged\n",
+           kvshm_leader_stats(rig.leader)->loaded_tokens);
+    close_rig();
+    driver.MemFree(kv);
+    driver.MemFreeHost(pages);
+}
+
 int main(int argc, char **argv)
 {
-    if (argc != 2 || (strcmp(argv[1], "compare") != 0 && strcmp(argv[1], "time") != 0))
-        die("usage: gpu-check compare|time");
+    const char *what = argc == 2 ? argv[1] : "";
 
     open_gpu();
-    if (strcmp(argv[1], "time") == 0)
-        time_decode();
-    else
+    if (strcmp(what, "compare") == 0)
         printf("%" PRIu64 " steps are the same on the device and on the host\n",
                compare_workloads());
+    else if (strcmp(what, "tier") == 0)
+        check_tier();
+    else if (strcmp(what, "time") == 0)
+        time_decode();
+    else
+        die("usage: gpu-check compare|tier|time");
     return 0;
 }

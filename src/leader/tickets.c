@@ -1,0 +1,309 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/base/clock.h"
+#include "src/leader/ranks.h"
+
+/* How long a wait heeds one rank alone, though another's report may be the last that is missing. */
+#define SLICE_NS (5 * KVS_MS)
+
+void kvs_tickets_carve(struct kvs_tickets *tickets, struct kvs_arena *arena,
+                       const struct kvs_config *config)
+{
+    uint64_t row_cells = kvs_config_row_cells(config);
+
+    if (!config->has_connector)
+        return;
+    tickets->slots = kvs_arena_take(arena, KVSHM_MAX_TRANSFERS, sizeof(*tickets->slots));
+    tickets->free_slots = kvs_arena_take(arena, KVSHM_MAX_TRANSFERS, sizeof(uint32_t));
+    tickets->unsent = kvs_arena_take(arena, KVSHM_MAX_TRANSFERS, sizeof(uint32_t));
+    tickets->nodes = kvs_arena_take(arena, kvs_tickets_max_moves(config), sizeof(*tickets->nodes));
+    tickets->scratch = kvs_arena_take(arena, row_cells, sizeof(struct kvshm_move));
+    tickets->lent = kvs_arena_take(arena, row_cells, sizeof(struct kvshm_move));
+}
+
+enum kvshm_status kvs_tickets_start(struct kvshm_leader *leader)
+{
+    const struct kvs_config *config = &leader->cache.config;
+    struct kvs_tickets *tickets = &leader->tickets;
+
+    if (!config->has_connector)
+        return KVSHM_OK;
+    for (uint32_t slot = 0; slot < KVSHM_MAX_TRANSFERS; slot++)
+        tickets->free_slots[slot] = slot;
+    for (uint32_t node = 0; node < kvs_tickets_max_moves(config); node++)
+        tickets->nodes[node].next = node + 1;
+    tickets->connector = config->connector;
+    if (!config->host_blocks)
+        return KVSHM_OK;
+    return kvs_host_tier_open(&tickets->host_tier, config, kvs_random(), &tickets->connector);
+}
+
+static struct kvs_ticket *slot_of(const struct kvs_tickets *tickets, uint64_t ticket)
+{
+    return &tickets->slots[ticket % KVSHM_MAX_TRANSFERS];
+}
+
+/* A ticket takes the first nodes of the free list as they are linked, and n_moves bounds its walk.
+ */
+static void add_move(struct kvshm_leader *leader, struct kvs_ticket *ticket, struct kvshm_move move)
+{
+    struct kvs_tickets *tickets = &leader->tickets;
+
+    tickets->nodes[tickets->free_node].move = move;
+    tickets->free_node = tickets->nodes[tickets->free_node].next;
+    tickets->n_used_nodes++;
+    ticket->transfer.n_moves++;
+    kvs_pool_hold(&leader->cache.pool, &move.block, 1);
+}
+
+uint64_t kvs_tickets_begin(struct kvshm_leader *leader, enum kvshm_transfer_type type,
+                           kvshm_seq seq, uint32_t n_moves)
+{
+    struct kvs_tickets *tickets = &leader->tickets;
+    const struct kvshm_seq_info *info = &kvs_seq_record(leader, seq)->info;
+    uint32_t slot = tickets->free_slots[tickets->n_open];
+    struct kvs_ticket ticket = {
+        .transfer = {++tickets->n_issued * KVSHM_MAX_TRANSFERS + slot, info->request_id, type,
+                     .n_moves = n_moves},
+        .seq = seq,
+        .first_node = tickets->free_node,
+        .valid_tokens = KVSHM_ALL_TOKENS,
+    };
+
+    /* Only the places are read back, so no connector can make a ticket hold another block. */
+    memcpy(tickets->lent, tickets->scratch, n_moves * sizeof(*tickets->lent));
+    tickets->connector.begin(tickets->connector.context, &ticket.transfer, info, tickets->lent);
+    ticket.transfer.n_moves = 0;
+    for (uint32_t i = 0; i < n_moves; i++) {
+        tickets->scratch[i].place = tickets->lent[i].place;
+        if (type != KVSHM_TRANSFER_SAVE || tickets->scratch[i].place != KVSHM_NO_PLACE)
+            add_move(leader, &ticket, tickets->scratch[i]);
+    }
+    if (type == KVSHM_TRANSFER_SAVE && !ticket.transfer.n_moves)
+        return 0;
+
+    tickets->slots[slot] = ticket;
+    tickets->n_open++;
+    tickets->unsent[leader->plan->view.n_transfers++] = slot;
+    return ticket.transfer.ticket;
+}
+
+/* Returns the ticket's last node. */
+static uint32_t gather(const struct kvs_tickets *tickets, const struct kvs_ticket *ticket,
+                       struct kvshm_move *moves)
+{
+    uint32_t last = ticket->first_node;
+
+    for (uint32_t i = 0, node = last; i < ticket->transfer.n_moves;
+         node = tickets->nodes[node].next) {
+        moves[i++] = tickets->nodes[node].move;
+        last = node;
+    }
+    return last;
+}
+
+static void release_ticket(struct kvshm_leader *leader, struct kvs_ticket *ticket)
+{
+    struct kvs_tickets *tickets = &leader->tickets;
+    uint32_t n_moves = ticket->transfer.n_moves;
+    uint32_t last = gather(tickets, ticket, tickets->scratch);
+
+    for (uint32_t i = n_moves; i--;) { /* so that a prefix outlives its suffixes */
+        leader->stats.saved_blocks += ticket->transfer.type == KVSHM_TRANSFER_SAVE &&
+                                      tickets->scratch[i].end_tokens <= ticket->valid_tokens;
+        kvs_pool_release(&leader->cache.pool, &tickets->scratch[i].block, 1);
+    }
+    tickets->connector.end(tickets->connector.context, &ticket->transfer, tickets->scratch,
+                           ticket->valid_tokens);
+    if (n_moves) {
+        tickets->nodes[last].next = tickets->free_node;
+        tickets->free_node = ticket->first_node;
+        tickets->n_used_nodes -= n_moves;
+    }
+    ticket->transfer.ticket = 0;
+    tickets->free_slots[--tickets->n_open] = (uint32_t)(ticket - tickets->slots);
+}
+
+static void end_ticket(struct kvshm_leader *leader, struct kvs_ticket *ticket)
+{
+    struct kvs_seq *seq = kvs_seq_record(leader, ticket->seq);
+    bool is_awaited = seq->load.ticket == ticket->transfer.ticket;
+
+    release_ticket(leader, ticket);
+    if (!is_awaited)
+        return;
+    seq->load.ticket = 0;
+    seq->load.valid_tokens = ticket->valid_tokens;
+    if (seq->last_step <= leader->committed)
+        kvs_seq_settle_load(leader, seq);
+}
+
+void kvs_tickets_cancel(struct kvshm_leader *leader, uint64_t ticket)
+{
+    struct kvs_tickets *tickets = &leader->tickets;
+    uint32_t n_kept = 0;
+
+    for (uint32_t i = 0; i < leader->plan->view.n_transfers; i++)
+        if (tickets->unsent[i] != ticket % KVSHM_MAX_TRANSFERS)
+            tickets->unsent[n_kept++] = tickets->unsent[i];
+    leader->plan->view.n_transfers = n_kept;
+    slot_of(tickets, ticket)->valid_tokens = 0;
+    release_ticket(leader, slot_of(tickets, ticket));
+}
+
+void kvs_tickets_close(struct kvshm_leader *leader)
+{
+    struct kvs_tickets *tickets = &leader->tickets;
+
+    for (struct kvs_ticket *ticket = tickets->slots; tickets->n_open; ticket++) {
+        ticket->valid_tokens = 0;
+        if (ticket->transfer.ticket)
+            release_ticket(leader, ticket);
+    }
+    kvs_host_tier_close(tickets->host_tier);
+}
+
+void kvs_tickets_send(struct kvshm_leader *leader)
+{
+    struct kvs_batch *plan = leader->plan;
+
+    for (uint32_t i = 0; i < plan->view.n_transfers; i++) {
+        struct kvs_ticket *ticket = &leader->tickets.slots[leader->tickets.unsent[i]];
+
+        ticket->published = true;
+        plan->transfers[i] = ticket->transfer;
+        plan->transfers[i].first_move = plan->view.n_moves;
+        gather(&leader->tickets, ticket, plan->moves + plan->view.n_moves);
+        plan->view.n_moves += ticket->transfer.n_moves;
+    }
+}
+
+static bool take_report(struct kvshm_leader *leader, uint32_t rank, struct kvs_report report)
+{
+    struct kvs_ticket *ticket = slot_of(&leader->tickets, report.ticket);
+    uint64_t bit = UINT64_C(1) << rank % 64;
+
+    if (!ticket->transfer.ticket || (uint32_t)ticket->transfer.ticket != report.ticket ||
+        !ticket->published || (ticket->reported[rank / 64] & bit))
+        return false;
+    ticket->reported[rank / 64] |= bit;
+    ticket->valid_tokens = kvs_min(ticket->valid_tokens, report.valid_tokens);
+    if (++ticket->n_reports == leader->segment.params.n_ranks)
+        end_ticket(leader, ticket);
+    return true;
+}
+
+enum kvshm_status kvs_tickets_collect(struct kvshm_leader *leader)
+{
+    for (uint32_t r = 0; leader->tickets.n_open && r < leader->segment.params.n_ranks; r++) {
+        struct kvs_rank *rank = kvs_segment_rank(&leader->segment, r);
+        uint64_t n_reports = atomic_load_explicit(&rank->n_reports, memory_order_acquire);
+
+        for (uint64_t *n_read = &leader->tickets.n_read[r]; *n_read < n_reports; ++*n_read) {
+            if (!take_report(leader, r, rank->reports[*n_read % KVSHM_MAX_TRANSFERS])) {
+                kvs_set_error("reports a transfer that is not open for it");
+                return kvs_ranks_blame(leader, r, KVSHM_CORRUPT);
+            }
+        }
+    }
+    return KVSHM_OK;
+}
+
+/* It has an open transfer still to report, since all ranks get the same ones. */
+static struct kvs_goal next_report_of_slowest(const struct kvshm_leader *leader)
+{
+    const uint64_t *n_read = leader->tickets.n_read;
+    uint32_t slowest = 0;
+
+    for (uint32_t r = 1; r < leader->segment.params.n_ranks; r++)
+        slowest = n_read[r] < n_read[slowest] ? r : slowest;
+    return (struct kvs_goal){KVS_GOAL_TRANSFERRED, n_read[slowest] + 1, slowest, slowest + 1,
+                             false};
+}
+
+enum kvshm_status kvshm_transfer_wait(struct kvshm_leader *leader, uint32_t timeout_ms)
+{
+    enum kvshm_status status = kvs_leader_check(leader);
+
+    if (status)
+        return status;
+
+    uint32_t n_open = leader->tickets.n_open;
+    if (n_open == leader->plan->view.n_transfers || !leader->segment.params.n_ranks)
+        return KVS_FAIL(KVSHM_INVALID, "group \"%s\" has no transfer that ranks could report",
+                        leader->segment.name.text);
+
+    uint64_t deadline_ns = kvs_deadline_ns(timeout_ms);
+    while (!(status = kvs_tickets_collect(leader)) && leader->tickets.n_open == n_open) {
+        const struct kvs_goal goal = next_report_of_slowest(leader);
+        uint64_t slice_end_ns = kvs_min64(deadline_ns, kvs_now_ns() + SLICE_NS);
+
+        status = kvs_ranks_wait(leader, &goal, slice_end_ns);
+        if (status && (status != KVSHM_TIMED_OUT || slice_end_ns == deadline_ns))
+            break;
+    }
+    return status;
+}
+
+enum kvshm_status kvshm_transfer_end(struct kvshm_leader *leader, uint64_t ticket,
+                                     uint32_t valid_tokens)
+{
+    enum kvshm_status status = kvs_leader_check(leader);
+
+    if (status)
+        return status;
+    if (leader->segment.params.n_ranks)
+        return KVS_FAIL(KVSHM_INVALID, "only the ranks of group \"%s\" can end its transfers",
+                        leader->segment.name.text);
+
+    struct kvs_ticket *open =
+        ticket && leader->tickets.n_open ? slot_of(&leader->tickets, ticket) : NULL;
+    if (!open || open->transfer.ticket != ticket || !open->published)
+        return KVS_FAIL(KVSHM_STALE, "transfer %" PRIu64 " has ended, or was never published",
+                        ticket);
+    open->valid_tokens = valid_tokens;
+    end_ticket(leader, open);
+    return KVSHM_OK;
+}
+
+/* Returns false as soon as `visit` does. */
+static bool visit_blocks(const struct kvshm_leader *leader,
+                         bool (*visit)(const struct kvshm_leader *, int32_t block, void *),
+                         void *state)
+{
+    const struct kvs_tickets *tickets = &leader->tickets;
+    const struct kvs_ticket *ticket = tickets->slots;
+
+    for (uint32_t n_left = tickets->n_open; n_left; ticket++) {
+        if (!ticket->transfer.ticket)
+            continue;
+        n_left--;
+        for (uint32_t i = 0, node = ticket->first_node; i < ticket->transfer.n_moves; i++) {
+            if (!visit(leader, tickets->nodes[node].move.block, state))
+                return false;
+            node = tickets->nodes[node].next;
+        }
+    }
+    return true;
+}
+
+static bool count_down_if_alone(const struct kvshm_leader *leader, int32_t block, void *n_wanted)
+{
+    return leader->cache.pool.blocks[block].refs > 1 || --*(uint64_t *)n_wanted;
+}
+
+bool kvs_tickets_hold_alone(const struct kvshm_leader *leader, uint64_t n_blocks)
+{
+    return !visit_blocks(leader, count_down_if_alone, &n_blocks);
+}
+
+static bool count_hold(const struct kvshm_leader *leader, int32_t block, void *refs)
+{
+    (void)leader;
+    ((uint32_t *)refs)[block]++;
+    return true;
+}
+
+void kvs_tickets_count_holds(const struct kvshm_leader *leader, uint32_t *refs)
+{
+    visit_blocks(leader, count_hold, refs);
+}
