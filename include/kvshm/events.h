@@ -15,11 +15,10 @@ extern "C" {
 struct kvshm_events;
 
 enum kvshm_event_type {
-    KVSHM_EVENT_STORED = 1, /* a key's first copy has arrived */
-    KVSHM_EVENT_REMOVED =
-        2, /* its last has left; right after a snapshot it may be unknown to you */
+    KVSHM_EVENT_STORED = 1,  /* a key's first copy has arrived */
+    KVSHM_EVENT_REMOVED = 2, /* its last has left; just after a snapshot it may be unknown */
     KVSHM_EVENT_CLEARED = 3, /* forget all keys */
-    /* Forget all keys. Each that the group has follows as stored, and after its parent. */
+    /* Forget all keys. Each that the group has follows as stored, shorter prefixes first. */
     KVSHM_EVENT_SNAPSHOT = 4,
 };
 

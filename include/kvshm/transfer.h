@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-#define KVSHM_MAX_TRANSFERS 2048U /* open at once; further ones wait */
+#define KVSHM_MAX_TRANSFERS 2048U /* open at once; further loads wait */
 
 /* For valid_tokens: all of it arrived. */
 #define KVSHM_ALL_TOKENS UINT32_MAX

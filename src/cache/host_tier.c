@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Every cached block is written through to the host, which evicts by its own order. So the device
- * evicts without waiting for anything, and the host holds what a pool of its size would.
+ * evicts without waiting for anything, and the host holds about what a pool of its size would.
  *
  * A transfer holds its host blocks as it holds its device blocks. A block that is being saved has
  * its key under a group of its own, where no lookup finds it but a second save of that key does.

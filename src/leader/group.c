@@ -349,11 +349,13 @@ enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader)
         return status;
 
     struct kvs_pool *pool = &leader->cache.pool;
-    uint32_t held = pool->n_blocks - 1 - kvs_pool_free_blocks(pool);
-    if (held || leader->tickets.n_open)
+    uint32_t n_seqs = leader->cache.config.n_rows - leader->n_free_rows;
+    uint32_t n_transfers = leader->tickets.n_open - leader->plan->view.n_transfers;
+    if (n_seqs || n_transfers)
         return KVS_FAIL(KVSHM_BUSY,
-                        "cannot reset the cache: sequences hold %u blocks, with %u transfers open",
-                        held, leader->tickets.n_open);
+                        "cannot reset the cache: %u sequences and %u transfers hold blocks", n_seqs,
+                        n_transfers);
+    kvs_tickets_cancel_unsent(leader);
     if (leader->tickets.connector.reset)
         leader->tickets.connector.reset(leader->tickets.connector.context);
     kvs_announcer_clear(leader);

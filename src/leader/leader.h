@@ -167,10 +167,12 @@ static inline struct kvs_prefix kvs_seq_prefix(const struct kvshm_leader *leader
     };
 }
 
-static inline void kvs_seq_end_reservation(struct kvshm_leader *leader, struct kvs_seq *seq)
+static inline void kvs_seq_lower_reservation(struct kvshm_leader *leader, struct kvs_seq *seq,
+                                             uint64_t n_blocks)
 {
-    leader->tickets.reserved_blocks -= seq->load.reserved_blocks;
-    seq->load.reserved_blocks = 0;
+    n_blocks = kvs_min64(n_blocks, seq->load.reserved_blocks);
+    leader->tickets.reserved_blocks -= n_blocks;
+    seq->load.reserved_blocks -= n_blocks;
 }
 
 /* seq_text.c */
@@ -210,6 +212,10 @@ void kvs_seq_vacate(struct kvshm_leader *leader, struct kvs_seq *seq);
 
 /* Open an empty plan for the step after the newest. */
 void kvs_plan_open(struct kvshm_leader *leader);
+
+/* KVSHM_WAIT for that step or, if it is over, for a transfer. The reason is in the message. */
+enum kvshm_status kvs_plan_fail_wait(struct kvshm_leader *leader, const struct kvs_seq *seq,
+                                     uint64_t step);
 
 /* Show the plan's orders in its public view. */
 static inline void kvs_plan_count_orders(struct kvs_batch *plan)

@@ -28,15 +28,19 @@ static uint32_t step_room(const struct kvshm_leader *leader)
     return leader->cache.config.max_step_tokens - leader->plan->view.n_tokens;
 }
 
-/* Put a step to wait for in front of the reason that is already in the message. */
-static enum kvshm_status fail_wait(struct kvshm_leader *leader, const struct kvs_seq *seq,
-                                   uint64_t step)
+enum kvshm_status kvs_plan_fail_wait(struct kvshm_leader *leader, const struct kvs_seq *seq,
+                                     uint64_t step)
 {
-    leader->stats.wait_step = step > leader->committed ? step : 0;
-    if (!leader->stats.wait_step)
+    const struct kvshm_batch *plan = &leader->plan->view;
+
+    if (step <= leader->committed) /* a transfer cannot end before it is published */
+        step = plan->n_transfers ? plan->step : 0;
+    leader->stats.wait_step = step;
+    if (!step)
         return KVS_FAIL_SEQ(KVSHM_WAIT, seq, "%s; wait for the connector or a transfer",
                             kvshm_last_error());
-    return KVS_FAIL_SEQ(KVSHM_WAIT, seq, "%s; wait for step %" PRIu64, kvshm_last_error(), step);
+    return KVS_FAIL_SEQ(KVSHM_WAIT, seq, "%s; %s step %" PRIu64, kvshm_last_error(),
+                        step == plan->step ? "publish" : "wait for", step);
 }
 
 static uint64_t row_tokens(const struct kvs_group *group)
@@ -127,9 +131,9 @@ static enum kvshm_status fail_short(struct kvshm_leader *leader, const struct kv
     bool is_alone = config->n_rows - leader->n_free_rows == (seq->info.state == KVSHM_SEQ_RUNNING);
 
     if (missing <= leader->draining_blocks)
-        return fail_wait(leader, seq, leader->drain_step);
+        return kvs_plan_fail_wait(leader, seq, leader->drain_step);
     if (are_due_back(leader, missing) || (is_alone && leader->tickets.n_open))
-        return fail_wait(leader, seq, leader->published);
+        return kvs_plan_fail_wait(leader, seq, leader->published);
     /* The footprints allow for no more lookahead than this. */
     if (is_alone && opts->lookahead_tokens > config->draft_tokens)
         return KVS_FAIL_SEQ(KVSHM_NEVER_FITS, seq, "with a lookahead of %u it %s",
@@ -152,7 +156,8 @@ static enum kvshm_status allocate(struct kvshm_leader *leader, struct kvs_seq *s
 
     enum kvshm_status status = kvs_cache_allocate(&leader->cache, &seq->hold, ask, demand);
     if (status == KVSHM_WAIT)
-        return fail_wait(leader, seq, leader->plan->view.n_entries ? ask->step : leader->published);
+        return kvs_plan_fail_wait(leader, seq,
+                                  leader->plan->view.n_entries ? ask->step : leader->published);
     if (status == KVSHM_NO_ROOM)
         return fail_short(leader, seq, opts, demand->missing);
     if (status)
@@ -195,7 +200,7 @@ static enum kvshm_status check_admissible(struct kvshm_leader *leader, const str
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "it is admitted already, in row %u", seq->hold.row);
     if (seq->info.state == KVSHM_SEQ_DRAINING) {
         kvs_set_error("it was preempted, and its old blocks are still in use");
-        return fail_wait(leader, seq, seq->last_step);
+        return kvs_plan_fail_wait(leader, seq, seq->last_step);
     }
     if (seq->info.n_tokens > seq->max_tokens)
         return fail_too_long(leader, seq, seq->info.n_tokens);
@@ -206,7 +211,7 @@ static enum kvshm_status check_admissible(struct kvshm_leader *leader, const str
 
     kvs_set_error("all %u rows are in use", leader->cache.config.n_rows);
     if (leader->n_draining)
-        return fail_wait(leader, seq, leader->drain_step);
+        return kvs_plan_fail_wait(leader, seq, leader->drain_step);
     return KVS_FAIL_SEQ(KVSHM_NO_ROOM, seq, "%s", kvshm_last_error());
 }
 
@@ -242,7 +247,7 @@ static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq,
     if (opts->draft_tokens)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "only an extension can have drafts");
     if (!opts->external_tokens && kvs_seq_match(leader, seq, &hit, &load))
-        return fail_wait(leader, seq, 0);
+        return kvs_plan_fail_wait(leader, seq, 0);
 
     bool others_run = config->n_rows - leader->n_free_rows > leader->n_draining;
     uint32_t start = kvs_max(hit.n_tokens, kvs_max(opts->external_tokens, load.n_tokens));
@@ -326,11 +331,11 @@ static enum kvshm_status check_extension(struct kvshm_leader *leader, const stru
                                                              : "not admitted");
     if (info->load == KVSHM_LOAD_OPEN) {
         kvs_set_error("where it goes on depends on its load");
-        return fail_wait(leader, seq, seq->last_step);
+        return kvs_plan_fail_wait(leader, seq, seq->last_step);
     }
     if (seq->info.n_drafts) {
         kvs_set_error("where it goes on depends on the drafts that it has in flight");
-        return fail_wait(leader, seq, seq->last_step);
+        return kvs_plan_fail_wait(leader, seq, seq->last_step);
     }
     if (end + n_drafts > seq->max_tokens)
         return fail_too_long(leader, seq, end + n_drafts);
@@ -371,7 +376,8 @@ static enum kvshm_status allocate_entry(struct kvshm_leader *leader, struct kvs_
     struct kvs_demand demand;
     enum kvshm_status status = allocate(leader, seq, opts, &ask, &demand);
     if (!status)
-        kvs_seq_end_reservation(leader, seq);
+        kvs_seq_lower_reservation(
+            leader, seq, ask.reach.end_tokens < seq->info.n_tokens ? demand.for_step : UINT64_MAX);
     return status;
 }
 

@@ -14,7 +14,7 @@ void kvs_seq_vacate(struct kvshm_leader *leader, struct kvs_seq *seq)
         seq->info.load = KVSHM_LOAD_NONE;
     seq->load.ticket = 0;
     seq->drafted = false;
-    kvs_seq_end_reservation(leader, seq);
+    kvs_seq_lower_reservation(leader, seq, UINT64_MAX);
     kvs_seq_update_keys(leader, seq);
 }
 

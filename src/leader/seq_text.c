@@ -65,8 +65,11 @@ enum kvshm_status kvshm_seq_add_keys(struct kvshm_leader *leader, kvshm_seq seq,
     kvs_key_mask(record->keys + info->n_keys, n_keys, &record->context);
     info->n_keys += n_keys;
     if (info->state != KVSHM_SEQ_WAITING && info->load != KVSHM_LOAD_OPEN &&
-        record->last_step <= leader->published)
+        record->last_step <= leader->published) {
         kvs_seq_key_committed(leader, record);
+        if (leader->cache.config.has_connector)
+            kvs_seq_offer_saves(leader, seq);
+    }
     return KVSHM_OK;
 }
 
@@ -137,12 +140,9 @@ enum kvshm_status kvshm_seq_truncate(struct kvshm_leader *leader, kvshm_seq seq,
         status = kvs_key_media_before(&record->context, n_kept, &n_media);
     if (status)
         return KVS_FAIL_SEQ(status, record, "%s", kvshm_last_error());
-    if (record->info.load == KVSHM_LOAD_OPEN)
-        return KVS_FAIL_SEQ(KVSHM_WAIT, record, "%s", "it cannot change until its load has ended");
-    if (record->last_step > leader->committed) {
-        leader->stats.wait_step = record->last_step;
-        return KVS_FAIL_SEQ(KVSHM_WAIT, record, "it cannot change until step %" PRIu64 " commits",
-                            record->last_step);
+    if (record->info.load == KVSHM_LOAD_OPEN || record->last_step > leader->committed) {
+        kvs_set_error("it cannot change while it is being loaded or computed");
+        return kvs_plan_fail_wait(leader, record, record->last_step);
     }
 
     /* Its last token is always left to compute, for the logits. */

@@ -24,6 +24,7 @@ enum kvshm_status kvs_seq_match(struct kvshm_leader *leader, struct kvs_seq *seq
     uint32_t n_tokens = connector->match(connector->context, &seq->info, local, &flags);
     if (flags & KVSHM_MATCH_LATER)
         return KVS_FAIL(KVSHM_WAIT, "the connector has no answer yet");
+    n_tokens = kvs_min(n_tokens, kvs_seq_prefix(leader, seq).hashed_tokens);
     n_tokens = kvs_round_down(kvs_min(n_tokens, seq->info.n_tokens - 1), common);
     if (n_tokens <= hit->n_tokens)
         return KVSHM_OK;

@@ -150,6 +150,14 @@ void kvs_tickets_cancel(struct kvshm_leader *leader, uint64_t ticket)
     release_ticket(leader, slot_of(tickets, ticket));
 }
 
+void kvs_tickets_cancel_unsent(struct kvshm_leader *leader)
+{
+    const struct kvs_tickets *tickets = &leader->tickets;
+
+    while (leader->plan->view.n_transfers)
+        kvs_tickets_cancel(leader, tickets->slots[tickets->unsent[0]].transfer.ticket);
+}
+
 void kvs_tickets_close(struct kvshm_leader *leader)
 {
     struct kvs_tickets *tickets = &leader->tickets;

@@ -69,6 +69,9 @@ uint64_t kvs_tickets_begin(struct kvshm_leader *leader, enum kvshm_transfer_type
 /* End a ticket that is not published. */
 void kvs_tickets_cancel(struct kvshm_leader *leader, uint64_t ticket);
 
+/* Likewise for all saves that are not. The plan has no loads. */
+void kvs_tickets_cancel_unsent(struct kvshm_leader *leader);
+
 /* Put the unsent tickets into the plan's arrays. */
 void kvs_tickets_send(struct kvshm_leader *leader);
 

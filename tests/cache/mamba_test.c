@@ -81,7 +81,7 @@ TEST(a_state_cannot_be_hit_in_the_step_that_writes_it)
 
     assert_ok(kvshm_seq_admit(leader, new_seq(leader, 0, 40), 32, NULL, NULL));
     assert_status(kvshm_seq_admit(leader, second, 8, NULL, NULL), KVSHM_WAIT);
-    assert_error_has("its hit of 32 tokens in group 1 is not written yet; wait for step 1");
+    assert_error_has("its hit of 32 tokens in group 1 is not written yet; publish step 1");
     assert_ok(kvshm_step_publish(leader, NULL, 0));
     assert_int_equal(admit(leader, second), 32);
 }

@@ -275,6 +275,54 @@ TEST(a_promise_that_is_short_absurd_or_late_takes_nothing_extra)
     assert_int_equal(free_blocks(leader), 9);
 }
 
+TEST(a_save_that_is_not_published_asks_to_be_and_gives_way_to_a_reset)
+{
+    struct kvshm_leader *leader = open_with(0, POOL(4, ), 0, 0);
+
+    source.saves = true;
+    cache_prompt(leader, 0, 49);
+    assert_status(kvshm_seq_admit(leader, new_seq(leader, 100, 49), 49, NULL, NULL), KVSHM_WAIT);
+    assert_error_has("publish step 2");
+    assert_int_equal(kvshm_leader_stats(leader)->wait_step, 2);
+    assert_ok(kvshm_leader_reset(leader));
+    assert_int_equal(source.n_ended, 1);
+    assert_int_equal(free_blocks(leader), 4);
+}
+
+TEST(what_a_load_reserves_lasts_through_the_chunks_of_its_prompt)
+{
+    struct kvshm_leader *leader = open_with(0, POOL(10, ), 32, KVSHM_MATCH_ASYNC);
+    kvshm_seq seq = new_seq(leader, 0, 150);
+
+    admit(leader, seq);
+    assert_status(kvshm_seq_truncate(leader, seq, 100, NULL, 0), KVSHM_WAIT);
+    assert_int_equal(kvshm_leader_stats(leader)->wait_step, 1);
+    run_step(leader, NULL);
+    assert_ok(kvshm_transfer_end(leader, source.tickets[0], KVSHM_ALL_TOKENS));
+    compute_to(leader, seq, 48);
+    source.promised_tokens = 0;
+    assert_status(kvshm_seq_admit(leader, new_seq(leader, 1000, 100), 100, NULL, NULL),
+                  KVSHM_NO_ROOM);
+    compute_to(leader, seq, 150);
+    assert_int_equal(leader->tickets.reserved_blocks, 0);
+}
+
+TEST(only_blocks_with_keys_move_and_late_keys_are_offered_too)
+{
+    static const uint32_t tokens[49];
+    static const uint8_t digests[3][KVSHM_KEY_BYTES] = {{1}, {2}, {3}};
+    const struct kvshm_seq_opts opts = {sizeof(opts), KVSHM_SEQ_OWN_KEYS, .tokens = tokens,
+                                        .n_tokens = 49};
+    struct kvshm_leader *leader = open_with(0, POOL(9, ), 48, 0);
+    kvshm_seq seq;
+
+    source.saves = true;
+    assert_ok(kvshm_seq_create(leader, &opts, &seq));
+    assert_int_equal(prefill(leader, seq), 0);
+    assert_ok(kvshm_seq_add_keys(leader, seq, digests[0], 3));
+    assert_int_equal(source.n_begun, 1);
+}
+
 TEST(closing_ends_what_is_open_as_failed)
 {
     struct kvshm_leader *leader = open_with(0, POOL(9, ), 32, KVSHM_MATCH_ASYNC);
@@ -394,6 +442,9 @@ int main(void)
         CASE(saves_outlive_their_requests_and_end_in_any_order),
         CASE(a_load_starts_only_if_its_request_can_then_run),
         CASE(a_promise_that_is_short_absurd_or_late_takes_nothing_extra),
+        CASE(a_save_that_is_not_published_asks_to_be_and_gives_way_to_a_reset),
+        CASE(what_a_load_reserves_lasts_through_the_chunks_of_its_prompt),
+        CASE(only_blocks_with_keys_move_and_late_keys_are_offered_too),
         CASE(closing_ends_what_is_open_as_failed),
         CASE(a_report_of_no_open_transfer_names_its_rank),
         CASE(both_tiers_count_their_own_blocks_through_a_thousand_demotions),
