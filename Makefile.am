@@ -6,6 +6,7 @@ STRICT_CFLAGS = $(AM_CFLAGS) -Wconversion -Wshadow -Wmissing-prototypes $(WERROR
 
 pkginclude_HEADERS = \
 	include/kvshm/events.h \
+	include/kvshm/inspect.h \
 	include/kvshm/kvshm.h \
 	include/kvshm/launch.h \
 	include/kvshm/leader.h \
@@ -31,9 +32,12 @@ libcore_la_LIBADD = $(NETTLE_LIBS)
 libcore_la_SOURCES = \
 	shm/bell.c \
 	shm/bell.h \
+	shm/era.h \
 	shm/event_log.c \
 	shm/event_log.h \
 	shm/format.h \
+	shm/health.c \
+	shm/health.h \
 	shm/layout.c \
 	shm/layout.h \
 	shm/life.c \
@@ -46,12 +50,16 @@ libcore_la_SOURCES = \
 	shm/object.h \
 	shm/segment.c \
 	shm/segment.h \
+	shm/segment_lead.c \
 	src/base/arith.h \
 	src/base/clock.h \
 	src/base/error.c \
 	src/base/error.h \
 	src/base/opts.c \
 	src/base/opts.h \
+	src/base/sha256.h \
+	src/base/text.c \
+	src/base/text.h \
 	src/cache/allocate.c \
 	src/cache/audit.c \
 	src/cache/audit.h \
@@ -79,10 +87,20 @@ libcore_la_SOURCES = \
 	src/cache/lookup.c \
 	src/cache/pool.c \
 	src/cache/pool.h \
+	src/cache/rebuild.c \
 	src/cache/sizing.c \
 	src/cache/table.c \
 	src/cache/table.h \
+	src/inspect/dump_format.c \
+	src/inspect/dump_format.h \
+	src/inspect/dump_read.c \
+	src/inspect/dump_write.c \
 	src/inspect/events.c \
+	src/inspect/inspector.c \
+	src/inspect/inspector.h \
+	src/inspect/report.c \
+	src/inspect/snapshot.c \
+	src/inspect/survey.c \
 	src/launch/family.c \
 	src/launch/keeper.c \
 	src/launch/keeper.h \
@@ -94,14 +112,18 @@ libcore_la_SOURCES = \
 	src/leader/group.c \
 	src/leader/leader.h \
 	src/leader/message.c \
+	src/leader/pause.c \
 	src/leader/plan.c \
 	src/leader/ranks.c \
 	src/leader/ranks.h \
+	src/leader/recover.c \
 	src/leader/seq.c \
 	src/leader/seq_audit.c \
 	src/leader/seq_stop.c \
 	src/leader/seq_text.c \
 	src/leader/seq_transfer.c \
+	src/leader/spec.c \
+	src/leader/spec.h \
 	src/leader/step.c \
 	src/leader/tickets.c \
 	src/leader/tickets.h \
@@ -120,6 +142,7 @@ libcore_la_SOURCES = \
 	workers/packer.c \
 	workers/packer.h \
 	workers/packet.h \
+	workers/rejoin.c \
 	workers/steps.c \
 	workers/transfers.c \
 	workers/transfers.h \
@@ -144,7 +167,10 @@ kvshm_SOURCES = \
 	src/cli/cli.h \
 	src/cli/events.c \
 	src/cli/events.h \
+	src/cli/groups.c \
+	src/cli/inspect.c \
 	src/cli/main.c \
+	src/cli/metrics.c \
 	src/cli/mini_kv.c \
 	src/cli/mini_kv.h \
 	src/cli/mini_model.c \
@@ -159,10 +185,15 @@ kvshm_SOURCES = \
 	src/cli/replay_leader.c \
 	src/cli/replay_rank.c \
 	src/cli/replay_summary.c \
+	src/cli/report.c \
+	src/cli/report.h \
+	src/cli/report_json.c \
+	src/cli/report_text.c \
 	src/cli/rows.c \
 	src/cli/rows.h \
 	src/cli/run.c \
 	src/cli/supervise.c \
+	src/cli/top.c \
 	src/cli/trace.c \
 	src/cli/trace.h \
 	src/cli/trace_read.c \
@@ -227,7 +258,9 @@ EXTRA_DIST = \
 	scripts/check \
 	scripts/check-engines \
 	scripts/check-gpu \
+	scripts/check-protocol \
 	scripts/demo \
+	scripts/fuzz \
 	scripts/lib.sh \
 	src/libkvshm.map \
 	workers/apply.cu

@@ -37,6 +37,7 @@ int main(void)
     uint32_t tokens[STEP_TOKENS] = {0};
 
     check(kvshm_leader_create(&opts, &leader));
+    check(kvshm_leader_wait_ranks(leader, TIMEOUT_MS));
     check(kvshm_sched_create(leader, NULL, &sched));
     for (uint32_t id = 0; id < N_REQUESTS; id++) {
         const struct kvshm_request_opts request = {.size = sizeof(request),

@@ -76,13 +76,14 @@ enum kvshm_status kvs_bell_wait(struct kvs_bell *bell, const struct kvs_wait *wa
         if (now_ns < deadline_ns)
             doze(bell, wait, kvs_min64(now_ns + KVS_SLICE_MS * KVS_MS, deadline_ns));
         /* We were suspended, as by Ctrl-Z, and our peers with us. That time is not theirs. */
-        if (kvs_now_ns() - now_ns > SUSPENDED_NS)
+        bool was_suspended = kvs_now_ns() - now_ns > SUSPENDED_NS;
+        if (was_suspended)
             deadline_ns += kvs_now_ns() - now_ns;
         if (wait->is_over(wait->context))
             return KVSHM_OK;
 
         /* A peer may have done its part between that look and its death. */
-        enum kvshm_status status = wait->check_peers(wait->context);
+        enum kvshm_status status = wait->check_peers(wait->context, was_suspended);
         if (status)
             return wait->is_over(wait->context) ? KVSHM_OK : status;
         if (kvs_now_ns() >= deadline_ns)

@@ -31,7 +31,7 @@ struct kvs_wait {
     /* Whether the wait is over. Called while spinning, so it only loads counters. */
     bool (*is_over)(void *context);
     /* Called after each slice without news. Any status but KVSHM_OK ends the wait. */
-    enum kvshm_status (*check_peers)(void *context);
+    enum kvshm_status (*check_peers)(void *context, bool was_suspended);
     void *context;
     uint64_t spin_ns;
     uint64_t deadline_ns;

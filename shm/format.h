@@ -4,7 +4,7 @@
  * KVS_REGION_BYTES, so that each can be mapped alone on any page size.
  *
  *   /kvshm.NAME        header | message ring || frames and tables, one set a slot | events | cache
- *   /kvshm.NAME.sync   rank 0's part | rank 1's part | ...
+ *   /kvshm.NAME.sync   rank 0's part | rank 1's part | ... | the inspectors' part
  *
  * What follows "||" is added when the pool is reserved. No offset is stored: each process derives
  * them from the sizes in the header, after checking those.
@@ -33,6 +33,9 @@ enum {
     KVS_LOCK_LEADER = 1, /* held for as long as the leader lives */
 };
 
+/* In the sync object: held by the inspector that asks for a pause. */
+#define KVS_LOCK_PAUSE KVSHM_MAX_RANKS
+
 /* Fixed when the group is created. */
 struct kvs_params {
     uint32_t n_ranks;
@@ -40,7 +43,8 @@ struct kvs_params {
     uint32_t payload_bytes;
     uint32_t reply_bytes;
     uint32_t message_bytes;
-    uint32_t unused;
+    uint32_t stall_ms;
+    uint32_t recovery_ms;
 };
 
 /* How a rank finds a token's place in a group. See struct kvshm_view. */
@@ -52,7 +56,8 @@ struct kvs_group_shape {
     uint32_t split;
     uint32_t cp_ranks;
     uint32_t cp_interleave;
-    uint32_t span_tokens; /* these two are for readers of events */
+    uint32_t span_tokens; /* these three are for readers, and for a leader that adopts the group */
+    uint32_t flags;       /* KVSHM_GROUP_* */
     char kind[16];
 };
 
@@ -69,16 +74,39 @@ struct kvs_shape {
     uint32_t max_clears;
     uint32_t max_moves; /* zero without a connector */
     uint32_t host_blocks;
+    uint32_t n_tails;
+    uint32_t caching;
+    char eviction[16];
     struct kvs_event_shape events;
     struct kvs_group_shape groups[KVSHM_MAX_GROUPS];
 };
+
+/* For inspectors. They count on through a restart, and the leader is their only writer. */
+struct kvs_totals {
+    _Atomic uint64_t admissions; /* that were published; these three count a sequence once */
+    _Atomic uint64_t prompt_tokens;
+    _Atomic uint64_t hit_tokens;
+    _Atomic uint64_t readmissions;
+    _Atomic uint64_t loaded_tokens;
+    _Atomic uint64_t saved_blocks;
+    _Atomic uint64_t pauses;
+    _Atomic uint32_t used_rows;
+    _Atomic uint32_t open_transfers;
+};
+
+/* With one writer it takes no locked instruction. */
+static inline void kvs_total_add(_Atomic uint64_t *total, uint64_t n)
+{
+    atomic_store_explicit(total, atomic_load_explicit(total, memory_order_relaxed) + n,
+                          memory_order_relaxed);
+}
 
 /* The leader writes every field. */
 struct kvs_header {
     _Atomic uint64_t magic; /* announces the rest of this line, and the sync object */
     uint32_t format;
-    int32_t leader_pid; /* for messages only: it means nothing in another pid namespace */
-    uint64_t instance;  /* tells this group from an earlier one of its name */
+    _Atomic int32_t leader_pid; /* for messages only: it means nothing in another pid namespace */
+    uint64_t instance;          /* tells this group from an earlier one of its name */
     struct kvs_params params;
 
     /* All that a waiting rank polls. */
@@ -87,8 +115,18 @@ struct kvs_header {
     _Atomic uint64_t doomed;                /* the steps up to this one will be discarded */
     _Atomic uint32_t reserved;              /* announces the shape and the regions after "||" */
     _Atomic uint32_t closed;                /* the counters above are final */
+    _Atomic uint32_t era; /* odd during a recovery, which freezes the first three: see shm/era.h */
 
     alignas(64) _Atomic uint64_t committed;
+    _Atomic uint64_t changes;                           /* odd while a call is changing the cache */
+    _Atomic uint64_t published_ns[KVSHM_MAX_IN_FLIGHT]; /* for each slot */
+    struct kvs_totals totals;
+
+    alignas(64) _Atomic uint64_t paused_for; /* the last request that got its pause */
+    _Atomic uint32_t leader_restarts;
+    _Atomic uint32_t is_void; /* a rank has lost its KV, and not all keys are dropped yet */
+    _Atomic uint32_t
+        admitted[KVSHM_MAX_RANKS]; /* each rank's `restarts`, as the leader knows them */
 
     alignas(64) struct kvs_shape shape;
 };
@@ -152,15 +190,12 @@ enum kvs_phase {
     KVS_PHASE_STARTING = 1,
     KVS_PHASE_IDLE = 2,
     KVS_PHASE_RUNNING = 3,
-    KVS_PHASE_DETACHED = 4,
+    KVS_PHASE_LISTENING = 4, /* for a message, in mid-step */
+    KVS_PHASE_DETACHED = 5,
 };
 
-static inline const char *kvs_phase_name(uint32_t phase)
-{
-    static const char *const names[] = {"absent", "starting", "idle", "running", "detached"};
-
-    return phase <= KVS_PHASE_DETACHED ? names[phase] : "in an unknown phase";
-}
+#define KVS_PHASE_BYTES   32U
+#define KVS_FAILURE_BYTES 255U
 
 #define KVS_UNLIMITED UINT32_MAX
 
@@ -182,12 +217,21 @@ struct kvs_rank {
     _Atomic uint64_t n_reports;    /* announces them */
     _Atomic uint32_t capacity;     /* in blocks; zero until the rank has reported */
 
-    /* Read only to explain an error. */
+    _Atomic uint32_t era; /* the last odd one that it has joined; announces the counters above */
+    _Atomic uint32_t n_orphans; /* transfers of an earlier leader that it has yet to report */
+
+    /* Read only when something takes long. */
     alignas(64) uint64_t instance;
     _Atomic uint64_t step; /* the last one taken */
     _Atomic uint64_t phase_since_ns;
+    _Atomic uint64_t declared_until_ns; /* zero unless it has declared a long phase */
+    _Atomic uint64_t declared_since_ns;
+    _Atomic uint64_t failed_step; /* the last that it failed; announces `failure` */
     _Atomic uint32_t phase;
     _Atomic int32_t pid;
+    _Atomic uint32_t restarts; /* how many processes were this rank before it */
+    char declared[KVS_PHASE_BYTES];
+    char failure[KVS_FAILURE_BYTES + 1];
 
     alignas(64) struct kvs_bell rank_bell;
     alignas(64) struct kvs_bell leader_bell;
@@ -195,18 +239,22 @@ struct kvs_rank {
     alignas(64) struct kvs_report reports[KVSHM_MAX_TRANSFERS]; /* a ring */
 };
 
-#define KVS_FAILURE_BYTES 255U
-
 struct kvs_reply {
-    _Atomic uint64_t
-        failed_step; /* announces that the bytes are a text, maybe before `done` does */
+    _Atomic uint64_t failed_step; /* announces that the bytes are a text, maybe before `done` */
     _Atomic uint32_t bytes;
     uint32_t unused;
     char data[];
 };
 
+/* The one thing that an inspector writes. The leader holds still while it is odd, or for 50 ms. */
+struct kvs_pause {
+    _Atomic uint64_t request;
+};
+
+#define KVS_PAUSE_MS 50U
+
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 3328, "format");
+_Static_assert(sizeof(struct kvs_header) == 4864, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 48, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");
@@ -215,7 +263,7 @@ _Static_assert(sizeof(struct kvshm_transfer) == 32 && sizeof(struct kvshm_move) 
 _Static_assert(sizeof(struct kvs_edit) == 20, "format");
 _Static_assert(sizeof(struct kvs_event_slot) == 152, "format");
 _Static_assert(sizeof(struct kvs_piece) == 24, "format");
-_Static_assert(sizeof(struct kvs_rank) == 256 + 8 * KVSHM_MAX_TRANSFERS, "format");
+_Static_assert(sizeof(struct kvs_rank) == 576 + 8 * KVSHM_MAX_TRANSFERS, "format");
 _Static_assert(sizeof(struct kvs_reply) == 16, "format");
 
 #endif

@@ -18,6 +18,7 @@ enum kvshm_status kvs_params_check(const struct kvs_params *params)
     const struct kvs_range ranges[] = {
         {"n_ranks", params->n_ranks, 0, KVSHM_MAX_RANKS},
         {"steps_in_flight", params->n_slots, 1, KVSHM_MAX_IN_FLIGHT},
+        {"stall_ms", params->stall_ms, 1, UINT32_MAX},
         {"payload_bytes", params->payload_bytes, 1, KVSHM_MAX_BYTES},
         {"reply_bytes", params->reply_bytes, 1, KVSHM_MAX_BYTES},
         {"message_bytes", params->message_bytes, MIN_MESSAGE_BYTES, KVSHM_MAX_BYTES},
@@ -48,6 +49,7 @@ static enum kvshm_status check_group_shape(const struct kvs_group_shape *group,
         {"cp_ranks", group->cp_ranks, 1, is_state ? 1 : KVSHM_MAX_RANKS},
         {"cp_interleave", group->cp_interleave, 1, rank_tokens},
         {"the kernel blocks", (uint64_t)group->n_blocks * group->split, 2, UINT64_C(1) << 31},
+        {"its blocks", group->n_blocks, 2, KVSHM_MAX_BLOCKS},
         {"a row's cells", (uint64_t)group->row_width * group->split, 1, MAX_CELLS},
     };
     enum kvshm_status status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
@@ -74,6 +76,7 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
         {"max_seq_tokens", pool->max_seq_tokens, 1, KVSHM_MAX_TOKENS},
         {"max_step_tokens", pool->max_step_tokens, 1, KVSHM_MAX_TOKENS},
         {"draft_tokens", pool->draft_tokens, 0, KVSHM_MAX_DRAFTS},
+        {"the tails", shape->n_tails, 0, pool->n_blocks},
         {"the moves", shape->max_moves, 0, UINT64_C(2) * pool->n_blocks},
         {"event_slots", shape->events.n_slots, 0, KVSHM_MAX_BLOCKS},
         {"the keys", shape->events.n_entries, 0, UINT64_C(2) * pool->n_blocks},
@@ -84,6 +87,8 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
 
     if (status)
         return status;
+    if (!memchr(shape->eviction, '\0', sizeof(shape->eviction)))
+        return KVS_FAIL(KVSHM_INVALID, "the name of its eviction policy has no end");
     for (uint32_t g = 0; g < pool->n_groups; g++)
         if (check_group_shape(&shape->groups[g], pool))
             return KVS_FAIL(KVSHM_INVALID, "cache group %u: %s", g, kvshm_last_error());

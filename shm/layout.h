@@ -54,6 +54,11 @@ uint64_t kvs_layout_ring(const struct kvs_params *params, const struct kvs_shape
 /* One rank's part of the sync object. */
 uint64_t kvs_layout_rank_bytes(const struct kvs_params *params);
 
+static inline uint64_t kvs_layout_sync_bytes(const struct kvs_params *params)
+{
+    return params->n_ranks * kvs_layout_rank_bytes(params) + KVS_REGION_BYTES;
+}
+
 /* The reply to a step in `slot`, or with slot == n_slots the reply to a message. */
 struct kvs_reply *kvs_layout_reply(const struct kvs_params *params, struct kvs_rank *rank,
                                    uint32_t slot);

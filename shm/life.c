@@ -23,11 +23,19 @@ int kvs_life_lock(int fd, uint32_t byte)
 }
 
 /* A probe that fails proves no death. */
+static bool probe(int fd, struct flock lock)
+{
+    return fcntl(fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
 bool kvs_life_is_held(int fd, uint32_t byte)
 {
-    struct flock lock = one_byte(byte);
+    return probe(fd, one_byte(byte));
+}
 
-    return fcntl(fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+bool kvs_life_any_rank(int sync_fd)
+{
+    return probe(sync_fd, (struct flock){.l_type = F_WRLCK, .l_len = KVSHM_MAX_RANKS});
 }
 
 enum kvshm_status kvs_life_anchor(int fd, void **anchor)

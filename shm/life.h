@@ -17,6 +17,9 @@ int kvs_life_lock(int fd, uint32_t byte);
 /* Whether anyone holds the byte through another description than fd's. */
 bool kvs_life_is_held(int fd, uint32_t byte);
 
+/* Likewise for any rank's byte of a sync object. */
+bool kvs_life_any_rank(int sync_fd);
+
 /*
  * Close fd, whatever the outcome, and let *anchor keep its locks. A forked child would inherit a
  * descriptor and make a dead member look alive; an anchor is a mapping that it does not inherit.

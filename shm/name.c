@@ -56,14 +56,17 @@ enum kvshm_status kvs_name_choose(const char *given, struct kvs_name *name)
     return KVSHM_OK;
 }
 
-/* Zero if the leader has not written its header yet. */
+/* A word of the header, or zero if the leader has not written that yet. */
+static int32_t header_word(int fd, size_t offset)
+{
+    int32_t word = 0;
+
+    return pread(fd, &word, sizeof(word), (off_t)offset) == sizeof(word) ? word : 0;
+}
+
 static int32_t leader_pid(int fd)
 {
-    int32_t pid = 0;
-
-    if (pread(fd, &pid, sizeof(pid), offsetof(struct kvs_header, leader_pid)) != sizeof(pid))
-        return 0;
-    return pid;
+    return header_word(fd, offsetof(struct kvs_header, leader_pid));
 }
 
 static enum kvshm_status fail_in_use(int fd)
@@ -73,7 +76,7 @@ static enum kvshm_status fail_in_use(int fd)
 }
 
 /* KVSHM_WAIT asks for another try, with the name opened afresh. */
-static enum kvshm_status try_claim(const char *name, int fd)
+static enum kvshm_status try_claim(const char *name, const struct kvs_heir *heir, int fd)
 {
     int error = kvs_life_lock(fd, KVS_LOCK_NAME);
 
@@ -85,7 +88,7 @@ static enum kvshm_status try_claim(const char *name, int fd)
     }
     if (!error && !kvs_object_is_linked(fd))
         return KVSHM_WAIT;
-    if (!error && kvs_object_bytes(fd) > 0) {
+    if (!error && kvs_object_bytes(fd) > 0 && !(heir && heir->adopts(heir->context))) {
         /* A dead group's. Its ranks may still have it mapped, so it is replaced, not reused. */
         kvs_name_unlink(name);
         return KVSHM_WAIT;
@@ -95,7 +98,7 @@ static enum kvshm_status try_claim(const char *name, int fd)
     return error ? KVS_FAIL_OS(error, "cannot lock the name") : KVSHM_OK;
 }
 
-enum kvshm_status kvs_name_claim(const char *name, void **anchor)
+enum kvshm_status kvs_name_claim(const char *name, const struct kvs_heir *heir, void **anchor)
 {
     for (int i = 0; i < CLAIM_TRIES; i++) {
         int fd;
@@ -103,7 +106,7 @@ enum kvshm_status kvs_name_claim(const char *name, void **anchor)
 
         if (status)
             return status;
-        status = try_claim(name, fd);
+        status = try_claim(name, heir, fd);
         if (status == KVSHM_OK)
             return kvs_life_anchor(fd, anchor);
         close(fd);
@@ -120,33 +123,78 @@ void kvs_name_unlink(const char *name)
     kvs_object_unlink(name, KVS_MAIN);
 }
 
-void kvs_name_reclaim(const char *name)
+static bool has_live_rank(const char *name)
 {
     int fd;
 
-    if (kvs_object_open(name, KVS_MAIN, O_RDWR, &fd) != KVSHM_OK || fd < 0)
-        return;
-    if (kvs_life_lock(fd, KVS_LOCK_NAME) == 0 && kvs_object_is_linked(fd))
+    if (kvs_object_open(name, KVS_SYNC, O_RDONLY, &fd) != KVSHM_OK || fd < 0)
+        return false;
+
+    bool lives = kvs_life_any_rank(fd);
+    close(fd);
+    return lives;
+}
+
+enum kvshm_status kvs_name_reclaim(const char *name)
+{
+    int fd;
+    enum kvshm_status status = kvs_object_open(name, KVS_MAIN, O_RDWR, &fd);
+
+    if (status)
+        return status;
+    if (fd < 0)
+        return KVS_FAIL(KVSHM_STALE, "there is no such group");
+    if (kvs_life_lock(fd, KVS_LOCK_NAME) != 0)
+        status = KVS_FAIL(KVSHM_BUSY, "it is live (its leader is pid %d)", leader_pid(fd));
+    else if (has_live_rank(name)) /* which may be waiting for a new leader */
+        status = KVS_FAIL(KVSHM_BUSY, "its leader is gone, but a rank still lives");
+    else if (kvs_object_is_linked(fd))
         kvs_name_unlink(name);
     close(fd);
+    return status;
+}
+
+enum kvshm_status kvs_name_list(void (*visit)(void *context, const char *name), void *context)
+{
+    DIR *dir = opendir(KVS_SHM_DIR);
+    struct kvs_name name;
+
+    if (!dir)
+        return KVS_FAIL_OS(errno, "cannot list " KVS_SHM_DIR);
+    for (const struct dirent *entry = readdir(dir); entry; entry = readdir(dir))
+        if (strncmp(entry->d_name, KVS_OBJECT_PREFIX, strlen(KVS_OBJECT_PREFIX)) == 0 &&
+            kvs_name_choose(entry->d_name + strlen(KVS_OBJECT_PREFIX), &name) == KVSHM_OK)
+            visit(context, name.text);
+    closedir(dir);
+    return KVSHM_OK;
+}
+
+static void reclaim_if_made_up(void *context, const char *name)
+{
+    (void)context;
+    if (strncmp(name, AUTO_PREFIX, strlen(AUTO_PREFIX)) != 0)
+        return;
+
+    const char *digits = name + strlen(AUTO_PREFIX);
+    if (strspn(digits, "0123456789abcdef") == AUTO_DIGITS && !digits[AUTO_DIGITS])
+        kvs_name_reclaim(name);
 }
 
 void kvs_name_sweep(void)
 {
-    static const char prefix[] = KVS_OBJECT_PREFIX AUTO_PREFIX;
-    DIR *dir = opendir(KVS_SHM_DIR);
+    kvs_name_list(reclaim_if_made_up, NULL);
+}
 
-    if (!dir)
-        return;
-    for (const struct dirent *entry = readdir(dir); entry; entry = readdir(dir)) {
-        if (strncmp(entry->d_name, prefix, strlen(prefix)) != 0)
-            continue;
+enum kvs_remains kvs_name_remains(const char *name)
+{
+    int fd;
 
-        const char *digits = entry->d_name + strlen(prefix);
-        if (strspn(digits, "0123456789abcdef") == AUTO_DIGITS && !digits[AUTO_DIGITS])
-            kvs_name_reclaim(entry->d_name + strlen(KVS_OBJECT_PREFIX));
-    }
-    closedir(dir);
+    if (kvs_object_open(name, KVS_MAIN, O_RDONLY, &fd) != KVSHM_OK || fd < 0)
+        return KVS_REMAINS_NONE;
+
+    bool closed = header_word(fd, offsetof(struct kvs_header, closed));
+    close(fd);
+    return closed ? KVS_REMAINS_CLOSED : KVS_REMAINS_OPEN;
 }
 
 enum kvshm_status kvs_name_check_free(const char *name)

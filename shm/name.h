@@ -17,14 +17,35 @@ struct kvs_name {
 /* Check the caller's name. For NULL, make one that no live group has. */
 enum kvshm_status kvs_name_choose(const char *given, struct kvs_name *name);
 
-/* Own the name and count as its live leader until *anchor ends. The main object is then empty. */
-enum kvshm_status kvs_name_claim(const char *name, void **anchor);
+/* Decides, with the name locked, whether a dead leader's objects are kept. */
+struct kvs_heir {
+    bool (*adopts)(void *context);
+    void *context;
+};
+
+/*
+ * Own the name and count as its live leader until *anchor ends. The main object is then empty,
+ * unless the heir, which may be NULL, has adopted it.
+ */
+enum kvshm_status kvs_name_claim(const char *name, const struct kvs_heir *heir, void **anchor);
 
 /* Remove both objects. The caller owns the name. */
 void kvs_name_unlink(const char *name);
 
-/* Remove both objects unless somebody owns the name. */
-void kvs_name_reclaim(const char *name);
+/* Remove both objects. KVSHM_BUSY: a member lives. KVSHM_STALE: there are none. */
+enum kvshm_status kvs_name_reclaim(const char *name);
+
+/* Visit the name of each main object, whoever owns it. */
+enum kvshm_status kvs_name_list(void (*visit)(void *context, const char *name), void *context);
+
+enum kvs_remains {
+    KVS_REMAINS_NONE,
+    KVS_REMAINS_CLOSED,
+    KVS_REMAINS_OPEN
+};
+
+/* Whether there is a group of that name, and whether its leader has closed it. */
+enum kvs_remains kvs_name_remains(const char *name);
 
 /* Reclaim every name of this user that kvs_name_choose() made up. */
 void kvs_name_sweep(void);

@@ -7,17 +7,11 @@
 #include <unistd.h>
 
 #include "shm/life.h"
+#include "src/base/clock.h"
 #include "src/base/error.h"
 
-#define READ_WRITE (PROT_READ | PROT_WRITE)
-
-static uint64_t sync_bytes(const struct kvs_params *params)
-{
-    return params->n_ranks * kvs_layout_rank_bytes(params);
-}
-
-static uint64_t pool_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
-                           uint64_t cache_bytes)
+uint64_t kvs_segment_pool_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
+                                uint64_t cache_bytes)
 {
     return kvs_layout_ring(params, shape, NULL, NULL) +
            kvs_event_log_layout(&shape->events, NULL, NULL) +
@@ -27,100 +21,8 @@ static uint64_t pool_bytes(const struct kvs_params *params, const struct kvs_sha
 uint64_t kvs_segment_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
                            uint64_t cache_bytes)
 {
-    return kvs_layout_control_bytes(params) + sync_bytes(params) +
-           (shape ? pool_bytes(params, shape, cache_bytes) : 0);
-}
-
-static enum kvshm_status create_main(struct kvs_segment *segment, uint64_t needed_bytes)
-{
-    uint64_t bytes = kvs_layout_control_bytes(&segment->params);
-    enum kvshm_status status = kvs_object_open(segment->name.text, KVS_MAIN, O_RDWR, &segment->fd);
-
-    if (!status && segment->fd < 0)
-        status = KVS_FAIL(KVSHM_SYSTEM, "its object was removed as soon as it was made");
-    if (!status)
-        status = kvs_object_reserve(segment->fd, bytes, needed_bytes);
-    if (!status)
-        status = kvs_object_map(segment->fd, 0, bytes, READ_WRITE, &segment->control);
-    if (status)
-        return status;
-
-    segment->header = (struct kvs_header *)segment->control.start;
-    segment->header->format = KVS_FORMAT;
-    segment->header->leader_pid = getpid();
-    segment->header->instance = kvs_random();
-    segment->header->params = segment->params;
-    return KVSHM_OK;
-}
-
-static enum kvshm_status create_sync(struct kvs_segment *segment)
-{
-    uint64_t bytes = sync_bytes(&segment->params);
-
-    kvs_object_unlink(segment->name.text, KVS_SYNC);
-
-    enum kvshm_status status =
-        kvs_object_open(segment->name.text, KVS_SYNC, O_RDWR | O_CREAT | O_EXCL, &segment->sync_fd);
-    if (!status)
-        status = kvs_object_reserve(segment->sync_fd, bytes, bytes);
-    if (!status)
-        status = kvs_object_map(segment->sync_fd, 0, bytes, READ_WRITE, &segment->sync);
-    for (uint32_t r = 0; !status && r < segment->params.n_ranks; r++) {
-        struct kvs_rank *rank = kvs_segment_rank(segment, r);
-
-        rank->instance = segment->header->instance;
-        kvs_bell_init(&rank->rank_bell);
-        kvs_bell_init(&rank->leader_bell);
-    }
-    return status;
-}
-
-enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
-                                     const struct kvs_params *params, uint64_t needed_bytes)
-{
-    *segment = (struct kvs_segment){.name = *name, .params = *params, .fd = -1, .sync_fd = -1};
-    kvs_name_sweep();
-
-    enum kvshm_status status = kvs_name_claim(name->text, &segment->life);
-    if (status)
-        return status;
-
-    segment->leads = true;
-    status = create_main(segment, needed_bytes);
-    if (!status && params->n_ranks)
-        status = create_sync(segment);
-    if (status)
-        kvs_segment_close(segment);
-    return status;
-}
-
-void kvs_segment_announce(struct kvs_segment *segment)
-{
-    atomic_store_explicit(&segment->header->magic, KVS_MAGIC, memory_order_release);
-}
-
-enum kvshm_status kvs_segment_add_pool(struct kvs_segment *segment, const struct kvs_shape *shape,
-                                       uint64_t cache_bytes)
-{
-    uint64_t offset = segment->control.bytes;
-    uint64_t bytes = pool_bytes(&segment->params, shape, cache_bytes);
-
-    /* An earlier attempt may have got as far as the mapping, but it has written nothing. */
-    kvs_object_unmap(&segment->pool);
-
-    enum kvshm_status status = kvs_object_reserve(segment->fd, offset + bytes, bytes);
-    if (!status)
-        status = kvs_object_map(segment->fd, offset, bytes, READ_WRITE, &segment->pool);
-    if (status)
-        return status;
-
-    segment->shape = *shape;
-    segment->header->shape = *shape;
-
-    char *start = segment->pool.start;
-    start += kvs_layout_ring(&segment->params, shape, start, segment->frames);
-    segment->cache = start + kvs_event_log_layout(&shape->events, start, &segment->events);
-    return KVSHM_OK;
+    return kvs_layout_control_bytes(params) + kvs_layout_sync_bytes(params) +
+           (shape ? kvs_segment_pool_bytes(params, shape, cache_bytes) : 0);
 }
 
 /* Touching a mapping past its object's end is a SIGBUS, so measure first. */
@@ -142,14 +44,32 @@ static enum kvshm_status read_header(struct kvs_segment *segment)
     uint64_t magic = atomic_load_explicit(&header->magic, memory_order_acquire);
 
     if (magic == 0)
-        return KVS_FAIL(KVSHM_WAIT, "its leader is still setting it up");
+        return KVS_FAIL(KVSHM_WAIT, "its leader has not set it up");
     if (magic != KVS_MAGIC)
         return KVS_FAIL(KVSHM_CORRUPT, "its object is not a kvshm segment");
     if (header->format != KVS_FORMAT)
         return KVS_FAIL(KVSHM_CORRUPT, "its segment has format %u, and this library reads %u",
                         header->format, KVS_FORMAT);
     segment->params = header->params;
-    return kvs_params_check(&segment->params) ? KVSHM_CORRUPT : KVSHM_OK;
+    if (kvs_params_check(&segment->params))
+        return KVS_FAIL(KVSHM_CORRUPT, "the segment is corrupt: %s", kvshm_last_error());
+    return KVSHM_OK;
+}
+
+static enum kvshm_status map_main(struct kvs_segment *segment, int protection)
+{
+    if (kvs_object_bytes(segment->fd) == 0)
+        return KVS_FAIL(KVSHM_WAIT, "its leader has not set it up");
+
+    enum kvshm_status status =
+        map_existing(segment->fd, 0, KVS_REGION_BYTES, PROT_READ, &segment->control);
+    if (!status)
+        status = read_header(segment);
+    if (!status)
+        status = map_existing(segment->fd, 0, kvs_layout_control_bytes(&segment->params),
+                              protection, &segment->control);
+    segment->header = (struct kvs_header *)segment->control.start;
+    return status;
 }
 
 static enum kvshm_status attach_main(struct kvs_segment *segment)
@@ -164,15 +84,31 @@ static enum kvshm_status attach_main(struct kvs_segment *segment)
     if (!kvs_life_is_held(segment->fd, KVS_LOCK_LEADER))
         return KVS_FAIL(KVSHM_WAIT, "its leader is gone");
     if (kvs_object_bytes(segment->fd) < KVS_REGION_BYTES)
-        return KVS_FAIL(KVSHM_WAIT, "its leader is still setting it up");
+        return KVS_FAIL(KVSHM_WAIT, "its leader has not set it up");
+    return map_main(segment, PROT_READ);
+}
 
-    status = map_existing(segment->fd, 0, KVS_REGION_BYTES, PROT_READ, &segment->control);
+enum kvshm_status kvs_segment_open(struct kvs_segment *segment, bool writes)
+{
+    const char *name = segment->name.text;
+    int flags = writes ? O_RDWR : O_RDONLY;
+    int protection = writes ? PROT_READ | PROT_WRITE : PROT_READ;
+    enum kvshm_status status = kvs_object_open(name, KVS_MAIN, flags, &segment->fd);
+
+    if (!status && segment->fd < 0)
+        return KVS_FAIL(KVSHM_STALE, "there is no such group");
     if (!status)
-        status = read_header(segment);
+        status = map_main(segment, protection);
     if (!status)
-        status = map_existing(segment->fd, 0, kvs_layout_control_bytes(&segment->params), PROT_READ,
-                              &segment->control);
-    segment->header = (struct kvs_header *)segment->control.start;
+        status = kvs_object_open(name, KVS_SYNC, flags, &segment->sync_fd);
+    if (!status && segment->sync_fd < 0)
+        return KVS_FAIL(KVSHM_CORRUPT, "its sync object is gone");
+    if (!status)
+        status = map_existing(segment->sync_fd, 0, kvs_layout_sync_bytes(&segment->params),
+                              protection, &segment->sync);
+    if (!status && segment->params.n_ranks &&
+        kvs_segment_rank(segment, 0)->instance != segment->header->instance)
+        return KVS_FAIL(KVSHM_CORRUPT, "its sync object belongs to another group");
     return status;
 }
 
@@ -201,13 +137,13 @@ static enum kvshm_status take_rank(struct kvs_segment *segment, uint32_t rank)
         return status;
 
     int error = kvs_life_lock(fd, rank);
-    if (!error && atomic_load(&own->phase) == KVS_PHASE_ABSENT)
+    if (!error && (atomic_load(&own->phase) == KVS_PHASE_ABSENT || segment->params.recovery_ms))
         return kvs_life_anchor(fd, &segment->life);
     close(fd);
     if (error && error != EAGAIN)
         return KVS_FAIL_OS(error, "cannot lock the rank");
     return KVS_FAIL(KVSHM_BUSY, "pid %d %s", atomic_load(&own->pid),
-                    error ? "is that rank" : "was that rank, and a rank attaches only once");
+                    error ? "is that rank" : "was that rank, and the group has no recovery_ms");
 }
 
 static enum kvshm_status attach_sync(struct kvs_segment *segment, uint32_t rank)
@@ -219,7 +155,8 @@ static enum kvshm_status attach_sync(struct kvs_segment *segment, uint32_t rank)
 
     enum kvshm_status status = open_sync(segment, &segment->sync_fd);
     if (!status)
-        status = map_existing(segment->sync_fd, rank * bytes, bytes, READ_WRITE, &segment->sync);
+        status = map_existing(segment->sync_fd, rank * bytes, bytes, PROT_READ | PROT_WRITE,
+                              &segment->sync);
     if (!status && kvs_segment_rank(segment, 0)->instance != segment->header->instance)
         status = KVS_FAIL(KVSHM_CORRUPT, "its sync object belongs to another group");
     return status ? status : take_rank(segment, rank);
@@ -238,7 +175,7 @@ enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct k
     return status;
 }
 
-static enum kvshm_status read_shape(struct kvs_segment *segment)
+enum kvshm_status kvs_segment_read_shape(struct kvs_segment *segment)
 {
     segment->shape = segment->header->shape;
     if (kvs_shape_check(&segment->shape))
@@ -253,7 +190,7 @@ static uint64_t ring_bytes(const struct kvs_segment *segment)
 
 enum kvshm_status kvs_segment_map_ring(struct kvs_segment *segment)
 {
-    enum kvshm_status status = read_shape(segment);
+    enum kvshm_status status = kvs_segment_read_shape(segment);
 
     if (!status)
         status = map_existing(segment->fd, segment->control.bytes, ring_bytes(segment), PROT_READ,
@@ -277,7 +214,7 @@ enum kvshm_status kvs_segment_watch(struct kvs_segment *segment)
 enum kvshm_status kvs_segment_map_events(struct kvs_segment *segment)
 {
     const struct kvs_event_shape *shape = &segment->shape.events;
-    enum kvshm_status status = read_shape(segment);
+    enum kvshm_status status = kvs_segment_read_shape(segment);
 
     if (!status && !shape->n_slots)
         return KVS_FAIL(KVSHM_INVALID,
@@ -290,10 +227,48 @@ enum kvshm_status kvs_segment_map_events(struct kvs_segment *segment)
     return status;
 }
 
+enum kvshm_status kvs_segment_map_pool(struct kvs_segment *segment, uint64_t cache_bytes,
+                                       int protection)
+{
+    const struct kvs_shape *shape = &segment->shape;
+    enum kvshm_status status = map_existing(
+        segment->fd, segment->control.bytes,
+        kvs_segment_pool_bytes(&segment->params, shape, cache_bytes), protection, &segment->pool);
+
+    if (status)
+        return status;
+
+    char *start = segment->pool.start;
+    start += kvs_layout_ring(&segment->params, shape, start, segment->frames);
+    segment->cache = start + kvs_event_log_layout(&shape->events, start, &segment->events);
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment)
+{
+    const struct kvs_header *header = segment->header;
+    uint32_t restarts = atomic_load(&header->leader_restarts);
+    bool lives = kvs_life_is_held(segment->fd, KVS_LOCK_LEADER);
+
+    /* A leader sets `closed` before it lets go of its lock, so that is the order to look in. */
+    if (atomic_load_explicit(&header->closed, memory_order_acquire))
+        return KVS_FAIL(KVSHM_CLOSED, "the leader has closed the group");
+    if (lives || !segment->bereft_ns || restarts != segment->bereft_restarts)
+        segment->bereft_ns = lives ? 0 : kvs_now_ns();
+    segment->bereft_restarts = restarts;
+    if (lives || (kvs_now_ns() - segment->bereft_ns < segment->params.recovery_ms * KVS_MS &&
+                  kvs_object_is_linked(segment->fd)))
+        return KVSHM_OK;
+    return KVS_FAIL(KVSHM_PEER_DEAD,
+                    "the leader (pid %d) died, having published %" PRIu64 " steps%s",
+                    atomic_load(&header->leader_pid), atomic_load(&header->published),
+                    segment->params.recovery_ms ? ", and no other has adopted the group" : "");
+}
+
 void kvs_segment_close(struct kvs_segment *segment)
 {
     /* If something else removed our objects, the name may be another group's by now. */
-    if (segment->leads && (segment->fd < 0 || kvs_object_is_linked(segment->fd)))
+    if (segment->unlinks && (segment->fd < 0 || kvs_object_is_linked(segment->fd)))
         kvs_name_unlink(segment->name.text);
     kvs_object_unmap(&segment->sync);
     kvs_object_unmap(&segment->pool);

@@ -14,33 +14,64 @@ struct kvs_segment {
     struct kvs_shape shape;
     struct kvs_frame frames[KVSHM_MAX_IN_FLIGHT];
     struct kvs_event_log events;
-    void *cache; /* the leader's alone */
+    void *cache; /* not in a rank */
 
     struct kvs_name name;
-    bool leads;
-    int fd; /* read-only in a rank */
+    bool unlinks;             /* closing removes the objects */
+    uint64_t bereft_ns;       /* since when the leader has been missed, or zero */
+    uint32_t bereft_restarts; /* which leader that is */
+    int fd;                   /* read-only in a rank */
     int sync_fd;
     void *life;
     struct kvs_mapping control;
     struct kvs_mapping pool;
-    struct kvs_mapping sync; /* every rank's part in the leader, its own in a rank */
+    struct kvs_mapping sync; /* in a rank only its own part */
 };
 
 /* Both objects together. shape is NULL for a group that has no pool yet. */
 uint64_t kvs_segment_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
                            uint64_t cache_bytes);
 
+/* What the pool adds to that. */
+uint64_t kvs_segment_pool_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
+                                uint64_t cache_bytes);
+
 /*
  * Claim the name and make the objects. Ranks can attach once kvs_segment_announce() has run.
  * needed_bytes is what the group will take in the end, so that a lack of room shows at once.
+ *
+ * With recovery_ms it adopts, unchanged and so with their magic, the objects of an open group that
+ * has these params, a live rank, and no pool of another shape than this one, which may be NULL.
  */
 enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
-                                     const struct kvs_params *params, uint64_t needed_bytes);
+                                     const struct kvs_params *params, const struct kvs_shape *shape,
+                                     uint64_t needed_bytes);
 void kvs_segment_announce(struct kvs_segment *segment);
 
 /* Add the step ring and cache_bytes of zeroed memory. Ranks see them once `reserved` is set. */
 enum kvshm_status kvs_segment_add_pool(struct kvs_segment *segment, const struct kvs_shape *shape,
                                        uint64_t cache_bytes);
+
+/* Map the pool that an adopted group has. KVSHM_INVALID: it is of another shape. */
+enum kvshm_status kvs_segment_adopt_pool(struct kvs_segment *segment, const struct kvs_shape *shape,
+                                         uint64_t cache_bytes);
+
+/*
+ * Map the header and the sync object of the group, live or dead, whose name is set. Close the
+ * segment after a failure too. KVSHM_STALE: there is none. KVSHM_WAIT: it is not set up.
+ */
+enum kvshm_status kvs_segment_open(struct kvs_segment *segment, bool writes);
+
+/* Both follow `reserved`. The first checks the shape and takes a copy, which the second needs. */
+enum kvshm_status kvs_segment_read_shape(struct kvs_segment *segment);
+enum kvshm_status kvs_segment_map_pool(struct kvs_segment *segment, uint64_t cache_bytes,
+                                       int protection);
+
+/*
+ * KVSHM_OK while the leader lives, or another may still adopt the group. After KVSHM_CLOSED or
+ * KVSHM_PEER_DEAD, all that the leader wrote is visible.
+ */
+enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment);
 
 /* One attempt. KVSHM_WAIT: there is no live group of that name yet. */
 enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct kvs_name *name,
@@ -58,7 +89,6 @@ enum kvshm_status kvs_segment_watch(struct kvs_segment *segment);
 /* A reader maps the events, after it has seen `reserved`. KVSHM_INVALID: they are off. */
 enum kvshm_status kvs_segment_map_events(struct kvs_segment *segment);
 
-/* The leader also removes the objects. */
 void kvs_segment_close(struct kvs_segment *segment);
 
 /* In a rank, index 0 is its own part. */
@@ -66,6 +96,11 @@ static inline struct kvs_rank *kvs_segment_rank(const struct kvs_segment *segmen
 {
     return (struct kvs_rank *)(segment->sync.start +
                                index * kvs_layout_rank_bytes(&segment->params));
+}
+
+static inline struct kvs_pause *kvs_segment_pause(const struct kvs_segment *segment)
+{
+    return (struct kvs_pause *)kvs_segment_rank(segment, segment->params.n_ranks);
 }
 
 static inline uint32_t kvs_segment_slot(const struct kvs_segment *segment, uint64_t step)

@@ -8,20 +8,27 @@ unit_tests = \
 	tests/cache/mamba_test \
 	tests/cache/pool_test \
 	tests/cache/sizing_test \
+	tests/cli/soak_test \
+	tests/inspect/audit_test \
+	tests/inspect/dump_test \
 	tests/inspect/events_test \
+	tests/inspect/health_test \
 	tests/launch/launch_test \
 	tests/leader/admission_test \
 	tests/leader/connector_test \
 	tests/leader/cost_test \
+	tests/leader/crash_test \
 	tests/leader/draft_test \
 	tests/leader/fork_test \
 	tests/leader/founding_test \
 	tests/leader/group_test \
 	tests/leader/hybrid_test \
 	tests/leader/property_test \
+	tests/leader/recovery_test \
 	tests/leader/step_test \
 	tests/leader/transfer_test \
 	tests/sched/sched_test \
+	tests/shm/race_test \
 	tests/shm/segment_test \
 	tests/shm/signal_test \
 	tests/vllm/recorded_test \
@@ -31,6 +38,7 @@ unit_tests = \
 
 command_tests = \
 	tests/cli/events.sh \
+	tests/cli/inspect.sh \
 	tests/cli/kinds.sh \
 	tests/cli/mooncake.sh \
 	tests/cli/replay.sh \
@@ -42,8 +50,12 @@ TESTS = $(command_tests)
 AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_ZMQ=$(HAVE_ZMQ) CC='$(CC)'; \
 	export HAVE_CUDA_KERNEL HAVE_ZMQ CC;
 EXTRA_DIST += $(command_tests) tests/cli/lib.sh \
+	tests/fuzz/dump.c \
+	tests/fuzz/trace.c \
 	tests/python/test_abi.py \
 	tests/python/test_package.py \
+	tests/shm/era.pml \
+	tests/shm/ring.pml \
 	tests/vllm/differential.py \
 	tests/vllm/faults.py \
 	tests/vllm/lockstep.py \
@@ -51,8 +63,11 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh \
 	tests/vllm/subscriber.py \
 	tests/vllm/workload.py
 
-check_PROGRAMS = examples/leader examples/worker tests/cli/kvshm-faulty tests/workers/gpu-check
+check_PROGRAMS = \
+	bench/recovery examples/leader examples/worker tests/cli/kvshm-faulty tests/workers/gpu-check
 
+bench_recovery_CFLAGS = $(STRICT_CFLAGS)
+bench_recovery_LDADD = libkvshm.la
 examples_leader_CFLAGS = $(STRICT_CFLAGS)
 examples_leader_LDADD = libkvshm.la
 examples_worker_CFLAGS = $(STRICT_CFLAGS)
@@ -99,7 +114,8 @@ endif
 
 AM_CPPFLAGS += $(CMOCKA_CFLAGS)
 LDADD = tests/libsupport.la
-tests_libsupport_la_SOURCES = tests/support/support.c tests/support/support.h
+tests_libsupport_la_SOURCES = \
+	tests/support/reports.c tests/support/reports.h tests/support/support.c tests/support/support.h
 tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
 
 tests_leader_property_test_SOURCES = \
@@ -109,7 +125,10 @@ tests_cli_publish_test_LDADD = $(LDADD) $(ZMQ_LIBS)
 device_sources = \
 	tests/leader/device.c tests/leader/device.h tests/leader/mixes.c tests/leader/mixes.h
 tests_leader_connector_test_SOURCES = $(device_sources) tests/leader/connector_test.c
+tests_leader_crash_test_SOURCES = $(device_sources) tests/leader/crash_test.c
+tests_leader_crash_test_LDFLAGS = -Wl,--wrap=kvs_segment_adopt_pool
 tests_leader_hybrid_test_SOURCES = $(device_sources) tests/leader/hybrid_test.c
+tests_shm_race_test_LDFLAGS = -Wl,--wrap=kvs_object_map,--wrap=kvs_object_unmap
 tests_vllm_recorded_test_CPPFLAGS = \
 	$(AM_CPPFLAGS) -DRECORDED_PATH='"$(abs_srcdir)/tests/vllm/recorded.txt"'
 EXTRA_DIST += tests/vllm/recorded.txt

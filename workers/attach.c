@@ -85,6 +85,7 @@ static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_na
     worker->info.device = worker->backend->name;
     worker->info.n_ranks = worker->segment.params.n_ranks;
     worker->spin_ns = kvs_spin_ns(opts->spin_us, worker->info.n_ranks);
+    kvs_rejoin_replace(worker);
     atomic_store(&worker->own->pid, getpid());
     kvs_worker_set_phase(worker, KVS_PHASE_STARTING);
     return KVSHM_OK;
@@ -131,6 +132,7 @@ void kvshm_worker_detach(struct kvshm_worker *worker)
     kvs_segment_close(&worker->segment);
     worker->backend->close(worker->device);
     kvs_packer_close(&worker->packer);
+    free(worker->rows);
     free(worker->transfers.buffers);
     free(worker->mail.buffer);
     free(worker);
@@ -147,6 +149,7 @@ static void report(struct kvshm_worker *worker, uint32_t capacity_blocks)
     kvs_worker_set_phase(worker, KVS_PHASE_IDLE);
     atomic_store_explicit(&worker->own->capacity, capacity_blocks, memory_order_release);
     kvs_bell_ring(&worker->own->leader_bell);
+    kvs_rejoin(worker);
 }
 
 enum kvshm_status kvshm_worker_report(struct kvshm_worker *worker, uint32_t capacity_blocks)
@@ -205,6 +208,18 @@ static enum kvshm_status allocate_views(struct kvshm_worker *worker)
     return KVSHM_OK;
 }
 
+static enum kvshm_status allocate_rows(struct kvshm_worker *worker)
+{
+    uint32_t n_rows = worker->segment.shape.pool.max_seqs;
+
+    if (!worker->rows && !(worker->rows = calloc(2 * (size_t)n_rows, sizeof(*worker->rows))))
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u rows", n_rows);
+    worker->abandoned = worker->rows + n_rows;
+    for (uint32_t row = 0; row < n_rows; row++)
+        worker->rows[row].row = KVSHM_NO_ROW;
+    return KVSHM_OK;
+}
+
 enum kvshm_status kvs_worker_join_pool(struct kvshm_worker *worker, uint64_t deadline_ns)
 {
     if (worker->has_pool)
@@ -221,6 +236,8 @@ enum kvshm_status kvs_worker_join_pool(struct kvshm_worker *worker, uint64_t dea
     if (!status && worker->capacity < worker->segment.shape.pool.n_blocks)
         status = KVS_FAIL(KVSHM_NEVER_FITS, "it has room for %u blocks, not for a pool of %u",
                           worker->capacity, worker->segment.shape.pool.n_blocks);
+    if (!status)
+        status = allocate_rows(worker);
     if (!status)
         status = allocate_views(worker);
     worker->has_pool = !status;

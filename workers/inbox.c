@@ -44,29 +44,48 @@ static enum kvshm_status read_piece(struct kvshm_worker *worker, struct kvs_piec
     return KVSHM_OK;
 }
 
+static enum kvshm_status read_pieces(struct kvshm_worker *worker, struct kvs_piece *piece,
+                                     uint64_t deadline_ns)
+{
+    enum kvshm_status status;
+
+    do {
+        status = kvs_worker_wait(worker, KVS_NEWS_MESSAGE | KVS_NEWS_DOOM, deadline_ns);
+        if (!status && worker->mail.is_cut_short) {
+            worker->mail.is_cut_short = false;
+            return KVS_FAIL(KVSHM_STEP_FAILED,
+                            "a restart has cut the message short: go on without it");
+        }
+        if (!status && !kvs_worker_news(worker, KVS_NEWS_MESSAGE))
+            return KVS_FAIL(KVSHM_STEP_FAILED,
+                            "the leader is discarding step %" PRIu64
+                            ": finish it without the message",
+                            worker->done + 1);
+        if (!status)
+            status = read_piece(worker, piece);
+    } while (!status && worker->mail.received_bytes < piece->message_bytes);
+    return status;
+}
+
 enum kvshm_status kvshm_worker_recv(struct kvshm_worker *worker, uint32_t timeout_ms,
                                     const struct kvshm_message **message)
 {
-    uint64_t deadline_ns = kvs_deadline_ns(timeout_ms);
     struct kvs_piece piece;
 
     if (!worker || !message)
         return KVS_FAIL_NULL("worker or message");
-    do {
-        enum kvshm_status status =
-            kvs_worker_wait(worker, KVS_NEWS_MESSAGE | KVS_NEWS_DOOM, deadline_ns);
 
-        if (!status && !kvs_worker_news(worker, KVS_NEWS_MESSAGE))
-            status =
-                KVS_FAIL(KVSHM_STEP_FAILED,
-                         "the leader is discarding step %" PRIu64 ": finish it without the message",
-                         worker->done + 1);
-        if (!status)
-            status = read_piece(worker, &piece);
-        if (status)
-            return kvs_worker_explain(worker, status);
-    } while (worker->mail.received_bytes < piece.message_bytes);
+    bool is_in_step = worker->done < worker->taken;
+    if (is_in_step)
+        kvs_worker_set_phase(worker, KVS_PHASE_LISTENING);
 
+    enum kvshm_status status = read_pieces(worker, &piece, kvs_deadline_ns(timeout_ms));
+    if (is_in_step && status != KVSHM_TIMED_OUT)
+        kvs_worker_set_phase(worker, KVS_PHASE_RUNNING);
+    if (status)
+        return kvs_worker_explain(worker, status);
+
+    worker->mail.reply_is_void &= !piece.wants_reply;
     worker->mail.received_bytes = 0;
     worker->mail.owes_reply |= piece.wants_reply != 0;
     worker->mail.message =
@@ -86,8 +105,10 @@ enum kvshm_status kvshm_worker_reply(struct kvshm_worker *worker, const void *da
     if (status)
         return kvs_worker_explain(worker, status);
 
-    kvs_worker_write_reply(worker, worker->segment.params.n_slots, data, bytes);
     worker->mail.owes_reply = false;
+    if (worker->mail.reply_is_void)
+        return KVSHM_OK;
+    kvs_worker_write_reply(worker, worker->segment.params.n_slots, data, bytes);
     atomic_store_explicit(&worker->own->answered, ++worker->mail.n_replies, memory_order_release);
     kvs_bell_ring(&worker->own->leader_bell);
     return KVSHM_OK;

@@ -2,14 +2,25 @@
 /* A rank's dealings with its leader: waiting for news, and writing to its own part. */
 #include <string.h>
 
-#include "shm/life.h"
+#include "shm/era.h"
+#include "shm/health.h"
 #include "src/base/clock.h"
 #include "workers/worker.h"
 
 struct waiting {
-    const struct kvshm_worker *worker;
+    struct kvshm_worker *worker;
     unsigned wanted;
 };
+
+/* A recovery waits for us to finish the steps, even those that we have yet to take. */
+static bool is_doomed(const struct kvshm_worker *worker)
+{
+    const struct kvs_header *header = worker->segment.header;
+
+    return worker->mail.is_cut_short ||
+           (atomic_load_explicit(&header->doomed, memory_order_acquire) > worker->done &&
+            (worker->done < worker->taken || kvs_era_is_odd(atomic_load(&header->era))));
+}
 
 /*
  * Each acquire pairs with the leader's release of that counter. `published` is read before
@@ -22,12 +33,15 @@ unsigned kvs_worker_news(const struct kvshm_worker *worker, unsigned wanted)
 
     if (atomic_load_explicit(&header->reserved, memory_order_acquire))
         news |= KVS_NEWS_POOL;
+    if (kvs_rejoin_is_due(worker))
+        news |= KVS_NEWS_ERA;
+    if (worker->is_newcomer)
+        return news & wanted;
     if (atomic_load_explicit(&header->published, memory_order_acquire) > worker->taken)
         news |= KVS_NEWS_STEP;
     if (atomic_load_explicit(&header->message_head, memory_order_acquire) != worker->mail.tail)
         news |= KVS_NEWS_MESSAGE;
-    if (worker->done < worker->taken &&
-        atomic_load_explicit(&header->doomed, memory_order_acquire) > worker->done)
+    if ((wanted & KVS_NEWS_DOOM) && is_doomed(worker))
         news |= KVS_NEWS_DOOM;
     return news & wanted;
 }
@@ -37,27 +51,27 @@ static bool is_closed(const struct kvshm_worker *worker)
     return atomic_load_explicit(&worker->segment.header->closed, memory_order_acquire);
 }
 
-/* A leader sets `closed` before it lets go of its lock, so that is the order to look in. */
-enum kvshm_status kvs_worker_check_leader(const struct kvshm_worker *worker)
+enum kvshm_status kvs_worker_check_leader(struct kvshm_worker *worker)
 {
-    const struct kvs_header *header = worker->segment.header;
-
-    if (kvs_life_is_held(worker->segment.fd, KVS_LOCK_LEADER) || is_closed(worker))
-        return KVSHM_OK;
-    return KVS_FAIL(KVSHM_PEER_DEAD, "the leader (pid %d) died, having published %" PRIu64 " steps",
-                    header->leader_pid, atomic_load(&header->published));
+    return kvs_segment_check_leader(&worker->segment) == KVSHM_PEER_DEAD ? KVSHM_PEER_DEAD
+                                                                         : KVSHM_OK;
 }
 
 static bool is_over(void *context)
 {
     const struct waiting *waiting = context;
 
-    return kvs_worker_news(waiting->worker, waiting->wanted) || is_closed(waiting->worker);
+    return kvs_worker_news(waiting->worker, waiting->wanted | KVS_NEWS_ERA) ||
+           is_closed(waiting->worker);
 }
 
-static enum kvshm_status check_peers(void *context)
+static enum kvshm_status check_peers(void *context, bool was_suspended)
 {
-    return kvs_worker_check_leader(((const struct waiting *)context)->worker);
+    struct kvshm_worker *worker = ((const struct waiting *)context)->worker;
+
+    if (was_suspended)
+        worker->segment.bereft_ns = 0;
+    return kvs_worker_check_leader(worker);
 }
 
 enum kvshm_status kvs_worker_wait(struct kvshm_worker *worker, unsigned wanted,
@@ -65,13 +79,20 @@ enum kvshm_status kvs_worker_wait(struct kvshm_worker *worker, unsigned wanted,
 {
     struct waiting waiting = {worker, wanted};
     const struct kvs_wait wait = {is_over, check_peers, &waiting, worker->spin_ns, deadline_ns};
-    enum kvshm_status status = kvs_bell_wait(&worker->own->rank_bell, &wait);
+    enum kvshm_status status;
+
+    do {
+        kvs_rejoin(worker);
+        status = kvs_bell_wait(&worker->own->rank_bell, &wait);
+    } while (!status && !kvs_worker_news(worker, wanted) && !is_closed(worker));
 
     if (status == KVSHM_TIMED_OUT) {
         const char *what = wanted & KVS_NEWS_STEP ? "step" : "message";
 
-        return KVS_FAIL(status, "no %s has come from the leader (pid %d)",
-                        wanted & KVS_NEWS_POOL ? "pool" : what, worker->segment.header->leader_pid);
+        return KVS_FAIL(status, "no %s has come from the leader (pid %d)%s",
+                        wanted & KVS_NEWS_POOL ? "pool" : what,
+                        atomic_load(&worker->segment.header->leader_pid),
+                        worker->segment.bereft_ns ? ", which died and may yet be replaced" : "");
     }
     /* Look again: what came before the closing may have come after our last look. */
     if (!status && !kvs_worker_news(worker, wanted))
@@ -83,8 +104,8 @@ enum kvshm_status kvs_worker_explain(const struct kvshm_worker *worker, enum kvs
 {
     if (status)
         kvs_set_error("rank %u of group \"%s\" (step %" PRIu64 ", %s): %s", worker->info.rank,
-                      worker->info.name, worker->taken,
-                      kvs_phase_name(atomic_load(&worker->own->phase)), kvshm_last_error());
+                      worker->info.name, worker->taken, kvs_health_activity(worker->own).name,
+                      kvshm_last_error());
     return status;
 }
 
@@ -93,6 +114,26 @@ void kvs_worker_set_phase(struct kvshm_worker *worker, enum kvs_phase phase)
     atomic_store_explicit(&worker->own->step, worker->taken, memory_order_relaxed);
     atomic_store_explicit(&worker->own->phase_since_ns, kvs_now_ns(), memory_order_relaxed);
     atomic_store_explicit(&worker->own->phase, phase, memory_order_release);
+}
+
+enum kvshm_status kvshm_worker_declare(struct kvshm_worker *worker, const char *phase,
+                                       uint32_t limit_ms)
+{
+    if (!worker)
+        return KVS_FAIL_NULL("worker");
+    if (phase && (!*phase || strlen(phase) >= KVS_PHASE_BYTES))
+        return kvs_worker_explain(worker, KVS_FAIL(KVSHM_INVALID,
+                                                   "a phase's name has 1 to %u bytes, not %zu",
+                                                   KVS_PHASE_BYTES - 1, strlen(phase)));
+
+    struct kvs_rank *own = worker->own;
+    kvs_worker_set_phase(worker, atomic_load(&own->phase)); /* either way it is progress */
+    if (phase) {
+        memcpy(own->declared, phase, strlen(phase) + 1);
+        atomic_store(&own->declared_since_ns, kvs_now_ns());
+    }
+    atomic_store(&own->declared_until_ns, phase ? kvs_deadline_ns(limit_ms) : 0);
+    return KVSHM_OK;
 }
 
 enum kvshm_status kvs_worker_check_reply(const struct kvshm_worker *worker, const void *data,

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A rank's steps: taking, uploading and finishing them. */
+#include <stdio.h>
 #include <string.h>
 
 #include "shm/mailbox.h"
@@ -58,6 +59,7 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
         .n_transfers = frame->head->n_transfers,
         .n_moves = frame->head->n_moves,
     };
+    kvs_rejoin_track_rows(worker, &worker->steps[slot]);
     *step = &worker->steps[slot];
     worker->taken = number;
     worker->transfers.n_awaited[slot] = 0;
@@ -92,6 +94,7 @@ enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeou
     enum kvshm_status status = kvs_worker_join_pool(worker, deadline_ns);
     if (!status)
         status = wait_for_news(worker, deadline_ns);
+    worker->mail.is_cut_short = false; /* the caller is not waiting for it */
     /* A message that is not first was sent after a step that we have yet to take. */
     if (!status)
         status = check_no_message_first(worker);
@@ -138,7 +141,7 @@ struct vigil {
 };
 
 /* After the spin, each sleep is a small part of the time waited, which bounds the delay it adds. */
-static enum kvshm_status pause_for_device(const struct kvshm_worker *worker, struct vigil *vigil)
+static enum kvshm_status pause_for_device(struct kvshm_worker *worker, struct vigil *vigil)
 {
     uint64_t waited_ns = kvs_now_ns() - vigil->start_ns;
     bool timed_out = waited_ns >= vigil->timeout_ms * KVS_MS;
@@ -180,8 +183,9 @@ static void announce_done(struct kvshm_worker *worker)
     /* The leader must see the reply, and may then overwrite all that we read of the step. */
     atomic_store_explicit(&worker->own->done, ++worker->done, memory_order_release);
     kvs_bell_ring(&worker->own->leader_bell);
-    if (worker->done == worker->taken)
-        kvs_worker_set_phase(worker, KVS_PHASE_IDLE);
+    kvs_worker_set_phase(worker,
+                         worker->done == worker->taken ? KVS_PHASE_IDLE : KVS_PHASE_RUNNING);
+    atomic_store_explicit(&worker->own->declared_until_ns, 0, memory_order_relaxed);
 }
 
 enum kvshm_status kvshm_worker_done(struct kvshm_worker *worker, const void *reply,
@@ -231,6 +235,8 @@ enum kvshm_status kvshm_worker_fail(struct kvshm_worker *worker, const char *tex
             kvs_worker_write_reply(worker, slot, text, strnlen(text, KVS_FAILURE_BYTES));
 
         worker->failed = worker->done + 1;
+        snprintf(worker->own->failure, sizeof(worker->own->failure), "%s", text);
+        atomic_store_explicit(&worker->own->failed_step, worker->failed, memory_order_release);
         atomic_store_explicit(&reply->failed_step, worker->failed, memory_order_release);
         kvs_bell_ring(&worker->own->leader_bell);
     }

@@ -17,6 +17,34 @@ void kvs_transfers_take(struct kvshm_worker *worker, const struct kvshm_step *st
             (struct kvs_open_transfer){t->ticket, blocks_step ? step->number : 0};
         transfers->n_awaited[kvs_segment_slot(&worker->segment, step->number)] += blocks_step;
     }
+    transfers->n_open += step->n_transfers;
+}
+
+void kvs_transfers_orphan(struct kvs_transfers *transfers)
+{
+    for (struct kvs_open_transfer *open = transfers->open;
+         open < transfers->open + KVSHM_MAX_TRANSFERS; open++) {
+        if (open->ticket)
+            transfers->orphans[transfers->n_orphans++] = open->ticket;
+        open->ticket = 0;
+    }
+    transfers->n_open = 0;
+}
+
+static bool report_orphan(struct kvshm_worker *worker, uint64_t ticket)
+{
+    struct kvs_transfers *transfers = &worker->transfers;
+
+    for (uint32_t i = 0; i < transfers->n_orphans; i++) {
+        if (transfers->orphans[i] == ticket) {
+            transfers->orphans[i] = transfers->orphans[--transfers->n_orphans];
+            atomic_store_explicit(&worker->own->n_orphans, transfers->n_orphans,
+                                  memory_order_release);
+            kvs_bell_ring(&worker->own->leader_bell);
+            return true;
+        }
+    }
+    return false;
 }
 
 /* The ring has room: a ticket's slot is reused only once the leader has read every report of it. */
@@ -28,6 +56,7 @@ static void report(struct kvshm_worker *worker, uint64_t ticket, uint32_t valid_
     if (open->awaited_by > worker->done)
         worker->transfers.n_awaited[kvs_segment_slot(&worker->segment, open->awaited_by)]--;
     open->ticket = 0;
+    worker->transfers.n_open--;
     worker->own->reports[n_reports % KVSHM_MAX_TRANSFERS] =
         (struct kvs_report){(uint32_t)ticket, valid_tokens};
     /* The leader must see the report, and may then give the blocks to others. */
@@ -44,10 +73,10 @@ enum kvshm_status kvshm_worker_end_transfer(struct kvshm_worker *worker, uint64_
         return KVS_FAIL_NULL("worker");
     if (worker->segment.shape.host_blocks)
         status = KVS_FAIL(KVSHM_INVALID, "the library reports the host tier's transfers itself");
-    else if (!ticket || worker->transfers.open[ticket % KVSHM_MAX_TRANSFERS].ticket != ticket)
-        status = KVS_FAIL(KVSHM_STALE, "transfer %" PRIu64 " was reported, or never taken", ticket);
-    else
+    else if (ticket && worker->transfers.open[ticket % KVSHM_MAX_TRANSFERS].ticket == ticket)
         report(worker, ticket, valid_tokens);
+    else if (!report_orphan(worker, ticket))
+        status = KVS_FAIL(KVSHM_STALE, "transfer %" PRIu64 " was reported, or never taken", ticket);
     return kvs_worker_explain(worker, status);
 }
 

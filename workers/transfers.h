@@ -19,6 +19,11 @@ struct kvs_queued_transfer {
 struct kvs_transfers {
     struct kvs_open_transfer open[KVSHM_MAX_TRANSFERS];
     uint32_t n_awaited[KVSHM_MAX_IN_FLIGHT]; /* for each step's slot */
+    uint32_t n_open;
+
+    /* Tickets of earlier leaders. Their reports only lower a count. */
+    uint64_t orphans[KVSHM_MAX_TRANSFERS];
+    uint32_t n_orphans;
 
     /* The host tier. The counters run freely. */
     struct kvshm_buffer *buffers;
@@ -33,6 +38,9 @@ struct kvs_transfers {
 
 /* Note the transfers of a step that has just been taken. */
 void kvs_transfers_take(struct kvshm_worker *worker, const struct kvshm_step *step);
+
+/* The leader is a new one. There is room for all that are open to become orphans. */
+void kvs_transfers_orphan(struct kvs_transfers *transfers);
 
 /* Queue the host tier's copies, for the steps up to this one. Without buffers they all fail. */
 void kvs_transfers_start(struct kvshm_worker *worker, uint64_t step_number);

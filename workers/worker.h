@@ -18,6 +18,14 @@ struct kvshm_worker {
     uint32_t capacity; /* as reported, or zero */
     bool has_pool;
 
+    /* See shm/era.h. */
+    uint32_t era;                 /* the last odd one that it has joined */
+    uint32_t leader_restarts;     /* as of then */
+    bool is_newcomer;             /* it replaces another process, and has not been admitted yet */
+    bool is_fresh;                /* it has taken no step since it joined */
+    struct kvshm_row_event *rows; /* how to release each row; KVSHM_NO_ROW unless it is started */
+    struct kvshm_row_event *abandoned; /* those that a fresh step releases */
+
     const struct kvs_backend *backend;
     void *device;
     struct kvs_device_sizes sizes;
@@ -30,6 +38,8 @@ struct kvshm_worker {
         size_t buffer_bytes;
         uint32_t received_bytes; /* of the message that is coming in */
         bool owes_reply;
+        bool is_cut_short;  /* a recovery has dropped the message that was coming in */
+        bool reply_is_void; /* the question is from before a recovery */
         uint64_t n_replies;
         struct kvshm_message message;
     } mail;
@@ -46,7 +56,8 @@ enum {
     KVS_NEWS_POOL = 1,
     KVS_NEWS_STEP = 2,
     KVS_NEWS_MESSAGE = 4,
-    KVS_NEWS_DOOM = 8 /* the leader is discarding a step that we are in */
+    KVS_NEWS_DOOM = 8, /* the message that we wait for will not come */
+    KVS_NEWS_ERA = 16  /* there is one that we can join; every wait sees to that */
 };
 
 /* Which of `wanted` are there now. */
@@ -56,8 +67,8 @@ unsigned kvs_worker_news(const struct kvshm_worker *worker, unsigned wanted);
 enum kvshm_status kvs_worker_wait(struct kvshm_worker *worker, unsigned wanted,
                                   uint64_t deadline_ns);
 
-/* KVSHM_PEER_DEAD unless the leader lives or has closed the group. */
-enum kvshm_status kvs_worker_check_leader(const struct kvshm_worker *worker);
+/* KVSHM_PEER_DEAD unless the leader lives, has closed the group, or may yet be replaced. */
+enum kvshm_status kvs_worker_check_leader(struct kvshm_worker *worker);
 
 /* Say who and where we are, in front of the message. Passes KVSHM_OK through. */
 enum kvshm_status kvs_worker_explain(const struct kvshm_worker *worker, enum kvshm_status status);
@@ -74,5 +85,18 @@ struct kvs_reply *kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t s
 
 /* kvshm_worker_wait_pool(), without the explanation. */
 enum kvshm_status kvs_worker_join_pool(struct kvshm_worker *worker, uint64_t deadline_ns);
+
+/* rejoin.c */
+
+/* Take the place of a process that was this rank before, if there was one. */
+void kvs_rejoin_replace(struct kvshm_worker *worker);
+
+bool kvs_rejoin_is_due(const struct kvshm_worker *worker);
+
+/* Join an era if that is due, and notice our admission. */
+void kvs_rejoin(struct kvshm_worker *worker);
+
+/* Follow the rows of a step that has just been taken. A fresh one is made to release them all. */
+void kvs_rejoin_track_rows(struct kvshm_worker *worker, struct kvshm_step *step);
 
 #endif

@@ -31,7 +31,7 @@ struct kvshm_event {
     /* If stored. The key is of the prefix that ends with these tokens. */
     const uint8_t *parent;  /* the key of the prefix before them; NULL if first_token is 0 */
     const uint32_t *tokens; /* n_tokens, and then the n_peeked that the key covers too */
-    const char *adapter;    /* its first 63 bytes, or NULL */
+    const char *adapter;    /* its first 63 bytes, '?' where unprintable; or NULL */
     const char *kind;       /* this and span_tokens are the group's */
     uint32_t span_tokens;
     uint32_t first_token;

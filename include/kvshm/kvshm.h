@@ -4,6 +4,7 @@
 #define KVSHM_KVSHM_H
 
 #include <kvshm/events.h>
+#include <kvshm/inspect.h>
 #include <kvshm/launch.h>
 #include <kvshm/leader.h>
 #include <kvshm/pool.h>

@@ -18,6 +18,7 @@ struct kvshm_launch_opts {
     char *const *rank_argv;   /* required; ends with NULL; found through $PATH */
     char *const *leader_argv; /* default: no process of its own, for rank 0 or the caller leads */
     uint64_t grace_ms;        /* for each stage of stopping; default 2000 */
+    uint64_t restarts; /* how many times a member that fails is started again; default none */
 };
 
 /*
@@ -37,18 +38,21 @@ const char *kvshm_launch_name(const struct kvshm_launch *launch);
  */
 enum kvshm_status kvshm_launch_signal(struct kvshm_launch *launch, int signo);
 
-#define KVSHM_LAUNCH_LEADER (-1)
-
 /* How the first member to fail ended. The status is zero if none did. */
 struct kvshm_exit {
     int32_t status; /* as a shell gives it: the exit code, or 128 + signo */
     int32_t signo;  /* the signal that killed it, or 0 */
-    int32_t rank;   /* or KVSHM_LAUNCH_LEADER */
+    int32_t rank;   /* or KVSHM_THE_LEADER */
     int32_t pid;
-    int32_t overdue; /* 1 if any process outlasted a grace period, though none need have failed */
+    int32_t overdue;   /* 1 if any process outlasted a grace period, though none need have failed */
+    uint32_t restarts; /* so far; their failures do not count as the first */
+    uint32_t has_remains; /* the group crashed, and its objects stay for a post-mortem */
 };
 
-/* Wait until all members and their descendants are gone, and the group's objects with them. */
+/*
+ * Wait until all members and their descendants are gone. KVSHM_WAIT: *outcome is that of a member
+ * which is being started again, so go on waiting.
+ */
 enum kvshm_status kvshm_launch_wait(struct kvshm_launch *launch, uint32_t timeout_ms,
                                     const struct kvshm_exit **outcome);
 

@@ -2,7 +2,7 @@
 /*
  * The leader: it owns the group and its cache, and plans, publishes and commits steps.
  * A handle may move between threads, one user at a time. It does not survive into a forked child.
- * Only the calls that take a timeout ever wait.
+ * Only the calls that take a timeout ever wait, but for a pause of up to 50 ms for an inspector.
  */
 #ifndef KVSHM_LEADER_H
 #define KVSHM_LEADER_H
@@ -28,7 +28,13 @@ struct kvshm_leader_opts {
     uint32_t reply_bytes;     /* per rank and step; default 64 KiB */
     uint32_t message_bytes;   /* the area that messages stream through; default 1 MiB */
     uint32_t spin_us;         /* before a wait sleeps; default 50, or none if CPUs are few */
-    const char *name;         /* default $KVSHM_NAME, or else a fresh one */
+    uint32_t stall_ms;        /* a step without progress for this long has stalled; default 5 min */
+    /*
+     * Let the group outlive any member, with ranks waiting this long for a new leader: see
+     * kvshm_recovery(7). Default $KVSHM_RECOVERY_MS, or else a death ends the group.
+     */
+    uint32_t recovery_ms;
+    const char *name;                   /* default $KVSHM_NAME, or else a fresh one */
     const struct kvshm_pool_opts *pool; /* default: left to kvshm_leader_reserve() */
 };
 
@@ -36,20 +42,28 @@ struct kvshm_leader_opts {
 enum kvshm_status kvshm_leader_shm_bytes(const struct kvshm_leader_opts *opts, uint64_t *bytes);
 
 /*
- * Create a group, without waiting for its ranks. A dead group's name is taken over.
+ * Create a group, without waiting for its ranks. A dead group's name is taken over; with
+ * recovery_ms, a group of the same options that has lost its leader is adopted, cache and all.
  * KVSHM_BUSY: a live group has the name. KVSHM_NO_MEMORY: /dev/shm is too small.
  */
 enum kvshm_status kvshm_leader_create(const struct kvshm_leader_opts *opts,
                                       struct kvshm_leader **leader);
 
-/* Wait until every rank has reported. KVSHM_NEVER_FITS: one has no room for the reserved pool. */
+/*
+ * Wait until every rank is there and has reported. With recovery_ms, call it at the start and after
+ * each KVSHM_PEER_DEAD: it waits for the dead ranks' successors, and brings all ranks into line.
+ * KVSHM_NEVER_FITS: one has no room for the reserved pool.
+ */
 enum kvshm_status kvshm_leader_wait_ranks(struct kvshm_leader *leader, uint32_t timeout_ms);
 
 /* Fix the pool's size and reserve it, once. KVSHM_NEVER_FITS: a rank reported too little room. */
 enum kvshm_status kvshm_leader_reserve(struct kvshm_leader *leader,
                                        const struct kvshm_pool_opts *opts);
 
-/* Remove the group. Attached ranks get what was sent, then KVSHM_CLOSED. Accepts NULL. */
+/*
+ * End the group. Attached ranks get what was sent, then KVSHM_CLOSED. Its objects are removed,
+ * unless a rank has died or stalled. Accepts NULL.
+ */
 void kvshm_leader_close(struct kvshm_leader *leader);
 
 const char *kvshm_leader_name(const struct kvshm_leader *leader);
@@ -71,6 +85,8 @@ struct kvshm_stats {
     uint32_t min_free_blocks;
     uint32_t used_rows;
     uint32_t open_transfers;
+    uint32_t leader_restarts; /* above zero if this leader has adopted the group */
+    uint32_t rank_restarts;
     uint32_t n_ranks;
     int32_t blamed_rank; /* the rank that the last error about a rank named, or -1 */
 };

@@ -14,7 +14,7 @@ enum kvshm_status {
     KVSHM_NO_ROOM = 2,      /* too few blocks or rows are free now */
     KVSHM_NEVER_FITS = 3,   /* too large even for an empty pool */
     KVSHM_ROW_FULL = 4,     /* the sequence has reached the end of its table row */
-    KVSHM_STALE = 5,        /* the handle's sequence was freed, or never existed */
+    KVSHM_STALE = 5,        /* the sequence, transfer or group is gone, or never existed */
     KVSHM_INVALID = 6,      /* a bad argument, or a call out of order */
     KVSHM_TOO_LARGE = 7,    /* over a capacity that an option sets */
     KVSHM_TIMED_OUT = 8,    /* the call may be repeated */
@@ -27,6 +27,7 @@ enum kvshm_status {
     KVSHM_CORRUPT = 15,     /* shared memory breaks its format or an invariant */
     KVSHM_DEVICE = 16,      /* the device or its driver is missing, or failed */
     KVSHM_SYSTEM = 17,      /* the operating system refused */
+    KVSHM_STALLED = 18,     /* a rank has made no progress for stall_ms */
 };
 
 /* A few fixed words for a status, such as "no room". */

@@ -36,6 +36,9 @@
 
 #define KVSHM_NO_ROW UINT32_MAX
 
+/* Stands for the leader where a member is given by its rank. */
+#define KVSHM_THE_LEADER (-1)
+
 /* The slot of a token for which this rank stores nothing in this group. */
 #define KVSHM_NO_SLOT (-1)
 

@@ -29,7 +29,8 @@ struct kvshm_worker_opts {
 
 /*
  * Wait for a group to exist and become one of its ranks. A NULL name means $KVSHM_NAME, and
- * KVSHM_RANK_FROM_ENV means $KVSHM_RANK. opts may be NULL. KVSHM_BUSY: the rank is taken.
+ * KVSHM_RANK_FROM_ENV means $KVSHM_RANK. opts may be NULL. KVSHM_BUSY: the rank is taken,
+ * or was, in a group without recovery_ms.
  */
 enum kvshm_status kvshm_worker_attach(const char *name, int rank,
                                       const struct kvshm_worker_opts *opts, uint32_t timeout_ms,
@@ -53,6 +54,13 @@ const struct kvshm_worker_info *kvshm_worker_get(const struct kvshm_worker *work
  * that waits for the pool or for a step without having reported has no limit.
  */
 enum kvshm_status kvshm_worker_report(struct kvshm_worker *worker, uint32_t capacity_blocks);
+
+/*
+ * Say that this rank is about something long, such as "warm-up", so that the group has not stalled
+ * before limit_ms have passed. It lasts until the rank finishes a step, or declares NULL.
+ */
+enum kvshm_status kvshm_worker_declare(struct kvshm_worker *worker, const char *phase,
+                                       uint32_t limit_ms);
 
 /*
  * Wait for the pool, map its tables and allocate the device's arrays. pool may be NULL.
@@ -119,6 +127,9 @@ struct kvshm_step {
     uint32_t n_clears;
     uint32_t n_transfers;
     uint32_t n_moves;
+    /* It is the first after a restart: `released` has all rows that were started, with no tokens.
+     */
+    uint32_t is_fresh;
 };
 
 /*
@@ -165,7 +176,7 @@ struct kvshm_message {
 /*
  * Wait for the next message, even if steps were published before it. It is valid until the next
  * call of this function. The pieces received before a KVSHM_TIMED_OUT are kept.
- * KVSHM_STEP_FAILED: there is none, and the leader is discarding the step that this rank is in.
+ * KVSHM_STEP_FAILED: none will come, for this rank's step is being discarded or the sender died.
  */
 enum kvshm_status kvshm_worker_recv(struct kvshm_worker *worker, uint32_t timeout_ms,
                                     const struct kvshm_message **message);

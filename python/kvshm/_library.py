@@ -60,6 +60,7 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "step_wait": (_P, _U32, _P),
     "transfer_wait": (_P, _U32),
     "worker_attach": (c_char_p, c_int, _P, _U32, _P),
+    "worker_declare": (_P, c_char_p, _U32),
     "worker_done": (_P, _P, c_size_t, _U32),
     "worker_download": (_P, _P, _P, c_size_t, _U32),
     "worker_fail": (_P, c_char_p, _U32),

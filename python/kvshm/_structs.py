@@ -134,6 +134,8 @@ class LeaderOpts(Structure):
         ("reply_bytes", u32),
         ("message_bytes", u32),
         ("spin_us", u32),
+        ("stall_ms", u32),
+        ("recovery_ms", u32),
         ("name", c_char_p),
         ("pool", POINTER(PoolOpts)),
     )
@@ -154,6 +156,8 @@ class Stats(Structure):
         ("min_free_blocks", u32),
         ("used_rows", u32),
         ("open_transfers", u32),
+        ("leader_restarts", u32),
+        ("rank_restarts", u32),
         ("n_ranks", u32),
         ("blamed_rank", i32),
     )
@@ -353,6 +357,7 @@ class Step(Structure):
         ("n_clears", u32),
         ("n_transfers", u32),
         ("n_moves", u32),
+        ("is_fresh", u32),
     )
 
 

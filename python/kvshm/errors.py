@@ -112,4 +112,10 @@ class SystemRefused(Error):
     status = 17
 
 
+class Stalled(Error):
+    """A rank has made no progress for stall_ms."""
+
+    status = 18
+
+
 BY_STATUS = {error.status: error for error in Error.__subclasses__()}

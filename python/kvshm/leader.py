@@ -68,6 +68,8 @@ class Leader(Handle):
         reply_bytes: int = 0,
         message_bytes: int = 0,
         spin_us: int = 0,
+        stall_ms: int = 0,
+        recovery_ms: int = 0,
     ) -> None:
         super().__init__()
         self._dependents: WeakSet[Handle] = WeakSet()
@@ -80,6 +82,8 @@ class Leader(Handle):
             reply_bytes=reply_bytes,
             message_bytes=message_bytes,
             spin_us=spin_us,
+            stall_ms=stall_ms,
+            recovery_ms=recovery_ms,
             name=name,
             pool=ctypes.pointer(pool._to_c()) if pool else None,
         )

@@ -64,6 +64,8 @@ class Stats(NamedTuple):
     min_free_blocks: int
     used_rows: int
     open_transfers: int
+    leader_restarts: int
+    rank_restarts: int
     n_ranks: int
     blamed_rank: int
 
@@ -126,6 +128,7 @@ class Step(NamedTuple):
     clears: list[int]
     payload: bytes
     n_tokens: int
+    is_fresh: bool
 
 
 class View(NamedTuple):

@@ -51,6 +51,9 @@ class Worker(Handle):
     def report(self, capacity_blocks: int) -> None:
         lib.kvshm_worker_report(self._open, unsigned("capacity_blocks", capacity_blocks))
 
+    def declare(self, phase: str | None, limit: float = 0) -> None:
+        lib.kvshm_worker_declare(self._open, text("phase", phase), milliseconds(limit))
+
     def wait_pool(self, timeout: float) -> PoolInfo:
         pool = POINTER(c.PoolInfo)()
         lib.kvshm_worker_wait_pool(self._open, milliseconds(timeout), byref(pool))
@@ -80,6 +83,7 @@ class Worker(Handle):
             step.clears[: step.n_clears],
             read_bytes(step.payload, step.payload_bytes),
             step.n_tokens,
+            bool(step.is_fresh),
         )
 
     def upload(self, stream: int = 0) -> None:

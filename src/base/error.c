@@ -5,28 +5,13 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "src/base/text.h"
+
 enum {
     MESSAGE_BYTES = 768
 };
 
 static _Thread_local char last_error[MESSAGE_BYTES];
-
-/* Messages quote names and ranks' texts, and end up on terminals: blank the C0 and C1 controls. */
-static void store_printable(const char *text)
-{
-    const unsigned char *from = (const unsigned char *)text;
-    char *to = last_error;
-
-    for (; *from; from++) {
-        if (from[0] == 0xc2 && from[1] >= 0x80 && from[1] < 0xa0) {
-            from++;
-            *to++ = '?';
-        } else {
-            *to++ = (char)(*from < 0x20 || *from == 0x7f ? '?' : *from);
-        }
-    }
-    *to = '\0';
-}
 
 void kvs_set_error(const char *format, ...)
 {
@@ -36,7 +21,8 @@ void kvs_set_error(const char *format, ...)
     va_start(args, format);
     vsnprintf(text, sizeof(text), format, args);
     va_end(args);
-    store_printable(text);
+    kvs_make_printable(text); /* it quotes names and ranks' texts */
+    memcpy(last_error, text, strlen(text) + 1);
 }
 
 void kvs_set_os_error(int error, const char *format, ...)
@@ -77,6 +63,7 @@ const char *kvshm_status_name(enum kvshm_status status)
         [KVSHM_CORRUPT] = "corrupt",
         [KVSHM_DEVICE] = "device error",
         [KVSHM_SYSTEM] = "system error",
+        [KVSHM_STALLED] = "stalled",
     };
 
     return (size_t)status < sizeof(names) / sizeof(names[0]) ? names[status] : "unknown status";

@@ -8,9 +8,10 @@
 
 #include <kvshm/status.h>
 
-#define KVS_ENV_NAME  "KVSHM_NAME"
-#define KVS_ENV_RANK  "KVSHM_RANK"
-#define KVS_ENV_RANKS "KVSHM_RANKS"
+#define KVS_ENV_NAME     "KVSHM_NAME"
+#define KVS_ENV_RANK     "KVSHM_RANK"
+#define KVS_ENV_RANKS    "KVSHM_RANKS"
+#define KVS_ENV_RECOVERY "KVSHM_RECOVERY_MS"
 
 /*
  * Copy a struct that starts with its size. Fields that an older caller lacks, and all of them for

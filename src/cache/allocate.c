@@ -244,6 +244,7 @@ static void copy_on_write(struct kvs_cache *cache, const struct kvs_group *group
     else
         kvs_pool_move_tail(pool, (uint32_t)copy.from, (uint32_t)copy.to, ask->step);
     ask->orders->held[ask->orders->n_copies] = for_hit ? copy.from : copy.to;
+    pool->pins[ask->orders->held[ask->orders->n_copies]]++;
     ask->orders->copies[ask->orders->n_copies++] = copy;
 }
 
@@ -377,7 +378,7 @@ static void undo_orders(struct kvs_cache *cache, uint32_t row, struct kvs_orders
         }
         if (orders->held[i] == copy.to) /* see copy_on_write() */
             kvs_pool_move_tail(pool, (uint32_t)copy.to, (uint32_t)copy.from, step - 1);
-        kvs_pool_release(pool, &orders->held[i], 1);
+        kvs_pool_unpin(pool, orders->held[i]);
     }
     orders->n_copies = n_copies;
 }

@@ -7,8 +7,6 @@
 
 static enum kvshm_status audit_states(const struct kvs_pool *pool)
 {
-    uint32_t in_state[KVS_BLOCK_STATES] = {0};
-
     if (pool->blocks[KVSHM_NULL_BLOCK].state || pool->blocks[KVSHM_NULL_BLOCK].refs)
         return KVS_FAIL(KVSHM_CORRUPT, "the null block is held or has a key");
     for (uint32_t id = 1; id < pool->n_blocks; id++) {
@@ -17,13 +15,33 @@ static enum kvshm_status audit_states(const struct kvs_pool *pool)
         if (block->state >= KVS_BLOCK_STATES || !block->refs != !(block->state & KVS_BLOCK_HELD))
             return KVS_FAIL(KVSHM_CORRUPT, "block %u has state %u and %u holds", id, block->state,
                             block->refs);
-        in_state[block->state]++;
     }
+    return KVSHM_OK;
+}
+
+static enum kvshm_status audit_counters(const struct kvs_pool *pool)
+{
+    uint32_t in_state[KVS_BLOCK_STATES] = {0};
+
+    for (uint32_t id = 1; id < pool->n_blocks; id++)
+        in_state[pool->blocks[id].state % KVS_BLOCK_STATES]++;
     for (unsigned state = 0; state < KVS_BLOCK_STATES; state++)
         if (in_state[state] != pool->counters->in_state[state])
-            return KVS_FAIL(KVSHM_CORRUPT, "%u blocks have state %u, but the counter says %u",
-                            in_state[state], state, pool->counters->in_state[state]);
+            return KVS_FAIL(KVSHM_CORRUPT, "%u blocks are %s, %s a key%s, but the counter says %u",
+                            in_state[state], state & KVS_BLOCK_HELD ? "held" : "free",
+                            state & KVS_BLOCK_KEYED ? "with" : "without",
+                            state & KVS_BLOCK_TAILED ? " and with tails" : "",
+                            pool->counters->in_state[state]);
     return KVSHM_OK;
+}
+
+static enum kvshm_status audit_free_queue(const struct kvs_pool *pool)
+{
+    uint32_t n_free = 0;
+
+    for (uint32_t id = 1; id < pool->n_blocks; id++)
+        n_free += !(pool->blocks[id].state & KVS_BLOCK_HELD);
+    return pool->eviction->audit(pool->blocks, pool->n_blocks, n_free);
 }
 
 /* Follows a list of tails, and adds its length to *n_listed. The null block owns the unused ones.
@@ -120,83 +138,117 @@ static enum kvshm_status audit_index(const struct kvs_pool *pool)
     return KVSHM_OK;
 }
 
-enum kvshm_status kvs_pool_audit(const struct kvs_pool *pool)
-{
-    enum kvshm_status status = audit_states(pool);
+/* Each stands alone, and is safe whatever the others would find. */
+static const struct {
+    const char *invariant;
+    enum kvshm_status (*check)(const struct kvs_pool *pool);
+} pool_checks[] = {
+    {"states", audit_states},         {"counters", audit_counters}, {"tails", audit_tails},
+    {"free-queue", audit_free_queue}, {"index", audit_index},
+};
 
-    if (!status)
-        status = audit_tails(pool);
-    if (!status)
-        status = pool->eviction->audit(pool->blocks, pool->n_blocks, kvs_pool_free_blocks(pool));
-    return status ? status : audit_index(pool);
+/* Passes the status on, unless the auditor has taken note of it. */
+static enum kvshm_status tell(const struct kvs_auditor *auditor, const char *invariant,
+                              enum kvshm_status status)
+{
+    if (status != KVSHM_CORRUPT || !auditor)
+        return status;
+    auditor->found(auditor->context, invariant);
+    return KVSHM_OK;
 }
 
-/* Adds the row's holds to refs. */
-static enum kvshm_status audit_row(const struct kvs_table *table, uint32_t row, uint32_t n_blocks,
-                                   uint32_t *refs)
+static enum kvshm_status audit_pool(const struct kvs_pool *pool, const struct kvs_auditor *auditor)
+{
+    enum kvshm_status status = KVSHM_OK;
+
+    for (size_t i = 0; !status && i < KVS_COUNT(pool_checks); i++)
+        status = tell(auditor, pool_checks[i].invariant, pool_checks[i].check(pool));
+    return status;
+}
+
+enum kvshm_status kvs_pool_audit(const struct kvs_pool *pool)
+{
+    return audit_pool(pool, NULL);
+}
+
+static enum kvshm_status audit_row(const struct kvs_cache *cache, const struct kvs_table *table,
+                                   uint32_t row)
 {
     const int32_t *ids = kvs_table_row(table, row);
+    uint32_t n_blocks = cache->pool_of[table->group]->n_blocks;
     uint32_t length = table->rows[row].length;
 
     if (length > table->width)
         return KVS_FAIL(KVSHM_CORRUPT, "row %u of group %u has %u blocks in %u cells", row,
                         table->group, length, table->width);
-    for (uint32_t i = 0; i < table->width; i++) {
+    if (length && cache->owners[row].state == KVSHM_SEQ_WAITING)
+        return KVS_FAIL(KVSHM_CORRUPT, "row %u of group %u has %u blocks and no owner", row,
+                        table->group, length);
+    for (uint32_t i = 0; i < table->width; i++)
         if ((uint32_t)ids[i] >= n_blocks ||
             ((i < table->rows[row].first || i >= length) && ids[i] != KVSHM_NULL_BLOCK))
             return KVS_FAIL(KVSHM_CORRUPT, "row %u of group %u, of length %u, has %d in cell %u",
                             row, table->group, length, ids[i], i);
-        refs[ids[i]] += ids[i] != KVSHM_NULL_BLOCK;
-    }
     return KVSHM_OK;
 }
 
-/* Adds the holds of a group's rows and copies to refs. */
-static enum kvshm_status audit_group(const struct kvs_cache *cache, uint32_t group,
-                                     const struct kvs_orders *orders, uint32_t n_orders,
-                                     uint32_t *refs)
+static enum kvshm_status audit_rows(const struct kvs_cache *cache)
 {
+    for (uint32_t g = 0; g < cache->config.n_groups; g++)
+        for (uint32_t row = 0; row < cache->config.n_rows; row++)
+            if (audit_row(cache, &cache->tables[g], row))
+                return KVSHM_CORRUPT;
+    return KVSHM_OK;
+}
+
+static void count_cells(const struct kvs_table *table, uint32_t n_blocks, uint32_t *in_rows)
+{
+    for (uint32_t row = 0; row < table->n_rows; row++) {
+        const int32_t *ids = kvs_table_row(table, row);
+
+        for (uint32_t i = kvs_min(table->rows[row].length, table->width); i--;)
+            if ((uint32_t)ids[i] < n_blocks)
+                in_rows[ids[i]]++;
+    }
+}
+
+static enum kvshm_status audit_holds(const struct kvs_cache *cache, const struct kvs_pool *pool)
+{
+    uint32_t *in_rows = calloc(pool->n_blocks, sizeof(*in_rows));
     enum kvshm_status status = KVSHM_OK;
 
-    for (uint32_t row = 0; !status && row < cache->config.n_rows; row++)
-        status = audit_row(&cache->tables[group], row, cache->pool_of[group]->n_blocks, refs);
-    for (const struct kvs_orders *step = orders; step < orders + n_orders; step++)
-        for (uint32_t i = 0; i < step->n_copies; i++)
-            if (step->copies[i].group == group)
-                refs[step->held[i]]++;
-    return status;
-}
-
-static enum kvshm_status audit_holds(const struct kvs_cache *cache, const struct kvs_pool *pool,
-                                     const struct kvs_orders *orders, uint32_t n_orders,
-                                     const uint32_t *other_refs)
-{
-    uint32_t *refs = calloc(pool->n_blocks, sizeof(*refs));
-
-    if (!refs)
+    if (!in_rows)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to audit %u blocks", pool->n_blocks);
-    if (other_refs)
-        memcpy(refs, other_refs, pool->n_blocks * sizeof(*refs));
-
-    enum kvshm_status status = kvs_pool_audit(pool);
-    for (uint32_t g = 0; !status && g < cache->config.n_groups; g++)
+    for (uint32_t g = 0; g < cache->config.n_groups; g++)
         if (cache->pool_of[g] == pool)
-            status = audit_group(cache, g, orders, n_orders, refs);
+            count_cells(&cache->tables[g], pool->n_blocks, in_rows);
     for (uint32_t id = 1; !status && id < pool->n_blocks; id++)
-        if (refs[id] != pool->blocks[id].refs)
-            status = KVS_FAIL(KVSHM_CORRUPT, "block %u counts %u holds, but its holders have %u",
-                              id, pool->blocks[id].refs, refs[id]);
-    free(refs);
+        if ((uint64_t)in_rows[id] + pool->pins[id] != pool->blocks[id].refs)
+            status =
+                KVS_FAIL(KVSHM_CORRUPT,
+                         "block %u counts %u holds, but rows have %u, and copies and transfers %u",
+                         id, pool->blocks[id].refs, in_rows[id], pool->pins[id]);
+    free(in_rows);
     return status;
 }
 
-enum kvshm_status kvs_cache_audit(const struct kvs_cache *cache, const struct kvs_orders *orders,
-                                  uint32_t n_orders, const uint32_t *other_refs)
+static enum kvshm_status audit_pool_and_holds(const struct kvs_cache *cache,
+                                              const struct kvs_pool *pool,
+                                              const struct kvs_auditor *auditor)
 {
-    enum kvshm_status status = audit_holds(cache, &cache->pool, orders, n_orders, other_refs);
+    enum kvshm_status status = audit_pool(pool, auditor);
 
+    return status ? status : tell(auditor, "holds", audit_holds(cache, pool));
+}
+
+enum kvshm_status kvs_cache_audit(const struct kvs_cache *cache, const struct kvs_auditor *auditor)
+{
+    enum kvshm_status status = tell(auditor, "rows", audit_rows(cache));
+
+    if (!status)
+        status = audit_pool_and_holds(cache, &cache->pool, auditor);
     for (uint32_t g = 0; !status && g < cache->config.n_groups; g++)
         if (cache->config.groups[g].compact)
-            status = audit_holds(cache, cache->pool_of[g], orders, n_orders, NULL);
+            status = audit_pool_and_holds(cache, cache->pool_of[g], auditor);
     return status;
 }

@@ -5,15 +5,19 @@
 
 #include "src/cache/coordinator.h"
 
+/* Is told of each broken invariant, with its first breach in the message. */
+struct kvs_auditor {
+    void (*found)(void *context, const char *invariant);
+    void *context;
+};
+
 /* The counters, the eviction order and the index, against the blocks' states. */
 enum kvshm_status kvs_pool_audit(const struct kvs_pool *pool);
 
 /*
- * That, and the blocks' holds against the rows and the copies of unfinished steps, and
- * against other_refs, which has a count for each block of the pool.
- * KVSHM_CORRUPT names the first breach.
+ * That, and the rows, and the blocks' holds against the rows and the pins. Without an auditor it
+ * stops at the first breach, which KVSHM_CORRUPT names.
  */
-enum kvshm_status kvs_cache_audit(const struct kvs_cache *cache, const struct kvs_orders *orders,
-                                  uint32_t n_orders, const uint32_t *other_refs);
+enum kvshm_status kvs_cache_audit(const struct kvs_cache *cache, const struct kvs_auditor *auditor);
 
 #endif

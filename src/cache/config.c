@@ -11,7 +11,7 @@
 /* The first is the default. */
 static const struct kvs_eviction *const evictions[] = {&kvs_eviction_lru};
 
-static enum kvshm_status find_eviction(const char *name, const struct kvs_eviction **eviction)
+enum kvshm_status kvs_eviction_find(const char *name, const struct kvs_eviction **eviction)
 {
     for (size_t i = 0; i < KVS_COUNT(evictions); i++) {
         *eviction = evictions[i];
@@ -147,7 +147,7 @@ enum kvshm_status kvs_config_read_rules(struct kvs_config *config,
     config->flight_tokens = steps_in_flight * config->max_step_tokens;
     status = check_numbers(config, &own);
     if (!status)
-        status = find_eviction(own.eviction, &config->eviction);
+        status = kvs_eviction_find(own.eviction, &config->eviction);
     if (!status)
         status = read_connector(config, &own);
     if (!status)

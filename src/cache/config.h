@@ -87,7 +87,8 @@ enum kvshm_status kvs_config_read_rules(struct kvs_config *config,
 enum kvshm_status kvs_config_read_groups(struct kvs_config *config,
                                          const struct kvshm_pool_opts *opts);
 
-/* NULL is the default kind. */
+/* NULL is the default. */
+enum kvshm_status kvs_eviction_find(const char *name, const struct kvs_eviction **eviction);
 enum kvshm_status kvs_kind_find(const char *name, const struct kvs_kind **kind);
 
 /* Kernel blocks in each of its blocks. */

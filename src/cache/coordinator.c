@@ -9,6 +9,8 @@
 static void carve(struct kvs_cache *cache, const struct kvs_config *config, struct kvs_arena *arena,
                   uint64_t seed)
 {
+    kvs_arena_take(arena, 1, sizeof(seed)); /* the memory starts with it */
+    cache->owners = kvs_arena_take(arena, config->n_rows, sizeof(*cache->owners));
     kvs_pool_carve(&cache->pool, arena, config->n_blocks, kvs_config_tails(config),
                    config->eviction, seed);
     for (uint32_t g = 0; g < config->n_groups; g++) {
@@ -30,12 +32,17 @@ uint64_t kvs_cache_bytes(const struct kvs_config *config)
     return arena.used;
 }
 
+void kvs_cache_view(struct kvs_cache *cache, const struct kvs_config *config, void *memory)
+{
+    *cache = (struct kvs_cache){.config = *config};
+    carve(cache, config, &(struct kvs_arena){.base = memory}, *(const uint64_t *)memory);
+}
+
 enum kvshm_status kvs_cache_open(struct kvs_cache *cache, const struct kvs_config *config,
                                  void *memory, uint64_t seed)
 {
-    struct kvs_arena arena = {.base = memory};
-
-    *cache = (struct kvs_cache){.config = *config};
+    *(uint64_t *)memory = seed;
+    kvs_cache_view(cache, config, memory);
     for (uint32_t g = 0; g < config->n_groups; g++) {
         cache->scratch[g] = calloc(config->groups[g].row_width, sizeof(int32_t));
         if (!cache->scratch[g]) {
@@ -43,12 +50,15 @@ enum kvshm_status kvs_cache_open(struct kvs_cache *cache, const struct kvs_confi
             return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for a row of group %u", g);
         }
     }
-    carve(cache, config, &arena, seed);
-    kvs_pool_format(&cache->pool);
-    for (uint32_t g = 0; g < config->n_groups; g++)
-        if (config->groups[g].compact)
-            kvs_pool_format(cache->pool_of[g]);
     return KVSHM_OK;
+}
+
+void kvs_cache_format(struct kvs_cache *cache)
+{
+    kvs_pool_format(&cache->pool);
+    for (uint32_t g = 0; g < cache->config.n_groups; g++)
+        if (cache->config.groups[g].compact)
+            kvs_pool_format(cache->pool_of[g]);
 }
 
 void kvs_cache_close(struct kvs_cache *cache)
@@ -198,5 +208,5 @@ void kvs_cache_end_copies(struct kvs_cache *cache, const struct kvs_orders *orde
     for (uint32_t g = 0; orders->n_copies && g < cache->config.n_groups; g++)
         for (uint32_t i = 0; i < orders->n_copies; i++)
             if (orders->copies[i].group == g)
-                kvs_pool_release(cache->pool_of[g], &orders->held[i], 1);
+                kvs_pool_unpin(cache->pool_of[g], orders->held[i]);
 }

@@ -8,8 +8,21 @@
 
 #include "src/cache/kind.h"
 
+/* Whose a row is, for inspectors. Only the leader writes it. */
+struct kvs_owner {
+    uint64_t request_id;
+    uint64_t step;  /* that admitted it */
+    uint32_t state; /* enum kvshm_seq_state; waiting for a free row */
+    uint32_t prompt_tokens;
+    uint32_t hit_tokens;
+    uint32_t unused;
+};
+
+_Static_assert(sizeof(struct kvs_owner) == 32, "format");
+
 struct kvs_cache {
     struct kvs_config config;
+    struct kvs_owner *owners; /* one for each row */
     struct kvs_pool pool;
     struct kvs_pool *pool_of[KVSHM_MAX_GROUPS]; /* that one, or a compact group's own */
     struct kvs_table tables[KVSHM_MAX_GROUPS];
@@ -68,9 +81,13 @@ struct kvs_demand {
 
 uint64_t kvs_cache_bytes(const struct kvs_config *config);
 
-/* Make an empty cache in kvs_cache_bytes() of zeroed memory. */
+/* Point into kvs_cache_bytes() of memory, to read or audit it. It needs only the sizes. */
+void kvs_cache_view(struct kvs_cache *cache, const struct kvs_config *config, void *memory);
+
+/* The same, to own it. Then format memory that is zeroed, or rebuild a dead leader's. */
 enum kvshm_status kvs_cache_open(struct kvs_cache *cache, const struct kvs_config *config,
                                  void *memory, uint64_t seed);
+void kvs_cache_format(struct kvs_cache *cache);
 void kvs_cache_close(struct kvs_cache *cache);
 
 /* The most blocks that one step can list to be cleared. */
@@ -103,6 +120,11 @@ void kvs_cache_release(struct kvs_cache *cache, struct kvs_hold *hold);
 
 /* Release what a step's copies hold, now that it is over. */
 void kvs_cache_end_copies(struct kvs_cache *cache, const struct kvs_orders *orders);
+
+/* ---- rebuild.c ---- */
+
+/* Empty all rows, as if their sequences were freed, and kvs_pool_rebuild() the pool. */
+enum kvshm_status kvs_cache_rebuild(struct kvs_cache *cache, uint64_t committed);
 
 /* ---- lookup.c: these write only the scratch ---- */
 

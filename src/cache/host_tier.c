@@ -131,6 +131,7 @@ enum kvshm_status kvs_host_tier_open(struct kvs_host_tier **tier, const struct k
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for the index of %u host blocks",
                         config->host_blocks);
     }
+    kvs_cache_format(&made->cache);
     *tier = made;
     *connector = (struct kvshm_connector){sizeof(*connector), 0,        made,      host_match,
                                           host_begin,         host_end, host_reset};

@@ -2,12 +2,11 @@
 #include "src/cache/key.h"
 
 #include <endian.h>
-#include <nettle/sha2.h>
-#include <nettle/version.h>
 
 #include "src/base/arith.h"
 #include "src/base/error.h"
 #include "src/base/opts.h"
+#include "src/base/sha256.h"
 
 /* Each field is a tag, a length and its bytes, so no two lists of fields give the same message. */
 enum tag {
@@ -60,11 +59,7 @@ static void add_number(struct sha256_ctx *sha, enum tag tag, uint64_t value)
 
 static void finish(struct sha256_ctx *sha, struct kvs_key *key)
 {
-#if NETTLE_VERSION_MAJOR >= 4
-    sha256_digest(sha, key->bytes);
-#else
-    sha256_digest(sha, sizeof(key->bytes), key->bytes);
-#endif
+    kvs_sha256_finish(sha, key->bytes);
 }
 
 static bool is_too_long(const char *text)

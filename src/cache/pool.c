@@ -38,6 +38,7 @@ void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_b
     pool->counters = kvs_arena_take(arena, 1, sizeof(*pool->counters));
     pool->blocks = kvs_arena_take(arena, n_blocks + n_tails, sizeof(*pool->blocks));
     pool->first_tail = kvs_arena_take(arena, n_tails ? n_blocks : 0, sizeof(*pool->first_tail));
+    pool->pins = kvs_arena_take(arena, n_blocks, sizeof(*pool->pins));
     kvs_index_carve(&pool->index, arena, pool->blocks, n_blocks + n_tails, seed);
     pool->n_tails = n_tails;
     pool->eviction = eviction;

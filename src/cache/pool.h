@@ -41,6 +41,7 @@ struct kvs_pool {
     struct kvs_pool_counters *counters;
     struct kvs_block *blocks; /* n_blocks, then n_tails */
     uint32_t *first_tail;     /* of each block, if there are tails */
+    uint32_t *pins; /* how many of its holds are by copies and transfers; ground truth too */
     struct kvs_index index;
     const struct kvs_eviction *eviction;
     struct kvs_key_watcher *watcher; /* or NULL */
@@ -86,6 +87,13 @@ void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
  */
 enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
 
+/* Drop a hold that was counted in `pins`. */
+static inline void kvs_pool_unpin(struct kvs_pool *pool, int32_t id)
+{
+    pool->pins[id]--;
+    kvs_pool_release(pool, &id, 1);
+}
+
 /* Give a held block its own key, in place of any others. */
 void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant);
 
@@ -107,5 +115,14 @@ void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_st
 
 /* Drop the keys of the blocks that nobody holds. */
 void kvs_pool_drop_idle_keys(struct kvs_pool *pool);
+
+/* ---- rebuild.c ---- */
+
+/*
+ * Derive all else from the ground truth, keeping the keys that rest on no later step than that.
+ * Each pinned block is left with one hold and one pin, and no other is held. It can be cut short
+ * and repeated.
+ */
+enum kvshm_status kvs_pool_rebuild(struct kvs_pool *pool, uint64_t committed);
 
 #endif

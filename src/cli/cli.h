@@ -19,6 +19,14 @@ enum {
 
 int cmd_run(int argc, char **argv);
 int cmd_replay(int argc, char **argv);
+int cmd_ls(int argc, char **argv);
+int cmd_rm(int argc, char **argv);
+int cmd_health(int argc, char **argv);
+int cmd_top(int argc, char **argv);
+int cmd_metrics(int argc, char **argv);
+int cmd_inspect(int argc, char **argv);
+int cmd_check(int argc, char **argv);
+int cmd_dump(int argc, char **argv);
 int cmd_events(int argc, char **argv);
 int cmd_bench(int argc, char **argv);
 
@@ -49,14 +57,20 @@ struct figure {
     enum {
         FIGURE_COUNT,
         FIGURE_REAL,
-        FIGURE_TEXT
+        FIGURE_TEXT,
+        FIGURE_TRUTH, /* of `count` */
+        FIGURE_JSON
     } type;
     uint64_t count;
     double real;
     const char *text;
+    struct json_object *json; /* which is given away */
 };
 
-/* One JSON object on one line of standard output. */
+struct json_object *figures_to_json(const struct figure *figures, size_t n_figures);
+
+/* One JSON object on one line of standard output. The first frees it. */
+void print_object(struct json_object *object);
 void print_json(const struct figure *figures, size_t n_figures);
 
 /* 1234567 as "1,234,567". */
@@ -64,6 +78,8 @@ struct grouped {
     char text[32];
 };
 struct grouped grouped(uint64_t value);
+
+double percent(uint64_t part, uint64_t whole);
 
 double now_s(void);
 
@@ -102,6 +118,7 @@ bool parse_count(const char *what, const char *text, uint32_t least, uint32_t mo
 struct ending {
     struct kvshm_exit outcome;
     int forwarded_signo; /* the first signal that told the group to stop, or zero */
+    char name[KVSHM_MAX_NAME + 1];
 };
 
 /* Run a group to its end, forwarding our signals. Returns EXIT_OK if it could be run at all. */
@@ -115,6 +132,9 @@ int pass_on_interrupt(int exit_status);
 
 /* Say which member failed, and how. */
 void complain_of_member(const struct kvshm_exit *outcome);
+
+/* Say so if the group has crashed and left its objects. */
+void point_to_remains(const struct ending *ending);
 
 /* This program, for starting it again as a member. */
 char *own_program(void);

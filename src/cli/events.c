@@ -36,29 +36,6 @@ bool events_interrupted(void)
     return interrupted;
 }
 
-/* The bytes of the printable character at `at`, or zero. */
-static size_t printable_bytes(const unsigned char *at)
-{
-    static const uint32_t least[] = {0, 0x20, 0xa0, 0x800, 0x10000};
-    size_t n = *at < 0x80 ? 1 : *at < 0xc0 ? 0 : *at < 0xe0 ? 2 : *at < 0xf0 ? 3 : 4;
-    uint32_t code = n > 1 ? *at & 0xffU >> n : *at;
-
-    for (size_t i = 1; i < n; i++) {
-        if (at[i] >> 6 != 2)
-            return 0;
-        code = code << 6 | (at[i] & 0x3fU);
-    }
-    return code < least[n] || code == 0x7f || code >> 11 == 0x1b || code > 0x10ffff ? 0 : n;
-}
-
-void events_adapter_text(const struct kvshm_event *event, char text[EVENTS_ADAPTER_BYTES])
-{
-    snprintf(text, EVENTS_ADAPTER_BYTES, "%s", event->adapter);
-    for (size_t n; *text; text += n ? n : 1)
-        if (!(n = printable_bytes((const unsigned char *)text)))
-            *text = '?';
-}
-
 static json_object *key_json(const uint8_t *key)
 {
     char hex[2 * KVSHM_KEY_BYTES];
@@ -79,8 +56,6 @@ static json_object *tokens_json(const uint32_t *tokens, uint32_t n_tokens)
 
 static void add_stored(json_object *line, const struct kvshm_event *event)
 {
-    char adapter[EVENTS_ADAPTER_BYTES];
-
     json_object_object_add(line, "parent", key_json(event->parent));
     json_object_object_add(line, "kind", json_object_new_string(event->kind));
     json_object_object_add(line, "first_token", json_object_new_uint64(event->first_token));
@@ -88,10 +63,8 @@ static void add_stored(json_object *line, const struct kvshm_event *event)
     if (event->n_peeked)
         json_object_object_add(line, "peeked",
                                tokens_json(event->tokens + event->n_tokens, event->n_peeked));
-    if (event->adapter) {
-        events_adapter_text(event, adapter);
-        json_object_object_add(line, "adapter", json_object_new_string(adapter));
-    }
+    if (event->adapter)
+        json_object_object_add(line, "adapter", json_object_new_string(event->adapter));
 }
 
 static void print_event(const struct kvshm_event *event)

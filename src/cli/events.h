@@ -8,11 +8,6 @@
 /* How long a wait may put off a signal, or a request for a replay. */
 #define EVENTS_SLICE_MS 20U
 
-#define EVENTS_ADAPTER_BYTES 64
-
-/* An adapter's name, with a question mark for each byte that is not of printable UTF-8. */
-void events_adapter_text(const struct kvshm_event *event, char text[EVENTS_ADAPTER_BYTES]);
-
 /* Whether SIGINT or SIGTERM has come. */
 bool events_interrupted(void);
 

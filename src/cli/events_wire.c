@@ -80,16 +80,13 @@ static const char *vllm_kind(const char *kind)
 static void pack_stored(msgpack_packer *packer, const struct kvshm_event *event, bool whole)
 {
     bool is_window = strcmp(event->kind, "window") == 0;
-    char adapter[EVENTS_ADAPTER_BYTES];
 
-    if (event->adapter)
-        events_adapter_text(event, adapter);
     pack_block(packer, event, whole, (size_t)6 + is_window + (event->n_peeked > 0));
     pack_hash(field(packer, "parent_block_hash"), event->parent, whole);
     pack_tokens(field(packer, "token_ids"), event->tokens, event->n_tokens);
     msgpack_pack_uint32(field(packer, "block_size"), event->n_tokens);
     msgpack_pack_nil(field(packer, "lora_id"));
-    pack_text(field(packer, "lora_name"), event->adapter ? adapter : NULL);
+    pack_text(field(packer, "lora_name"), event->adapter);
     pack_text(field(packer, "kv_cache_spec_kind"), vllm_kind(event->kind));
     if (is_window)
         msgpack_pack_uint32(field(packer, "kv_cache_spec_sliding_window"), event->span_tokens);

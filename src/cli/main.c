@@ -10,6 +10,14 @@ static const char help[] =
     "\n"
     "  run      start an engine's leader and ranks as one group\n"
     "  replay   serve a request trace on a real group, and verify its cache\n"
+    "  ls       list the groups on this host\n"
+    "  health   say whether a group is well, for a container's probe\n"
+    "  top      watch a group's ranks and its pool\n"
+    "  inspect  show a group, live or dead, or a dump\n"
+    "  check    audit a group's cache\n"
+    "  dump     save a group's state for a bug report\n"
+    "  metrics  print a group's figures for Prometheus\n"
+    "  rm       remove a dead group\n"
     "  events   follow which keys a group has cached, for a cache-aware router\n"
     "  bench    time the library\n"
     "\n"
@@ -22,6 +30,14 @@ static const struct {
 } commands[] = {
     {"run", cmd_run},
     {"replay", cmd_replay},
+    {"ls", cmd_ls},
+    {"health", cmd_health},
+    {"top", cmd_top},
+    {"inspect", cmd_inspect},
+    {"check", cmd_check},
+    {"dump", cmd_dump},
+    {"metrics", cmd_metrics},
+    {"rm", cmd_rm},
     {"events", cmd_events},
     {"bench", cmd_bench},
     {"as-replay-leader", member_replay_leader},

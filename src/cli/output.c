@@ -66,19 +66,35 @@ static json_object *to_json(const struct figure *figure)
     case FIGURE_REAL:
         snprintf(digits, sizeof(digits), "%.3f", figure->real);
         return json_object_new_double_s(figure->real, digits);
+    case FIGURE_TRUTH:
+        return json_object_new_boolean(figure->count != 0);
     default:
         return json_object_new_string(figure->text);
     }
 }
 
-void print_json(const struct figure *figures, size_t n_figures)
+json_object *figures_to_json(const struct figure *figures, size_t n_figures)
 {
     json_object *object = must(json_object_new_object(), 1, 1);
 
-    for (size_t i = 0; i < n_figures; i++)
-        json_object_object_add(object, figures[i].key, must(to_json(&figures[i]), 1, 1));
-    puts(json_object_to_json_string_ext(object, JSON_C_TO_STRING_SPACED));
+    for (const struct figure *figure = figures; figure < figures + n_figures; figure++)
+        json_object_object_add(object, figure->key,
+                               figure->type == FIGURE_JSON ? figure->json
+                                                           : must(to_json(figure), 1, 1));
+    return object;
+}
+
+void print_object(json_object *object)
+{
+    puts(must((void *)json_object_to_json_string_ext(object, JSON_C_TO_STRING_SPACED |
+                                                                 JSON_C_TO_STRING_NOSLASHESCAPE),
+              1, 1));
     json_object_put(object);
+}
+
+void print_json(const struct figure *figures, size_t n_figures)
+{
+    print_object(figures_to_json(figures, n_figures));
 }
 
 struct grouped grouped(uint64_t value)
@@ -95,6 +111,11 @@ struct grouped grouped(uint64_t value)
     }
     *at = '\0';
     return result;
+}
+
+double percent(uint64_t part, uint64_t whole)
+{
+    return whole ? 100.0 * (double)part / (double)whole : 0;
 }
 
 double now_s(void)

@@ -2,6 +2,7 @@
 /* kvshm replay: check the options and the trace, then run a group on them. */
 #include "src/cli/replay.h"
 
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -37,6 +38,7 @@ static const char help[] =
     "  --tokens-per-id N     tokens under one of the hash_ids (default: inferred)\n"
     "  --prompts-only        end each request with its prompt\n"
     "  --step-time MS        each rank sleeps this long in each step\n"
+    "  --restart N           start a member that dies again, up to N times in all\n"
     "  --device auto|host|cuda\n"
     "                        where ranks keep their tables (default: auto)\n";
 
@@ -75,6 +77,7 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
         {"tokens-per-id", .count = &job->trace.tokens_per_id, .least = 1, .most = UINT32_MAX},
         {"prompts-only", .flag = &job->prompts_only},
         {"step-time", .real = &job->step_ms, .most = 3600000},
+        {"restart", .count = &job->restarts, .most = UINT32_MAX},
         {"device", .text = &args->device},
     };
     const struct command_line line = {"replay", help, options, COUNT(options), false};
@@ -160,29 +163,43 @@ static int check_configuration(const struct replay_job *job)
     return status ? fail_with(status) : EXIT_OK;
 }
 
+static int conclude(const struct replay_job *job, uint32_t restarts)
+{
+    struct replay_result result = replay_add_up(job);
+
+    if (!job->ledger->is_final)
+        return FAIL(EXIT_FAILED, "the group ended before the trace did");
+    result.restarts = restarts;
+    signal(SIGPIPE, SIG_IGN); /* a closed pipe is an error of writing, not a death */
+    replay_print(job, &result);
+    if (result.mismatches || result.leaked_blocks)
+        return FAIL(EXIT_FAILED, "the run has %" PRIu64 " mismatches and %u leaked blocks",
+                    result.mismatches, result.leaked_blocks);
+    return job->ledger->fails_audit ? EXIT_FAILED : EXIT_OK;
+}
+
 static int run_group(const struct replay_job *job, const char *name, int fd)
 {
     char fd_text[16];
     char *leader_argv[] = {own_program(), "as-replay-leader", fd_text, NULL};
     char *rank_argv[] = {own_program(), "as-replay-rank", fd_text, NULL};
-    const struct kvshm_launch_opts opts = {sizeof(opts), job->n_ranks, name,
-                                           rank_argv,    leader_argv,  0};
+    const struct kvshm_launch_opts opts = {
+        sizeof(opts), job->n_ranks, name, rank_argv, leader_argv, 0, job->restarts};
     struct ending ending;
 
     snprintf(fd_text, sizeof(fd_text), "%d", fd);
 
     int status = supervise(&opts, &ending);
     if (status || !ending.outcome.status)
-        return status;
-    /* A member that exits has said why. */
-    if (!ending.outcome.signo)
-        return EXIT_FAILED;
+        return status ? status : conclude(job, ending.outcome.restarts);
 
-    if (isatty(STDERR_FILENO))
+    if (ending.outcome.signo && isatty(STDERR_FILENO))
         fputc('\n', stderr); /* ends the progress line */
-    if (ending.forwarded_signo)
+    if (ending.outcome.signo && ending.forwarded_signo)
         return pass_on_interrupt(FAIL(128 + ending.forwarded_signo, "the replay was interrupted"));
-    complain_of_member(&ending.outcome);
+    if (ending.outcome.signo) /* a member that exits has said why */
+        complain_of_member(&ending.outcome);
+    point_to_remains(&ending);
     return EXIT_FAILED;
 }
 
@@ -206,6 +223,8 @@ int cmd_replay(int argc, char **argv)
     }
     if (!status)
         status = replay_job_save(&job, &fd);
+    if (!status)
+        status = run_group(&job, args.name, fd);
     trace_free(&job.trace);
-    return status ? status : run_group(&job, args.name, fd);
+    return status;
 }

@@ -40,6 +40,7 @@ void replay_job_opts(const struct replay_job *job, struct replay_opts *opts)
         .n_ranks = job->n_ranks,
         .payload_bytes = (job->batch_tokens + job->max_seqs) * (uint32_t)sizeof(uint32_t),
         .reply_bytes = (uint32_t)(sizeof(struct replay_reply) + n_samples * sizeof(uint32_t)),
+        .stall_ms = REPLAY_TIMEOUT_MS / 2 + 2 * (uint32_t)job->step_ms,
         .pool = &opts->pool,
     };
 }
@@ -62,7 +63,29 @@ static size_t requests_bytes(const struct trace *trace)
     return trace->n_requests * sizeof(*trace->requests);
 }
 
-int replay_job_save(const struct replay_job *job, int *fd)
+static size_t input_bytes(const struct replay_job *job)
+{
+    return sizeof(*job) + requests_bytes(&job->trace) + job->trace.n_ids * sizeof(*job->trace.ids);
+}
+
+static size_t file_bytes(const struct replay_job *job)
+{
+    return input_bytes(job) + sizeof(*job->ledger) +
+           job->trace.n_requests * sizeof(*job->ledger->records);
+}
+
+/* NULL if it fails. */
+static char *map_file(struct replay_job *job, int fd)
+{
+    char *start = mmap(NULL, file_bytes(job), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+
+    if (start == MAP_FAILED)
+        return NULL;
+    job->ledger = (struct replay_ledger *)(start + input_bytes(job));
+    return start;
+}
+
+int replay_job_save(struct replay_job *job, int *fd)
 {
     const struct trace *trace = &job->trace;
     int made = memfd_create("kvshm-replay", MFD_CLOEXEC);
@@ -71,7 +94,8 @@ int replay_job_save(const struct replay_job *job, int *fd)
     *fd = made < 0 ? -1 : fcntl(made, F_DUPFD, STDERR_FILENO + 1);
     if (*fd < 0 || close(made) != 0 || !write_all(*fd, job, sizeof(*job)) ||
         !write_all(*fd, trace->requests, requests_bytes(trace)) ||
-        !write_all(*fd, trace->ids, trace->n_ids * sizeof(*trace->ids)))
+        !write_all(*fd, trace->ids, trace->n_ids * sizeof(*trace->ids)) ||
+        ftruncate(*fd, (off_t)file_bytes(job)) != 0 || !map_file(job, *fd))
         return FAIL(EXIT_FAILED, "cannot hand the trace to the group: %s", strerror(errno));
     return EXIT_OK;
 }
@@ -84,12 +108,11 @@ int replay_job_load(struct replay_job *job, int argc, char **argv)
 
     if (argc != 2 || !parse_count(argv[0], argv[1], 0, INT32_MAX, &fd) ||
         pread((int)fd, job, sizeof(*job), 0) != sizeof(*job) || fstat((int)fd, &file) != 0 ||
-        (size_t)file.st_size !=
-            sizeof(*job) + requests_bytes(trace) + trace->n_ids * sizeof(*trace->ids))
+        (size_t)file.st_size != file_bytes(job))
         return FAIL(EXIT_USAGE, "%s is only for kvshm replay to start", argv[0]);
 
-    char *start = mmap(NULL, (size_t)file.st_size, PROT_READ, MAP_SHARED, (int)fd, 0);
-    if (start == MAP_FAILED)
+    char *start = map_file(job, (int)fd);
+    if (!start)
         return FAIL(EXIT_FAILED, "cannot map the trace: %s", strerror(errno));
     trace->requests = (struct trace_request *)(start + sizeof(*job));
     trace->ids = (uint64_t *)(trace->requests + trace->n_requests);

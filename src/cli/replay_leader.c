@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A replay's leader: an engine's main loop, with a trace in place of its clients. */
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -20,9 +19,10 @@ struct server {
     uint32_t *prompt;
     uint32_t *payload;
     uint64_t n_fed;
-    uint64_t n_disagreements;
+    uint64_t n_open; /* submitted, and not finished */
+    uint64_t inherited_preemptions;
     double next_progress_s;
-    struct replay_result result;
+    struct replay_ledger *ledger;
 };
 
 /* A trace has no encoder lengths, so they are spread over all that fit. */
@@ -50,14 +50,18 @@ static enum kvshm_status feed(struct server *server)
 
         if (queue->n_waiting >= job->max_seqs || queue->waiting_tokens >= MAX_WAITING_TOKENS)
             break;
+        if (server->ledger->records[server->n_fed].state >= REPLAY_COMPLETED)
+            continue;
         if (opts.n_tokens <= job->max_len) {
+            server->ledger->records[server->n_fed].output_tokens = 0;
             trace_prompt(&job->trace, server->n_fed, server->prompt);
             status = kvshm_sched_submit(server->sched, &opts, NULL);
         }
         if (status == KVSHM_NEVER_FITS)
-            server->result.refused++;
+            server->ledger->records[server->n_fed].state = REPLAY_REFUSED;
         else if (status)
             return status;
+        server->n_open += !status;
     }
     return KVSHM_OK;
 }
@@ -111,12 +115,12 @@ static enum kvshm_status publish(struct server *server)
 static enum kvshm_status read_replies(struct server *server, const struct kvshm_batch *batch,
                                       const uint32_t **tokens)
 {
-    struct replay_result *result = &server->result;
+    struct replay_result *result = &server->ledger->result;
     size_t token_bytes = batch->n_samples * sizeof(**tokens);
     const struct replay_reply *first = NULL;
 
     result->verified_tokens = 0;
-    result->mismatches = server->n_disagreements;
+    result->mismatches = server->ledger->n_disagreements;
     for (uint32_t rank = 0; rank < server->job->n_ranks; rank++) {
         const void *data;
         size_t bytes;
@@ -129,13 +133,13 @@ static enum kvshm_status read_replies(struct server *server, const struct kvshm_
         first = first ? first : reply;
         if (bytes != sizeof(*reply) + token_bytes || reply->digest != first->digest ||
             memcmp(reply->tokens, first->tokens, token_bytes) != 0) {
-            if (!server->n_disagreements++)
+            if (!server->ledger->n_disagreements++)
                 complain("rank %u disagrees with rank 0 on step %" PRIu64, rank, batch->step);
             result->mismatches++;
         }
-        result->verified_tokens += reply->verified_tokens;
-        result->mismatches += reply->mismatches;
-        result->upload_bytes = reply->upload_bytes;
+        result->verified_tokens += reply->tally.verified_tokens;
+        result->mismatches += reply->tally.mismatches;
+        result->upload_bytes = reply->tally.upload_bytes;
         memcpy(result->device, reply->device, sizeof(result->device) - 1);
         *tokens = first->tokens;
     }
@@ -151,9 +155,27 @@ static void count_drafts(struct replay_result *result, const struct kvshm_batch 
             result->accepted_tokens += tokens[draft] != KVSHM_NO_TOKEN;
 }
 
+/* After a restart a request hits its own prefix, which must not count. */
+static void note_first_hits(struct server *server, const struct kvshm_batch *batch)
+{
+    for (uint32_t i = 0; i < batch->n_entries; i++) {
+        const struct kvshm_seq_info *info;
+
+        if (!(batch->entries[i].flags & KVSHM_ENTRY_STARTS) ||
+            kvshm_seq_get(server->leader, batch->seqs[i], &info))
+            continue;
+
+        struct replay_record *record = &server->ledger->records[info->request_id];
+        if (record->state == REPLAY_NEW) {
+            record->hit_tokens = batch->entries[i].computed_tokens;
+            record->state = REPLAY_STARTED;
+        }
+    }
+}
+
 static enum kvshm_status commit(struct server *server)
 {
-    struct replay_result *result = &server->result;
+    struct replay_result *result = &server->ledger->result;
     const struct kvshm_batch *batch;
     const struct kvshm_output *outputs;
     const uint32_t *tokens = NULL;
@@ -163,18 +185,23 @@ static enum kvshm_status commit(struct server *server)
     if (!status)
         status = read_replies(server, batch, &tokens);
     if (!status)
+        note_first_hits(server, batch);
+    if (!status)
         status = kvshm_sched_commit(server->sched, tokens, batch->n_samples, &outputs, &n_outputs);
     if (status)
         return status;
 
     count_drafts(result, batch, tokens);
     result->copied_blocks += batch->n_copies;
-    for (uint32_t i = 0; i < n_outputs; i++) {
-        result->output_tokens += outputs[i].token != KVSHM_NO_TOKEN;
-        if (outputs[i].finish) {
-            result->completed++;
-            result->prompt_tokens += outputs[i].prompt_tokens;
-            result->hit_tokens += outputs[i].hit_tokens;
+    result->preemptions =
+        server->inherited_preemptions + kvshm_sched_stats(server->sched)->preemptions;
+    for (const struct kvshm_output *output = outputs; output < outputs + n_outputs; output++) {
+        struct replay_record *record = &server->ledger->records[output->request_id];
+
+        record->output_tokens += output->token != KVSHM_NO_TOKEN;
+        if (output->finish) {
+            record->state = REPLAY_COMPLETED;
+            server->n_open--;
         }
     }
     return KVSHM_OK;
@@ -182,10 +209,11 @@ static enum kvshm_status commit(struct server *server)
 
 static void show_progress(struct server *server)
 {
-    const struct replay_result *result = &server->result;
-
     if (now_s() < server->next_progress_s)
         return;
+
+    const struct replay_result sum = replay_add_up(server->job);
+    const struct replay_result *result = &sum;
     server->next_progress_s = now_s() + 0.1;
     /* Wrapping is off for the line, so that a narrow terminal cuts it short. */
     fprintf(stderr,
@@ -197,58 +225,74 @@ static void show_progress(struct server *server)
                               : 0.0);
 }
 
-/* It ends with an empty step, which tells the ranks of the last releases, so they check those. */
-static enum kvshm_status serve(struct server *server, bool on_terminal)
+static bool has_step_in_flight(const struct server *server)
 {
-    const struct replay_result *result = &server->result;
+    const struct kvshm_stats *stats = kvshm_leader_stats(server->leader);
 
-    for (;;) {
-        enum kvshm_status status = feed(server);
+    return stats->published > stats->committed;
+}
 
-        if (!status)
-            status = kvshm_sched_plan(server->sched);
+/* It ends with an empty step, which tells the ranks of the last releases, so they check those. */
+static enum kvshm_status take_turn(struct server *server, bool *is_last)
+{
+    enum kvshm_status status = feed(server);
 
-        const struct kvshm_stats *stats = kvshm_leader_stats(server->leader);
-        if (status == KVSHM_OK) {
-            bool is_last = !stats->open_transfers &&
-                           result->completed + result->refused == server->job->trace.n_requests;
+    if (!status)
+        status = kvshm_sched_plan(server->sched);
+    if (status == KVSHM_WAIT)
+        return has_step_in_flight(server) ? commit(server)
+                                          : kvshm_transfer_wait(server->leader, server->timeout_ms);
 
-            status = publish(server);
-            if (!status && is_last)
-                return commit(server);
-        } else if (status == KVSHM_WAIT) {
-            status = stats->published > stats->committed
-                         ? commit(server)
-                         : kvshm_transfer_wait(server->leader, server->timeout_ms);
+    *is_last = !kvshm_leader_stats(server->leader)->open_transfers && !server->n_open &&
+               server->n_fed == server->job->trace.n_requests;
+    if (!status)
+        status = publish(server);
+    while (!status && *is_last && has_step_in_flight(server))
+        status = commit(server);
+    return status;
+}
+
+static enum kvshm_status serve(struct server *server)
+{
+    bool on_terminal = isatty(STDERR_FILENO);
+    enum kvshm_status status = kvshm_leader_wait_ranks(server->leader, server->timeout_ms);
+
+    if (server->ledger->start_s == 0)
+        server->ledger->start_s = now_s();
+    for (bool is_last = false; !status && !is_last;) {
+        status = take_turn(server, &is_last);
+        if (status == KVSHM_PEER_DEAD && server->job->restarts) {
+            is_last = false;
+            status = kvshm_leader_wait_ranks(server->leader, server->timeout_ms);
+            if (!status)
+                status = kvshm_plan_cancel(server->leader);
         }
-        if (status)
-            return status;
         if (on_terminal)
             show_progress(server);
     }
+    if (on_terminal)
+        fputs("\r\033[K", stderr);
+    return status;
 }
 
-static int conclude(struct server *server)
+static void close_ledger(struct server *server)
 {
-    struct replay_result *result = &server->result;
+    struct replay_result *result = &server->ledger->result;
     const struct kvshm_stats *stats = kvshm_leader_stats(server->leader);
     uint32_t n_usable = server->job->n_blocks - 1;
 
+    result->seconds = now_s() - server->ledger->start_s;
     result->steps = stats->committed;
     result->evictions = stats->evictions;
     result->loaded_tokens = stats->loaded_tokens;
     result->saved_blocks = stats->saved_blocks;
     result->leaked_blocks = n_usable - stats->cached_blocks - stats->empty_blocks;
     result->peak_blocks = n_usable - stats->min_free_blocks;
-    result->preemptions = kvshm_sched_stats(server->sched)->preemptions;
-    replay_print(server->job, result);
-
-    if (kvshm_leader_audit(server->leader))
-        return FAIL(EXIT_FAILED, "the cache fails its audit: %s", kvshm_last_error());
-    if (result->mismatches || result->leaked_blocks)
-        return FAIL(EXIT_FAILED, "the run has %" PRIu64 " mismatches and %u leaked blocks",
-                    result->mismatches, result->leaked_blocks);
-    return EXIT_OK;
+    if (kvshm_leader_audit(server->leader)) {
+        server->ledger->fails_audit = true;
+        complain("the cache fails its audit: %s", kvshm_last_error());
+    }
+    server->ledger->is_final = true;
 }
 
 int member_replay_leader(int argc, char **argv)
@@ -257,16 +301,17 @@ int member_replay_leader(int argc, char **argv)
     struct replay_opts opts;
     int exit_status = replay_job_load(&job, argc, argv);
 
-    if (exit_status)
+    if (exit_status || job.ledger->is_final)
         return exit_status;
     replay_job_opts(&job, &opts);
-    signal(SIGPIPE, SIG_IGN); /* a closed pipe is an error of writing, not a death */
 
     struct server server = {
         .job = &job,
         .timeout_ms = REPLAY_TIMEOUT_MS + 2 * (uint32_t)job.step_ms,
         .prompt = must_alloc(job.max_len, sizeof(uint32_t)),
         .payload = must_alloc(job.batch_tokens + job.max_seqs, sizeof(uint32_t)),
+        .inherited_preemptions = job.ledger->result.preemptions,
+        .ledger = job.ledger,
     };
     const struct kvshm_sched_opts sched_opts = {sizeof(sched_opts),
                                                 .lookahead_tokens = job.draft_tokens};
@@ -274,18 +319,11 @@ int member_replay_leader(int argc, char **argv)
     if (!status)
         status = kvshm_sched_create(server.leader, &sched_opts, &server.sched);
     if (!status)
-        status = kvshm_leader_wait_ranks(server.leader, server.timeout_ms);
-    if (!status) {
-        bool on_terminal = isatty(STDERR_FILENO);
-        double start_s = now_s();
+        status = serve(&server);
+    if (!status)
+        close_ledger(&server);
 
-        status = serve(&server, on_terminal);
-        server.result.seconds = now_s() - start_s;
-        if (on_terminal)
-            fputs("\r\033[K", stderr);
-    }
-
-    exit_status = status ? fail_with(status) : conclude(&server);
+    exit_status = status ? fail_with(status) : EXIT_OK;
     kvshm_sched_close(server.sched);
     kvshm_leader_close(server.leader);
     free(server.prompt);

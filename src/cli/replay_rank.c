@@ -12,6 +12,8 @@ struct rank {
     double step_ms;
     struct mini_kv kv;
     struct replay_reply *reply;
+    struct replay_tally *tally; /* in the ledger */
+    uint64_t inherited_bytes;   /* uploaded by its predecessors */
 };
 
 /* Before the upload, while the device's table still has the rows and nothing is overwritten. */
@@ -21,6 +23,10 @@ static void release_rows(struct rank *rank, const struct kvshm_step *step)
         const struct kvshm_row_event *event = &step->released[i];
         struct mini_context *context = &rank->kv.contexts[event->row];
 
+        if (step->is_fresh) { /* its blocks may be anyone's by now */
+            mini_context_restart(context, 0, 0);
+            continue;
+        }
         if (event->request_id != context->request_id || event->computed_tokens != context->n_tokens)
             mini_kv_mismatch(&rank->kv, event->row, context->n_tokens, 1,
                              "the leader releases another request or length");
@@ -125,19 +131,32 @@ static enum kvshm_status run_step(struct rank *rank, const struct kvshm_step *st
     if (rank->kv.status)
         return rank->kv.status;
 
+    *rank->tally = reply->tally =
+        (struct replay_tally){rank->kv.verified_tokens, rank->kv.mismatches,
+                              rank->inherited_bytes + kvshm_worker_get(rank->worker)->upload_bytes};
     sleep_ms(rank->step_ms);
-    reply->verified_tokens = rank->kv.verified_tokens;
-    reply->mismatches = rank->kv.mismatches;
-    reply->upload_bytes = kvshm_worker_get(rank->worker)->upload_bytes;
     return kvshm_worker_done(rank->worker, reply,
                              sizeof(*reply) + n_samples * sizeof(*reply->tokens),
                              REPLAY_TIMEOUT_MS);
+}
+
+/* It belongs to a step that this rank has given up. */
+static enum kvshm_status skip_message(struct rank *rank)
+{
+    const struct kvshm_message *message;
+    enum kvshm_status status = kvshm_worker_recv(rank->worker, REPLAY_TIMEOUT_MS, &message);
+
+    return status == KVSHM_STEP_FAILED ? KVSHM_OK : status;
 }
 
 static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_info *pool,
                                    const struct replay_job *job)
 {
     mini_kv_open(&rank->kv, rank->worker, pool, job);
+    rank->tally = &job->ledger->tallies[kvshm_worker_get(rank->worker)->rank];
+    rank->kv.verified_tokens = rank->tally->verified_tokens;
+    rank->kv.mismatches = rank->tally->mismatches;
+    rank->inherited_bytes = rank->tally->upload_bytes;
     rank->reply = must_alloc(1, sizeof(*rank->reply) +
                                     sizeof(uint32_t) * pool->max_seqs * (1 + pool->draft_tokens));
     snprintf(rank->reply->device, sizeof(rank->reply->device), "%s",
@@ -146,14 +165,24 @@ static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_in
     const struct kvshm_buffer pages = {rank->kv.pages, rank->kv.page_tokens * sizeof(uint32_t)};
     enum kvshm_status status =
         job->host_blocks ? kvshm_worker_register(rank->worker, &pages, 1) : KVSHM_OK;
-    while (!status) {
+    for (bool is_lost = false; !status;) {
         const struct kvshm_step *step;
 
         do
             status = kvshm_worker_next(rank->worker, REPLAY_TIMEOUT_MS, &step);
         while (status == KVSHM_TIMED_OUT);
-        if (!status)
-            status = run_step(rank, step);
+        if (status == KVSHM_MESSAGE) {
+            status = skip_message(rank);
+            continue;
+        }
+        if (status)
+            break;
+        /* The steps that follow one which lacked its message rest on it, up to the restart. */
+        is_lost &= !step->is_fresh;
+        status = is_lost ? KVSHM_STEP_FAILED : run_step(rank, step);
+        is_lost = status == KVSHM_STEP_FAILED;
+        if (is_lost)
+            status = kvshm_worker_fail(rank->worker, "a message never came", REPLAY_TIMEOUT_MS);
     }
     mini_kv_close(&rank->kv);
     free(rank->reply);
@@ -165,7 +194,7 @@ int member_replay_rank(int argc, char **argv)
     struct replay_job job;
     int exit_status = replay_job_load(&job, argc, argv);
 
-    if (exit_status)
+    if (exit_status || job.ledger->is_final)
         return exit_status;
 
     const struct kvshm_worker_opts opts = {.size = sizeof(opts), .device = job.device};

@@ -2,6 +2,24 @@
 /* A replay's result, for people and for programs. */
 #include "src/cli/replay.h"
 
+struct replay_result replay_add_up(const struct replay_job *job)
+{
+    struct replay_result result = job->ledger->result;
+
+    for (uint64_t i = 0; i < job->trace.n_requests; i++) {
+        const struct replay_record *record = &job->ledger->records[i];
+
+        result.refused += record->state == REPLAY_REFUSED;
+        if (record->state != REPLAY_COMPLETED)
+            continue;
+        result.completed++;
+        result.prompt_tokens += job->trace.requests[i].input_tokens;
+        result.hit_tokens += record->hit_tokens;
+        result.output_tokens += record->output_tokens;
+    }
+    return result;
+}
+
 static void print_figures(const struct replay_job *job, const struct replay_result *result)
 {
     const struct figure figures[] = {
@@ -14,7 +32,7 @@ static void print_figures(const struct replay_job *job, const struct replay_resu
         {"output_tokens", .count = result->output_tokens},
         {"steps", .count = result->steps},
         {"preemptions", .count = result->preemptions},
-        {"restarts", .count = 0}, /* a member's death ends the run */
+        {"restarts", .count = result->restarts},
         {"verified_tokens", .count = result->verified_tokens},
         {"mismatches", .count = result->mismatches},
         {"leaked_blocks", .count = result->leaked_blocks},
@@ -32,11 +50,6 @@ static void print_figures(const struct replay_job *job, const struct replay_resu
     };
 
     print_json(figures, COUNT(figures));
-}
-
-static double percent(uint64_t part, uint64_t whole)
-{
-    return whole ? 100.0 * (double)part / (double)whole : 0;
 }
 
 static void print_summary(const struct replay_job *job, const struct replay_result *result)
@@ -68,6 +81,8 @@ static void print_summary(const struct replay_job *job, const struct replay_resu
            grouped(result->evictions).text, grouped(result->leaked_blocks).text);
     printf("  Preempted %s times, when running requests ran out of blocks\n",
            grouped(result->preemptions).text);
+    if (job->restarts)
+        printf("  Restarts  %s\n", grouped(result->restarts).text);
     printf("  Uploads   %s bytes a step to each rank's device\n",
            grouped(result->upload_bytes / result->steps).text);
     printf("  Verified  %s tokens that ranks read back from their KV: %s mismatches\n",

@@ -15,6 +15,7 @@ static const char help[] =
     "  -n, --ranks RANKS    how many ranks\n"
     "  --leader 'COMMAND'   run this shell command as the leader (default: rank 0 leads)\n"
     "  --name NAME          the group's name (default: a fresh one)\n"
+    "  --restart N          start a member that fails again, up to N times in all\n"
     "  --grace SECONDS      the time for each stage of stopping (default: 2)\n";
 
 /*
@@ -35,10 +36,12 @@ int cmd_run(int argc, char **argv)
     struct kvshm_launch_opts opts = {.size = sizeof(opts)};
     const char *leader = NULL;
     double grace_s = -1;
+    uint32_t restarts = 0;
     const struct option_spec options[] = {
         {"ranks", 'n', .count = &opts.n_ranks, .least = 1, .most = KVSHM_MAX_RANKS},
         {"leader", .text = &leader},
         {"name", .text = &opts.name},
+        {"restart", .count = &restarts, .most = UINT32_MAX},
         {"grace", .real = &grace_s, .most = 86400},
     };
     const struct command_line line = {"run", help, options, COUNT(options), true};
@@ -51,6 +54,7 @@ int cmd_run(int argc, char **argv)
         return FAIL(EXIT_USAGE, "--leader needs a command");
 
     char *leader_argv[] = {"/bin/sh", "-c", leader ? leader_script(leader) : NULL, NULL};
+    opts.restarts = restarts;
     opts.rank_argv = argv + first;
     opts.leader_argv = leader ? leader_argv : NULL;
     if (grace_s >= 0)
@@ -65,5 +69,6 @@ int cmd_run(int argc, char **argv)
         complain("ended processes that were still running after the grace period (see --grace)");
     if (ending.outcome.status && ending.outcome.status != 128 + ending.forwarded_signo)
         complain_of_member(&ending.outcome);
+    point_to_remains(&ending);
     return pass_on_interrupt(ending.outcome.status);
 }

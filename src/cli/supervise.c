@@ -53,6 +53,26 @@ int pass_on_interrupt(int exit_status)
     return exit_status;
 }
 
+struct description {
+    char text[128];
+};
+
+static struct description describe(const struct kvshm_exit *outcome)
+{
+    struct description made;
+    char who[32] = "the leader";
+
+    if (outcome->rank != KVSHM_THE_LEADER)
+        snprintf(who, sizeof(who), "rank %d", outcome->rank);
+    if (outcome->signo)
+        snprintf(made.text, sizeof(made.text), "%s (pid %d) was ended by signal %d (%s)", who,
+                 outcome->pid, outcome->signo, strsignal(outcome->signo));
+    else
+        snprintf(made.text, sizeof(made.text), "%s (pid %d) exited with status %d", who,
+                 outcome->pid, outcome->status);
+    return made;
+}
+
 int supervise(const struct kvshm_launch_opts *opts, struct ending *ending)
 {
     const struct kvshm_exit *outcome;
@@ -66,29 +86,33 @@ int supervise(const struct kvshm_launch_opts *opts, struct ending *ending)
         return fail_with(status);
     supervised = launch;
     sigprocmask(SIG_UNBLOCK, &caught, NULL);
-    do
+    do {
         status = kvshm_launch_wait(launch, UINT32_MAX, &outcome);
-    while (status == KVSHM_TIMED_OUT);
+        if (status == KVSHM_WAIT)
+            complain("%s; restart %u of %" PRIu64, describe(outcome).text, outcome->restarts,
+                     opts->restarts);
+    } while (status == KVSHM_TIMED_OUT || status == KVSHM_WAIT);
     supervised = NULL;
 
     int exit_status = status ? fail_with(status) : EXIT_OK;
-    if (!status)
-        *ending = (struct ending){*outcome, stop_signo};
+    if (!status) {
+        *ending = (struct ending){.outcome = *outcome, .forwarded_signo = stop_signo};
+        snprintf(ending->name, sizeof(ending->name), "%s", kvshm_launch_name(launch));
+    }
     kvshm_launch_close(launch);
     return exit_status;
 }
 
 void complain_of_member(const struct kvshm_exit *outcome)
 {
-    char who[32] = "the leader";
+    complain("%s", describe(outcome).text);
+}
 
-    if (outcome->rank != KVSHM_LAUNCH_LEADER)
-        snprintf(who, sizeof(who), "rank %d", outcome->rank);
-    if (outcome->signo)
-        complain("%s (pid %d) was ended by signal %d (%s)", who, outcome->pid, outcome->signo,
-                 strsignal(outcome->signo));
-    else
-        complain("%s (pid %d) exited with status %d", who, outcome->pid, outcome->status);
+void point_to_remains(const struct ending *ending)
+{
+    if (ending->outcome.has_remains)
+        complain("the group stays for a post-mortem: kvshm inspect %s, then kvshm rm %s",
+                 ending->name, ending->name);
 }
 
 /* The link itself would do, but process lists would then show members as "exe". */

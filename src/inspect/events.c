@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "shm/life.h"
 #include "shm/segment.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
+#include "src/base/text.h"
 
 #define LONGEST_PAUSE_NS (5 * KVS_MS)
 
@@ -44,22 +44,11 @@ static enum kvshm_status poll_until(enum kvshm_status (*attempt)(struct kvshm_ev
     }
 }
 
-/* KVSHM_OK while the leader lives. Once it says otherwise, all that the leader wrote is visible. */
-static enum kvshm_status check_leader(const struct kvs_segment *segment)
-{
-    bool lives = kvs_life_is_held(segment->fd, KVS_LOCK_LEADER);
-
-    if (atomic_load_explicit(&segment->header->closed, memory_order_acquire))
-        return KVS_FAIL(KVSHM_CLOSED, "its leader has closed it");
-    if (!lives)
-        return KVS_FAIL(KVSHM_PEER_DEAD, "its leader (pid %d) died", segment->header->leader_pid);
-    return KVSHM_OK;
-}
-
 static enum kvshm_status attach(struct kvshm_events *events)
 {
     struct kvs_segment *segment = &events->segment;
-    enum kvshm_status status = segment->header ? check_leader(segment) : kvs_segment_watch(segment);
+    enum kvshm_status status =
+        segment->header ? kvs_segment_check_leader(segment) : kvs_segment_watch(segment);
 
     if (status)
         return status;
@@ -179,6 +168,7 @@ static enum kvshm_status hand_out(struct kvshm_events *events, struct kvs_event_
         return KVSHM_OK;
 
     read->adapter[sizeof(read->adapter) - 1] = '\0';
+    kvs_make_printable(read->adapter);
     event->parent = read->first_token ? read->parent : NULL;
     event->tokens = slot->tokens;
     event->adapter = read->adapter[0] ? read->adapter : NULL;
@@ -209,7 +199,7 @@ static enum kvshm_status read_next(struct kvshm_events *events)
         drop_snapshot(events);
 
     if (!has_news(events)) {
-        enum kvshm_status status = check_leader(&events->segment);
+        enum kvshm_status status = kvs_segment_check_leader(&events->segment);
 
         if (!has_news(events)) /* or else those were its last words */
             return status ? status : (enum kvshm_status)KVS_FAIL(KVSHM_WAIT, "it has no new event");

@@ -2,8 +2,10 @@
 #include "src/launch/keeper.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
@@ -40,6 +42,10 @@ struct keeper {
     uint64_t stage_ends_ns;
     int stop_signo;
     bool leader_is_through; /* so what our signals do to the ranks is no failure of theirs */
+    bool is_stopping;       /* it was told to, so nothing is restarted and no end is a crash */
+    bool has_crashed;
+    bool starts_over; /* the stages are run through only to start all members again */
+    bool is_due[1 + KVSHM_MAX_RANKS]; /* to be started again */
     struct kvs_report report;
 };
 
@@ -95,8 +101,32 @@ static void note_failure(struct keeper *keeper, uint32_t member, int status, int
     struct kvshm_exit *outcome = &keeper->report.outcome;
 
     if (!outcome->status)
-        *outcome = (struct kvshm_exit){status, signo, rank_of(keeper, member), keeper->pids[member],
-                                       outcome->overdue};
+        *outcome = (struct kvshm_exit){status,
+                                       signo,
+                                       rank_of(keeper, member),
+                                       keeper->pids[member],
+                                       outcome->overdue,
+                                       outcome->restarts,
+                                       0};
+}
+
+/*
+ * The others can wait for a successor, unless the leader has closed the group or never made it.
+ * After a leader that exited well there is nothing left to start the member for.
+ */
+static void plan_restart(struct keeper *keeper, uint32_t member, int status, int signo)
+{
+    const struct kvs_report notice = {
+        .pgid = keeper->report.pgid,
+        .is_restart = 1,
+        .outcome = {status, signo, rank_of(keeper, member), keeper->pids[member], 0,
+                    ++keeper->report.outcome.restarts, 0},
+    };
+
+    send(keeper->socket, &notice, sizeof(notice), MSG_NOSIGNAL | MSG_DONTWAIT);
+    keeper->is_due[member] = keeper->stage == RUNNING;
+    keeper->starts_over =
+        member == 0 && kvs_name_remains(keeper->crew->name.text) != KVS_REMAINS_OPEN;
 }
 
 static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
@@ -105,17 +135,28 @@ static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
     int status = signo ? 128 + signo : WEXITSTATUS(wait_status);
     bool our_doing = keeper->leader_is_through && keeper->stage >= STOPPING_ALL &&
                      (status == 128 + keeper->stop_signo || signo == SIGKILL);
+    bool restarts = status && keeper->stage <= LEAVING &&
+                    keeper->report.outcome.restarts < keeper->crew->restarts;
 
-    if (status && !our_doing)
+    if (restarts) {
+        plan_restart(keeper, member, status, signo);
+    } else if (status && !our_doing && !keeper->starts_over) {
         note_failure(keeper, member, status, signo);
+        keeper->has_crashed |= !keeper->is_stopping;
+    }
     keeper->pids[member] = 0;
     keeper->n_alive--;
+    if (keeper->starts_over)
+        enter(keeper, STOPPING_ALL);
+    if (restarts || keeper->starts_over)
+        return;
     keeper->leader_is_through |=
         member == 0 && (keeper->crew->leader_argv || keeper->stage != RUNNING);
 
     if (status || (member == 0 && keeper->stage == STOPPING_LEADER))
         enter(keeper, STOPPING_LEADER);
-    else if ((member == 0 && keeper->crew->leader_argv) || !keeper->n_alive)
+    else if ((member == 0 && keeper->crew->leader_argv) ||
+             (!keeper->n_alive && !memchr(keeper->is_due, true, keeper->n_members)))
         enter(keeper, LEAVING);
 }
 
@@ -136,7 +177,10 @@ static void forward(struct keeper *keeper, int signo)
 {
     if (signo != SIGHUP && signo != SIGINT && signo != SIGQUIT && signo != SIGTERM) {
         signal_all(keeper, signo);
-    } else if (keeper->stage < STOPPING_LEADER) {
+        return;
+    }
+    keeper->is_stopping = true;
+    if (keeper->stage < STOPPING_LEADER) {
         keeper->stop_signo = signo;
         enter(keeper, STOPPING_LEADER);
     }
@@ -147,6 +191,7 @@ static void abandon(struct keeper *keeper)
 {
     close(keeper->socket);
     keeper->socket = -1;
+    keeper->is_stopping = true;
     enter(keeper, STOPPING_ALL);
     keeper->stage_ends_ns = kvs_min64(keeper->stage_ends_ns, kvs_deadline_ns(ORPHANED_GRACE_MS));
 }
@@ -173,9 +218,39 @@ static void handle_events(struct keeper *keeper, int timeout_ms)
         abandon(keeper);
 }
 
+/* A process group lasts only as long as one of its members. */
+static int start_member(struct keeper *keeper, uint32_t member)
+{
+    int error = kvs_member_start(keeper->crew, rank_of(keeper, member),
+                                 keeper->n_alive ? keeper->report.pgid : 0, &keeper->pids[member]);
+
+    keeper->is_due[member] = false;
+    if (error) {
+        note_failure(keeper, member, 127, 0);
+        return error;
+    }
+    if (!keeper->n_alive++)
+        keeper->report.pgid = keeper->pids[member];
+    return 0;
+}
+
+/* Returns whether any child is left. */
+static bool reap_and_restart(struct keeper *keeper)
+{
+    bool has_children = reap(keeper);
+
+    for (uint32_t i = 0; keeper->stage == RUNNING && i < keeper->n_members; i++) {
+        if (keeper->is_due[i] && start_member(keeper, i) != 0) {
+            keeper->has_crashed = true;
+            enter(keeper, STOPPING_LEADER);
+        }
+    }
+    return has_children || keeper->n_alive;
+}
+
 static void watch(struct keeper *keeper)
 {
-    while (reap(keeper) && keeper->stage != OVER) {
+    while (reap_and_restart(keeper) && keeper->stage != OVER) {
         uint64_t now_ns = kvs_now_ns();
 
         if (keeper->stage == RUNNING) {
@@ -204,20 +279,26 @@ static void kill_the_rest(struct keeper *keeper)
     for (uint32_t i = 0; i < keeper->n_members; i++)
         if (keeper->pids[i])
             note_failure(keeper, i, 128 + SIGKILL, SIGKILL);
+    keeper->starts_over &= !keeper->n_alive;
 }
 
-/* Without an exec we would hold the launcher's sockets and pipes open for the group's life. */
+/*
+ * Without an exec we would hold the launcher's sockets and pipes open for the group's life. Those
+ * that a restarted member inherits have to stay.
+ */
 static void close_inherited(const struct keeper *keeper)
 {
+    bool keeps_some = keeper->crew->restarts;
     int name_fd = keeper->crew->name_fd;
     int top = keeper->socket > keeper->signals ? keeper->socket : keeper->signals;
 
     top = name_fd > top ? name_fd : top;
 
-    if (syscall(SYS_close_range, top + 1, ~0U, 0) != 0)
+    if (keeps_some || syscall(SYS_close_range, top + 1, ~0U, 0) != 0)
         top = (int)kvs_min64((uint64_t)sysconf(_SC_OPEN_MAX), 1 << 16);
     for (int fd = 0; fd <= top; fd++)
-        if (fd != keeper->socket && fd != keeper->signals && fd != name_fd)
+        if (fd != keeper->socket && fd != keeper->signals && fd != name_fd &&
+            !(keeps_some && fcntl(fd, F_GETFD) <= 0))
             close(fd);
 }
 
@@ -241,21 +322,14 @@ static int set_up(struct keeper *keeper)
 /* Nobody is reaped meanwhile, so the process group outlives a first member that exits at once. */
 static int start_members(struct keeper *keeper)
 {
-    uint32_t n_wanted = keeper->crew->n_ranks + (keeper->crew->leader_argv != NULL);
+    int error = 0;
 
-    for (uint32_t i = 0; i < n_wanted; i++) {
-        int error = kvs_member_start(keeper->crew, rank_of(keeper, i), keeper->report.pgid,
-                                     &keeper->pids[i]);
-
-        if (error) {
-            keeper->report.outcome = (struct kvshm_exit){.status = 127, .rank = rank_of(keeper, i)};
-            return error;
-        }
-        keeper->report.pgid = keeper->pids[0];
-        keeper->n_members++;
-        keeper->n_alive++;
-    }
-    return 0;
+    keeper->n_members = keeper->crew->n_ranks + (keeper->crew->leader_argv != NULL);
+    keeper->stage = RUNNING;
+    keeper->starts_over = keeper->leader_is_through = false;
+    for (uint32_t i = 0; !error && i < keeper->n_members; i++)
+        error = start_member(keeper, i);
+    return error;
 }
 
 static void send_report(const struct keeper *keeper)
@@ -278,7 +352,16 @@ void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t launcher)
         watch(&keeper);
     }
     kill_the_rest(&keeper);
-    kvs_name_reclaim(crew->name.text);
+    while (keeper.starts_over && !keeper.is_stopping) {
+        if (start_members(&keeper) == 0)
+            watch(&keeper);
+        kill_the_rest(&keeper);
+    }
+
+    if (keeper.has_crashed)
+        keeper.report.outcome.has_remains = kvs_name_remains(crew->name.text) != KVS_REMAINS_NONE;
+    else
+        kvs_name_reclaim(crew->name.text);
     close(crew->name_fd);
     send_report(&keeper);
     _exit(0);

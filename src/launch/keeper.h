@@ -8,7 +8,7 @@
  * The keeper has one thread, and adopts every orphaned descendant.
  *
  * It is forked and never calls exec, so all that it needs is prepared beforehand. The launcher
- * sends it signal numbers over a socket, and it sends back two reports.
+ * sends it signal numbers over a socket, and it sends back reports.
  */
 #ifndef KVS_LAUNCH_KEEPER_H
 #define KVS_LAUNCH_KEEPER_H
@@ -26,16 +26,18 @@ struct kvs_crew {
     char *const *rank_argv;
     char *const *leader_argv; /* or NULL */
     uint64_t grace_ms;
+    uint32_t restarts;
     int name_fd; /* keeps other launchers off the name */
     bool passes_input;
     char **env; /* what every member gets, with room for a rank's variables */
     size_t n_env;
 };
 
-/* The first report follows the start, and the second the end. */
+/* The first report follows the start, and the last the end. Those between are of restarts. */
 struct kvs_report {
     int32_t error; /* the errno value that kept outcome.rank from starting */
     int32_t pgid;
+    int32_t is_restart;
     struct kvshm_exit outcome;
 };
 

@@ -43,6 +43,7 @@ static enum kvshm_status read_crew(struct kvs_crew *crew, const struct kvshm_lau
         .n_ranks = kvs_or_default(opts.n_ranks, 1),
         .rank_argv = opts.rank_argv,
         .leader_argv = opts.leader_argv,
+        .restarts = (uint32_t)opts.restarts,
         .grace_ms = opts.grace_ms ? opts.grace_ms : DEFAULT_GRACE_MS,
         /* Job control cannot keep another session from reading a background job's terminal. */
         .passes_input = tcgetpgrp(STDIN_FILENO) < 0 || tcgetpgrp(STDIN_FILENO) == getpgrp(),
@@ -50,6 +51,7 @@ static enum kvshm_status read_crew(struct kvs_crew *crew, const struct kvshm_lau
     const struct kvs_range ranges[] = {
         {"n_ranks", crew->n_ranks, 1, KVSHM_MAX_RANKS},
         {"grace_ms", crew->grace_ms, 1, DAY_MS},
+        {"restarts", opts.restarts, 0, UINT32_MAX},
     };
     status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
     return status ? status : kvs_name_choose(opts.name, &crew->name);
@@ -91,7 +93,7 @@ static void reap_keeper(struct kvshm_launch *launch)
     launch->keeper = 0;
 }
 
-/* The kernel kills the members with their keeper. Their children and objects are left to us. */
+/* The kernel kills the members with their keeper. Their children are left to us. */
 static void bury_keeper(struct kvshm_launch *launch)
 {
     uint64_t deadline_ns = kvs_deadline_ns(1000);
@@ -103,7 +105,6 @@ static void bury_keeper(struct kvshm_launch *launch)
         kill(-pgid, SIGKILL);
     while (kvs_name_check_free(launch->name.text) == KVSHM_BUSY && kvs_now_ns() < deadline_ns)
         kvs_sleep_ns(KVS_MS);
-    kvs_name_reclaim(launch->name.text);
 }
 
 static enum kvshm_status fail_keeper_died(const struct kvshm_launch *launch)
@@ -148,8 +149,8 @@ static enum kvshm_status check_started(struct kvshm_launch *launch, const struct
 
     reap_keeper(launch);
     kvs_set_os_error(report->error, "cannot run \"%.200s\"",
-                     report->outcome.rank == KVSHM_LAUNCH_LEADER ? crew->leader_argv[0]
-                                                                 : crew->rank_argv[0]);
+                     report->outcome.rank == KVSHM_THE_LEADER ? crew->leader_argv[0]
+                                                              : crew->rank_argv[0]);
     switch (report->error) {
     case EAGAIN:
     case EMFILE:
@@ -235,9 +236,13 @@ enum kvshm_status kvshm_launch_wait(struct kvshm_launch *launch, uint32_t timeou
 
         if (status)
             return status;
-        reap_keeper(launch);
+        if (!launch->report.is_restart)
+            reap_keeper(launch);
     }
     *outcome = &launch->report.outcome;
+    if (launch->report.is_restart)
+        return KVS_FAIL(KVSHM_WAIT, "a member of group \"%s\" is being restarted",
+                        launch->name.text);
     return KVSHM_OK;
 }
 
@@ -247,9 +252,14 @@ void kvshm_launch_close(struct kvshm_launch *launch)
         return;
 
     if (launch->keeper) {
+        enum kvshm_status status;
+
         kvshm_launch_signal(launch, SIGTERM);
         /* Longer than the keeper's stages together, so only a keeper that is stuck times out. */
-        if (receive_report(launch, 3 * launch->grace_ms + 20000) == KVSHM_OK) {
+        do
+            status = receive_report(launch, 3 * launch->grace_ms + 20000);
+        while (!status && launch->report.is_restart);
+        if (!status) {
             reap_keeper(launch);
         } else if (launch->keeper) {
             kill(launch->keeper, SIGKILL);

@@ -47,16 +47,19 @@ static bool is_ours(const char *entry)
 
 enum kvshm_status kvs_crew_make_env(struct kvs_crew *crew)
 {
+    static char recovery[] = KVS_ENV_RECOVERY "=300000";
     size_t n = 0;
 
     while (environ && environ[n])
         n++;
-    crew->env = calloc(n + KVS_COUNT(variables) + 1, sizeof(*crew->env));
+    crew->env = calloc(n + KVS_COUNT(variables) + 2, sizeof(*crew->env));
     if (!crew->env)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
     for (size_t i = 0; i < n; i++)
         if (!is_ours(environ[i]))
             crew->env[crew->n_env++] = environ[i];
+    if (crew->restarts && !getenv(KVS_ENV_RECOVERY))
+        crew->env[crew->n_env++] = recovery;
     return KVSHM_OK;
 }
 
@@ -69,7 +72,7 @@ void kvs_crew_free_env(struct kvs_crew *crew)
 /* Standard input goes to whoever leads. Shared among all, each would get random pieces. */
 static bool set_input(const struct kvs_crew *crew, int32_t rank)
 {
-    if (crew->passes_input && rank == (crew->leader_argv ? KVSHM_LAUNCH_LEADER : 0))
+    if (crew->passes_input && rank == (crew->leader_argv ? KVSHM_THE_LEADER : 0))
         return true;
 
     int null = open("/dev/null", O_RDONLY);
@@ -81,7 +84,7 @@ static bool set_input(const struct kvs_crew *crew, int32_t rank)
 static void become_member(const struct kvs_crew *crew, int32_t rank, pid_t pgid, pid_t keeper)
 {
     char texts[KVS_COUNT(variables)][VARIABLE_BYTES];
-    char *const *argv = rank == KVSHM_LAUNCH_LEADER ? crew->leader_argv : crew->rank_argv;
+    char *const *argv = rank == KVSHM_THE_LEADER ? crew->leader_argv : crew->rank_argv;
     char **env = crew->env + crew->n_env;
     sigset_t none;
 
@@ -91,7 +94,7 @@ static void become_member(const struct kvs_crew *crew, int32_t rank, pid_t pgid,
         return;
 
     for (size_t i = 0; i < KVS_COUNT(variables); i++) {
-        if (variables[i].ranks_only && rank == KVSHM_LAUNCH_LEADER)
+        if (variables[i].ranks_only && rank == KVSHM_THE_LEADER)
             continue;
         if (variables[i].value == GROUP_NAME)
             snprintf(texts[i], VARIABLE_BYTES, "%s=%s", variables[i].name, crew->name.text);

@@ -72,6 +72,42 @@ static void empty_catalogue(struct kvs_announcer *announcer, const struct kvs_ev
     }
 }
 
+/* Whether the entry is whole and of a present key, all of whose copies then point to it. */
+static bool inherit_entry(struct kvs_announcer *announcer, uint32_t entry)
+{
+    const struct kvs_index *index = &announcer->leader->cache.pool.index;
+    const struct kvs_event_slot *slot =
+        kvs_event_log_entry(&announcer->leader->segment.events, entry);
+    struct kvs_key key;
+
+    memcpy(&key, slot->event.key, sizeof(key));
+
+    uint32_t oldest =
+        atomic_load(&slot->number) ? kvs_index_find(index, &key, slot->event.group) : 0;
+    if (!oldest || announcer->entry_of[oldest] != UNANNOUNCED)
+        return false;
+    for (uint32_t record = oldest; record && announcer->entry_of[record] != entry;
+         record = index->twins[record].next)
+        announcer->entry_of[record] = entry;
+    return true;
+}
+
+/* The last events may be missing, so `head` leaps a whole ring, which sends readers to a snapshot.
+ */
+static void inherit_catalogue(struct kvs_announcer *announcer, const struct kvs_event_log *log)
+{
+    for (uint32_t i = 0; i < log->shape.n_entries; i++)
+        announcer->entry_of[i] = UNANNOUNCED;
+    for (uint32_t i = log->shape.n_entries; i--;) {
+        if (inherit_entry(announcer, i))
+            continue;
+        kvs_event_log_strike(kvs_event_log_entry(log, i));
+        announcer->free_entries[announcer->n_free_entries++] = i;
+    }
+    if (announcer->leader->has_adopted)
+        atomic_fetch_add(log->head, (uint64_t)log->shape.n_slots + 1);
+}
+
 void kvs_announcer_start(struct kvshm_leader *leader)
 {
     struct kvs_announcer *announcer = &leader->announcer;
@@ -80,7 +116,7 @@ void kvs_announcer_start(struct kvshm_leader *leader)
         return;
     announcer->watcher = (struct kvs_key_watcher){announce_arrival, note_copy, announce_departure};
     announcer->leader = leader;
-    empty_catalogue(announcer, &leader->segment.events);
+    inherit_catalogue(announcer, &leader->segment.events);
     leader->cache.pool.watcher = &announcer->watcher;
 }
 

@@ -14,7 +14,10 @@ struct kvs_announcer {
     uint32_t n_free_entries;
 };
 
-/* Both do nothing with events off. The leader has its pool, and has set the two arrays. */
+/*
+ * Both do nothing with events off. The leader has its pool, and has set the two arrays. Of a
+ * predecessor's catalogue it keeps what the pool still has.
+ */
 void kvs_announcer_start(struct kvshm_leader *leader);
 
 /* Tell readers to forget all keys. Those that stay in the pool will leave it in silence. */

@@ -23,7 +23,8 @@ struct kvs_seq {
     uint32_t max_tokens;
     uint32_t flags;
     bool freed;
-    bool drafted; /* its last committed step had drafts, so only the ranks can find its state */
+    bool was_counted; /* an admission of it has been published */
+    bool drafted;     /* its last committed step had drafts, so only the ranks can find its state */
 
     /* What a withdrawal restores. */
     struct {
@@ -75,6 +76,10 @@ struct kvshm_leader {
     uint64_t published;
     uint64_t committed;
     uint64_t doomed;
+    uint32_t n_changes; /* how many calls that change the cache we are in */
+    bool is_recovering;
+    bool has_adopted; /* and has yet to clear its predecessor's steps away */
+    const struct kvs_pause *pause;
     struct kvs_batch *plan; /* NULL until the pool is reserved */
 
     struct kvs_seq *seqs;
@@ -98,6 +103,9 @@ struct kvshm_leader {
     } mail;
 
     uint64_t spin_ns;
+    uint64_t awake_since_ns; /* when we were last found to have been suspended */
+    uint64_t next_pause_ns;
+    bool saw_stall; /* and no step has committed since */
     struct kvshm_stats stats;
     void *arrays; /* one allocation, for all the arrays that are fixed in size */
     struct kvs_batch batches[KVSHM_MAX_IN_FLIGHT + 1];
@@ -174,6 +182,71 @@ static inline void kvs_seq_lower_reservation(struct kvshm_leader *leader, struct
     leader->tickets.reserved_blocks -= n_blocks;
     seq->load.reserved_blocks -= n_blocks;
 }
+
+/* pause.c */
+
+/* Hold still until the inspector has its copy, or for KVS_PAUSE_MS. */
+void kvs_leader_pause(struct kvshm_leader *leader, uint64_t request);
+
+/* Between these two `changes` is odd. They nest, and nothing between them waits for a rank. */
+static inline struct kvshm_leader *kvs_change_begin(struct kvshm_leader *leader)
+{
+    if (!leader || leader->n_changes++)
+        return leader;
+
+    struct kvs_header *header = leader->segment.header;
+    uint64_t request = atomic_load_explicit(&leader->pause->request, memory_order_relaxed);
+    if (request % 2 && request != atomic_load_explicit(&header->paused_for, memory_order_relaxed))
+        kvs_leader_pause(leader, request);
+
+    /* An inspector that sees any change must then find the number changed. */
+    atomic_store_explicit(&header->changes,
+                          atomic_load_explicit(&header->changes, memory_order_relaxed) | 1,
+                          memory_order_relaxed);
+    atomic_thread_fence(memory_order_release);
+    return leader;
+}
+
+static inline void kvs_change_end(struct kvshm_leader *const *changing)
+{
+    struct kvshm_leader *leader = *changing;
+
+    if (!leader || --leader->n_changes)
+        return;
+
+    struct kvs_header *header = leader->segment.header;
+    atomic_store_explicit(&header->changes,
+                          atomic_load_explicit(&header->changes, memory_order_relaxed) + 1,
+                          memory_order_release);
+}
+
+/* The rest of the block may change the cache. Accepts NULL. */
+#define KVS_CHANGING(leader)                                                                       \
+    struct kvshm_leader *const changing __attribute__((cleanup(kvs_change_end), unused)) =         \
+        kvs_change_begin(leader)
+
+/* recover.c */
+
+/* Take over from a dead leader: first the group, and then its pool, once that is mapped. */
+void kvs_recover_adopt(struct kvshm_leader *leader);
+enum kvshm_status kvs_recover_rebuild(struct kvshm_leader *leader);
+
+/* Bring the cache into line with a recovery, as soon as that is over and there is a pool. */
+void kvs_recover_settle(struct kvshm_leader *leader);
+
+/* Begin a recovery if a rank is gone, and see through the one that has begun. */
+enum kvshm_status kvs_recover(struct kvshm_leader *leader, uint64_t deadline_ns);
+
+/* KVSHM_PEER_DEAD during a recovery. */
+enum kvshm_status kvs_recover_check(const struct kvshm_leader *leader);
+
+/* step.c */
+
+/* Tell the ranks that no step in flight will commit. */
+void kvs_steps_doom(struct kvshm_leader *leader);
+
+/* Drop the plan and those steps, which all ranks are through with. */
+void kvs_steps_drop(struct kvshm_leader *leader);
 
 /* seq_text.c */
 

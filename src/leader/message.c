@@ -67,7 +67,9 @@ enum kvshm_status kvshm_message_send(struct kvshm_leader *leader, const void *da
         return status;
 
     struct kvs_piece *piece = &leader->mail.piece;
-    status = begin_or_resume(leader, (uint32_t)bytes, flags != 0, deadline_ns);
+    status = leader->is_recovering ? kvs_recover(leader, deadline_ns) : KVSHM_OK;
+    if (!status)
+        status = begin_or_resume(leader, (uint32_t)bytes, flags != 0, deadline_ns);
     while (!status) {
         status = send_piece(leader, data, deadline_ns);
         if (!status && piece->offset == piece->message_bytes) {

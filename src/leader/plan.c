@@ -132,7 +132,7 @@ static enum kvshm_status fail_short(struct kvshm_leader *leader, const struct kv
 
     if (missing <= leader->draining_blocks)
         return kvs_plan_fail_wait(leader, seq, leader->drain_step);
-    if (are_due_back(leader, missing) || (is_alone && leader->tickets.n_open))
+    if (are_due_back(leader, missing) || (is_alone && kvs_tickets_count(&leader->tickets)))
         return kvs_plan_fail_wait(leader, seq, leader->published);
     /* The footprints allow for no more lookahead than this. */
     if (is_alone && opts->lookahead_tokens > config->draft_tokens)
@@ -226,9 +226,18 @@ static uint32_t whole_tokens(const struct kvs_config *config, const struct kvs_s
     return config->overcommit ? 0 : seq->info.n_tokens;
 }
 
-static void take_row(struct kvshm_leader *leader, struct kvs_seq *seq, struct kvs_hit hit)
+static void take_row(struct kvshm_leader *leader, struct kvs_seq *seq, struct kvs_hit hit,
+                     uint32_t start)
 {
-    leader->n_free_rows--;
+    leader->cache.owners[seq->hold.row] = (struct kvs_owner){seq->info.request_id,
+                                                             leader->plan->view.step,
+                                                             KVSHM_SEQ_RUNNING,
+                                                             seq->info.n_tokens,
+                                                             start,
+                                                             0};
+    atomic_store_explicit(&leader->segment.header->totals.used_rows,
+                          leader->cache.config.n_rows - --leader->n_free_rows,
+                          memory_order_relaxed);
     leader->plan->n_admitted++;
     seq->info.state = KVSHM_SEQ_RUNNING;
     seq->info.row = seq->hold.row;
@@ -276,7 +285,7 @@ static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq,
     if (status)
         return status;
 
-    take_row(leader, seq, hit);
+    take_row(leader, seq, hit, start);
     add_entry(leader, seq, handle,
               (struct kvshm_entry){seq->hold.row, start, end - start, KVSHM_ENTRY_STARTS, 0}, true);
     if (load.n_tokens)
@@ -291,6 +300,7 @@ static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq,
 enum kvshm_status kvshm_seq_admit(struct kvshm_leader *leader, kvshm_seq seq, uint32_t max_tokens,
                                   const struct kvshm_slot_opts *opts, struct kvshm_entry *entry)
 {
+    KVS_CHANGING(leader);
     struct kvshm_slot_opts own;
     struct kvs_seq *record;
     enum kvshm_status status = kvs_seq_find(leader, seq, &record);
@@ -428,6 +438,7 @@ enum kvshm_status kvshm_seq_extend_many(struct kvshm_leader *leader, const kvshm
                                         const uint32_t *n_tokens, uint32_t n_seqs,
                                         const struct kvshm_slot_opts *opts, uint32_t *n_done)
 {
+    KVS_CHANGING(leader);
     enum kvshm_status status = kvs_leader_check(leader);
     uint32_t i = 0;
 

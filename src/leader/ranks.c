@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/leader/ranks.h"
 
+#include "shm/health.h"
 #include "shm/life.h"
 #include "src/base/clock.h"
 
@@ -33,6 +34,10 @@ static bool has_reached(const struct kvs_rank *rank, const struct kvs_goal *goal
         return atomic_load_explicit(&rank->message_tail, memory_order_acquire) >= goal->value;
     case KVS_GOAL_TRANSFERRED:
         return atomic_load_explicit(&rank->n_reports, memory_order_acquire) >= goal->value;
+    case KVS_GOAL_UNFENCED:
+        return atomic_load_explicit(&rank->n_orphans, memory_order_acquire) == 0;
+    case KVS_GOAL_JOINED:
+        return atomic_load_explicit(&rank->era, memory_order_acquire) == goal->value;
     default:
         return atomic_load_explicit(&rank->answered, memory_order_acquire) >= goal->value;
     }
@@ -40,24 +45,8 @@ static bool has_reached(const struct kvs_rank *rank, const struct kvs_goal *goal
 
 enum kvshm_status kvs_ranks_blame(struct kvshm_leader *leader, uint32_t r, enum kvshm_status status)
 {
-    const struct kvs_rank *rank = rank_at(leader, r);
-    uint32_t phase = atomic_load(&rank->phase);
-    uint64_t since_ns = atomic_load(&rank->phase_since_ns);
-    uint64_t now_ns = kvs_now_ns();
-
     leader->stats.blamed_rank = (int32_t)r;
-    if (phase == KVS_PHASE_ABSENT)
-        kvs_set_error("rank %u of group \"%s\" (not attached%s) %s", r, leader->segment.name.text,
-                      kvs_object_is_linked(leader->segment.fd)
-                          ? ""
-                          : ", nor can it be: the group's objects were removed from " KVS_SHM_DIR
-                            ", as systemd's RemoveIPC does at logout",
-                      kvshm_last_error());
-    else
-        kvs_set_error("rank %u of group \"%s\" (pid %d, step %" PRIu64 ", %s for %.1f s) %s", r,
-                      leader->segment.name.text, atomic_load(&rank->pid), atomic_load(&rank->step),
-                      kvs_phase_name(phase), (double)(now_ns - kvs_min64(since_ns, now_ns)) / KVS_S,
-                      kvshm_last_error());
+    kvs_health_blame(&leader->segment, r);
     return status;
 }
 
@@ -68,11 +57,15 @@ static enum kvshm_status blame_delay(struct kvshm_leader *leader, uint32_t r,
         [KVS_GOAL_REPORTED] = "reported",
         [KVS_GOAL_READ] = "read the earlier messages",
         [KVS_GOAL_TRANSFERRED] = "ended a transfer",
+        [KVS_GOAL_UNFENCED] = "ended an earlier leader's transfers",
+        [KVS_GOAL_JOINED] = "finished the steps and messages from before the restart",
         [KVS_GOAL_ANSWERED] = "replied to the message",
     };
 
     if (goal->counter == KVS_GOAL_DONE)
         kvs_set_error("has not finished step %" PRIu64, goal->value);
+    else if (goal->counter == KVS_GOAL_JOINED && !kvs_life_is_held(leader->segment.sync_fd, r))
+        kvs_set_error("is gone, and no process has taken its place");
     else
         kvs_set_error("has not %s", duties[goal->counter]);
     return kvs_ranks_blame(leader, r, status);
@@ -112,32 +105,37 @@ static bool is_over(void *context)
 }
 
 /* Looks at every rank: the one that we wait for may be stuck in a collective with the culprit. */
-static enum kvshm_status check_peers(void *context)
+static enum kvshm_status check_peers(void *context, bool was_suspended)
 {
     const struct waiting *waiting = context;
     const struct kvs_goal *goal = waiting->goal;
     struct kvshm_leader *leader = waiting->leader;
-    uint32_t busy_rank;
+    const struct kvs_segment *segment = &leader->segment;
+    uint64_t due_ns;
+    uint32_t r;
 
-    if (goal->heed_failure && find_failure(leader, goal, &busy_rank))
+    if (was_suspended)
+        leader->awake_since_ns = kvs_now_ns();
+    if (goal->counter == KVS_GOAL_JOINED)
+        return KVSHM_OK;
+    if (goal->heed_failure && find_failure(leader, goal, &r))
         return KVSHM_STEP_FAILED;
 
-    for (uint32_t r = 0; r < leader->segment.params.n_ranks; r++) {
-        const struct kvs_rank *rank = rank_at(leader, r);
+    /* One that has left matters only if it is waited for. */
+    r = kvs_health_first_dead(segment, false);
+    for (uint32_t i = goal->first_rank; i < kvs_min(r, goal->end_rank); i++)
+        if (kvs_health_is_gone(segment, i) && !has_reached(rank_at(leader, i), goal))
+            r = i;
 
-        /* A rank locks its byte before it leaves KVS_PHASE_ABSENT. */
-        if (atomic_load(&rank->phase) == KVS_PHASE_ABSENT ||
-            kvs_life_is_held(leader->segment.sync_fd, r))
-            continue;
-
-        bool detached = atomic_load(&rank->phase) == KVS_PHASE_DETACHED;
-        if (!detached ||
-            (r >= goal->first_rank && r < goal->end_rank && !has_reached(rank, goal))) {
-            kvs_set_error("%s", detached ? "has left the group" : "is dead");
-            return kvs_ranks_blame(leader, r, KVSHM_PEER_DEAD);
-        }
-    }
-    return KVSHM_OK;
+    enum kvshm_status status = KVSHM_PEER_DEAD;
+    if (r < segment->params.n_ranks)
+        kvs_health_mourn(segment, r);
+    else
+        status = kvs_health_find_stall(segment, leader->awake_since_ns, &r, &due_ns);
+    if (status)
+        leader->stats.blamed_rank = (int32_t)r;
+    leader->saw_stall |= status == KVSHM_STALLED;
+    return status;
 }
 
 enum kvshm_status kvs_ranks_poll_step(struct kvshm_leader *leader, uint64_t step)
@@ -148,7 +146,7 @@ enum kvshm_status kvs_ranks_poll_step(struct kvshm_leader *leader, uint64_t step
 
     if (status || busy_rank == KVS_NO_INDEX)
         return status;
-    status = check_peers(&(struct waiting){.leader = leader, .goal = &goal});
+    status = check_peers(&(struct waiting){.leader = leader, .goal = &goal}, false);
     if (status)
         return status;
     leader->stats.wait_step = step;

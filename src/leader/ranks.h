@@ -12,6 +12,8 @@ struct kvs_goal {
         KVS_GOAL_DONE,
         KVS_GOAL_READ,
         KVS_GOAL_TRANSFERRED,
+        KVS_GOAL_UNFENCED,
+        KVS_GOAL_JOINED, /* a dead rank is waited for like any other */
         KVS_GOAL_ANSWERED
     } counter;
     uint64_t value;

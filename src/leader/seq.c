@@ -12,6 +12,7 @@ enum {
 /* Generations start at a random value, so that another group's handle is stale here. */
 static bool add_records(struct kvshm_leader *leader)
 {
+    uint32_t generation = (uint32_t)kvs_random();
     uint32_t n_seqs = kvs_max(FIRST_SEQS, 2 * leader->n_seqs);
     struct kvs_seq *seqs = n_seqs > leader->n_seqs
                                ? aligned_alloc(_Alignof(struct kvs_seq), n_seqs * sizeof(*seqs))
@@ -25,7 +26,7 @@ static bool add_records(struct kvshm_leader *leader)
     for (uint32_t i = n_seqs; i-- > leader->n_seqs;) {
         seqs[i] = (struct kvs_seq){
             .freed = true,
-            .generation = (uint32_t)leader->segment.header->instance,
+            .generation = generation,
             .next_free = leader->free_seq,
         };
         leader->free_seq = i;

@@ -80,6 +80,8 @@ static enum kvshm_status audit_seq(const struct kvshm_leader *leader, const stru
 
     for (uint32_t g = 0; !status && g < config->n_groups; g++)
         status = audit_row(leader, seq, &config->groups[g]);
+    if (!status && leader->cache.owners[seq->hold.row].state != seq->info.state)
+        return KVS_FAIL_SEQ(KVSHM_CORRUPT, seq, "row %u shows another state", seq->hold.row);
     if (!status && seq->info.state == KVSHM_SEQ_DRAINING && seq->last_step <= leader->committed)
         return KVS_FAIL_SEQ(KVSHM_CORRUPT, seq, "it still waits for step %" PRIu64, seq->last_step);
     return status;
@@ -116,23 +118,40 @@ static enum kvshm_status audit_owners(const struct kvshm_leader *leader, bool *c
     return KVSHM_OK;
 }
 
+static enum kvshm_status audit_pins(const struct kvshm_leader *leader)
+{
+    const struct kvs_pool *pool = &leader->cache.pool;
+    uint32_t *pins = calloc(pool->n_blocks, sizeof(*pins));
+    enum kvshm_status status = KVSHM_OK;
+
+    if (!pins)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to audit the pins");
+    kvs_tickets_count_holds(leader, pins);
+    for (uint64_t step = leader->committed + 1; step <= leader->published + 1; step++) {
+        const struct kvs_orders *orders =
+            &leader->batches[kvs_leader_batch_index(leader, step)].orders;
+
+        for (uint32_t i = 0; i < orders->n_copies; i++)
+            if (leader->cache.pool_of[orders->copies[i].group] == pool)
+                pins[orders->held[i]]++;
+    }
+    for (uint32_t id = 1; !status && id < pool->n_blocks; id++)
+        if (pins[id] != pool->pins[id])
+            status =
+                KVS_FAIL(KVSHM_CORRUPT, "block %u counts %u pins, but copies and transfers have %u",
+                         id, pool->pins[id], pins[id]);
+    free(pins);
+    return status;
+}
+
 enum kvshm_status kvshm_leader_audit(const struct kvshm_leader *leader)
 {
-    struct kvs_orders orders[KVSHM_MAX_IN_FLIGHT + 1];
-    uint32_t n_orders = 0;
     enum kvshm_status status = kvs_leader_check(leader);
 
-    if (status)
-        return status;
-    for (uint64_t step = leader->committed + 1; step <= leader->published + 1; step++)
-        orders[n_orders++] = leader->batches[kvs_leader_batch_index(leader, step)].orders;
-
-    uint32_t *ticket_refs = calloc(leader->cache.config.n_blocks, sizeof(*ticket_refs));
-    if (!ticket_refs)
-        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to audit the transfers");
-    kvs_tickets_count_holds(leader, ticket_refs);
-    status = kvs_cache_audit(&leader->cache, orders, n_orders, ticket_refs);
-    free(ticket_refs);
+    if (!status)
+        status = kvs_cache_audit(&leader->cache, NULL);
+    if (!status)
+        status = audit_pins(leader);
     if (!status && leader->tickets.host_tier)
         status = kvs_pool_audit(&leader->tickets.host_tier->cache.pool);
     if (status)

@@ -6,7 +6,9 @@ void kvs_seq_vacate(struct kvshm_leader *leader, struct kvs_seq *seq)
 {
     kvs_cache_release(&leader->cache, &seq->hold);
     leader->free_rows[leader->n_free_rows++] = seq->hold.row;
-    seq->info.state = KVSHM_SEQ_WAITING;
+    atomic_store_explicit(&leader->segment.header->totals.used_rows,
+                          leader->cache.config.n_rows - leader->n_free_rows, memory_order_relaxed);
+    seq->info.state = leader->cache.owners[seq->hold.row].state = KVSHM_SEQ_WAITING;
     seq->info.planned_tokens = 0;
     seq->info.committed_tokens = 0;
     seq->info.n_drafts = 0;
@@ -36,7 +38,7 @@ void kvs_seq_drained(struct kvshm_leader *leader, struct kvs_seq *seq)
 
 void kvs_seq_stop(struct kvshm_leader *leader, struct kvs_seq *seq)
 {
-    seq->info.state = KVSHM_SEQ_DRAINING;
+    seq->info.state = leader->cache.owners[seq->hold.row].state = KVSHM_SEQ_DRAINING;
     leader->n_draining++;
     seq->draining_blocks = seq->last_step > leader->committed
                                ? kvs_cache_held_blocks(&leader->cache, seq->hold.row)
@@ -60,6 +62,7 @@ static enum kvshm_status find_and_withdraw(struct kvshm_leader *leader, kvshm_se
 
 enum kvshm_status kvshm_seq_preempt(struct kvshm_leader *leader, kvshm_seq seq)
 {
+    KVS_CHANGING(leader);
     struct kvs_seq *record;
     enum kvshm_status status = find_and_withdraw(leader, seq, &record);
 
@@ -70,6 +73,7 @@ enum kvshm_status kvshm_seq_preempt(struct kvshm_leader *leader, kvshm_seq seq)
 
 enum kvshm_status kvshm_seq_free(struct kvshm_leader *leader, kvshm_seq seq)
 {
+    KVS_CHANGING(leader);
     struct kvs_seq *record;
     enum kvshm_status status = find_and_withdraw(leader, seq, &record);
 

@@ -40,6 +40,7 @@ void kvs_seq_key_committed(struct kvshm_leader *leader, struct kvs_seq *seq)
 enum kvshm_status kvshm_seq_add_keys(struct kvshm_leader *leader, kvshm_seq seq,
                                      const uint8_t *digests, uint32_t n_keys)
 {
+    KVS_CHANGING(leader);
     struct kvs_seq *record;
     enum kvshm_status status = kvs_seq_find(leader, seq, &record);
 
@@ -129,6 +130,7 @@ static enum kvshm_status check_new_text(const struct kvs_seq *seq, uint32_t n_ke
 enum kvshm_status kvshm_seq_truncate(struct kvshm_leader *leader, kvshm_seq seq, uint32_t n_kept,
                                      const uint32_t *tokens, uint32_t n_tokens)
 {
+    KVS_CHANGING(leader);
     struct kvs_seq *record;
     uint32_t n_media = 0;
     enum kvshm_status status = kvs_seq_find(leader, seq, &record);

@@ -91,7 +91,8 @@ bool kvs_seq_settle_load(struct kvshm_leader *leader, struct kvs_seq *seq)
         seq->info.committed_tokens = seq->info.planned_tokens = valid;
     }
     seq->info.load = is_whole ? KVSHM_LOAD_NONE : KVSHM_LOAD_SHORT;
-    leader->stats.loaded_tokens += kvs_excess(valid, seq->load.local_tokens);
+    kvs_total_add(&leader->segment.header->totals.loaded_tokens,
+                  kvs_excess(valid, seq->load.local_tokens));
 
     if (valid)
         kvs_seq_key_committed(leader, seq);

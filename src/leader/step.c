@@ -23,6 +23,8 @@ static enum kvshm_status check_not_doomed(const struct kvshm_leader *leader)
 {
     enum kvshm_status status = check_in_flight(leader);
 
+    if (!status)
+        status = kvs_recover_check(leader);
     if (!status && leader->doomed > leader->committed)
         return KVS_FAIL(KVSHM_STEP_FAILED,
                         "step %" PRIu64 " is being discarded: call kvshm_step_discard again",
@@ -38,14 +40,38 @@ static struct kvs_goal all_done(const struct kvshm_leader *leader, uint64_t step
 static void set_committed(struct kvshm_leader *leader, uint64_t step)
 {
     leader->committed = step;
+    leader->saw_stall = false;
     atomic_store_explicit(&leader->segment.header->committed, step, memory_order_release);
+}
+
+static void count_admissions(struct kvshm_leader *leader)
+{
+    struct kvs_totals *totals = &leader->segment.header->totals;
+    const struct kvs_batch *plan = leader->plan;
+
+    for (uint32_t i = plan->view.n_entries, n_left = plan->n_admitted; n_left;) {
+        if (!(plan->entries[--i].flags & KVSHM_ENTRY_STARTS))
+            continue;
+
+        struct kvs_seq *seq = kvs_seq_record(leader, plan->seqs[i]);
+        kvs_total_add(seq->was_counted ? &totals->readmissions : &totals->admissions, 1);
+        if (!seq->was_counted) {
+            kvs_total_add(&totals->prompt_tokens, seq->info.n_tokens);
+            kvs_total_add(&totals->hit_tokens, plan->entries[i].computed_tokens);
+        }
+        seq->was_counted = true;
+        n_left--;
+    }
 }
 
 enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *payload,
                                      size_t payload_bytes)
 {
+    KVS_CHANGING(leader);
     enum kvshm_status status = kvs_leader_check(leader);
 
+    if (!status)
+        status = kvs_recover_check(leader);
     if (status)
         return status;
 
@@ -68,12 +94,17 @@ enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *pa
     }
 
     kvs_tickets_send(leader);
-    if (params->n_ranks)
+    if (params->n_ranks) {
         kvs_frame_write(leader, payload, (uint32_t)payload_bytes);
+        atomic_store_explicit(
+            &leader->segment.header->published_ns[kvs_segment_slot(&leader->segment, step)],
+            kvs_now_ns(), memory_order_relaxed);
+    }
     /* A rank that sees the number must see the frame and the tables. */
     atomic_store_explicit(&leader->segment.header->published, step, memory_order_release);
     kvs_ranks_wake(leader);
 
+    count_admissions(leader);
     leader->published = step;
     leader->n_released = 0;
     kvs_plan_open(leader);
@@ -215,6 +246,7 @@ static void commit_entries(struct kvshm_leader *leader, struct kvshm_batch batch
 enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t *tokens,
                                     uint32_t n_tokens)
 {
+    KVS_CHANGING(leader);
     enum kvshm_status status = check_not_doomed(leader);
 
     if (status)
@@ -242,8 +274,11 @@ enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t 
  * Whoever gave or hit a key of these steps is named by one of them, so their rows and copies hold
  * every such key. Those are gone before `committed` moves and would vouch for them.
  */
-static void drop_steps(struct kvshm_leader *leader)
+void kvs_steps_drop(struct kvshm_leader *leader)
 {
+    KVS_CHANGING(leader);
+
+    kvshm_plan_cancel(leader);
     for (uint64_t step = leader->committed + 1; step <= leader->published; step++) {
         const struct kvshm_batch *batch = &batch_of(leader, step)->view;
         const struct kvs_orders *orders = &batch_of(leader, step)->orders;
@@ -264,6 +299,14 @@ static void drop_steps(struct kvshm_leader *leader)
     set_committed(leader, leader->published);
 }
 
+/* A rank may be waiting in one of these steps for a message that will now never come. */
+void kvs_steps_doom(struct kvshm_leader *leader)
+{
+    leader->doomed = leader->published;
+    atomic_store_explicit(&leader->segment.header->doomed, leader->doomed, memory_order_release);
+    kvs_ranks_wake(leader);
+}
+
 enum kvshm_status kvshm_step_discard(struct kvshm_leader *leader, uint32_t timeout_ms)
 {
     enum kvshm_status status = check_in_flight(leader);
@@ -271,16 +314,11 @@ enum kvshm_status kvshm_step_discard(struct kvshm_leader *leader, uint32_t timeo
     if (status)
         return status;
 
-    /* A rank may be waiting in one of these steps for a message that will now never come. */
-    leader->doomed = leader->published;
-    atomic_store_explicit(&leader->segment.header->doomed, leader->doomed, memory_order_release);
-    kvs_ranks_wake(leader);
+    kvs_steps_doom(leader);
 
     const struct kvs_goal goal = all_done(leader, leader->published);
     status = kvs_ranks_wait(leader, &goal, kvs_deadline_ns(timeout_ms));
-    if (status)
-        return status;
-    kvshm_plan_cancel(leader);
-    drop_steps(leader);
-    return KVSHM_OK;
+    if (!status)
+        kvs_steps_drop(leader);
+    return status;
 }

@@ -16,6 +16,7 @@ void kvs_tickets_carve(struct kvs_tickets *tickets, struct kvs_arena *arena,
     tickets->free_slots = kvs_arena_take(arena, KVSHM_MAX_TRANSFERS, sizeof(uint32_t));
     tickets->unsent = kvs_arena_take(arena, KVSHM_MAX_TRANSFERS, sizeof(uint32_t));
     tickets->nodes = kvs_arena_take(arena, kvs_tickets_max_moves(config), sizeof(*tickets->nodes));
+    tickets->fenced = kvs_arena_take(arena, config->n_blocks, sizeof(*tickets->fenced));
     tickets->scratch = kvs_arena_take(arena, row_cells, sizeof(struct kvshm_move));
     tickets->lent = kvs_arena_take(arena, row_cells, sizeof(struct kvshm_move));
 }
@@ -31,10 +32,33 @@ enum kvshm_status kvs_tickets_start(struct kvshm_leader *leader)
         tickets->free_slots[slot] = slot;
     for (uint32_t node = 0; node < kvs_tickets_max_moves(config); node++)
         tickets->nodes[node].next = node + 1;
+    /* So that no ticket has the number of an orphan. */
+    tickets->n_issued = (uint64_t)atomic_load(&leader->segment.header->leader_restarts) << 40;
     tickets->connector = config->connector;
     if (!config->host_blocks)
         return KVSHM_OK;
     return kvs_host_tier_open(&tickets->host_tier, config, kvs_random(), &tickets->connector);
+}
+
+static void show_count(const struct kvshm_leader *leader)
+{
+    atomic_store_explicit(&leader->segment.header->totals.open_transfers,
+                          kvs_tickets_count(&leader->tickets), memory_order_relaxed);
+}
+
+/* Without a connector the pins are of copies, which are over before any new step runs. */
+void kvs_tickets_fence(struct kvshm_leader *leader)
+{
+    struct kvs_tickets *tickets = &leader->tickets;
+    struct kvs_pool *pool = &leader->cache.pool;
+
+    for (int32_t id = 1; (uint32_t)id < pool->n_blocks; id++) {
+        if (pool->pins[id] && leader->cache.config.has_connector)
+            tickets->fenced[tickets->n_fenced++] = id;
+        else if (pool->pins[id])
+            kvs_pool_unpin(pool, id);
+    }
+    show_count(leader);
 }
 
 static struct kvs_ticket *slot_of(const struct kvs_tickets *tickets, uint64_t ticket)
@@ -53,6 +77,7 @@ static void add_move(struct kvshm_leader *leader, struct kvs_ticket *ticket, str
     tickets->n_used_nodes++;
     ticket->transfer.n_moves++;
     kvs_pool_hold(&leader->cache.pool, &move.block, 1);
+    leader->cache.pool.pins[move.block]++;
 }
 
 uint64_t kvs_tickets_begin(struct kvshm_leader *leader, enum kvshm_transfer_type type,
@@ -83,6 +108,7 @@ uint64_t kvs_tickets_begin(struct kvshm_leader *leader, enum kvshm_transfer_type
 
     tickets->slots[slot] = ticket;
     tickets->n_open++;
+    show_count(leader);
     tickets->unsent[leader->plan->view.n_transfers++] = slot;
     return ticket.transfer.ticket;
 }
@@ -108,9 +134,10 @@ static void release_ticket(struct kvshm_leader *leader, struct kvs_ticket *ticke
     uint32_t last = gather(tickets, ticket, tickets->scratch);
 
     for (uint32_t i = n_moves; i--;) { /* so that a prefix outlives its suffixes */
-        leader->stats.saved_blocks += ticket->transfer.type == KVSHM_TRANSFER_SAVE &&
-                                      tickets->scratch[i].end_tokens <= ticket->valid_tokens;
-        kvs_pool_release(&leader->cache.pool, &tickets->scratch[i].block, 1);
+        kvs_total_add(&leader->segment.header->totals.saved_blocks,
+                      ticket->transfer.type == KVSHM_TRANSFER_SAVE &&
+                          tickets->scratch[i].end_tokens <= ticket->valid_tokens);
+        kvs_pool_unpin(&leader->cache.pool, tickets->scratch[i].block);
     }
     tickets->connector.end(tickets->connector.context, &ticket->transfer, tickets->scratch,
                            ticket->valid_tokens);
@@ -121,6 +148,7 @@ static void release_ticket(struct kvshm_leader *leader, struct kvs_ticket *ticke
     }
     ticket->transfer.ticket = 0;
     tickets->free_slots[--tickets->n_open] = (uint32_t)(ticket - tickets->slots);
+    show_count(leader);
 }
 
 static void end_ticket(struct kvshm_leader *leader, struct kvs_ticket *ticket)
@@ -183,6 +211,8 @@ void kvs_tickets_send(struct kvshm_leader *leader)
         gather(&leader->tickets, ticket, plan->moves + plan->view.n_moves);
         plan->view.n_moves += ticket->transfer.n_moves;
     }
+    for (uint32_t r = 0; plan->view.n_transfers && r < leader->segment.params.n_ranks; r++)
+        leader->tickets.n_owed[r] += plan->view.n_transfers;
 }
 
 static bool take_report(struct kvshm_leader *leader, uint32_t rank, struct kvs_report report)
@@ -193,6 +223,9 @@ static bool take_report(struct kvshm_leader *leader, uint32_t rank, struct kvs_r
     if (!ticket->transfer.ticket || (uint32_t)ticket->transfer.ticket != report.ticket ||
         !ticket->published || (ticket->reported[rank / 64] & bit))
         return false;
+
+    KVS_CHANGING(leader);
+    leader->tickets.n_owed[rank]--;
     ticket->reported[rank / 64] |= bit;
     ticket->valid_tokens = kvs_min(ticket->valid_tokens, report.valid_tokens);
     if (++ticket->n_reports == leader->segment.params.n_ranks)
@@ -200,8 +233,41 @@ static bool take_report(struct kvshm_leader *leader, uint32_t rank, struct kvs_r
     return true;
 }
 
+void kvs_tickets_write_off(struct kvshm_leader *leader, uint32_t r)
+{
+    struct kvs_tickets *tickets = &leader->tickets;
+
+    for (uint32_t slot = 0; tickets->n_owed[r] && slot < KVSHM_MAX_TRANSFERS; slot++)
+        take_report(leader, r,
+                    (struct kvs_report){(uint32_t)tickets->slots[slot].transfer.ticket, 0});
+    tickets->n_read[r] = atomic_load(&kvs_segment_rank(&leader->segment, r)->n_reports);
+}
+
+/* A rank that keeps the fence up, or n_ranks. */
+static uint32_t rank_with_orphans(const struct kvshm_leader *leader)
+{
+    uint32_t r = 0;
+
+    while (r < leader->segment.params.n_ranks &&
+           !atomic_load_explicit(&kvs_segment_rank(&leader->segment, r)->n_orphans,
+                                 memory_order_acquire))
+        r++;
+    return r;
+}
+
+static void lift_fence(struct kvshm_leader *leader)
+{
+    KVS_CHANGING(leader);
+
+    while (leader->tickets.n_fenced)
+        kvs_pool_unpin(&leader->cache.pool, leader->tickets.fenced[--leader->tickets.n_fenced]);
+    show_count(leader);
+}
+
 enum kvshm_status kvs_tickets_collect(struct kvshm_leader *leader)
 {
+    if (leader->tickets.n_fenced && rank_with_orphans(leader) == leader->segment.params.n_ranks)
+        lift_fence(leader);
     for (uint32_t r = 0; leader->tickets.n_open && r < leader->segment.params.n_ranks; r++) {
         struct kvs_rank *rank = kvs_segment_rank(&leader->segment, r);
         uint64_t n_reports = atomic_load_explicit(&rank->n_reports, memory_order_acquire);
@@ -216,32 +282,35 @@ enum kvshm_status kvs_tickets_collect(struct kvshm_leader *leader)
     return KVSHM_OK;
 }
 
-/* It has an open transfer still to report, since all ranks get the same ones. */
 static struct kvs_goal next_report_of_slowest(const struct kvshm_leader *leader)
 {
-    const uint64_t *n_read = leader->tickets.n_read;
-    uint32_t slowest = 0;
+    const struct kvs_tickets *tickets = &leader->tickets;
+    uint32_t r = 0;
 
-    for (uint32_t r = 1; r < leader->segment.params.n_ranks; r++)
-        slowest = n_read[r] < n_read[slowest] ? r : slowest;
-    return (struct kvs_goal){KVS_GOAL_TRANSFERRED, n_read[slowest] + 1, slowest, slowest + 1,
-                             false};
+    for (uint32_t other = 1; other < leader->segment.params.n_ranks; other++)
+        r = tickets->n_owed[other] > tickets->n_owed[r] ? other : r;
+    if (tickets->n_owed[r])
+        return (struct kvs_goal){KVS_GOAL_TRANSFERRED, tickets->n_read[r] + 1, r, r + 1, false};
+    return (struct kvs_goal){KVS_GOAL_UNFENCED, .end_rank = leader->segment.params.n_ranks};
 }
 
 enum kvshm_status kvshm_transfer_wait(struct kvshm_leader *leader, uint32_t timeout_ms)
 {
     enum kvshm_status status = kvs_leader_check(leader);
 
+    if (!status)
+        status = kvs_recover_check(leader);
     if (status)
         return status;
 
-    uint32_t n_open = leader->tickets.n_open;
+    uint32_t n_open = kvs_tickets_count(&leader->tickets);
     if (n_open == leader->plan->view.n_transfers || !leader->segment.params.n_ranks)
         return KVS_FAIL(KVSHM_INVALID, "group \"%s\" has no transfer that ranks could report",
                         leader->segment.name.text);
 
     uint64_t deadline_ns = kvs_deadline_ns(timeout_ms);
-    while (!(status = kvs_tickets_collect(leader)) && leader->tickets.n_open == n_open) {
+    while (!(status = kvs_tickets_collect(leader)) &&
+           kvs_tickets_count(&leader->tickets) == n_open) {
         const struct kvs_goal goal = next_report_of_slowest(leader);
         uint64_t slice_end_ns = kvs_min64(deadline_ns, kvs_now_ns() + SLICE_NS);
 
@@ -255,6 +324,7 @@ enum kvshm_status kvshm_transfer_wait(struct kvshm_leader *leader, uint32_t time
 enum kvshm_status kvshm_transfer_end(struct kvshm_leader *leader, uint64_t ticket,
                                      uint32_t valid_tokens)
 {
+    KVS_CHANGING(leader);
     enum kvshm_status status = kvs_leader_check(leader);
 
     if (status)
@@ -281,6 +351,9 @@ static bool visit_blocks(const struct kvshm_leader *leader,
     const struct kvs_tickets *tickets = &leader->tickets;
     const struct kvs_ticket *ticket = tickets->slots;
 
+    for (uint32_t i = 0; i < tickets->n_fenced; i++)
+        if (!visit(leader, tickets->fenced[i], state))
+            return false;
     for (uint32_t n_left = tickets->n_open; n_left; ticket++) {
         if (!ticket->transfer.ticket)
             continue;
@@ -296,7 +369,8 @@ static bool visit_blocks(const struct kvshm_leader *leader,
 
 static bool count_down_if_alone(const struct kvshm_leader *leader, int32_t block, void *n_wanted)
 {
-    return leader->cache.pool.blocks[block].refs > 1 || --*(uint64_t *)n_wanted;
+    return leader->cache.pool.blocks[block].refs > leader->cache.pool.pins[block] ||
+           --*(uint64_t *)n_wanted;
 }
 
 bool kvs_tickets_hold_alone(const struct kvshm_leader *leader, uint64_t n_blocks)

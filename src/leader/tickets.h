@@ -37,7 +37,12 @@ struct kvs_tickets {
     struct kvshm_move *scratch; /* for the moves of one transfer */
     struct kvshm_move *lent;    /* the connector's copy of those */
 
+    /* Blocks that an earlier leader's transfers may still touch. They are released together. */
+    int32_t *fenced;
+    uint32_t n_fenced;
+
     uint64_t n_read[KVSHM_MAX_RANKS]; /* of each rank's reports */
+    uint32_t n_owed[KVSHM_MAX_RANKS]; /* and how many are yet to be read */
     uint64_t reserved_blocks;         /* what asynchronously loaded sequences have yet to take */
 };
 
@@ -48,6 +53,12 @@ static inline uint32_t kvs_tickets_max_moves(const struct kvs_config *config)
     return config->has_connector ? 2 * config->n_blocks : 0;
 }
 
+/* The fence counts as one. */
+static inline uint32_t kvs_tickets_count(const struct kvs_tickets *tickets)
+{
+    return tickets->n_open + (tickets->n_fenced > 0);
+}
+
 /* ---- tickets.c ---- */
 
 void kvs_tickets_carve(struct kvs_tickets *tickets, struct kvs_arena *arena,
@@ -55,6 +66,12 @@ void kvs_tickets_carve(struct kvs_tickets *tickets, struct kvs_arena *arena,
 
 /* The leader has its cache, and the arrays are carved. */
 enum kvshm_status kvs_tickets_start(struct kvshm_leader *leader);
+
+/* Fence the blocks that are pinned in a pool that has just been rebuilt. */
+void kvs_tickets_fence(struct kvshm_leader *leader);
+
+/* Report, as failed, all that a rank which is gone had yet to report. */
+void kvs_tickets_write_off(struct kvshm_leader *leader, uint32_t r);
 
 /* End every ticket, as failed. */
 void kvs_tickets_close(struct kvshm_leader *leader);
@@ -79,7 +96,7 @@ void kvs_tickets_send(struct kvshm_leader *leader);
  */
 enum kvshm_status kvs_tickets_collect(struct kvshm_leader *leader);
 
-/* Whether n_blocks, at least one, are each held by a ticket and by nothing else. */
+/* Whether n_blocks, at least one, may each be held by tickets and by no row. */
 bool kvs_tickets_hold_alone(const struct kvshm_leader *leader, uint64_t n_blocks);
 
 /* Add each ticket's holds to refs, which has a count for each block. */

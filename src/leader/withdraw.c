@@ -46,6 +46,7 @@ static bool is_relied_on(const struct kvshm_leader *leader, const struct kvs_seq
 
 enum kvshm_status kvshm_seq_withdraw(struct kvshm_leader *leader, kvshm_seq seq)
 {
+    KVS_CHANGING(leader);
     struct kvs_seq *record;
     enum kvshm_status status = kvs_seq_find(leader, seq, &record);
 
@@ -70,6 +71,7 @@ enum kvshm_status kvshm_seq_withdraw(struct kvshm_leader *leader, kvshm_seq seq)
 /* Last first, since an entry can only have hit the keys of those before it. */
 enum kvshm_status kvshm_plan_cancel(struct kvshm_leader *leader)
 {
+    KVS_CHANGING(leader);
     enum kvshm_status status = kvs_leader_check(leader);
 
     while (!status && leader->plan->view.n_entries)

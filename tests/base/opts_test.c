@@ -63,7 +63,7 @@ TEST(a_variable_that_is_no_number_is_refused)
 TEST(a_message_cannot_steer_a_terminal)
 {
     kvs_set_error("%s", "a\033[2J\n\xc2\x9b caf\xc3\xa9");
-    assert_string_equal(kvshm_last_error(), "a?[2J?? caf\xc3\xa9");
+    assert_string_equal(kvshm_last_error(), "a?[2J??? caf\xc3\xa9");
 }
 
 TEST(every_status_has_a_name_of_its_own)

@@ -68,6 +68,15 @@ ends_with() {
     no_objects || fail "objects were left in /dev/shm"
 }
 
+# The same for a group that has crashed, and so stays until it is removed.
+crashes_with() {
+    local status=0
+    wait $! || status=$?
+    [ "$status" = "$1" ] || fail "status $status, not $1"
+    "$kvshm" rm "$name" || fail "it left nothing for a post-mortem"
+    no_objects || fail "objects were left in /dev/shm"
+}
+
 # replay STATUS ARGUMENT...
 replay() {
     local status=$1

@@ -82,7 +82,7 @@ test_a_killed_rank_fails_the_replay() {
     start_slow_replay
     eventually find_rank
     kill -KILL "$victim"
-    ends_with 1
+    crashes_with 1
     has err "pid $victim"
 }
 

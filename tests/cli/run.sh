@@ -144,12 +144,68 @@ test_a_killed_launcher_leaves_neither_processes_nor_objects() {
     eventually no_objects
 }
 
-test_a_killed_leader_leaves_neither_processes_nor_objects() {
+test_a_killed_leader_leaves_no_process() {
     start 3 -n 2 --leader "echo \$\$ | tee leader >>pids; exec '$build/examples/leader'" \
         -- sh -c 'echo $$ >>pids; exec sleep 600'
     eventually test -e "/dev/shm/kvshm.$name.sync"
     kill -KILL "$(cat leader)"
+    crashes_with 137
+    all_gone || fail "a member outlived the launcher"
+}
+
+test_a_failing_rank_is_restarted_alone_and_only_so_often() {
+    expect 7 "$kvshm" run -n 2 --restart 3 --leader 'echo >>leaders; exec sleep 600' -- sh -c \
+        'echo "$KVSHM_RECOVERY_MS" >>"rank$RANK"; [ "$RANK" = 0 ] && exec sleep 600; sleep 0.1; exit 7'
+    count_is rank1 4 || fail "rank 1 did not run four times"
+    count_is rank0 1 && count_is leaders 1 || fail "others were restarted"
+    has rank1 300000
+    has err "exited with status 7; restart 3 of 3"
+}
+
+test_a_leader_that_fails_without_a_group_restarts_everyone() {
+    expect 0 "$kvshm" run -n 1 --restart 1 --grace 0.2 -- sh -c '[ -e again ] || { touch again; exit 1; }'
+    expect 0 "$kvshm" run -n 2 --restart 1 --grace 0.2 --leader '
+        until [ "$(cat pids 2>/dev/null | wc -l)" -ge "$(cat wanted 2>/dev/null || echo 2)" ]; do sleep 0.02; done
+        [ -e wanted ] || { echo 4 >wanted; exit 1; }' -- sh -c 'echo $$ >>pids; exec sleep 600'
+    all_gone || fail "a member outlived the launcher"
+}
+
+test_the_example_engine_outlives_its_leader_with_its_cache() {
+    # The first leader is ended as it prints, after its last commit and before it closes the group.
+    cat >leader <<SCRIPT
+[ -e again ] && exec '$build/examples/leader'
+touch again
+mkfifo pipe
+exec 3<>pipe 4>pipe 3<&-
+exec stdbuf -oL '$build/examples/leader' >&4
+SCRIPT
+    ASAN_OPTIONS=verify_asan_link_order=0 expect 0 "$kvshm" run -n 2 --name "$name" --restart 1 \
+        --leader 'exec sh leader' -- "$build/examples/worker"
+    has err "restart 1 of 1"
+    has out "request 0: token 3, hit 32"
+    no_objects || fail "objects were left in /dev/shm"
+}
+
+test_as_pid_1_it_forwards_signals_and_reaps() {
+    local alone=(unshare --map-current-user --pid --fork --mount-proc --kill-child)
+    "${alone[@]}" true 2>/dev/null || return 0
+    write_member
+    expect 0 "${alone[@]}" "$kvshm" run -n 2 --grace 60 --leader '
+        (sleep 0 &); until [ "$(cat pids 2>/dev/null | wc -l)" = 2 ]; do sleep 0.02; done
+        while grep -qs "^State:.Z" /proc/[0-9]*/status; do sleep 0.02; done
+        trap "echo leader >>order; exit 0" TERM; kill -TERM 1; while :; do sleep 0.05; done' \
+        -- sh member rank 0
+    [ "$(xargs <order)" = "leader rank rank" ] || fail "the order was $(xargs <order)"
+    expect 5 "${alone[@]}" "$kvshm" run -n 1 -- sh -c 'exit 5'
+}
+
+test_a_survivor_whose_abort_blocks_is_killed_after_the_grace() {
+    start 3 -n 3 --grace 0.2 -- sh -c \
+        '[ "$RANK" = 2 ] && trap "" TERM; echo $$ | tee "rank$RANK" >>pids; exec sleep 600'
+    kill -KILL "$(cat rank1)"
     stops_with 137
+    has err "rank 1 (pid"
+    has err "after the grace period"
 }
 
 test_the_example_engine_runs() {

@@ -1,0 +1,172 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Looking into a group, live or dead, from any process of its user: kvshm_inspector_open(3).
+ * A member can use it too, to learn of deaths and stalls while it waits for something else.
+ */
+#ifndef KVSHM_INSPECT_H
+#define KVSHM_INSPECT_H
+
+#include <kvshm/types.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct kvshm_inspector;
+
+/* Visit the name of each group on this host, live or dead, in no order. */
+enum kvshm_status kvshm_group_list(void (*visit)(void *context, const char *name), void *context);
+
+/* Remove a dead group's objects. KVSHM_BUSY: a member lives. KVSHM_STALE: there are none. */
+enum kvshm_status kvshm_group_remove(const char *name);
+
+/* KVSHM_STALE: there is no such group. KVSHM_WAIT: its leader has not set it up. */
+enum kvshm_status kvshm_inspector_open(const char *name, struct kvshm_inspector **inspector);
+
+/* Accepts NULL. */
+void kvshm_inspector_close(struct kvshm_inspector *inspector);
+
+/*
+ * KVSHM_OK, or else KVSHM_PEER_DEAD, KVSHM_STALLED or KVSHM_CLOSED. Never waits. *culprit, if it is
+ * not NULL, is set to a rank or to KVSHM_THE_LEADER; a dead rank is named before a dead leader.
+ */
+enum kvshm_status kvshm_inspector_health(struct kvshm_inspector *inspector, int32_t *culprit);
+
+/*
+ * A descriptor to poll, which the inspector owns. It is readable whenever the health may have
+ * changed, until kvshm_inspector_health() is called.
+ */
+enum kvshm_status kvshm_inspector_fd(struct kvshm_inspector *inspector, int *fd);
+
+/* ---- Reports. Their texts are printable UTF-8, and they have no tokens and no keys. ---- */
+
+struct kvshm_rank_report {
+    const char *phase;   /* "absent", "starting", "idle", "running", "listening", "detached", or as
+                            declared */
+    const char *failure; /* its text for failed_step */
+    uint64_t step;       /* the last that it has taken */
+    uint64_t done;
+    uint64_t failed_step; /* the last that it failed, or zero */
+    uint64_t age_ms;      /* of its phase */
+    uint32_t pid;         /* in its own pid namespace */
+    uint32_t is_alive;
+    uint32_t restarts;
+    uint32_t unused;
+};
+
+struct kvshm_group_report {
+    const char *kind;
+    uint32_t flags; /* KVSHM_GROUP_* */
+    uint32_t span_tokens;
+    uint32_t block_tokens; /* over all its cp_ranks */
+    uint32_t row_width;
+};
+
+/* A sequence's row in one cache group. */
+struct kvshm_row_report {
+    const int32_t *blocks;
+    uint64_t request_id;
+    uint64_t step; /* that admitted it */
+    uint32_t row;
+    uint32_t group;
+    uint32_t state;         /* enum kvshm_seq_state */
+    uint32_t prompt_tokens; /* these two as of that step */
+    uint32_t hit_tokens;
+    uint32_t n_blocks;
+};
+
+struct kvshm_block_report {
+    uint64_t written_step; /* if it has a key: its KV is there once this step has committed */
+    uint64_t released_at;  /* orders the blocks by their last release */
+    uint32_t holds;
+    uint32_t pins;  /* those of the holds that are by copies and transfers, not by rows */
+    uint32_t group; /* if it has a key */
+    uint32_t has_key;
+};
+
+/* The blocks that were sampled from one stretch of the pool. */
+struct kvshm_map_cell {
+    uint32_t active;
+    uint32_t cached;
+    uint32_t empty;
+};
+
+struct kvshm_finding {
+    const char *invariant; /* one word */
+    const char *text;      /* its first breach */
+};
+
+#define KVSHM_REPORT_MAP   0x1U /* sample the pool */
+#define KVSHM_REPORT_WHOLE 0x2U /* copy the cache, for its rows, its blocks and an audit */
+
+struct kvshm_report {
+    const char *name;
+    const char *version;  /* of the library that made the report */
+    const char *trouble;  /* the message that goes with the health, or "" */
+    const char *eviction; /* "" before the pool */
+    uint64_t time_ms;     /* since the Unix epoch */
+    uint64_t shm_bytes;
+    uint32_t format; /* of the segment */
+    uint32_t flags;  /* KVSHM_REPORT_* */
+    uint32_t health; /* enum kvshm_status, as from kvshm_inspector_health() */
+    uint32_t leader_pid;
+    uint32_t leader_is_alive;
+    uint32_t leader_restarts;
+    uint32_t stall_ms;
+    uint32_t recovery_ms;
+    uint64_t published;
+    uint64_t committed;
+
+    /* The rest is zero before the pool, but for the ranks. */
+    struct kvshm_pool_info *pool;
+    uint64_t epoch;
+    uint64_t evictions;
+    uint64_t admissions; /* these three count each sequence once */
+    uint64_t prompt_tokens;
+    uint64_t hit_tokens;
+    uint64_t readmissions; /* as after a preemption */
+    uint64_t loaded_tokens;
+    uint64_t saved_blocks;
+    uint64_t pauses;
+    uint32_t active_blocks; /* these three add up to n_blocks - 1 */
+    uint32_t cached_blocks;
+    uint32_t empty_blocks;
+    uint32_t min_free_blocks;
+    uint32_t host_blocks;
+    uint32_t used_rows;
+    uint32_t open_transfers;
+
+    uint32_t n_ranks;
+    uint32_t n_groups;
+    uint32_t n_cells;
+    uint32_t n_rows;
+    uint32_t n_blocks;
+    uint32_t n_findings;
+    struct kvshm_rank_report *ranks;
+    struct kvshm_group_report *groups;
+    struct kvshm_map_cell *map;        /* in the order of the blocks' ids */
+    struct kvshm_row_report *rows;     /* by row, and then by group */
+    struct kvshm_block_report *blocks; /* by id, from the null block on */
+    struct kvshm_finding *findings;
+};
+
+/*
+ * Without KVSHM_REPORT_WHOLE it neither waits nor delays the leader, and its figures can be of
+ * different moments. With it, a leader that is busy is asked to pause, for 50 ms at most.
+ */
+enum kvshm_status kvshm_inspector_report(struct kvshm_inspector *inspector, uint32_t flags,
+                                         uint32_t timeout_ms, const struct kvshm_report **report);
+
+/* Write a dump: the file is replaced whole or not at all. */
+enum kvshm_status kvshm_report_save(const struct kvshm_report *report, const char *path);
+
+/* KVSHM_CORRUPT: it is no dump, is damaged, or is of a later format. */
+enum kvshm_status kvshm_report_load(const char *path, const struct kvshm_report **report);
+
+/* Accepts NULL. */
+void kvshm_report_free(const struct kvshm_report *report);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

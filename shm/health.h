@@ -1,0 +1,35 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What the leader and an inspector conclude from the ranks' parts and locks. Both map all parts. */
+#ifndef KVS_SHM_HEALTH_H
+#define KVS_SHM_HEALTH_H
+
+#include "shm/segment.h"
+
+/* A rank's phase in words, declared or not, and how long it has lasted. */
+struct kvs_activity {
+    char name[KVS_PHASE_BYTES];
+    uint64_t age_ns;
+};
+
+struct kvs_activity kvs_health_activity(const struct kvs_rank *rank);
+
+/* Whether a process has been rank r, and has ended or been replaced. */
+bool kvs_health_is_gone(const struct kvs_segment *segment, uint32_t r);
+
+/* Put rank r, its pid, its step and its phase in front of the message. */
+void kvs_health_blame(const struct kvs_segment *segment, uint32_t r);
+
+/* Set the message for a rank that is gone. */
+void kvs_health_mourn(const struct kvs_segment *segment, uint32_t r);
+
+/* The first that is gone, or n_ranks. One that detached counts only if `or_left`. */
+uint32_t kvs_health_first_dead(const struct kvs_segment *segment, bool or_left);
+
+/*
+ * KVSHM_STALLED names in *r the rank that is furthest behind. No time before since_ns counts.
+ * Otherwise *due_ns is the earliest that the answer can change.
+ */
+enum kvshm_status kvs_health_find_stall(const struct kvs_segment *segment, uint64_t since_ns,
+                                        uint32_t *r, uint64_t *due_ns);
+
+#endif

@@ -1,0 +1,145 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The leader's half of shm/segment.h: making a group's objects, or adopting them. */
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "shm/life.h"
+#include "shm/segment.h"
+#include "src/base/error.h"
+
+#define READ_WRITE (PROT_READ | PROT_WRITE)
+
+static enum kvshm_status create_main(struct kvs_segment *segment, uint64_t needed_bytes)
+{
+    uint64_t bytes = kvs_layout_control_bytes(&segment->params);
+    enum kvshm_status status = kvs_object_open(segment->name.text, KVS_MAIN, O_RDWR, &segment->fd);
+
+    if (!status && segment->fd < 0)
+        status = KVS_FAIL(KVSHM_SYSTEM, "its object was removed as soon as it was made");
+    if (!status)
+        status = kvs_object_reserve(segment->fd, bytes, needed_bytes);
+    if (!status)
+        status = kvs_object_map(segment->fd, 0, bytes, READ_WRITE, &segment->control);
+    if (status)
+        return status;
+
+    segment->header = (struct kvs_header *)segment->control.start;
+    segment->header->format = KVS_FORMAT;
+    atomic_store(&segment->header->leader_pid, getpid());
+    segment->header->instance = kvs_random();
+    segment->header->params = segment->params;
+    return KVSHM_OK;
+}
+
+static enum kvshm_status create_sync(struct kvs_segment *segment)
+{
+    uint64_t bytes = kvs_layout_sync_bytes(&segment->params);
+
+    kvs_object_unlink(segment->name.text, KVS_SYNC);
+
+    enum kvshm_status status =
+        kvs_object_open(segment->name.text, KVS_SYNC, O_RDWR | O_CREAT | O_EXCL, &segment->sync_fd);
+    if (!status)
+        status = kvs_object_reserve(segment->sync_fd, bytes, bytes);
+    if (!status)
+        status = kvs_object_map(segment->sync_fd, 0, bytes, READ_WRITE, &segment->sync);
+    for (uint32_t r = 0; !status && r < segment->params.n_ranks; r++) {
+        struct kvs_rank *rank = kvs_segment_rank(segment, r);
+
+        rank->instance = segment->header->instance;
+        kvs_bell_init(&rank->rank_bell);
+        kvs_bell_init(&rank->leader_bell);
+    }
+    return status;
+}
+
+struct claim {
+    struct kvs_segment *segment;
+    const struct kvs_shape *shape;
+};
+
+static bool is_worth_adopting(const struct kvs_segment *found, const struct claim *claim)
+{
+    const struct kvs_header *header = found->header;
+
+    return memcmp(&found->params, &claim->segment->params, sizeof(found->params)) == 0 &&
+           !atomic_load(&header->closed) && kvs_life_any_rank(found->sync_fd) &&
+           atomic_load(&header->published) - atomic_load(&header->committed) <=
+               found->params.n_slots &&
+           (!claim->shape || !atomic_load(&header->reserved) ||
+            memcmp(&header->shape, claim->shape, sizeof(*claim->shape)) == 0);
+}
+
+static bool adopts(void *context)
+{
+    const struct claim *claim = context;
+    struct kvs_segment found = {.name = claim->segment->name, .fd = -1, .sync_fd = -1};
+
+    if (kvs_segment_open(&found, true) || !is_worth_adopting(&found, claim)) {
+        kvs_segment_close(&found);
+        return false;
+    }
+    *claim->segment = found;
+    return true;
+}
+
+enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
+                                     const struct kvs_params *params, const struct kvs_shape *shape,
+                                     uint64_t needed_bytes)
+{
+    const struct kvs_heir heir = {adopts, &(struct claim){segment, shape}};
+    void *life = NULL;
+
+    *segment = (struct kvs_segment){.name = *name, .params = *params, .fd = -1, .sync_fd = -1};
+    kvs_name_sweep();
+
+    enum kvshm_status status =
+        kvs_name_claim(name->text, params->recovery_ms ? &heir : NULL, &life);
+    segment->life = life;
+    if (!status && !segment->header) {
+        segment->unlinks = true;
+        status = create_main(segment, needed_bytes);
+        if (!status)
+            status = create_sync(segment);
+    }
+    if (status)
+        kvs_segment_close(segment);
+    return status;
+}
+
+void kvs_segment_announce(struct kvs_segment *segment)
+{
+    atomic_store_explicit(&segment->header->magic, KVS_MAGIC, memory_order_release);
+}
+
+enum kvshm_status kvs_segment_add_pool(struct kvs_segment *segment, const struct kvs_shape *shape,
+                                       uint64_t cache_bytes)
+{
+    uint64_t offset = segment->control.bytes;
+    uint64_t bytes = kvs_segment_pool_bytes(&segment->params, shape, cache_bytes);
+
+    /* Nobody else maps what an earlier attempt, ours or a dead leader's, has left there. */
+    kvs_object_unmap(&segment->pool);
+    if (ftruncate(segment->fd, (off_t)offset) != 0)
+        return KVS_FAIL_OS(errno, "cannot resize its object");
+
+    enum kvshm_status status = kvs_object_reserve(segment->fd, offset + bytes, bytes);
+    if (status)
+        return status;
+    segment->shape = *shape;
+    segment->header->shape = *shape;
+    return kvs_segment_map_pool(segment, cache_bytes, READ_WRITE);
+}
+
+enum kvshm_status kvs_segment_adopt_pool(struct kvs_segment *segment, const struct kvs_shape *shape,
+                                         uint64_t cache_bytes)
+{
+    if (memcmp(&segment->header->shape, shape, sizeof(*shape)) != 0)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "the group was adopted, and its ranks use a pool of other options");
+    segment->shape = *shape;
+    return kvs_segment_map_pool(segment, cache_bytes, READ_WRITE);
+}

@@ -1,0 +1,171 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Making a whole cache of what a dead leader left. Only the ground truth is read
+ * (src/cache/block.h), and even that is checked. It is changed only in ways that another rebuild
+ * can start from: a key is dropped, a pin count becomes 1, a block gets a later place in the order
+ * of release.
+ */
+#include <stdlib.h>
+
+#include "src/base/error.h"
+#include "src/cache/coordinator.h"
+
+enum {
+    RADIX_BITS = 11,
+    RADIX = 1 << RADIX_BITS,
+    AHEAD = 16
+};
+
+struct release {
+    uint64_t at;
+    uint64_t id;
+};
+
+static bool has_sound_key(const struct kvs_block *record, uint64_t committed)
+{
+    return record->state < KVS_BLOCK_STATES && (record->state & KVS_BLOCK_KEYED) &&
+           record->written_step <= committed;
+}
+
+static void reset_blocks(struct kvs_pool *pool, uint64_t committed)
+{
+    pool->blocks[KVSHM_NULL_BLOCK] = (struct kvs_block){0};
+    for (uint32_t id = 1; id < pool->n_blocks; id++) {
+        struct kvs_block *block = &pool->blocks[id];
+
+        block->refs = pool->pins[id] = pool->pins[id] != 0;
+        block->state = (uint16_t)((has_sound_key(block, committed) ? KVS_BLOCK_KEYED : 0) |
+                                  (block->refs ? KVS_BLOCK_HELD : 0));
+    }
+}
+
+static void relink_tails(struct kvs_pool *pool, uint64_t committed)
+{
+    if (pool->n_tails)
+        memset(pool->first_tail, 0, pool->n_blocks * sizeof(*pool->first_tail));
+    pool->counters->unused_tail = 0;
+    for (uint32_t id = pool->n_blocks + pool->n_tails; id-- > pool->n_blocks;) {
+        struct kvs_block *tail = &pool->blocks[id];
+        bool stays = has_sound_key(tail, committed) && tail->owner && tail->owner < pool->n_blocks;
+        uint32_t *list = stays ? &pool->first_tail[tail->owner] : &pool->counters->unused_tail;
+
+        tail->state = stays ? KVS_BLOCK_KEYED : KVS_BLOCK_EMPTY;
+        tail->next = *list;
+        *list = id;
+        if (stays)
+            pool->blocks[tail->owner].state |= KVS_BLOCK_TAILED;
+    }
+}
+
+static void reindex(struct kvs_pool *pool)
+{
+    struct kvs_index *index = &pool->index;
+    uint32_t n_records = pool->n_blocks + pool->n_tails;
+
+    memset(index->slots, 0, (index->mask + (size_t)1) * sizeof(*index->slots));
+    memset(index->twins, 0, n_records * sizeof(*index->twins));
+    for (uint32_t id = 1; id < n_records; id++) {
+        if (id + AHEAD < n_records)
+            kvs_index_prefetch(index, &pool->blocks[id + AHEAD].key,
+                               pool->blocks[id + AHEAD].group);
+        if (pool->blocks[id].state & KVS_BLOCK_KEYED)
+            kvs_index_add(index, id);
+    }
+}
+
+/* A radix sort, since qsort() takes five times as long. Returns the array that ends up sorted. */
+static struct release *sort(struct release *from, struct release *to, uint32_t n)
+{
+    uint64_t bits = 0;
+
+    for (uint32_t i = 0; i < n; i++)
+        bits |= from[i].at;
+    for (unsigned shift = 0; shift < 64 && bits >> shift; shift += RADIX_BITS) {
+        uint32_t starts[RADIX + 1] = {0};
+        struct release *sorted = to;
+
+        for (uint32_t i = 0; i < n; i++)
+            starts[(from[i].at >> shift) % RADIX + 1]++;
+        for (uint32_t digit = 0; digit < RADIX; digit++)
+            starts[digit + 1] += starts[digit];
+        for (uint32_t i = 0; i < n; i++)
+            to[starts[(from[i].at >> shift) % RADIX]++] = from[i];
+        to = from;
+        from = sorted;
+    }
+    return from;
+}
+
+/* `room` is for twice the blocks. */
+static void requeue(struct kvs_pool *pool, struct release *room)
+{
+    struct kvs_pool_counters *counters = pool->counters;
+    uint32_t cursor = 0;
+    uint32_t n = 0;
+
+    memset(counters->in_state, 0, sizeof(counters->in_state));
+    for (uint32_t id = 1; id < pool->n_blocks; id++) {
+        const struct kvs_block *block = &pool->blocks[id];
+
+        counters->in_state[block->state]++;
+        if (block->state == KVS_BLOCK_EMPTY)
+            pool->eviction->add(pool->blocks, id, &cursor);
+        else if (!block->refs)
+            room[n++] = (struct release){block->released_at, id};
+    }
+
+    const struct release *order = sort(room, room + n, n);
+    for (uint32_t i = 0; i < n; i++) {
+        if (i + AHEAD < n)
+            __builtin_prefetch(&pool->blocks[order[i + AHEAD].id], 1);
+        pool->eviction->add(pool->blocks, (uint32_t)order[i].id, &cursor);
+    }
+    counters->min_free = kvs_min(counters->min_free, kvs_pool_free_blocks(pool));
+}
+
+enum kvshm_status kvs_pool_rebuild(struct kvs_pool *pool, uint64_t committed)
+{
+    struct release *room = reallocarray(NULL, pool->n_blocks, 2 * sizeof(*room));
+
+    if (!room)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to rebuild %u blocks", pool->n_blocks);
+    reset_blocks(pool, committed);
+    relink_tails(pool, committed);
+    reindex(pool);
+    requeue(pool, room);
+    free(room);
+    return KVSHM_OK;
+}
+
+/* Last block first, as any release, so that what was running is the last to be evicted. */
+static void release_rows(struct kvs_pool *pool, struct kvs_table *table)
+{
+    for (uint32_t row = 0; row < table->n_rows; row++) {
+        int32_t *ids = kvs_table_row(table, row);
+
+        for (uint32_t cell = table->width; cell--;) {
+            if (ids[cell] == KVSHM_NULL_BLOCK)
+                continue;
+            if ((uint32_t)ids[cell] < pool->n_blocks)
+                pool->blocks[ids[cell]].released_at = ++pool->counters->releases;
+            ids[cell] = KVSHM_NULL_BLOCK;
+        }
+        table->rows[row] = (struct kvs_row){0};
+    }
+}
+
+enum kvshm_status kvs_cache_rebuild(struct kvs_cache *cache, uint64_t committed)
+{
+    memset(cache->owners, 0, cache->config.n_rows * sizeof(*cache->owners));
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        struct kvs_pool *pool = cache->pool_of[g];
+
+        release_rows(pool, &cache->tables[g]);
+        if (!cache->config.groups[g].compact)
+            continue;
+        memset(pool->pins, 0, pool->n_blocks * sizeof(*pool->pins));
+        if (kvs_pool_rebuild(pool, 0))
+            return KVSHM_NO_MEMORY;
+    }
+    return kvs_pool_rebuild(&cache->pool, committed);
+}

@@ -1,0 +1,128 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* kvshm ls, rm and health. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "src/cli/report.h"
+
+static const char ls_help[] = "usage: kvshm ls [--json]\n"
+                              "\n"
+                              "List the groups in /dev/shm, live or dead.\n";
+
+static const char rm_help[] =
+    "usage: kvshm rm NAME\n"
+    "\n"
+    "Remove what a dead group has left in /dev/shm. A live group is refused.\n";
+
+static const char health_help[] =
+    "usage: kvshm health NAME\n"
+    "\n"
+    "Exit with 0 if the group is there, with no member dead or stalled, and else with 1\n"
+    "and the reason. It never delays the group, so it suits a container's probe.\n";
+
+struct names {
+    char (*items)[KVSHM_MAX_NAME + 1];
+    size_t n;
+};
+
+static void add_name(void *context, const char *name)
+{
+    struct names *names = context;
+
+    names->items = must_resize(names->items, names->n + 1, sizeof(*names->items));
+    snprintf(names->items[names->n++], sizeof(*names->items), "%s", name);
+}
+
+static int by_name(const void *left, const void *right)
+{
+    return strcmp(left, right);
+}
+
+static void print_line(const struct kvshm_report *report, int width)
+{
+    printf("%-*s  %-10s %8u %5u %12s %9.1f", width, report->name, report_state(report),
+           report->leader_pid, report->n_ranks, grouped(report->published).text,
+           (double)report->shm_bytes / (1 << 20));
+    if (report->pool)
+        printf("  %.0f%% of %s", percent(report->active_blocks, report->pool->n_blocks - 1),
+               grouped(report->pool->n_blocks - 1).text);
+    putchar('\n');
+}
+
+/* One that cannot be read is listed all the same, since it takes up room. */
+static void list_group(const char *name, json_object *groups, int width)
+{
+    const struct kvshm_report *report = NULL;
+    enum kvshm_status status = report_on_group(name, 0, &report);
+    const struct figure unreadable[] = {
+        {"name", FIGURE_TEXT, .text = name},
+        {"state", FIGURE_TEXT, .text = "unreadable"},
+        {"trouble", FIGURE_TEXT, .text = kvshm_last_error()},
+    };
+
+    if (status == KVSHM_STALE) /* it has gone since */
+        return;
+    if (groups)
+        json_object_array_add(groups, status ? figures_to_json(unreadable, COUNT(unreadable))
+                                             : report_to_json(report));
+    else if (status)
+        printf("%-*s  unreadable %s\n", width, name, kvshm_last_error());
+    else
+        print_line(report, width);
+    kvshm_report_free(report);
+}
+
+int cmd_ls(int argc, char **argv)
+{
+    struct names names = {0};
+    bool json = false;
+    int width = 4;
+    const struct option_spec options[] = {{"json", .flag = &json}};
+
+    parse_operands(&(struct command_line){"ls", ls_help, options, COUNT(options), false}, argc,
+                   argv, 0, "no operand");
+
+    enum kvshm_status status = kvshm_group_list(add_name, &names);
+    if (status)
+        return fail_with(status);
+    if (names.n)
+        qsort(names.items, names.n, sizeof(*names.items), by_name);
+    for (size_t i = 0; i < names.n; i++)
+        width = (int)strlen(names.items[i]) > width ? (int)strlen(names.items[i]) : width;
+
+    json_object *groups = json ? json_object_new_array() : NULL;
+    if (!json && names.n)
+        printf("%-*s  State        Leader Ranks         Step       MiB  Active blocks\n", width,
+               "Name");
+    for (size_t i = 0; i < names.n; i++)
+        list_group(names.items[i], groups, width);
+    if (json)
+        print_json(&(struct figure){"groups", FIGURE_JSON, .json = groups}, 1);
+    free(names.items);
+    return EXIT_OK;
+}
+
+int cmd_rm(int argc, char **argv)
+{
+    const struct command_line line = {"rm", rm_help, NULL, 0, false};
+    enum kvshm_status status =
+        kvshm_group_remove(*parse_operands(&line, argc, argv, 1, "a group's name"));
+
+    return status ? fail_with(status) : EXIT_OK;
+}
+
+int cmd_health(int argc, char **argv)
+{
+    const struct command_line line = {"health", health_help, NULL, 0, false};
+    const char *name = *parse_operands(&line, argc, argv, 1, "a group's name");
+    struct kvshm_inspector *inspector;
+    enum kvshm_status status = kvshm_inspector_open(name, &inspector);
+
+    if (!status)
+        status = kvshm_inspector_health(inspector, NULL);
+    kvshm_inspector_close(inspector);
+    if (status)
+        return fail_with(status);
+    printf("Group \"%s\" is healthy.\n", name);
+    return EXIT_OK;
+}

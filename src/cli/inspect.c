@@ -1,0 +1,194 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* kvshm inspect, check and dump: the commands that work on a copy of a group, or on a dump. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "src/cli/report.h"
+
+static const char inspect_help[] =
+    "usage: kvshm inspect (NAME | FILE) [OPTION...]\n"
+    "\n"
+    "Show a group, live or dead, or a dump of one: its configuration, its members,\n"
+    "its pool and its sequences. A busy leader pauses for this, for 50 ms at most.\n"
+    "\n"
+    "  --json         print one JSON object\n"
+    "  --request ID   show only that request's rows, whole\n"
+    "  --block ID     show only that block, and who holds it\n";
+
+static const char check_help[] =
+    "usage: kvshm check (NAME | FILE) [--json]\n"
+    "\n"
+    "Audit the cache of a group, live or dead, or show the audit in a dump. Names each\n"
+    "broken invariant, and exits with 1 if there is any.\n";
+
+static const char dump_help[] =
+    "usage: kvshm dump NAME FILE\n"
+    "\n"
+    "Save all that inspect and check can show, for a bug report. The file has no\n"
+    "tokens and no keys, and every later kvshm opens it.\n";
+
+/*
+ * A group goes before a file of the same name. With `settles`, a leader that is stuck in a call,
+ * which is worth looking at, gives a report without the copy.
+ */
+static int fetch(const char *operand, bool settles, const struct kvshm_report **report)
+{
+    enum kvshm_status status = report_on_group(operand, KVSHM_REPORT_WHOLE, report);
+
+    if (status == KVSHM_INVALID || (status == KVSHM_STALE && access(operand, F_OK) == 0))
+        return kvshm_report_load(operand, report) ? FAIL(EXIT_USAGE, "%s", kvshm_last_error())
+                                                  : EXIT_OK;
+    if (status == KVSHM_TIMED_OUT && settles) {
+        complain("%s; so this has no sequences, blocks or audit", kvshm_last_error());
+        status = report_on_group(operand, 0, report);
+    }
+    return status ? fail_with(status) : EXIT_OK;
+}
+
+static int show_block(const struct kvshm_report *report, uint32_t id, bool json)
+{
+    if (id >= report->n_blocks)
+        return FAIL(EXIT_USAGE, "there is no block %u: group \"%s\" shows %u, with the null block",
+                    id, report->name, report->n_blocks);
+    if (json)
+        print_object(block_to_json(report, id));
+    else
+        print_block(report, id);
+    return EXIT_OK;
+}
+
+static int show_request(const struct kvshm_report *report, uint64_t id, bool json)
+{
+    uint32_t i = 0;
+
+    while (i < report->n_rows && report->rows[i].request_id != id)
+        i++;
+    if (i == report->n_rows)
+        return FAIL(EXIT_FAILED, "request %" PRIu64 " has no row in group \"%s\"", id,
+                    report->name);
+    if (json)
+        print_json(&(struct figure){"sequences", FIGURE_JSON, .json = rows_to_json(report, &id)},
+                   1);
+    else
+        print_rows(report, &id);
+    return EXIT_OK;
+}
+
+static void show_all(const struct kvshm_report *report, bool json)
+{
+    if (json) {
+        json_object *object = report_to_json(report);
+
+        json_object_object_add(object, "sequences", rows_to_json(report, NULL));
+        json_object_object_add(object, "findings", findings_to_json(report));
+        print_object(object);
+        return;
+    }
+    print_report(report);
+    print_rows(report, NULL);
+    if (report->n_findings)
+        printf("\nThe audit finds:\n");
+    print_findings(report);
+}
+
+static bool parse_request_id(const char *text, uint64_t *id)
+{
+    errno = 0;
+    *id = strtoull(text, NULL, 10);
+    if (*text && !text[strspn(text, "0123456789")] && !errno)
+        return true;
+    return FAIL(false, "--request takes a whole number below 2^64, not \"%s\"", text);
+}
+
+int cmd_inspect(int argc, char **argv)
+{
+    const struct kvshm_report *report;
+    const char *request = NULL;
+    uint64_t request_id = 0;
+    uint32_t block = 0;
+    bool json = false;
+    const struct option_spec options[] = {
+        {"json", .flag = &json},
+        {"request", .text = &request},
+        {"block", .count = &block, .least = 1, .most = KVSHM_MAX_BLOCKS},
+    };
+    const struct command_line line = {"inspect", inspect_help, options, COUNT(options), false};
+    char **operands = parse_operands(&line, argc, argv, 1, "a group's name or a dump");
+
+    if (request && block)
+        return FAIL(EXIT_USAGE, "inspect takes --request or --block, not both");
+    if (request && !parse_request_id(request, &request_id))
+        return EXIT_USAGE;
+
+    int status = fetch(operands[0], !request && !block, &report);
+    if (status)
+        return status;
+    if (block)
+        status = show_block(report, block, json);
+    else if (request)
+        status = show_request(report, request_id, json);
+    else
+        show_all(report, json);
+    kvshm_report_free(report);
+    return status;
+}
+
+static void print_verdict(const struct kvshm_report *report)
+{
+    if (report->n_findings)
+        printf("Group \"%s\" breaks these invariants at step %s:\n", report->name,
+               grouped(report->published).text);
+    else if (report->pool)
+        printf("Group \"%s\" passes its audit at step %s: %s blocks, %s rows in use.\n",
+               report->name, grouped(report->published).text, grouped(report->n_blocks - 1).text,
+               grouped(report->used_rows).text);
+    else
+        printf("Group \"%s\" has no pool yet, so there is nothing to audit.\n", report->name);
+    print_findings(report);
+}
+
+int cmd_check(int argc, char **argv)
+{
+    const struct kvshm_report *report;
+    bool json = false;
+    const struct option_spec options[] = {{"json", .flag = &json}};
+    const struct command_line line = {"check", check_help, options, COUNT(options), false};
+    const char *operand = *parse_operands(&line, argc, argv, 1, "a group's name or a dump");
+    int status = fetch(operand, false, &report);
+
+    if (status)
+        return status;
+    if (!(report->flags & KVSHM_REPORT_WHOLE)) {
+        status = FAIL(EXIT_USAGE, "%s: this dump was made without an audit", operand);
+    } else if (json) {
+        const struct figure figures[] = {
+            {"name", FIGURE_TEXT, .text = report->name},
+            {"step", .count = report->published},
+            {"findings", FIGURE_JSON, .json = findings_to_json(report)},
+        };
+
+        print_json(figures, COUNT(figures));
+    } else {
+        print_verdict(report);
+    }
+    status = report->n_findings ? EXIT_FAILED : status;
+    kvshm_report_free(report);
+    return status;
+}
+
+int cmd_dump(int argc, char **argv)
+{
+    const struct kvshm_report *report;
+    const struct command_line line = {"dump", dump_help, NULL, 0, false};
+    char **operands = parse_operands(&line, argc, argv, 2, "a group's name and a file");
+    int exit_status = fetch(operands[0], true, &report);
+
+    if (exit_status)
+        return exit_status;
+
+    enum kvshm_status status = kvshm_report_save(report, operands[1]);
+    kvshm_report_free(report);
+    return status ? fail_with(status) : EXIT_OK;
+}

@@ -1,0 +1,143 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Copying a cache that its leader may be changing. A copy is good if the header's `changes` was
+ * even and the same before and after. An idle or slow leader leaves time for that, and a busy one
+ * is asked to pause.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "shm/life.h"
+#include "src/base/clock.h"
+#include "src/inspect/inspector.h"
+
+#define NAP_NS (100 * KVS_US)
+
+enum {
+    STRIDE_BYTES = 1 << 18,
+    ASK_AGAIN_MS = 1000
+};
+
+/* It gives up at the first sign of a change. A dead leader's copy is as good as it will get. */
+static bool try_copy(struct kvs_snapshot *snapshot, const struct kvs_segment *segment)
+{
+    const struct kvs_header *header = segment->header;
+    uint64_t changes = atomic_load_explicit(&header->changes, memory_order_acquire);
+    uint32_t restarts = atomic_load(&header->leader_restarts);
+
+    if (changes % 2 && kvs_life_is_held(segment->fd, KVS_LOCK_LEADER))
+        return false;
+    memcpy(&snapshot->header, header, sizeof(*header));
+    for (size_t at = 0; at < snapshot->memory.bytes; at += STRIDE_BYTES) {
+        memcpy(snapshot->memory.start + at, (const char *)segment->cache + at,
+               kvs_min64(STRIDE_BYTES, snapshot->memory.bytes - at));
+        atomic_thread_fence(memory_order_acquire); /* pairs with the fence in kvs_change_begin() */
+        if (atomic_load_explicit(&header->changes, memory_order_relaxed) != changes)
+            return false;
+    }
+    return restarts == atomic_load(&header->leader_restarts);
+}
+
+struct asker {
+    int fd;
+    struct kvs_mapping part;
+    uint64_t request;
+};
+
+/* Inspectors take turns by a lock. KVSHM_WAIT: it is another's. */
+static enum kvshm_status ask(struct asker *asker, const struct kvs_segment *segment)
+{
+    char path[32];
+
+    /* Not by its name, which may be another group's by now. */
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", segment->sync_fd);
+    asker->fd = open(path, O_RDWR | O_CLOEXEC);
+    if (asker->fd < 0)
+        return KVS_FAIL_OS(errno, "cannot ask the leader to pause");
+    if (kvs_life_lock(asker->fd, KVS_LOCK_PAUSE) != 0)
+        return KVSHM_WAIT;
+
+    enum kvshm_status status =
+        kvs_object_map(asker->fd, segment->sync.bytes - KVS_REGION_BYTES, sizeof(struct kvs_pause),
+                       PROT_READ | PROT_WRITE, &asker->part);
+    if (status)
+        return status;
+
+    struct kvs_pause *pause = (struct kvs_pause *)asker->part.start;
+    asker->request = (atomic_load(&pause->request) + 1) | 1;
+    atomic_store(&pause->request, asker->request);
+    return KVSHM_OK;
+}
+
+static void release(struct asker *asker)
+{
+    if (asker->request)
+        atomic_store(&((struct kvs_pause *)asker->part.start)->request, asker->request + 1);
+    kvs_object_unmap(&asker->part);
+    if (asker->fd >= 0)
+        close(asker->fd);
+}
+
+/* KVSHM_WAIT: it was not our turn. KVSHM_TIMED_OUT: the pause was too short, or never came. */
+static enum kvshm_status copy_in_pause(struct kvs_snapshot *snapshot,
+                                       const struct kvs_segment *segment, uint64_t deadline_ns)
+{
+    struct asker asker = {.fd = -1};
+    enum kvshm_status status = ask(&asker, segment);
+
+    while (!status) {
+        bool has_paused = atomic_load(&segment->header->paused_for) == asker.request;
+
+        if (try_copy(snapshot, segment))
+            break;
+        if (has_paused || kvs_now_ns() >= deadline_ns)
+            status = KVSHM_TIMED_OUT;
+        else
+            kvs_sleep_ns(NAP_NS);
+    }
+    release(&asker);
+    return status;
+}
+
+/* One pause is enough unless we lose the CPU in it. Further ones are far apart. */
+static enum kvshm_status copy(struct kvs_snapshot *snapshot, const struct kvs_segment *segment,
+                              uint64_t deadline_ns)
+{
+    for (uint64_t ask_ns = 0; !try_copy(snapshot, segment); kvs_sleep_ns(KVS_MS)) {
+        enum kvshm_status status =
+            kvs_now_ns() < ask_ns ? KVSHM_WAIT : copy_in_pause(snapshot, segment, deadline_ns);
+
+        if (status != KVSHM_WAIT && status != KVSHM_TIMED_OUT)
+            return status;
+        if (status == KVSHM_TIMED_OUT)
+            ask_ns = kvs_deadline_ns(ASK_AGAIN_MS);
+        if (kvs_now_ns() >= deadline_ns)
+            return KVS_FAIL(KVSHM_TIMED_OUT,
+                            "its leader (pid %d) is stuck in a call, or %.0f MiB cannot be copied "
+                            "in a pause of %u ms",
+                            atomic_load(&segment->header->leader_pid),
+                            (double)snapshot->memory.bytes / (1 << 20), KVS_PAUSE_MS);
+    }
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_snapshot_take(struct kvs_snapshot *snapshot,
+                                    const struct kvshm_inspector *inspector, uint64_t deadline_ns)
+{
+    size_t bytes = kvs_cache_bytes(&inspector->cache.config);
+
+    /* Populated, so that the pause is not spent on page faults. */
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    if (memory == MAP_FAILED)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for a copy of %zu bytes", bytes);
+    snapshot->memory = (struct kvs_mapping){memory, bytes};
+
+    enum kvshm_status status = copy(snapshot, &inspector->segment, deadline_ns);
+    if (!status)
+        kvs_cache_view(&snapshot->cache, &inspector->cache.config, memory);
+    return status;
+}

@@ -1,0 +1,295 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Filling a report from a segment, or from a copy of its cache. Any value there can be wild. */
+#include <stdlib.h>
+
+#include "shm/health.h"
+#include "shm/life.h"
+#include "src/base/clock.h"
+#include "src/base/opts.h"
+#include "src/cache/audit.h"
+#include "src/inspect/inspector.h"
+
+enum {
+    MAP_CELLS = 4096,
+    SAMPLES_PER_CELL = 8,
+    MAX_FINDINGS = 8 * (KVSHM_MAX_GROUPS + 2)
+};
+
+static const char *copy_text(struct kvshm_report *report, const char *text)
+{
+    return kvs_report_text(report, text, SIZE_MAX);
+}
+
+static void survey_members(struct kvshm_report *report, const struct kvshm_inspector *inspector)
+{
+    const struct kvs_segment *segment = &inspector->segment;
+    struct timespec now;
+    uint64_t due_ns;
+    int32_t culprit;
+
+    clock_gettime(CLOCK_REALTIME, &now);
+    report->time_ms = (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / KVS_MS;
+    report->name = copy_text(report, segment->name.text);
+    report->version = copy_text(report, kvshm_version());
+    report->health = kvs_inspector_judge(inspector, &culprit, &due_ns);
+    report->trouble = copy_text(report, report->health ? kvshm_last_error() : "");
+    report->eviction = copy_text(report, segment->cache ? segment->shape.eviction : "");
+    report->shm_bytes = kvs_object_bytes(segment->fd) + kvs_object_bytes(segment->sync_fd);
+    report->format = KVS_FORMAT;
+    report->leader_pid = (uint32_t)atomic_load(&segment->header->leader_pid);
+    report->leader_is_alive = kvs_life_is_held(segment->fd, KVS_LOCK_LEADER);
+    report->leader_restarts = atomic_load(&segment->header->leader_restarts);
+    report->stall_ms = segment->params.stall_ms;
+    report->recovery_ms = segment->params.recovery_ms;
+
+    report->ranks = kvs_report_alloc(report, segment->params.n_ranks, sizeof(*report->ranks));
+    for (uint32_t r = 0; report->ranks && r < segment->params.n_ranks; r++) {
+        const struct kvs_rank *rank = kvs_segment_rank(segment, r);
+        const struct kvs_activity activity = kvs_health_activity(rank);
+        uint64_t failed_step = atomic_load(&rank->failed_step);
+
+        report->ranks[report->n_ranks++] = (struct kvshm_rank_report){
+            .phase = copy_text(report, activity.name),
+            .failure = kvs_report_text(report, rank->failure, failed_step ? KVS_FAILURE_BYTES : 0),
+            .step = atomic_load(&rank->step),
+            .done = atomic_load(&rank->done),
+            .failed_step = failed_step,
+            .age_ms = activity.age_ns / KVS_MS,
+            .pid = (uint32_t)atomic_load(&rank->pid),
+            .is_alive = kvs_life_is_held(segment->sync_fd, r),
+            .restarts = atomic_load(&rank->restarts),
+        };
+    }
+}
+
+static void survey_shape(struct kvshm_report *report, const struct kvs_shape *shape)
+{
+    report->pool = kvs_report_alloc(report, 1, sizeof(*report->pool));
+    report->groups = kvs_report_alloc(report, shape->pool.n_groups, sizeof(*report->groups));
+    if (!report->pool || !report->groups)
+        return;
+
+    *report->pool = shape->pool;
+    report->host_blocks = shape->host_blocks;
+    for (const struct kvs_group_shape *g = shape->groups; g < shape->groups + shape->pool.n_groups;
+         g++)
+        report->groups[report->n_groups++] = (struct kvshm_group_report){
+            copy_text(report, g->kind), g->flags, g->span_tokens,
+            g->kernel_block_tokens * g->split * g->cp_ranks, g->row_width};
+}
+
+static void survey_counters(struct kvshm_report *report, const struct kvs_header *header,
+                            const struct kvs_pool *pool)
+{
+    const struct kvs_totals *totals = &header->totals;
+    const struct kvs_pool_counters counters = *pool->counters;
+    uint32_t n_usable = pool->n_blocks - 1;
+    uint32_t n_free = kvs_min(
+        kvs_pool_free_blocks(&(struct kvs_pool){.counters = (struct kvs_pool_counters *)&counters}),
+        n_usable);
+
+    report->committed = atomic_load(&header->committed); /* first, so that it is not ahead */
+    report->published = atomic_load(&header->published);
+    report->epoch = counters.epoch;
+    report->evictions = counters.evictions;
+    report->hit_tokens = atomic_load(&totals->hit_tokens);
+    report->prompt_tokens = atomic_load(&totals->prompt_tokens);
+    report->admissions = atomic_load(&totals->admissions);
+    report->readmissions = atomic_load(&totals->readmissions);
+    report->loaded_tokens = atomic_load(&totals->loaded_tokens);
+    report->saved_blocks = atomic_load(&totals->saved_blocks);
+    report->pauses = atomic_load(&totals->pauses);
+    report->used_rows = atomic_load(&totals->used_rows);
+    report->open_transfers = atomic_load(&totals->open_transfers);
+    report->active_blocks = n_usable - n_free;
+    report->empty_blocks = kvs_min(counters.in_state[KVS_BLOCK_EMPTY], n_free);
+    report->cached_blocks = n_free - report->empty_blocks;
+    report->min_free_blocks = kvs_min(counters.min_free, n_usable);
+}
+
+static void survey_map(struct kvshm_report *report, const struct kvs_pool *pool)
+{
+    uint64_t n_usable = pool->n_blocks - 1;
+    uint32_t n_cells = kvs_min(pool->n_blocks - 1, MAP_CELLS);
+
+    report->map = kvs_report_alloc(report, n_cells, sizeof(*report->map));
+    for (; report->map && report->n_cells < n_cells; report->n_cells++) {
+        struct kvshm_map_cell *cell = &report->map[report->n_cells];
+        uint64_t first = 1 + report->n_cells * n_usable / n_cells;
+        uint64_t end = 1 + (report->n_cells + 1) * n_usable / n_cells;
+
+        for (uint64_t id = first; id < end;
+             id += kvs_ceil_div((uint32_t)(end - first), SAMPLES_PER_CELL)) {
+            unsigned state = pool->blocks[id].state;
+
+            ++*(state & KVS_BLOCK_HELD ? &cell->active : state ? &cell->cached : &cell->empty);
+        }
+    }
+}
+
+static void survey_rows(struct kvshm_report *report, const struct kvs_cache *cache)
+{
+    const struct kvs_config *config = &cache->config;
+
+    report->rows =
+        kvs_report_alloc(report, (size_t)config->n_rows * config->n_groups, sizeof(*report->rows));
+    for (uint32_t i = 0; report->rows && i < config->n_rows * config->n_groups; i++) {
+        uint32_t row = i / config->n_groups;
+        const struct kvs_table *table = &cache->tables[i % config->n_groups];
+        const struct kvs_owner *owner = &cache->owners[row];
+        uint32_t length = kvs_min(table->rows[row].length, table->width);
+
+        if (owner->state == KVSHM_SEQ_WAITING && !length)
+            continue;
+
+        int32_t *blocks = kvs_report_alloc(report, length, sizeof(*blocks));
+        if (!blocks)
+            return;
+        report->rows[report->n_rows++] = (struct kvshm_row_report){
+            memcpy(blocks, kvs_table_row(table, row), length * sizeof(*blocks)),
+            owner->request_id,
+            owner->step,
+            row,
+            table->group,
+            owner->state,
+            owner->prompt_tokens,
+            owner->hit_tokens,
+            length};
+    }
+}
+
+static void survey_blocks(struct kvshm_report *report, const struct kvs_pool *pool)
+{
+    report->blocks = kvs_report_alloc(report, pool->n_blocks, sizeof(*report->blocks));
+    for (uint32_t id = 0; report->blocks && id < pool->n_blocks; id++) {
+        const struct kvs_block *block = &pool->blocks[id];
+        const struct kvs_block *keyed = block;
+
+        if (block->state == (block->state & KVS_BLOCK_HELD) + KVS_BLOCK_TAILED && pool->n_tails &&
+            pool->first_tail[id] < pool->n_blocks + pool->n_tails)
+            keyed = &pool->blocks[pool->first_tail[id]];
+        report->blocks[report->n_blocks++] =
+            (struct kvshm_block_report){.released_at = block->released_at,
+                                        .holds = block->refs,
+                                        .pins = pool->pins[id],
+                                        .has_key = kvs_block_has_key(block)};
+        if (kvs_block_has_key(block)) {
+            report->blocks[id].written_step = keyed->written_step;
+            report->blocks[id].group = keyed->group;
+        }
+    }
+}
+
+static void add_finding(void *context, const char *invariant)
+{
+    struct kvshm_report *report = context;
+
+    if (report->n_findings < MAX_FINDINGS)
+        report->findings[report->n_findings++] =
+            (struct kvshm_finding){invariant, copy_text(report, kvshm_last_error())};
+}
+
+/* The ranks go on while the copy is made, so they are held against the header as it is after. */
+static enum kvshm_status audit_steps(const struct kvshm_report *report,
+                                     const struct kvs_segment *segment)
+{
+    if (report->published - report->committed > segment->params.n_slots)
+        return KVS_FAIL(KVSHM_CORRUPT,
+                        "step %" PRIu64 " is published and step %" PRIu64
+                        " committed, with room for %u in flight",
+                        report->published, report->committed, segment->params.n_slots);
+    for (uint32_t r = 0; r < report->n_ranks; r++)
+        if (report->ranks[r].done > atomic_load(&segment->header->published))
+            return KVS_FAIL(KVSHM_CORRUPT,
+                            "rank %u claims to be done with step %" PRIu64
+                            ", which was never published",
+                            r, report->ranks[r].done);
+    return KVSHM_OK;
+}
+
+static enum kvshm_status audit(struct kvshm_report *report, const struct kvs_snapshot *snapshot,
+                               const struct kvs_segment *segment)
+{
+    report->findings = kvs_report_alloc(report, MAX_FINDINGS, sizeof(*report->findings));
+    if (!report->findings)
+        return kvs_report_status(report);
+    if (audit_steps(report, segment))
+        add_finding(report, "steps");
+
+    enum kvshm_status status =
+        kvs_cache_audit(&snapshot->cache, &(struct kvs_auditor){add_finding, report});
+    if (report->n_findings && atomic_load(&snapshot->header.changes) % 2) {
+        kvs_set_error(
+            "the leader died in the middle of a call, which can explain the other findings");
+        add_finding(report, "interrupted");
+    }
+    return status;
+}
+
+static enum kvshm_status survey_whole(struct kvshm_report *report,
+                                      const struct kvshm_inspector *inspector, uint64_t deadline_ns)
+{
+    struct kvs_snapshot *snapshot = aligned_alloc(_Alignof(struct kvs_snapshot), sizeof(*snapshot));
+
+    if (!snapshot)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    snapshot->memory = (struct kvs_mapping){0};
+
+    enum kvshm_status status = kvs_snapshot_take(snapshot, inspector, deadline_ns);
+    if (!status) {
+        survey_members(report, inspector);
+        survey_counters(report, &snapshot->header, &snapshot->cache.pool);
+        survey_rows(report, &snapshot->cache);
+        survey_blocks(report, &snapshot->cache.pool);
+        status = audit(report, snapshot, &inspector->segment);
+    }
+    kvs_object_unmap(&snapshot->memory);
+    free(snapshot);
+    return status;
+}
+
+static enum kvshm_status survey(struct kvshm_report *report, struct kvshm_inspector *inspector,
+                                uint64_t deadline_ns)
+{
+    const struct kvs_segment *segment = &inspector->segment;
+    enum kvshm_status status = kvs_inspector_find_pool(inspector);
+
+    if (status)
+        return status;
+    if (segment->cache && (report->flags & KVSHM_REPORT_WHOLE)) {
+        status = survey_whole(report, inspector, deadline_ns);
+    } else {
+        survey_members(report, inspector);
+        if (segment->cache)
+            survey_counters(report, segment->header, &inspector->cache.pool);
+    }
+    if (segment->cache)
+        survey_shape(report, &segment->shape);
+    if (segment->cache && (report->flags & KVSHM_REPORT_MAP))
+        survey_map(report, &inspector->cache.pool);
+    return status ? status : kvs_report_status(report);
+}
+
+enum kvshm_status kvshm_inspector_report(struct kvshm_inspector *inspector, uint32_t flags,
+                                         uint32_t timeout_ms, const struct kvshm_report **report)
+{
+    if (!inspector || !report)
+        return KVS_FAIL_NULL("inspector or report");
+    *report = NULL;
+    if (kvs_opts_flags(flags, KVSHM_REPORT_MAP | KVSHM_REPORT_WHOLE, "a report"))
+        return KVSHM_INVALID;
+
+    struct kvshm_report *made = kvs_report_create();
+    enum kvshm_status status = kvs_report_status(made);
+    if (!status) {
+        made->flags = flags;
+        status = survey(made, inspector, kvs_deadline_ns(timeout_ms));
+    }
+    if (status) {
+        kvshm_report_free(made);
+        return KVS_FAIL(status, "cannot inspect group \"%s\": %s", inspector->segment.name.text,
+                        kvshm_last_error());
+    }
+    *report = made;
+    return KVSHM_OK;
+}

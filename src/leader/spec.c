@@ -1,0 +1,134 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/leader/spec.h"
+
+#include "src/base/opts.h"
+
+enum {
+    MIB = 1 << 20,
+    DEFAULT_STALL_MS = 300000
+};
+
+static struct kvs_event_shape event_shape(const struct kvs_config *config)
+{
+    uint32_t block_tokens = 0;
+
+    if (!config->event_slots)
+        return (struct kvs_event_shape){0};
+    for (uint32_t g = 0; g < config->n_groups; g++)
+        block_tokens = kvs_max(block_tokens, config->groups[g].block_tokens);
+    return (struct kvs_event_shape){config->event_slots,
+                                    config->n_blocks + kvs_config_tails(config),
+                                    block_tokens + kvs_config_hashed_peek(config)};
+}
+
+enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kvshm_pool_opts *opts,
+                                     const struct kvs_params *params, uint32_t default_blocks)
+{
+    const struct kvs_config *config = &spec->config;
+    enum kvshm_status status =
+        kvs_config_read(&spec->config, opts, default_blocks, params->n_slots);
+
+    if (status)
+        return status;
+    spec->shape = (struct kvs_shape){
+        .pool.n_blocks = config->n_blocks,
+        .pool.n_groups = config->n_groups,
+        .pool.max_seqs = config->n_rows,
+        .pool.max_seq_tokens = config->max_seq_tokens,
+        .pool.max_step_tokens = config->max_step_tokens,
+        .pool.steps_in_flight = params->n_slots,
+        .pool.hash_tokens = config->hash_tokens,
+        .pool.align_tokens = config->align_tokens,
+        .pool.draft_tokens = config->draft_tokens,
+        .pool.peek_tokens = config->peek_tokens,
+        .max_clears = kvs_cache_max_clears(config),
+        .max_moves = kvs_tickets_max_moves(config),
+        .host_blocks = config->host_blocks,
+        .n_tails = kvs_config_tails(config),
+        .caching = config->caching,
+        .events = event_shape(config),
+    };
+    memcpy(spec->shape.eviction, config->eviction->name, strlen(config->eviction->name));
+    for (uint32_t g = 0; g < config->n_groups; g++) {
+        const struct kvs_group *group = &config->groups[g];
+
+        if (params->n_ranks % group->cp_ranks)
+            return KVS_FAIL(KVSHM_INVALID,
+                            "cache group %u: cp_ranks is %u, which does not divide %u ranks", g,
+                            group->cp_ranks, params->n_ranks);
+        spec->shape.groups[g] = (struct kvs_group_shape){
+            .content = group->kind->content,
+            .n_blocks = group->n_blocks,
+            .row_width = group->row_width,
+            .kernel_block_tokens = group->kernel_block_tokens,
+            .split = kvs_group_split(group),
+            .cp_ranks = group->cp_ranks,
+            .cp_interleave = group->cp_interleave,
+            .span_tokens = group->span_tokens,
+            .flags = (group->drops ? KVSHM_GROUP_DRAFTER : 0) |
+                     (group->compact ? KVSHM_GROUP_COMPACT : 0),
+        };
+        memcpy(spec->shape.groups[g].kind, group->kind->name, strlen(group->kind->name));
+    }
+    spec->cache_bytes = kvs_cache_bytes(config);
+    return kvs_shape_check(&spec->shape);
+}
+
+static enum kvshm_status count_ranks(const struct kvshm_leader_opts *opts, uint32_t *n_ranks)
+{
+    bool no_ranks = opts->flags & KVSHM_LEADER_NO_RANKS;
+
+    *n_ranks = opts->n_ranks;
+    if (no_ranks && opts->n_ranks)
+        return KVS_FAIL(KVSHM_INVALID, "n_ranks is %u with KVSHM_LEADER_NO_RANKS", opts->n_ranks);
+    if (no_ranks || opts->n_ranks)
+        return KVSHM_OK;
+
+    enum kvshm_status status = kvs_env_number(KVS_ENV_RANKS, n_ranks);
+    *n_ranks = kvs_or_default(*n_ranks, 1);
+    return status;
+}
+
+enum kvshm_status kvs_spec_read_group(struct kvs_group_spec *spec,
+                                      const struct kvshm_leader_opts *given)
+{
+    struct kvshm_leader_opts *opts = &spec->opts;
+    enum kvshm_status status = kvs_opts_copy(opts, sizeof(*opts), given, "kvshm_leader_opts");
+
+    spec->params = (struct kvs_params){
+        .n_slots = kvs_or_default(opts->steps_in_flight, 2),
+        .payload_bytes = kvs_or_default(opts->payload_bytes, MIB),
+        .reply_bytes = kvs_or_default(opts->reply_bytes, MIB / 16),
+        .message_bytes = kvs_or_default(opts->message_bytes, MIB),
+        .stall_ms = kvs_or_default(opts->stall_ms, DEFAULT_STALL_MS),
+        .recovery_ms = opts->recovery_ms,
+    };
+    spec->pool.cache_bytes = 0;
+    if (!status)
+        status = kvs_opts_flags(opts->flags, KVSHM_LEADER_NO_RANKS, "kvshm_leader_opts");
+    if (!status)
+        status = count_ranks(opts, &spec->params.n_ranks);
+    if (!status && !opts->recovery_ms)
+        status = kvs_env_number(KVS_ENV_RECOVERY, &spec->params.recovery_ms);
+    if (!status)
+        status = kvs_params_check(&spec->params);
+    if (!status && opts->pool)
+        status = kvs_spec_read_pool(&spec->pool, opts->pool, &spec->params, 0);
+    if (!status)
+        spec->shm_bytes = kvs_segment_bytes(&spec->params, opts->pool ? &spec->pool.shape : NULL,
+                                            spec->pool.cache_bytes);
+    return status;
+}
+
+enum kvshm_status kvshm_leader_shm_bytes(const struct kvshm_leader_opts *opts, uint64_t *bytes)
+{
+    struct kvs_group_spec spec;
+
+    if (!bytes)
+        return KVS_FAIL_NULL("bytes");
+
+    enum kvshm_status status = kvs_spec_read_group(&spec, opts);
+    if (!status)
+        *bytes = spec.shm_bytes;
+    return status;
+}

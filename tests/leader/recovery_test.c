@@ -1,0 +1,429 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Restarts, case by case. The test's process has the ranks that survive, and then the new leader.
+ */
+#include <signal.h>
+#include <sys/wait.h>
+
+#include "src/leader/leader.h"
+#include "tests/support/support.h"
+
+static const struct kvshm_pool_opts plain = {sizeof(plain), .n_blocks = 9, .max_seqs = 16,
+                                             .max_seq_tokens = 1024, .event_slots = 64};
+static struct kvshm_pool_opts pool;
+static struct kvshm_worker *ranks[2];
+
+static struct kvshm_leader_opts group_opts(void)
+{
+    return (struct kvshm_leader_opts){sizeof(struct kvshm_leader_opts), .n_ranks = 2,
+                                      .message_bytes = 256, .recovery_ms = PATIENCE_MS,
+                                      .name = test_name()};
+}
+
+/* It runs in a child, where a failed assertion aborts. */
+static void first_leader(const void *body)
+{
+    setenv("CMOCKA_TEST_ABORT", "1", 1);
+    (*(void (*const *)(struct kvshm_leader *))body)(open_group(group_opts(), pool));
+    raise(SIGKILL);
+}
+
+static void leave_steps_in_flight(struct kvshm_leader *leader)
+{
+    cache_prompt(leader, 100, 33);
+    cache_prompt(leader, 200, 17);
+
+    kvshm_seq running = new_seq(leader, 300, 48);
+    compute_to(leader, running, 16);
+    assert_ok(kvshm_seq_extend(leader, running, 16, NULL));
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_ok(kvshm_seq_extend(leader, running, 16, NULL));
+}
+
+/* The ranks finish its first n_steps, and it dies. */
+static void run_first_leader(void (*body)(struct kvshm_leader *), int n_steps)
+{
+    pid_t pid = spawn(first_leader, &body);
+
+    for (int r = 0; r < 2; r++)
+        ranks[r] = attach(NULL, r, "host");
+    for (int r = 0; pool.n_blocks && r < 2; r++)
+        assert_ok(kvshm_worker_wait_pool(ranks[r], PATIENCE_MS, NULL));
+    for (int i = 0; i < 2 * n_steps; i++)
+        work(ranks[i % 2]);
+    assert_int_equal(join(pid), 128 + SIGKILL);
+}
+
+static void let_ranks_look(void)
+{
+    const struct kvshm_step *step;
+
+    for (int r = 0; r < 2; r++)
+        assert_status(kvshm_worker_next(ranks[r], 0, &step), KVSHM_TIMED_OUT);
+}
+
+static void recover(struct kvshm_leader *leader)
+{
+    kvshm_leader_wait_ranks(leader, 0);
+    let_ranks_look();
+    assert_ok(kvshm_leader_wait_ranks(leader, 0));
+    assert_ok(kvshm_leader_audit(leader));
+}
+
+static const struct kvshm_step *step_on_both(struct kvshm_leader *leader)
+{
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    work(ranks[1]);
+
+    const struct kvshm_step *step = work(ranks[0]);
+    commit(leader);
+    return step;
+}
+
+static void replace_rank(int r)
+{
+    detach(ranks[r]);
+    ranks[r] = attach(NULL, r, "host");
+}
+
+TEST(a_new_leader_keeps_what_was_committed_and_waits_for_what_was_published)
+{
+    const struct kvshm_step *step;
+    const struct kvshm_view *view;
+
+    pool = plain;
+    run_first_leader(leave_steps_in_flight, 3);
+    work(ranks[0]);
+    assert_status(kvshm_worker_next(ranks[0], 1, &step), KVSHM_TIMED_OUT);
+    assert_error_has("which died and may yet be replaced");
+    assert_status(kvshm_group_remove(test_name()), KVSHM_BUSY);
+
+    struct kvshm_leader *leader = open_group(group_opts(), pool);
+    assert_int_equal(kvshm_leader_stats(leader)->leader_restarts, 1);
+    assert_status(kvshm_step_publish(leader, NULL, 0), KVSHM_PEER_DEAD);
+    assert_error_has("call kvshm_leader_wait_ranks");
+    assert_status(kvshm_worker_next(ranks[0], 0, &step), KVSHM_TIMED_OUT);
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
+    assert_error_has("rank 1 of group");
+    work(ranks[1]);
+    recover(leader);
+
+    assert_int_equal(free_blocks(leader), 8);
+    assert_int_equal(probe(leader, 100, 33), 32);
+    assert_int_equal(probe(leader, 200, 17), 16);
+    assert_int_equal(admit(leader, new_seq(leader, 300, 17)), 16);
+    assert_int_equal(probe(leader, 300, 49), 16);
+
+    step = step_on_both(leader);
+    assert_int_equal(step->number, 5);
+    assert_true(step->is_fresh && step->n_released == 1 && step->released->request_id == 300);
+    assert_ok(kvshm_worker_view(ranks[0], 0, &view));
+    assert_memory_equal(view->table, leader->cache.tables[0].cells,
+                        sizeof(int32_t) * 16 * view->row_width);
+    assert_false(step_on_both(leader)->is_fresh);
+}
+
+TEST(the_order_of_eviction_survives_and_what_ran_goes_last)
+{
+    pool = plain;
+    run_first_leader(leave_steps_in_flight, 3);
+    work(ranks[0]);
+    work(ranks[1]);
+
+    struct kvshm_leader *leader = open_group(group_opts(), pool);
+    recover(leader);
+    admit(leader, new_seq(leader, 1000, 5 * 16));
+    assert_int_equal(probe(leader, 100, 33), 16);
+    admit(leader, new_seq(leader, 2000, 2 * 16));
+    assert_int_equal(probe(leader, 100, 33) + probe(leader, 200, 17), 0);
+    assert_int_equal(probe(leader, 300, 17), 16);
+}
+
+TEST(with_a_rank_dead_too_the_start_is_cold)
+{
+    pool = plain;
+    run_first_leader(leave_steps_in_flight, 3);
+    work(ranks[0]);
+    detach(ranks[1]);
+
+    struct kvshm_leader *leader = open_group(group_opts(), pool);
+    assert_status(kvshm_worker_next(ranks[0], 0, &(const struct kvshm_step *){0}), KVSHM_TIMED_OUT);
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
+    assert_error_has("no process has taken its place");
+    ranks[1] = attach(NULL, 1, "host");
+    recover(leader);
+    assert_int_equal(kvshm_leader_stats(leader)->empty_blocks, 8);
+    assert_int_equal(step_on_both(leader)->number, 5);
+}
+
+TEST(a_leader_with_other_options_starts_anew_and_the_old_ranks_are_told)
+{
+    const struct kvshm_step *step;
+
+    pool = plain;
+    run_first_leader(leave_steps_in_flight, 3);
+    work(ranks[0]);
+    pool.n_blocks++;
+    assert_int_equal(kvshm_leader_stats(open_group(group_opts(), pool))->leader_restarts, 0);
+    assert_status(kvshm_worker_next(ranks[0], PATIENCE_MS, &step), KVSHM_PEER_DEAD);
+    assert_error_has("no other has adopted the group");
+}
+
+TEST(a_leader_that_starts_in_two_phases_adopts_the_pool_when_it_reserves)
+{
+    pool = plain;
+    run_first_leader(leave_steps_in_flight, 3);
+    work(ranks[0]);
+    work(ranks[1]);
+
+    struct kvshm_leader *leader = open_group(group_opts(), (struct kvshm_pool_opts){0});
+    let_ranks_look();
+    assert_ok(kvshm_leader_wait_ranks(leader, 0));
+    pool.max_seqs++;
+    assert_status(kvshm_leader_reserve(leader, &pool), KVSHM_INVALID);
+    assert_error_has("a pool of other options");
+    pool = plain;
+    pool.n_blocks = 0;
+    assert_ok(kvshm_leader_reserve(leader, &pool));
+    assert_int_equal(probe(leader, 300, 49), 16);
+    step_on_both(leader);
+}
+
+static void ask_and_leave_half_a_message(struct kvshm_leader *leader)
+{
+    static const char text[1000];
+
+    assert_ok(kvshm_message_send(leader, "?", 1, KVSHM_MESSAGE_WANTS_REPLY, 0));
+    assert_status(kvshm_message_send(leader, text, sizeof(text), 0, 0), KVSHM_TIMED_OUT);
+    for (uint32_t r = 0; r < 2; r++)
+        while (!atomic_load(&kvs_segment_rank(&leader->segment, r)->phase))
+            usleep(1000);
+}
+
+TEST(before_the_pool_whole_messages_arrive_and_half_ones_are_dropped)
+{
+    const struct kvshm_message *message;
+    const void *reply;
+    size_t bytes;
+
+    pool = (struct kvshm_pool_opts){0};
+    run_first_leader(ask_and_leave_half_a_message, 0);
+
+    struct kvshm_leader *leader = open_group(group_opts(), pool);
+    for (int r = 0; r < 2; r++) {
+        assert_ok(kvshm_worker_recv(ranks[r], 0, &message));
+        assert_status(kvshm_worker_recv(ranks[r], PATIENCE_MS, &message), KVSHM_STEP_FAILED);
+        assert_error_has("cut the message short");
+        assert_ok(kvshm_worker_reply(ranks[r], "stale", 5));
+    }
+    assert_ok(kvshm_message_send(leader, "new", 3, KVSHM_MESSAGE_WANTS_REPLY, 0));
+    assert_status(kvshm_message_reply(leader, 0, 0, &reply, &bytes), KVSHM_TIMED_OUT);
+    assert_ok(kvshm_worker_recv(ranks[0], 0, &message));
+    assert_memory_equal(message->data, "new", 3);
+    assert_ok(kvshm_worker_reply(ranks[0], "ok", 2));
+    assert_ok(kvshm_message_reply(leader, 0, 0, &reply, &bytes));
+    assert_int_equal(bytes, 2);
+    assert_ok(kvshm_leader_reserve(leader, &plain));
+}
+
+static uint32_t n_ended;
+static uint32_t last_valid_tokens;
+
+static uint32_t match_all(void *context, const struct kvshm_seq_info *seq, uint32_t local_tokens,
+                          uint32_t *flags)
+{
+    (void)context, (void)local_tokens;
+    *flags = KVSHM_MATCH_ASYNC;
+    return seq->request_id < 1000 ? seq->n_tokens : 0;
+}
+
+static void place_nothing(void *context, const struct kvshm_transfer *transfer,
+                          const struct kvshm_seq_info *seq, struct kvshm_move *moves)
+{
+    (void)context, (void)transfer, (void)seq, (void)moves;
+}
+
+static void note_end(void *context, const struct kvshm_transfer *transfer,
+                     const struct kvshm_move *moves, uint32_t valid_tokens)
+{
+    (void)context, (void)transfer, (void)moves;
+    n_ended++;
+    last_valid_tokens = valid_tokens;
+}
+
+static const struct kvshm_connector loader = {sizeof(loader), .match = match_all,
+                                              .begin = place_nothing, .end = note_end};
+
+static void leave_a_load_open(struct kvshm_leader *leader)
+{
+    admit(leader, new_seq(leader, 0, 81));
+    run_step(leader, NULL);
+}
+
+TEST(blocks_under_a_dead_leaders_transfer_stay_fenced_while_the_rest_serve)
+{
+    pool = plain;
+    pool.connector = &loader;
+    run_first_leader(leave_a_load_open, 1);
+
+    struct kvshm_leader *leader = open_group(group_opts(), pool);
+    uint64_t orphan = leader->segment.frames[1].transfers->ticket;
+    recover(leader);
+    assert_int_equal(free_blocks(leader), 3);
+    assert_status(kvshm_seq_admit(leader, new_seq(leader, 1000, 64), 64, NULL, NULL), KVSHM_WAIT);
+
+    n_ended = 0;
+    admit(leader, new_seq(leader, 100, 17));
+    uint64_t ticket = step_on_both(leader)->transfers->ticket;
+    assert_ok(kvshm_worker_end_transfer(ranks[0], orphan, KVSHM_ALL_TOKENS));
+    for (int r = 0; r < 2; r++)
+        assert_ok(kvshm_worker_end_transfer(ranks[r], ticket, KVSHM_ALL_TOKENS));
+    assert_ok(kvshm_transfer_wait(leader, 0));
+    assert_status(kvshm_transfer_wait(leader, 0), KVSHM_TIMED_OUT);
+    assert_error_has("has not ended an earlier leader's transfers");
+    assert_int_equal(free_blocks(leader), 2);
+
+    assert_ok(kvshm_worker_end_transfer(ranks[1], orphan, 0));
+    assert_ok(kvshm_transfer_wait(leader, 0));
+    assert_int_equal(free_blocks(leader), 7);
+    assert_int_equal(n_ended, 1);
+}
+
+TEST(a_reader_of_events_gets_a_snapshot_of_what_was_kept)
+{
+    const struct kvshm_event *event;
+    struct kvshm_events *events;
+
+    pool = plain;
+    run_first_leader(leave_steps_in_flight, 3);
+
+    struct kvshm_leader *leader = open_group(group_opts(), pool);
+    assert_ok(kvshm_events_open(test_name(), 0, &events));
+    assert_ok(kvshm_events_next(events, 0, &event));
+    for (int i = 0; i < 4; i++) {
+        assert_ok(kvshm_events_next(events, 0, &event));
+        assert_int_equal(event->type, KVSHM_EVENT_STORED);
+        assert_int_equal(
+            probe(leader, event->tokens[0] - event->first_token, event->first_token + 17),
+            event->first_token + 16);
+    }
+    assert_status(kvshm_events_next(events, 0, &event), KVSHM_TIMED_OUT);
+    admit(leader, new_seq(leader, 1000, 5 * 16));
+    assert_ok(kvshm_events_next(events, 0, &event));
+    assert_int_equal(event->type, KVSHM_EVENT_REMOVED);
+    kvshm_events_close(events);
+}
+
+static struct kvshm_leader *open_with_ranks(void)
+{
+    struct kvshm_leader *leader = open_group(group_opts(), pool);
+
+    for (int r = 0; r < 2; r++)
+        ranks[r] = attach(NULL, r, "host");
+    return leader;
+}
+
+TEST(a_new_rank_voids_the_cache_and_gets_whole_tables)
+{
+    const struct kvshm_view *view;
+
+    pool = plain;
+
+    struct kvshm_leader *leader = open_with_ranks();
+    kvshm_seq seq = new_seq(leader, 0, 40);
+    admit(leader, seq);
+    step_on_both(leader);
+    replace_rank(1);
+
+    /* The leader has not noticed, and the newcomer must not pass for its predecessor. */
+    assert_ok(kvshm_seq_extend(leader, seq, 1, NULL));
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    work(ranks[0]);
+    let_ranks_look();
+    assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_PEER_DEAD);
+    assert_error_has("replaces a process that died");
+
+    recover(leader);
+    assert_int_equal(kvshm_leader_stats(leader)->rank_restarts, 1);
+    assert_int_equal(kvshm_leader_stats(leader)->empty_blocks, 8);
+    assert_int_equal(info_of(leader, seq)->n_tokens, 41);
+    assert_int_equal(admit(leader, seq), 0);
+    assert_int_equal(step_on_both(leader)->n_released, 1);
+    assert_ok(kvshm_worker_view(ranks[1], 0, &view));
+    assert_memory_equal(view->table, leader->cache.tables[0].cells,
+                        sizeof(int32_t) * 16 * view->row_width);
+}
+
+TEST(a_rank_that_dies_in_a_recovery_is_waited_for_again)
+{
+    pool = plain;
+
+    struct kvshm_leader *leader = open_with_ranks();
+    replace_rank(1);
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
+    let_ranks_look();
+    detach(ranks[0]);
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
+    assert_int_equal(kvshm_leader_stats(leader)->blamed_rank, 0);
+    ranks[0] = attach(NULL, 0, "host");
+    recover(leader);
+    assert_int_equal(kvshm_leader_stats(leader)->rank_restarts, 2);
+    step_on_both(leader);
+}
+
+TEST(a_transfer_fails_with_a_dead_rank_but_ends_only_when_the_others_let_go)
+{
+    pool = plain;
+    pool.connector = &loader;
+    n_ended = 0;
+
+    struct kvshm_leader *leader = open_with_ranks();
+    admit(leader, new_seq(leader, 0, 81));
+
+    uint64_t ticket = step_on_both(leader)->transfers->ticket;
+    replace_rank(1);
+    recover(leader);
+    assert_int_equal(free_blocks(leader), 3);
+    assert_int_equal(n_ended, 0);
+    assert_ok(kvshm_worker_end_transfer(ranks[0], ticket, KVSHM_ALL_TOKENS));
+    assert_ok(kvshm_transfer_wait(leader, 0));
+    assert_true(n_ended == 1 && last_valid_tokens == 0);
+    assert_int_equal(kvshm_leader_stats(leader)->empty_blocks, 8);
+}
+
+static void lead_briefly(const void *argument)
+{
+    struct kvshm_leader_opts opts = group_opts();
+    struct kvshm_leader *leader;
+
+    (void)argument;
+    opts.n_ranks = 1;
+    opts.recovery_ms = 20;
+    REQUIRE(!kvshm_leader_create(&opts, &leader) && !kvshm_leader_wait_ranks(leader, PATIENCE_MS));
+}
+
+TEST(a_rank_gives_up_on_a_successor_after_recovery_ms)
+{
+    spawn(lead_briefly, NULL);
+    assert_status(kvshm_worker_wait_pool(attach(NULL, 0, NULL), PATIENCE_MS, NULL),
+                  KVSHM_PEER_DEAD);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(a_new_leader_keeps_what_was_committed_and_waits_for_what_was_published),
+        CASE(the_order_of_eviction_survives_and_what_ran_goes_last),
+        CASE(with_a_rank_dead_too_the_start_is_cold),
+        CASE(a_leader_with_other_options_starts_anew_and_the_old_ranks_are_told),
+        CASE(a_leader_that_starts_in_two_phases_adopts_the_pool_when_it_reserves),
+        CASE(before_the_pool_whole_messages_arrive_and_half_ones_are_dropped),
+        CASE(blocks_under_a_dead_leaders_transfer_stay_fenced_while_the_rest_serve),
+        CASE(a_reader_of_events_gets_a_snapshot_of_what_was_kept),
+        CASE(a_new_rank_voids_the_cache_and_gets_whole_tables),
+        CASE(a_rank_that_dies_in_a_recovery_is_waited_for_again),
+        CASE(a_transfer_fails_with_a_dead_rank_but_ends_only_when_the_others_let_go),
+        CASE(a_rank_gives_up_on_a_successor_after_recovery_ms),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
