@@ -207,6 +207,7 @@ dist_man7_MANS = man/kvshm.7
 dist_man3_MANS = \
 	man/kvshm_connector.3 \
 	man/kvshm_events_open.3 \
+	man/kvshm_inspector_open.3 \
 	man/kvshm_last_error.3 \
 	man/kvshm_launch_start.3 \
 	man/kvshm_layout_create.3 \
@@ -239,8 +240,10 @@ dist_doc_DATA = \
 	docs/limits.md \
 	docs/performance.md \
 	docs/python.md \
+	docs/recovery.md \
 	docs/replay.md \
 	docs/transfers.md \
+	docs/troubleshooting.md \
 	docs/vllm.md
 
 EXTRA_DIST = \

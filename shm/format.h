@@ -120,6 +120,7 @@ struct kvs_header {
     alignas(64) _Atomic uint64_t committed;
     _Atomic uint64_t changes;                           /* odd while a call is changing the cache */
     _Atomic uint64_t published_ns[KVSHM_MAX_IN_FLIGHT]; /* for each slot */
+    _Atomic uint64_t asked_ns; /* when the last message was sent, or a recovery began */
     struct kvs_totals totals;
 
     alignas(64) _Atomic uint64_t paused_for; /* the last request that got its pause */

@@ -81,6 +81,17 @@ uint32_t kvs_health_first_dead(const struct kvs_segment *segment, bool or_left)
     return r;
 }
 
+uint32_t kvs_health_first_unjoined(const struct kvs_segment *segment)
+{
+    uint32_t era = atomic_load(&segment->header->era);
+
+    for (uint32_t r = 0; kvs_era_is_odd(era) && r < segment->params.n_ranks; r++)
+        if (atomic_load(&kvs_segment_rank(segment, r)->era) != era &&
+            kvs_life_is_held(segment->sync_fd, r))
+            return r;
+    return segment->params.n_ranks;
+}
+
 /* One that has not taken a step is further behind than one that has not finished it. */
 static uint64_t progress(const struct kvs_rank *rank)
 {
@@ -100,32 +111,45 @@ enum kvshm_status kvs_health_find_stall(const struct kvs_segment *segment, uint6
     uint64_t published = atomic_load(&header->published);
     uint64_t declared_ns = 0;
     uint64_t owed = UINT64_MAX; /* the oldest step that a rank has not finished */
+    uint32_t unjoined = kvs_health_first_unjoined(segment);
+    uint32_t declarer = 0;
 
     *r = 0;
     for (uint32_t i = 0; i < segment->params.n_ranks; i++) {
         const struct kvs_rank *rank = kvs_segment_rank(segment, i);
-        bool listens = atomic_load(&rank->phase) == KVS_PHASE_LISTENING &&
-                       atomic_load(&rank->message_tail) == atomic_load(&header->message_head);
+        uint64_t until_ns = atomic_load(&rank->declared_until_ns);
+        bool has_mail = atomic_load(&rank->message_tail) != atomic_load(&header->message_head);
 
-        since_ns = kvs_max64(since_ns, listens ? now_ns : atomic_load(&rank->phase_since_ns));
-        declared_ns = kvs_max64(declared_ns, atomic_load(&rank->declared_until_ns));
+        if (atomic_load(&rank->phase) == KVS_PHASE_LISTENING)
+            since_ns = kvs_max64(since_ns, has_mail ? atomic_load(&header->asked_ns) : now_ns);
+        since_ns = kvs_max64(since_ns, atomic_load(&rank->phase_since_ns));
+        declarer = until_ns > declared_ns ? i : declarer;
+        declared_ns = kvs_max64(declared_ns, until_ns);
         owed = kvs_min64(owed, atomic_load(&rank->done) + 1);
         *r = progress(rank) < progress(kvs_segment_rank(segment, *r)) ? i : *r;
     }
-    since_ns = kvs_max64(since_ns,
-                         owed > published
-                             ? now_ns
-                             : atomic_load(&header->published_ns[kvs_segment_slot(segment, owed)]));
-    *due_ns = kvs_max64(kvs_min64(since_ns, now_ns) + stall_ns, declared_ns);
+    if (unjoined < segment->params.n_ranks) {
+        *r = unjoined;
+        since_ns = kvs_max64(since_ns, atomic_load(&header->asked_ns));
+    } else if (owed <= published) {
+        since_ns = kvs_max64(since_ns,
+                             atomic_load(&header->published_ns[kvs_segment_slot(segment, owed)]));
+    } else {
+        since_ns = now_ns;
+    }
+    since_ns = kvs_min64(since_ns, now_ns);
+    *due_ns = kvs_max64(since_ns + stall_ns, declared_ns);
     if (now_ns < *due_ns) {
         *due_ns = kvs_min64(*due_ns, now_ns + stall_ns); /* a declared phase can end early */
         return KVSHM_OK;
     }
 
-    for (uint32_t i = 0; declared_ns && i < segment->params.n_ranks; i++)
-        *r = atomic_load(&kvs_segment_rank(segment, i)->declared_until_ns) == declared_ns ? i : *r;
-    kvs_set_error("has stalled: step %" PRIu64 " has not moved for %.1f s", owed,
-                  (double)(now_ns - since_ns) / KVS_S);
+    double seconds = (double)(now_ns - since_ns) / KVS_S;
+    *r = *due_ns == declared_ns ? declarer : *r;
+    if (unjoined < segment->params.n_ranks)
+        kvs_set_error("has stalled: a restart has waited for %.1f s", seconds);
+    else
+        kvs_set_error("has stalled: step %" PRIu64 " has not moved for %.1f s", owed, seconds);
     kvs_health_blame(segment, *r);
     return KVSHM_STALLED;
 }

@@ -25,6 +25,9 @@ void kvs_health_mourn(const struct kvs_segment *segment, uint32_t r);
 /* The first that is gone, or n_ranks. One that detached counts only if `or_left`. */
 uint32_t kvs_health_first_dead(const struct kvs_segment *segment, bool or_left);
 
+/* The first live rank that holds up a recovery, or n_ranks. */
+uint32_t kvs_health_first_unjoined(const struct kvs_segment *segment);
+
 /*
  * KVSHM_STALLED names in *r the rank that is furthest behind. No time before since_ns counts.
  * Otherwise *due_ns is the earliest that the answer can change.

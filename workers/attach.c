@@ -88,6 +88,7 @@ static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_na
     kvs_rejoin_replace(worker);
     atomic_store(&worker->own->pid, getpid());
     kvs_worker_set_phase(worker, KVS_PHASE_STARTING);
+    kvs_rejoin(worker); /* its own thread may be the leader's, and wait for it next */
     return KVSHM_OK;
 }
 

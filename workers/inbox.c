@@ -80,7 +80,7 @@ enum kvshm_status kvshm_worker_recv(struct kvshm_worker *worker, uint32_t timeou
         kvs_worker_set_phase(worker, KVS_PHASE_LISTENING);
 
     enum kvshm_status status = read_pieces(worker, &piece, kvs_deadline_ns(timeout_ms));
-    if (is_in_step && status != KVSHM_TIMED_OUT)
+    if (is_in_step)
         kvs_worker_set_phase(worker, KVS_PHASE_RUNNING);
     if (status)
         return kvs_worker_explain(worker, status);

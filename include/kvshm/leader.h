@@ -31,7 +31,7 @@ struct kvshm_leader_opts {
     uint32_t stall_ms;        /* a step without progress for this long has stalled; default 5 min */
     /*
      * Let the group outlive any member, with ranks waiting this long for a new leader: see
-     * kvshm_recovery(7). Default $KVSHM_RECOVERY_MS, or else a death ends the group.
+     * kvshm(7). Default $KVSHM_RECOVERY_MS, or else a death ends the group.
      */
     uint32_t recovery_ms;
     const char *name;                   /* default $KVSHM_NAME, or else a fresh one */
@@ -99,7 +99,8 @@ enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader);
 
 /*
  * Say that the weights have changed, at any time: later admissions hit nothing from an earlier
- * epoch, and running sequences go on. Epochs start at zero and only rise.
+ * epoch, and running sequences go on. Epochs start at zero and never fall; the present one changes
+ * nothing.
  */
 enum kvshm_status kvshm_leader_set_epoch(struct kvshm_leader *leader, uint64_t epoch);
 

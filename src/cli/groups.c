@@ -115,14 +115,15 @@ int cmd_health(int argc, char **argv)
 {
     const struct command_line line = {"health", health_help, NULL, 0, false};
     const char *name = *parse_operands(&line, argc, argv, 1, "a group's name");
-    struct kvshm_inspector *inspector;
-    enum kvshm_status status = kvshm_inspector_open(name, &inspector);
+    const struct kvshm_report *report;
+    enum kvshm_status status = report_on_group(name, 0, &report);
 
-    if (!status)
-        status = kvshm_inspector_health(inspector, NULL);
-    kvshm_inspector_close(inspector);
     if (status)
         return fail_with(status);
-    printf("Group \"%s\" is healthy.\n", name);
-    return EXIT_OK;
+
+    int exit_status = report->health ? FAIL(EXIT_FAILED, "%s", report->trouble) : EXIT_OK;
+    if (!exit_status)
+        printf("Group \"%s\" is %s.\n", name, report_state(report));
+    kvshm_report_free(report);
+    return exit_status;
 }

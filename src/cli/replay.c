@@ -190,8 +190,14 @@ static int run_group(const struct replay_job *job, const char *name, int fd)
     snprintf(fd_text, sizeof(fd_text), "%d", fd);
 
     int status = supervise(&opts, &ending);
-    if (status || !ending.outcome.status)
-        return status ? status : conclude(job, ending.outcome.restarts);
+    if (status)
+        return status;
+    /* A death after the last step has cost nothing. */
+    if (!ending.outcome.status || (job->restarts && job->ledger->is_final)) {
+        if (ending.outcome.has_remains)
+            kvshm_group_remove(ending.name);
+        return conclude(job, ending.outcome.restarts);
+    }
 
     if (ending.outcome.signo && isatty(STDERR_FILENO))
         fputc('\n', stderr); /* ends the progress line */

@@ -34,13 +34,16 @@ enum kvshm_status report_on_group(const char *name, uint32_t flags,
 const char *report_state(const struct kvshm_report *report)
 {
     bool has_life = report->leader_is_alive;
+    bool is_ready = report->pool;
 
-    for (uint32_t r = 0; r < report->n_ranks; r++)
+    for (uint32_t r = 0; r < report->n_ranks; r++) {
         has_life |= report->ranks[r].is_alive != 0;
+        is_ready &= report->ranks[r].is_alive != 0;
+    }
     if (!has_life)
         return "dead";
     if (report->health == KVSHM_OK)
-        return "healthy";
+        return is_ready ? "healthy" : "starting";
     if (report->health == KVSHM_STALLED)
         return "stalled";
     return report->health == KVSHM_CLOSED ? "closed" : "broken";

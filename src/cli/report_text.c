@@ -19,8 +19,8 @@ void print_ranks(FILE *out, const struct kvshm_report *report, uint32_t most)
 
         if (r >= most && (int32_t)r != laggard)
             continue;
-        fprintf(out, "  %4u %8u %12s %12s  %s", r, rank->pid, grouped(rank->step).text,
-                grouped(rank->done).text, rank->phase);
+        fprintf(out, "%c %4u %8u %12s %12s  %s", (int32_t)r == laggard ? '>' : ' ', r, rank->pid,
+                grouped(rank->step).text, grouped(rank->done).text, rank->phase);
         if (rank->pid)
             fprintf(out, " for %.1f s%s", (double)rank->age_ms / 1000,
                     rank->is_alive ? "" : ", DEAD");

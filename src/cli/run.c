@@ -16,6 +16,8 @@ static const char help[] =
     "  --leader 'COMMAND'   run this shell command as the leader (default: rank 0 leads)\n"
     "  --name NAME          the group's name (default: a fresh one)\n"
     "  --restart N          start a member that fails again, up to N times in all\n"
+    "                       (a leader calls kvshm_leader_wait_ranks after a death;\n"
+    "                       ranks wait $KVSHM_RECOVERY_MS for one, by default 300000)\n"
     "  --grace SECONDS      the time for each stage of stopping (default: 2)\n";
 
 /*

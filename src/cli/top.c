@@ -19,7 +19,7 @@ static const char help[] =
     "  --interval SECONDS   between frames (default: 0.5)\n";
 
 enum {
-    TEXT_LINES = 13 /* of a frame, at most, besides the ranks and the map */
+    TEXT_LINES = 14 /* of a frame, at most, besides the ranks and the map */
 };
 
 struct screen {
@@ -66,6 +66,16 @@ static void draw_map(FILE *out, const struct kvshm_report *report, const struct 
             (double)(report->pool->n_blocks - 1) / (double)n_chars);
 }
 
+/* On two lines if need be, since what went wrong comes last. */
+static void draw_trouble(FILE *out, const char *trouble, const struct screen *screen)
+{
+    const char *gap = strlen(trouble) + 2 > screen->n_columns ? strstr(trouble, ") ") : NULL;
+
+    if (gap)
+        fprintf(out, "  %.*s\n", (int)(gap + 1 - trouble), trouble);
+    fprintf(out, "  %s\n", gap ? gap + 2 : trouble);
+}
+
 static void draw(FILE *out, const struct kvshm_report *report, const struct kvshm_report *before,
                  const struct screen *screen)
 {
@@ -75,10 +85,10 @@ static void draw(FILE *out, const struct kvshm_report *report, const struct kvsh
     fprintf(out, "Group \"%s\" is %s. Leader: pid %u%s. Step %s.\n", report->name,
             report_state(report), report->leader_pid, report->leader_is_alive ? "" : ", DEAD",
             grouped(report->published).text);
-    fprintf(out, "  %s\n", report->trouble);
+    draw_trouble(out, report->trouble, screen);
     if (report->pool)
         print_use(out, report);
-    if (before && report->time_ms > before->time_ms) {
+    if (before && report->time_ms > before->time_ms && report->published >= before->published) {
         double seconds = (double)(report->time_ms - before->time_ms) / 1000;
         uint64_t n_tokens = report->prompt_tokens - before->prompt_tokens;
 
@@ -130,8 +140,20 @@ static bool wait_for_key(bool has_keys, double interval_s)
            (read(STDIN_FILENO, &key, 1) == 1 && key != 'q');
 }
 
+/* A cold start makes new objects under the name. If there are none, the old ones are still shown.
+ */
+static void follow_name(struct kvshm_inspector **inspector, const char *name)
+{
+    struct kvshm_inspector *successor;
+
+    if (kvshm_inspector_open(name, &successor) == KVSHM_OK) {
+        kvshm_inspector_close(*inspector);
+        *inspector = successor;
+    }
+}
+
 /* Until a key, a signal or the group's closing. The terminal is left as it was found. */
-static enum kvshm_status watch(struct kvshm_inspector *inspector, double interval_s)
+static enum kvshm_status watch(struct kvshm_inspector **inspector, double interval_s)
 {
     const struct kvshm_report *before = NULL;
     const struct kvshm_report *report = NULL;
@@ -149,7 +171,9 @@ static enum kvshm_status watch(struct kvshm_inspector *inspector, double interva
     do {
         kvshm_report_free(before);
         before = report;
-        status = kvshm_inspector_report(inspector, KVSHM_REPORT_MAP, 0, &report);
+        if (before && !before->leader_is_alive)
+            follow_name(inspector, before->name);
+        status = kvshm_inspector_report(*inspector, KVSHM_REPORT_MAP, 0, &report);
         if (!status && report->health == KVSHM_CLOSED && before && before->health != KVSHM_CLOSED)
             status = KVSHM_CLOSED;
         if (!status)
@@ -165,7 +189,7 @@ static enum kvshm_status watch(struct kvshm_inspector *inspector, double interva
     return status;
 }
 
-static enum kvshm_status run_on_terminal(struct kvshm_inspector *inspector, double interval_s)
+static enum kvshm_status run_on_terminal(struct kvshm_inspector **inspector, double interval_s)
 {
     static const int caught[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGWINCH};
     static char buffer[1 << 16];
@@ -193,7 +217,7 @@ int cmd_top(int argc, char **argv)
     enum kvshm_status status = kvshm_inspector_open(name, &inspector);
 
     if (!status && isatty(STDOUT_FILENO))
-        status = run_on_terminal(inspector, interval_s < 0.02 ? 0.02 : interval_s);
+        status = run_on_terminal(&inspector, interval_s < 0.02 ? 0.02 : interval_s);
     else if (!status && !(status = kvshm_inspector_report(inspector, KVSHM_REPORT_MAP, 0, &report)))
         draw(stdout, report, NULL, &(struct screen){80, 24 + 2 * report->n_ranks, false});
     kvshm_report_free(report);

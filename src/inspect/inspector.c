@@ -125,6 +125,10 @@ enum kvshm_status kvs_inspector_judge(const struct kvshm_inspector *inspector, i
                         atomic_load(&header->leader_pid), segment->name.text);
     if (r < segment->params.n_ranks) {
         *culprit = (int32_t)r;
+        if (!has_leader && !kvs_life_any_rank(segment->sync_fd))
+            return KVS_FAIL(KVSHM_PEER_DEAD,
+                            "every member of group \"%s\" is dead; its launcher names the first",
+                            segment->name.text);
         kvs_health_mourn(segment, r);
         if (!has_leader)
             kvs_set_error("%s, and so is the leader (pid %d)", kvshm_last_error(),

@@ -18,7 +18,9 @@ struct owned_report {
 
 struct kvshm_report *kvs_report_create(void)
 {
-    return calloc(1, sizeof(struct owned_report));
+    struct owned_report *owned = calloc(1, sizeof(*owned));
+
+    return owned ? &owned->report : NULL;
 }
 
 void kvshm_report_free(const struct kvshm_report *report)

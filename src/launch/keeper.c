@@ -45,7 +45,9 @@ struct keeper {
     bool is_stopping;       /* it was told to, so nothing is restarted and no end is a crash */
     bool has_crashed;
     bool starts_over; /* the stages are run through only to start all members again */
-    bool is_due[1 + KVSHM_MAX_RANKS]; /* to be started again */
+    bool was_open;    /* the group has been seen to exist */
+    struct kvshm_exit due[1 + KVSHM_MAX_RANKS]; /* how each ended that is to be started again */
+    uint64_t due_ns;                            /* until when they wait for their strays to end */
     struct kvs_report report;
 };
 
@@ -96,37 +98,34 @@ static void enter(struct keeper *keeper, enum stage stage)
     keeper->stage_ends_ns = kvs_deadline_ns(keeper->crew->grace_ms);
 }
 
-static void note_failure(struct keeper *keeper, uint32_t member, int status, int signo)
+static struct kvshm_exit exit_of(const struct keeper *keeper, uint32_t member, int status,
+                                 int signo)
+{
+    return (struct kvshm_exit){status, signo, rank_of(keeper, member), .pid = keeper->pids[member]};
+}
+
+static void note_failure(struct keeper *keeper, struct kvshm_exit failure)
 {
     struct kvshm_exit *outcome = &keeper->report.outcome;
 
+    failure.overdue = outcome->overdue;
+    failure.restarts = outcome->restarts;
     if (!outcome->status)
-        *outcome = (struct kvshm_exit){status,
-                                       signo,
-                                       rank_of(keeper, member),
-                                       keeper->pids[member],
-                                       outcome->overdue,
-                                       outcome->restarts,
-                                       0};
+        *outcome = failure;
 }
 
-/*
- * The others can wait for a successor, unless the leader has closed the group or never made it.
- * After a leader that exited well there is nothing left to start the member for.
- */
-static void plan_restart(struct keeper *keeper, uint32_t member, int status, int signo)
+static uint32_t count_due(const struct keeper *keeper)
 {
-    const struct kvs_report notice = {
-        .pgid = keeper->report.pgid,
-        .is_restart = 1,
-        .outcome = {status, signo, rank_of(keeper, member), keeper->pids[member], 0,
-                    ++keeper->report.outcome.restarts, 0},
-    };
+    uint32_t n = 0;
 
-    send(keeper->socket, &notice, sizeof(notice), MSG_NOSIGNAL | MSG_DONTWAIT);
-    keeper->is_due[member] = keeper->stage == RUNNING;
-    keeper->starts_over =
-        member == 0 && kvs_name_remains(keeper->crew->name.text) != KVS_REMAINS_OPEN;
+    for (uint32_t i = 0; i < keeper->n_members; i++)
+        n += keeper->due[i].status != 0;
+    return n;
+}
+
+static bool is_open(const struct keeper *keeper)
+{
+    return kvs_name_remains(keeper->crew->name.text) == KVS_REMAINS_OPEN;
 }
 
 static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
@@ -135,13 +134,18 @@ static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
     int status = signo ? 128 + signo : WEXITSTATUS(wait_status);
     bool our_doing = keeper->leader_is_through && keeper->stage >= STOPPING_ALL &&
                      (status == 128 + keeper->stop_signo || signo == SIGKILL);
-    bool restarts = status && keeper->stage <= LEAVING &&
-                    keeper->report.outcome.restarts < keeper->crew->restarts;
+    bool restarts =
+        status && keeper->stage == RUNNING &&
+        (uint64_t)keeper->report.outcome.restarts + count_due(keeper) < keeper->crew->restarts;
 
     if (restarts) {
-        plan_restart(keeper, member, status, signo);
+        /* The others can wait for a successor, unless the leader has closed the group or never made
+         * it. */
+        keeper->due[member] = exit_of(keeper, member, status, signo);
+        keeper->due_ns = kvs_deadline_ns(keeper->crew->grace_ms);
+        keeper->starts_over = member == 0 && !is_open(keeper);
     } else if (status && !our_doing && !keeper->starts_over) {
-        note_failure(keeper, member, status, signo);
+        note_failure(keeper, exit_of(keeper, member, status, signo));
         keeper->has_crashed |= !keeper->is_stopping;
     }
     keeper->pids[member] = 0;
@@ -156,7 +160,7 @@ static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
     if (status || (member == 0 && keeper->stage == STOPPING_LEADER))
         enter(keeper, STOPPING_LEADER);
     else if ((member == 0 && keeper->crew->leader_argv) ||
-             (!keeper->n_alive && !memchr(keeper->is_due, true, keeper->n_members)))
+             (!keeper->n_alive && !keeper->due[0].status))
         enter(keeper, LEAVING);
 }
 
@@ -218,20 +222,44 @@ static void handle_events(struct keeper *keeper, int timeout_ms)
         abandon(keeper);
 }
 
-/* A process group lasts only as long as one of its members. */
+static void announce_restart(struct keeper *keeper, uint32_t member)
+{
+    struct kvs_report notice = {
+        .pgid = keeper->report.pgid, .is_restart = 1, .outcome = keeper->due[member]};
+
+    notice.outcome.restarts = ++keeper->report.outcome.restarts;
+    send(keeper->socket, &notice, sizeof(notice), MSG_NOSIGNAL | MSG_DONTWAIT);
+    keeper->due[member].status = 0;
+}
+
+/* A process group lasts only as long as someone is in it, and members may leave it. */
 static int start_member(struct keeper *keeper, uint32_t member)
 {
-    int error = kvs_member_start(keeper->crew, rank_of(keeper, member),
-                                 keeper->n_alive ? keeper->report.pgid : 0, &keeper->pids[member]);
+    pid_t pgid = keeper->n_alive ? keeper->report.pgid : 0;
 
-    keeper->is_due[member] = false;
+    if (keeper->due[member].status)
+        announce_restart(keeper, member);
+
+    int error =
+        kvs_member_start(keeper->crew, rank_of(keeper, member), pgid, &keeper->pids[member]);
     if (error) {
-        note_failure(keeper, member, 127, 0);
+        note_failure(keeper, exit_of(keeper, member, 127, 0));
         return error;
     }
-    if (!keeper->n_alive++)
+    keeper->n_alive++;
+    if (!pgid || kill(-pgid, 0) != 0)
         keeper->report.pgid = keeper->pids[member];
     return 0;
+}
+
+/* What the last process left running may hold its place, and a rank needs a group to join. */
+static bool can_restart(struct keeper *keeper, uint32_t member)
+{
+    bool has_strays = kvs_kill_strays(keeper->pids, keeper->n_members, rank_of(keeper, member));
+
+    if (has_strays && kvs_now_ns() < keeper->due_ns)
+        return false;
+    return member == 0 || (keeper->pids[0] && (!keeper->was_open || is_open(keeper)));
 }
 
 /* Returns whether any child is left. */
@@ -239,8 +267,10 @@ static bool reap_and_restart(struct keeper *keeper)
 {
     bool has_children = reap(keeper);
 
+    if (keeper->crew->restarts && !keeper->was_open)
+        keeper->was_open = is_open(keeper);
     for (uint32_t i = 0; keeper->stage == RUNNING && i < keeper->n_members; i++) {
-        if (keeper->is_due[i] && start_member(keeper, i) != 0) {
+        if (keeper->due[i].status && can_restart(keeper, i) && start_member(keeper, i) != 0) {
             keeper->has_crashed = true;
             enter(keeper, STOPPING_LEADER);
         }
@@ -278,7 +308,7 @@ static void kill_the_rest(struct keeper *keeper)
 
     for (uint32_t i = 0; i < keeper->n_members; i++)
         if (keeper->pids[i])
-            note_failure(keeper, i, 128 + SIGKILL, SIGKILL);
+            note_failure(keeper, exit_of(keeper, i, 128 + SIGKILL, SIGKILL));
     keeper->starts_over &= !keeper->n_alive;
 }
 
@@ -326,7 +356,7 @@ static int start_members(struct keeper *keeper)
 
     keeper->n_members = keeper->crew->n_ranks + (keeper->crew->leader_argv != NULL);
     keeper->stage = RUNNING;
-    keeper->starts_over = keeper->leader_is_through = false;
+    keeper->starts_over = keeper->leader_is_through = keeper->was_open = false;
     for (uint32_t i = 0; !error && i < keeper->n_members; i++)
         error = start_member(keeper, i);
     return error;
@@ -358,6 +388,9 @@ void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t launcher)
         kill_the_rest(&keeper);
     }
 
+    for (uint32_t i = 0; i < keeper.n_members; i++)
+        if (keeper.due[i].status) /* no restart made up for it */
+            note_failure(&keeper, keeper.due[i]);
     if (keeper.has_crashed)
         keeper.report.outcome.has_remains = kvs_name_remains(crew->name.text) != KVS_REMAINS_NONE;
     else

@@ -49,14 +49,20 @@ _Noreturn void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t lau
 /* Signal all below `ancestor` that are not in that process group. False if /proc cannot tell. */
 bool kvs_signal_descendants(pid_t ancestor, pid_t except_pgid, int signo);
 
+/*
+ * Kill what a dead member may have left to us: each child that is no member, unless its environment
+ * is that of another. Returns whether there was any. Their children come to us in turn.
+ */
+bool kvs_kill_strays(const pid_t *members, uint32_t n_members, int32_t rank);
+
 /* member.c */
 
 enum kvshm_status kvs_crew_make_env(struct kvs_crew *crew);
 void kvs_crew_free_env(struct kvs_crew *crew);
 
 /*
- * Start one member in process group pgid, or in a new one if that is zero. Returns zero once its
- * program runs, or an errno value.
+ * Start one member in process group pgid, or in a new one if that is zero or gone. Returns zero
+ * once its program runs, or an errno value.
  */
 int kvs_member_start(const struct kvs_crew *crew, int32_t rank, pid_t pgid, pid_t *pid);
 

@@ -89,8 +89,8 @@ static void become_member(const struct kvs_crew *crew, int32_t rank, pid_t pgid,
     sigset_t none;
 
     /* A keeper that died before the prctl() would have sent nothing. */
-    if (setpgid(0, pgid) != 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != keeper ||
-        !set_input(crew, rank))
+    if ((setpgid(0, pgid) != 0 && setpgid(0, 0) != 0) || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 ||
+        getppid() != keeper || !set_input(crew, rank))
         return;
 
     for (size_t i = 0; i < KVS_COUNT(variables); i++) {

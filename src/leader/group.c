@@ -291,7 +291,9 @@ enum kvshm_status kvshm_leader_set_epoch(struct kvshm_leader *leader, uint64_t e
 
     /* Running sequences go on keying blocks under their own epoch, so none may come back. */
     struct kvs_pool *pool = &leader->cache.pool;
-    if (epoch <= pool->counters->epoch)
+    if (epoch == pool->counters->epoch) /* as from a leader that has adopted the group */
+        return KVSHM_OK;
+    if (epoch < pool->counters->epoch)
         return KVS_FAIL(KVSHM_INVALID,
                         "group \"%s\" is at epoch %" PRIu64 ", so cannot go to %" PRIu64,
                         leader->segment.name.text, pool->counters->epoch, epoch);

@@ -26,6 +26,7 @@ static enum kvshm_status send_piece(struct kvshm_leader *leader, const char *dat
     kvs_mailbox_write(segment, head, piece, sizeof(*piece));
     if (piece->piece_bytes)
         kvs_mailbox_write(segment, head + sizeof(*piece), data + piece->offset, piece->piece_bytes);
+    atomic_store_explicit(&segment->header->asked_ns, kvs_now_ns(), memory_order_relaxed);
     atomic_store_explicit(&segment->header->message_head, end, memory_order_release);
     kvs_ranks_wake(leader);
     leader->mail.head = end;

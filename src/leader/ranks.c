@@ -104,6 +104,21 @@ static bool is_over(void *context)
     return has_reached(waiting->rank, waiting->goal);
 }
 
+/* A dead rank, or n_ranks. One that has left matters only if it is waited for. */
+static uint32_t find_loss(const struct kvshm_leader *leader, const struct kvs_goal *goal)
+{
+    const struct kvs_segment *segment = &leader->segment;
+
+    if (goal->counter == KVS_GOAL_JOINED)
+        return segment->params.n_ranks;
+
+    uint32_t r = kvs_health_first_dead(segment, false);
+    for (uint32_t i = goal->first_rank; i < kvs_min(r, goal->end_rank); i++)
+        if (kvs_health_is_gone(segment, i) && !has_reached(rank_at(leader, i), goal))
+            r = i;
+    return r;
+}
+
 /* Looks at every rank: the one that we wait for may be stuck in a collective with the culprit. */
 static enum kvshm_status check_peers(void *context, bool was_suspended)
 {
@@ -116,16 +131,13 @@ static enum kvshm_status check_peers(void *context, bool was_suspended)
 
     if (was_suspended)
         leader->awake_since_ns = kvs_now_ns();
-    if (goal->counter == KVS_GOAL_JOINED)
+    if (goal->counter == KVS_GOAL_JOINED &&
+        kvs_health_first_unjoined(segment) == segment->params.n_ranks)
         return KVSHM_OK;
     if (goal->heed_failure && find_failure(leader, goal, &r))
         return KVSHM_STEP_FAILED;
 
-    /* One that has left matters only if it is waited for. */
-    r = kvs_health_first_dead(segment, false);
-    for (uint32_t i = goal->first_rank; i < kvs_min(r, goal->end_rank); i++)
-        if (kvs_health_is_gone(segment, i) && !has_reached(rank_at(leader, i), goal))
-            r = i;
+    r = find_loss(leader, goal);
 
     enum kvshm_status status = KVSHM_PEER_DEAD;
     if (r < segment->params.n_ranks)

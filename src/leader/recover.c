@@ -25,6 +25,7 @@ static void begin(struct kvshm_leader *leader)
     leader->mail.piece.offset = 0;
     leader->mail.n_questions = 0;
     kvs_steps_doom(leader);
+    atomic_store(&header->asked_ns, kvs_now_ns());
     atomic_store(&header->era, era + 1 + kvs_era_is_odd(era));
     kvs_ranks_wake(leader);
 }
@@ -142,7 +143,7 @@ enum kvshm_status kvs_recover(struct kvshm_leader *leader, uint64_t deadline_ns)
 {
     const struct kvs_segment *segment = &leader->segment;
     uint32_t n_ranks = segment->params.n_ranks;
-    uint32_t restarts[KVSHM_MAX_RANKS];
+    uint32_t restarts[KVSHM_MAX_RANKS] = {0};
 
     if (!leader->is_recovering) {
         uint32_t r = kvs_health_first_dead(segment, true);

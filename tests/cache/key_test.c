@@ -145,7 +145,8 @@ TEST(a_new_epoch_hits_nothing_old_while_a_request_runs_on)
     assert_ok(kvshm_seq_admit(leader, running, 16, NULL, NULL));
     run_step(leader, NULL);
     assert_ok(kvshm_leader_set_epoch(leader, 1));
-    assert_status(kvshm_leader_set_epoch(leader, 1), KVSHM_INVALID);
+    assert_ok(kvshm_leader_set_epoch(leader, 1));
+    assert_status(kvshm_leader_set_epoch(leader, 0), KVSHM_INVALID);
     assert_int_equal(kvshm_leader_stats(leader)->cached_blocks, 0);
 
     assert_ok(kvshm_seq_extend(leader, running, 16, NULL));

@@ -10,7 +10,7 @@ is_serving() {
 
 start_group() {
     "$kvshm" replay --synthetic chat -n 2 --step-time 20 --device host --name "$name" --blocks 4k \
-        --max-seqs 4 --group full --group window=64 "$@" >log 2>&1 &
+        --max-seqs 4 --group full --group window=64 >log 2>&1 &
     launcher=$!
     trap 'kill "$launcher" 2>/dev/null; wait; "$kvshm" rm "$name" 2>/dev/null' EXIT
     eventually is_serving
@@ -49,15 +49,16 @@ test_metrics_are_what_prometheus_takes() {
     ! command -v promtool >/dev/null || promtool check metrics <out || fail "promtool refuses them"
 }
 
+is_marked() {
+    "$kvshm" top "$name" >out && grep -qE "^> +1 +$1 .*<- behind" out
+}
+
 test_top_marks_the_rank_that_lags() {
     start_group
     local pid
     pid=$(pid_of_rank 1)
     kill -STOP "$pid"
-    is_marked() {
-        "$kvshm" top "$name" >out && grep -qE "^ +1 +$pid .*<- behind" out
-    }
-    eventually is_marked
+    eventually is_marked "$pid"
     kill -CONT "$pid"
 }
 

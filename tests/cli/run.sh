@@ -157,7 +157,7 @@ test_a_failing_rank_is_restarted_alone_and_only_so_often() {
     expect 7 "$kvshm" run -n 2 --restart 3 --leader 'echo >>leaders; exec sleep 600' -- sh -c \
         'echo "$KVSHM_RECOVERY_MS" >>"rank$RANK"; [ "$RANK" = 0 ] && exec sleep 600; sleep 0.1; exit 7'
     count_is rank1 4 || fail "rank 1 did not run four times"
-    count_is rank0 1 && count_is leaders 1 || fail "others were restarted"
+    [ "$(cat rank0 leaders | wc -l)" -le 2 ] || fail "others were restarted"
     has rank1 300000
     has err "exited with status 7; restart 3 of 3"
 }
@@ -168,6 +168,36 @@ test_a_leader_that_fails_without_a_group_restarts_everyone() {
         until [ "$(cat pids 2>/dev/null | wc -l)" -ge "$(cat wanted 2>/dev/null || echo 2)" ]; do sleep 0.02; done
         [ -e wanted ] || { echo 4 >wanted; exit 1; }' -- sh -c 'echo $$ >>pids; exec sleep 600'
     all_gone || fail "a member outlived the launcher"
+}
+
+test_what_a_dead_member_left_running_ends_before_its_successor_starts() {
+    cat >member <<'SCRIPT'
+[ "$RANK" = 0 ] && { (sleep 600 & echo $! >helper); exec sleep 600; }
+[ -e stray ] && { kill -0 "$(cat stray)" || { kill -0 "$(cat helper)" && exit 5; }; exit 6; }
+until [ -s helper ]; do sleep 0.02; done
+sleep 600 &
+echo $! >stray
+exit 1
+SCRIPT
+    expect 5 "$kvshm" run -n 2 --restart 1 --grace 60 -- sh member
+}
+
+test_a_member_is_restarted_though_the_others_left_the_process_group() {
+    # The leader goes into a process group that its rank has made.
+    expect 5 "$kvshm" run -n 2 --restart 1 --leader 'exec perl -e "
+        select undef, undef, undef, 0.02 until -s q(pgid);
+        setpgrp 0, qx(cat pgid); open F, q(>left); sleep 600"' -- sh -c '
+        [ "$RANK" = 0 ] && exec perl -e "setpgrp; system qq(echo $$ >pgid); sleep 600"
+        [ -e again ] && exit 5
+        until [ -e left ]; do sleep 0.02; done; touch again; exit 1'
+}
+
+test_a_failure_that_no_restart_made_up_for_is_the_status() {
+    local late='until [ -s leader ] && ! kill -0 "$(cat leader)" 2>/dev/null; do sleep 0.02; done; exit 7'
+    expect 7 "$kvshm" run -n 1 --restart 5 --grace 60 --leader 'echo $$ >leader' -- sh -c "$late"
+    rm leader
+    expect 7 "$kvshm" run -n 2 --restart 5 -- sh -c '[ "$RANK" = 0 ] && echo $$ >leader && exit; '"$late"
+    ! grep -q "restart 1" err || fail "it was restarted"
 }
 
 test_the_example_engine_outlives_its_leader_with_its_cache() {

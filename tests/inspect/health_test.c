@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Deaths and stalls, as the leader, the other ranks and an inspector learn of them. */
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/wait.h>
 
@@ -42,7 +43,7 @@ TEST(a_stopped_rank_stalls_the_group_by_name_and_leaves_a_post_mortem)
     struct kvshm_leader *leader = open_ranks(N_RANKS, 1000);
     pid_t pids[N_RANKS];
     char expected[64];
-    int32_t culprit;
+    int32_t culprit = -2;
 
     for (int r = 0; r < N_RANKS; r++)
         pids[r] = spawn(serve_as_rank, &ranks[r]);
@@ -69,6 +70,14 @@ TEST(a_stopped_rank_stalls_the_group_by_name_and_leaves_a_post_mortem)
     assert_true(object_exists(test_name(), ""));
 }
 
+static void *listen_once(void *worker)
+{
+    const struct kvshm_message *message;
+
+    REQUIRE(!kvshm_worker_recv(worker, PATIENCE_MS, &message));
+    return NULL;
+}
+
 TEST(idling_a_declared_phase_and_waiting_for_the_leader_are_no_stalls)
 {
     struct kvshm_leader *leader = open_ranks(2, 1);
@@ -90,15 +99,49 @@ TEST(idling_a_declared_phase_and_waiting_for_the_leader_are_no_stalls)
 
     work(workers[1]);
     assert_ok(kvshm_worker_next(workers[0], 0, &step));
-    assert_status(kvshm_worker_recv(workers[0], 0, &message), KVSHM_TIMED_OUT);
+
+    pthread_t listener;
+    assert_int_equal(pthread_create(&listener, NULL, listen_once, workers[0]), 0);
+    while (atomic_load(&kvs_segment_rank(&leader->segment, 0)->phase) != KVS_PHASE_LISTENING)
+        usleep(100);
     assert_status(kvshm_step_wait(leader, 10, NULL), KVSHM_TIMED_OUT);
     assert_error_has("step 1, listening for");
     assert_ok(kvshm_message_send(leader, "mask", 4, 0, 0));
+    pthread_join(listener, NULL);
+
+    /* One that has given up listening is at work again. */
+    assert_status(kvshm_worker_recv(workers[0], 0, &message), KVSHM_TIMED_OUT);
     assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_STALLED);
     assert_ok(kvshm_worker_done(workers[0], NULL, 0, 0));
     commit(leader);
     close_group(leader);
     assert_false(object_exists(test_name(), ""));
+}
+
+TEST(a_declaration_that_ran_out_long_ago_takes_no_blame)
+{
+    struct kvshm_leader *leader = open_ranks(2, 20);
+    struct kvshm_worker *workers[] = {attach(leader, 0, NULL), attach(leader, 1, NULL)};
+    const struct kvshm_step *step;
+
+    assert_ok(kvshm_worker_declare(workers[1], "warm-up", 1));
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_ok(kvshm_worker_next(workers[1], 0, &step));
+    assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_STALLED);
+    assert_error_has("rank 0 of group");
+}
+
+TEST(a_rank_that_holds_up_a_restart_has_stalled)
+{
+    struct kvshm_leader *leader = open_group(
+        (struct kvshm_leader_opts){.n_ranks = 2, .stall_ms = 20, .recovery_ms = PATIENCE_MS},
+        (struct kvshm_pool_opts){.n_blocks = 8});
+
+    attach(leader, 1, NULL);
+    detach(attach(leader, 0, NULL));
+    assert_status(kvshm_leader_wait_ranks(leader, PATIENCE_MS), KVSHM_STALLED);
+    assert_error_has("rank 1 of group");
+    assert_error_has("a restart has waited for");
 }
 
 TEST(the_descriptor_is_quiet_while_all_is_well)
@@ -124,7 +167,7 @@ static void enter_collective(const void *argument)
 {
     struct kvshm_worker *worker;
     const struct kvshm_step *step;
-    int32_t culprit;
+    int32_t culprit = -2;
 
     REQUIRE(!kvshm_worker_attach(test_name(), *(const int *)argument, NULL, PATIENCE_MS, &worker));
     REQUIRE(!kvshm_worker_next(worker, PATIENCE_MS, &step) &&
@@ -165,7 +208,7 @@ static void lead_and_die(const void *argument)
 
 TEST(a_rank_that_waits_for_something_else_hears_of_a_dead_leader)
 {
-    int32_t culprit;
+    int32_t culprit = -2;
 
     spawn(lead_and_die, NULL);
     assert_ok(kvshm_worker_report(attach(NULL, 0, NULL), 8));
@@ -213,6 +256,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         CASE(a_stopped_rank_stalls_the_group_by_name_and_leaves_a_post_mortem),
         CASE(idling_a_declared_phase_and_waiting_for_the_leader_are_no_stalls),
+        CASE(a_declaration_that_ran_out_long_ago_takes_no_blame),
+        CASE(a_rank_that_holds_up_a_restart_has_stalled),
         CASE(the_descriptor_is_quiet_while_all_is_well),
         CASE(every_survivor_in_a_collective_hears_of_a_dead_rank),
         CASE(a_rank_that_waits_for_something_else_hears_of_a_dead_leader),

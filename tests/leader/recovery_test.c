@@ -408,6 +408,20 @@ TEST(a_rank_gives_up_on_a_successor_after_recovery_ms)
                   KVSHM_PEER_DEAD);
 }
 
+TEST(a_new_rank_on_its_leaders_thread_has_joined_once_it_is_attached)
+{
+    struct kvshm_leader_opts opts = group_opts();
+
+    opts.n_ranks = 1;
+
+    struct kvshm_leader *leader = open_group(opts, plain);
+    detach(attach(leader, 0, NULL));
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
+    attach(leader, 0, NULL);
+    assert_ok(kvshm_message_send(leader, "hello", 5, 0, 0));
+    assert_int_equal(kvshm_leader_stats(leader)->rank_restarts, 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -423,6 +437,7 @@ int main(void)
         CASE(a_rank_that_dies_in_a_recovery_is_waited_for_again),
         CASE(a_transfer_fails_with_a_dead_rank_but_ends_only_when_the_others_let_go),
         CASE(a_rank_gives_up_on_a_successor_after_recovery_ms),
+        CASE(a_new_rank_on_its_leaders_thread_has_joined_once_it_is_attached),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
