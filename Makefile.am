@@ -7,6 +7,7 @@ STRICT_CFLAGS = $(AM_CFLAGS) -Wconversion -Wshadow -Wmissing-prototypes $(WERROR
 pkginclude_HEADERS = \
 	include/kvshm/events.h \
 	include/kvshm/inspect.h \
+	include/kvshm/kernel.h \
 	include/kvshm/kvshm.h \
 	include/kvshm/launch.h \
 	include/kvshm/leader.h \
@@ -27,8 +28,8 @@ libkvshm_la_LDFLAGS = -version-info $(ABI_VERSION) -Wl,--version-script=$(srcdir
 EXTRA_libkvshm_la_DEPENDENCIES = src/libkvshm.map
 
 noinst_LTLIBRARIES = libcore.la
-libcore_la_CFLAGS = $(STRICT_CFLAGS) -fno-semantic-interposition $(NETTLE_CFLAGS)
-libcore_la_LIBADD = $(NETTLE_LIBS)
+libcore_la_CFLAGS = $(STRICT_CFLAGS) -fno-semantic-interposition $(NETTLE_CFLAGS) $(NUMA_CFLAGS)
+libcore_la_LIBADD = $(NETTLE_LIBS) $(NUMA_LIBS)
 libcore_la_SOURCES = \
 	shm/bell.c \
 	shm/bell.h \
@@ -48,6 +49,8 @@ libcore_la_SOURCES = \
 	shm/name.h \
 	shm/object.c \
 	shm/object.h \
+	shm/placement.c \
+	shm/placement.h \
 	shm/segment.c \
 	shm/segment.h \
 	shm/segment_lead.c \
@@ -55,6 +58,8 @@ libcore_la_SOURCES = \
 	src/base/clock.h \
 	src/base/error.c \
 	src/base/error.h \
+	src/base/job.c \
+	src/base/job.h \
 	src/base/opts.c \
 	src/base/opts.h \
 	src/base/sha256.h \
@@ -135,10 +140,19 @@ libcore_la_SOURCES = \
 	workers/backend.h \
 	workers/backend_cuda.c \
 	workers/backend_host.c \
+	workers/comm.c \
+	workers/comm.h \
 	workers/cuda_driver.c \
 	workers/cuda_driver.h \
+	workers/gather.h \
+	workers/gatherer.c \
+	workers/gatherer.h \
+	workers/gpu.c \
+	workers/gpu.h \
 	workers/inbox.c \
 	workers/link.c \
+	workers/nccl_library.c \
+	workers/nccl_library.h \
 	workers/packer.c \
 	workers/packer.h \
 	workers/packet.h \
@@ -146,12 +160,14 @@ libcore_la_SOURCES = \
 	workers/steps.c \
 	workers/transfers.c \
 	workers/transfers.h \
+	workers/upload.c \
+	workers/vigil.c \
 	workers/worker.h
 
 # The kernel, as the bytes of a C initialiser.
 if HAVE_CUDA
 BUILT_SOURCES = workers/apply.inc
-workers/apply.inc: workers/apply.cu workers/packet.h include/kvshm/types.h
+workers/apply.inc: workers/apply.cu workers/gather.h workers/packet.h include/kvshm/kernel.h
 	$(AM_V_GEN)$(MKDIR_P) workers && \
 	$(NVCC) $(NVCCFLAGS) -I$(srcdir) -I$(srcdir)/include -fatbin -o workers/apply.fatbin \
 	  $(srcdir)/workers/apply.cu && \
@@ -168,6 +184,7 @@ kvshm_SOURCES = \
 	src/cli/events.c \
 	src/cli/events.h \
 	src/cli/groups.c \
+	src/cli/hosts.c \
 	src/cli/inspect.c \
 	src/cli/main.c \
 	src/cli/metrics.c \
@@ -202,6 +219,25 @@ if HAVE_ZMQ
 kvshm_SOURCES += src/cli/events_wire.c src/cli/events_wire.h src/cli/events_zmq.c
 endif
 
+# The relay is no part of the library, and only its program links MPI.
+noinst_LTLIBRARIES += librelay.la
+librelay_la_CFLAGS = $(STRICT_CFLAGS)
+librelay_la_SOURCES = \
+	src/relay/feed.c \
+	src/relay/feed.h \
+	src/relay/part.c \
+	src/relay/part.h \
+	src/relay/relay.c \
+	src/relay/relay.h \
+	src/relay/wire.c \
+	src/relay/wire.h
+if HAVE_MPI
+bin_PROGRAMS += kvshm-relay
+kvshm_relay_SOURCES = src/relay/mpi.c
+kvshm_relay_CFLAGS = $(STRICT_CFLAGS) $(MPI_CFLAGS)
+kvshm_relay_LDADD = librelay.la libcore.la $(MPI_LIBS)
+endif
+
 dist_man1_MANS = man/kvshm.1
 dist_man7_MANS = man/kvshm.7
 dist_man3_MANS = \
@@ -218,6 +254,8 @@ dist_man3_MANS = \
 	man/kvshm_seq_create.3 \
 	man/kvshm_step_publish.3 \
 	man/kvshm_worker_attach.3 \
+	man/kvshm_worker_comm.3 \
+	man/kvshm_worker_tables.3 \
 	man/kvshm_worker_next.3
 
 # A page covers several functions. Each of the others gets a link to it.
@@ -235,6 +273,7 @@ dist_doc_DATA = \
 	docs/architecture.md \
 	docs/events.md \
 	docs/gpu.md \
+	docs/hosts.md \
 	docs/integrating.md \
 	docs/kinds.md \
 	docs/limits.md \

@@ -22,6 +22,8 @@ AC_SEARCH_LIBS([sem_clockwait], [pthread], [],
   [AC_MSG_ERROR([libkvshm needs sem_clockwait, from glibc 2.30 on])])
 PKG_CHECK_MODULES([NETTLE], [nettle], [],
   [AC_MSG_ERROR([libkvshm needs nettle for SHA-256 (Debian: nettle-dev)])])
+PKG_CHECK_MODULES([NUMA], [numa], [],
+  [AC_MSG_ERROR([libkvshm needs libnuma to place memory (Debian: libnuma-dev)])])
 PKG_CHECK_MODULES([JSON_C], [json-c >= 0.15], [],
   [AC_MSG_ERROR([the kvshm command needs json-c 0.15 or later (Debian: libjson-c-dev)])])
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])
@@ -41,6 +43,18 @@ AS_IF([test "$with_zmq" = yes && test "$have_zmq" = no],
 AS_IF([test "$have_zmq" = yes], [AC_DEFINE([HAVE_ZMQ], [1], [Events can be published.])])
 AM_CONDITIONAL([HAVE_ZMQ], [test "$have_zmq" = yes])
 AC_SUBST([HAVE_ZMQ], [$have_zmq])
+
+AC_ARG_WITH([mpi],
+  [AS_HELP_STRING([--without-mpi], [leave out the relay between hosts, even if MPI is found])],
+  [], [with_mpi=auto])
+have_mpi=no
+AS_IF([test "$with_mpi" != no], [
+  for mpi in mpi-c ompi-c mpich; do PKG_CHECK_EXISTS([$mpi], [break]); done
+  PKG_CHECK_MODULES([MPI], [$mpi], [have_mpi=yes], [have_mpi=no])
+])
+AS_IF([test "$with_mpi" = yes && test "$have_mpi" = no],
+  [AC_MSG_ERROR([kvshm-relay needs MPI (Debian: libopenmpi-dev), or MPI_CFLAGS and MPI_LIBS])])
+AM_CONDITIONAL([HAVE_MPI], [test "$have_mpi" = yes])
 
 AC_ARG_VAR([NVCC], [the CUDA compiler])
 AC_ARG_VAR([NVCCFLAGS], [its flags (default: -arch=all-major)])
@@ -65,6 +79,17 @@ AS_IF([test "$have_cuda" = yes], [AC_DEFINE([HAVE_CUDA_KERNEL], [1], [The kernel
 AM_CONDITIONAL([HAVE_CUDA], [test "$have_cuda" = yes])
 AC_SUBST([HAVE_CUDA_KERNEL], [$have_cuda])
 
+# Only the tests' stand-in for NCCL needs its header.
+have_nccl_h=no
+AS_IF([test "$have_cuda" = yes], [
+  AC_MSG_CHECKING([whether $NVCC finds nccl.h])
+  echo '#include <nccl.h>' >conftest.c
+  AS_IF([$NVCC -c -o conftest.o conftest.c >&AS_MESSAGE_LOG_FD 2>&1], [have_nccl_h=yes])
+  rm -f conftest.c conftest.o
+  AC_MSG_RESULT([$have_nccl_h])
+])
+AM_CONDITIONAL([HAVE_NCCL_H], [test "$have_nccl_h" = yes])
+
 AC_ARG_ENABLE([werror],
   [AS_HELP_STRING([--enable-werror], [make warnings in the library and the command errors])])
 AS_IF([test "$enable_werror" = yes], [WERROR=-Werror])
@@ -78,5 +103,6 @@ AC_MSG_NOTICE([kvshm $VERSION
   prefix:             $prefix
   CUDA kernel (nvcc): $have_cuda
   events on ZeroMQ:   $have_zmq
+  hosts on MPI:       $have_mpi
   tests (cmocka):     $have_cmocka
 ])

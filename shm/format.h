@@ -101,7 +101,9 @@ static inline void kvs_total_add(_Atomic uint64_t *total, uint64_t n)
                           memory_order_relaxed);
 }
 
-/* The leader writes every field. */
+#define KVS_WARNING_BYTES 160U
+
+/* The leader writes every field. On another host its relay does. */
 struct kvs_header {
     _Atomic uint64_t magic; /* announces the rest of this line, and the sync object */
     uint32_t format;
@@ -128,6 +130,9 @@ struct kvs_header {
     _Atomic uint32_t is_void; /* a rank has lost its KV, and not all keys are dropped yet */
     _Atomic uint32_t
         admitted[KVSHM_MAX_RANKS]; /* each rank's `restarts`, as the leader knows them */
+
+    uint32_t is_relayed; /* then there are no events and no cache */
+    char warning[KVS_WARNING_BYTES];
 
     alignas(64) struct kvs_shape shape;
 };
@@ -193,10 +198,13 @@ enum kvs_phase {
     KVS_PHASE_RUNNING = 3,
     KVS_PHASE_LISTENING = 4, /* for a message, in mid-step */
     KVS_PHASE_DETACHED = 5,
+    KVS_PHASE_REMOTE = 6, /* all that a relayed segment says of other hosts' ranks */
 };
 
 #define KVS_PHASE_BYTES   32U
 #define KVS_FAILURE_BYTES 255U
+#define KVS_COMM_ID_BYTES 128U
+#define KVS_HOST_BYTES    64U
 
 #define KVS_UNLIMITED UINT32_MAX
 
@@ -233,6 +241,19 @@ struct kvs_rank {
     _Atomic uint32_t restarts; /* how many processes were this rank before it */
     char declared[KVS_PHASE_BYTES];
     char failure[KVS_FAILURE_BYTES + 1];
+    _Atomic uint32_t gpu_node;
+    _Atomic uint32_t staging_node;
+    _Atomic uint32_t tier_node;
+    char cpus[64];
+    char warning[KVS_WARNING_BYTES];
+
+    /* The other ranks read these: see workers/comm.h. */
+    alignas(64) _Atomic uint32_t comm_wish;
+    _Atomic uint32_t comm_failure; /* the status with which it gave up its first */
+    _Atomic uint32_t comm_round;   /* rank 0's; announces the id */
+    char comm_id[KVS_COMM_ID_BYTES];
+
+    alignas(64) char host[KVS_HOST_BYTES]; /* empty unless a relay stands in for the rank */
 
     alignas(64) struct kvs_bell rank_bell;
     alignas(64) struct kvs_bell leader_bell;
@@ -255,7 +276,7 @@ struct kvs_pause {
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 4864, "format");
+_Static_assert(sizeof(struct kvs_header) == 4992, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 48, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");
@@ -264,7 +285,7 @@ _Static_assert(sizeof(struct kvshm_transfer) == 32 && sizeof(struct kvshm_move) 
 _Static_assert(sizeof(struct kvs_edit) == 20, "format");
 _Static_assert(sizeof(struct kvs_event_slot) == 152, "format");
 _Static_assert(sizeof(struct kvs_piece) == 24, "format");
-_Static_assert(sizeof(struct kvs_rank) == 576 + 8 * KVSHM_MAX_TRANSFERS, "format");
+_Static_assert(sizeof(struct kvs_rank) == 1088 + 8 * KVSHM_MAX_TRANSFERS, "format");
 _Static_assert(sizeof(struct kvs_reply) == 16, "format");
 
 #endif

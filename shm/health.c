@@ -10,8 +10,8 @@
 
 struct kvs_activity kvs_health_activity(const struct kvs_rank *rank)
 {
-    static const char *const names[] = {"absent",  "starting",  "idle",
-                                        "running", "listening", "detached"};
+    static const char *const names[] = {"absent",    "starting", "idle",  "running",
+                                        "listening", "detached", "remote"};
     uint32_t phase = atomic_load(&rank->phase);
     const char *name = phase < KVS_COUNT(names) ? names[phase] : "unknown";
     uint64_t since_ns = atomic_load(&rank->phase_since_ns);
@@ -41,18 +41,21 @@ void kvs_health_blame(const struct kvs_segment *segment, uint32_t r)
 {
     const struct kvs_rank *rank = kvs_segment_rank(segment, r);
     const struct kvs_activity activity = kvs_health_activity(rank);
+    const char *on = *rank->host ? " on " : "";
 
     if (atomic_load(&rank->phase) == KVS_PHASE_ABSENT)
-        kvs_set_error("rank %u of group \"%s\" (not attached%s) %s", r, segment->name.text,
+        kvs_set_error("rank %u of group \"%s\" (not attached%s%.*s%s) %s", r, segment->name.text,
+                      on, KVS_HOST_BYTES, rank->host,
                       kvs_object_is_linked(segment->fd)
                           ? ""
                           : ", nor can it be: the group's objects were removed from " KVS_SHM_DIR
                             ", as systemd's RemoveIPC does at logout",
                       kvshm_last_error());
     else
-        kvs_set_error("rank %u of group \"%s\" (pid %d, step %" PRIu64 ", %s for %.1f s) %s", r,
-                      segment->name.text, atomic_load(&rank->pid), atomic_load(&rank->step),
-                      activity.name, (double)activity.age_ns / KVS_S, kvshm_last_error());
+        kvs_set_error("rank %u of group \"%s\" (pid %d%s%.*s, step %" PRIu64 ", %s for %.1f s) %s",
+                      r, segment->name.text, atomic_load(&rank->pid), on, KVS_HOST_BYTES,
+                      rank->host, atomic_load(&rank->step), activity.name,
+                      (double)activity.age_ns / KVS_S, kvshm_last_error());
 }
 
 static bool has_left(const struct kvs_segment *segment, uint32_t r)
@@ -67,7 +70,8 @@ void kvs_health_mourn(const struct kvs_segment *segment, uint32_t r)
     else if (kvs_life_is_held(segment->sync_fd, r))
         kvs_set_error("replaces a process that died, and waits to be admitted");
     else
-        kvs_set_error("is dead");
+        kvs_set_error(*kvs_segment_rank(segment, r)->host ? "is dead, or its host is cut off"
+                                                          : "is dead");
     kvs_health_blame(segment, r);
 }
 

@@ -198,8 +198,6 @@ static bool transfers_fit(const struct kvs_frame *frame, const struct kvs_shape 
 {
     const struct kvs_frame_head *head = frame->head;
 
-    if (head->n_transfers > kvs_shape_max_transfers(shape) || head->n_moves > shape->max_moves)
-        return false;
     for (const struct kvshm_transfer *t = frame->transfers;
          t < frame->transfers + head->n_transfers; t++)
         if (!t->ticket || t->type < KVSHM_TRANSFER_LOAD || t->type > KVSHM_TRANSFER_SAVE ||
@@ -212,19 +210,30 @@ static bool transfers_fit(const struct kvs_frame *frame, const struct kvs_shape 
     return true;
 }
 
+bool kvs_frame_counts_fit(const struct kvs_frame_head *head, const struct kvs_params *params,
+                          const struct kvs_shape *shape)
+{
+    uint32_t n_rows = shape->pool.max_seqs;
+
+    return head->n_entries <= n_rows && head->n_released <= n_rows && head->n_started <= n_rows &&
+           head->n_edits <= kvs_shape_max_edits(shape) &&
+           head->n_copies <= kvs_shape_max_copies(shape) && head->n_clears <= shape->max_clears &&
+           head->n_transfers <= kvs_shape_max_transfers(shape) &&
+           head->n_moves <= shape->max_moves && head->payload_bytes <= params->payload_bytes;
+}
+
 /* Returns the part of the frame that is out of bounds, or NULL. */
 static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_params *params,
-                             const struct kvs_shape *shape, uint32_t *n_tokens)
+                             const struct kvs_shape *shape, struct kvs_frame_sums *sums)
 {
     const struct kvs_frame_head *head = frame->head;
     const struct kvshm_pool_info *pool = &shape->pool;
     uint64_t tokens = 0;
     uint64_t cells = 0;
+    uint32_t max_query = 0;
+    uint32_t max_seq = 0;
 
-    if (head->n_entries > pool->max_seqs || head->n_released > pool->max_seqs ||
-        head->n_started > pool->max_seqs || head->n_edits > kvs_shape_max_edits(shape) ||
-        head->n_copies > kvs_shape_max_copies(shape) || head->n_clears > shape->max_clears ||
-        head->payload_bytes > params->payload_bytes)
+    if (!kvs_frame_counts_fit(head, params, shape))
         return "a count";
     if (!orders_fit(frame, shape))
         return "a block to copy or clear";
@@ -242,21 +251,24 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
             (uint64_t)entry->computed_tokens + entry->n_tokens > pool->max_seq_tokens)
             return "an entry";
         tokens += entry->n_tokens;
+        max_query = kvs_max(max_query, entry->n_tokens);
+        max_seq = kvs_max(max_seq, entry->computed_tokens + entry->n_tokens);
     }
     for (uint32_t i = 0; i < head->n_edits; i++) {
         if (!edit_fits(&frame->edits[i], shape))
             return "an edit";
         cells += (uint64_t)frame->edits[i].n_cells * shape->groups[frame->edits[i].group].split;
     }
-    *n_tokens = (uint32_t)tokens;
+    *sums = (struct kvs_frame_sums){(uint32_t)tokens, max_query, max_seq};
     return tokens > pool->max_step_tokens || cells > kvs_shape_cells(shape) ? "a total" : NULL;
 }
 
 enum kvshm_status kvs_frame_check(const struct kvs_frame *frame, const struct kvs_params *params,
-                                  const struct kvs_shape *shape, uint64_t step, uint32_t *n_tokens)
+                                  const struct kvs_shape *shape, uint64_t step,
+                                  struct kvs_frame_sums *sums)
 {
     const char *flaw =
-        frame->head->step == step ? find_flaw(frame, params, shape, n_tokens) : "the number";
+        frame->head->step == step ? find_flaw(frame, params, shape, sums) : "the number";
 
     if (flaw)
         return KVS_FAIL(KVSHM_CORRUPT, "%s in the frame of step %" PRIu64 " is out of bounds", flaw,

@@ -63,8 +63,18 @@ static inline uint64_t kvs_layout_sync_bytes(const struct kvs_params *params)
 struct kvs_reply *kvs_layout_reply(const struct kvs_params *params, struct kvs_rank *rank,
                                    uint32_t slot);
 
-/* KVSHM_CORRUPT unless the frame is that of `step` and within bounds. Counts its tokens. */
+bool kvs_frame_counts_fit(const struct kvs_frame_head *head, const struct kvs_params *params,
+                          const struct kvs_shape *shape);
+
+struct kvs_frame_sums {
+    uint32_t n_tokens;
+    uint32_t max_query_tokens;
+    uint32_t max_seq_tokens;
+};
+
+/* KVSHM_CORRUPT unless the frame is that of `step` and within bounds. */
 enum kvshm_status kvs_frame_check(const struct kvs_frame *frame, const struct kvs_params *params,
-                                  const struct kvs_shape *shape, uint64_t step, uint32_t *n_tokens);
+                                  const struct kvs_shape *shape, uint64_t step,
+                                  struct kvs_frame_sums *sums);
 
 #endif

@@ -52,3 +52,8 @@ void kvs_life_end(void *anchor)
 {
     kvs_object_unmap(&(struct kvs_mapping){.start = anchor, .bytes = 1});
 }
+
+void kvs_life_unlock(int fd, uint32_t byte)
+{
+    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK, .l_start = byte, .l_len = 1});
+}

@@ -14,6 +14,8 @@
 /* Returns 0, EAGAIN if another holds the byte, or another errno value. */
 int kvs_life_lock(int fd, uint32_t byte);
 
+void kvs_life_unlock(int fd, uint32_t byte);
+
 /* Whether anyone holds the byte through another description than fd's. */
 bool kvs_life_is_held(int fd, uint32_t byte);
 

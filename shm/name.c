@@ -17,8 +17,7 @@
 #include "shm/object.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
-
-#define AUTO_PREFIX "auto-"
+#include "src/base/opts.h"
 
 enum {
     AUTO_DIGITS = 16,
@@ -40,7 +39,7 @@ enum kvshm_status kvs_name_choose(const char *given, struct kvs_name *name)
         "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";
 
     if (!given) {
-        snprintf(name->text, sizeof(name->text), AUTO_PREFIX "%016" PRIx64, kvs_random());
+        snprintf(name->text, sizeof(name->text), KVS_AUTO_PREFIX "%016" PRIx64, kvs_random());
         return KVSHM_OK;
     }
 
@@ -172,10 +171,10 @@ enum kvshm_status kvs_name_list(void (*visit)(void *context, const char *name), 
 static void reclaim_if_made_up(void *context, const char *name)
 {
     (void)context;
-    if (strncmp(name, AUTO_PREFIX, strlen(AUTO_PREFIX)) != 0)
+    if (strncmp(name, KVS_AUTO_PREFIX, strlen(KVS_AUTO_PREFIX)) != 0)
         return;
 
-    const char *digits = name + strlen(AUTO_PREFIX);
+    const char *digits = name + strlen(KVS_AUTO_PREFIX);
     if (strspn(digits, "0123456789abcdef") == AUTO_DIGITS && !digits[AUTO_DIGITS])
         kvs_name_reclaim(name);
 }

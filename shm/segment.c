@@ -157,6 +157,9 @@ static enum kvshm_status attach_sync(struct kvs_segment *segment, uint32_t rank)
     if (!status)
         status = map_existing(segment->sync_fd, rank * bytes, bytes, PROT_READ | PROT_WRITE,
                               &segment->sync);
+    if (!status && *kvs_segment_rank(segment, 0)->host)
+        status = KVS_FAIL(KVSHM_BUSY, "that rank is on %.*s", KVS_HOST_BYTES,
+                          kvs_segment_rank(segment, 0)->host);
     if (!status && kvs_segment_rank(segment, 0)->instance != segment->header->instance)
         status = KVS_FAIL(KVSHM_CORRUPT, "its sync object belongs to another group");
     return status ? status : take_rank(segment, rank);
@@ -173,6 +176,28 @@ enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct k
     if (status)
         kvs_segment_close(segment);
     return status;
+}
+
+enum kvshm_status kvs_segment_stand_in(struct kvs_segment *segment, const struct kvs_name *name)
+{
+    *segment = (struct kvs_segment){.name = *name, .fd = -1, .sync_fd = -1};
+
+    enum kvshm_status status = attach_main(segment);
+    if (!status)
+        status = open_sync(segment, &segment->sync_fd);
+    if (!status)
+        status = map_existing(segment->sync_fd, 0, kvs_layout_sync_bytes(&segment->params),
+                              PROT_READ | PROT_WRITE, &segment->sync);
+    if (status)
+        kvs_segment_close(segment);
+    return status;
+}
+
+enum kvshm_status kvs_segment_map_peers(struct kvs_segment *copy)
+{
+    copy->sync = (struct kvs_mapping){0};
+    return map_existing(copy->sync_fd, 0, kvs_layout_sync_bytes(&copy->params), PROT_READ,
+                        &copy->sync);
 }
 
 enum kvshm_status kvs_segment_read_shape(struct kvs_segment *segment)
@@ -259,6 +284,10 @@ enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment)
     if (lives || (kvs_now_ns() - segment->bereft_ns < segment->params.recovery_ms * KVS_MS &&
                   kvs_object_is_linked(segment->fd)))
         return KVSHM_OK;
+    if (header->is_relayed)
+        return KVS_FAIL(KVSHM_PEER_DEAD,
+                        "the relay (pid %d) from the leader's host ended after %" PRIu64 " steps",
+                        atomic_load(&header->leader_pid), atomic_load(&header->published));
     return KVS_FAIL(KVSHM_PEER_DEAD,
                     "the leader (pid %d) died, having published %" PRIu64 " steps%s",
                     atomic_load(&header->leader_pid), atomic_load(&header->published),

@@ -7,6 +7,7 @@
 #include "shm/layout.h"
 #include "shm/name.h"
 #include "shm/object.h"
+#include "shm/placement.h"
 
 struct kvs_segment {
     struct kvs_header *header;
@@ -17,6 +18,7 @@ struct kvs_segment {
     void *cache; /* not in a rank */
 
     struct kvs_name name;
+    struct kvs_placer placer; /* only in a leader or a relay */
     bool unlinks;             /* closing removes the objects */
     uint64_t bereft_ns;       /* since when the leader has been missed, or zero */
     uint32_t bereft_restarts; /* which leader that is */
@@ -45,7 +47,7 @@ uint64_t kvs_segment_pool_bytes(const struct kvs_params *params, const struct kv
  */
 enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
                                      const struct kvs_params *params, const struct kvs_shape *shape,
-                                     uint64_t needed_bytes);
+                                     uint64_t needed_bytes, const char *numa);
 void kvs_segment_announce(struct kvs_segment *segment);
 
 /* Add the step ring and cache_bytes of zeroed memory. Ranks see them once `reserved` is set. */
@@ -76,6 +78,12 @@ enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment);
 /* One attempt. KVSHM_WAIT: there is no live group of that name yet. */
 enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct kvs_name *name,
                                      uint32_t rank);
+
+/* Likewise for a relay, which maps all ranks' parts. */
+enum kvshm_status kvs_segment_stand_in(struct kvs_segment *segment, const struct kvs_name *name);
+
+/* In a copy of a rank's segment: map all parts, read-only. Afterwards unmap only `sync`. */
+enum kvshm_status kvs_segment_map_peers(struct kvs_segment *copy);
 
 /* A rank maps the step ring, after it has seen `reserved`. */
 enum kvshm_status kvs_segment_map_ring(struct kvs_segment *segment);

@@ -12,6 +12,18 @@
 
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 
+/* The policy goes first, for pages that exist stay where they are. */
+static enum kvshm_status reserve(struct kvs_segment *segment, int fd, uint64_t offset,
+                                 uint64_t bytes, uint64_t needed_bytes)
+{
+    enum kvshm_status status =
+        bytes ? kvs_placer_place_object(&segment->placer, fd, offset, bytes) : KVSHM_OK;
+
+    if (segment->header)
+        memcpy(segment->header->warning, segment->placer.warning, KVS_WARNING_BYTES);
+    return status ? status : kvs_object_reserve(fd, offset + bytes, needed_bytes);
+}
+
 static enum kvshm_status create_main(struct kvs_segment *segment, uint64_t needed_bytes)
 {
     uint64_t bytes = kvs_layout_control_bytes(&segment->params);
@@ -20,7 +32,7 @@ static enum kvshm_status create_main(struct kvs_segment *segment, uint64_t neede
     if (!status && segment->fd < 0)
         status = KVS_FAIL(KVSHM_SYSTEM, "its object was removed as soon as it was made");
     if (!status)
-        status = kvs_object_reserve(segment->fd, bytes, needed_bytes);
+        status = reserve(segment, segment->fd, 0, bytes, needed_bytes);
     if (!status)
         status = kvs_object_map(segment->fd, 0, bytes, READ_WRITE, &segment->control);
     if (status)
@@ -43,13 +55,14 @@ static enum kvshm_status create_sync(struct kvs_segment *segment)
     enum kvshm_status status =
         kvs_object_open(segment->name.text, KVS_SYNC, O_RDWR | O_CREAT | O_EXCL, &segment->sync_fd);
     if (!status)
-        status = kvs_object_reserve(segment->sync_fd, bytes, bytes);
+        status = reserve(segment, segment->sync_fd, 0, bytes, bytes);
     if (!status)
         status = kvs_object_map(segment->sync_fd, 0, bytes, READ_WRITE, &segment->sync);
     for (uint32_t r = 0; !status && r < segment->params.n_ranks; r++) {
         struct kvs_rank *rank = kvs_segment_rank(segment, r);
 
         rank->instance = segment->header->instance;
+        rank->gpu_node = rank->staging_node = rank->tier_node = KVSHM_NO_NODE;
         kvs_bell_init(&rank->rank_bell);
         kvs_bell_init(&rank->leader_bell);
     }
@@ -82,13 +95,14 @@ static bool adopts(void *context)
         kvs_segment_close(&found);
         return false;
     }
+    found.placer = claim->segment->placer;
     *claim->segment = found;
     return true;
 }
 
 enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
                                      const struct kvs_params *params, const struct kvs_shape *shape,
-                                     uint64_t needed_bytes)
+                                     uint64_t needed_bytes, const char *numa)
 {
     const struct kvs_heir heir = {adopts, &(struct claim){segment, shape}};
     void *life = NULL;
@@ -96,8 +110,9 @@ enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct k
     *segment = (struct kvs_segment){.name = *name, .params = *params, .fd = -1, .sync_fd = -1};
     kvs_name_sweep();
 
-    enum kvshm_status status =
-        kvs_name_claim(name->text, params->recovery_ms ? &heir : NULL, &life);
+    enum kvshm_status status = kvs_placer_open(&segment->placer, numa);
+    if (!status)
+        status = kvs_name_claim(name->text, params->recovery_ms ? &heir : NULL, &life);
     segment->life = life;
     if (!status && !segment->header) {
         segment->unlinks = true;
@@ -126,7 +141,7 @@ enum kvshm_status kvs_segment_add_pool(struct kvs_segment *segment, const struct
     if (ftruncate(segment->fd, (off_t)offset) != 0)
         return KVS_FAIL_OS(errno, "cannot resize its object");
 
-    enum kvshm_status status = kvs_object_reserve(segment->fd, offset + bytes, bytes);
+    enum kvshm_status status = reserve(segment, segment->fd, offset, bytes, bytes);
     if (status)
         return status;
     segment->shape = *shape;

@@ -1,6 +1,7 @@
 # Included by the Makefile.am at the top.
 
 unit_tests = \
+	tests/base/job_test \
 	tests/base/opts_test \
 	tests/cache/config_test \
 	tests/cache/key_test \
@@ -27,17 +28,22 @@ unit_tests = \
 	tests/leader/recovery_test \
 	tests/leader/step_test \
 	tests/leader/transfer_test \
+	tests/relay/relay_test \
 	tests/sched/sched_test \
+	tests/shm/placement_test \
 	tests/shm/race_test \
 	tests/shm/segment_test \
 	tests/shm/signal_test \
 	tests/vllm/recorded_test \
 	tests/workers/cuda_test \
+	tests/workers/tables_test \
 	tests/workers/upload_test \
 	tests/workers/view_test
 
 command_tests = \
 	tests/cli/events.sh \
+	tests/cli/gpu.sh \
+	tests/cli/hosts.sh \
 	tests/cli/inspect.sh \
 	tests/cli/kinds.sh \
 	tests/cli/mooncake.sh \
@@ -49,7 +55,7 @@ command_tests = \
 TESTS = $(command_tests)
 AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_ZMQ=$(HAVE_ZMQ) CC='$(CC)'; \
 	export HAVE_CUDA_KERNEL HAVE_ZMQ CC;
-EXTRA_DIST += $(command_tests) tests/cli/lib.sh \
+EXTRA_DIST += $(command_tests) bench/relay.sh tests/cli/lib.sh tests/cli/network.sh \
 	tests/fuzz/dump.c \
 	tests/fuzz/trace.c \
 	tests/python/test_abi.py \
@@ -64,10 +70,13 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh \
 	tests/vllm/workload.py
 
 check_PROGRAMS = \
-	bench/recovery examples/leader examples/worker tests/cli/kvshm-faulty tests/workers/gpu-check
+	bench/recovery bench/relay examples/leader examples/worker tests/cli/kvshm-faulty \
+	tests/workers/gpu-check tests/workers/gpu-nccl
 
 bench_recovery_CFLAGS = $(STRICT_CFLAGS)
 bench_recovery_LDADD = libkvshm.la
+bench_relay_CFLAGS = $(STRICT_CFLAGS)
+bench_relay_LDADD = libkvshm.la
 examples_leader_CFLAGS = $(STRICT_CFLAGS)
 examples_leader_LDADD = libkvshm.la
 examples_worker_CFLAGS = $(STRICT_CFLAGS)
@@ -82,10 +91,14 @@ tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/cuda_image.c
 tests_workers_gpu_check_CFLAGS = $(AM_CFLAGS)
 tests_workers_gpu_check_LDADD = libcore.la
 
+tests_workers_gpu_nccl_SOURCES = tests/workers/gpu_nccl.c workers/cuda_image.c
+tests_workers_gpu_nccl_CFLAGS = $(AM_CFLAGS)
+tests_workers_gpu_nccl_LDADD = libcore.la
+
 # The stand-in driver needs the real one's name and nothing that libtool offers.
 check_DATA = tests/workers/fake/libcuda.so.1
 tests/workers/fake/libcuda.so.1: tests/workers/fake_cuda.c tests/workers/fake_cuda.h \
-		workers/cuda_driver.h workers/packet.h
+		tests/workers/cuda_graphs.h workers/cuda_driver.h workers/gather.h workers/packet.h
 	$(AM_V_GEN)$(MKDIR_P) tests/workers/fake && \
 	$(COMPILE) -shared -fPIC -Wl,-soname,libcuda.so.1 -o $@ $(srcdir)/tests/workers/fake_cuda.c
 
@@ -95,13 +108,29 @@ tests/workers/cuda_abi.checked: tests/workers/cuda_abi.c workers/cuda_driver.h
 	$(AM_V_GEN)$(MKDIR_P) tests/workers && \
 	$(NVCC) -I$(srcdir) -I$(srcdir)/include -c -o $@ $(srcdir)/tests/workers/cuda_abi.c
 endif
+
+# nvcc knows where nccl.h and the toolkit's headers are.
+if HAVE_NCCL_H
+check_DATA += tests/workers/fake/libnccl.so.2
+tests/workers/fake/libnccl.so.2: tests/workers/fake_nccl.c tests/workers/fake_nccl.h \
+		tests/workers/fake_cuda.h workers/nccl_library.h
+	$(AM_V_GEN)$(MKDIR_P) tests/workers/fake && \
+	$(NVCC) -D_GNU_SOURCE -I$(srcdir) -I$(srcdir)/include -Xcompiler -fPIC -c -o $@.o \
+	  $(srcdir)/tests/workers/fake_nccl.c && \
+	$(CC) -shared -Wl,-soname,libnccl.so.2 -o $@ $@.o && rm $@.o
+endif
 CLEANFILES += $(check_DATA)
-EXTRA_DIST += tests/workers/cuda_abi.c tests/workers/fake_cuda.c tests/workers/fake_cuda.h
+EXTRA_DIST += tests/workers/cuda_abi.c tests/workers/cuda_graphs.h tests/workers/fake_cuda.c \
+	tests/workers/fake_cuda.h tests/workers/fake_nccl.c tests/workers/fake_nccl.h
 
 if HAVE_CMOCKA
 TESTS += $(unit_tests)
 check_PROGRAMS += $(unit_tests)
 check_LTLIBRARIES = tests/libsupport.la
+if HAVE_NCCL_H
+TESTS += tests/workers/comm_test
+check_PROGRAMS += tests/workers/comm_test
+endif
 if HAVE_ZMQ
 TESTS += tests/cli/publish_test
 check_PROGRAMS += tests/cli/publish_test
@@ -128,6 +157,9 @@ tests_leader_connector_test_SOURCES = $(device_sources) tests/leader/connector_t
 tests_leader_crash_test_SOURCES = $(device_sources) tests/leader/crash_test.c
 tests_leader_crash_test_LDFLAGS = -Wl,--wrap=kvs_segment_adopt_pool
 tests_leader_hybrid_test_SOURCES = $(device_sources) tests/leader/hybrid_test.c
+tests_relay_relay_test_LDADD = librelay.la $(LDADD)
+tests_shm_placement_test_LDFLAGS = \
+	-Wl,--wrap=mbind,--wrap=set_mempolicy,--wrap=sched_getaffinity,--wrap=sched_setaffinity
 tests_shm_race_test_LDFLAGS = -Wl,--wrap=kvs_object_map,--wrap=kvs_object_unmap
 tests_vllm_recorded_test_CPPFLAGS = \
 	$(AM_CPPFLAGS) -DRECORDED_PATH='"$(abs_srcdir)/tests/vllm/recorded.txt"'

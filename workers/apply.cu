@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The one kernel. Each thread block is the team of one item: see packet.h. */
-#include "workers/packet.h"
+#include "workers/gather.h"
 
 extern "C" __global__ void kvs_apply(const struct kvs_packet *packet, struct kvs_arrays arrays)
 {
@@ -9,5 +9,5 @@ extern "C" __global__ void kvs_apply(const struct kvs_packet *packet, struct kvs
 
     kvs_packet_apply_edits(packet, item, arrays, team);
     __syncthreads(); /* a token's cell may have been written by another thread just now */
-    kvs_packet_map_tokens(packet, item, arrays, team);
+    kvs_packet_finish_item(packet, blockIdx.x, gridDim.x, arrays, team);
 }

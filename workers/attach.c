@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "src/base/clock.h"
-#include "src/base/opts.h"
+#include "src/base/job.h"
 #include "workers/worker.h"
 
 /* In the order that "auto" tries them. */
@@ -23,7 +23,7 @@ static enum kvshm_status open_device(struct kvshm_worker *worker,
         if (strcmp(wanted, "auto") == 0 ? backends[i]->is_present()
                                         : strcmp(wanted, backends[i]->name) == 0) {
             worker->backend = backends[i];
-            return backends[i]->open(opts, worker->info.rank, &worker->device);
+            return backends[i]->open(opts, worker->local_rank, &worker->device);
         }
     }
     kvs_set_error("there is no device \"%.40s\"; choose from: auto", wanted);
@@ -33,21 +33,49 @@ static enum kvshm_status open_device(struct kvshm_worker *worker,
 }
 
 static enum kvshm_status find_identity(const char *given_name, int given_rank,
-                                       struct kvs_name *name, uint32_t *rank)
+                                       struct kvs_name *name, struct kvs_job *job)
 {
-    const char *text = given_name ? given_name : kvs_env_text(KVS_ENV_NAME);
+    bool asks_rank = given_rank == KVSHM_RANK_FROM_ENV;
 
-    if (!text || (given_rank == KVSHM_RANK_FROM_ENV && !kvs_env_text(KVS_ENV_RANK)))
-        return KVS_FAIL(KVSHM_INVALID, "$%s is not set: start this program with `kvshm run`",
-                        text ? KVS_ENV_RANK : KVS_ENV_NAME);
     if (given_rank < KVSHM_RANK_FROM_ENV)
         return KVS_FAIL(KVSHM_INVALID, "there is no rank %d", given_rank);
+    if ((!given_name || asks_rank) && kvs_job_read(job))
+        return KVSHM_INVALID;
+    if (!asks_rank)
+        job->rank = (uint32_t)given_rank;
+    if (!asks_rank || job->local_rank == KVS_UNKNOWN)
+        job->local_rank = job->rank;
+    if ((!given_name && !*job->name) || job->rank == KVS_UNKNOWN)
+        return KVS_FAIL(
+            KVSHM_INVALID,
+            "$%s is not set: start this program with `kvshm run`, torchrun, mpirun or srun",
+            given_name || *job->name ? KVS_ENV_RANK : KVS_ENV_NAME);
+    return kvs_name_choose(given_name ? given_name : job->name, name);
+}
 
-    enum kvshm_status status = kvs_name_choose(text, name);
-    *rank = (uint32_t)given_rank;
-    if (!status && given_rank == KVSHM_RANK_FROM_ENV)
-        status = kvs_env_number(KVS_ENV_RANK, rank);
-    return status;
+/* Before anything is allocated, so that it all comes from the GPU's node. */
+static enum kvshm_status place(struct kvshm_worker *worker, const char *option, uint32_t *gpu_node)
+{
+    const struct kvs_gpu *gpu = worker->backend->gpu(worker->device);
+    char address[KVS_PCI_BYTES] = "";
+    enum kvshm_status status = kvs_placer_open(&worker->placer, option);
+
+    if (!status && gpu)
+        status = kvs_gpu_pci_address(gpu, address);
+    *gpu_node = *address ? kvs_node_of_device(address) : KVSHM_NO_NODE;
+    return status ? status : kvs_placer_bind_thread(&worker->placer, address);
+}
+
+static void announce_placement(struct kvshm_worker *worker, uint32_t gpu_node)
+{
+    struct kvs_rank *own = worker->own;
+    cpu_set_t cpus;
+
+    if (sched_getaffinity(0, sizeof(cpus), &cpus) == 0)
+        kvs_cpus_format(&cpus, own->cpus, sizeof(own->cpus));
+    memcpy(own->warning, worker->placer.warning, sizeof(own->warning));
+    atomic_store(&own->gpu_node, gpu_node);
+    worker->info.warning = worker->placer.warning;
 }
 
 /* There is no bell to sleep on before the objects exist, so this looks ever more rarely. */
@@ -70,11 +98,14 @@ static enum kvshm_status wait_for_group(struct kvshm_worker *worker, const struc
 static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_name *name,
                                 const struct kvshm_worker_opts *opts, uint32_t timeout_ms)
 {
-    enum kvshm_status status = open_device(worker, opts);
+    enum kvshm_status status = kvs_gatherer_open(&worker->gatherer, opts->tables);
+    uint32_t gpu_node;
 
-    if (status)
+    if (status || (status = open_device(worker, opts)))
         return status;
-    status = wait_for_group(worker, name, kvs_deadline_ns(timeout_ms));
+    status = place(worker, opts->numa, &gpu_node);
+    if (!status)
+        status = wait_for_group(worker, name, kvs_deadline_ns(timeout_ms));
     if (status) {
         worker->backend->close(worker->device);
         return status;
@@ -85,7 +116,9 @@ static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_na
     worker->info.device = worker->backend->name;
     worker->info.n_ranks = worker->segment.params.n_ranks;
     worker->spin_ns = kvs_spin_ns(opts->spin_us, worker->info.n_ranks);
+    worker->cuda_context = opts->cuda_context;
     kvs_rejoin_replace(worker);
+    announce_placement(worker, gpu_node);
     atomic_store(&worker->own->pid, getpid());
     kvs_worker_set_phase(worker, KVS_PHASE_STARTING);
     kvs_rejoin(worker); /* its own thread may be the leader's, and wait for it next */
@@ -98,7 +131,7 @@ enum kvshm_status kvshm_worker_attach(const char *name, int rank,
 {
     struct kvshm_worker_opts own;
     struct kvs_name group;
-    uint32_t index;
+    struct kvs_job job;
 
     if (!worker)
         return KVS_FAIL_NULL("worker");
@@ -106,19 +139,20 @@ enum kvshm_status kvshm_worker_attach(const char *name, int rank,
 
     enum kvshm_status status = kvs_opts_copy(&own, sizeof(own), opts, "kvshm_worker_opts");
     if (!status)
-        status = find_identity(name, rank, &group, &index);
+        status = find_identity(name, rank, &group, &job);
     if (status)
         return KVS_FAIL(status, "cannot attach: %s", kvshm_last_error());
 
     struct kvshm_worker *made = calloc(1, sizeof(*made));
     if (!made)
         return KVS_FAIL(KVSHM_NO_MEMORY, "cannot attach: out of memory");
-    made->info.rank = index;
+    made->info.rank = job.rank;
+    made->local_rank = job.local_rank;
     status = attach(made, &group, &own, timeout_ms);
     if (status) {
         free(made);
-        return KVS_FAIL(status, "cannot attach as rank %u of group \"%s\": %s", index, group.text,
-                        kvshm_last_error());
+        return KVS_FAIL(status, "cannot attach as rank %u of group \"%s\": %s", job.rank,
+                        group.text, kvshm_last_error());
     }
     *worker = made;
     return KVSHM_OK;
@@ -129,10 +163,12 @@ void kvshm_worker_detach(struct kvshm_worker *worker)
     if (!worker)
         return;
 
+    kvs_comm_close(worker);
     kvs_worker_set_phase(worker, KVS_PHASE_DETACHED);
     kvs_segment_close(&worker->segment);
     worker->backend->close(worker->device);
     kvs_packer_close(&worker->packer);
+    kvs_gatherer_close(&worker->gatherer);
     free(worker->rows);
     free(worker->transfers.buffers);
     free(worker->mail.buffer);
@@ -163,49 +199,6 @@ enum kvshm_status kvshm_worker_report(struct kvshm_worker *worker, uint32_t capa
 
     /* No room at all is a report too. One block is as useless, and does not read as silence. */
     report(worker, kvs_max(capacity_blocks, 1));
-    return KVSHM_OK;
-}
-
-static enum kvshm_status allocate_views(struct kvshm_worker *worker)
-{
-    const struct kvs_shape *shape = &worker->segment.shape;
-    size_t step_tokens = shape->pool.max_step_tokens;
-    enum kvshm_status status = kvs_packer_open(&worker->packer, shape, worker->info.rank);
-
-    if (status)
-        return status;
-    worker->sizes = (struct kvs_device_sizes){
-        .cells_bytes = worker->packer.n_cells * sizeof(int32_t),
-        .positions_bytes = step_tokens * sizeof(int64_t),
-        .slots_bytes = step_tokens * shape->pool.n_groups * sizeof(int64_t),
-        .packet_bytes = kvs_packer_max_bytes(&worker->packer),
-        .n_slots = worker->segment.params.n_slots,
-    };
-    status = worker->backend->allocate(worker->device, &worker->sizes, &worker->arrays);
-    if (status) {
-        kvs_packer_close(&worker->packer);
-        return status;
-    }
-
-    for (uint32_t g = 0; g < shape->pool.n_groups; g++) {
-        const struct kvs_packet_group *group = &worker->packer.groups[g];
-
-        worker->views[g] = (struct kvshm_view){
-            .table = worker->arrays.cells + group->first_cell,
-            .positions = worker->arrays.positions,
-            .slots = worker->arrays.slots + g * step_tokens,
-            .copies = (const void *)(worker->arrays.cells + worker->packer.copies_cell),
-            .clears = worker->arrays.cells + worker->packer.clears_cell,
-            .row_width = group->row_width,
-            .block_tokens = group->block_tokens,
-            .split = shape->groups[g].split,
-            .n_blocks = shape->groups[g].n_blocks,
-            .content = group->content,
-            .cp_ranks = group->cp_ranks,
-            .cp_rank = group->cp_rank,
-            .cp_interleave = group->cp_interleave,
-        };
-    }
     return KVSHM_OK;
 }
 
@@ -240,7 +233,7 @@ enum kvshm_status kvs_worker_join_pool(struct kvshm_worker *worker, uint64_t dea
     if (!status)
         status = allocate_rows(worker);
     if (!status)
-        status = allocate_views(worker);
+        status = kvs_upload_allocate(worker);
     worker->has_pool = !status;
     return status;
 }
@@ -255,19 +248,4 @@ enum kvshm_status kvshm_worker_wait_pool(struct kvshm_worker *worker, uint32_t t
     if (!status && pool)
         *pool = &worker->segment.shape.pool;
     return kvs_worker_explain(worker, status);
-}
-
-enum kvshm_status kvshm_worker_view(const struct kvshm_worker *worker, uint32_t group,
-                                    const struct kvshm_view **view)
-{
-    if (!worker || !view)
-        return KVS_FAIL_NULL("worker or view");
-    if (!worker->has_pool)
-        return kvs_worker_explain(
-            worker, KVS_FAIL(KVSHM_INVALID, "it has no views before kvshm_worker_wait_pool"));
-    if (group >= worker->segment.shape.pool.n_groups)
-        return kvs_worker_explain(worker,
-                                  KVS_FAIL(KVSHM_INVALID, "there is no cache group %u", group));
-    *view = &worker->views[group];
-    return KVSHM_OK;
 }

@@ -3,12 +3,14 @@
 #ifndef KVS_WORKERS_BACKEND_H
 #define KVS_WORKERS_BACKEND_H
 
-#include "workers/packer.h"
+#include "workers/gatherer.h"
+#include "workers/gpu.h"
 
 struct kvs_device_sizes {
     size_t cells_bytes;
     size_t positions_bytes;
     size_t slots_bytes;
+    size_t tables_bytes;
     size_t packet_bytes;
     uint32_t n_slots;
 };
@@ -18,7 +20,10 @@ struct kvs_backend {
     const char *name;
     /* Whether this host and this build have such a device at all. */
     bool (*is_present)(void);
-    enum kvshm_status (*open)(const struct kvshm_worker_opts *opts, uint32_t rank, void **device);
+    enum kvshm_status (*open)(const struct kvshm_worker_opts *opts, uint32_t local_rank,
+                              void **device);
+    /* NULL if it is none. */
+    const struct kvs_gpu *(*gpu)(void *device);
     void (*close)(void *device);
     /* May be repeated after a failure. */
     enum kvshm_status (*allocate)(void *device, const struct kvs_device_sizes *sizes,

@@ -12,7 +12,6 @@
 
 #include "src/base/error.h"
 #include "workers/backend.h"
-#include "workers/cuda_driver.h"
 
 enum {
     TEAM_THREADS = 256,
@@ -21,10 +20,7 @@ enum {
 };
 
 struct cuda {
-    struct kvs_cuda_driver driver;
-    kvs_cu_context context;
-    int gpu;
-    bool retained; /* the context is gpu's primary one, and we hold a reference */
+    struct kvs_gpu gpu;
     kvs_cu_module module;
     kvs_cu_function kernel;
 
@@ -43,28 +39,12 @@ struct cuda {
     kvs_cu_event moved;
 };
 
-#define CU(cuda, name, ...) KVS_CU(&(cuda)->driver, name, __VA_ARGS__)
-
-static enum kvshm_status enter(struct cuda *cuda)
-{
-    return CU(cuda, CtxPushCurrent, cuda->context);
-}
-
-/* Restores the caller's context and passes the status on. */
-static enum kvshm_status leave(struct cuda *cuda, enum kvshm_status status)
-{
-    kvs_cu_context popped;
-
-    cuda->driver.CtxPopCurrent(&popped);
-    return status;
-}
-
 static void free_buffers(struct cuda *cuda)
 {
     if (cuda->memory)
-        cuda->driver.MemFree(cuda->memory);
+        cuda->gpu.driver.MemFree(cuda->memory);
     if (cuda->staging)
-        cuda->driver.MemFreeHost(cuda->staging);
+        cuda->gpu.driver.MemFreeHost(cuda->staging);
     cuda->memory = 0;
     cuda->staging = NULL;
 }
@@ -72,11 +52,11 @@ static void free_buffers(struct cuda *cuda)
 static void free_tier(struct cuda *cuda)
 {
     if (cuda->tier)
-        cuda->driver.MemFreeHost(cuda->tier);
+        cuda->gpu.driver.MemFreeHost(cuda->tier);
     if (cuda->mover)
-        cuda->driver.StreamDestroy(cuda->mover);
+        cuda->gpu.driver.StreamDestroy(cuda->mover);
     if (cuda->moved)
-        cuda->driver.EventDestroy(cuda->moved);
+        cuda->gpu.driver.EventDestroy(cuda->moved);
     cuda->tier = cuda->mover = NULL;
     cuda->moved = NULL;
 }
@@ -84,10 +64,10 @@ static void free_tier(struct cuda *cuda)
 static bool may_be_busy(const struct cuda *cuda)
 {
     for (size_t i = 0; cuda->memory && i < KVS_COUNT(cuda->fences); i++)
-        if (cuda->driver.EventQuery(cuda->fences[i]) == KVS_CU_NOT_READY)
+        if (cuda->gpu.driver.EventQuery(cuda->fences[i]) == KVS_CU_NOT_READY)
             return true;
     return cuda->unfenced_slot != NO_SLOT ||
-           (cuda->mover && cuda->driver.StreamQuery(cuda->mover) == KVS_CU_NOT_READY);
+           (cuda->mover && cuda->gpu.driver.StreamQuery(cuda->mover) == KVS_CU_NOT_READY);
 }
 
 /*
@@ -99,55 +79,36 @@ static void cuda_close(void *device)
 {
     struct cuda *cuda = device;
 
-    if (cuda->context && cuda->driver.CtxPushCurrent(cuda->context) == 0) {
+    if (cuda->gpu.context && cuda->gpu.driver.CtxPushCurrent(cuda->gpu.context) == 0) {
         if (may_be_busy(cuda)) {
-            leave(cuda, KVSHM_OK);
+            kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
             free(cuda);
             return;
         }
         free_buffers(cuda);
         free_tier(cuda);
         for (size_t i = 0; i < KVS_COUNT(cuda->fences) && cuda->fences[i]; i++)
-            cuda->driver.EventDestroy(cuda->fences[i]);
+            cuda->gpu.driver.EventDestroy(cuda->fences[i]);
         if (cuda->module)
-            cuda->driver.ModuleUnload(cuda->module);
-        leave(cuda, KVSHM_OK);
+            cuda->gpu.driver.ModuleUnload(cuda->module);
+        kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
     }
-    if (cuda->retained)
-        cuda->driver.DevicePrimaryCtxRelease(cuda->gpu);
+    kvs_gpu_close(&cuda->gpu);
     free(cuda);
-}
-
-static enum kvshm_status find_context(struct cuda *cuda, uint32_t rank)
-{
-    int n_gpus = 0;
-    enum kvshm_status status = CU(cuda, CtxGetCurrent, &cuda->context);
-
-    if (status || cuda->context)
-        return status;
-    status = CU(cuda, DeviceGetCount, &n_gpus);
-    if (!status && n_gpus < 1)
-        status = KVS_FAIL(KVSHM_DEVICE, "the CUDA driver sees no GPU");
-    if (!status)
-        status = CU(cuda, DeviceGet, &cuda->gpu, (int)rank % n_gpus);
-    if (!status)
-        status = CU(cuda, DevicePrimaryCtxRetain, &cuda->context, cuda->gpu);
-    cuda->retained = !status;
-    return status;
 }
 
 static enum kvshm_status load_kernel(struct cuda *cuda)
 {
-    enum kvshm_status status = enter(cuda);
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
-    status = CU(cuda, ModuleLoadData, &cuda->module, kvs_cuda_image());
+    status = CU(&cuda->gpu, ModuleLoadData, &cuda->module, kvs_cuda_image());
     if (!status)
-        status = CU(cuda, ModuleGetFunction, &cuda->kernel, cuda->module, "kvs_apply");
+        status = CU(&cuda->gpu, ModuleGetFunction, &cuda->kernel, cuda->module, "kvs_apply");
     for (size_t i = 0; !status && i < KVS_COUNT(cuda->fences); i++)
-        status = CU(cuda, EventCreate, &cuda->fences[i], KVS_CU_EVENT_DISABLE_TIMING);
-    return leave(cuda, status);
+        status = CU(&cuda->gpu, EventCreate, &cuda->fences[i], KVS_CU_EVENT_DISABLE_TIMING);
+    return kvs_gpu_leave(&cuda->gpu, status);
 }
 
 static bool cuda_is_present(void)
@@ -159,7 +120,7 @@ static bool cuda_is_present(void)
            driver.DeviceGetCount(&n_gpus) == 0 && n_gpus > 0;
 }
 
-static enum kvshm_status cuda_open(const struct kvshm_worker_opts *opts, uint32_t rank,
+static enum kvshm_status cuda_open(const struct kvshm_worker_opts *opts, uint32_t local_rank,
                                    void **device)
 {
     if (!kvs_cuda_image())
@@ -170,11 +131,7 @@ static enum kvshm_status cuda_open(const struct kvshm_worker_opts *opts, uint32_
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
     cuda->unfenced_slot = NO_SLOT;
 
-    enum kvshm_status status = kvs_cuda_load(&cuda->driver);
-    if (!status) {
-        cuda->context = opts->cuda_context;
-        status = cuda->context ? KVSHM_OK : find_context(cuda, rank);
-    }
+    enum kvshm_status status = kvs_gpu_open(&cuda->gpu, opts->cuda_context, local_rank);
     if (!status)
         status = load_kernel(cuda);
     if (status)
@@ -184,9 +141,9 @@ static enum kvshm_status cuda_open(const struct kvshm_worker_opts *opts, uint32_
     return status;
 }
 
-static void *as_pointer(kvs_cu_address address)
+static const struct kvs_gpu *cuda_gpu(void *device)
 {
-    return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr): the driver's form */
+    return &((struct cuda *)device)->gpu;
 }
 
 static enum kvshm_status cuda_allocate(void *device, const struct kvs_device_sizes *sizes,
@@ -195,26 +152,29 @@ static enum kvshm_status cuda_allocate(void *device, const struct kvs_device_siz
     struct cuda *cuda = device;
     size_t positions_at = kvs_round_up(sizes->cells_bytes, DEVICE_ALIGN_BYTES);
     size_t slots_at = positions_at + kvs_round_up(sizes->positions_bytes, DEVICE_ALIGN_BYTES);
-    size_t packet_at = slots_at + kvs_round_up(sizes->slots_bytes, DEVICE_ALIGN_BYTES);
-    enum kvshm_status status = enter(cuda);
+    size_t tables_at = slots_at + kvs_round_up(sizes->slots_bytes, DEVICE_ALIGN_BYTES);
+    size_t packet_at = tables_at + kvs_round_up(sizes->tables_bytes, DEVICE_ALIGN_BYTES);
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
     cuda->staging_stride = kvs_round_up(sizes->packet_bytes, DEVICE_ALIGN_BYTES);
-    status = CU(cuda, MemAlloc, &cuda->memory, packet_at + sizes->packet_bytes);
+    status = CU(&cuda->gpu, MemAlloc, &cuda->memory, packet_at + sizes->packet_bytes);
     if (!status)
-        status = CU(cuda, MemHostAlloc, &cuda->staging, sizes->n_slots * cuda->staging_stride, 0);
+        status =
+            CU(&cuda->gpu, MemHostAlloc, &cuda->staging, sizes->n_slots * cuda->staging_stride, 0);
     if (status) {
         free_buffers(cuda);
-        return leave(cuda, status);
+        return kvs_gpu_leave(&cuda->gpu, status);
     }
 
-    cuda->arrays.cells = as_pointer(cuda->memory);
-    cuda->arrays.positions = as_pointer(cuda->memory + positions_at);
-    cuda->arrays.slots = as_pointer(cuda->memory + slots_at);
+    cuda->arrays.cells = kvs_gpu_pointer(cuda->memory);
+    cuda->arrays.positions = kvs_gpu_pointer(cuda->memory + positions_at);
+    cuda->arrays.slots = kvs_gpu_pointer(cuda->memory + slots_at);
+    cuda->arrays.tables = kvs_gpu_pointer(cuda->memory + tables_at);
     cuda->packet = cuda->memory + packet_at;
     *arrays = cuda->arrays;
-    return leave(cuda, KVSHM_OK);
+    return kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
 }
 
 static struct kvs_packet *cuda_staging(void *device, uint32_t slot)
@@ -227,7 +187,7 @@ static struct kvs_packet *cuda_staging(void *device, uint32_t slot)
 static enum kvshm_status record_fence(struct cuda *cuda)
 {
     enum kvshm_status status =
-        CU(cuda, EventRecord, cuda->fences[cuda->unfenced_slot], cuda->stream);
+        CU(&cuda->gpu, EventRecord, cuda->fences[cuda->unfenced_slot], cuda->stream);
 
     if (!status)
         cuda->unfenced_slot = NO_SLOT;
@@ -244,10 +204,10 @@ static enum kvshm_status queue_behind_last_step(struct cuda *cuda, uint32_t slot
         status = record_fence(cuda);
     /* Waiting for an event that is complete, or was never recorded, does nothing. */
     for (size_t i = 0; !status && stream != cuda->stream && i < KVS_COUNT(cuda->fences); i++)
-        status = CU(cuda, StreamWaitEvent, stream, cuda->fences[i], 0);
+        status = CU(&cuda->gpu, StreamWaitEvent, stream, cuda->fences[i], 0);
     /* A stream of another context refuses this. Once adopted, it could never be fenced and left. */
     if (!status && stream != cuda->stream)
-        status = CU(cuda, EventRecord, cuda->fences[slot], stream);
+        status = CU(&cuda->gpu, EventRecord, cuda->fences[slot], stream);
     return status;
 }
 
@@ -256,54 +216,49 @@ static enum kvshm_status cuda_submit(void *device, uint32_t slot, const struct k
 {
     struct cuda *cuda = device;
     void *arguments[] = {&cuda->packet, &cuda->arrays};
-    enum kvshm_status status = enter(cuda);
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
     status = queue_behind_last_step(cuda, slot, stream);
     if (status)
-        return leave(cuda, status);
+        return kvs_gpu_leave(&cuda->gpu, status);
 
     cuda->stream = stream;
     cuda->unfenced_slot = slot;
     if (packed->n_items)
-        status = CU(cuda, MemcpyHtoDAsync, cuda->packet, cuda_staging(cuda, slot), packed->bytes,
-                    stream);
+        status = CU(&cuda->gpu, MemcpyHtoDAsync, cuda->packet, cuda_staging(cuda, slot),
+                    packed->bytes, stream);
     if (packed->n_items && !status)
-        status = CU(cuda, LaunchKernel, cuda->kernel, packed->n_items, 1, 1, TEAM_THREADS, 1, 1, 0,
-                    stream, arguments, NULL);
-    return leave(cuda, status);
-}
-
-static enum kvshm_status check_query(const struct cuda *cuda, const char *call,
-                                     kvs_cu_result result)
-{
-    return result == KVS_CU_NOT_READY ? KVSHM_WAIT : kvs_cuda_check(&cuda->driver, call, result);
+        status = CU(&cuda->gpu, LaunchKernel, cuda->kernel, packed->n_items, 1, 1, TEAM_THREADS, 1,
+                    1, 0, stream, arguments, NULL);
+    return kvs_gpu_leave(&cuda->gpu, status);
 }
 
 static enum kvshm_status cuda_poll(void *device, uint32_t slot)
 {
     struct cuda *cuda = device;
-    enum kvshm_status status = enter(cuda);
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
     if (cuda->unfenced_slot == slot)
         status = record_fence(cuda);
     if (!status)
-        status = check_query(cuda, "cuEventQuery", cuda->driver.EventQuery(cuda->fences[slot]));
-    return leave(cuda, status);
+        status = kvs_gpu_check_query(&cuda->gpu, "cuEventQuery",
+                                     cuda->gpu.driver.EventQuery(cuda->fences[slot]));
+    return kvs_gpu_leave(&cuda->gpu, status);
 }
 
 /* Such a fault comes back from every later call, so any will do. */
 static bool cuda_has_halted(void *device)
 {
     struct cuda *cuda = device;
-    kvs_cu_result result = cuda->driver.CtxPushCurrent(cuda->context);
+    kvs_cu_result result = cuda->gpu.driver.CtxPushCurrent(cuda->gpu.context);
 
     if (result == 0) {
-        result = cuda->driver.EventQuery(cuda->fences[0]);
-        leave(cuda, KVSHM_OK);
+        result = cuda->gpu.driver.EventQuery(cuda->fences[0]);
+        kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
     }
     return kvs_cuda_is_fatal(result);
 }
@@ -311,68 +266,74 @@ static bool cuda_has_halted(void *device)
 static enum kvshm_status cuda_download(void *device, void *to, const void *from, size_t bytes)
 {
     struct cuda *cuda = device;
-    enum kvshm_status status = enter(cuda);
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
-    status = check_query(cuda, "cuStreamQuery", cuda->driver.StreamQuery(cuda->stream));
+    status = kvs_gpu_check_query(&cuda->gpu, "cuStreamQuery",
+                                 cuda->gpu.driver.StreamQuery(cuda->stream));
     if (!status)
-        status = CU(cuda, MemcpyDtoH, to, (uintptr_t)from, bytes);
-    return leave(cuda, status);
+        status = CU(&cuda->gpu, MemcpyDtoH, to, (uintptr_t)from, bytes);
+    return kvs_gpu_leave(&cuda->gpu, status);
 }
 
 /* The stream does not block, or the legacy default stream would wait for every move. */
 static enum kvshm_status cuda_allocate_tier(void *device, size_t bytes, void **memory)
 {
     struct cuda *cuda = device;
-    enum kvshm_status status = enter(cuda);
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
-    status = CU(cuda, MemHostAlloc, &cuda->tier, bytes, 0);
+    status = CU(&cuda->gpu, MemHostAlloc, &cuda->tier, bytes, 0);
     if (!status)
-        status = CU(cuda, StreamCreate, &cuda->mover, KVS_CU_STREAM_NON_BLOCKING);
+        status = CU(&cuda->gpu, StreamCreate, &cuda->mover, KVS_CU_STREAM_NON_BLOCKING);
     if (!status)
-        status = CU(cuda, EventCreate, &cuda->moved, KVS_CU_EVENT_DISABLE_TIMING);
+        status = CU(&cuda->gpu, EventCreate, &cuda->moved, KVS_CU_EVENT_DISABLE_TIMING);
     if (status)
         free_tier(cuda);
     *memory = cuda->tier;
-    return leave(cuda, status);
+    return kvs_gpu_leave(&cuda->gpu, status);
 }
 
 /* With unified addressing the driver knows the direction from the addresses. */
 static enum kvshm_status cuda_move(void *device, void *to, const void *from, size_t bytes)
 {
     struct cuda *cuda = device;
-    enum kvshm_status status = enter(cuda);
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
-    return leave(cuda, CU(cuda, MemcpyAsync, (uintptr_t)to, (uintptr_t)from, bytes, cuda->mover));
+    return kvs_gpu_leave(&cuda->gpu, CU(&cuda->gpu, MemcpyAsync, (uintptr_t)to, (uintptr_t)from,
+                                        bytes, cuda->mover));
 }
 
 static enum kvshm_status cuda_mark_moves(void *device)
 {
     struct cuda *cuda = device;
-    enum kvshm_status status = enter(cuda);
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
-    return status ? status : leave(cuda, CU(cuda, EventRecord, cuda->moved, cuda->mover));
+    return status
+               ? status
+               : kvs_gpu_leave(&cuda->gpu, CU(&cuda->gpu, EventRecord, cuda->moved, cuda->mover));
 }
 
 static enum kvshm_status cuda_poll_moves(void *device)
 {
     struct cuda *cuda = device;
-    enum kvshm_status status = enter(cuda);
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
-    return leave(cuda, check_query(cuda, "cuEventQuery", cuda->driver.EventQuery(cuda->moved)));
+    return kvs_gpu_leave(&cuda->gpu, kvs_gpu_check_query(&cuda->gpu, "cuEventQuery",
+                                                         cuda->gpu.driver.EventQuery(cuda->moved)));
 }
 
 const struct kvs_backend kvs_backend_cuda = {
     .name = "cuda",
     .is_present = cuda_is_present,
     .open = cuda_open,
+    .gpu = cuda_gpu,
     .close = cuda_close,
     .allocate = cuda_allocate,
     .staging = cuda_staging,

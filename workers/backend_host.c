@@ -18,15 +18,21 @@ static bool host_is_present(void)
     return true;
 }
 
-static enum kvshm_status host_open(const struct kvshm_worker_opts *opts, uint32_t rank,
+static enum kvshm_status host_open(const struct kvshm_worker_opts *opts, uint32_t local_rank,
                                    void **device)
 {
     (void)opts;
-    (void)rank;
+    (void)local_rank;
     *device = calloc(1, sizeof(struct host));
     if (!*device)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
     return KVSHM_OK;
+}
+
+static const struct kvs_gpu *host_gpu(void *device)
+{
+    (void)device;
+    return NULL;
 }
 
 static void host_close(void *device)
@@ -45,6 +51,7 @@ static uint64_t carve(struct host *host, const struct kvs_device_sizes *sizes)
     host->arrays.cells = kvs_arena_take(&arena, sizes->cells_bytes, 1);
     host->arrays.positions = kvs_arena_take(&arena, sizes->positions_bytes, 1);
     host->arrays.slots = kvs_arena_take(&arena, sizes->slots_bytes, 1);
+    host->arrays.tables = kvs_arena_take(&arena, sizes->tables_bytes, 1);
     host->packet = kvs_arena_take(&arena, sizes->packet_bytes, 1);
     return arena.used;
 }
@@ -81,7 +88,7 @@ static enum kvshm_status host_submit(void *device, uint32_t slot, const struct k
         struct kvs_packet_item item = kvs_packet_get_item(host->packet, i);
 
         kvs_packet_apply_edits(host->packet, item, host->arrays, alone);
-        kvs_packet_map_tokens(host->packet, item, host->arrays, alone);
+        kvs_packet_finish_item(host->packet, i, packed->n_items, host->arrays, alone);
     }
     return KVSHM_OK;
 }
@@ -124,6 +131,7 @@ const struct kvs_backend kvs_backend_host = {
     .name = "host",
     .is_present = host_is_present,
     .open = host_open,
+    .gpu = host_gpu,
     .close = host_close,
     .allocate = host_allocate,
     .staging = host_staging,

@@ -33,9 +33,11 @@ enum {
     X(GetErrorName,            ,    kvs_cu_result, const char **)                                  \
     X(DeviceGetCount,          ,    int *)                                                         \
     X(DeviceGet,               ,    int *, int)                                                    \
+    X(DeviceGetPCIBusId,       ,    char *, int, int)                                              \
     X(DevicePrimaryCtxRetain,  ,    kvs_cu_context *, int)                                         \
     X(DevicePrimaryCtxRelease, _v2, int)                                                           \
     X(CtxGetCurrent,           ,    kvs_cu_context *)                                              \
+    X(CtxGetDevice,            ,    int *)                                                         \
     X(CtxPushCurrent,          _v2, kvs_cu_context)                                                \
     X(CtxPopCurrent,           _v2, kvs_cu_context *)                                              \
     X(ModuleLoadData,          ,    kvs_cu_module *, const void *)                                 \

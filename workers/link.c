@@ -37,7 +37,8 @@ unsigned kvs_worker_news(const struct kvshm_worker *worker, unsigned wanted)
         news |= KVS_NEWS_ERA;
     if (worker->is_newcomer)
         return news & wanted;
-    if (atomic_load_explicit(&header->published, memory_order_acquire) > worker->taken)
+    if (atomic_load_explicit(&header->published, memory_order_acquire) > worker->taken &&
+        !worker->awaits_comm)
         news |= KVS_NEWS_STEP;
     if (atomic_load_explicit(&header->message_head, memory_order_acquire) != worker->mail.tail)
         news |= KVS_NEWS_MESSAGE;
@@ -74,20 +75,45 @@ static enum kvshm_status check_peers(void *context, bool was_suspended)
     return kvs_worker_check_leader(worker);
 }
 
+/* Other ranks ring no bell of ours, so with a communicator a wait is cut into slices. */
+static enum kvshm_status tend_comm(struct kvshm_worker *worker, struct kvs_wait *wait,
+                                   uint64_t deadline_ns)
+{
+    enum kvshm_status status = kvs_comm_tend(worker);
+    bool is_ready = worker->comm.state == KVS_COMM_READY;
+
+    worker->awaits_comm = !is_closed(worker) && kvs_comm_is_coming(worker);
+    wait->deadline_ns = kvs_min64(deadline_ns, kvs_deadline_ns(is_ready ? KVS_SLICE_MS : 2));
+    return status;
+}
+
 enum kvshm_status kvs_worker_wait(struct kvshm_worker *worker, unsigned wanted,
                                   uint64_t deadline_ns)
 {
     struct waiting waiting = {worker, wanted};
-    const struct kvs_wait wait = {is_over, check_peers, &waiting, worker->spin_ns, deadline_ns};
+    struct kvs_wait wait = {is_over, check_peers, &waiting, worker->spin_ns, deadline_ns};
     enum kvshm_status status;
 
-    do {
+    /* The communicator is tended last before a step is handed out, since a peer may have left it.
+     */
+    for (bool is_first = true;; is_first = false) {
         kvs_rejoin(worker);
+        if (worker->comm.state != KVS_COMM_OFF && (status = tend_comm(worker, &wait, deadline_ns)))
+            return status;
+        if (kvs_worker_news(worker, wanted))
+            return KVSHM_OK;
+        wait.spin_ns = is_first ? wait.spin_ns : 0;
         status = kvs_bell_wait(&worker->own->rank_bell, &wait);
-    } while (!status && !kvs_worker_news(worker, wanted) && !is_closed(worker));
+        if (status ? status != KVSHM_TIMED_OUT || wait.deadline_ns == deadline_ns
+                   : is_closed(worker))
+            break;
+    }
 
     if (status == KVSHM_TIMED_OUT) {
         const char *what = wanted & KVS_NEWS_STEP ? "step" : "message";
+
+        if (worker->awaits_comm)
+            return KVS_FAIL(status, "its communicator is being made again");
 
         return KVS_FAIL(status, "no %s has come from the leader (pid %d)%s",
                         wanted & KVS_NEWS_POOL ? "pool" : what,

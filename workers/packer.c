@@ -193,13 +193,9 @@ static uint32_t pack_items(struct kvs_packer *packer, const struct kvs_frame *fr
     return n_items;
 }
 
-enum kvshm_status kvs_packer_pack(struct kvs_packer *packer, const struct kvs_frame *frame,
-                                  bool whole, struct kvs_packet *packet, struct kvs_packed *packed)
+void kvs_packer_begin(const struct kvs_packer *packer, struct kvs_packet *packet)
 {
     const struct kvshm_pool_info *pool = &packer->shape->pool;
-    const struct kvs_edit *edits = whole ? packer->whole : frame->edits;
-    uint32_t n_edits = whole ? list_whole_rows(packer, frame) : frame->head->n_edits;
-    bool has_lists = frame->head->n_copies || frame->head->n_clears;
 
     *packet = (struct kvs_packet){
         .n_groups = pool->n_groups,
@@ -207,7 +203,17 @@ enum kvshm_status kvs_packer_pack(struct kvs_packer *packer, const struct kvs_fr
         .edits_at = WORDS(*packet) + pool->n_groups * WORDS(struct kvs_packet_group),
     };
     memcpy(packet + 1, packer->groups, pool->n_groups * sizeof(*packer->groups));
+    packet->items_at = packet->edits_at;
+}
 
+enum kvshm_status kvs_packer_pack(struct kvs_packer *packer, const struct kvs_frame *frame,
+                                  bool whole, struct kvs_packet *packet, struct kvs_packed *packed)
+{
+    const struct kvs_edit *edits = whole ? packer->whole : frame->edits;
+    uint32_t n_edits = whole ? list_whole_rows(packer, frame) : frame->head->n_edits;
+    bool has_lists = frame->head->n_copies || frame->head->n_clears;
+
+    kvs_packer_begin(packer, packet);
     packet->items_at =
         packet->edits_at + (n_edits + (has_lists ? N_LISTS : 0)) * WORDS(struct kvs_packet_edit);
     enum kvshm_status status = pack_edits(packer, frame, edits, n_edits, packet);

@@ -28,6 +28,9 @@ void kvs_packer_close(struct kvs_packer *packer);
 /* The largest packet: every cell of every table and list, and a full batch. */
 size_t kvs_packer_max_bytes(const struct kvs_packer *packer);
 
+/* Make a packet that has no edits, and whose items can follow. */
+void kvs_packer_begin(const struct kvs_packer *packer, struct kvs_packet *packet);
+
 /*
  * The frame has passed kvs_frame_check(). With `whole`, every row is sent in place of its edits.
  * KVSHM_CORRUPT: a table holds an id beyond its group's blocks.

@@ -11,10 +11,11 @@
 #ifndef KVS_WORKERS_PACKET_H
 #define KVS_WORKERS_PACKET_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-#include <kvshm/types.h>
+#include <kvshm/kernel.h>
 
 #ifdef __CUDACC__
 #define KVS_PORTABLE static __device__ __forceinline__
@@ -31,6 +32,7 @@ struct kvs_packet {
     uint32_t slots_stride;
     uint32_t edits_at;
     uint32_t items_at;
+    uint32_t gather_at; /* see gather.h; zero without it */
 };
 
 /* In terms of kernel blocks: the packer has split the ids. */
@@ -67,6 +69,7 @@ struct kvs_arrays {
     int32_t *cells; /* the tables, then the lists of blocks to copy and to clear */
     int64_t *positions;
     int64_t *slots; /* slots_stride for each group */
+    char *tables;   /* those in batch order */
 };
 
 struct kvs_team {

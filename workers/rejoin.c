@@ -13,6 +13,8 @@ void kvs_rejoin_replace(struct kvshm_worker *worker)
     worker->is_newcomer = true;
     atomic_store(&own->era, 0);
     atomic_store(&own->capacity, 0);
+    atomic_store(&own->comm_wish, 0);
+    atomic_store(&own->comm_failure, 0);
     atomic_store(&own->declared_until_ns, 0);
     atomic_fetch_add(&own->restarts, 1);
     kvs_bell_ring(&own->leader_bell);

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A rank's steps: taking, uploading and finishing them. */
+/* A rank's steps: taking and finishing them. */
 #include <stdio.h>
 #include <string.h>
 
@@ -28,13 +28,13 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
     uint64_t number = worker->taken + 1;
     uint32_t slot = kvs_segment_slot(segment, number);
     const struct kvs_frame *frame = &segment->frames[slot];
-    uint32_t n_tokens = 0;
+    struct kvs_frame_sums sums;
 
     if (number - worker->done > segment->params.n_slots)
         return KVS_FAIL(KVSHM_CORRUPT, "step %" PRIu64 " was published into a slot in use", number);
 
     enum kvshm_status status =
-        kvs_frame_check(frame, &segment->params, &segment->shape, number, &n_tokens);
+        kvs_frame_check(frame, &segment->params, &segment->shape, number, &sums);
     if (status)
         return status;
 
@@ -51,7 +51,9 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
         .transfers = frame->transfers,
         .moves = frame->moves,
         .n_entries = frame->head->n_entries,
-        .n_tokens = n_tokens,
+        .n_tokens = sums.n_tokens,
+        .max_query_tokens = sums.max_query_tokens,
+        .max_seq_tokens = sums.max_seq_tokens,
         .n_released = frame->head->n_released,
         .n_started = frame->head->n_started,
         .n_copies = frame->head->n_copies,
@@ -61,6 +63,7 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
     };
     kvs_rejoin_track_rows(worker, &worker->steps[slot]);
     *step = &worker->steps[slot];
+    kvs_gatherer_track(&worker->gatherer, *step);
     worker->taken = number;
     worker->transfers.n_awaited[slot] = 0;
     kvs_transfers_take(worker, *step);
@@ -103,73 +106,6 @@ enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeou
     return kvs_worker_explain(worker, status);
 }
 
-static enum kvshm_status upload(struct kvshm_worker *worker, void *stream)
-{
-    uint32_t slot = kvs_segment_slot(&worker->segment, worker->taken);
-    bool whole = !worker->uploaded || worker->uploaded + 1 != worker->taken;
-    struct kvs_packed packed;
-
-    if (worker->done == worker->taken || worker->uploaded == worker->taken)
-        return KVS_FAIL(KVSHM_INVALID, "there is no step to upload: call kvshm_worker_next");
-
-    kvs_transfers_start(worker, worker->taken);
-    worker->uploaded = 0;
-    enum kvshm_status status =
-        kvs_packer_pack(&worker->packer, &worker->segment.frames[slot], whole,
-                        worker->backend->staging(worker->device, slot), &packed);
-    if (!status)
-        status = worker->backend->submit(worker->device, slot, &packed, stream);
-    if (status)
-        return status;
-    worker->uploaded = worker->taken;
-    worker->info.upload_bytes += packed.n_items ? packed.bytes : 0;
-    return KVSHM_OK;
-}
-
-enum kvshm_status kvshm_worker_upload(struct kvshm_worker *worker, void *stream)
-{
-    if (!worker)
-        return KVS_FAIL_NULL("worker");
-    return kvs_worker_explain(worker, upload(worker, stream));
-}
-
-/* A wait for a busy device, which has no bell to ring. */
-struct vigil {
-    uint64_t start_ns;
-    uint64_t probed_ns; /* the time waited when the leader was last seen alive */
-    uint32_t timeout_ms;
-};
-
-/* After the spin, each sleep is a small part of the time waited, which bounds the delay it adds. */
-static enum kvshm_status pause_for_device(struct kvshm_worker *worker, struct vigil *vigil)
-{
-    uint64_t waited_ns = kvs_now_ns() - vigil->start_ns;
-    bool timed_out = waited_ns >= vigil->timeout_ms * KVS_MS;
-
-    if (timed_out || waited_ns - vigil->probed_ns >= KVS_SLICE_MS * KVS_MS) {
-        vigil->probed_ns = waited_ns;
-        if (kvs_worker_check_leader(worker))
-            return KVSHM_PEER_DEAD;
-    }
-    if (timed_out)
-        return KVS_FAIL(KVSHM_TIMED_OUT, "its device is still busy after %u ms", vigil->timeout_ms);
-    if (waited_ns >= worker->spin_ns)
-        kvs_sleep_ns(kvs_min64(20 * KVS_US + waited_ns / 32, 5 * KVS_MS));
-    return KVSHM_OK;
-}
-
-static enum kvshm_status wait_for_device(struct kvshm_worker *worker, uint32_t slot,
-                                         uint32_t timeout_ms)
-{
-    struct vigil vigil = {.start_ns = kvs_now_ns(), .timeout_ms = timeout_ms};
-    enum kvshm_status status;
-
-    while ((status = worker->backend->poll(worker->device, slot)) == KVSHM_WAIT)
-        if ((status = pause_for_device(worker, &vigil)))
-            break;
-    return status;
-}
-
 static enum kvshm_status find_unfinished(const struct kvshm_worker *worker, uint32_t *slot)
 {
     *slot = kvs_segment_slot(&worker->segment, worker->done + 1);
@@ -207,7 +143,7 @@ enum kvshm_status kvshm_worker_done(struct kvshm_worker *worker, const void *rep
                           worker->transfers.n_awaited[slot]);
     if (!status) {
         kvs_transfers_start(worker, worker->done + 1);
-        status = wait_for_device(worker, slot, timeout_ms);
+        status = kvs_vigil_wait_slot(worker, slot, timeout_ms, true);
     }
     if (!status)
         status = kvs_transfers_poll(worker);
@@ -244,39 +180,9 @@ enum kvshm_status kvshm_worker_fail(struct kvshm_worker *worker, const char *tex
     kvs_transfers_start(worker, worker->done + 1);
 
     /* The step's blocks are safe to reuse only once its work has ended, in one way or the other. */
-    enum kvshm_status status = wait_for_device(worker, slot, timeout_ms);
+    enum kvshm_status status = kvs_vigil_wait_slot(worker, slot, timeout_ms, false);
     if (status && !(status == KVSHM_DEVICE && worker->backend->has_halted(worker->device)))
         return kvs_worker_explain(worker, status);
     announce_done(worker);
     return KVSHM_OK;
-}
-
-static bool lies_within(const void *from, size_t bytes, const void *array, size_t array_bytes)
-{
-    size_t offset = (uintptr_t)from - (uintptr_t)array;
-
-    return offset <= array_bytes && bytes <= array_bytes - offset;
-}
-
-enum kvshm_status kvshm_worker_download(struct kvshm_worker *worker, void *to, const void *from,
-                                        size_t bytes, uint32_t timeout_ms)
-{
-    if (!worker || !to || !from)
-        return KVS_FAIL_NULL("worker, to or from");
-
-    const struct kvs_arrays *arrays = &worker->arrays;
-    if (!lies_within(from, bytes, arrays->cells, worker->sizes.cells_bytes) &&
-        !lies_within(from, bytes, arrays->positions, worker->sizes.positions_bytes) &&
-        !lies_within(from, bytes, arrays->slots, worker->sizes.slots_bytes))
-        return kvs_worker_explain(
-            worker, KVS_FAIL(KVSHM_INVALID, "%zu bytes at %p are not in a view", bytes, from));
-    if (!bytes)
-        return KVSHM_OK;
-
-    struct vigil vigil = {.start_ns = kvs_now_ns(), .timeout_ms = timeout_ms};
-    enum kvshm_status status;
-    while ((status = worker->backend->download(worker->device, to, from, bytes)) == KVSHM_WAIT)
-        if ((status = pause_for_device(worker, &vigil)))
-            break;
-    return kvs_worker_explain(worker, status);
 }

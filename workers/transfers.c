@@ -121,6 +121,8 @@ static enum kvshm_status register_buffers(struct kvshm_worker *worker,
         return KVS_FAIL(status, "cannot hold %u host blocks of %" PRIu64 " bytes: %s", n_blocks,
                         block_bytes, kvshm_last_error());
     }
+    kvs_placer_place_memory(&worker->placer, transfers->tier, bytes);
+    worker->own->tier_node = kvs_node_of_own(transfers->tier, bytes);
     transfers->buffers = memcpy(own, buffers, n_buffers * sizeof(*own));
     transfers->n_buffers = n_buffers;
     return KVSHM_OK;

@@ -3,9 +3,12 @@
 #ifndef KVS_WORKERS_WORKER_H
 #define KVS_WORKERS_WORKER_H
 
+#include "shm/era.h"
 #include "shm/segment.h"
 #include "src/base/error.h"
+#include "src/base/opts.h"
 #include "workers/backend.h"
+#include "workers/comm.h"
 #include "workers/transfers.h"
 
 struct kvshm_worker {
@@ -31,6 +34,14 @@ struct kvshm_worker {
     struct kvs_device_sizes sizes;
     struct kvs_arrays arrays;
     struct kvs_packer packer;
+    struct kvs_gatherer gatherer;
+    bool has_inert; /* such a batch may still be on its way from inert_slot */
+    uint32_t inert_slot;
+    void *cuda_context; /* as given */
+    uint32_t local_rank;
+    struct kvs_placer placer;
+    struct kvs_comm comm;
+    bool awaits_comm; /* and so sees no step */
 
     struct {
         uint64_t tail;
@@ -47,6 +58,7 @@ struct kvshm_worker {
     struct kvshm_worker_info info;
     struct kvshm_step steps[KVSHM_MAX_IN_FLIGHT];
     struct kvshm_view views[KVSHM_MAX_GROUPS];
+    struct kvshm_tables tables[KVSHM_MAX_GROUPS];
     struct kvs_segment segment;
     struct kvs_transfers transfers;
 };
@@ -85,6 +97,26 @@ struct kvs_reply *kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t s
 
 /* kvshm_worker_wait_pool(), without the explanation. */
 enum kvshm_status kvs_worker_join_pool(struct kvshm_worker *worker, uint64_t deadline_ns);
+
+/* upload.c: allocate the device's arrays for the pool. May be repeated after a failure. */
+enum kvshm_status kvs_upload_allocate(struct kvshm_worker *worker);
+
+/* vigil.c */
+
+struct kvs_vigil {
+    uint64_t start_ns;
+    uint64_t probed_ns; /* the time waited when the peers were last seen alive */
+    uint32_t timeout_ms;
+};
+
+struct kvs_vigil kvs_vigil_begin(uint32_t timeout_ms);
+
+/* Let a little time pass, and watch the peers. Any status but KVSHM_OK ends the wait. */
+enum kvshm_status kvs_vigil_pause(struct kvshm_worker *worker, struct kvs_vigil *vigil);
+
+/* Wait for a slot's work. With needs_result, not if the oldest step has lost its communicator. */
+enum kvshm_status kvs_vigil_wait_slot(struct kvshm_worker *worker, uint32_t slot,
+                                      uint32_t timeout_ms, bool needs_result);
 
 /* rejoin.c */
 

@@ -51,7 +51,12 @@ struct kvshm_rank_report {
     uint32_t pid;         /* in its own pid namespace */
     uint32_t is_alive;
     uint32_t restarts;
-    uint32_t unused;
+    uint32_t gpu_node; /* these three are NUMA nodes, as the kernel gave them, or KVSHM_NO_NODE */
+    uint32_t staging_node;
+    uint32_t tier_node;
+    const char *cpus;    /* that it was allowed as it attached, such as "8-15" */
+    const char *warning; /* about its placement, or "" */
+    const char *host;    /* "" for a rank on this one */
 };
 
 struct kvshm_group_report {
@@ -116,6 +121,10 @@ struct kvshm_report {
     uint32_t recovery_ms;
     uint64_t published;
     uint64_t committed;
+    const char *warning; /* about the segment's placement, or "" */
+    uint32_t node;       /* of most of its pages, or KVSHM_NO_NODE */
+    uint32_t
+        is_relayed; /* the leader and the pool are on another host; leader_pid is the relay's */
 
     /* The rest is zero before the pool, but for the ranks. */
     struct kvshm_pool_info *pool;

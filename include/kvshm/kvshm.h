@@ -5,6 +5,7 @@
 
 #include <kvshm/events.h>
 #include <kvshm/inspect.h>
+#include <kvshm/kernel.h>
 #include <kvshm/launch.h>
 #include <kvshm/leader.h>
 #include <kvshm/pool.h>

@@ -19,6 +19,10 @@ struct kvshm_launch_opts {
     char *const *leader_argv; /* default: no process of its own, for rank 0 or the caller leads */
     uint64_t grace_ms;        /* for each stage of stopping; default 2000 */
     uint64_t restarts; /* how many times a member that fails is started again; default none */
+    /* For one host of several, as `kvshm run --mpi` sets them. Only the first has a leader. */
+    char *const *relay_argv;
+    uint32_t first_rank;
+    uint32_t group_ranks; /* on all hosts; default n_ranks */
 };
 
 /*
@@ -42,7 +46,7 @@ enum kvshm_status kvshm_launch_signal(struct kvshm_launch *launch, int signo);
 struct kvshm_exit {
     int32_t status; /* as a shell gives it: the exit code, or 128 + signo */
     int32_t signo;  /* the signal that killed it, or 0 */
-    int32_t rank;   /* or KVSHM_THE_LEADER */
+    int32_t rank;   /* or KVSHM_THE_LEADER or KVSHM_THE_RELAY */
     int32_t pid;
     int32_t overdue;   /* 1 if any process outlasted a grace period, though none need have failed */
     uint32_t restarts; /* so far; their failures do not count as the first */

@@ -22,7 +22,7 @@ struct kvshm_leader;
 struct kvshm_leader_opts {
     uint32_t size;
     uint32_t flags;           /* KVSHM_LEADER_* */
-    uint32_t n_ranks;         /* default $KVSHM_RANKS, or else 1 */
+    uint32_t n_ranks;         /* default: as the launcher says, or else 1 */
     uint32_t steps_in_flight; /* default 2 */
     uint32_t payload_bytes;   /* per step; default 1 MiB */
     uint32_t reply_bytes;     /* per rank and step; default 64 KiB */
@@ -34,8 +34,9 @@ struct kvshm_leader_opts {
      * kvshm(7). Default $KVSHM_RECOVERY_MS, or else a death ends the group.
      */
     uint32_t recovery_ms;
-    const char *name;                   /* default $KVSHM_NAME, or else a fresh one */
+    const char *name;                   /* default: as the launcher implies, or else a fresh one */
     const struct kvshm_pool_opts *pool; /* default: left to kvshm_leader_reserve() */
+    const char *numa; /* as for a rank; by default the segment is on the node that we run on */
 };
 
 /* The bytes of /dev/shm that kvshm_leader_create() would take with these options. */
@@ -89,6 +90,7 @@ struct kvshm_stats {
     uint32_t rank_restarts;
     uint32_t n_ranks;
     int32_t blamed_rank; /* the rank that the last error about a rank named, or -1 */
+    const char *warning; /* why the segment is not placed as it should be, or "" */
 };
 
 /* A snapshot, which the next call of this function overwrites. */

@@ -36,8 +36,12 @@
 
 #define KVSHM_NO_ROW UINT32_MAX
 
-/* Stands for the leader where a member is given by its rank. */
+/* Where a member is given by its rank. */
 #define KVSHM_THE_LEADER (-1)
+#define KVSHM_THE_RELAY  (-2)
+
+/* A NUMA node that is unknown. */
+#define KVSHM_NO_NODE UINT32_MAX
 
 /* The slot of a token for which this rank stores nothing in this group. */
 #define KVSHM_NO_SLOT (-1)

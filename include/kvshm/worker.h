@@ -6,13 +6,12 @@
 #ifndef KVSHM_WORKER_H
 #define KVSHM_WORKER_H
 
+#include <kvshm/kernel.h>
 #include <kvshm/transfer.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-struct kvshm_worker;
 
 /* ---- Joining a group: kvshm_worker_attach(3) ---- */
 
@@ -20,17 +19,18 @@ struct kvshm_worker;
 
 struct kvshm_worker_opts {
     uint32_t size;
-    uint32_t spin_us; /* before a wait sleeps; default 50, or none if CPUs are few */
-    const char
-        *device; /* "host", the default; "cuda"; or "auto", which is cuda if there is a GPU */
-    /* A CUcontext. Default: the current one, or else the primary one of GPU rank % count. */
+    uint32_t spin_us;   /* before a wait sleeps; default 50, or none if CPUs are few */
+    const char *device; /* "host", the default; "cuda"; or "auto": cuda if there is a GPU */
+    /* A CUcontext. Default: the current one, or else the primary one of GPU local rank % count. */
     void *cuda_context;
+    const struct kvshm_tables_opts *tables; /* default: only the views */
+    const char *numa; /* "auto", "off", "strict" or "node=N": see kvshm(7); default $KVSHM_NUMA */
 };
 
 /*
- * Wait for a group to exist and become one of its ranks. A NULL name means $KVSHM_NAME, and
- * KVSHM_RANK_FROM_ENV means $KVSHM_RANK. opts may be NULL. KVSHM_BUSY: the rank is taken,
- * or was, in a group without recovery_ms.
+ * Wait for a group to exist and become one of its ranks. A NULL name and KVSHM_RANK_FROM_ENV mean
+ * those that kvshm run, torchrun, mpirun or srun implies. opts may be NULL. KVSHM_BUSY: the rank is
+ * taken, or was, in a group without recovery_ms.
  */
 enum kvshm_status kvshm_worker_attach(const char *name, int rank,
                                       const struct kvshm_worker_opts *opts, uint32_t timeout_ms,
@@ -45,6 +45,7 @@ struct kvshm_worker_info {
     uint32_t rank;
     uint32_t n_ranks;
     uint64_t upload_bytes; /* sent to the device so far */
+    const char *warning;   /* why it is not placed as it should be, or "" */
 };
 
 const struct kvshm_worker_info *kvshm_worker_get(const struct kvshm_worker *worker);
@@ -127,9 +128,9 @@ struct kvshm_step {
     uint32_t n_clears;
     uint32_t n_transfers;
     uint32_t n_moves;
-    /* It is the first after a restart: `released` has all rows that were started, with no tokens.
-     */
-    uint32_t is_fresh;
+    uint32_t is_fresh;         /* the first after a restart: `released` has every started row */
+    uint32_t max_query_tokens; /* the most n_tokens of any entry */
+    uint32_t max_seq_tokens;   /* and the most that any has after the step */
 };
 
 /*

@@ -138,6 +138,7 @@ class LeaderOpts(Structure):
         ("recovery_ms", u32),
         ("name", c_char_p),
         ("pool", POINTER(PoolOpts)),
+        ("numa", c_char_p),
     )
 
 
@@ -160,6 +161,7 @@ class Stats(Structure):
         ("rank_restarts", u32),
         ("n_ranks", u32),
         ("blamed_rank", i32),
+        ("warning", c_char_p),
     )
 
 
@@ -295,6 +297,8 @@ class WorkerOpts(Structure):
         ("spin_us", u32),
         ("device", c_char_p),
         ("cuda_context", c_void_p),
+        ("tables", c_void_p),
+        ("numa", c_char_p),
     )
 
 
@@ -305,6 +309,7 @@ class WorkerInfo(Structure):
         ("rank", u32),
         ("n_ranks", u32),
         ("upload_bytes", u64),
+        ("warning", c_char_p),
     )
 
 
@@ -358,6 +363,8 @@ class Step(Structure):
         ("n_transfers", u32),
         ("n_moves", u32),
         ("is_fresh", u32),
+        ("max_query_tokens", u32),
+        ("max_seq_tokens", u32),
     )
 
 

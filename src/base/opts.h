@@ -12,6 +12,12 @@
 #define KVS_ENV_RANK     "KVSHM_RANK"
 #define KVS_ENV_RANKS    "KVSHM_RANKS"
 #define KVS_ENV_RECOVERY "KVSHM_RECOVERY_MS"
+#define KVS_ENV_NUMA     "KVSHM_NUMA"
+#define KVS_ENV_LINK     "KVSHM_LINK_MS"
+#define KVS_ENV_SYSFS    "KVSHM_SYSFS"
+
+/* A name that kvshm made up has this, and 16 hexadecimal digits. */
+#define KVS_AUTO_PREFIX "auto-"
 
 /*
  * Copy a struct that starts with its size. Fields that an older caller lacks, and all of them for

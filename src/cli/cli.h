@@ -115,7 +115,13 @@ bool parse_count(const char *what, const char *text, uint32_t least, uint32_t mo
 
 /* ---- supervise.c ---- */
 
+struct hosts {
+    uint32_t n_hosts; /* zero without --mpi */
+    uint32_t host;
+};
+
 struct ending {
+    struct hosts hosts;
     struct kvshm_exit outcome;
     int forwarded_signo; /* the first signal that told the group to stop, or zero */
     char name[KVSHM_MAX_NAME + 1];
@@ -131,12 +137,21 @@ int supervise(const struct kvshm_launch_opts *opts, struct ending *ending);
 int pass_on_interrupt(int exit_status);
 
 /* Say which member failed, and how. */
-void complain_of_member(const struct kvshm_exit *outcome);
+void complain_of_member(const struct ending *ending);
 
 /* Say so if the group has crashed and left its objects. */
 void point_to_remains(const struct ending *ending);
 
 /* This program, for starting it again as a member. */
 char *own_program(void);
+
+/* ---- hosts.c ---- */
+
+/* For --mpi. Complains of a flaw, and returns the exit status. */
+int find_hosts(struct hosts *hosts, uint32_t host_ranks, uint32_t restarts);
+
+/* As supervise(), for this host's share of the group. */
+int supervise_host(const struct kvshm_launch_opts *opts, const struct hosts *hosts,
+                   struct ending *ending);
 
 #endif

@@ -39,6 +39,7 @@ static const char help[] =
     "  --prompts-only        end each request with its prompt\n"
     "  --step-time MS        each rank sleeps this long in each step\n"
     "  --restart N           start a member that dies again, up to N times in all\n"
+    "  --mpi                 under mpirun, one process on each host: RANKS is per host\n"
     "  --device auto|host|cuda\n"
     "                        where ranks keep their tables (default: auto)\n";
 
@@ -51,6 +52,8 @@ struct arguments {
     const char *retain;
     const char *groups[KVSHM_MAX_GROUPS];
     uint32_t limit;
+    bool mpi;
+    struct hosts hosts;
 };
 
 static int parse(struct replay_job *job, struct arguments *args, int argc, char **argv)
@@ -78,6 +81,7 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
         {"prompts-only", .flag = &job->prompts_only},
         {"step-time", .real = &job->step_ms, .most = 3600000},
         {"restart", .count = &job->restarts, .most = UINT32_MAX},
+        {"mpi", .flag = &args->mpi},
         {"device", .text = &args->device},
     };
     const struct command_line line = {"replay", help, options, COUNT(options), false};
@@ -99,6 +103,9 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
                           &job->retention_tokens))
         return EXIT_USAGE;
 
+    if (args->mpi && find_hosts(&args->hosts, job->n_ranks, job->restarts))
+        return EXIT_USAGE;
+    job->n_ranks *= args->mpi ? args->hosts.n_hosts : 1;
     args->path = argv[first];
     snprintf(job->device, sizeof(job->device), "%s", args->device);
     snprintf(job->eviction, sizeof(job->eviction), "%s", args->eviction ? args->eviction : "");
@@ -178,19 +185,21 @@ static int conclude(const struct replay_job *job, uint32_t restarts)
     return job->ledger->fails_audit ? EXIT_FAILED : EXIT_OK;
 }
 
-static int run_group(const struct replay_job *job, const char *name, int fd)
+static int run_group(const struct replay_job *job, const struct arguments *args, int fd)
 {
     char fd_text[16];
     char *leader_argv[] = {own_program(), "as-replay-leader", fd_text, NULL};
     char *rank_argv[] = {own_program(), "as-replay-rank", fd_text, NULL};
     const struct kvshm_launch_opts opts = {
-        sizeof(opts), job->n_ranks, name, rank_argv, leader_argv, 0, job->restarts};
+        sizeof(opts), job->n_ranks / (args->mpi ? args->hosts.n_hosts : 1),
+        args->name,   rank_argv,
+        leader_argv,  .restarts = job->restarts};
     struct ending ending;
 
     snprintf(fd_text, sizeof(fd_text), "%d", fd);
 
-    int status = supervise(&opts, &ending);
-    if (status)
+    int status = supervise_host(&opts, &args->hosts, &ending);
+    if (status || (args->hosts.host && !ending.outcome.status))
         return status;
     /* A death after the last step has cost nothing. */
     if (!ending.outcome.status || (job->restarts && job->ledger->is_final)) {
@@ -201,10 +210,10 @@ static int run_group(const struct replay_job *job, const char *name, int fd)
 
     if (ending.outcome.signo && isatty(STDERR_FILENO))
         fputc('\n', stderr); /* ends the progress line */
-    if (ending.outcome.signo && ending.forwarded_signo)
+    if (ending.forwarded_signo && (ending.outcome.signo || ending.outcome.rank == KVSHM_THE_RELAY))
         return pass_on_interrupt(FAIL(128 + ending.forwarded_signo, "the replay was interrupted"));
     if (ending.outcome.signo) /* a member that exits has said why */
-        complain_of_member(&ending.outcome);
+        complain_of_member(&ending);
     point_to_remains(&ending);
     return EXIT_FAILED;
 }
@@ -220,7 +229,7 @@ int cmd_replay(int argc, char **argv)
 
     if (!status)
         status = parse_groups(&job, &args);
-    if (!status)
+    if (!status && !args.hosts.host) /* only the leader reads the trace */
         status = args.synthetic ? trace_synthesize(&job.trace, args.synthetic, args.limit)
                                 : trace_read(&job.trace, args.path, args.limit);
     if (!status) {
@@ -230,7 +239,7 @@ int cmd_replay(int argc, char **argv)
     if (!status)
         status = replay_job_save(&job, &fd);
     if (!status)
-        status = run_group(&job, args.name, fd);
+        status = run_group(&job, &args, fd);
     trace_free(&job.trace);
     return status;
 }

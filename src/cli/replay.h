@@ -73,6 +73,7 @@ struct replay_tally {
     uint64_t verified_tokens;
     uint64_t mismatches;
     uint64_t upload_bytes;
+    uint64_t reduced_steps;
 };
 
 /* A rank's reply to a step. */
@@ -100,6 +101,7 @@ struct replay_result {
     uint64_t verified_tokens;
     uint64_t mismatches;
     uint64_t upload_bytes;
+    uint64_t reduced_steps;
     uint64_t evictions;
     uint32_t leaked_blocks;
     uint32_t peak_blocks;

@@ -140,6 +140,7 @@ static enum kvshm_status read_replies(struct server *server, const struct kvshm_
         result->verified_tokens += reply->tally.verified_tokens;
         result->mismatches += reply->tally.mismatches;
         result->upload_bytes = reply->tally.upload_bytes;
+        result->reduced_steps = reply->tally.reduced_steps;
         memcpy(result->device, reply->device, sizeof(result->device) - 1);
         *tokens = first->tokens;
     }
@@ -316,6 +317,8 @@ int member_replay_leader(int argc, char **argv)
     const struct kvshm_sched_opts sched_opts = {sizeof(sched_opts),
                                                 .lookahead_tokens = job.draft_tokens};
     enum kvshm_status status = kvshm_leader_create(&opts.leader, &server.leader);
+    if (!status && *kvshm_leader_stats(server.leader)->warning)
+        complain("warning: %s", kvshm_leader_stats(server.leader)->warning);
     if (!status)
         status = kvshm_sched_create(server.leader, &sched_opts, &server.sched);
     if (!status)

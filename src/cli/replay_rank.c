@@ -13,6 +13,7 @@ struct rank {
     struct mini_kv kv;
     struct replay_reply *reply;
     struct replay_tally *tally; /* in the ledger */
+    bool reduces;               /* it has a communicator */
     uint64_t inherited_bytes;   /* uploaded by its predecessors */
 };
 
@@ -98,6 +99,18 @@ static void sleep_ms(double ms)
         nanosleep(&left, NULL);
 }
 
+/* The slots in the digest came from the device's table, so this shows that the devices agree. */
+static enum kvshm_status compare_digests(struct rank *rank)
+{
+    uint64_t sum = rank->reply->digest;
+    enum kvshm_status status = kvshm_worker_sum(rank->worker, &sum, REPLAY_TIMEOUT_MS);
+
+    if (!status && sum != rank->reply->digest * kvshm_worker_get(rank->worker)->n_ranks)
+        mini_kv_mismatch(&rank->kv, 0, 0, 1, "the all-reduce shows that the ranks' tables differ");
+    rank->tally->reduced_steps += !status;
+    return status;
+}
+
 /* As in a model, attention reads once all of the step's KV is written: a hit may be of this step.
  */
 static enum kvshm_status run_step(struct rank *rank, const struct kvshm_step *step)
@@ -128,16 +141,43 @@ static enum kvshm_status run_step(struct rank *rank, const struct kvshm_step *st
         context->has_run = true;
         mini_kv_read_passing(&rank->kv, e);
     }
-    if (rank->kv.status)
-        return rank->kv.status;
+    if ((status = rank->kv.status) || (rank->reduces && (status = compare_digests(rank))))
+        return status;
 
     *rank->tally = reply->tally =
         (struct replay_tally){rank->kv.verified_tokens, rank->kv.mismatches,
-                              rank->inherited_bytes + kvshm_worker_get(rank->worker)->upload_bytes};
+                              rank->inherited_bytes + kvshm_worker_get(rank->worker)->upload_bytes,
+                              rank->tally->reduced_steps};
     sleep_ms(rank->step_ms);
     return kvshm_worker_done(rank->worker, reply,
                              sizeof(*reply) + n_samples * sizeof(*reply->tokens),
                              REPLAY_TIMEOUT_MS);
+}
+
+static enum kvshm_status give_up_step(struct rank *rank)
+{
+    char reason[256];
+
+    snprintf(reason, sizeof(reason), "%s", kvshm_last_error());
+    return kvshm_worker_fail(rank->worker, reason, REPLAY_TIMEOUT_MS);
+}
+
+/* Ranks that share a GPU, or have no NCCL, still compare their digests through the leader. */
+static enum kvshm_status set_up(struct rank *rank)
+{
+    const struct kvshm_worker_info *info = kvshm_worker_get(rank->worker);
+    void *comm;
+
+    if (*info->warning)
+        complain("warning: rank %u: %s", info->rank, info->warning);
+    if (strcmp(info->device, "host") == 0)
+        return KVSHM_OK;
+
+    enum kvshm_status status = kvshm_worker_comm(rank->worker, REPLAY_TIMEOUT_MS / 2, &comm);
+    if (status == KVSHM_INVALID)
+        complain("warning: going on without NCCL: %s", kvshm_last_error());
+    rank->reduces = !status;
+    return status == KVSHM_INVALID ? KVSHM_OK : status;
 }
 
 /* It belongs to a step that this rank has given up. */
@@ -177,12 +217,12 @@ static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_in
         }
         if (status)
             break;
-        /* The steps that follow one which lacked its message rest on it, up to the restart. */
+        /* The steps that follow a failed one rest on it, up to the restart. */
         is_lost &= !step->is_fresh;
         status = is_lost ? KVSHM_STEP_FAILED : run_step(rank, step);
-        is_lost = status == KVSHM_STEP_FAILED;
+        is_lost = status == KVSHM_STEP_FAILED || (status == KVSHM_PEER_DEAD && rank->reduces);
         if (is_lost)
-            status = kvshm_worker_fail(rank->worker, "a message never came", REPLAY_TIMEOUT_MS);
+            status = give_up_step(rank);
     }
     mini_kv_close(&rank->kv);
     free(rank->reply);
@@ -202,6 +242,8 @@ int member_replay_rank(int argc, char **argv)
     struct rank rank = {.step_ms = job.step_ms};
     enum kvshm_status status =
         kvshm_worker_attach(NULL, KVSHM_RANK_FROM_ENV, &opts, REPLAY_TIMEOUT_MS, &rank.worker);
+    if (!status)
+        status = set_up(&rank);
     if (!status)
         status = kvshm_worker_wait_pool(rank.worker, REPLAY_TIMEOUT_MS, &pool);
     if (!status)

@@ -38,6 +38,7 @@ static void print_figures(const struct replay_job *job, const struct replay_resu
         {"leaked_blocks", .count = result->leaked_blocks},
         {"upload_bytes", .count = result->upload_bytes},
         {"device", FIGURE_TEXT, .text = result->device},
+        {"reduced_steps", .count = result->reduced_steps},
         {"evictions", .count = result->evictions},
         {"peak_blocks", .count = result->peak_blocks},
         {"draft_tokens", .count = result->draft_tokens},
@@ -85,6 +86,9 @@ static void print_summary(const struct replay_job *job, const struct replay_resu
         printf("  Restarts  %s\n", grouped(result->restarts).text);
     printf("  Uploads   %s bytes a step to each rank's device\n",
            grouped(result->upload_bytes / result->steps).text);
+    if (result->reduced_steps)
+        printf("  NCCL      %s steps had their digest all-reduced\n",
+               grouped(result->reduced_steps).text);
     printf("  Verified  %s tokens that ranks read back from their KV: %s mismatches\n",
            grouped(result->verified_tokens).text, grouped(result->mismatches).text);
 }

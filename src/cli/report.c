@@ -34,7 +34,7 @@ enum kvshm_status report_on_group(const char *name, uint32_t flags,
 const char *report_state(const struct kvshm_report *report)
 {
     bool has_life = report->leader_is_alive;
-    bool is_ready = report->pool;
+    bool is_ready = report->pool || report->is_relayed;
 
     for (uint32_t r = 0; r < report->n_ranks; r++) {
         has_life |= report->ranks[r].is_alive != 0;

@@ -6,6 +6,11 @@
     figures_to_json((const struct figure[]){__VA_ARGS__},                                          \
                     sizeof((const struct figure[]){__VA_ARGS__}) / sizeof(struct figure))
 
+static struct figure node_figure(const char *key, uint32_t node)
+{
+    return (struct figure){key, node == KVSHM_NO_NODE ? FIGURE_JSON : FIGURE_COUNT, .count = node};
+}
+
 static json_object *ranks_to_json(const struct kvshm_report *report)
 {
     json_object *ranks = json_object_new_array();
@@ -19,7 +24,12 @@ static json_object *ranks_to_json(const struct kvshm_report *report)
                    {"done", .count = r->done}, {"phase", FIGURE_TEXT, .text = r->phase},
                    {"age_ms", .count = r->age_ms}, {"restarts", .count = r->restarts},
                    {"failed_step", .count = r->failed_step},
-                   {"failure", FIGURE_TEXT, .text = r->failure}));
+                   {"failure", FIGURE_TEXT, .text = r->failure},
+                   {"host", FIGURE_TEXT, .text = r->host}, {"cpus", FIGURE_TEXT, .text = r->cpus},
+                   node_figure("gpu_node", r->gpu_node),
+                   node_figure("staging_node", r->staging_node),
+                   node_figure("tier_node", r->tier_node),
+                   {"warning", FIGURE_TEXT, .text = r->warning}));
     return ranks;
 }
 
@@ -74,7 +84,9 @@ json_object *report_to_json(const struct kvshm_report *report)
         {"hit_tokens", .count = report->hit_tokens}, {"evictions", .count = report->evictions},
         {"loaded_tokens", .count = report->loaded_tokens},
         {"saved_blocks", .count = report->saved_blocks},
-        {"open_transfers", .count = report->open_transfers}, {"pauses", .count = report->pauses});
+        {"open_transfers", .count = report->open_transfers}, {"pauses", .count = report->pauses},
+        node_figure("node", report->node), {"warning", FIGURE_TEXT, .text = report->warning},
+        {"relayed", FIGURE_TRUTH, .count = report->is_relayed});
 }
 
 json_object *rows_to_json(const struct kvshm_report *report, const uint64_t *request_id)

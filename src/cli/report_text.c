@@ -24,6 +24,8 @@ void print_ranks(FILE *out, const struct kvshm_report *report, uint32_t most)
         if (rank->pid)
             fprintf(out, " for %.1f s%s", (double)rank->age_ms / 1000,
                     rank->is_alive ? "" : ", DEAD");
+        if (*rank->host)
+            fprintf(out, ", on %s", rank->host);
         if (rank->restarts)
             fprintf(out, ", restart %u", rank->restarts);
         fputs((int32_t)r == laggard ? "  <- behind\n" : "\n", out);
@@ -74,6 +76,31 @@ static void print_configuration(const struct kvshm_report *report)
     }
 }
 
+static void print_node(const char *what, uint32_t node)
+{
+    if (node != KVSHM_NO_NODE)
+        printf(", %s on node %u", what, node);
+}
+
+static void print_placement(const struct kvshm_report *report)
+{
+    if (report->node != KVSHM_NO_NODE)
+        printf("\n  The segment is on node %u.\n", report->node);
+    if (*report->warning)
+        printf("  Warning: %s\n", report->warning);
+    for (uint32_t r = 0; r < report->n_ranks; r++) {
+        const struct kvshm_rank_report *rank = &report->ranks[r];
+
+        if (!*rank->cpus)
+            continue;
+        printf("  Rank %u has CPUs %s", r, rank->cpus);
+        print_node("its GPU", rank->gpu_node);
+        print_node("staging", rank->staging_node);
+        print_node("its host tier", rank->tier_node);
+        printf(".%s%s\n", *rank->warning ? " Warning: " : "", rank->warning);
+    }
+}
+
 void print_report(const struct kvshm_report *report)
 {
     time_t seconds = (time_t)(report->time_ms / 1000);
@@ -85,7 +112,7 @@ void print_report(const struct kvshm_report *report)
     printf("Group \"%s\" is %s, as of %s.\n", report->name, report_state(report), when);
     if (*report->trouble)
         printf("  %s\n", report->trouble);
-    printf("\n  Leader    pid %u, %s", report->leader_pid,
+    printf("\n  %-9s pid %u, %s", report->is_relayed ? "Relay" : "Leader", report->leader_pid,
            report->leader_is_alive ? "alive" : "DEAD");
     if (report->leader_restarts)
         printf(", restart %u", report->leader_restarts);
@@ -101,7 +128,8 @@ void print_report(const struct kvshm_report *report)
         print_configuration(report);
         print_use(stdout, report);
     } else {
-        printf("  Pool      not reserved yet\n");
+        printf("  Pool      %s\n",
+               report->is_relayed ? "on the leader's host" : "not reserved yet");
     }
 
     if (report->n_ranks)
@@ -111,6 +139,7 @@ void print_report(const struct kvshm_report *report)
         if (report->ranks[r].failed_step)
             printf("  Rank %u failed step %s: %s\n", r, grouped(report->ranks[r].failed_step).text,
                    report->ranks[r].failure);
+    print_placement(report);
 }
 
 void print_findings(const struct kvshm_report *report)

@@ -18,6 +18,7 @@ static const char help[] =
     "  --restart N          start a member that fails again, up to N times in all\n"
     "                       (a leader calls kvshm_leader_wait_ranks after a death;\n"
     "                       ranks wait $KVSHM_RECOVERY_MS for one, by default 300000)\n"
+    "  --mpi                under mpirun, one process on each host: RANKS is per host\n"
     "  --grace SECONDS      the time for each stage of stopping (default: 2)\n";
 
 /*
@@ -39,12 +40,15 @@ int cmd_run(int argc, char **argv)
     const char *leader = NULL;
     double grace_s = -1;
     uint32_t restarts = 0;
+    struct hosts hosts = {0};
+    bool mpi = false;
     const struct option_spec options[] = {
         {"ranks", 'n', .count = &opts.n_ranks, .least = 1, .most = KVSHM_MAX_RANKS},
         {"leader", .text = &leader},
         {"name", .text = &opts.name},
         {"restart", .count = &restarts, .most = UINT32_MAX},
         {"grace", .real = &grace_s, .most = 86400},
+        {"mpi", .flag = &mpi},
     };
     const struct command_line line = {"run", help, options, COUNT(options), true};
     int first = parse_options(&line, argc, argv);
@@ -54,6 +58,8 @@ int cmd_run(int argc, char **argv)
                     opts.n_ranks ? "a program" : "-n RANKS");
     if (leader && !leader[strspn(leader, " \t\n")])
         return FAIL(EXIT_USAGE, "--leader needs a command");
+    if (mpi && find_hosts(&hosts, opts.n_ranks, restarts))
+        return EXIT_USAGE;
 
     char *leader_argv[] = {"/bin/sh", "-c", leader ? leader_script(leader) : NULL, NULL};
     opts.restarts = restarts;
@@ -63,14 +69,14 @@ int cmd_run(int argc, char **argv)
         opts.grace_ms = grace_s < 0.001 ? 1 : (uint64_t)(grace_s * 1000);
 
     struct ending ending;
-    int status = supervise(&opts, &ending);
+    int status = supervise_host(&opts, &hosts, &ending);
     free(leader_argv[2]);
     if (status)
         return status;
     if (ending.outcome.overdue)
         complain("ended processes that were still running after the grace period (see --grace)");
     if (ending.outcome.status && ending.outcome.status != 128 + ending.forwarded_signo)
-        complain_of_member(&ending.outcome);
+        complain_of_member(&ending);
     point_to_remains(&ending);
     return pass_on_interrupt(ending.outcome.status);
 }

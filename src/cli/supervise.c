@@ -62,7 +62,9 @@ static struct description describe(const struct kvshm_exit *outcome)
     struct description made;
     char who[32] = "the leader";
 
-    if (outcome->rank != KVSHM_THE_LEADER)
+    if (outcome->rank == KVSHM_THE_RELAY)
+        snprintf(who, sizeof(who), "the relay");
+    else if (outcome->rank != KVSHM_THE_LEADER)
         snprintf(who, sizeof(who), "rank %d", outcome->rank);
     if (outcome->signo)
         snprintf(made.text, sizeof(made.text), "%s (pid %d) was ended by signal %d (%s)", who,
@@ -103,9 +105,15 @@ int supervise(const struct kvshm_launch_opts *opts, struct ending *ending)
     return exit_status;
 }
 
-void complain_of_member(const struct kvshm_exit *outcome)
+void complain_of_member(const struct ending *ending)
 {
-    complain("%s", describe(outcome).text);
+    char node[64] = "";
+
+    gethostname(node, sizeof(node) - 1);
+    if (ending->hosts.n_hosts)
+        complain("host %u (%s): %s", ending->hosts.host, node, describe(&ending->outcome).text);
+    else
+        complain("%s", describe(&ending->outcome).text);
 }
 
 void point_to_remains(const struct ending *ending)

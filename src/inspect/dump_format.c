@@ -19,7 +19,8 @@ static const struct kvs_dump_field report_fields[] = {
     FIELD(readmissions), FIELD(loaded_tokens),   FIELD(saved_blocks),
     FIELD(pauses),       FIELD(active_blocks),   FIELD(cached_blocks),
     FIELD(empty_blocks), FIELD(min_free_blocks), FIELD(host_blocks),
-    FIELD(used_rows),    FIELD(open_transfers),
+    FIELD(used_rows),    FIELD(open_transfers),  FIELD(warning),
+    FIELD(node),         FIELD(is_relayed),
 };
 #undef RECORD
 
@@ -33,8 +34,9 @@ static const struct kvs_dump_field pool_fields[] = {
 
 #define RECORD struct kvshm_rank_report
 static const struct kvs_dump_field rank_fields[] = {
-    FIELD(phase),  FIELD(failure), FIELD(step),     FIELD(done),     FIELD(failed_step),
-    FIELD(age_ms), FIELD(pid),     FIELD(is_alive), FIELD(restarts),
+    FIELD(phase),        FIELD(failure),   FIELD(step),     FIELD(done),     FIELD(failed_step),
+    FIELD(age_ms),       FIELD(pid),       FIELD(is_alive), FIELD(restarts), FIELD(gpu_node),
+    FIELD(staging_node), FIELD(tier_node), FIELD(cpus),     FIELD(warning),  FIELD(host),
 };
 #undef RECORD
 

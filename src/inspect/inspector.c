@@ -83,7 +83,8 @@ enum kvshm_status kvs_inspector_find_pool(struct kvshm_inspector *inspector)
     struct kvs_segment *segment = &inspector->segment;
     const struct kvs_shape *shape = &segment->shape;
 
-    if (segment->cache || !atomic_load_explicit(&segment->header->reserved, memory_order_acquire))
+    if (segment->cache || segment->header->is_relayed ||
+        !atomic_load_explicit(&segment->header->reserved, memory_order_acquire))
         return KVSHM_OK;
 
     enum kvshm_status status = kvs_segment_read_shape(segment);

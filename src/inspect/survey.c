@@ -11,6 +11,7 @@
 
 enum {
     MAP_CELLS = 4096,
+    NODE_SAMPLES = 15,
     SAMPLES_PER_CELL = 8,
     MAX_FINDINGS = 8 * (KVSHM_MAX_GROUPS + 2)
 };
@@ -18,6 +19,21 @@ enum {
 static const char *copy_text(struct kvshm_report *report, const char *text)
 {
     return kvs_report_text(report, text, SIZE_MAX);
+}
+
+/* By a vote of some of its pages. */
+static uint32_t find_node(const struct kvs_mapping *mapping)
+{
+    uint32_t node = KVSHM_NO_NODE;
+    uint32_t lead = 0;
+
+    for (size_t i = 0; i < NODE_SAMPLES; i++) {
+        uint32_t vote = kvs_node_of_page(mapping->start + mapping->bytes / NODE_SAMPLES * i);
+
+        node = lead ? node : vote;
+        lead = vote == node ? lead + 1 : lead - 1;
+    }
+    return node;
 }
 
 static void survey_members(struct kvshm_report *report, const struct kvshm_inspector *inspector)
@@ -41,6 +57,11 @@ static void survey_members(struct kvshm_report *report, const struct kvshm_inspe
     report->leader_restarts = atomic_load(&segment->header->leader_restarts);
     report->stall_ms = segment->params.stall_ms;
     report->recovery_ms = segment->params.recovery_ms;
+    report->warning = kvs_report_text(report, segment->header->warning, KVS_WARNING_BYTES);
+    report->node = find_node(segment->cache ? &segment->pool : &segment->control);
+    report->is_relayed = segment->header->is_relayed;
+    report->committed = atomic_load(&segment->header->committed);
+    report->published = atomic_load(&segment->header->published);
 
     report->ranks = kvs_report_alloc(report, segment->params.n_ranks, sizeof(*report->ranks));
     for (uint32_t r = 0; report->ranks && r < segment->params.n_ranks; r++) {
@@ -58,6 +79,12 @@ static void survey_members(struct kvshm_report *report, const struct kvshm_inspe
             .pid = (uint32_t)atomic_load(&rank->pid),
             .is_alive = kvs_life_is_held(segment->sync_fd, r),
             .restarts = atomic_load(&rank->restarts),
+            .gpu_node = atomic_load(&rank->gpu_node),
+            .staging_node = atomic_load(&rank->staging_node),
+            .tier_node = atomic_load(&rank->tier_node),
+            .cpus = kvs_report_text(report, rank->cpus, sizeof(rank->cpus)),
+            .warning = kvs_report_text(report, rank->warning, sizeof(rank->warning)),
+            .host = kvs_report_text(report, rank->host, sizeof(rank->host)),
         };
     }
 }

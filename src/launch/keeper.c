@@ -35,7 +35,8 @@ struct keeper {
     int socket;
     int signals;
     pid_t launcher;
-    pid_t pids[1 + KVSHM_MAX_RANKS]; /* in the order of starting, leader first; zero when gone */
+    pid_t pids[2 + KVSHM_MAX_RANKS]; /* in the order of starting, leader first, relay last; zero
+                                        when gone */
     uint32_t n_members;
     uint32_t n_alive;
     enum stage stage;
@@ -46,14 +47,19 @@ struct keeper {
     bool has_crashed;
     bool starts_over; /* the stages are run through only to start all members again */
     bool was_open;    /* the group has been seen to exist */
-    struct kvshm_exit due[1 + KVSHM_MAX_RANKS]; /* how each ended that is to be started again */
+    struct kvshm_exit due[2 + KVSHM_MAX_RANKS]; /* how each ended that is to be started again */
     uint64_t due_ns;                            /* until when they wait for their strays to end */
     struct kvs_report report;
 };
 
 static int32_t rank_of(const struct keeper *keeper, uint32_t member)
 {
-    return (int32_t)member - (keeper->crew->leader_argv ? 1 : 0);
+    const struct kvs_crew *crew = keeper->crew;
+    uint32_t index = member - (crew->leader_argv != NULL);
+
+    if (index < crew->n_ranks)
+        return (int32_t)(crew->first_rank + index);
+    return member || crew->first_rank ? KVSHM_THE_RELAY : KVSHM_THE_LEADER;
 }
 
 /* The process group, and whatever has left it. */
@@ -128,6 +134,12 @@ static bool is_open(const struct keeper *keeper)
     return kvs_name_remains(keeper->crew->name.text) == KVS_REMAINS_OPEN;
 }
 
+/* Whether anything is left but a relay. */
+static bool has_engine(const struct keeper *keeper)
+{
+    return keeper->n_alive > (keeper->crew->relay_argv && keeper->pids[keeper->n_members - 1]);
+}
+
 static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
 {
     int signo = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
@@ -160,7 +172,7 @@ static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
     if (status || (member == 0 && keeper->stage == STOPPING_LEADER))
         enter(keeper, STOPPING_LEADER);
     else if ((member == 0 && keeper->crew->leader_argv) ||
-             (!keeper->n_alive && !keeper->due[0].status))
+             (!has_engine(keeper) && !keeper->due[0].status))
         enter(keeper, LEAVING);
 }
 
@@ -354,7 +366,8 @@ static int start_members(struct keeper *keeper)
 {
     int error = 0;
 
-    keeper->n_members = keeper->crew->n_ranks + (keeper->crew->leader_argv != NULL);
+    keeper->n_members = keeper->crew->n_ranks + (keeper->crew->leader_argv != NULL) +
+                        (keeper->crew->relay_argv != NULL);
     keeper->stage = RUNNING;
     keeper->starts_over = keeper->leader_is_through = keeper->was_open = false;
     for (uint32_t i = 0; !error && i < keeper->n_members; i++)

@@ -24,7 +24,11 @@ struct kvs_crew {
     struct kvs_name name;
     uint32_t n_ranks;
     char *const *rank_argv;
-    char *const *leader_argv; /* or NULL */
+    char *const *leader_argv; /* or NULL; beyond the first host it is the relay, which stands in for
+                                 the leader */
+    char *const *relay_argv;  /* or NULL; only on the first host */
+    uint32_t first_rank;
+    uint32_t group_ranks;
     uint64_t grace_ms;
     uint32_t restarts;
     int name_fd; /* keeps other launchers off the name */
@@ -56,6 +60,8 @@ bool kvs_signal_descendants(pid_t ancestor, pid_t except_pgid, int signo);
 bool kvs_kill_strays(const pid_t *members, uint32_t n_members, int32_t rank);
 
 /* member.c */
+
+char *const *kvs_crew_argv(const struct kvs_crew *crew, int32_t rank);
 
 enum kvshm_status kvs_crew_make_env(struct kvs_crew *crew);
 void kvs_crew_free_env(struct kvs_crew *crew);

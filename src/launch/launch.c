@@ -36,13 +36,17 @@ static enum kvshm_status read_crew(struct kvs_crew *crew, const struct kvshm_lau
 
     if (status)
         return status;
-    if (!opts.rank_argv || !opts.rank_argv[0] || (opts.leader_argv && !opts.leader_argv[0]))
-        return KVS_FAIL(KVSHM_INVALID, "rank_argv or leader_argv names no program");
+    if (!opts.rank_argv || !opts.rank_argv[0] || (opts.leader_argv && !opts.leader_argv[0]) ||
+        (opts.relay_argv && !opts.relay_argv[0]))
+        return KVS_FAIL(KVSHM_INVALID, "rank_argv, leader_argv or relay_argv names no program");
 
     *crew = (struct kvs_crew){
         .n_ranks = kvs_or_default(opts.n_ranks, 1),
         .rank_argv = opts.rank_argv,
-        .leader_argv = opts.leader_argv,
+        .leader_argv = opts.first_rank ? opts.relay_argv : opts.leader_argv,
+        .relay_argv = opts.first_rank ? NULL : opts.relay_argv,
+        .first_rank = opts.first_rank,
+        .group_ranks = kvs_or_default(opts.group_ranks, kvs_or_default(opts.n_ranks, 1)),
         .restarts = (uint32_t)opts.restarts,
         .grace_ms = opts.grace_ms ? opts.grace_ms : DEFAULT_GRACE_MS,
         /* Job control cannot keep another session from reading a background job's terminal. */
@@ -51,7 +55,9 @@ static enum kvshm_status read_crew(struct kvs_crew *crew, const struct kvshm_lau
     const struct kvs_range ranges[] = {
         {"n_ranks", crew->n_ranks, 1, KVSHM_MAX_RANKS},
         {"grace_ms", crew->grace_ms, 1, DAY_MS},
-        {"restarts", opts.restarts, 0, UINT32_MAX},
+        {"group_ranks", crew->group_ranks, (uint64_t)crew->first_rank + crew->n_ranks,
+         opts.relay_argv ? KVSHM_MAX_RANKS : crew->n_ranks},
+        {"restarts", opts.restarts, 0, opts.relay_argv ? 0 : UINT32_MAX},
     };
     status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
     return status ? status : kvs_name_choose(opts.name, &crew->name);
@@ -149,8 +155,7 @@ static enum kvshm_status check_started(struct kvshm_launch *launch, const struct
 
     reap_keeper(launch);
     kvs_set_os_error(report->error, "cannot run \"%.200s\"",
-                     report->outcome.rank == KVSHM_THE_LEADER ? crew->leader_argv[0]
-                                                              : crew->rank_argv[0]);
+                     kvs_crew_argv(crew, report->outcome.rank)[0]);
     switch (report->error) {
     case EAGAIN:
     case EMFILE:

@@ -24,14 +24,16 @@ static const struct {
     enum {
         GROUP_NAME,
         RANK_COUNT,
-        OWN_RANK
+        OWN_RANK,
+        LOCAL_COUNT,
+        LOCAL_RANK
     } value;
     bool ranks_only;
 } variables[] = {
-    {KVS_ENV_NAME, GROUP_NAME, false},      {KVS_ENV_RANKS, RANK_COUNT, false},
-    {KVS_ENV_RANK, OWN_RANK, true},         {"RANK", OWN_RANK, true},
-    {"LOCAL_RANK", OWN_RANK, true},         {"WORLD_SIZE", RANK_COUNT, true},
-    {"LOCAL_WORLD_SIZE", RANK_COUNT, true},
+    {KVS_ENV_NAME, GROUP_NAME, false},       {KVS_ENV_RANKS, RANK_COUNT, false},
+    {KVS_ENV_RANK, OWN_RANK, true},          {"RANK", OWN_RANK, true},
+    {"LOCAL_RANK", LOCAL_RANK, true},        {"WORLD_SIZE", RANK_COUNT, true},
+    {"LOCAL_WORLD_SIZE", LOCAL_COUNT, true},
 };
 
 static bool is_ours(const char *entry)
@@ -43,6 +45,13 @@ static bool is_ours(const char *entry)
             return true;
     }
     return false;
+}
+
+char *const *kvs_crew_argv(const struct kvs_crew *crew, int32_t rank)
+{
+    if (rank == KVSHM_THE_RELAY && crew->relay_argv)
+        return crew->relay_argv;
+    return rank < 0 ? crew->leader_argv : crew->rank_argv;
 }
 
 enum kvshm_status kvs_crew_make_env(struct kvs_crew *crew)
@@ -84,7 +93,11 @@ static bool set_input(const struct kvs_crew *crew, int32_t rank)
 static void become_member(const struct kvs_crew *crew, int32_t rank, pid_t pgid, pid_t keeper)
 {
     char texts[KVS_COUNT(variables)][VARIABLE_BYTES];
-    char *const *argv = rank == KVSHM_THE_LEADER ? crew->leader_argv : crew->rank_argv;
+    char *const *argv = kvs_crew_argv(crew, rank);
+    const uint32_t numbers[] = {[RANK_COUNT] = crew->group_ranks,
+                                [OWN_RANK] = (uint32_t)rank,
+                                [LOCAL_COUNT] = crew->n_ranks,
+                                [LOCAL_RANK] = (uint32_t)rank - crew->first_rank};
     char **env = crew->env + crew->n_env;
     sigset_t none;
 
@@ -94,13 +107,13 @@ static void become_member(const struct kvs_crew *crew, int32_t rank, pid_t pgid,
         return;
 
     for (size_t i = 0; i < KVS_COUNT(variables); i++) {
-        if (variables[i].ranks_only && rank == KVSHM_THE_LEADER)
+        if (variables[i].ranks_only && rank < 0)
             continue;
         if (variables[i].value == GROUP_NAME)
             snprintf(texts[i], VARIABLE_BYTES, "%s=%s", variables[i].name, crew->name.text);
         else
-            snprintf(texts[i], VARIABLE_BYTES, "%s=%d", variables[i].name,
-                     variables[i].value == OWN_RANK ? rank : (int32_t)crew->n_ranks);
+            snprintf(texts[i], VARIABLE_BYTES, "%s=%u", variables[i].name,
+                     numbers[variables[i].value]);
         *env++ = texts[i];
     }
 

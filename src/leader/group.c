@@ -103,8 +103,7 @@ enum kvshm_status kvshm_leader_create(const struct kvshm_leader_opts *opts,
 
     enum kvshm_status status = kvs_spec_read_group(&spec, opts);
     if (!status)
-        status =
-            kvs_name_choose(spec.opts.name ? spec.opts.name : kvs_env_text(KVS_ENV_NAME), &name);
+        status = kvs_name_choose(spec.opts.name, &name);
     if (status)
         return KVS_FAIL(status, "cannot create a group: %s", kvshm_last_error());
 
@@ -115,9 +114,11 @@ enum kvshm_status kvshm_leader_create(const struct kvshm_leader_opts *opts,
     made->spin_ns = kvs_spin_ns(spec.opts.spin_us, spec.params.n_ranks);
     made->stats.n_ranks = spec.params.n_ranks;
     made->stats.blamed_rank = -1;
+    made->stats.warning = made->segment.placer.warning;
 
     status = kvs_segment_create(&made->segment, &name, &spec.params,
-                                spec.opts.pool ? &spec.pool.shape : NULL, spec.shm_bytes);
+                                spec.opts.pool ? &spec.pool.shape : NULL, spec.shm_bytes,
+                                spec.opts.numa);
     if (!status)
         made->pause = kvs_segment_pause(&made->segment);
     if (!status && atomic_load(&made->segment.header->magic))

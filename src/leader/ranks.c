@@ -78,6 +78,14 @@ static enum kvshm_status check_failure(struct kvshm_leader *leader, uint32_t r, 
 
     if (atomic_load_explicit(&reply->failed_step, memory_order_acquire) != step)
         return KVSHM_OK;
+
+    /* Survivors fail the step that they shared with a dead rank, and its death is the real news. */
+    uint32_t dead = kvs_health_first_dead(&leader->segment, false);
+    if (dead < leader->segment.params.n_ranks && dead != r) {
+        leader->stats.blamed_rank = (int32_t)dead;
+        kvs_health_mourn(&leader->segment, dead);
+        return KVSHM_PEER_DEAD;
+    }
     kvs_set_error("failed step %" PRIu64 ": %.*s", step,
                   (int)kvs_min(atomic_load(&reply->bytes), KVS_FAILURE_BYTES), reply->data);
     return kvs_ranks_blame(leader, r, KVSHM_STEP_FAILED);
@@ -91,8 +99,9 @@ static enum kvshm_status find_failure(struct kvshm_leader *leader, const struct 
     for (uint32_t r = 0; r < leader->segment.params.n_ranks; r++) {
         if (!has_reached(rank_at(leader, r), goal))
             *busy_rank = kvs_min(*busy_rank, r);
-        if (check_failure(leader, r, goal->value))
-            return KVSHM_STEP_FAILED;
+        enum kvshm_status status = check_failure(leader, r, goal->value);
+        if (status)
+            return status;
     }
     return KVSHM_OK;
 }
@@ -134,12 +143,13 @@ static enum kvshm_status check_peers(void *context, bool was_suspended)
     if (goal->counter == KVS_GOAL_JOINED &&
         kvs_health_first_unjoined(segment) == segment->params.n_ranks)
         return KVSHM_OK;
-    if (goal->heed_failure && find_failure(leader, goal, &r))
-        return KVSHM_STEP_FAILED;
+    enum kvshm_status status = goal->heed_failure ? find_failure(leader, goal, &r) : KVSHM_OK;
+    if (status)
+        return status;
 
     r = find_loss(leader, goal);
 
-    enum kvshm_status status = KVSHM_PEER_DEAD;
+    status = KVSHM_PEER_DEAD;
     if (r < segment->params.n_ranks)
         kvs_health_mourn(segment, r);
     else

@@ -74,18 +74,25 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
     return kvs_shape_check(&spec->shape);
 }
 
-static enum kvshm_status count_ranks(const struct kvshm_leader_opts *opts, uint32_t *n_ranks)
+/* A leader without ranks is no part of another launcher's job, so it does not take that name. */
+static enum kvshm_status read_job(struct kvs_group_spec *spec)
 {
+    struct kvshm_leader_opts *opts = &spec->opts;
     bool no_ranks = opts->flags & KVSHM_LEADER_NO_RANKS;
 
-    *n_ranks = opts->n_ranks;
+    spec->params.n_ranks = opts->n_ranks;
     if (no_ranks && opts->n_ranks)
         return KVS_FAIL(KVSHM_INVALID, "n_ranks is %u with KVSHM_LEADER_NO_RANKS", opts->n_ranks);
-    if (no_ranks || opts->n_ranks)
+    opts->name = opts->name ? opts->name : kvs_env_text(KVS_ENV_NAME);
+    if (no_ranks || (opts->n_ranks && opts->name))
         return KVSHM_OK;
 
-    enum kvshm_status status = kvs_env_number(KVS_ENV_RANKS, n_ranks);
-    *n_ranks = kvs_or_default(*n_ranks, 1);
+    enum kvshm_status status = kvs_job_read(&spec->job);
+    if (!opts->n_ranks)
+        spec->params.n_ranks =
+            spec->job.n_ranks == KVS_UNKNOWN ? 1 : kvs_or_default(spec->job.n_ranks, 1);
+    if (!opts->name && *spec->job.name)
+        opts->name = spec->job.name;
     return status;
 }
 
@@ -107,7 +114,7 @@ enum kvshm_status kvs_spec_read_group(struct kvs_group_spec *spec,
     if (!status)
         status = kvs_opts_flags(opts->flags, KVSHM_LEADER_NO_RANKS, "kvshm_leader_opts");
     if (!status)
-        status = count_ranks(opts, &spec->params.n_ranks);
+        status = read_job(spec);
     if (!status && !opts->recovery_ms)
         status = kvs_env_number(KVS_ENV_RECOVERY, &spec->params.recovery_ms);
     if (!status)

@@ -3,6 +3,7 @@
 #ifndef KVS_LEADER_SPEC_H
 #define KVS_LEADER_SPEC_H
 
+#include "src/base/job.h"
 #include "src/leader/leader.h"
 
 /* A pool's options, checked and measured. */
@@ -15,6 +16,7 @@ struct kvs_pool_spec {
 /* A group's options, likewise. */
 struct kvs_group_spec {
     struct kvshm_leader_opts opts;
+    struct kvs_job job; /* which the name may point into */
     struct kvs_params params;
     struct kvs_pool_spec pool; /* if opts.pool */
     uint64_t shm_bytes;

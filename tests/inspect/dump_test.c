@@ -83,7 +83,9 @@ TEST(a_dump_gives_back_its_report_and_has_no_token_or_key)
     assert_ok(kvs_dump_parse(file, file_bytes, &read));
     assert_string_equal(read->name, made->name);
     assert_memory_equal(&read->time_ms, &made->time_ms,
-                        offsetof(struct kvshm_report, pool) - first);
+                        offsetof(struct kvshm_report, warning) - first);
+    assert_true(read->node == made->node && read->ranks->staging_node == made->ranks->staging_node);
+    assert_string_equal(read->ranks->cpus, made->ranks->cpus);
     assert_memory_equal(&read->epoch, &made->epoch,
                         offsetof(struct kvshm_report, n_findings) - second);
     assert_memory_equal(read->pool, made->pool, sizeof(*made->pool));

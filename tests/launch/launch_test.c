@@ -8,7 +8,7 @@
 static struct kvshm_launch *start(uint32_t n_ranks, const char *script)
 {
     char *argv[] = {"sh", "-c", (char *)script, NULL};
-    const struct kvshm_launch_opts opts = {sizeof(opts), n_ranks, test_name(), argv, NULL, 0, 0};
+    const struct kvshm_launch_opts opts = {sizeof(opts), n_ranks, test_name(), .rank_argv = argv};
     struct kvshm_launch *launch;
 
     return kvshm_launch_start(&opts, &launch) == KVSHM_OK ? launch : NULL;
@@ -58,7 +58,8 @@ TEST(a_program_that_cannot_run_is_an_error_of_the_start)
 {
     char *leader_argv[] = {"sleep", "600", NULL};
     char *rank_argv[] = {"/nonexistent/engine", NULL};
-    const struct kvshm_launch_opts opts = {sizeof(opts), 2, NULL, rank_argv, leader_argv, 0, 0};
+    const struct kvshm_launch_opts opts = {sizeof(opts), 2, NULL, rank_argv,
+                                           .leader_argv = leader_argv};
     struct kvshm_launch *launch;
 
     assert_status(kvshm_launch_start(&opts, &launch), KVSHM_INVALID);

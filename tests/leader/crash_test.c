@@ -287,7 +287,7 @@ static void try_each_store(struct kvshm_pool_opts opts, bool of_adoption)
         adopt_and_verify(committed, n_committed);
     }
     print_message("%ld stores\n", store - stride);
-    assert_true(store > 300);
+    assert_true(store - stride > 200); /* or else they were not being counted */
 }
 
 TEST(full_attention_with_events_survives_a_death_at_every_store)

@@ -81,8 +81,15 @@ struct kvshm_leader *open_alone(struct kvshm_pool_opts pool)
 
 struct kvshm_worker *attach(struct kvshm_leader *leader, int rank, const char *device)
 {
-    const struct kvshm_worker_opts opts = {.size = sizeof(opts), .device = device};
+    return attach_with(leader, rank, (struct kvshm_worker_opts){.device = device});
+}
+
+struct kvshm_worker *attach_with(struct kvshm_leader *leader, int rank,
+                                 struct kvshm_worker_opts opts)
+{
     struct kvshm_worker *worker;
+
+    opts.size = sizeof(opts);
 
     assert_ok(kvshm_worker_attach(leader ? kvshm_leader_name(leader) : test_name(), rank, &opts,
                                   PATIENCE_MS, &worker));

@@ -59,6 +59,8 @@ struct kvshm_leader *open_alone(struct kvshm_pool_opts pool);
 
 /* Detached by the teardown as well. */
 struct kvshm_worker *attach(struct kvshm_leader *leader, int rank, const char *device);
+struct kvshm_worker *attach_with(struct kvshm_leader *leader, int rank,
+                                 struct kvshm_worker_opts opts);
 
 void close_group(struct kvshm_leader *leader);
 void detach(struct kvshm_worker *worker);

@@ -2,7 +2,7 @@
 /* Compiles only if our declarations of the driver API are those of the toolkit's cuda.h. */
 #include <cuda.h>
 
-#include "workers/cuda_driver.h"
+#include "tests/workers/cuda_graphs.h"
 
 #define TEXT(x)     #x
 #define EXPANDED(x) TEXT(x)
@@ -15,6 +15,7 @@
     _Static_assert(sizeof(EXPANDED(cu##name)) == sizeof("cu" #name #suffix),                       \
                    "the symbol of cu" #name);
 KVS_CUDA_CALLS(CHECK)
+GRAPH_CALLS(CHECK)
 
 _Static_assert((int)KVS_CU_OUT_OF_MEMORY == (int)CUDA_ERROR_OUT_OF_MEMORY &&
                    (int)KVS_CU_NOT_READY == (int)CUDA_ERROR_NOT_READY &&

@@ -202,7 +202,8 @@ TEST(the_context_is_the_given_one_or_the_current_one)
     kvs_cu_context popped;
 
     for (int give = 0; give < 2; give++) {
-        const struct kvshm_worker_opts opts = {sizeof(opts), 0, "cuda", give ? &given : NULL};
+        const struct kvshm_worker_opts opts = {sizeof(opts), 0, "cuda",
+                                               .cuda_context = give ? &given : NULL};
         struct kvshm_leader *leader = publish_two_steps();
         struct kvshm_worker *worker;
 

@@ -6,7 +6,8 @@
 #include <string.h>
 
 #include "src/base/arith.h"
-#include "workers/packet.h"
+#include "tests/workers/cuda_graphs.h"
+#include "workers/gather.h"
 
 enum {
     INVALID_VALUE = 1,
@@ -23,12 +24,14 @@ enum {
 /* Each definition below must match its line in the table. */
 #define DECLARE(name, suffix, ...) kvs_cu_result cu##name##suffix(__VA_ARGS__);
 KVS_CUDA_CALLS(DECLARE)
+GRAPH_CALLS(DECLARE)
 
 struct op {
     enum {
         COPY,
         LAUNCH,
         CALL,
+        GATE,
         WAIT
     } kind;
     void *to;
@@ -37,6 +40,7 @@ struct op {
     unsigned n_threads;
     struct kvs_arrays arrays;
     void (*function)(void *);
+    bool (*gate)(void *);
     kvs_cu_stream other;
 };
 
@@ -52,7 +56,10 @@ struct CUevent_st {
 };
 
 static struct CUstream_st default_stream;
+static struct CUstream_st graph; /* there is one at a time, and it never runs itself */
+static kvs_cu_stream capturing;
 static kvs_cu_context contexts[8];
+static char primaries[2];
 static struct {
     void *start;
     size_t bytes;
@@ -87,7 +94,7 @@ static kvs_cu_result query(kvs_cu_stream stream, size_t n_ops);
 /* As in the real one, a full queue holds up its caller. */
 static kvs_cu_result queue(kvs_cu_stream stream, struct op op)
 {
-    stream = or_default(stream);
+    stream = stream && stream == capturing ? &graph : or_default(stream);
     while (stream->n_queued - stream->n_run == MAX_OPS)
         query(stream, stream->n_queued);
     stream->ops[stream->n_queued++ % MAX_OPS] = op;
@@ -99,7 +106,13 @@ static void enqueue(kvs_cu_stream stream, void (*function)(void *), void *argume
     queue(stream, (struct op){CALL, .to = argument, .function = function});
 }
 
-struct fake_cuda fake_cuda = {.enqueue = enqueue, .host_address = host_address};
+static void enqueue_gate(kvs_cu_stream stream, bool (*gate)(void *), void *argument)
+{
+    queue(stream, (struct op){GATE, .to = argument, .gate = gate});
+}
+
+struct fake_cuda fake_cuda = {
+    .enqueue = enqueue, .enqueue_gate = enqueue_gate, .host_address = host_address};
 
 /* Thread blocks and threads run last first, since nothing promises an order. */
 static void run_kernel(const struct op *op)
@@ -110,7 +123,7 @@ static void run_kernel(const struct op *op)
         for (struct kvs_team team = {op->n_threads, op->n_threads}; team.thread--;)
             kvs_packet_apply_edits(op->from, item, op->arrays, team);
         for (struct kvs_team team = {op->n_threads, op->n_threads}; team.thread--;)
-            kvs_packet_map_tokens(op->from, item, op->arrays, team);
+            kvs_packet_finish_item(op->from, block, op->count, op->arrays, team);
     }
 }
 
@@ -125,7 +138,7 @@ static kvs_cu_result query(kvs_cu_stream stream, size_t n_ops)
         stream = op->other;
         op = &stream->ops[stream->n_run % MAX_OPS];
     }
-    if (fake_cuda.stalled)
+    if (fake_cuda.stalled || (op->kind == GATE && !op->gate(op->to)))
         return KVS_CU_NOT_READY;
     if (op->kind == COPY)
         memcpy(op->to, op->from, op->count);
@@ -199,10 +212,22 @@ kvs_cu_result cuDeviceGet(int *device, int ordinal)
     return ordinal < 2 ? 0 : INVALID_VALUE;
 }
 
+kvs_cu_result cuDeviceGetPCIBusId(char *address, int room, int device)
+{
+    BEGIN(false);
+    snprintf(address, room, "0000:%X:00.0", 0x3b + device);
+    return 0;
+}
+
+kvs_cu_result cuCtxGetDevice(int *device)
+{
+    BEGIN(true);
+    *device = contexts[fake_cuda.context_depth - 1] == (kvs_cu_context)&primaries[1];
+    return 0;
+}
+
 kvs_cu_result cuDevicePrimaryCtxRetain(kvs_cu_context *context, int device)
 {
-    static char primaries[2];
-
     BEGIN(false);
     *context = (kvs_cu_context)&primaries[device];
     fake_cuda.n_resources++;
@@ -368,7 +393,7 @@ kvs_cu_result cuLaunchKernel(kvs_cu_function function, unsigned grid_x, unsigned
         stream, (struct op){LAUNCH, .from = host_of(*(kvs_cu_address *)arguments[0]),
                             .count = grid_x, .n_threads = block_x,
                             .arrays = {host_address(arrays->cells), host_address(arrays->positions),
-                                       host_address(arrays->slots)}});
+                                       host_address(arrays->slots), host_address(arrays->tables)}});
 }
 
 kvs_cu_result cuStreamCreate(kvs_cu_stream *stream, unsigned flags)
@@ -384,4 +409,42 @@ kvs_cu_result cuStreamCreate(kvs_cu_stream *stream, unsigned flags)
 kvs_cu_result cuStreamDestroy_v2(kvs_cu_stream stream)
 {
     return stream ? 0 : INVALID_HANDLE;
+}
+
+kvs_cu_result cuMemcpyDtoDAsync_v2(kvs_cu_address to, kvs_cu_address from, size_t bytes,
+                                   kvs_cu_stream stream)
+{
+    BEGIN(true);
+    return queue(stream, (struct op){COPY, host_of(to), host_of(from), .count = bytes});
+}
+
+kvs_cu_result cuStreamBeginCapture_v2(kvs_cu_stream stream, unsigned mode)
+{
+    BEGIN(true);
+    capturing = stream;
+    graph.n_queued = 0;
+    return stream && !mode ? 0 : INVALID_VALUE;
+}
+
+kvs_cu_result cuStreamEndCapture(kvs_cu_stream stream, cu_graph *captured)
+{
+    if (stream != capturing)
+        return INVALID_VALUE;
+    capturing = NULL;
+    *captured = (cu_graph)&graph;
+    return 0;
+}
+
+kvs_cu_result cuGraphInstantiateWithFlags(cu_graph_exec *exec, cu_graph captured,
+                                          unsigned long long flags)
+{
+    *exec = (cu_graph_exec)captured;
+    return flags ? INVALID_VALUE : 0;
+}
+
+kvs_cu_result cuGraphLaunch(cu_graph_exec exec, kvs_cu_stream stream)
+{
+    for (size_t i = 0; i < graph.n_queued; i++)
+        queue(stream, graph.ops[i]);
+    return exec ? 0 : INVALID_VALUE;
 }

@@ -23,6 +23,8 @@ struct fake_cuda {
     char log[4096]; /* the names of the calls, but for those on contexts */
     /* Queue a function, in place of a model's kernel. */
     void (*enqueue)(kvs_cu_stream stream, void (*function)(void *), void *argument);
+    /* Likewise for one that holds up its stream, and is called again, until it returns true. */
+    void (*enqueue_gate)(kvs_cu_stream stream, bool (*gate)(void *), void *argument);
     void *(*host_address)(const void *device_address);
 };
 

@@ -2,10 +2,13 @@
 /*
  * For scripts/check-gpu. Host ranks and a CUDA rank share one thread with their leader.
  *
- *   gpu-check compare   random workloads; every array on the GPU must equal the host's
+ *   gpu-check compare   random workloads; every array on the GPU must equal the host's,
+ *                       and so must what a graph reads that was captured before the first step
  *   gpu-check tier      blocks must come back from the host tier as they went in
- *   gpu-check time      a decode step of 256 sequences, from the upload until it is on the GPU
+ *   gpu-check time      a decode step of 256 sequences, from the upload until it is on the GPU,
+ *                       beside a copy of the whole table
  */
+#include <dlfcn.h>
 #include <inttypes.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -15,13 +18,14 @@
 #include <kvshm/kvshm.h>
 
 #include "src/base/clock.h"
-#include "workers/cuda_driver.h"
+#include "tests/workers/cuda_graphs.h"
 
 enum {
     TIMEOUT_MS = 120000,
     MAX_SEQS = 256,
     N_HOSTS = 3,
-    N_TIMED = 512
+    N_TIMED = 512,
+    BOTH_LAYOUTS = KVSHM_TABLES_DENSE | KVSHM_TABLES_COMPRESSED
 };
 
 struct rig {
@@ -30,14 +34,22 @@ struct rig {
     struct kvshm_worker
         *hosts[N_HOSTS]; /* the second has the same share of the context as the GPU */
     struct kvshm_worker *gpu;
+    cu_graph_exec graph; /* copies the first group's dense table */
+    kvs_cu_address graph_output;
 };
 
 static struct kvs_cuda_driver driver;
+static struct {
+#define FIELD(name, suffix, ...) kvs_cu_result (*(name))(__VA_ARGS__);
+    GRAPH_CALLS(FIELD)
+} graphs;
 static kvs_cu_stream streams[2];
 static struct rig rig;
 
 static void close_rig(void)
 {
+    if (rig.graph_output)
+        driver.MemFree(rig.graph_output);
     kvshm_worker_detach(rig.gpu);
     for (int rank = 0; rank < N_HOSTS; rank++)
         kvshm_worker_detach(rig.hosts[rank]);
@@ -66,6 +78,9 @@ static void open_gpu(void)
     int gpu;
 
     check(kvs_cuda_load(&driver));
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+#define FIND(name, suffix, ...) graphs.name = dlsym(library, "cu" #name #suffix);
+    GRAPH_CALLS(FIND)
     check(KVS_CU(&driver, DeviceGet, &gpu, 0));
     check(KVS_CU(&driver, DevicePrimaryCtxRetain, &context, gpu));
     check(KVS_CU(&driver, CtxPushCurrent, context));
@@ -73,15 +88,17 @@ static void open_gpu(void)
         check(KVS_CU(&driver, StreamCreate, &streams[i], KVS_CU_STREAM_NON_BLOCKING));
 }
 
-static void open_rig(const struct kvshm_pool_opts *pool)
+static void open_rig(const struct kvshm_pool_opts *pool, const struct kvshm_tables_opts *tables)
 {
     const struct kvshm_leader_opts opts = {sizeof(opts), .n_ranks = N_HOSTS + 1, .pool = pool};
-    const struct kvshm_worker_opts cuda = {sizeof(cuda), .spin_us = 1000, .device = "cuda"};
+    const struct kvshm_worker_opts cuda = {sizeof(cuda), .spin_us = 1000, .device = "cuda",
+                                           .tables = tables};
+    const struct kvshm_worker_opts host = {sizeof(host), .tables = tables};
 
     check(kvshm_leader_create(&opts, &rig.leader));
     check(kvshm_sched_create(rig.leader, NULL, &rig.sched));
     for (int rank = 0; rank < N_HOSTS; rank++)
-        check(kvshm_worker_attach(kvshm_leader_name(rig.leader), rank, NULL, 0, &rig.hosts[rank]));
+        check(kvshm_worker_attach(kvshm_leader_name(rig.leader), rank, &host, 0, &rig.hosts[rank]));
     check(kvshm_worker_attach(kvshm_leader_name(rig.leader), N_HOSTS, &cuda, 0, &rig.gpu));
 }
 
@@ -137,6 +154,57 @@ static void compare_array(const void *on_gpu, const void *on_host, size_t bytes,
         die(what);
 }
 
+static void compare_tables(uint32_t g, size_t n_rows, size_t row_width)
+{
+    const struct kvshm_tables *gpu;
+    const struct kvshm_tables *host;
+
+    if (kvshm_worker_tables(rig.gpu, g, &gpu))
+        return;
+    check(kvshm_worker_tables(rig.hosts[1], g, &host));
+
+    size_t table_bytes = n_rows * row_width * host->id_bytes;
+    compare_array(gpu->query_offsets, host->query_offsets, (n_rows + 1) * host->length_bytes,
+                  "the query offsets differ");
+    compare_array(gpu->lengths, host->lengths, n_rows * host->length_bytes, "the lengths differ");
+    compare_array(gpu->dense, host->dense, table_bytes, "the dense tables differ");
+    compare_array(gpu->indptr, host->indptr, (n_rows + 1) * host->length_bytes,
+                  "the row pointers differ");
+    compare_array(gpu->indices, host->indices, table_bytes, "the indices differ");
+    compare_array(gpu->last_lengths, host->last_lengths, n_rows * host->length_bytes,
+                  "the last lengths differ");
+    if (g == 0) {
+        void *copy = malloc(table_bytes);
+
+        check(KVS_CU(&driver, MemcpyDtoH, copy, rig.graph_output, table_bytes));
+        int difference = memcmp(copy, host->dense, table_bytes);
+        free(copy);
+        if (difference)
+            die("the graph has read another table than the step's");
+    }
+}
+
+/* As an engine does: on an inert batch, before there is a step. */
+static void capture_graph(uint32_t n_rows)
+{
+    const struct kvshm_tables *tables;
+    const struct kvshm_view *view;
+    cu_graph graph;
+
+    check(kvshm_worker_wait_pool(rig.gpu, 0, NULL));
+    check(kvshm_worker_upload_inert(rig.gpu, n_rows, 1, 100, streams[0], TIMEOUT_MS));
+    check(kvshm_worker_tables(rig.gpu, 0, &tables));
+    check(kvshm_worker_view(rig.gpu, 0, &view));
+
+    size_t bytes = (size_t)n_rows * view->row_width * tables->id_bytes;
+    check(KVS_CU(&driver, MemAlloc, &rig.graph_output, bytes));
+    if (graphs.StreamBeginCapture(streams[0], 0) ||
+        graphs.MemcpyDtoDAsync(rig.graph_output, (uintptr_t)tables->dense, bytes, streams[0]) ||
+        graphs.StreamEndCapture(streams[0], &graph) ||
+        graphs.GraphInstantiateWithFlags(&rig.graph, graph, 0))
+        die("the graph cannot be captured");
+}
+
 static void compare_views(const struct kvshm_step *step)
 {
     const struct kvshm_pool_info *pool = kvshm_leader_pool(rig.leader);
@@ -157,19 +225,24 @@ static void compare_views(const struct kvshm_step *step)
                       "the blocks to copy differ");
         compare_array(gpu->clears, step->clears, sizeof(*step->clears) * step->n_clears,
                       "the blocks to clear differ");
+        compare_tables(g, pool->max_seqs, host->row_width);
     }
 }
 
 /* Two steps in flight, a change of stream now and then, and some uploads left out. */
-static uint64_t compare_workload(struct kvshm_pool_opts pool)
+static uint64_t compare_workload(struct kvshm_pool_opts pool, uint32_t width_bytes)
 {
     uint64_t n_compared = 0;
     unsigned seed = pool.n_blocks;
+    const struct kvshm_tables_opts tables = {sizeof(tables), BOTH_LAYOUTS, width_bytes, width_bytes,
+                                             .pad_block = -1};
 
     pool.size = sizeof(pool);
     pool.max_seqs = 24;
     pool.max_seq_tokens = 8192;
-    open_rig(&pool);
+    open_rig(&pool, width_bytes ? &tables : NULL);
+    if (width_bytes)
+        capture_graph(pool.max_seqs);
     for (int i = 0; i < 60; i++)
         submit(rand_r(&seed) % 20, 1 + rand_r(&seed) % 8000, rand_r(&seed) % 60);
     while (kvshm_sched_stats(rig.sched)->n_waiting || kvshm_sched_stats(rig.sched)->n_running) {
@@ -180,6 +253,8 @@ static uint64_t compare_workload(struct kvshm_pool_opts pool)
             commit();
         } else if (rand_r(&seed) % 32) {
             check(kvshm_worker_upload(rig.gpu, streams[step->number / 8 % 2]));
+            if (rig.graph && graphs.GraphLaunch(rig.graph, streams[step->number / 8 % 2]))
+                die("the graph cannot be launched");
             if (rand_r(&seed) % 4) {
                 compare_views(step);
                 n_compared++;
@@ -201,12 +276,14 @@ static uint64_t compare_workloads(void)
         {sizeof(*hybrid), .kind = "mamba", .block_tokens = 96},
     };
 
-    return compare_workload((struct kvshm_pool_opts){.n_blocks = 3750}) +
-           compare_workload((struct kvshm_pool_opts){.n_blocks = 60000, .block_tokens = 1}) +
+    return compare_workload((struct kvshm_pool_opts){.n_blocks = 3750}, 4) +
+           compare_workload((struct kvshm_pool_opts){.n_blocks = 60000, .block_tokens = 1}, 0) +
            compare_workload(
-               (struct kvshm_pool_opts){.n_blocks = 1875, .n_groups = 2, .groups = uneven}) +
-           compare_workload((struct kvshm_pool_opts){
-               .n_blocks = 2000, .n_groups = 3, .groups = hybrid, .draft_tokens = 3});
+               (struct kvshm_pool_opts){.n_blocks = 1875, .n_groups = 2, .groups = uneven}, 8) +
+           compare_workload(
+               (struct kvshm_pool_opts){
+                   .n_blocks = 2000, .n_groups = 3, .groups = hybrid, .draft_tokens = 3},
+               4);
 }
 
 static int by_value(const void *a, const void *b)
@@ -227,13 +304,38 @@ static void print_times(const char *what, uint64_t ns[N_TIMED])
            (double)ns[P99] / 1e3);
 }
 
-static void time_decode(void)
+/* What it replaces: the batch's rows at their full width, from pinned memory. */
+static void time_full_copy(void)
+{
+    const size_t bytes = sizeof(int32_t) * MAX_SEQS * 131072 / 16;
+    uint64_t ns[N_TIMED];
+    kvs_cu_address table;
+    void *pinned;
+
+    check(KVS_CU(&driver, MemAlloc, &table, bytes));
+    check(KVS_CU(&driver, MemHostAlloc, &pinned, bytes, 0));
+    memset(pinned, 0, bytes);
+    for (int n = 0; n < N_TIMED; n++) {
+        uint64_t start_ns = kvs_now_ns();
+
+        check(KVS_CU(&driver, MemcpyHtoDAsync, table, pinned, bytes, streams[0]));
+        while (driver.StreamQuery(streams[0]) == KVS_CU_NOT_READY)
+            continue;
+        ns[n] = kvs_now_ns() - start_ns;
+    }
+    print_times("a copy of the whole table", ns);
+    driver.MemFree(table);
+    driver.MemFreeHost(pinned);
+}
+
+static void time_decode(const struct kvshm_tables_opts *tables)
 {
     const struct kvshm_pool_opts pool = {sizeof(pool), .n_blocks = 65536, .max_seq_tokens = 131072};
     uint64_t queued_ns[N_TIMED];
     uint64_t ready_ns[N_TIMED];
 
-    open_rig(&pool);
+    puts(tables ? "With both layouts in batch order:" : "With the views alone:");
+    open_rig(&pool, tables);
     for (uint32_t i = 0; i < MAX_SEQS; i++)
         submit(i, 2048 + i, 2 * N_TIMED);
     for (int n = 0; n < N_TIMED; commit()) {
@@ -250,6 +352,14 @@ static void time_decode(void)
     print_times("upload call", queued_ns);
     print_times("upload until complete", ready_ns);
     close_rig();
+}
+
+static void time_uploads(void)
+{
+    time_full_copy();
+    time_decode(NULL);
+    time_decode(
+        &(struct kvshm_tables_opts){sizeof(struct kvshm_tables_opts), .flags = BOTH_LAYOUTS});
 }
 
 static void finish_with_transfers(void)
@@ -348,7 +458,7 @@ int main(int argc, char **argv)
     else if (strcmp(what, "tier") == 0)
         check_tier();
     else if (strcmp(what, "time") == 0)
-        time_decode();
+        time_uploads();
     else
         die("usage: gpu-check compare|tier|time");
     return 0;

@@ -1,0 +1,83 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What a rank's kernels need besides the views: tables in their own layouts, and NCCL. */
+#ifndef KVSHM_KERNEL_H
+#define KVSHM_KERNEL_H
+
+#include <kvshm/types.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct kvshm_worker;
+
+/* ---- Tables in batch order: kvshm_worker_tables(3) ---- */
+
+#define KVSHM_TABLES_DENSE      0x1U /* as FlashAttention takes them */
+#define KVSHM_TABLES_COMPRESSED 0x2U /* as FlashInfer does */
+#define KVSHM_TABLES_PAD_SLOT_0 0x4U /* pad the view's slots with 0, not with KVSHM_NO_SLOT */
+
+struct kvshm_tables_opts {
+    uint32_t size;
+    uint32_t flags;        /* KVSHM_TABLES_*, with one layout or both */
+    uint32_t id_bytes;     /* of a block id: 4, the default, or 8 */
+    uint32_t length_bytes; /* of a length or an offset: likewise */
+    int32_t pad_block;     /* default: the null block */
+    uint32_t pad_length; /* of the sequences beyond the batch: 0, or 1 for one token of pad_block */
+};
+
+/*
+ * One group's arrays on the device, at fixed addresses. Each is padded to its full size, as the
+ * view's positions and slots then are, so a graph may read a larger batch than the step has.
+ * Blocks are kernel blocks, and lengths count the tokens that this rank holds after the step.
+ */
+struct kvshm_tables {
+    const void *query_offsets; /* [max_seqs + 1] where each entry's tokens begin in the batch */
+    const void *lengths;       /* [max_seqs] */
+    const void *dense;         /* [max_seqs][row_width], or NULL */
+    const void *indptr;        /* [max_seqs + 1] into `indices`; these three may be NULL too */
+    const void *indices;       /* [max_seqs * row_width] */
+    const void *last_lengths;  /* [max_seqs] tokens in each entry's last block */
+    uint32_t id_bytes;
+    uint32_t length_bytes;
+};
+
+/* KVSHM_INVALID: the rank did not ask for them as it attached, or has not waited for the pool. */
+enum kvshm_status kvshm_worker_tables(const struct kvshm_worker *worker, uint32_t group,
+                                      const struct kvshm_tables **tables);
+
+/*
+ * For warm-up and capture, outside any step: fill those arrays with n_entries sequences of `length`
+ * tokens, the last n_tokens of each being queries, and wait for that. All their blocks are the null
+ * one and all their slots are padding, so kernels that run on them touch no sequence's KV.
+ */
+enum kvshm_status kvshm_worker_upload_inert(struct kvshm_worker *worker, uint32_t n_entries,
+                                            uint32_t n_tokens, uint32_t length, void *stream,
+                                            uint32_t timeout_ms);
+
+/* ---- The ranks' communicator: kvshm_worker_comm(3) ---- */
+
+/*
+ * The group's ncclComm_t, which is non-blocking. The first call, which every rank makes before it
+ * reports, waits until all have joined it and one all-reduce has given the right sum. Later calls
+ * cost little: make one in each step, for a communicator is aborted and replaced after a failure.
+ * KVSHM_PEER_DEAD: there is none for this step, so fail the step.
+ * KVSHM_INVALID: there is no NCCL, or it refuses the ranks, as when they share a GPU.
+ */
+enum kvshm_status kvshm_worker_comm(struct kvshm_worker *worker, uint32_t timeout_ms, void **comm);
+
+/* Wait until a CUstream has run dry, or until the communicator fails as above. */
+enum kvshm_status kvshm_worker_wait_stream(struct kvshm_worker *worker, void *stream,
+                                           uint32_t timeout_ms);
+
+/*
+ * Add up *value over all ranks through the communicator, modulo 2^64, and wait for that. None of
+ * your own collectives may be running.
+ */
+enum kvshm_status kvshm_worker_sum(struct kvshm_worker *worker, uint64_t *value,
+                                   uint32_t timeout_ms);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

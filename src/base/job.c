@@ -1,0 +1,106 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/base/job.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "src/base/arith.h"
+#include "src/base/error.h"
+#include "src/base/opts.h"
+
+/*
+ * Innermost first, since a launcher passes on the variables of the one that started it. A group is
+ * on one host, so these are the local pairs.
+ */
+static const struct launcher {
+    const char *rank;
+    const char *n_ranks;
+    const char *ids[3]; /* together they tell the job from others on the host */
+} launchers[] = {
+    {"LOCAL_RANK", "LOCAL_WORLD_SIZE", {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
+    {"OMPI_COMM_WORLD_LOCAL_RANK",
+     "OMPI_COMM_WORLD_LOCAL_SIZE",
+     {"PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR"}},
+    {"MPI_LOCALRANKID", "MPI_LOCALNRANKS", {NULL}},
+    /* A batch script has SLURM_LOCALID too, but is no step. */
+    {"SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+};
+
+/* "2(x3),1" stands for three nodes with two tasks each, and a fourth with one. */
+static enum kvshm_status read_slurm_list(const char *variable, uint32_t *n_ranks)
+{
+    const char *text = kvs_env_text(variable);
+    uint32_t node = 0;
+    enum kvshm_status status = kvs_env_number("SLURM_NODEID", &node);
+
+    for (const char *at = text; !status && strspn(at, "0123456789");) {
+        char *end;
+        unsigned long n_tasks = strtoul(at, &end, 10);
+        unsigned long n_nodes = strncmp(end, "(x", 2) == 0 ? strtoul(end + 2, &end, 10) : 1;
+
+        if (node < n_nodes) {
+            *n_ranks = (uint32_t)kvs_min64(n_tasks, KVS_UNKNOWN - 1);
+            return KVSHM_OK;
+        }
+        node -= (uint32_t)n_nodes;
+        at = end + strspn(end, "),");
+    }
+    if (status)
+        return status;
+    return KVS_FAIL(KVSHM_INVALID, "$%s is \"%.40s\", which has no count for $SLURM_NODEID",
+                    variable, text);
+}
+
+/* In the form of a made-up name, so that a dead job's objects are reclaimed as those are. */
+static void name_after(const struct launcher *launcher, struct kvs_job *job)
+{
+    uint64_t hash = UINT64_C(0xcbf29ce484222325); /* FNV-1a */
+    char text[1024] = "";
+
+    for (size_t i = 0; i < KVS_COUNT(launcher->ids) && launcher->ids[i]; i++)
+        if (kvs_env_text(launcher->ids[i]))
+            snprintf(text + strlen(text), sizeof(text) - strlen(text), "%zu%s ", i,
+                     kvs_env_text(launcher->ids[i]));
+    if (!*text)
+        snprintf(text, sizeof(text), "%d", getppid());
+    for (const char *at = text; *at; at++)
+        hash = (hash ^ (unsigned char)*at) * UINT64_C(0x100000001b3);
+    snprintf(job->name, sizeof(job->name), KVS_AUTO_PREFIX "%016" PRIx64, hash);
+}
+
+static enum kvshm_status read_launcher(const struct launcher *launcher, struct kvs_job *job)
+{
+    enum kvshm_status status = kvs_env_number(launcher->rank, &job->rank);
+
+    name_after(launcher, job);
+    job->local_rank = job->rank;
+    if (status)
+        return status;
+    return strncmp(launcher->n_ranks, "SLURM", 5) == 0
+               ? read_slurm_list(launcher->n_ranks, &job->n_ranks)
+               : kvs_env_number(launcher->n_ranks, &job->n_ranks);
+}
+
+enum kvshm_status kvs_job_read(struct kvs_job *job)
+{
+    const struct launcher *launcher = launchers;
+    enum kvshm_status status = KVSHM_OK;
+
+    *job = (struct kvs_job){KVS_UNKNOWN, KVS_UNKNOWN, KVS_UNKNOWN, ""};
+    while (launcher < launchers + KVS_COUNT(launchers) &&
+           !(kvs_env_text(launcher->rank) && kvs_env_text(launcher->n_ranks)))
+        launcher++;
+    if (launcher < launchers + KVS_COUNT(launchers))
+        status = read_launcher(launcher, job);
+
+    /* Our own launcher's leader has no rank, whatever started that launcher. */
+    if (kvs_env_text(KVS_ENV_RANKS))
+        job->rank = KVS_UNKNOWN;
+    if (kvs_env_text(KVS_ENV_NAME))
+        snprintf(job->name, sizeof(job->name), "%s", kvs_env_text(KVS_ENV_NAME));
+    if (!status)
+        status = kvs_env_number(KVS_ENV_RANK, &job->rank);
+    return status ? status : kvs_env_number(KVS_ENV_RANKS, &job->n_ranks);
+}

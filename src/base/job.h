@@ -1,0 +1,20 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A process's place in its group, as the launcher that started it has told the environment. */
+#ifndef KVS_BASE_JOB_H
+#define KVS_BASE_JOB_H
+
+#include <kvshm/types.h>
+
+#define KVS_UNKNOWN UINT32_MAX
+
+struct kvs_job {
+    uint32_t rank; /* these three may be KVS_UNKNOWN */
+    uint32_t n_ranks;
+    uint32_t local_rank;
+    char name[KVSHM_MAX_NAME + 2]; /* unchecked; empty if the environment gives none */
+};
+
+/* KVSHM_INVALID names a variable that holds no number. */
+enum kvshm_status kvs_job_read(struct kvs_job *job);
+
+#endif

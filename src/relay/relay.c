@@ -1,0 +1,395 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A relay's loop. The link has nothing to sleep on, so it is polled between short sleeps on a bell.
+ */
+#include "src/relay/relay.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "shm/life.h"
+#include "src/base/clock.h"
+#include "src/base/error.h"
+#include "src/relay/feed.h"
+#include "src/relay/part.h"
+
+enum {
+    SURVEY_MS = 10, /* between looks at what rings no bell */
+    LONGEST_SLEEP_MS = 5,
+    HEARTBEATS = 8, /* within link_ms */
+    LINGER_MS = 200
+};
+
+struct relay {
+    const struct kvs_relay_opts *opts;
+    uint32_t first_peer; /* the hosts that it talks to */
+    uint32_t end_peer;
+    uint32_t first_rank; /* this host's */
+    uint32_t end_rank;
+    struct kvs_segment segment; /* without a header until the group exists */
+    struct kvs_feed feed;
+    struct kvs_writer writer;
+    uint64_t active_ns;
+    uint64_t surveyed_ns;
+    uint64_t sent_ns;
+    uint64_t heard_ns[KVSHM_MAX_RANKS]; /* zero once that host has said goodbye */
+    struct kvs_part parts[KVSHM_MAX_RANKS];
+};
+
+static bool is_hub(const struct relay *relay)
+{
+    return relay->opts->host == 0;
+}
+
+static bool is_local(const struct relay *relay, uint32_t r)
+{
+    return r >= relay->first_rank && r < relay->end_rank;
+}
+
+static struct kvs_rank *rank_at(const struct relay *relay, uint32_t r)
+{
+    return kvs_segment_rank(&relay->segment, r);
+}
+
+static enum kvshm_status blame(const struct relay *relay, uint32_t host, enum kvshm_status status)
+{
+    return KVS_FAIL(status, "%s %s", relay->opts->host_names[host], kvshm_last_error());
+}
+
+static enum kvshm_status flush(struct relay *relay)
+{
+    const struct kvs_link *link = &relay->opts->link;
+    struct kvs_writer *writer = &relay->writer;
+    enum kvshm_status failure = KVSHM_OK;
+
+    if (writer->has_failed)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "a message for other hosts is too large");
+    for (uint32_t host = relay->first_peer; host < relay->end_peer; host++) {
+        enum kvshm_status status =
+            relay->heard_ns[host] ? link->send(link->context, host, writer->data, writer->bytes)
+                                  : KVSHM_OK;
+
+        failure = status ? blame(relay, host, status) : failure;
+    }
+    relay->sent_ns = kvs_now_ns();
+    return failure;
+}
+
+static enum kvshm_status check_params(const struct relay *relay, const struct kvs_params *params)
+{
+    const struct kvs_relay_opts *opts = relay->opts;
+
+    if (params->n_ranks != opts->n_hosts * opts->host_ranks)
+        return KVS_FAIL(KVSHM_INVALID, "the group has %u ranks, not %u on each of %u hosts",
+                        params->n_ranks, opts->host_ranks, opts->n_hosts);
+    if (params->recovery_ms)
+        return KVS_FAIL(KVSHM_INVALID, "a group on several hosts cannot have recovery_ms");
+    return kvs_params_check(params);
+}
+
+static void name_hosts(const struct relay *relay)
+{
+    for (uint32_t r = 0; r < relay->segment.params.n_ranks; r++)
+        if (!is_local(relay, r))
+            memcpy(rank_at(relay, r)->host, relay->opts->host_names[r / relay->opts->host_ranks],
+                   KVS_HOST_BYTES);
+}
+
+static enum kvshm_status find_group(struct relay *relay)
+{
+    struct kvs_segment *segment = &relay->segment;
+    enum kvshm_status status = kvs_segment_stand_in(segment, &relay->opts->name);
+
+    if (status || (status = check_params(relay, &segment->params)))
+        return status == KVSHM_WAIT ? KVSHM_OK : status;
+    name_hosts(relay);
+    kvs_writer_record(&relay->writer, KVS_RECORD_GROUP, KVS_FORMAT);
+    kvs_writer_put(&relay->writer, &segment->params, sizeof(segment->params));
+    return KVSHM_OK;
+}
+
+static enum kvshm_status copy_group(struct relay *relay, uint32_t format,
+                                    struct kvs_reader *content)
+{
+    struct kvs_params params;
+
+    if (format != KVS_FORMAT)
+        return KVS_FAIL(KVSHM_INVALID, "the leader's segment has format %u, and ours would have %u",
+                        format, KVS_FORMAT);
+    if (relay->segment.header || !kvs_reader_get(content, &params, sizeof(params)))
+        return KVSHM_CORRUPT;
+
+    enum kvshm_status status = check_params(relay, &params);
+    if (!status)
+        status = kvs_segment_create(&relay->segment, &relay->opts->name, &params, NULL,
+                                    kvs_segment_bytes(&params, NULL, 0), NULL);
+    if (status)
+        return status;
+    relay->segment.header->is_relayed = 1;
+    name_hosts(relay);
+    kvs_segment_announce(&relay->segment);
+    return KVSHM_OK;
+}
+
+/* Other hosts' ranks count as up to date here, so that an inspector blames only those it can see.
+ */
+static void pass_on_news(const struct relay *relay)
+{
+    for (uint32_t r = 0; r < relay->segment.params.n_ranks; r++) {
+        if (is_local(relay, r)) {
+            kvs_bell_ring(&rank_at(relay, r)->rank_bell);
+        } else {
+            atomic_store_explicit(&rank_at(relay, r)->done, relay->feed.published,
+                                  memory_order_relaxed);
+            atomic_store_explicit(&rank_at(relay, r)->step, relay->feed.published,
+                                  memory_order_relaxed);
+        }
+    }
+}
+
+static enum kvshm_status read_part(struct relay *relay, uint32_t host,
+                                   const struct kvs_record *record, struct kvs_reader *content,
+                                   uint64_t skew_ns)
+{
+    uint32_t r = record->index;
+
+    if (r >= relay->segment.params.n_ranks ||
+        (is_hub(relay) ? r / relay->opts->host_ranks != host : record->type != KVS_RECORD_PART))
+        return KVSHM_CORRUPT;
+    if (is_local(relay, r)) /* all hosts get the same message */
+        return KVSHM_OK;
+
+    enum kvshm_status status =
+        kvs_part_read(&relay->parts[r], &relay->segment, record, content, skew_ns);
+    if (is_hub(relay) && record->type == KVS_RECORD_PART)
+        kvs_bell_ring(&rank_at(relay, r)->leader_bell);
+    else if (!is_hub(relay))
+        atomic_store(&rank_at(relay, r)->phase_since_ns, kvs_now_ns());
+    return status;
+}
+
+static enum kvshm_status read_record(struct relay *relay, uint32_t host,
+                                     const struct kvs_record *record, struct kvs_reader *content,
+                                     uint64_t skew_ns)
+{
+    if (record->type == KVS_RECORD_END) {
+        relay->heard_ns[host] = 0;
+        return KVS_FAIL(record->index ? KVSHM_CLOSED : KVSHM_PEER_DEAD, "%s has ended: %.*s",
+                        relay->opts->host_names[host], (int)kvs_min64(content->left, 400),
+                        content->at);
+    }
+    if (record->type == KVS_RECORD_GROUP && !is_hub(relay))
+        return copy_group(relay, record->index, content);
+    if (!relay->segment.header)
+        return KVSHM_CORRUPT;
+    if (record->type == KVS_RECORD_PART || record->type == KVS_RECORD_REPLY ||
+        record->type == KVS_RECORD_REPORTS)
+        return read_part(relay, host, record, content, skew_ns);
+    if (is_hub(relay)) {
+        relay->heard_ns[host] = 0;
+        return record->type == KVS_RECORD_BYE && relay->feed.closed ? KVSHM_OK : KVSHM_CORRUPT;
+    }
+
+    enum kvshm_status status = kvs_feed_read(&relay->feed, &relay->segment, record->type, content);
+    if (!status && record->type == KVS_RECORD_COUNTERS)
+        pass_on_news(relay);
+    return status;
+}
+
+static enum kvshm_status read_message(struct relay *relay, uint32_t host,
+                                      struct kvs_reader *message)
+{
+    uint64_t now_ns = relay->heard_ns[host] = kvs_now_ns();
+    uint64_t sent_ns = 0;
+    enum kvshm_status status =
+        kvs_reader_get(message, &sent_ns, sizeof(sent_ns)) ? KVSHM_OK : KVSHM_CORRUPT;
+
+    while (!status && message->left) {
+        struct kvs_record record;
+        struct kvs_reader content;
+
+        relay->active_ns = now_ns;
+        status = kvs_reader_record(message, &record, &content)
+                     ? read_record(relay, host, &record, &content, now_ns - sent_ns)
+                     : KVSHM_CORRUPT;
+    }
+    if (status == KVSHM_CORRUPT)
+        kvs_set_error("%s has sent a damaged message", relay->opts->host_names[host]);
+    return status;
+}
+
+static enum kvshm_status receive(struct relay *relay, uint32_t host)
+{
+    const struct kvs_link *link = &relay->opts->link;
+    struct kvs_reader message;
+
+    while (relay->heard_ns[host]) {
+        enum kvshm_status status = link->receive(link->context, host, &message);
+
+        if (status == KVSHM_WAIT &&
+            kvs_now_ns() - relay->heard_ns[host] < relay->opts->link_ms * KVS_MS)
+            break;
+        if (status == KVSHM_WAIT)
+            kvs_set_error("has been silent for %g s: it is down, or its link is",
+                          relay->opts->link_ms / 1000.0);
+        if (status)
+            return blame(relay, host, KVSHM_PEER_DEAD);
+        if ((status = read_message(relay, host, &message)))
+            return status;
+    }
+    return KVSHM_OK;
+}
+
+/* A lock is probed before the part is read, so that a rank's last words go out with its death. */
+static enum kvshm_status write_news(struct relay *relay, bool surveys)
+{
+    struct kvs_segment *segment = &relay->segment;
+    enum kvshm_status status =
+        surveys && is_hub(relay) ? kvs_segment_check_leader(segment) : KVSHM_OK;
+
+    for (uint32_t r = relay->first_rank; surveys && r < relay->end_rank; r++)
+        relay->parts[r].is_alive = kvs_life_is_held(segment->sync_fd, r);
+    for (uint32_t r = relay->first_rank; !is_hub(relay) && r < relay->end_rank; r++)
+        if (surveys || kvs_part_has_news(&relay->parts[r], segment, r))
+            kvs_part_write(&relay->parts[r], segment, r, &relay->writer);
+    if (!is_hub(relay) || status == KVSHM_PEER_DEAD)
+        return status;
+
+    /* Once the group has closed ranks are right to be gone, so that is heard of first. */
+    status = kvs_feed_write(&relay->feed, segment, &relay->writer);
+    for (uint32_t r = 0; surveys && !relay->feed.closed && r < segment->params.n_ranks; r++)
+        kvs_part_write_outline(&relay->parts[r], segment, r, &relay->writer);
+    return status;
+}
+
+static enum kvshm_status send_news(struct relay *relay)
+{
+    uint64_t now_ns = kvs_now_ns();
+    bool surveys = now_ns - relay->surveyed_ns >= SURVEY_MS * KVS_MS || *relay->opts->stop;
+    enum kvshm_status status = KVSHM_OK;
+
+    kvs_writer_reset(&relay->writer);
+    relay->surveyed_ns = surveys ? now_ns : relay->surveyed_ns;
+    if (is_hub(relay) && !relay->segment.header && surveys)
+        status = find_group(relay);
+    if (!status && relay->segment.header)
+        status = write_news(relay, surveys);
+    if (!is_hub(relay) && relay->feed.closed)
+        kvs_writer_record(&relay->writer, KVS_RECORD_BYE, 0);
+    if (!kvs_writer_is_empty(&relay->writer))
+        relay->active_ns = now_ns;
+    else if (now_ns - relay->sent_ns < relay->opts->link_ms * KVS_MS / HEARTBEATS ||
+             relay->feed.closed)
+        return status;
+    return status ? status : flush(relay);
+}
+
+static bool has_news(void *context)
+{
+    const struct relay *relay = context;
+
+    for (uint32_t r = relay->first_rank; !is_hub(relay) && r < relay->end_rank; r++)
+        if (kvs_part_has_news(&relay->parts[r], &relay->segment, r))
+            return true;
+    return is_hub(relay) && kvs_feed_has_news(&relay->feed, &relay->segment);
+}
+
+static enum kvshm_status watch_nobody(void *context, bool was_suspended)
+{
+    struct relay *relay = context;
+
+    for (uint32_t host = relay->first_peer; was_suspended && host < relay->end_peer; host++)
+        relay->heard_ns[host] = relay->heard_ns[host] ? kvs_now_ns() : 0;
+    return KVSHM_OK;
+}
+
+/* Each sleep is a small part of the time since anything happened, which bounds the delay it adds.
+ */
+static void rest(struct relay *relay, uint64_t spin_ns)
+{
+    uint64_t now_ns = kvs_now_ns();
+    uint64_t idle_ns = now_ns - relay->active_ns;
+    uint64_t sleep_ns = kvs_min64(20 * KVS_US + idle_ns / 64, LONGEST_SLEEP_MS * KVS_MS);
+    const struct kvs_wait wait = {has_news, watch_nobody, relay, 0, now_ns + sleep_ns};
+    uint32_t r = relay->first_rank;
+
+    if (idle_ns < spin_ns)
+        return;
+    if (!relay->segment.header) {
+        kvs_sleep_ns(sleep_ns);
+    } else if (is_hub(relay)) {
+        kvs_bell_wait(&rank_at(relay, relay->end_rank)->rank_bell, &wait);
+    } else {
+        for (uint32_t i = r; i < relay->end_rank; i++)
+            r = atomic_load(&rank_at(relay, i)->done) < atomic_load(&rank_at(relay, r)->done) ? i
+                                                                                              : r;
+        kvs_bell_wait(&rank_at(relay, r)->leader_bell, &wait);
+    }
+}
+
+static bool is_through(const struct relay *relay)
+{
+    for (uint32_t host = 1; is_hub(relay) && host < relay->end_peer; host++)
+        if (relay->heard_ns[host])
+            return false;
+    return relay->feed.closed;
+}
+
+static enum kvshm_status serve(struct relay *relay)
+{
+    uint64_t spin_ns = kvs_spin_ns(0, relay->opts->host_ranks + 1);
+
+    for (;; rest(relay, spin_ns)) {
+        bool stops = *relay->opts->stop;
+        enum kvshm_status status = KVSHM_OK;
+
+        for (uint32_t host = relay->first_peer; !status && host < relay->end_peer; host++)
+            status = receive(relay, host);
+        if (status || (status = send_news(relay)) || is_through(relay))
+            return status;
+        if (stops)
+            return KVS_FAIL(KVSHM_CLOSED, "its group is being stopped");
+    }
+}
+
+/* When all hosts are told to stop, ours should hear that before it sees the others' ranks die. */
+static void announce_end(struct relay *relay, enum kvshm_status status)
+{
+    char reason[512];
+
+    snprintf(reason, sizeof(reason), "%s", kvshm_last_error());
+    relay->writer.has_failed = false;
+    kvs_writer_reset(&relay->writer);
+    kvs_writer_record(&relay->writer, KVS_RECORD_END, status == KVSHM_CLOSED);
+    kvs_writer_put(&relay->writer, reason, strlen(reason) + 1);
+    flush(relay);
+    if (status == KVSHM_CLOSED && !*relay->opts->stop)
+        kvs_sleep_ns(LINGER_MS * KVS_MS);
+    kvs_set_error("%s", reason);
+}
+
+enum kvshm_status kvs_relay_run(const struct kvs_relay_opts *opts)
+{
+    struct relay *relay = calloc(1, sizeof(*relay));
+
+    if (!relay)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    relay->opts = opts;
+    relay->first_peer = opts->host ? 0 : 1;
+    relay->end_peer = opts->host ? 1 : opts->n_hosts;
+    relay->first_rank = opts->host * opts->host_ranks;
+    relay->end_rank = relay->first_rank + opts->host_ranks;
+    relay->segment.fd = relay->segment.sync_fd = -1;
+    relay->active_ns = kvs_now_ns();
+    for (uint32_t host = relay->first_peer; host < relay->end_peer; host++)
+        relay->heard_ns[host] = relay->active_ns;
+
+    enum kvshm_status status = opts->n_hosts > 1 ? serve(relay) : KVSHM_OK;
+    if (status)
+        announce_end(relay, status);
+    relay->segment.unlinks &= !status || (status == KVSHM_CLOSED && !*opts->stop);
+    kvs_segment_close(&relay->segment);
+    free(relay->writer.data);
+    free(relay);
+    return status;
+}

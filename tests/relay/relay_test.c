@@ -1,0 +1,219 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Two relays in processes of their own, on a link of sockets that can damage what it carries. */
+#include <sys/socket.h>
+
+#include "src/relay/relay.h"
+#include "tests/support/support.h"
+
+static int sockets[2];
+static uint64_t damage_seed; /* zero for none */
+static pid_t relays[2];
+
+static const char *far_name(void)
+{
+    static char name[KVSHM_MAX_NAME + 1];
+
+    snprintf(name, sizeof(name), "%s.far", test_name());
+    return name;
+}
+
+static enum kvshm_status send_message(void *context, uint32_t host, const void *data, size_t bytes)
+{
+    (void)context;
+    send(sockets[!host], data, bytes, MSG_NOSIGNAL);
+    return KVSHM_OK;
+}
+
+static enum kvshm_status receive_message(void *context, uint32_t host, struct kvs_reader *message)
+{
+    static char buffer[1 << 17];
+    ssize_t bytes = recv(sockets[!host], buffer, sizeof(buffer), MSG_DONTWAIT);
+
+    (void)context;
+    if (bytes <= 0)
+        return KVSHM_WAIT;
+    /* Not the two that size the segment, since any size is a sound one. */
+    if (damage_seed && bytes > 16 && buffer[8] > KVS_RECORD_SHAPE && !next_random(&damage_seed, 3))
+        buffer[8 + next_random(&damage_seed, bytes - 8)] = (char)next_random(&damage_seed, 256);
+    *message = (struct kvs_reader){buffer, bytes};
+    return KVSHM_OK;
+}
+
+static void run_relay(const void *host)
+{
+    static const char names[2][KVS_HOST_BYTES] = {"near", "far"};
+    static const sig_atomic_t stop;
+    struct kvs_relay_opts opts = {{send_message, receive_message, NULL},
+                                  .host = host != NULL,
+                                  .n_hosts = 2,
+                                  .host_ranks = 1,
+                                  .link_ms = damage_seed ? 200 : PATIENCE_MS,
+                                  .host_names = names,
+                                  .stop = &stop};
+
+    REQUIRE(!kvs_name_choose(host ? far_name() : test_name(), &opts.name));
+    _exit(kvs_relay_run(&opts));
+}
+
+static struct kvshm_leader *open_hosts(uint32_t steps_in_flight, struct kvshm_worker **near,
+                                       struct kvshm_worker **far)
+{
+    struct kvshm_leader *leader =
+        open_group((struct kvshm_leader_opts){.n_ranks = 2,
+                                              .steps_in_flight = steps_in_flight,
+                                              .message_bytes = 256,
+                                              .payload_bytes = 64,
+                                              .name = test_name()},
+                   (struct kvshm_pool_opts){.n_blocks = 64,
+                                            .block_tokens = 2,
+                                            .max_seqs = 4,
+                                            .max_seq_tokens = 32,
+                                            GROUPS(GROUP("window", .span_tokens = 4))});
+
+    assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets), 0);
+    relays[0] = spawn(run_relay, NULL);
+    relays[1] = spawn(run_relay, "far");
+    close(sockets[0]);
+    close(sockets[1]);
+    *near = attach(leader, 0, NULL);
+    assert_ok(kvshm_worker_attach(far_name(), 1, NULL, PATIENCE_MS, far));
+    return leader;
+}
+
+static void plan_at_random(struct kvshm_leader *leader, kvshm_seq seqs[3], uint64_t *random)
+{
+    for (kvshm_seq *seq = seqs; seq < seqs + 3; seq++) {
+        if (!*seq) {
+            *seq = new_seq(leader, 100 * next_random(random, 3), 1 + next_random(random, 9));
+            admit(leader, *seq);
+        } else if (!next_random(random, 6) || kvshm_seq_extend(leader, *seq, 1, NULL)) {
+            assert_ok(kvshm_seq_free(leader, *seq));
+            *seq = 0;
+        }
+    }
+}
+
+TEST(a_far_rank_sees_the_tables_of_a_near_one_whatever_the_rings_length)
+{
+    for (uint32_t n_slots = 1; n_slots <= 3; n_slots++) {
+        struct kvshm_worker *near;
+        struct kvshm_worker *far;
+        struct kvshm_leader *leader = open_hosts(n_slots, &near, &far);
+        kvshm_seq seqs[3] = {0};
+        uint64_t random = n_slots;
+
+        for (uint64_t i = 0; i < 200; i++) {
+            const struct kvshm_step *ours;
+            const struct kvshm_step *theirs;
+            const struct kvshm_view *view;
+            const void *reply;
+            size_t bytes;
+
+            plan_at_random(leader, seqs, &random);
+            assert_ok(kvshm_step_publish(leader, &i, sizeof(i)));
+            assert_ok(kvshm_worker_next(near, 0, &ours));
+            assert_ok(kvshm_worker_next(far, PATIENCE_MS, &theirs));
+            assert_ok(kvshm_worker_view(far, 0, &view));
+            assert_memory_equal(ours->tables[0], theirs->tables[0],
+                                sizeof(int32_t) * 4 * view->row_width);
+            assert_ok(kvshm_worker_done(near, NULL, 0, 0));
+            assert_ok(kvshm_worker_done(far, theirs->payload, theirs->payload_bytes, 0));
+            assert_ok(kvshm_step_wait(leader, PATIENCE_MS, NULL));
+            assert_ok(kvshm_step_reply(leader, 1, &reply, &bytes));
+            assert_true(bytes == sizeof(i) && memcmp(reply, &i, bytes) == 0);
+            commit(leader);
+        }
+        close_group(leader);
+        assert_status(kvshm_worker_next(far, PATIENCE_MS, &(const struct kvshm_step *){NULL}),
+                      KVSHM_CLOSED);
+        assert_int_equal(join(relays[0]) + join(relays[1]), 0);
+        kvshm_worker_detach(far);
+        assert_false(object_exists(far_name(), ""));
+        close_all(NULL);
+    }
+}
+
+TEST(messages_replies_failures_and_a_departure_cross_the_link)
+{
+    struct kvshm_worker *near;
+    struct kvshm_worker *far;
+    struct kvshm_leader *leader = open_hosts(2, &near, &far);
+    const struct kvshm_message *message;
+    const struct kvshm_step *step;
+    char text[1001] = "";
+    const void *reply;
+    size_t bytes;
+
+    memset(text, 'x', sizeof(text) - 1);
+    while (kvshm_message_send(leader, text, sizeof(text), KVSHM_MESSAGE_WANTS_REPLY, 0)) {
+        assert_status(kvshm_worker_recv(near, 0, &message), KVSHM_TIMED_OUT);
+        assert_status(kvshm_worker_recv(far, 1, &message), KVSHM_TIMED_OUT);
+    }
+    assert_ok(kvshm_worker_recv(near, 0, &message));
+    assert_ok(kvshm_worker_recv(far, PATIENCE_MS, &message));
+    assert_string_equal(message->data, text);
+    assert_ok(kvshm_worker_reply(far, "yes", 4));
+    assert_ok(kvshm_message_reply(leader, 1, PATIENCE_MS, &reply, &bytes));
+    assert_string_equal(reply, "yes");
+
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    work(near);
+    assert_ok(kvshm_worker_next(far, PATIENCE_MS, &step));
+    assert_ok(kvshm_worker_fail(far, "out of memory", 0));
+    assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_STEP_FAILED);
+    assert_error_has(" on far, step 1, ");
+    assert_error_has("failed step 1: out of memory");
+    assert_ok(kvshm_step_discard(leader, PATIENCE_MS));
+
+    kvshm_worker_detach(far);
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_PEER_DEAD);
+    assert_error_has("has left the group");
+    close_group(leader);
+    assert_int_equal(join(relays[0]) + join(relays[1]), 0);
+}
+
+TEST(damage_on_the_link_ends_a_relay_with_an_error_and_crashes_nobody)
+{
+    int n_refused = 0;
+
+    for (uint64_t seed = 1; seed <= 40; seed++) {
+        struct kvshm_worker *near;
+        struct kvshm_worker *far;
+        const struct kvshm_step *step;
+        kvshm_seq seqs[3] = {0};
+        uint64_t random = damage_seed = seed;
+        struct kvshm_leader *leader = open_hosts(2, &near, &far);
+
+        do {
+            plan_at_random(leader, seqs, &random);
+            assert_ok(kvshm_step_publish(leader, NULL, 0));
+            work(near);
+        } while (!kvshm_worker_next(far, 20, &step) && !kvshm_worker_upload(far, NULL) &&
+                 !kvshm_worker_done(far, "reply", 5, 0) && !kvshm_step_wait(leader, 20, NULL) &&
+                 !kvshm_step_commit(leader, NULL, 0));
+        assert_ok(kvshm_leader_audit(leader));
+        close_group(leader);
+        kvshm_worker_detach(far);
+        for (int host = 0; host < 2; host++) {
+            int status = join(relays[host]);
+
+            assert_true(status != 1 && status < 128);
+            n_refused += status == KVSHM_CORRUPT;
+        }
+        kvshm_group_remove(far_name());
+        close_all(NULL);
+    }
+    assert_true(n_refused > 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(a_far_rank_sees_the_tables_of_a_near_one_whatever_the_rings_length),
+        CASE(messages_replies_failures_and_a_departure_cross_the_link),
+        CASE(damage_on_the_link_ends_a_relay_with_an_error_and_crashes_nobody),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

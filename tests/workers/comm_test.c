@@ -1,0 +1,256 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The communicator against the stand-in NCCL. This shows the calls, their order and the waits. */
+#include <dlfcn.h>
+#include <signal.h>
+
+#include "tests/support/support.h"
+#include "tests/workers/fake_cuda.h"
+#include "tests/workers/fake_nccl.h"
+#include "workers/nccl_library.h"
+
+static struct fake_cuda *cuda;
+static struct fake_nccl *nccl;
+
+/* Loaded by path, as PyTorch loads its own. The library must find this one, and no other. */
+static struct kvshm_leader *open_ranks(uint32_t n_ranks, uint32_t recovery_ms, const char *fault)
+{
+    cuda = dlsym(dlopen("tests/workers/fake/libcuda.so.1", RTLD_NOW), "fake_cuda");
+    nccl = dlsym(dlopen("tests/workers/fake/libnccl.so.2", RTLD_NOW), "fake_nccl");
+    assert_non_null(nccl);
+    *nccl = (struct fake_nccl){0};
+    setenv("FAKE_NCCL", fault, 1);
+    return open_group((struct kvshm_leader_opts){.n_ranks = n_ranks,
+                                                 .recovery_ms = recovery_ms,
+                                                 .name = test_name()},
+                      (struct kvshm_pool_opts){.n_blocks = 8});
+}
+
+static struct kvshm_worker *attach_and_connect(const char *device)
+{
+    struct kvshm_worker *worker = attach(NULL, 0, device);
+    void *comm;
+
+    assert_ok(kvshm_worker_comm(worker, PATIENCE_MS, &comm));
+    assert_non_null(comm);
+    return worker;
+}
+
+/* It adds its rank to a sum in each step, unless the payload tells it to die or to fail. */
+static void serve(const void *argument)
+{
+    const struct kvshm_worker_opts opts = {sizeof(opts), .device = "cuda"};
+    int rank = *(const int *)argument;
+    struct kvshm_worker *worker;
+    const struct kvshm_step *step;
+    void *comm;
+
+    REQUIRE(!kvshm_worker_attach(test_name(), rank, &opts, PATIENCE_MS, &worker) &&
+            !kvshm_worker_comm(worker, PATIENCE_MS, &comm));
+    while (kvshm_worker_next(worker, PATIENCE_MS, &step) == KVSHM_OK) {
+        const char *order = rank == 1 && step->payload_bytes ? step->payload : "";
+        uint64_t sum = rank;
+
+        if (*order == 'd')
+            raise(SIGKILL);
+        if (*order == 'f' || kvshm_worker_sum(worker, &sum, PATIENCE_MS))
+            REQUIRE(!kvshm_worker_fail(worker, "no sum", PATIENCE_MS));
+        else
+            REQUIRE(!kvshm_worker_done(worker, &sum, sizeof(sum), PATIENCE_MS));
+    }
+    kvshm_worker_detach(worker);
+}
+
+static const int ranks[] = {0, 1, 2};
+
+static void take_step(struct kvshm_leader *leader, struct kvshm_worker *worker, const char *order)
+{
+    const struct kvshm_step *step;
+
+    assert_ok(kvshm_step_publish(leader, order, strlen(order)));
+    assert_ok(kvshm_worker_next(worker, PATIENCE_MS, &step));
+}
+
+static void assert_sums_to(struct kvshm_leader *leader, struct kvshm_worker *worker,
+                           uint64_t expected)
+{
+    uint64_t sum = 0;
+
+    take_step(leader, worker, "");
+    assert_ok(kvshm_worker_sum(worker, &sum, PATIENCE_MS));
+    assert_int_equal(sum, expected);
+    assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
+    commit(leader);
+}
+
+TEST(its_life_is_id_init_all_reduce_finalize_destroy_with_either_back_end)
+{
+    for (int i = 0; i < 2; i++) {
+        open_ranks(1, 0, "");
+        detach(attach_and_connect(i ? "cuda" : "host"));
+        assert_string_equal(nccl->log,
+                            "GetUniqueId CommInitRankConfig AllReduce CommFinalize CommDestroy ");
+        assert_int_equal(cuda->n_resources, 0);
+        assert_int_equal(cuda->context_depth, 0);
+        close_all(NULL);
+    }
+}
+
+TEST(it_spans_the_ranks_before_the_pool_exists)
+{
+    close_group(open_ranks(1, 0, ""));
+
+    struct kvshm_leader *leader = open_group(
+        (struct kvshm_leader_opts){.n_ranks = 3, .name = test_name()}, (struct kvshm_pool_opts){0});
+    spawn(serve, &ranks[1]);
+    spawn(serve, &ranks[2]);
+
+    struct kvshm_worker *worker = attach_and_connect("cuda");
+    assert_ok(kvshm_leader_reserve(leader,
+                                   &(struct kvshm_pool_opts){sizeof(struct kvshm_pool_opts),
+                                                             .n_blocks = 8, .max_seq_tokens = 64}));
+    for (int i = 0; i < 5; i++)
+        assert_sums_to(leader, worker, 3);
+}
+
+TEST(a_rank_that_does_not_come_is_named_and_the_call_can_be_repeated)
+{
+    void *comm;
+
+    open_ranks(2, 0, "");
+
+    struct kvshm_worker *worker = attach(NULL, 0, "cuda");
+    assert_status(kvshm_worker_comm(worker, 5, &comm), KVSHM_TIMED_OUT);
+    assert_error_has("rank 1 of group");
+    assert_error_has("(not attached) has not joined the communicator");
+    spawn(serve, &ranks[1]);
+    assert_ok(kvshm_worker_comm(worker, PATIENCE_MS, &comm));
+}
+
+TEST(a_start_that_hangs_or_is_wrong_fails_by_its_deadline_and_names_the_phase)
+{
+    static const char *const cases[][2] = {
+        {"slow-init", "NCCL is still initialising after 100 ms"},
+        {"hang", "the first all-reduce has not returned after 100 ms; if the GPUs' peer access is "
+                 "at fault, set NCCL_P2P_DISABLE=1"},
+        {"wrong-sum", "the first all-reduce gave a wrong sum; if the GPUs' peer access"},
+        {"duplicate", "\"invalid usage\": Duplicate GPU detected"},
+    };
+
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        struct kvshm_leader *leader = open_ranks(1, 0, cases[i][0]);
+        struct kvshm_worker *worker = attach(NULL, 0, "cuda");
+        void *comm;
+
+        assert_int_not_equal(kvshm_worker_comm(worker, i < 2 ? 100 : PATIENCE_MS, &comm), KVSHM_OK);
+        assert_error_has(cases[i][1]);
+        assert_null(comm);
+        assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
+        detach(worker);
+        check_text(nccl->log, "CommAbort", __FILE__, __LINE__);
+        close_all(NULL);
+    }
+}
+
+/* As an engine's own collective, on its own stream. */
+static void queue_collective(struct kvshm_worker *worker)
+{
+    struct kvs_cuda_driver driver;
+    struct kvs_nccl calls;
+    kvs_cu_context context;
+    static uint64_t word;
+    void *comm;
+
+    assert_ok(kvs_cuda_load(&driver));
+    assert_ok(kvs_nccl_load(&calls));
+    assert_ok(kvshm_worker_comm(worker, 0, &comm));
+    assert_ok(kvshm_worker_upload(worker, NULL));
+    driver.CtxPushCurrent((kvs_cu_context)&word);
+
+    void *on_device = (char *)&word + ((char *)&word - (char *)cuda->host_address(&word));
+    assert_int_equal(
+        calls.AllReduce(on_device, on_device, 1, KVS_NCCL_UINT64, KVS_NCCL_SUM, comm, NULL),
+        KVS_NCCL_IN_PROGRESS);
+    driver.CtxPopCurrent(&context);
+}
+
+TEST(a_death_ends_both_sorts_of_wait_for_a_collective_and_its_step_cannot_succeed)
+{
+    for (int waits_first = 0; waits_first < 2; waits_first++) {
+        struct kvshm_leader *leader = open_ranks(2, 0, "");
+        void *comm;
+
+        spawn(serve, &ranks[1]);
+
+        struct kvshm_worker *worker = attach_and_connect("cuda");
+        take_step(leader, worker, "die");
+        queue_collective(worker);
+        if (waits_first)
+            assert_status(kvshm_worker_wait_stream(worker, NULL, PATIENCE_MS), KVSHM_PEER_DEAD);
+        assert_status(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS), KVSHM_PEER_DEAD);
+        assert_error_has("its communicator was aborted: rank 1 of group");
+        assert_error_has("is dead");
+        assert_status(kvshm_worker_comm(worker, 0, &comm), KVSHM_PEER_DEAD);
+        assert_ok(kvshm_worker_fail(worker, "no sum", PATIENCE_MS));
+        assert_string_equal(nccl->log,
+                            "GetUniqueId CommInitRankConfig AllReduce AllReduce CommAbort ");
+        assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_PEER_DEAD);
+        assert_error_has("rank 1 of group");
+        close_all(NULL);
+    }
+}
+
+TEST(it_is_made_again_for_a_ranks_successor)
+{
+    struct kvshm_leader *leader = open_ranks(3, PATIENCE_MS, "");
+    pid_t pid = spawn(serve, &ranks[1]);
+    const struct kvshm_step *step;
+    uint64_t sum = 0;
+
+    spawn(serve, &ranks[2]);
+
+    struct kvshm_worker *worker = attach_and_connect("cuda");
+    for (int round = 0; round < 3; round++) {
+        take_step(leader, worker, "die");
+        assert_status(kvshm_worker_sum(worker, &sum, PATIENCE_MS), KVSHM_PEER_DEAD);
+        assert_ok(kvshm_worker_fail(worker, "no sum", PATIENCE_MS));
+        join(pid);
+        pid = spawn(serve, &ranks[1]);
+        for (int i = 0; kvshm_leader_wait_ranks(leader, 1) && i < PATIENCE_MS; i++)
+            assert_status(kvshm_worker_next(worker, 1, &step), KVSHM_TIMED_OUT);
+        assert_sums_to(leader, worker, 3);
+    }
+}
+
+TEST(a_failed_step_or_an_error_of_nccls_costs_one_step_and_a_new_communicator)
+{
+    struct kvshm_leader *leader = open_ranks(2, 0, "");
+
+    spawn(serve, &ranks[1]);
+
+    struct kvshm_worker *worker = attach_and_connect("cuda");
+    for (int i = 0; i < 2; i++) {
+        take_step(leader, worker, i ? "" : "fail");
+        queue_collective(worker);
+        nccl->async_error = i ? 6 : 0;
+        assert_status(kvshm_worker_wait_stream(worker, NULL, PATIENCE_MS), KVSHM_PEER_DEAD);
+        assert_error_has(i ? "remote error" : "failed step 1");
+        assert_ok(kvshm_worker_fail(worker, "no sum", PATIENCE_MS));
+        assert_ok(kvshm_step_discard(leader, PATIENCE_MS));
+        assert_sums_to(leader, worker, 1);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(its_life_is_id_init_all_reduce_finalize_destroy_with_either_back_end),
+        CASE(it_spans_the_ranks_before_the_pool_exists),
+        CASE(a_rank_that_does_not_come_is_named_and_the_call_can_be_repeated),
+        CASE(a_start_that_hangs_or_is_wrong_fails_by_its_deadline_and_names_the_phase),
+        CASE(a_death_ends_both_sorts_of_wait_for_a_collective_and_its_step_cannot_succeed),
+        CASE(it_is_made_again_for_a_ranks_successor),
+        CASE(a_failed_step_or_an_error_of_nccls_costs_one_step_and_a_new_communicator),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

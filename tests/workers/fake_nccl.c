@@ -1,0 +1,214 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "tests/workers/fake_nccl.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <nccl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "tests/workers/fake_cuda.h"
+#include "workers/nccl_library.h"
+
+/* Our declarations against the real ones. The two calls that take our structs differ in those. */
+#define SAME(name)                                                                                 \
+    _Static_assert(__builtin_types_compatible_p(__typeof__(&nccl##name), OURS(name)), #name)
+#define OURS(name) __typeof__(((struct kvs_nccl *)0)->name)
+#define SAME_PLACE(theirs, ours)                                                                   \
+    (offsetof(ncclConfig_t, theirs) == offsetof(struct kvs_nccl_config, ours))
+
+SAME(GetVersion);
+SAME(GetErrorString);
+SAME(GetLastError);
+SAME(CommGetAsyncError);
+SAME(AllReduce);
+SAME(CommFinalize);
+SAME(CommDestroy);
+SAME(CommAbort);
+_Static_assert(sizeof(ncclUniqueId) == sizeof(struct kvs_nccl_id) && SAME_PLACE(magic, magic) &&
+                   SAME_PLACE(version, version) && SAME_PLACE(blocking, blocking) &&
+                   SAME_PLACE(cgaClusterSize, cluster_size) && SAME_PLACE(minCTAs, min_ctas) &&
+                   SAME_PLACE(maxCTAs, max_ctas) && SAME_PLACE(netName, net_name),
+               "structs");
+_Static_assert((int)ncclInProgress == KVS_NCCL_IN_PROGRESS && (int)ncclUint64 == KVS_NCCL_UINT64 &&
+                   (int)ncclInvalidUsage == KVS_NCCL_INVALID_USAGE &&
+                   (int)ncclSum == KVS_NCCL_SUM && NCCL_VERSION(2, 17, 0) == KVS_NCCL_VERSION,
+               "constants");
+
+enum {
+    MAX_RANKS = 8,
+    MAX_COMMS = 1024,
+    POLLS_IN_PROGRESS = 2
+};
+
+struct meeting {
+    _Atomic int n_joined;
+    _Atomic uint64_t entered[MAX_RANKS];
+    _Atomic uint64_t values[2][MAX_RANKS];
+};
+
+struct ncclComm {
+    struct meeting *meeting;
+    int n_ranks;
+    int rank;
+    int polls_left;
+    ncclResult_t error;
+    bool is_finalised;
+    bool is_gone;
+    uint64_t n_sums;
+    uint64_t *word; /* of the sum that is in progress or running */
+    cudaStream_t stream;
+    bool is_queued;
+};
+
+struct fake_nccl fake_nccl;
+
+static bool has_fault(const char *name)
+{
+    const char *fault = getenv("FAKE_NCCL");
+
+    return fault && strcmp(fault, name) == 0;
+}
+
+static struct fake_cuda *cuda(void)
+{
+    static struct fake_cuda *found;
+
+    return found ? found : (found = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "fake_cuda"));
+}
+
+/* What would be undefined with the real one ends the process here. */
+static void note(const char *call, const struct ncclComm *comm)
+{
+    size_t used = strlen(fake_nccl.log);
+
+    snprintf(fake_nccl.log + used, sizeof(fake_nccl.log) - used, "%s ", call);
+    if ((comm && comm->is_gone) || !cuda()->context_depth)
+        abort();
+}
+
+ncclResult_t ncclGetVersion(int *version)
+{
+    *version = NCCL_VERSION_CODE;
+    return ncclSuccess;
+}
+
+const char *ncclGetErrorString(ncclResult_t result)
+{
+    return result == ncclInvalidUsage ? "invalid usage" : "remote error";
+}
+
+const char *ncclGetLastError(ncclComm_t comm)
+{
+    return !comm && has_fault("duplicate") ? "Duplicate GPU detected" : "";
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
+{
+    int fd = memfd_create("fake-nccl", MFD_CLOEXEC);
+
+    note("GetUniqueId", NULL);
+    *id = (ncclUniqueId){0};
+    snprintf(id->internal, sizeof(id->internal), "/proc/%d/fd/%d", getpid(), fd);
+    return ftruncate(fd, sizeof(struct meeting)) == 0 ? ncclSuccess : ncclSystemError;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int n_ranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t *config)
+{
+    static struct ncclComm comms[MAX_COMMS];
+    static int n_comms;
+    const ncclConfig_t defaults = NCCL_CONFIG_INITIALIZER;
+
+    note("CommInitRankConfig", NULL);
+    if (config->magic != defaults.magic || config->blocking != 0 ||
+        config->minCTAs != defaults.minCTAs || config->size > defaults.size || n_ranks > MAX_RANKS)
+        return ncclInvalidArgument;
+
+    int fd = open(id.internal, O_RDWR);
+    void *meeting = mmap(NULL, sizeof(struct meeting), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    close(fd);
+    fake_nccl.async_error = 0;
+    *comm = &comms[n_comms++ % MAX_COMMS];
+    **comm = (struct ncclComm){meeting, n_ranks, rank, .polls_left = POLLS_IN_PROGRESS};
+    if (meeting == MAP_FAILED || has_fault("duplicate"))
+        (*comm)->error = meeting == MAP_FAILED ? ncclRemoteError : ncclInvalidUsage;
+    else if (!has_fault("slow-init"))
+        (*comm)->meeting->n_joined++;
+    return ncclInProgress;
+}
+
+static bool run_sum(void *argument)
+{
+    struct ncclComm *comm = argument;
+    struct meeting *meeting = comm->meeting;
+    uint64_t sum = has_fault("wrong-sum");
+
+    if (comm->is_gone)
+        return true;
+    meeting->values[comm->n_sums % 2][comm->rank] = *comm->word;
+    meeting->entered[comm->rank] = comm->n_sums;
+    for (int r = 0; r < comm->n_ranks; r++) {
+        if (meeting->entered[r] < comm->n_sums || has_fault("hang"))
+            return false;
+        sum += meeting->values[comm->n_sums % 2][r];
+    }
+    *comm->word = sum;
+    comm->word = NULL;
+    return true;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
+{
+    if (comm->is_gone)
+        abort();
+    *state = comm->error ? comm->error : fake_nccl.async_error;
+    if (!*state && (comm->meeting->n_joined < comm->n_ranks || comm->polls_left-- > 0))
+        *state = ncclInProgress;
+    if (!*state && comm->word && !comm->is_queued)
+        cuda()->enqueue_gate(comm->stream, run_sum, comm);
+    comm->is_queued |= !*state;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+{
+    note("AllReduce", comm);
+    if (from != to || count != 1 || type != ncclUint64 || op != ncclSum || comm->polls_left > 0 ||
+        comm->word)
+        return ncclInvalidUsage;
+    comm->word = cuda()->host_address(to);
+    comm->stream = stream;
+    comm->is_queued = false;
+    comm->n_sums++;
+    comm->polls_left = POLLS_IN_PROGRESS;
+    return ncclInProgress;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm)
+{
+    note("CommFinalize", comm);
+    comm->is_finalised = true;
+    comm->polls_left = POLLS_IN_PROGRESS;
+    return ncclInProgress;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm)
+{
+    note("CommDestroy", comm);
+    if (!comm->is_finalised || comm->polls_left > 0)
+        abort();
+    comm->is_gone = true;
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm)
+{
+    note("CommAbort", comm);
+    comm->is_gone = true;
+    return ncclSuccess;
+}
