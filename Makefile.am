@@ -286,16 +286,27 @@ dist_doc_DATA = \
 	docs/vllm.md
 
 EXTRA_DIST = \
+	MANIFEST.in \
+	examples/llama.py \
+	examples/tp_generate.py \
 	pyproject.toml \
 	python/kvshm/__init__.py \
+	python/kvshm/__main__.py \
 	python/kvshm/_library.py \
 	python/kvshm/_structs.py \
+	python/kvshm/arrays.py \
 	python/kvshm/errors.py \
+	python/kvshm/inspector.py \
+	python/kvshm/launch.py \
 	python/kvshm/leader.py \
 	python/kvshm/options.py \
 	python/kvshm/py.typed \
 	python/kvshm/records.py \
 	python/kvshm/sched.py \
+	python/kvshm/vllm/__init__.py \
+	python/kvshm/vllm/config.py \
+	python/kvshm/vllm/manager.py \
+	python/kvshm/vllm/scheduler.py \
 	python/kvshm/worker.py \
 	scripts/check \
 	scripts/check-engines \
@@ -304,6 +315,7 @@ EXTRA_DIST = \
 	scripts/demo \
 	scripts/fuzz \
 	scripts/lib.sh \
+	setup.py \
 	src/libkvshm.map \
 	workers/apply.cu
 

@@ -177,7 +177,7 @@ static void check_all_hit(struct kvshm_leader *leader)
         kvshm_seq seq = make_prompt(leader, id, PROMPT_TOKENS + 1);
         uint32_t hit;
 
-        check(kvshm_seq_lookup(leader, seq, &hit), KVSHM_OK);
+        check(kvshm_seq_lookup(leader, seq, &hit, NULL), KVSHM_OK);
         check(hit == PROMPT_TOKENS ? kvshm_seq_free(leader, seq) : KVSHM_CORRUPT, KVSHM_OK);
     }
     check(kvshm_leader_audit(leader), KVSHM_OK);

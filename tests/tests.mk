@@ -65,6 +65,7 @@ EXTRA_DIST += $(command_tests) bench/relay.sh tests/cli/lib.sh tests/cli/network
 	tests/vllm/differential.py \
 	tests/vllm/faults.py \
 	tests/vllm/lockstep.py \
+	tests/vllm/plugin.py \
 	tests/vllm/reference.py \
 	tests/vllm/subscriber.py \
 	tests/vllm/workload.py

@@ -60,8 +60,9 @@ static enum kvshm_status place(struct kvshm_worker *worker, const char *option, 
     char address[KVS_PCI_BYTES] = "";
     enum kvshm_status status = kvs_placer_open(&worker->placer, option);
 
+    worker->info.gpu = -1;
     if (!status && gpu)
-        status = kvs_gpu_pci_address(gpu, address);
+        status = kvs_gpu_identify(gpu, &worker->info.gpu, address);
     *gpu_node = *address ? kvs_node_of_device(address) : KVSHM_NO_NODE;
     return status ? status : kvs_placer_bind_thread(&worker->placer, address);
 }
@@ -166,7 +167,10 @@ void kvshm_worker_detach(struct kvshm_worker *worker)
     kvs_comm_close(worker);
     kvs_worker_set_phase(worker, KVS_PHASE_DETACHED);
     kvs_segment_close(&worker->segment);
-    worker->backend->close(worker->device);
+    if (worker->held)
+        kvshm_arrays_release(worker->held);
+    else
+        worker->backend->close(worker->device);
     kvs_packer_close(&worker->packer);
     kvs_gatherer_close(&worker->gatherer);
     free(worker->rows);

@@ -63,8 +63,8 @@ static enum kvshm_status prepare(struct kvshm_worker *worker)
         status = CU(comm->gpu, StreamCreate, &comm->stream, KVS_CU_STREAM_NON_BLOCKING);
     if (!status && !comm->word)
         status = CU(comm->gpu, MemAlloc, &comm->word, sizeof(uint64_t));
-    if (!status && !comm->pinned_word)
-        status = CU(comm->gpu, MemHostAlloc, (void **)&comm->pinned_word, sizeof(uint64_t), 0);
+    if (!status && !comm->pinned_words)
+        status = CU(comm->gpu, MemHostAlloc, (void **)&comm->pinned_words, 2 * sizeof(uint64_t), 0);
     return kvs_gpu_leave(comm->gpu, status);
 }
 
@@ -77,6 +77,13 @@ static void wish(struct kvshm_worker *worker)
     atomic_store(&worker->own->comm_wish, comm->round);
 }
 
+static void abort_handle(struct kvs_comm *comm)
+{
+    if (comm->handle)
+        kvs_nccl_abort(&comm->nccl, comm->gpu, comm->handle);
+    comm->handle = NULL;
+}
+
 /* The message is the reason. The others hear first, for the abort may have to wait for theirs. */
 static void give_up(struct kvshm_worker *worker)
 {
@@ -85,14 +92,7 @@ static void give_up(struct kvshm_worker *worker)
     snprintf(comm->reason, sizeof(comm->reason), "%s", kvshm_last_error());
     comm->spoiled = worker->taken;
     wish(worker);
-    if (!comm->handle)
-        return;
-
-    bool has_entered = comm->gpu->driver.CtxPushCurrent(comm->gpu->context) == 0;
-    comm->nccl.CommAbort(comm->handle);
-    comm->handle = NULL;
-    if (has_entered)
-        kvs_gpu_leave(comm->gpu, KVSHM_OK);
+    abort_handle(comm);
 }
 
 /* These three set the message if they find one. This one makes no system call. */
@@ -139,7 +139,7 @@ static bool finds_absentee(const struct kvshm_worker *worker)
             kvs_health_mourn(peers, r);
             return true;
         }
-        if (failed_step > worker->done && failed_step <= worker->taken) {
+        if (failed_step > worker->done) {
             kvs_set_error("failed step %" PRIu64, failed_step);
             kvs_health_blame(peers, r);
             return true;
@@ -158,11 +158,9 @@ static uint32_t first_unwilling(const struct kvshm_worker *worker)
     return r;
 }
 
-/* Rank 0 makes no other id before we wish for it, so this one holds still while we copy it. */
-static enum kvshm_status meet(struct kvshm_worker *worker)
+static enum kvshm_status check_refusals(const struct kvshm_worker *worker)
 {
-    struct kvs_comm *comm = &worker->comm;
-    struct kvs_nccl_id id;
+    const struct kvs_comm *comm = &worker->comm;
 
     for (uint32_t r = 0; r < worker->info.n_ranks; r++) {
         uint32_t failure = atomic_load(&peer(comm, r)->comm_failure);
@@ -173,6 +171,15 @@ static enum kvshm_status meet(struct kvshm_worker *worker)
             return failure == KVSHM_INVALID ? KVSHM_INVALID : KVSHM_DEVICE;
         }
     }
+    return KVSHM_OK;
+}
+
+/* Rank 0 makes no other id before we wish for it, so this one holds still while we copy it. */
+static enum kvshm_status meet(struct kvshm_worker *worker)
+{
+    struct kvs_comm *comm = &worker->comm;
+    struct kvs_nccl_id id;
+
     if (worker->info.rank == 0 && first_unwilling(worker) == worker->info.n_ranks) {
         enum kvshm_status status =
             kvs_nccl_check(&comm->nccl, "ncclGetUniqueId", comm->nccl.GetUniqueId(&id));
@@ -187,7 +194,7 @@ static enum kvshm_status meet(struct kvshm_worker *worker)
 
     memcpy(&id, peer(comm, 0)->comm_id, sizeof(id));
     comm->state = KVS_COMM_INITIALISING;
-    comm->deadline_ns = kvs_deadline_ns(comm->timeout_ms);
+    comm->since_ns = kvs_now_ns();
     return kvs_nccl_init(&comm->nccl, &comm->handle, worker->info.n_ranks, &id, worker->info.rank);
 }
 
@@ -196,10 +203,11 @@ static enum kvshm_status start_sum(struct kvs_comm *comm, uint64_t value)
 {
     void *word = kvs_gpu_pointer(comm->word);
 
-    *comm->pinned_word = value;
+    comm->pinned_words[0] = value;
+    comm->fetches_sum = false;
 
     enum kvshm_status status =
-        CU(comm->gpu, MemcpyHtoDAsync, comm->word, comm->pinned_word, sizeof(value), comm->stream);
+        CU(comm->gpu, MemcpyHtoDAsync, comm->word, comm->pinned_words, sizeof(value), comm->stream);
     if (!status)
         status = kvs_nccl_check(&comm->nccl, "ncclAllReduce",
                                 comm->nccl.AllReduce(word, word, 1, KVS_NCCL_UINT64, KVS_NCCL_SUM,
@@ -212,9 +220,14 @@ static enum kvshm_status poll_sum(struct kvs_comm *comm, uint64_t *sum)
 {
     enum kvshm_status status = kvs_nccl_poll(&comm->nccl, comm->handle);
 
-    if (!status)
-        status = kvs_gpu_poll_stream(comm->gpu, comm->stream);
-    return status ? status : CU(comm->gpu, MemcpyDtoH, sum, comm->word, sizeof(*sum));
+    if (!status && !comm->fetches_sum) {
+        status = CU(comm->gpu, MemcpyAsync, (uintptr_t)&comm->pinned_words[1], comm->word,
+                    sizeof(*sum), comm->stream);
+        comm->fetches_sum = true;
+    }
+    if (!status && !(status = kvs_gpu_poll_stream(comm->gpu, comm->stream)))
+        *sum = comm->pinned_words[1];
+    return status;
 }
 
 /* Each rank adds a value of its own that fills all 64 bits. */
@@ -223,8 +236,11 @@ static enum kvshm_status advance(struct kvshm_worker *worker)
     const uint64_t unit = UINT64_C(0x9e3779b97f4a7c15) * worker->comm.round;
     uint64_t n = worker->info.n_ranks;
     struct kvs_comm *comm = &worker->comm;
-    enum kvshm_status status = comm->state == KVS_COMM_MEETING ? meet(worker) : KVSHM_OK;
+    enum kvshm_status status = check_refusals(worker);
     uint64_t sum = 0;
+
+    if (!status && comm->state == KVS_COMM_MEETING)
+        status = meet(worker);
 
     if (!status && comm->state == KVS_COMM_INITIALISING &&
         !(status = kvs_nccl_poll(&comm->nccl, comm->handle))) {
@@ -237,20 +253,22 @@ static enum kvshm_status advance(struct kvshm_worker *worker)
         return KVS_FAIL(KVSHM_DEVICE, "the first all-reduce gave a wrong sum" P2P_HINT);
     if (!status)
         comm->state = KVS_COMM_READY;
+    comm->has_worked |= !status;
     return status;
 }
 
 static enum kvshm_status fail_late(const struct kvshm_worker *worker, enum kvshm_status status)
 {
     const struct kvs_comm *comm = &worker->comm;
+    double seconds = (double)(kvs_now_ns() - comm->since_ns) / KVS_S;
     uint32_t r = first_unwilling(worker);
 
     if (comm->state == KVS_COMM_VERIFYING)
-        return KVS_FAIL(status, "the first all-reduce has not returned after %u ms" P2P_HINT,
-                        comm->timeout_ms);
+        return KVS_FAIL(status, "the first all-reduce has not returned after %.1f s" P2P_HINT,
+                        seconds);
     if (comm->state == KVS_COMM_INITIALISING)
-        return KVS_FAIL(status, "NCCL is still initialising after %u ms; NCCL_DEBUG=INFO says more",
-                        comm->timeout_ms);
+        return KVS_FAIL(
+            status, "NCCL is still initialising after %.1f s; NCCL_DEBUG=INFO says more", seconds);
     kvs_set_error("has not joined the communicator");
     kvs_health_blame(comm->peers, r < worker->info.n_ranks ? r : 0);
     return status;
@@ -273,7 +291,7 @@ enum kvshm_status kvs_comm_tend(struct kvshm_worker *worker)
     if (!status)
         status = kvs_gpu_leave(comm->gpu, advance(worker));
     if (status == KVSHM_WAIT && comm->state != KVS_COMM_MEETING &&
-        kvs_now_ns() >= comm->deadline_ns)
+        kvs_now_ns() - comm->since_ns >= worker->segment.params.stall_ms * KVS_MS)
         status = fail_late(worker, KVSHM_DEVICE);
     if (!status || status == KVSHM_WAIT)
         return KVSHM_OK;
@@ -282,6 +300,8 @@ enum kvshm_status kvs_comm_tend(struct kvshm_worker *worker)
     snprintf(failure, sizeof(failure), "%s", kvshm_last_error());
     /* A peer's end can show as an error of NCCL's. That is no failure of ours, so try again. */
     bool is_theirs = finds_loss(worker);
+    if (!is_theirs && !comm->has_worked) /* before the wish, which would start another round */
+        atomic_store(&worker->own->comm_failure, status);
     give_up(worker);
     return is_theirs ? KVSHM_OK : KVS_FAIL(status, "cannot make a communicator: %s", failure);
 }
@@ -306,6 +326,28 @@ void kvs_comm_watch(struct kvshm_worker *worker)
         give_up(worker);
 }
 
+void kvs_comm_fail(struct kvshm_worker *worker)
+{
+    if (worker->comm.state == KVS_COMM_READY) {
+        kvs_set_error("it failed step %" PRIu64, worker->done + 1);
+        give_up(worker);
+    }
+}
+
+enum kvshm_status kvs_comm_settle(struct kvshm_worker *worker)
+{
+    const struct kvs_comm *comm = &worker->comm;
+    enum kvshm_status status = KVSHM_OK;
+
+    if (comm->state != KVS_COMM_READY)
+        return KVSHM_OK;
+    for (struct kvs_vigil vigil = kvs_vigil_begin(worker->segment.params.stall_ms);
+         !status && comm->state == KVS_COMM_READY &&
+         kvs_nccl_poll(&comm->nccl, comm->handle) == KVSHM_WAIT;)
+        status = kvs_vigil_pause(worker, &vigil);
+    return status;
+}
+
 static enum kvshm_status fail_aborted(const struct kvs_comm *comm)
 {
     return KVS_FAIL(KVSHM_PEER_DEAD, "its communicator was aborted: %s", comm->reason);
@@ -325,10 +367,11 @@ static enum kvshm_status connect_ranks(struct kvshm_worker *worker, uint32_t tim
     if (comm->state == KVS_COMM_OFF) {
         if ((status = prepare(worker)))
             return status;
-        comm->timeout_ms = timeout_ms;
         atomic_store(&worker->own->comm_failure, 0);
         wish(worker);
     }
+    if (comm->state == KVS_COMM_READY && finds_absentee(worker))
+        give_up(worker);
     while (!(status = kvs_comm_tend(worker)) && comm->state != KVS_COMM_READY) {
         if (worker->done < worker->taken)
             return fail_aborted(comm);
@@ -352,7 +395,7 @@ enum kvshm_status kvshm_worker_comm(struct kvshm_worker *worker, uint32_t timeou
             worker, KVS_FAIL(KVSHM_INVALID, "it cannot make a communicator in mid-step"));
 
     enum kvshm_status status = connect_ranks(worker, timeout_ms);
-    if (is_first && (status == KVSHM_DEVICE || status == KVSHM_INVALID)) {
+    if (!worker->comm.has_worked && (status == KVSHM_DEVICE || status == KVSHM_INVALID)) {
         worker->comm.state = KVS_COMM_OFF; /* the engine may go on without */
         atomic_store(&worker->own->comm_failure, status);
     }
@@ -447,12 +490,12 @@ void kvs_comm_close(struct kvshm_worker *worker)
     if (gpu && gpu->driver.CtxPushCurrent(gpu->context) == 0) {
         if (comm->handle && !finalise(worker)) {
             atomic_store(&worker->own->comm_wish, comm->round + 1);
-            comm->nccl.CommAbort(comm->handle);
+            abort_handle(comm);
         }
         if (comm->word && worker->done == worker->taken)
             gpu->driver.MemFree(comm->word);
-        if (comm->pinned_word && worker->done == worker->taken)
-            gpu->driver.MemFreeHost(comm->pinned_word);
+        if (comm->pinned_words && worker->done == worker->taken)
+            gpu->driver.MemFreeHost(comm->pinned_words);
         if (comm->stream)
             gpu->driver.StreamDestroy(comm->stream);
         kvs_gpu_leave(gpu, KVSHM_OK);

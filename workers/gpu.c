@@ -62,15 +62,15 @@ enum kvshm_status kvs_gpu_poll_stream(const struct kvs_gpu *gpu, void *stream)
         gpu, kvs_gpu_check_query(gpu, "cuStreamQuery", gpu->driver.StreamQuery(stream)));
 }
 
-enum kvshm_status kvs_gpu_pci_address(const struct kvs_gpu *gpu, char address[KVS_PCI_BYTES])
+enum kvshm_status kvs_gpu_identify(const struct kvs_gpu *gpu, int *ordinal,
+                                   char address[KVS_PCI_BYTES])
 {
-    int device;
     enum kvshm_status status = kvs_gpu_enter(gpu);
 
     if (status)
         return status;
-    status = CU(gpu, CtxGetDevice, &device);
+    status = CU(gpu, CtxGetDevice, ordinal);
     if (!status)
-        status = CU(gpu, DeviceGetPCIBusId, address, KVS_PCI_BYTES, device);
+        status = CU(gpu, DeviceGetPCIBusId, address, KVS_PCI_BYTES, *ordinal);
     return kvs_gpu_leave(gpu, status);
 }

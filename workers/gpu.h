@@ -36,7 +36,8 @@ enum kvshm_status kvs_gpu_check_query(const struct kvs_gpu *gpu, const char *cal
 /* The same for all that is queued on a stream. */
 enum kvshm_status kvs_gpu_poll_stream(const struct kvs_gpu *gpu, void *stream);
 
-enum kvshm_status kvs_gpu_pci_address(const struct kvs_gpu *gpu, char address[KVS_PCI_BYTES]);
+enum kvshm_status kvs_gpu_identify(const struct kvs_gpu *gpu, int *ordinal,
+                                   char address[KVS_PCI_BYTES]);
 
 static inline void *kvs_gpu_pointer(kvs_cu_address address)
 {

@@ -37,9 +37,11 @@ unsigned kvs_worker_news(const struct kvshm_worker *worker, unsigned wanted)
         news |= KVS_NEWS_ERA;
     if (worker->is_newcomer)
         return news & wanted;
-    if (atomic_load_explicit(&header->published, memory_order_acquire) > worker->taken &&
-        !worker->awaits_comm)
+    if (atomic_load_explicit(&header->published, memory_order_acquire) > worker->taken)
         news |= KVS_NEWS_STEP;
+    if (worker->awaits_comm &&
+        (news & wanted & KVS_NEWS_STEP)) /* nor a message, which would let it in */
+        return news & wanted & ~(unsigned)KVS_NEWS_STEP;
     if (atomic_load_explicit(&header->message_head, memory_order_acquire) != worker->mail.tail)
         news |= KVS_NEWS_MESSAGE;
     if ((wanted & KVS_NEWS_DOOM) && is_doomed(worker))

@@ -3,6 +3,9 @@
 
 #include <dlfcn.h>
 #include <limits.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "src/base/arith.h"
@@ -68,6 +71,54 @@ enum kvshm_status kvs_nccl_init(const struct kvs_nccl *nccl, kvs_nccl_comm *comm
 
     return kvs_nccl_check(nccl, "ncclCommInitRankConfig",
                           nccl->CommInitRankConfig(comm, (int)n_ranks, *id, (int)rank, &config));
+}
+
+struct abort_job {
+    struct kvs_nccl nccl;
+    struct kvs_gpu gpu;
+    kvs_nccl_comm comm;
+};
+
+static void run_abort(const struct abort_job *job)
+{
+    bool has_entered = job->gpu.driver.CtxPushCurrent(job->gpu.context) == 0;
+
+    job->nccl.CommAbort(job->comm);
+    if (has_entered)
+        kvs_gpu_leave(&job->gpu, KVSHM_OK);
+}
+
+static void *abort_and_free(void *job)
+{
+    run_abort(job);
+    free(job);
+    return NULL;
+}
+
+void kvs_nccl_abort(const struct kvs_nccl *nccl, const struct kvs_gpu *gpu, kvs_nccl_comm comm)
+{
+    const struct abort_job own = {*nccl, *gpu, comm};
+    struct abort_job *job = malloc(sizeof(*job));
+    struct timespec until;
+    pthread_t thread;
+    sigset_t all;
+    sigset_t old;
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &old);
+
+    bool has_thread =
+        job && pthread_create(&thread, NULL, abort_and_free, memcpy(job, &own, sizeof(own))) == 0;
+    pthread_sigmask(SIG_SETMASK, &old, NULL);
+    if (!has_thread) {
+        free(job);
+        run_abort(&own);
+        return;
+    }
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_sec++;
+    if (pthread_timedjoin_np(thread, NULL, &until) != 0)
+        pthread_detach(thread);
 }
 
 enum kvshm_status kvs_nccl_poll(const struct kvs_nccl *nccl, kvs_nccl_comm comm)

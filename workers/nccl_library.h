@@ -7,7 +7,7 @@
 #define KVS_WORKERS_NCCL_LIBRARY_H
 
 #include "shm/format.h"
-#include "workers/cuda_driver.h"
+#include "workers/gpu.h"
 
 typedef unsigned kvs_nccl_result;
 typedef struct ncclComm *kvs_nccl_comm;
@@ -70,6 +70,10 @@ enum kvshm_status kvs_nccl_check(const struct kvs_nccl *nccl, const char *call,
 /* Begin to make a non-blocking communicator. */
 enum kvshm_status kvs_nccl_init(const struct kvs_nccl *nccl, kvs_nccl_comm *comm, uint32_t n_ranks,
                                 const struct kvs_nccl_id *id, uint32_t rank);
+
+/* Waits a second at most. Its kernels end even if the call itself goes on, as it does for as long
+ * as a CUDA graph holds one. */
+void kvs_nccl_abort(const struct kvs_nccl *nccl, const struct kvs_gpu *gpu, kvs_nccl_comm comm);
 
 /* How the last call on it is getting on. */
 enum kvshm_status kvs_nccl_poll(const struct kvs_nccl *nccl, kvs_nccl_comm comm);

@@ -175,6 +175,7 @@ enum kvshm_status kvshm_worker_fail(struct kvshm_worker *worker, const char *tex
         atomic_store_explicit(&worker->own->failed_step, worker->failed, memory_order_release);
         atomic_store_explicit(&reply->failed_step, worker->failed, memory_order_release);
         kvs_bell_ring(&worker->own->leader_bell);
+        kvs_comm_fail(worker);
     }
 
     kvs_transfers_start(worker, worker->done + 1);

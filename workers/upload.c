@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A rank's arrays on its device: allocating, filling and reading them. */
+#include <stdlib.h>
+
 #include "workers/worker.h"
 
 static void fill_views(struct kvshm_worker *worker)
@@ -97,6 +99,28 @@ enum kvshm_status kvshm_worker_tables(const struct kvshm_worker *worker, uint32_
     return KVSHM_OK;
 }
 
+enum kvshm_status kvshm_arrays_hold(struct kvshm_worker *worker, struct kvshm_arrays **arrays)
+{
+    if (!worker || !arrays)
+        return KVS_FAIL_NULL("worker or arrays");
+    if (!worker->held) {
+        if (!(worker->held = malloc(sizeof(*worker->held))))
+            return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+        *worker->held = (struct kvshm_arrays){1, worker->backend, worker->device};
+    }
+    atomic_fetch_add(&worker->held->n_holds, 1);
+    *arrays = worker->held;
+    return KVSHM_OK;
+}
+
+void kvshm_arrays_release(struct kvshm_arrays *arrays)
+{
+    if (arrays && atomic_fetch_sub(&arrays->n_holds, 1) == 1) {
+        arrays->backend->close(arrays->device);
+        free(arrays);
+    }
+}
+
 /* An inert batch belongs to no step, so nothing else keeps its staging buffer from being refilled.
  */
 static enum kvshm_status finish_inert(struct kvshm_worker *worker, uint32_t timeout_ms)
@@ -112,7 +136,10 @@ static enum kvshm_status finish_inert(struct kvshm_worker *worker, uint32_t time
 static enum kvshm_status submit(struct kvshm_worker *worker, uint32_t slot,
                                 const struct kvs_packed *packed, void *stream)
 {
-    enum kvshm_status status = worker->backend->submit(worker->device, slot, packed, stream);
+    enum kvshm_status status = kvs_comm_settle(worker);
+
+    if (!status)
+        status = worker->backend->submit(worker->device, slot, packed, stream);
 
     worker->gatherer.has_landed = !status;
     worker->info.upload_bytes += !status && packed->n_items ? packed->bytes : 0;

@@ -11,6 +11,13 @@
 #include "workers/comm.h"
 #include "workers/transfers.h"
 
+/* The back end's device is closed by the last to let go of it. */
+struct kvshm_arrays {
+    _Atomic uint64_t n_holds;
+    const struct kvs_backend *backend;
+    void *device;
+};
+
 struct kvshm_worker {
     uint64_t taken;    /* the newest step handed to the caller */
     uint64_t done;     /* the newest one finished */
@@ -31,6 +38,7 @@ struct kvshm_worker {
 
     const struct kvs_backend *backend;
     void *device;
+    struct kvshm_arrays *held; /* NULL until someone asks for a hold */
     struct kvs_device_sizes sizes;
     struct kvs_arrays arrays;
     struct kvs_packer packer;

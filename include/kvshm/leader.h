@@ -213,9 +213,13 @@ enum kvshm_status kvshm_seq_truncate(struct kvshm_leader *leader, kvshm_seq seq,
 enum kvshm_status kvshm_seq_add_keys(struct kvshm_leader *leader, kvshm_seq seq,
                                      const uint8_t *digests, uint32_t n_keys);
 
-/* How many leading tokens an admission would hit now. Has no side effects. */
-enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq,
-                                   uint32_t *hit_tokens);
+/*
+ * How many leading tokens an admission would hit now. Has no side effects. *junction_tokens, which
+ * may be NULL, is a longer prefix that only some groups have, or zero: a step that ends there lets
+ * the others cache it.
+ */
+enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq, uint32_t *hit_tokens,
+                                   uint32_t *junction_tokens);
 
 /*
  * Withdraw seq from the open plan, and release its row and blocks once no step in flight names

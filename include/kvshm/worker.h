@@ -46,6 +46,7 @@ struct kvshm_worker_info {
     uint32_t n_ranks;
     uint64_t upload_bytes; /* sent to the device so far */
     const char *warning;   /* why it is not placed as it should be, or "" */
+    int32_t gpu;           /* its ordinal in this process, or -1 with the host back end */
 };
 
 const struct kvshm_worker_info *kvshm_worker_get(const struct kvshm_worker *worker);
@@ -96,6 +97,14 @@ struct kvshm_view {
 
 enum kvshm_status kvshm_worker_view(const struct kvshm_worker *worker, uint32_t group,
                                     const struct kvshm_view **view);
+
+/* For bindings: the views and tables stay allocated, detached or not, until this is released. */
+struct kvshm_arrays;
+
+enum kvshm_status kvshm_arrays_hold(struct kvshm_worker *worker, struct kvshm_arrays **arrays);
+
+/* From any thread. Accepts NULL. */
+void kvshm_arrays_release(struct kvshm_arrays *arrays);
 
 /* ---- Steps: kvshm_worker_next(3) ---- */
 

@@ -2,6 +2,7 @@
 """The paged KV-cache manager of a tensor-parallel LLM worker group. See docs/python.md."""
 
 from ._library import NO_TOKEN
+from .arrays import DeviceArray, Tables, View
 from .errors import (
     Busy,
     Closed,
@@ -23,15 +24,30 @@ from .errors import (
     TooLarge,
     Wait,
 )
+from .inspector import (
+    Block,
+    CacheGroup,
+    Finding,
+    Inspector,
+    Rank,
+    Report,
+    Row,
+    list_groups,
+    load_report,
+    remove_group,
+)
+from .launch import THE_LEADER, THE_RELAY, Exit, Launch
 from .leader import KEY_BYTES, Leader
-from .options import RETAIN_ALL, Group, Keys, Layer, Layout, Media, Pool, lay_out
+from .options import RETAIN_ALL, Group, Keys, Layer, Layout, Media, Pool, TablesOptions, lay_out
 from .records import (
     Batch,
     Content,
     Copy,
+    Entries,
     Entry,
     EntryFlag,
     Finish,
+    Hit,
     LoadState,
     Message,
     Output,
@@ -44,7 +60,6 @@ from .records import (
     SeqState,
     Stats,
     Step,
-    View,
 )
 from .sched import Scheduler
 from .worker import Worker
@@ -60,20 +75,31 @@ __all__ = [
     "NO_TOKEN",
     "NULL_BLOCK",
     "RETAIN_ALL",
+    "THE_LEADER",
+    "THE_RELAY",
     "Batch",
+    "Block",
     "Busy",
+    "CacheGroup",
     "Closed",
     "Content",
     "Copy",
     "Corrupt",
+    "DeviceArray",
     "DeviceError",
+    "Entries",
     "Entry",
     "EntryFlag",
     "Error",
+    "Exit",
+    "Finding",
     "Finish",
     "Group",
+    "Hit",
+    "Inspector",
     "Invalid",
     "Keys",
+    "Launch",
     "Layer",
     "Layout",
     "Leader",
@@ -89,6 +115,9 @@ __all__ = [
     "Place",
     "Pool",
     "PoolInfo",
+    "Rank",
+    "Report",
+    "Row",
     "RowEvent",
     "RowFull",
     "SchedStats",
@@ -102,10 +131,15 @@ __all__ = [
     "Step",
     "StepFailed",
     "SystemRefused",
+    "Tables",
+    "TablesOptions",
     "TimedOut",
     "TooLarge",
     "View",
     "Wait",
     "Worker",
     "lay_out",
+    "list_groups",
+    "load_report",
+    "remove_group",
 ]

@@ -4,17 +4,28 @@
 import ctypes
 import operator
 import os
+import time
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _structs as c
-from .errors import BY_STATUS, Error, Invalid
+from .errors import BY_STATUS, Error, Invalid, TimedOut
 
 SONAME = "libkvshm.so.0"
 NO_TOKEN = 0xFFFFFFFF
+BUNDLE = Path(__file__).parent / "_bundle"  # a wheel has the library and the command here
+SLICE = 0.2
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer as Data
+else:
+    Data = bytes  # or anything else with the buffer protocol
+
+__all__ = ["Data"]
 
 Struct = TypeVar("Struct", bound=ctypes.Structure)
 Record = TypeVar("Record", bound=tuple[Any, ...])
@@ -26,6 +37,16 @@ _U64 = ctypes.c_uint64
 
 # Those that return a status, by their names without "kvshm_".
 _CHECKED: dict[str, tuple[Any, ...]] = {
+    "arrays_hold": (_P, _P),
+    "group_list": (_P, _P),
+    "group_remove": (c_char_p,),
+    "inspector_fd": (_P, _P),
+    "inspector_health": (_P, _P),
+    "inspector_open": (c_char_p, _P),
+    "inspector_report": (_P, _U32, _U32, _P),
+    "launch_signal": (_P, c_int),
+    "launch_start": (_P, _P),
+    "launch_wait": (_P, _U32, _P),
     "layout_create": (_P, _P),
     "leader_audit": (_P,),
     "leader_create": (_P, _P),
@@ -37,6 +58,8 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "message_send": (_P, _P, c_size_t, _U32, _U32),
     "plan_cancel": (_P,),
     "plan_tokens": (_P, _P, _U32),
+    "report_load": (c_char_p, _P),
+    "report_save": (_P, c_char_p),
     "sched_abort": (_P, _U64),
     "sched_commit": (_P, _P, _U32, _P, _P),
     "sched_create": (_P, _P, _P),
@@ -47,9 +70,10 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "seq_blocks": (_P, _U64, _U32, _P, _P),
     "seq_create": (_P, _P, _P),
     "seq_extend": (_P, _U64, _U32, _P),
+    "seq_extend_many": (_P, _P, _P, _U32, _P, _P),
     "seq_free": (_P, _U64),
     "seq_get": (_P, _U64, _P),
-    "seq_lookup": (_P, _U64, _P),
+    "seq_lookup": (_P, _U64, _P, _P),
     "seq_preempt": (_P, _U64),
     "seq_truncate": (_P, _U64, _U32, _P, _U32),
     "seq_withdraw": (_P, _U64),
@@ -60,6 +84,7 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "step_wait": (_P, _U32, _P),
     "transfer_wait": (_P, _U32),
     "worker_attach": (c_char_p, c_int, _P, _U32, _P),
+    "worker_comm": (_P, _U32, _P),
     "worker_declare": (_P, c_char_p, _U32),
     "worker_done": (_P, _P, c_size_t, _U32),
     "worker_download": (_P, _P, _P, c_size_t, _U32),
@@ -69,19 +94,28 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "worker_register": (_P, _P, _U32),
     "worker_reply": (_P, _P, c_size_t),
     "worker_report": (_P, _U32),
+    "worker_sum": (_P, _P, _U32),
+    "worker_tables": (_P, _U32, _P),
     "worker_upload": (_P, _P),
+    "worker_upload_inert": (_P, _U32, _U32, _U32, _P, _U32),
     "worker_view": (_P, _U32, _P),
     "worker_wait_pool": (_P, _U32, _P),
+    "worker_wait_stream": (_P, _P, _U32),
 }
 
 # Those that take one pointer and cannot fail, with what they return.
 _PLAIN: dict[str, Any] = {
+    "arrays_release": None,
+    "inspector_close": None,
+    "launch_close": None,
+    "launch_name": c_char_p,
     "layout_free": None,
     "leader_close": None,
     "leader_name": c_char_p,
     "leader_pool": POINTER(c.PoolInfo),
     "leader_stats": POINTER(c.Stats),
     "plan_batch": POINTER(c.Batch),
+    "report_free": None,
     "sched_close": None,
     "sched_stats": POINTER(c.SchedStats),
     "worker_detach": None,
@@ -99,7 +133,8 @@ def _check(status: Any, _function: Any, _arguments: Any) -> Any:
 
 
 def _load() -> ctypes.CDLL:
-    path = os.environ.get("KVSHM_LIBRARY") or SONAME
+    bundled = BUNDLE / SONAME
+    path = os.environ.get("KVSHM_LIBRARY") or (str(bundled) if bundled.exists() else SONAME)
     try:
         library = ctypes.CDLL(path)
     except OSError as error:
@@ -142,6 +177,20 @@ def milliseconds(timeout: float) -> int:
     return round(min(timeout * 1000, 0xFFFFFFFF))
 
 
+def wait(timeout: float, call: Callable[[int], object]) -> None:
+    """Make a call that takes milliseconds, in slices, between which Python can handle signals."""
+    milliseconds(timeout)
+    while timeout > SLICE:
+        start = time.monotonic()
+        try:
+            call(milliseconds(SLICE))
+            return
+        except TimedOut:
+            # As in C, time in which the process was suspended does not count.
+            timeout -= min(time.monotonic() - start, 5 * SLICE)
+    call(milliseconds(max(timeout, 0)))
+
+
 def make(kind: type[Struct], /, **values: Any) -> Struct:
     """A struct of these values, with its size set. It keeps alive whatever it points to."""
     struct = kind()
@@ -158,18 +207,35 @@ def array_of(kind: type[Struct], items: Sequence[Struct]) -> "ctypes.Array[Struc
     return (kind * len(items))(*items) if items else None
 
 
-def token_array(tokens: Iterable[int]) -> "ctypes.Array[ctypes.c_uint32]":
+def integers(what: str, values: Iterable[int], code: str) -> "array[int]":
+    """A copy as unsigned integers of that code of the array module. An array is copied whole."""
+    made = array(code)
     try:
-        values = array("I", iter(tokens))
+        view = memoryview(values)  # type: ignore[arg-type]
+    except TypeError:
+        view = None
+    try:
+        if view is None:
+            made.extend(values)
+        elif view.ndim == 1 and view.format in ("I", "L", "Q") and view.itemsize == made.itemsize:
+            made.frombytes(view.tobytes())
+        else:
+            made.extend(view.tolist())
     except OverflowError:
-        raise Invalid(f"a token is not from 0 to {NO_TOKEN}") from None
+        raise Invalid(f"{what} is not from 0 to {(1 << 8 * made.itemsize) - 1}") from None
+    return made
+
+
+def token_array(tokens: Iterable[int]) -> "ctypes.Array[ctypes.c_uint32]":
+    values = integers("a token", tokens, "I")
     return (_U32 * len(values)).from_buffer(values)
 
 
 def read(kind: type[Record], struct: ctypes.Structure) -> Record:
     """Copy a struct into the named tuple that has its fields, or some of them."""
     named: Any = kind
-    record: Record = named._make(getattr(struct, name) for name in named._fields)
+    values = (getattr(struct, name) for name in named._fields)
+    record: Record = named._make(v.decode() if isinstance(v, bytes) else v for v in values)
     return record
 
 

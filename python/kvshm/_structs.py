@@ -291,13 +291,37 @@ class SchedStats(Structure):
     )
 
 
+class TablesOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("flags", u32),
+        ("id_bytes", u32),
+        ("length_bytes", u32),
+        ("pad_block", i32),
+        ("pad_length", u32),
+    )
+
+
+class Tables(Structure):
+    _fields_ = (
+        ("query_offsets", c_void_p),
+        ("lengths", c_void_p),
+        ("dense", c_void_p),
+        ("indptr", c_void_p),
+        ("indices", c_void_p),
+        ("last_lengths", c_void_p),
+        ("id_bytes", u32),
+        ("length_bytes", u32),
+    )
+
+
 class WorkerOpts(Structure):
     _fields_ = (
         ("size", u32),
         ("spin_us", u32),
         ("device", c_char_p),
         ("cuda_context", c_void_p),
-        ("tables", c_void_p),
+        ("tables", POINTER(TablesOpts)),
         ("numa", c_char_p),
     )
 
@@ -310,6 +334,7 @@ class WorkerInfo(Structure):
         ("n_ranks", u32),
         ("upload_bytes", u64),
         ("warning", c_char_p),
+        ("gpu", i32),
     )
 
 
@@ -380,4 +405,154 @@ class Message(Structure):
         ("data", c_void_p),
         ("bytes", c_size_t),
         ("wants_reply", u32),
+    )
+
+
+class LaunchOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("n_ranks", u32),
+        ("name", c_char_p),
+        ("rank_argv", POINTER(c_char_p)),
+        ("leader_argv", POINTER(c_char_p)),
+        ("grace_ms", u64),
+        ("restarts", u64),
+        ("relay_argv", POINTER(c_char_p)),
+        ("first_rank", u32),
+        ("group_ranks", u32),
+    )
+
+
+class Exit(Structure):
+    _fields_ = (
+        ("status", i32),
+        ("signo", i32),
+        ("rank", i32),
+        ("pid", i32),
+        ("overdue", i32),
+        ("restarts", u32),
+        ("has_remains", u32),
+    )
+
+
+class RankReport(Structure):
+    _fields_ = (
+        ("phase", c_char_p),
+        ("failure", c_char_p),
+        ("step", u64),
+        ("done", u64),
+        ("failed_step", u64),
+        ("age_ms", u64),
+        ("pid", u32),
+        ("is_alive", u32),
+        ("restarts", u32),
+        ("gpu_node", u32),
+        ("staging_node", u32),
+        ("tier_node", u32),
+        ("cpus", c_char_p),
+        ("warning", c_char_p),
+        ("host", c_char_p),
+    )
+
+
+class GroupReport(Structure):
+    _fields_ = (
+        ("kind", c_char_p),
+        ("flags", u32),
+        ("span_tokens", u32),
+        ("block_tokens", u32),
+        ("row_width", u32),
+    )
+
+
+class RowReport(Structure):
+    _fields_ = (
+        ("blocks", POINTER(i32)),
+        ("request_id", u64),
+        ("step", u64),
+        ("row", u32),
+        ("group", u32),
+        ("state", u32),
+        ("prompt_tokens", u32),
+        ("hit_tokens", u32),
+        ("n_blocks", u32),
+    )
+
+
+class BlockReport(Structure):
+    _fields_ = (
+        ("written_step", u64),
+        ("released_at", u64),
+        ("holds", u32),
+        ("pins", u32),
+        ("group", u32),
+        ("has_key", u32),
+    )
+
+
+class MapCell(Structure):
+    _fields_ = (
+        ("active", u32),
+        ("cached", u32),
+        ("empty", u32),
+    )
+
+
+class Finding(Structure):
+    _fields_ = (
+        ("invariant", c_char_p),
+        ("text", c_char_p),
+    )
+
+
+class Report(Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("version", c_char_p),
+        ("trouble", c_char_p),
+        ("eviction", c_char_p),
+        ("time_ms", u64),
+        ("shm_bytes", u64),
+        ("format", u32),
+        ("flags", u32),
+        ("health", u32),
+        ("leader_pid", u32),
+        ("leader_is_alive", u32),
+        ("leader_restarts", u32),
+        ("stall_ms", u32),
+        ("recovery_ms", u32),
+        ("published", u64),
+        ("committed", u64),
+        ("warning", c_char_p),
+        ("node", u32),
+        ("is_relayed", u32),
+        ("pool", POINTER(PoolInfo)),
+        ("epoch", u64),
+        ("evictions", u64),
+        ("admissions", u64),
+        ("prompt_tokens", u64),
+        ("hit_tokens", u64),
+        ("readmissions", u64),
+        ("loaded_tokens", u64),
+        ("saved_blocks", u64),
+        ("pauses", u64),
+        ("active_blocks", u32),
+        ("cached_blocks", u32),
+        ("empty_blocks", u32),
+        ("min_free_blocks", u32),
+        ("host_blocks", u32),
+        ("used_rows", u32),
+        ("open_transfers", u32),
+        ("n_ranks", u32),
+        ("n_groups", u32),
+        ("n_cells", u32),
+        ("n_rows", u32),
+        ("n_blocks", u32),
+        ("n_findings", u32),
+        ("ranks", POINTER(RankReport)),
+        ("groups", POINTER(GroupReport)),
+        ("map", POINTER(MapCell)),
+        ("rows", POINTER(RowReport)),
+        ("blocks", POINTER(BlockReport)),
+        ("findings", POINTER(Finding)),
     )

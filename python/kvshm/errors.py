@@ -8,6 +8,7 @@ class Error(Exception):
     """A call was refused or failed. Unless it says otherwise, it changed nothing."""
 
     status: ClassVar[int] = 0
+    n_done = 0  # from Leader.extend_many(): the sequences before the one that was refused
 
 
 class Wait(Error):

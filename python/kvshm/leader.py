@@ -2,25 +2,28 @@
 """The leader: it owns the group and its cache, and plans, publishes and commits steps."""
 
 import ctypes
+from array import array
 from collections.abc import Iterable
 from ctypes import POINTER, byref, c_size_t, c_uint32, c_void_p
 from weakref import WeakSet
 
 from . import _structs as c
 from ._library import (
+    Data,
     Handle,
+    integers,
     last_error,
     lib,
     make,
-    milliseconds,
     read,
     read_bytes,
     token_array,
     unsigned,
+    wait,
 )
-from .errors import Invalid
+from .errors import Error, Invalid
 from .options import Keys, Pool, flags
-from .records import Batch, Entry, PoolInfo, Seq, SeqInfo, Stats, read_copies
+from .records import Batch, Entries, Entry, Hit, PoolInfo, Seq, SeqInfo, Stats, read_copies
 
 KEY_BYTES = 32
 
@@ -28,7 +31,7 @@ KEY_BYTES = 32
 def _read_batch(batch: c.Batch) -> Batch:
     return Batch(
         batch.step,
-        [read(Entry, entry) for entry in batch.entries[: batch.n_entries]],
+        Entries(batch.entries, batch.n_entries),
         batch.seqs[: batch.n_entries],
         read_copies(batch.copies, batch.n_copies),
         batch.clears[: batch.n_clears],
@@ -70,6 +73,7 @@ class Leader(Handle):
         spin_us: int = 0,
         stall_ms: int = 0,
         recovery_ms: int = 0,
+        numa: str | None = None,
     ) -> None:
         super().__init__()
         self._dependents: WeakSet[Handle] = WeakSet()
@@ -85,6 +89,7 @@ class Leader(Handle):
             stall_ms=stall_ms,
             recovery_ms=recovery_ms,
             name=name,
+            numa=numa,
             pool=ctypes.pointer(pool._to_c()) if pool else None,
         )
         lib.kvshm_leader_create(byref(opts), byref(self._pointer))
@@ -111,7 +116,7 @@ class Leader(Handle):
         return read(Stats, lib.kvshm_leader_stats(self._open).contents)
 
     def wait_ranks(self, timeout: float) -> None:
-        lib.kvshm_leader_wait_ranks(self._open, milliseconds(timeout))
+        wait(timeout, lambda ms: lib.kvshm_leader_wait_ranks(self._open, ms))
 
     def reserve(self, pool: Pool) -> None:
         lib.kvshm_leader_reserve(self._open, byref(pool._to_c()))
@@ -123,7 +128,7 @@ class Leader(Handle):
         lib.kvshm_leader_set_epoch(self._open, unsigned("epoch", epoch, 64))
 
     def wait_transfer(self, timeout: float) -> None:
-        lib.kvshm_transfer_wait(self._open, milliseconds(timeout))
+        wait(timeout, lambda ms: lib.kvshm_transfer_wait(self._open, ms))
 
     def audit(self) -> None:
         lib.kvshm_leader_audit(self._open)
@@ -178,22 +183,23 @@ class Leader(Handle):
         keys = read_bytes(info.keys, info.n_keys * KEY_BYTES)
         return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
 
-    def blocks(self, seq: Seq, group: int = 0) -> list[int]:
+    def blocks(self, seq: Seq, group: int = 0, start: int = 0) -> list[int]:
+        """Those from cell `start` on."""
         ids = POINTER(ctypes.c_int32)()
         n_ids = c_uint32()
         lib.kvshm_seq_blocks(
             self._open, handle_of(seq), unsigned("group", group), byref(ids), byref(n_ids)
         )
-        return ids[: n_ids.value]
+        return ids[unsigned("start", start) : n_ids.value]
 
-    def lookup(self, seq: Seq) -> int:
-        hit = c_uint32()
-        lib.kvshm_seq_lookup(self._open, handle_of(seq), byref(hit))
-        return hit.value
+    def lookup(self, seq: Seq) -> Hit:
+        hit, junction = c_uint32(), c_uint32()
+        lib.kvshm_seq_lookup(self._open, handle_of(seq), byref(hit), byref(junction))
+        return Hit(hit.value, junction.value)
 
     def add_keys(self, seq: Seq, digests: Iterable[bytes]) -> None:
         digests = list(digests)
-        if any(len(digest) != KEY_BYTES for digest in digests):
+        if set(map(len, digests)) - {KEY_BYTES}:
             raise Invalid(f"a digest must have {KEY_BYTES} bytes")
         lib.kvshm_seq_add_keys(self._open, handle_of(seq), b"".join(digests), len(digests))
 
@@ -248,6 +254,35 @@ class Leader(Handle):
         plan = self._plan()
         return read(Entry, plan.entries[plan.n_entries - 1])
 
+    def extend_many(
+        self,
+        seqs: Iterable[int],
+        n_tokens: Iterable[int] | None = None,
+        *,
+        draft_tokens: int = 0,
+        lookahead_tokens: int = 0,
+        align: bool = False,
+    ) -> None:
+        """By one token each, without n_tokens. A refusal's n_done says how many stay planned."""
+        handles = integers("a sequence", seqs, "Q")
+        counts = None if n_tokens is None else integers("a count", n_tokens, "I")
+        if counts is not None and len(counts) != len(handles):
+            raise Invalid(f"there are {len(counts)} counts for {len(handles)} sequences")
+        has_opts = align or lookahead_tokens or draft_tokens
+        n_done = c_uint32()
+        try:
+            lib.kvshm_seq_extend_many(
+                self._open,
+                handles.buffer_info()[0],
+                counts.buffer_info()[0] if counts else None,
+                len(handles),
+                byref(_slot_opts(align, 0, lookahead_tokens, draft_tokens)) if has_opts else None,
+                byref(n_done),
+            )
+        except Error as error:
+            error.n_done = n_done.value
+            raise
+
     def withdraw(self, seq: Seq) -> None:
         lib.kvshm_seq_withdraw(self._open, handle_of(seq))
 
@@ -264,20 +299,22 @@ class Leader(Handle):
     def plan_batch(self) -> Batch:
         return _read_batch(self._plan())
 
-    def plan_tokens(self) -> list[int]:
-        tokens = (c_uint32 * self._plan().n_tokens)()
-        lib.kvshm_plan_tokens(self._open, tokens, len(tokens))
-        return list(tokens)
+    def plan_tokens(self) -> "array[int]":
+        """Ready to be a payload."""
+        tokens = array("I", bytes(4 * self._plan().n_tokens))
+        if tokens:
+            lib.kvshm_plan_tokens(self._open, tokens.buffer_info()[0], len(tokens))
+        return tokens
 
     # ---- Steps in flight ----
 
-    def publish(self, payload: bytes = b"") -> None:
+    def publish(self, payload: Data = b"") -> None:
         payload = bytes(memoryview(payload))
         lib.kvshm_step_publish(self._open, payload, len(payload))
 
     def wait(self, timeout: float) -> Batch:
         batch = POINTER(c.Batch)()
-        lib.kvshm_step_wait(self._open, milliseconds(timeout), byref(batch))
+        wait(timeout, lambda ms: lib.kvshm_step_wait(self._open, ms, byref(batch)))
         return _read_batch(batch.contents)
 
     def reply(self, rank: int = 0) -> bytes:
@@ -291,19 +328,23 @@ class Leader(Handle):
         lib.kvshm_step_commit(self._open, samples if len(samples) else None, len(samples))
 
     def discard(self, timeout: float) -> None:
-        lib.kvshm_step_discard(self._open, milliseconds(timeout))
+        wait(timeout, lambda ms: lib.kvshm_step_discard(self._open, ms))
 
     # ---- Messages ----
 
-    def send(self, data: bytes, timeout: float, *, wants_reply: bool = False) -> None:
+    def send(self, data: Data, timeout: float, *, wants_reply: bool = False) -> None:
         data = bytes(memoryview(data))
-        lib.kvshm_message_send(
-            self._open, data, len(data), flags(wants_reply), milliseconds(timeout)
+        wait(
+            timeout,
+            lambda ms: lib.kvshm_message_send(self._open, data, len(data), flags(wants_reply), ms),
         )
 
     def message_reply(self, rank: int, timeout: float) -> bytes:
         data, size = c_void_p(), c_size_t()
-        lib.kvshm_message_reply(
-            self._open, unsigned("rank", rank), milliseconds(timeout), byref(data), byref(size)
+        wait(
+            timeout,
+            lambda ms: lib.kvshm_message_reply(
+                self._open, unsigned("rank", rank), ms, byref(data), byref(size)
+            ),
         )
         return read_bytes(data.value, size.value)

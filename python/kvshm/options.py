@@ -84,6 +84,24 @@ class Pool:
         return make(c.PoolOpts, n_groups=len(self.groups), **values)
 
 
+@dataclass(frozen=True, kw_only=True)
+class TablesOptions:
+    """struct kvshm_tables_opts."""
+
+    dense: bool = False
+    compressed: bool = False
+    pad_slot_0: bool = False
+    id_bytes: int = 0
+    length_bytes: int = 0
+    pad_block: int = 0
+    pad_length: int = 0
+
+    def _to_c(self) -> c.TablesOpts:
+        values = dict(vars(self))
+        switches = [values.pop(name) for name in ("dense", "compressed", "pad_slot_0")]
+        return make(c.TablesOpts, flags=flags(*switches), **values)
+
+
 class Media(NamedTuple):
     """Prompt tokens that stand for an image, a sound or the like, and the digest of its content."""
 

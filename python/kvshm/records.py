@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the library reports. All are copies; the C headers explain the fields of the same names."""
 
+import ctypes
+import struct
+from collections.abc import Iterator, Sequence
 from enum import IntEnum, IntFlag
-from typing import Any, NamedTuple, NewType
+from typing import Any, NamedTuple, NewType, overload
 
 Seq = NewType("Seq", int)
 
@@ -68,6 +71,7 @@ class Stats(NamedTuple):
     rank_restarts: int
     n_ranks: int
     blamed_rank: int
+    warning: str
 
 
 class SeqInfo(NamedTuple):
@@ -90,6 +94,43 @@ class Entry(NamedTuple):
     n_drafts: int
 
 
+class Entries(Sequence[Entry]):
+    """A batch's entries, unpacked only when asked for. numpy.asarray() gives them as records."""
+
+    _PACKED = struct.Struct("IIIHH")
+
+    def __init__(self, pointer: Any, n_entries: int) -> None:
+        self._bytes = ctypes.string_at(pointer, n_entries * self._PACKED.size)
+
+    def __len__(self) -> int:
+        return len(self._bytes) // self._PACKED.size
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(Entry._make, self._PACKED.iter_unpack(self._bytes))
+
+    @overload
+    def __getitem__(self, index: int) -> Entry: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Entry]: ...
+    def __getitem__(self, index: int | slice) -> Entry | list[Entry]:
+        if isinstance(index, slice):
+            return list(self)[index]
+        offset = range(len(self))[index] * self._PACKED.size
+        return Entry._make(self._PACKED.unpack_from(self._bytes, offset))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        import numpy
+
+        fields = list(zip(Entry._fields, self._PACKED.format, strict=True))
+        return numpy.frombuffer(bytearray(self._bytes), fields)
+
+
 class Copy(NamedTuple):
     group: int
     row: int
@@ -103,7 +144,7 @@ def read_copies(pointer: Any, n_copies: int) -> list[Copy]:
 
 class Batch(NamedTuple):
     step: int
-    entries: list[Entry]
+    entries: Entries
     seqs: list[Seq]
     copies: list[Copy]
     clears: list[int]
@@ -121,7 +162,7 @@ class RowEvent(NamedTuple):
 
 class Step(NamedTuple):
     number: int
-    entries: list[Entry]
+    entries: Entries
     released: list[RowEvent]
     started: list[RowEvent]
     copies: list[Copy]
@@ -129,24 +170,13 @@ class Step(NamedTuple):
     payload: bytes
     n_tokens: int
     is_fresh: bool
+    max_query_tokens: int
+    max_seq_tokens: int
 
 
-class View(NamedTuple):
-    """The first five fields are addresses on the rank's device."""
-
-    table: int
-    positions: int
-    slots: int
-    copies: int
-    clears: int
-    row_width: int
-    block_tokens: int
-    split: int
-    n_blocks: int
-    content: int
-    cp_ranks: int
-    cp_rank: int
-    cp_interleave: int
+class Hit(NamedTuple):
+    n_tokens: int
+    junction_tokens: int
 
 
 class Message(NamedTuple):

@@ -4,18 +4,30 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_void_p
-from typing import Any
 
 from . import _structs as c
-from ._library import Handle, array_of, lib, make, milliseconds, read, read_bytes, text, unsigned
-from .errors import Invalid
-from .records import Entry, Message, PoolInfo, RowEvent, Step, View, read_copies
+from ._library import (
+    Data,
+    Handle,
+    array_of,
+    lib,
+    make,
+    milliseconds,
+    read,
+    read_bytes,
+    text,
+    unsigned,
+    wait,
+)
+from .arrays import DeviceArray, Maker, Tables, View
+from .options import TablesOptions
+from .records import Entries, Message, PoolInfo, RowEvent, Step, read_copies
 
 _RANK_FROM_ENV = -1
 
 
 class Worker(Handle):
-    """As by kvshm_worker_attach(3). The name and the rank default to what `kvshm run` sets.
+    """As by kvshm_worker_attach(3). The name and the rank default to what the launcher implies.
 
     Each method is the C function of the same name, and timeouts are in seconds.
     """
@@ -28,22 +40,30 @@ class Worker(Handle):
         timeout: float,
         device: str | None = None,
         spin_us: int = 0,
+        cuda_context: int = 0,
+        tables: TablesOptions | None = None,
+        numa: str | None = None,
     ) -> None:
         super().__init__()
-        self._n_tokens = 0
-        self._n_uploaded = 0
-        lib.kvshm_worker_attach(
-            text("name", name),
-            _RANK_FROM_ENV if rank is None else unsigned("rank", rank, 31),
-            byref(make(c.WorkerOpts, device=device, spin_us=spin_us)),
-            milliseconds(timeout),
-            byref(self._pointer),
+        opts = make(
+            c.WorkerOpts,
+            device=device,
+            spin_us=spin_us,
+            cuda_context=cuda_context,
+            tables=ctypes.pointer(tables._to_c()) if tables else None,
+            numa=numa,
+        )
+        place = (text("name", name), _RANK_FROM_ENV if rank is None else unsigned("rank", rank, 31))
+        wait(
+            timeout,
+            lambda ms: lib.kvshm_worker_attach(*place, byref(opts), ms, byref(self._pointer)),
         )
         info = lib.kvshm_worker_get(self._pointer).contents
         self.name: str = info.name.decode()
         self.device: str = info.device.decode()
         self.rank: int = info.rank
         self.n_ranks: int = info.n_ranks
+        self.warning: str = info.warning.decode()
 
     def _destroy(self, pointer: c_void_p) -> None:
         lib.kvshm_worker_detach(pointer)
@@ -56,7 +76,7 @@ class Worker(Handle):
 
     def wait_pool(self, timeout: float) -> PoolInfo:
         pool = POINTER(c.PoolInfo)()
-        lib.kvshm_worker_wait_pool(self._open, milliseconds(timeout), byref(pool))
+        wait(timeout, lambda ms: lib.kvshm_worker_wait_pool(self._open, ms, byref(pool)))
         return read(PoolInfo, pool.contents)
 
     def register(self, buffers: Sequence[tuple[int, int]]) -> None:
@@ -64,19 +84,37 @@ class Worker(Handle):
         made = [make(c.Buffer, address=address, page_bytes=size) for address, size in buffers]
         lib.kvshm_worker_register(self._open, array_of(c.Buffer, made), len(made))
 
-    def view(self, group: int = 0) -> View:
+    def _arrays(self) -> Maker:
+        return Maker(self._open, lib.kvshm_worker_get(self._open).contents.gpu, self.wait_pool(0))
+
+    def _view(self, group: int) -> c.View:
         view = POINTER(c.View)()
         lib.kvshm_worker_view(self._open, unsigned("group", group), byref(view))
-        return read(View, view.contents)
+        return view.contents
+
+    def view(self, group: int = 0) -> View:
+        view = self._view(group)
+        return self._arrays().view(view)
+
+    def tables(self, group: int = 0) -> Tables:
+        tables = POINTER(c.Tables)()
+        lib.kvshm_worker_tables(self._open, unsigned("group", group), byref(tables))
+        return self._arrays().tables(tables.contents, self._view(group).row_width)
+
+    def upload_inert(
+        self, n_entries: int, n_tokens: int, length: int, stream: int = 0, *, timeout: float
+    ) -> None:
+        sizes = [unsigned("a size", size) for size in (n_entries, n_tokens, length)]
+        stream = unsigned("stream", stream, 64)
+        wait(timeout, lambda ms: lib.kvshm_worker_upload_inert(self._open, *sizes, stream, ms))
 
     def next(self, timeout: float) -> Step:
         pointer = POINTER(c.Step)()
-        lib.kvshm_worker_next(self._open, milliseconds(timeout), byref(pointer))
+        wait(timeout, lambda ms: lib.kvshm_worker_next(self._open, ms, byref(pointer)))
         step = pointer.contents
-        self._n_tokens = step.n_tokens
         return Step(
             step.number,
-            [read(Entry, entry) for entry in step.entries[: step.n_entries]],
+            Entries(step.entries, step.n_entries),
             [read(RowEvent, event) for event in step.released[: step.n_released]],
             [read(RowEvent, event) for event in step.started[: step.n_started]],
             read_copies(step.copies, step.n_copies),
@@ -84,46 +122,56 @@ class Worker(Handle):
             read_bytes(step.payload, step.payload_bytes),
             step.n_tokens,
             bool(step.is_fresh),
+            step.max_query_tokens,
+            step.max_seq_tokens,
         )
 
     def upload(self, stream: int = 0) -> None:
         """stream is the address of a CUstream, such as torch.cuda.current_stream().cuda_stream."""
         lib.kvshm_worker_upload(self._open, unsigned("stream", stream, 64))
-        self._n_uploaded = self._n_tokens
 
-    def done(self, reply: bytes = b"", *, timeout: float) -> None:
+    def done(self, reply: Data = b"", *, timeout: float) -> None:
         reply = bytes(memoryview(reply))
-        lib.kvshm_worker_done(self._open, reply, len(reply), milliseconds(timeout))
+        wait(timeout, lambda ms: lib.kvshm_worker_done(self._open, reply, len(reply), ms))
 
     def fail(self, reason: str, *, timeout: float) -> None:
         safe = reason.replace("\0", " ").encode(errors="replace")
-        lib.kvshm_worker_fail(self._open, safe, milliseconds(timeout))
+        wait(timeout, lambda ms: lib.kvshm_worker_fail(self._open, safe, ms))
 
-    def _download(self, item: Any, address: int, n_items: int, timeout: float) -> list[int]:
-        values = (item * n_items)()
-        lib.kvshm_worker_download(
-            self._open, values, address, ctypes.sizeof(values), milliseconds(timeout)
+    def download(self, array: DeviceArray, timeout: float) -> list[int]:
+        """All of it, as of the last upload. For checks, not for speed."""
+        values = ({4: ctypes.c_int32, 8: ctypes.c_int64}[array.item_bytes] * array.size)()
+        size = ctypes.sizeof(values)
+        wait(
+            timeout,
+            lambda ms: lib.kvshm_worker_download(self._open, values, array.address, size, ms),
         )
         return list(values)
 
-    def download_row(self, row: int, group: int = 0, *, timeout: float) -> list[int]:
-        """A row of the device's table, as of the last upload. For checks, not for speed."""
-        view, n_rows = self.view(group), self.wait_pool(0).max_seqs
-        if not 0 <= row < n_rows:
-            raise Invalid(f"there is no row {row}: the table has {n_rows}")
-        start = view.table + row * view.row_width * ctypes.sizeof(ctypes.c_int32)
-        return self._download(ctypes.c_int32, start, view.row_width, timeout)
+    def comm(self, timeout: float) -> int:
+        """The address of the ncclComm_t."""
+        comm = c_void_p()
+        wait(timeout, lambda ms: lib.kvshm_worker_comm(self._open, ms, byref(comm)))
+        return comm.value or 0
 
-    def download_slots(self, group: int = 0, *, timeout: float) -> list[int]:
-        """Likewise for the slots of that step's tokens."""
-        return self._download(ctypes.c_int64, self.view(group).slots, self._n_uploaded, timeout)
+    def wait_stream(self, stream: int, timeout: float) -> None:
+        wait(
+            timeout,
+            lambda ms: lib.kvshm_worker_wait_stream(self._open, unsigned("stream", stream, 64), ms),
+        )
+
+    def sum(self, value: int, timeout: float) -> int:
+        """It cannot be repeated, so Ctrl-C has to wait for its end."""
+        total = ctypes.c_uint64(unsigned("value", value, 64))
+        lib.kvshm_worker_sum(self._open, byref(total), milliseconds(timeout))
+        return total.value
 
     def recv(self, timeout: float) -> Message:
         pointer = POINTER(c.Message)()
-        lib.kvshm_worker_recv(self._open, milliseconds(timeout), byref(pointer))
+        wait(timeout, lambda ms: lib.kvshm_worker_recv(self._open, ms, byref(pointer)))
         message = pointer.contents
         return Message(read_bytes(message.data, message.bytes), bool(message.wants_reply))
 
-    def reply(self, data: bytes) -> None:
+    def reply(self, data: Data) -> None:
         data = bytes(memoryview(data))
         lib.kvshm_worker_reply(self._open, data, len(data))

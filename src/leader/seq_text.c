@@ -219,7 +219,8 @@ struct kvs_hit kvs_seq_lookup(struct kvshm_leader *leader, struct kvs_seq *seq)
     return kvs_cache_fork(&leader->cache, kvs_seq_record(leader, seq->parent)->hold.row, shared);
 }
 
-enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq, uint32_t *hit_tokens)
+enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq, uint32_t *hit_tokens,
+                                   uint32_t *junction_tokens)
 {
     struct kvs_seq *record;
     enum kvshm_status status = kvs_seq_find(leader, seq, &record);
@@ -228,6 +229,9 @@ enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq, u
         return status;
     if (!hit_tokens)
         return KVS_FAIL_NULL("hit_tokens");
-    *hit_tokens = kvs_seq_lookup(leader, record).n_tokens;
+    const struct kvs_hit hit = kvs_seq_lookup(leader, record);
+    *hit_tokens = hit.n_tokens;
+    if (junction_tokens)
+        *junction_tokens = hit.junction_tokens;
     return KVSHM_OK;
 }

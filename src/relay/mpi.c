@@ -20,6 +20,7 @@
 
 enum {
     DEFAULT_LINK_MS = 10000,
+    LEAST_LINK_MS = 500,
     START_S = 120,
     DRAIN_MS = 100
 };
@@ -192,7 +193,7 @@ static enum kvshm_status read_opts(struct kvs_relay_opts *opts, const char *host
         return KVS_FAIL(KVSHM_INVALID, "kvshm-relay is only for kvshm's --mpi to start");
     opts->n_hosts = n_ranks / opts->host_ranks;
     status = kvs_env_number(KVS_ENV_LINK, &opts->link_ms);
-    opts->link_ms = kvs_or_default(opts->link_ms, DEFAULT_LINK_MS);
+    opts->link_ms = kvs_max(kvs_or_default(opts->link_ms, DEFAULT_LINK_MS), LEAST_LINK_MS);
     return status ? status : kvs_name_choose(kvs_env_text(KVS_ENV_NAME), &opts->name);
 }
 

@@ -16,7 +16,7 @@
 enum {
     SURVEY_MS = 10, /* between looks at what rings no bell */
     LONGEST_SLEEP_MS = 5,
-    HEARTBEATS = 8, /* within link_ms */
+    HEARTBEAT_MS = 100, /* fixed, since another host's link_ms may be shorter than ours */
     LINGER_MS = 200
 };
 
@@ -278,8 +278,7 @@ static enum kvshm_status send_news(struct relay *relay)
         kvs_writer_record(&relay->writer, KVS_RECORD_BYE, 0);
     if (!kvs_writer_is_empty(&relay->writer))
         relay->active_ns = now_ns;
-    else if (now_ns - relay->sent_ns < relay->opts->link_ms * KVS_MS / HEARTBEATS ||
-             relay->feed.closed)
+    else if (now_ns - relay->sent_ns < HEARTBEAT_MS * KVS_MS || relay->feed.closed)
         return status;
     return status ? status : flush(relay);
 }

@@ -178,7 +178,7 @@ static uint32_t longest_hit(struct run *run, const struct seq *seq)
 static enum kvshm_status admit_seq(struct run *run, struct seq *seq, struct kvshm_slot_opts *opts,
                                    struct work *work)
 {
-    assert_ok(kvshm_seq_lookup(run->leader, seq->handle, &work->loaded_from));
+    assert_ok(kvshm_seq_lookup(run->leader, seq->handle, &work->loaded_from, NULL));
     if (seq->is_fork && !CONFIG->drops)
         assert_true(work->loaded_from >= longest_hit(run, seq));
     else if (!CONFIG->drops)

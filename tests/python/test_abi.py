@@ -74,6 +74,6 @@ class Declarations(unittest.TestCase):
                 ctypes.sizeof(ctypes.c_void_p)
                 if "*" in argument or "size_t" in argument
                 else widths[argument.split()[0]]
-                for argument in declared.split(",")
+                for argument in declared.replace("(void *context, const char *name)", "").split(",")
             ]
             self.assertEqual([ctypes.sizeof(kind) for kind in arguments], expected, name)

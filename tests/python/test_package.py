@@ -21,7 +21,8 @@ with kvshm.Worker(timeout=60) as worker:
     try:
         while step := worker.next(60):
             worker.upload()
-            worker.done(repr(worker.download_slots(timeout=60)).encode() + step.payload, timeout=60)
+            slots = worker.download(worker.view().slots[: step.n_tokens], 60)
+            worker.done(repr(slots).encode() + step.payload, timeout=60)
     except kvshm.Closed:
         pass
 """
@@ -78,7 +79,7 @@ class Package(unittest.TestCase):
 
         seq = leader.create([5, 6, 7])
         leader.admit(seq)
-        self.assertEqual(leader.plan_tokens(), [5, 6, 7])
+        self.assertEqual(list(leader.plan_tokens()), [5, 6, 7])
         leader.publish(b"!")
         self.assertEqual(leader.wait(PATIENCE).seqs, [seq])
         self.assertEqual(leader.reply(1), b"[16, 17, 18]!")
@@ -105,7 +106,7 @@ class Package(unittest.TestCase):
         worker.upload()
         self.assertEqual(step.started, [kvshm.RowEvent(7, 1, 20, 0, 0)])
         self.assertEqual(step.copies, [kvshm.Copy(group=0, row=1, source=2, target=3)])
-        self.assertEqual(worker.download_row(1, timeout=0)[:3], [1, 3, kvshm.NULL_BLOCK])
+        self.assertEqual(worker.download(worker.view().table[1][:3], 0), [1, 3, kvshm.NULL_BLOCK])
         worker.fail("out of luck", timeout=0)
         with self.assertRaisesRegex(kvshm.StepFailed, "out of luck"):
             leader.wait(0)

@@ -159,7 +159,7 @@ void compute_to(struct kvshm_leader *leader, kvshm_seq seq, uint32_t end)
     uint32_t start = info_of(leader, seq)->planned_tokens;
 
     if (info_of(leader, seq)->state == KVSHM_SEQ_WAITING) {
-        assert_ok(kvshm_seq_lookup(leader, seq, &start));
+        assert_ok(kvshm_seq_lookup(leader, seq, &start, NULL));
         assert_ok(kvshm_seq_admit(leader, seq, end - start, NULL, NULL));
     } else {
         assert_ok(kvshm_seq_extend(leader, seq, end - start, NULL));
@@ -188,7 +188,7 @@ uint32_t probe(struct kvshm_leader *leader, uint32_t first, uint32_t n_tokens)
     kvshm_seq seq = new_seq(leader, first, n_tokens);
     uint32_t hit;
 
-    assert_ok(kvshm_seq_lookup(leader, seq, &hit));
+    assert_ok(kvshm_seq_lookup(leader, seq, &hit, NULL));
     assert_ok(kvshm_seq_free(leader, seq));
     return hit;
 }

@@ -99,7 +99,7 @@ class Lockstep:
     def lookup(self, pair):
         hit = self.vllm.lookup(pair.request)
         self.record("lookup", pair.number, hit)
-        self.agree("hit", hit, self.leader.lookup(pair.seq))
+        self.agree("hit", hit, self.leader.lookup(pair.seq).n_tokens)
 
     def planned(self, pair, theirs, call):
         try:

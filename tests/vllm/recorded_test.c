@@ -88,7 +88,7 @@ static void do_lookup(struct replay *replay, const uint32_t *n)
 {
     uint32_t hit;
 
-    assert_ok(kvshm_seq_lookup(replay->leader, replay->seqs[n[0]], &hit));
+    assert_ok(kvshm_seq_lookup(replay->leader, replay->seqs[n[0]], &hit, NULL));
     AGREE(hit, n[1]);
 }
 

@@ -50,6 +50,8 @@ static void serve(const void *argument)
         const char *order = rank == 1 && step->payload_bytes ? step->payload : "";
         uint64_t sum = rank;
 
+        if (rank == 1 && step->payload_bytes > strlen("fail"))
+            REQUIRE(!kvshm_worker_recv(worker, PATIENCE_MS, &(const struct kvshm_message *){NULL}));
         if (*order == 'd')
             raise(SIGKILL);
         if (*order == 'f' || kvshm_worker_sum(worker, &sum, PATIENCE_MS))
@@ -129,9 +131,8 @@ TEST(a_rank_that_does_not_come_is_named_and_the_call_can_be_repeated)
 TEST(a_start_that_hangs_or_is_wrong_fails_by_its_deadline_and_names_the_phase)
 {
     static const char *const cases[][2] = {
-        {"slow-init", "NCCL is still initialising after 100 ms"},
-        {"hang", "the first all-reduce has not returned after 100 ms; if the GPUs' peer access is "
-                 "at fault, set NCCL_P2P_DISABLE=1"},
+        {"slow-init", "NCCL is still initialising after"},
+        {"hang", "the first all-reduce has not returned after"},
         {"wrong-sum", "the first all-reduce gave a wrong sum; if the GPUs' peer access"},
         {"duplicate", "\"invalid usage\": Duplicate GPU detected"},
     };
@@ -143,6 +144,8 @@ TEST(a_start_that_hangs_or_is_wrong_fails_by_its_deadline_and_names_the_phase)
 
         assert_int_not_equal(kvshm_worker_comm(worker, i < 2 ? 100 : PATIENCE_MS, &comm), KVSHM_OK);
         assert_error_has(cases[i][1]);
+        if (i == 1 || i == 2)
+            assert_error_has("set NCCL_P2P_DISABLE=1");
         assert_null(comm);
         assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
         detach(worker);
@@ -224,13 +227,18 @@ TEST(it_is_made_again_for_a_ranks_successor)
 TEST(a_failed_step_or_an_error_of_nccls_costs_one_step_and_a_new_communicator)
 {
     struct kvshm_leader *leader = open_ranks(2, 0, "");
+    const struct kvshm_message *message;
 
     spawn(serve, &ranks[1]);
 
     struct kvshm_worker *worker = attach_and_connect("cuda");
     for (int i = 0; i < 2; i++) {
-        take_step(leader, worker, i ? "" : "fail");
+        take_step(leader, worker, i ? "" : "fail when we are in");
         queue_collective(worker);
+        if (!i) {
+            assert_ok(kvshm_message_send(leader, "", 0, 0, 0));
+            assert_ok(kvshm_worker_recv(worker, 0, &message));
+        }
         nccl->async_error = i ? 6 : 0;
         assert_status(kvshm_worker_wait_stream(worker, NULL, PATIENCE_MS), KVSHM_PEER_DEAD);
         assert_error_has(i ? "remote error" : "failed step 1");
@@ -238,6 +246,44 @@ TEST(a_failed_step_or_an_error_of_nccls_costs_one_step_and_a_new_communicator)
         assert_ok(kvshm_step_discard(leader, PATIENCE_MS));
         assert_sums_to(leader, worker, 1);
     }
+}
+
+TEST(a_failed_steps_collective_never_meets_that_of_the_next)
+{
+    struct kvshm_leader *leader = open_ranks(2, 0, "");
+    const struct kvshm_step *step;
+
+    spawn(serve, &ranks[1]);
+
+    struct kvshm_worker *worker = attach_and_connect("cuda");
+    assert_ok(kvshm_step_publish(leader, "fail", 4));
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_STEP_FAILED);
+    for (int i = 0; i < 2; i++) {
+        assert_ok(kvshm_worker_next(worker, PATIENCE_MS, &step));
+        assert_status(kvshm_worker_sum(worker, &(uint64_t){0}, PATIENCE_MS), KVSHM_PEER_DEAD);
+        assert_ok(kvshm_worker_fail(worker, "no sum", PATIENCE_MS));
+    }
+    assert_ok(kvshm_step_discard(leader, PATIENCE_MS));
+    assert_sums_to(leader, worker, 1);
+}
+
+TEST(a_step_is_not_done_before_its_collective_though_the_next_is_uploaded)
+{
+    struct kvshm_leader *leader = open_ranks(1, 0, "");
+    struct kvshm_worker *worker = attach_and_connect("cuda");
+
+    setenv("FAKE_NCCL", "hang", 1);
+    take_step(leader, worker, "");
+    queue_collective(worker);
+    take_step(leader, worker, "");
+    assert_ok(kvshm_worker_upload(worker, NULL));
+    assert_status(kvshm_worker_done(worker, NULL, 0, 20), KVSHM_TIMED_OUT);
+
+    /* Nor does an abort that never returns hold the rank up. */
+    setenv("FAKE_NCCL", "graph", 1);
+    assert_ok(kvshm_worker_fail(worker, "stuck", PATIENCE_MS));
+    assert_status(kvshm_worker_done(worker, NULL, 0, 0), KVSHM_PEER_DEAD);
 }
 
 int main(void)
@@ -250,6 +296,8 @@ int main(void)
         CASE(a_death_ends_both_sorts_of_wait_for_a_collective_and_its_step_cannot_succeed),
         CASE(it_is_made_again_for_a_ranks_successor),
         CASE(a_failed_step_or_an_error_of_nccls_costs_one_step_and_a_new_communicator),
+        CASE(a_failed_steps_collective_never_meets_that_of_the_next),
+        CASE(a_step_is_not_done_before_its_collective_though_the_next_is_uploaded),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -210,5 +210,9 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     note("CommAbort", comm);
     comm->is_gone = true;
+    while (has_fault("graph")) /* and for good, as under a graph that holds a collective */
+        pause();
+    if (has_fault("duplicate"))
+        usleep(100000 * (1 + comm->rank));
     return ncclSuccess;
 }

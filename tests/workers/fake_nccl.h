@@ -4,7 +4,8 @@
  * names. Every call is in progress for a while, and a collective holds up its stream until all
  * ranks have entered it or its communicator is aborted: it never notices a death by itself.
  *
- * $FAKE_NCCL plants a fault: slow-init, duplicate, hang or wrong-sum.
+ * $FAKE_NCCL plants a fault: slow-init, duplicate, hang, wrong-sum, or graph, whose abort never
+ * returns.
  */
 #ifndef TESTS_WORKERS_FAKE_NCCL_H
 #define TESTS_WORKERS_FAKE_NCCL_H

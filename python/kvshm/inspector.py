@@ -1,0 +1,174 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Looking into a group, live or dead. <kvshm/inspect.h> explains the fields."""
+
+import ctypes
+import os
+from ctypes import POINTER, byref, c_int, c_void_p
+from typing import Any, NamedTuple
+
+from . import _structs as c
+from ._library import Handle, lib, read, text, wait
+from .options import flags
+from .records import PoolInfo
+
+
+class Rank(NamedTuple):
+    phase: str
+    failure: str
+    step: int
+    done: int
+    failed_step: int
+    age_ms: int
+    pid: int
+    is_alive: int
+    restarts: int
+    gpu_node: int
+    staging_node: int
+    tier_node: int
+    cpus: str
+    warning: str
+    host: str
+
+
+class CacheGroup(NamedTuple):
+    kind: str
+    flags: int
+    span_tokens: int
+    block_tokens: int
+    row_width: int
+
+
+class Row(NamedTuple):
+    blocks: list[int]
+    request_id: int
+    step: int
+    row: int
+    group: int
+    state: int
+    prompt_tokens: int
+    hit_tokens: int
+
+
+class Block(NamedTuple):
+    written_step: int
+    released_at: int
+    holds: int
+    pins: int
+    group: int
+    has_key: int
+
+
+class Finding(NamedTuple):
+    invariant: str
+    text: str
+
+
+class Report(NamedTuple):
+    name: str
+    version: str
+    trouble: str
+    eviction: str
+    warning: str
+    time_ms: int
+    shm_bytes: int
+    health: int
+    node: int
+    is_relayed: int
+    leader_pid: int
+    leader_is_alive: int
+    leader_restarts: int
+    stall_ms: int
+    recovery_ms: int
+    published: int
+    committed: int
+    epoch: int
+    evictions: int
+    admissions: int
+    prompt_tokens: int
+    hit_tokens: int
+    readmissions: int
+    loaded_tokens: int
+    saved_blocks: int
+    active_blocks: int
+    cached_blocks: int
+    empty_blocks: int
+    min_free_blocks: int
+    host_blocks: int
+    used_rows: int
+    open_transfers: int
+    pool: PoolInfo | None
+    ranks: list[Rank]
+    groups: list[CacheGroup]
+    rows: list[Row]  # these three only in a whole report
+    blocks: list[Block]
+    findings: list[Finding]
+
+
+def _take(pointer: Any) -> Report:
+    try:
+        report = pointer.contents
+        return read(Report, report)._replace(
+            pool=read(PoolInfo, report.pool.contents) if report.pool else None,
+            ranks=[read(Rank, rank) for rank in report.ranks[: report.n_ranks]],
+            groups=[read(CacheGroup, group) for group in report.groups[: report.n_groups]],
+            rows=[
+                read(Row, row)._replace(blocks=row.blocks[: row.n_blocks])
+                for row in report.rows[: report.n_rows]
+            ],
+            blocks=[read(Block, block) for block in report.blocks[: report.n_blocks]],
+            findings=[read(Finding, found) for found in report.findings[: report.n_findings]],
+        )
+    finally:
+        lib.kvshm_report_free(pointer)
+
+
+class Inspector(Handle):
+    """As by kvshm_inspector_open(3). select() takes it, and returns when the health may change."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        lib.kvshm_inspector_open(text("name", name), byref(self._pointer))
+
+    def _destroy(self, pointer: c_void_p) -> None:
+        lib.kvshm_inspector_close(pointer)
+
+    def health(self) -> None:
+        """Raises PeerDead, Stalled or Closed unless all is well."""
+        lib.kvshm_inspector_health(self._open, None)
+
+    def fileno(self) -> int:
+        fd = c_int()
+        lib.kvshm_inspector_fd(self._open, byref(fd))
+        return fd.value
+
+    def _report(self, whole: bool, timeout: float) -> Any:
+        pointer, bits = POINTER(c.Report)(), flags(False, whole)
+        wait(timeout, lambda ms: lib.kvshm_inspector_report(self._open, bits, ms, byref(pointer)))
+        return pointer
+
+    def report(self, *, whole: bool = False, timeout: float = 5) -> Report:
+        return _take(self._report(whole, timeout))
+
+    def dump(self, path: str | os.PathLike[str], *, timeout: float = 5) -> None:
+        pointer = self._report(True, timeout)
+        try:
+            lib.kvshm_report_save(pointer, text("path", os.fspath(path)))
+        finally:
+            lib.kvshm_report_free(pointer)
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    pointer = POINTER(c.Report)()
+    lib.kvshm_report_load(text("path", os.fspath(path)), byref(pointer))
+    return _take(pointer)
+
+
+def list_groups() -> list[str]:
+    names: list[str] = []
+    visitor = ctypes.CFUNCTYPE(None, c_void_p, ctypes.c_char_p)
+    lib.kvshm_group_list(visitor(lambda _, name: names.append(name.decode())), None)
+    return sorted(names)
+
+
+def remove_group(name: str) -> None:
+    lib.kvshm_group_remove(text("name", name))

@@ -1,0 +1,52 @@
+# SPDX-License-Identifier: Apache-2.0
+"""vLLM's two schedulers, with another manager."""
+
+from typing import Any
+from unittest.mock import patch
+
+from vllm.logger import init_logger
+from vllm.v1.core.sched import scheduler as stock
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+
+from .config import check_options, name_of, pool_of, refuse
+from .manager import Manager
+
+logger = init_logger("vllm.kvshm")
+
+
+class SyncScheduler(stock.Scheduler):
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        def make_manager(kv_cache_config: Any, **options: Any) -> Manager:
+            if self.prefix_replay_tokens:
+                raise refuse("models that replay part of each hit")
+            return Manager(
+                pool_of(vllm_config, kv_cache_config, options["hash_block_size"]),
+                name_of(vllm_config),
+                [group.kv_cache_spec for group in kv_cache_config.kv_cache_groups],
+                options["scheduler_block_size"],
+                options["log_stats"],
+            )
+
+        check_options(vllm_config)
+        # vLLM has no setting for its manager, and makes it by this name.
+        with patch.object(stock, "KVCacheManager", make_manager):
+            super().__init__(vllm_config, *args, **kwargs)
+        logger.info("The KV cache is kvshm's; see: kvshm top %s", self.kv_cache_manager.leader.name)
+
+    def _update_request_as_session(self, session: Any, update: Any) -> None:
+        n_kept = session.num_tokens - 1
+        super()._update_request_as_session(session, update)
+        self.kv_cache_manager.rewrite(session, n_kept)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self.kv_cache_manager.leader.close()
+
+
+class Scheduler(SyncScheduler, AsyncScheduler):
+    """vLLM takes a class as it is given, so this one makes the choice that vLLM would have made."""
+
+    def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if vllm_config.scheduler_config.async_scheduling:
+            return super().__new__(cls)
+        return SyncScheduler(vllm_config, *args, **kwargs)

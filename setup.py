@@ -1,0 +1,57 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Builds the library and the command into the wheel. pyproject.toml has the rest."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+TOP = Path(__file__).resolve().parent
+NEEDS = "gcc make autoconf automake libtool pkg-config nettle-dev libnuma-dev libjson-c-dev"
+
+
+def run(folder: Path, *command: str | Path) -> None:
+    try:
+        subprocess.run(command, cwd=folder, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise SystemExit(f"cannot build kvshm: {error}\nOn Debian it needs: {NEEDS}") from None
+
+
+class BuildWithLibrary(build_py):
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return
+        if not (TOP / "configure").exists():
+            (TOP / "build-aux/m4").mkdir(parents=True, exist_ok=True)
+            run(TOP, "autoreconf", "--install")
+        bundle = Path(self.build_lib, "kvshm", "_bundle")
+        bundle.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            # The command has the library linked in, so that it needs no search path.
+            run(folder, TOP / "configure", "--without-mpi", "--without-zmq", "--with-pic")
+            run(folder, "make", f"-j{os.cpu_count() or 1}", "kvshm_LDFLAGS=-static-libtool-libs")
+            shutil.copy(folder / ".libs/libkvshm.so.0", bundle)
+            shutil.copy(folder / "kvshm", bundle)
+
+
+class PlatformDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    distclass=PlatformDistribution,
+    cmdclass={"build_py": BuildWithLibrary, "bdist_wheel": WheelForAnyPython},
+)
