@@ -144,16 +144,14 @@ def run_leader(args: argparse.Namespace) -> None:
                 continue
             counts = count_events(leader.wait(TIMEOUT))
             new = scheduler.commit(array("I", leader.reply()))
-            for output in new:
-                i = output.request_id
+            for out in new:
+                i = out.request_id
                 if not outputs[i]:
-                    counts["hit_tokens"] += output.hit_tokens
+                    counts["hit_tokens"] += out.hit_tokens
                 if i in resumed:
                     resumed.remove(i)
-                    counts.update(
-                        resumed_tokens=output.prompt_tokens, reused_tokens=output.hit_tokens
-                    )
-                outputs[i].append(output.token)
+                    counts.update(resumed_tokens=out.prompt_tokens, reused_tokens=out.hit_tokens)
+                outputs[i].append(out.token)
                 if i % 2 == 0 and i + 1 not in seqs and len(outputs[i]) == 1:
                     n_shared = len(prompts[i])
                     submit(

@@ -56,9 +56,12 @@ TESTS = $(command_tests)
 AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_ZMQ=$(HAVE_ZMQ) CC='$(CC)'; \
 	export HAVE_CUDA_KERNEL HAVE_ZMQ CC;
 EXTRA_DIST += $(command_tests) bench/relay.sh tests/cli/lib.sh tests/cli/network.sh \
+	tests/engines/test_arrays.py \
+	tests/engines/test_example.py \
 	tests/fuzz/dump.c \
 	tests/fuzz/trace.c \
 	tests/python/test_abi.py \
+	tests/python/test_group.py \
 	tests/python/test_package.py \
 	tests/shm/era.pml \
 	tests/shm/ring.pml \

@@ -13,7 +13,7 @@ def main() -> None:
     if not command.exists():
         sys.exit("kvshm: this copy of the package has no command; install it with pip")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
-    os.execv(command, [command, *sys.argv[1:]])
+    os.execv(command, [str(command), *sys.argv[1:]])
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ class DeviceArray:
         capsule = array.__dlpack__(max_version=max_version)
         name = _capsule_name(capsule)
         device = _capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name]
-        (ctypes.c_int32 * 2).from_address(device)[:] = self.__dlpack_device__()
+        (ctypes.c_int32 * 2).from_address(device)[:] = list(self.__dlpack_device__())
         return capsule
 
 

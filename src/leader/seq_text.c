@@ -158,7 +158,8 @@ enum kvshm_status kvshm_seq_truncate(struct kvshm_leader *leader, kvshm_seq seq,
     }
     if (n_tokens)
         memmove(record->tokens + n_kept, tokens, n_tokens * sizeof(*tokens));
-    record->info.n_tokens = record->prompt_tokens = n_kept + n_tokens;
+    record->info.n_tokens = n_kept + n_tokens;
+    record->prompt_tokens = n_tokens ? n_kept + n_tokens : kvs_min(record->prompt_tokens, n_kept);
     record->info.n_keys =
         kvs_min(record->info.n_keys, kvs_keys_within(&leader->cache.config, n_kept));
     record->context.n_media = n_media;

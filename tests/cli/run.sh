@@ -5,6 +5,8 @@
 # shellcheck source=tests/cli/lib.sh
 . "${BASH_SOURCE%/*}/lib.sh"
 
+top=$(realpath "${BASH_SOURCE%/*}/../..")
+
 count_is() {
     [ "$(grep -cs '' "$1")" = "$2" ]
 }
@@ -243,6 +245,12 @@ test_the_example_engine_runs() {
     count_is out 9 || fail "expected three tokens for each of three requests"
     has out "request 0: token 3, hit 0"
     has out "request 2: token 203, hit 32"
+}
+
+test_the_manual_shows_the_example_as_it_is() {
+    sed -n '/^```c$/,/^```$/ { /```/d; s/^ *//; p; }' "$top/docs/integrating.md" >shown
+    [ "$(wc -l <shown)" -gt 10 ] || fail "it is not shown"
+    ! grep -vxFf <(sed 's/^ *//' "$top/examples/worker.c") shown || fail "those lines differ"
 }
 
 test_bad_usage_exits_2_and_help_exits_0() {

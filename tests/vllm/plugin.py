@@ -201,7 +201,8 @@ def compare(case, requests, rng=None):
         if rng and rng.random() < 0.004:
             assert all(e.scheduler.reset_prefix_cache(reset_running_requests=True) for e in engines)
         theirs, mine = stock.step(), ours.step()
-        for key in theirs:
+        # A victim that was in the plan is withdrawn first, which frees its blocks in another order.
+        for key in ("tokens", "preempted") if case.policy == "priority" else theirs:
             assert theirs[key] == mine[key], (case, stock.counts, key, theirs[key], mine[key])
 
     leader = ours.scheduler.kv_cache_manager.leader
@@ -265,6 +266,7 @@ def main():
         for variant in (
             case,
             replace(case, overlaps=True),
+            replace(case, caching=False),
             replace(case, caching=False, policy="priority"),
         ):
             for seed in range(args.seeds):

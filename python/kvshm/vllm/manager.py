@@ -122,6 +122,7 @@ class Manager:
                 if num_new_tokens == 1 and request.num_computed_tokens < held.room_tokens:
                     self._deferred.append(held.seq)
                     return self.empty_kv_cache_blocks
+                self._flush()
                 self.leader.extend_many((held.seq,), (num_new_tokens,))
             else:
                 self._flush()

@@ -1,0 +1,70 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A rank's arrays in NumPy and PyTorch. scripts/check-engines runs this on the installed wheel."""
+
+import ctypes
+import gc
+import unittest
+from pathlib import Path
+
+import numpy
+import torch
+
+import kvshm
+
+# Its table is so large that malloc gives it a mapping of its own.
+POOL = kvshm.Pool(n_blocks=1 << 18, max_seqs=8, max_seq_tokens=1 << 22)
+FAKE_CUDA = Path(__file__).parents[2] / "build/default/tests/workers/fake/libcuda.so.1"
+
+
+def is_mapped(address):
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = (line.split()[0].split("-") for line in lines)
+    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+
+class Arrays(unittest.TestCase):
+    def test_tensors_follow_each_upload_and_outlive_their_rank(self):
+        options = kvshm.TablesOptions(dense=True, compressed=True, id_bytes=8)
+        with kvshm.Leader(POOL) as leader:
+            worker = kvshm.Worker(leader.name, 0, timeout=0, tables=options)
+            worker.wait_pool(0)
+            worker.upload_inert(1, 1, 5, timeout=0)
+            lengths = numpy.from_dlpack(worker.tables().lengths[:3])
+            dense = torch.from_dlpack(worker.tables().dense)
+            self.assertEqual((lengths.tolist(), dense.dtype), ([5, 0, 0], torch.int64))
+
+            leader.admit(leader.create(numpy.arange(20)))
+            leader.publish(leader.plan_tokens())
+            step = worker.next(0)
+            worker.upload()
+            self.assertEqual(numpy.asarray(step.entries)["n_tokens"].tolist(), [20])
+            worker.close()
+        del worker
+        gc.collect()
+        self.assertEqual((lengths.tolist(), dense[0, :3].tolist()), ([20, 0, 0], [1, 2, 0]))
+
+        address = dense.data_ptr()
+        del lengths
+        self.assertTrue(is_mapped(address))
+        del dense
+        gc.collect()
+        self.assertFalse(is_mapped(address))
+
+    def test_an_array_on_a_gpu_says_so_in_both_forms_of_capsule(self):
+        ctypes.CDLL(str(FAKE_CUDA))
+        get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        pointer_of = get(("PyCapsule_GetPointer", ctypes.pythonapi))
+        forms = (None, b"dltensor", 0), ((1, 0), b"dltensor_versioned", 32)
+        with kvshm.Leader(POOL, n_ranks=2) as leader:
+            try:
+                worker = kvshm.Worker(leader.name, 1, timeout=0, device="cuda")
+            except kvshm.DeviceError as error:
+                self.skipTest(str(error))
+            worker.wait_pool(0)
+            slots = worker.view().slots
+            for version, name, offset in forms:
+                capsule = slots.__dlpack__(max_version=version)
+                tensor = (ctypes.c_uint32 * 4).from_address(pointer_of(capsule, name) + offset)
+                self.assertEqual((tensor[0] | tensor[1] << 32, *tensor[2:]), (slots.address, 2, 1))
+            self.assertRaises((RuntimeError, BufferError), numpy.from_dlpack, slots)
+            worker.close()
