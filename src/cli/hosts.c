@@ -42,32 +42,32 @@ static bool find_relay(char path[PATH_MAX])
     return access(path, X_OK) == 0;
 }
 
-int supervise_host(const struct kvshm_launch_opts *given, const struct hosts *hosts,
+int supervise_host(const struct kvshm_launch_opts *opts, const struct hosts *hosts,
                    struct ending *ending)
 {
-    struct kvshm_launch_opts opts = *given;
+    struct kvshm_launch_opts own = *opts;
     char name[2 * KVSHM_MAX_NAME];
     char path[PATH_MAX];
     char host_ranks[16];
 
     if (!hosts->n_hosts)
-        return supervise(given, ending);
+        return supervise(opts, ending);
     if (!find_relay(path))
         return FAIL(EXIT_USAGE,
                     "--mpi needs %s, which is built where there is MPI (Debian: libopenmpi-dev)",
                     path);
-    snprintf(host_ranks, sizeof(host_ranks), "%u", opts.n_ranks);
-    opts.relay_argv = (char *[]){path, host_ranks, NULL};
-    opts.first_rank = hosts->host * opts.n_ranks;
-    opts.group_ranks = hosts->n_hosts * opts.n_ranks;
+    snprintf(host_ranks, sizeof(host_ranks), "%u", own.n_ranks);
+    own.relay_argv = (char *[]){path, host_ranks, NULL};
+    own.first_rank = hosts->host * own.n_ranks;
+    own.group_ranks = hosts->n_hosts * own.n_ranks;
     if (hosts->host)
-        opts.leader_argv = NULL;
-    if (hosts->host && opts.name) { /* several "hosts" can share one /dev/shm */
-        snprintf(name, sizeof(name), "%s.host%u", given->name, hosts->host);
-        opts.name = name;
+        own.leader_argv = NULL;
+    if (hosts->host && own.name) { /* several "hosts" can share one /dev/shm */
+        snprintf(name, sizeof(name), "%s.host%u", opts->name, hosts->host);
+        own.name = name;
     }
 
-    int status = supervise(&opts, ending);
+    int status = supervise(&own, ending);
     if (!status)
         ending->hosts = *hosts;
     return status;

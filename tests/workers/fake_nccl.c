@@ -116,7 +116,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
     return ftruncate(fd, sizeof(struct meeting)) == 0 ? ncclSuccess : ncclSystemError;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int n_ranks, ncclUniqueId id, int rank,
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t *config)
 {
     static struct ncclComm comms[MAX_COMMS];
@@ -125,15 +125,15 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int n_ranks, ncclUniqueId 
 
     note("CommInitRankConfig", NULL);
     if (config->magic != defaults.magic || config->blocking != 0 ||
-        config->minCTAs != defaults.minCTAs || config->size > defaults.size || n_ranks > MAX_RANKS)
+        config->minCTAs != defaults.minCTAs || config->size > defaults.size || nranks > MAX_RANKS)
         return ncclInvalidArgument;
 
-    int fd = open(id.internal, O_RDWR);
+    int fd = open(commId.internal, O_RDWR);
     void *meeting = mmap(NULL, sizeof(struct meeting), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     close(fd);
     fake_nccl.async_error = 0;
     *comm = &comms[n_comms++ % MAX_COMMS];
-    **comm = (struct ncclComm){meeting, n_ranks, rank, .polls_left = POLLS_IN_PROGRESS};
+    **comm = (struct ncclComm){meeting, nranks, rank, .polls_left = POLLS_IN_PROGRESS};
     if (meeting == MAP_FAILED || has_fault("duplicate"))
         (*comm)->error = meeting == MAP_FAILED ? ncclRemoteError : ncclInvalidUsage;
     else if (!has_fault("slow-init"))
@@ -161,27 +161,28 @@ static bool run_sum(void *argument)
     return true;
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state)
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
     if (comm->is_gone)
         abort();
-    *state = comm->error ? comm->error : fake_nccl.async_error;
-    if (!*state && (comm->meeting->n_joined < comm->n_ranks || comm->polls_left-- > 0))
-        *state = ncclInProgress;
-    if (!*state && comm->word && !comm->is_queued)
+    *asyncError = comm->error ? comm->error : fake_nccl.async_error;
+    if (!*asyncError && (comm->meeting->n_joined < comm->n_ranks || comm->polls_left-- > 0))
+        *asyncError = ncclInProgress;
+    if (!*asyncError && comm->word && !comm->is_queued)
         cuda()->enqueue_gate(comm->stream, run_sum, comm);
-    comm->is_queued |= !*state;
+    comm->is_queued |= !*asyncError;
     return ncclSuccess;
 }
 
-ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type,
-                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream)
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
+                           ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                           cudaStream_t stream)
 {
     note("AllReduce", comm);
-    if (from != to || count != 1 || type != ncclUint64 || op != ncclSum || comm->polls_left > 0 ||
-        comm->word)
+    if (sendbuff != recvbuff || count != 1 || datatype != ncclUint64 || op != ncclSum ||
+        comm->polls_left > 0 || comm->word)
         return ncclInvalidUsage;
-    comm->word = cuda()->host_address(to);
+    comm->word = cuda()->host_address(recvbuff);
     comm->stream = stream;
     comm->is_queued = false;
     comm->n_sums++;
