@@ -95,20 +95,10 @@ static void give_up(struct kvshm_worker *worker)
     abort_handle(comm);
 }
 
-/* These three set the message if they find one. This one makes no system call. */
-static bool finds_later_wish(const struct kvshm_worker *worker)
-{
-    for (uint32_t r = 0; r < worker->info.n_ranks; r++) {
-        if (atomic_load(&peer(&worker->comm, r)->comm_wish) > worker->comm.round) {
-            kvs_set_error("wants a new communicator");
-            kvs_health_blame(worker->comm.peers, r);
-            return true;
-        }
-    }
-    return false;
-}
-
-/* A rank that left may have done its part of a collective first, but not of a round. */
+/*
+ * These three set the message if they find one. A rank that left may have done its part of a
+ * collective first, but not of a round.
+ */
 static bool finds_loss(const struct kvshm_worker *worker)
 {
     const struct kvs_comm *comm = &worker->comm;
@@ -144,6 +134,21 @@ static bool finds_absentee(const struct kvshm_worker *worker)
             kvs_health_blame(peers, r);
             return true;
         }
+    }
+    return false;
+}
+
+/* It makes no system call until it finds one, and names the wish's cause if it can. */
+static bool finds_later_wish(const struct kvshm_worker *worker)
+{
+    for (uint32_t r = 0; r < worker->info.n_ranks; r++) {
+        if (atomic_load(&peer(&worker->comm, r)->comm_wish) <= worker->comm.round)
+            continue;
+        if (!finds_absentee(worker)) {
+            kvs_set_error("wants a new communicator");
+            kvs_health_blame(worker->comm.peers, r);
+        }
+        return true;
     }
     return false;
 }
@@ -312,6 +317,7 @@ bool kvs_comm_is_coming(const struct kvshm_worker *worker)
 
     return comm->state != KVS_COMM_OFF && comm->state != KVS_COMM_READY &&
            worker->done == worker->taken &&
+           atomic_load(&worker->segment.header->doomed) <= worker->taken &&
            kvs_health_first_dead(comm->peers, true) == worker->info.n_ranks;
 }
 

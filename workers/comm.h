@@ -50,7 +50,7 @@ struct kvshm_worker;
 /* Move towards a communicator if the rank is between steps. KVSHM_DEVICE: a round has failed. */
 enum kvshm_status kvs_comm_tend(struct kvshm_worker *worker);
 
-/* Whether the next step should wait for one that is being made. */
+/* Whether the next step should wait for one that is being made. A discarded step does not. */
 bool kvs_comm_is_coming(const struct kvshm_worker *worker);
 
 /* In a wait for the device: abort the communicator if a collective on it might never end. */

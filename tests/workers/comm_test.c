@@ -2,6 +2,7 @@
 /* The communicator against the stand-in NCCL. This shows the calls, their order and the waits. */
 #include <dlfcn.h>
 #include <signal.h>
+#include <sys/wait.h>
 
 #include "tests/support/support.h"
 #include "tests/workers/fake_cuda.h"
@@ -261,9 +262,27 @@ TEST(a_failed_steps_collective_never_meets_that_of_the_next)
     assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_STEP_FAILED);
     for (int i = 0; i < 2; i++) {
         assert_ok(kvshm_worker_next(worker, PATIENCE_MS, &step));
-        assert_status(kvshm_worker_sum(worker, &(uint64_t){0}, PATIENCE_MS), KVSHM_PEER_DEAD);
+        if (!i)
+            assert_status(kvshm_worker_sum(worker, &(uint64_t){0}, PATIENCE_MS), KVSHM_PEER_DEAD);
         assert_ok(kvshm_worker_fail(worker, "no sum", PATIENCE_MS));
     }
+    assert_ok(kvshm_step_discard(leader, PATIENCE_MS));
+    assert_sums_to(leader, worker, 1);
+}
+
+/* The leader's thread is rank 0 here, so nobody could make the communicator during the discard. */
+TEST(a_late_rank_takes_a_discarded_step_without_waiting_for_a_communicator)
+{
+    struct kvshm_leader *leader = open_ranks(2, 0, "");
+    pid_t pid = spawn(serve, &ranks[1]);
+    struct kvshm_worker *worker = attach_and_connect("cuda");
+
+    assert_sums_to(leader, worker, 1);
+    kill(pid, SIGSTOP);
+    waitpid(pid, NULL, WUNTRACED);
+    take_step(leader, worker, "");
+    assert_ok(kvshm_worker_fail(worker, "no sum", PATIENCE_MS));
+    kill(pid, SIGCONT);
     assert_ok(kvshm_step_discard(leader, PATIENCE_MS));
     assert_sums_to(leader, worker, 1);
 }
@@ -297,6 +316,7 @@ int main(void)
         CASE(it_is_made_again_for_a_ranks_successor),
         CASE(a_failed_step_or_an_error_of_nccls_costs_one_step_and_a_new_communicator),
         CASE(a_failed_steps_collective_never_meets_that_of_the_next),
+        CASE(a_late_rank_takes_a_discarded_step_without_waiting_for_a_communicator),
         CASE(a_step_is_not_done_before_its_collective_though_the_next_is_uploaded),
     };
 
