@@ -170,7 +170,8 @@ static void queue_collective(struct kvshm_worker *worker)
     assert_ok(kvshm_worker_upload(worker, NULL));
     driver.CtxPushCurrent((kvs_cu_context)&word);
 
-    void *on_device = (char *)&word + ((char *)&word - (char *)cuda->host_address(&word));
+    uintptr_t address = 2 * (uintptr_t)&word - (uintptr_t)cuda->host_address(&word);
+    void *on_device = (void *)address; /* NOLINT(performance-no-int-to-ptr) */
     assert_int_equal(
         calls.AllReduce(on_device, on_device, 1, KVS_NCCL_UINT64, KVS_NCCL_SUM, comm, NULL),
         KVS_NCCL_IN_PROGRESS);

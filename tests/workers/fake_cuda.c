@@ -67,7 +67,7 @@ static struct {
 
 static void *host_address(const void *device_address)
 {
-    return (char *)device_address - DEVICE_BIT;
+    return (void *)((uintptr_t)device_address - DEVICE_BIT); /* NOLINT(performance-no-int-to-ptr) */
 }
 
 static void *host_of(kvs_cu_address address)
