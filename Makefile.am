@@ -75,6 +75,7 @@ libcore_la_SOURCES = \
 	src/cache/coordinator.c \
 	src/cache/coordinator.h \
 	src/cache/eviction.h \
+	src/cache/eviction_adaptive.c \
 	src/cache/eviction_lru.c \
 	src/cache/host_tier.c \
 	src/cache/host_tier.h \
@@ -92,7 +93,12 @@ libcore_la_SOURCES = \
 	src/cache/lookup.c \
 	src/cache/pool.c \
 	src/cache/pool.h \
+	src/cache/queue.h \
 	src/cache/rebuild.c \
+	src/cache/retention.c \
+	src/cache/retention.h \
+	src/cache/reuse.c \
+	src/cache/reuse.h \
 	src/cache/sizing.c \
 	src/cache/table.c \
 	src/cache/table.h \
@@ -124,6 +130,7 @@ libcore_la_SOURCES = \
 	src/leader/recover.c \
 	src/leader/seq.c \
 	src/leader/seq_audit.c \
+	src/leader/seq_retain.c \
 	src/leader/seq_stop.c \
 	src/leader/seq_text.c \
 	src/leader/seq_transfer.c \
@@ -176,10 +183,14 @@ endif
 CLEANFILES = workers/apply.inc workers/apply.fatbin
 
 bin_PROGRAMS = kvshm
-kvshm_CFLAGS = $(STRICT_CFLAGS) $(JSON_C_CFLAGS) $(ZMQ_CFLAGS)
-kvshm_LDADD = libkvshm.la $(JSON_C_LIBS) $(ZMQ_LIBS)
+kvshm_CFLAGS = $(STRICT_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS)
+kvshm_LDADD = libkvshm.la $(NETTLE_LIBS) $(JSON_C_LIBS) $(ZMQ_LIBS) -lm
 kvshm_SOURCES = \
 	src/cli/bench.c \
+	src/cli/bench.h \
+	src/cli/bench_admit.c \
+	src/cli/bench_decode.c \
+	src/cli/bench_floor.c \
 	src/cli/cli.h \
 	src/cli/events.c \
 	src/cli/events.h \
@@ -209,6 +220,11 @@ kvshm_SOURCES = \
 	src/cli/rows.c \
 	src/cli/rows.h \
 	src/cli/run.c \
+	src/cli/signals.c \
+	src/cli/size.c \
+	src/cli/size.h \
+	src/cli/size_bound.c \
+	src/cli/size_plot.c \
 	src/cli/supervise.c \
 	src/cli/top.c \
 	src/cli/trace.c \
@@ -287,6 +303,9 @@ dist_doc_DATA = \
 
 EXTRA_DIST = \
 	MANIFEST.in \
+	bench/compare.py \
+	bench/spread.py \
+	bench/vllm_peer.py \
 	examples/llama.py \
 	examples/tp_generate.py \
 	pyproject.toml \

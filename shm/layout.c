@@ -223,18 +223,41 @@ bool kvs_frame_counts_fit(const struct kvs_frame_head *head, const struct kvs_pa
 }
 
 /* Returns the part of the frame that is out of bounds, or NULL. */
+static bool entries_fit(const struct kvs_frame *frame, const struct kvshm_pool_info *pool,
+                        struct kvs_frame_sums *sums)
+{
+    const struct kvshm_entry *end = frame->entries + frame->head->n_entries;
+    uint64_t tokens = 0;
+    uint64_t max_seq = 0;
+    uint32_t max_query = 0;
+    uint32_t max_row = 0;
+
+    for (const struct kvshm_entry *entry = frame->entries; entry < end; entry++) {
+        if (entry->n_drafts &&
+            (entry->n_drafts > pool->draft_tokens || entry->n_drafts >= entry->n_tokens))
+            return false;
+        tokens += entry->n_tokens;
+        max_row = kvs_max(max_row, entry->row);
+        max_query = kvs_max(max_query, entry->n_tokens);
+        max_seq = kvs_max64(max_seq, (uint64_t)entry->computed_tokens + entry->n_tokens);
+    }
+    *sums = (struct kvs_frame_sums){(uint32_t)kvs_min64(tokens, UINT32_MAX), max_query,
+                                    (uint32_t)max_seq};
+    return max_row < pool->max_seqs && max_seq <= pool->max_seq_tokens;
+}
+
 static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_params *params,
                              const struct kvs_shape *shape, struct kvs_frame_sums *sums)
 {
     const struct kvs_frame_head *head = frame->head;
     const struct kvshm_pool_info *pool = &shape->pool;
-    uint64_t tokens = 0;
     uint64_t cells = 0;
-    uint32_t max_query = 0;
-    uint32_t max_seq = 0;
 
     if (!kvs_frame_counts_fit(head, params, shape))
         return "a count";
+    /* They are in the leader's cache, so ask for all their lines at once. */
+    for (size_t at = 0; at < head->n_entries * sizeof(*frame->entries); at += KVS_CACHE_LINE)
+        __builtin_prefetch((const char *)frame->entries + at);
     if (!orders_fit(frame, shape))
         return "a block to copy or clear";
     if (!transfers_fit(frame, shape))
@@ -243,24 +266,20 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
         !rows_exist(frame->started, head->n_started, pool->max_seqs))
         return "a started or released row";
 
-    for (uint32_t i = 0; i < head->n_entries; i++) {
-        const struct kvshm_entry *entry = &frame->entries[i];
-
-        if (entry->row >= pool->max_seqs || entry->n_drafts > pool->draft_tokens ||
-            (entry->n_drafts && entry->n_drafts >= entry->n_tokens) ||
-            (uint64_t)entry->computed_tokens + entry->n_tokens > pool->max_seq_tokens)
-            return "an entry";
-        tokens += entry->n_tokens;
-        max_query = kvs_max(max_query, entry->n_tokens);
-        max_seq = kvs_max(max_seq, entry->computed_tokens + entry->n_tokens);
-    }
     for (uint32_t i = 0; i < head->n_edits; i++) {
         if (!edit_fits(&frame->edits[i], shape))
             return "an edit";
-        cells += (uint64_t)frame->edits[i].n_cells * shape->groups[frame->edits[i].group].split;
+
+        const struct kvs_edit *edit = &frame->edits[i];
+        const struct kvs_group_shape *group = &shape->groups[edit->group];
+        cells += (uint64_t)edit->n_cells * group->split;
+        __builtin_prefetch(frame->tables[edit->group] + (size_t)edit->row * group->row_width +
+                           edit->start); /* for the upload */
     }
-    *sums = (struct kvs_frame_sums){(uint32_t)tokens, max_query, max_seq};
-    return tokens > pool->max_step_tokens || cells > kvs_shape_cells(shape) ? "a total" : NULL;
+    if (!entries_fit(frame, pool, sums))
+        return "an entry";
+    return sums->n_tokens > pool->max_step_tokens || cells > kvs_shape_cells(shape) ? "a total"
+                                                                                    : NULL;
 }
 
 enum kvshm_status kvs_frame_check(const struct kvs_frame *frame, const struct kvs_params *params,

@@ -4,11 +4,14 @@ unit_tests = \
 	tests/base/job_test \
 	tests/base/opts_test \
 	tests/cache/config_test \
+	tests/cache/eviction_test \
 	tests/cache/key_test \
 	tests/cache/local_test \
 	tests/cache/mamba_test \
 	tests/cache/pool_test \
 	tests/cache/sizing_test \
+	tests/cli/bench.sh \
+	tests/cli/size.sh \
 	tests/cli/soak_test \
 	tests/inspect/audit_test \
 	tests/inspect/dump_test \
@@ -26,6 +29,7 @@ unit_tests = \
 	tests/leader/hybrid_test \
 	tests/leader/property_test \
 	tests/leader/recovery_test \
+	tests/leader/retain_test \
 	tests/leader/step_test \
 	tests/leader/transfer_test \
 	tests/relay/relay_test \
@@ -89,7 +93,7 @@ examples_worker_LDADD = libkvshm.la
 tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/cuda_image.c
 tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(ZMQ_CFLAGS)
 tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
-tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS)
+tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS) -lm
 
 tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/cuda_image.c
 tests_workers_gpu_check_CFLAGS = $(AM_CFLAGS)

@@ -9,5 +9,6 @@ extern "C" __global__ void kvs_apply(const struct kvs_packet *packet, struct kvs
 
     kvs_packet_apply_edits(packet, item, arrays, team);
     __syncthreads(); /* a token's cell may have been written by another thread just now */
-    kvs_packet_finish_item(packet, blockIdx.x, gridDim.x, arrays, team);
+    kvs_packet_map_items(packet, blockIdx.x, blockIdx.x + 1, arrays, team);
+    kvs_gather_item(packet, blockIdx.x, gridDim.x, arrays, team);
 }

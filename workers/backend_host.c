@@ -79,17 +79,18 @@ static struct kvs_packet *host_staging(void *device, uint32_t slot)
 static enum kvshm_status host_submit(void *device, uint32_t slot, const struct kvs_packed *packed,
                                      void *stream)
 {
-    const struct host *host = device;
+    const struct kvs_packet *packet = ((const struct host *)device)->packet;
+    const struct kvs_arrays arrays = ((const struct host *)device)->arrays;
+    const uint32_t n_items = packed->n_items;
     const struct kvs_team alone = {.n_threads = 1};
 
     (void)slot;
     (void)stream;
-    for (uint32_t i = 0; i < packed->n_items; i++) {
-        struct kvs_packet_item item = kvs_packet_get_item(host->packet, i);
-
-        kvs_packet_apply_edits(host->packet, item, host->arrays, alone);
-        kvs_packet_finish_item(host->packet, i, packed->n_items, host->arrays, alone);
-    }
+    for (uint32_t i = 0; i < n_items; i++)
+        kvs_packet_apply_edits(packet, kvs_packet_get_item(packet, i), arrays, alone);
+    kvs_packet_map_items(packet, 0, n_items, arrays, alone);
+    for (uint32_t i = 0; packet->gather_at && i < n_items; i++)
+        kvs_gather_item(packet, i, n_items, arrays, alone);
     return KVSHM_OK;
 }
 

@@ -150,16 +150,14 @@ KVS_PORTABLE void kvs_gather_pad(const struct kvs_gather_share *share, uint32_t 
                              gather.pad_block);
 }
 
-/* The second half of an item's work, behind the barrier that follows its edits. */
-KVS_PORTABLE void kvs_packet_finish_item(const struct kvs_packet *packet, uint32_t index,
-                                         uint32_t n_items, struct kvs_arrays arrays,
-                                         struct kvs_team team)
+/* The last of an item's work, behind the barrier that follows its edits. */
+KVS_PORTABLE void kvs_gather_item(const struct kvs_packet *packet, uint32_t index, uint32_t n_items,
+                                  struct kvs_arrays arrays, struct kvs_team team)
 {
     const struct kvs_packet_group *groups = (const struct kvs_packet_group *)(packet + 1);
     const struct kvs_gather *gather =
         (const struct kvs_gather *)kvs_packet_at(packet, packet->gather_at);
 
-    kvs_packet_map_tokens(packet, kvs_packet_get_item(packet, index), arrays, team);
     if (!packet->gather_at)
         return;
 

@@ -173,10 +173,11 @@ static uint32_t pack_items(struct kvs_packer *packer, const struct kvs_frame *fr
                            struct kvs_packet_item *items)
 {
     uint32_t n_items = frame->head->n_entries;
+    const struct kvshm_entry *entries = frame->entries;
     uint32_t first_token = 0;
 
     for (uint32_t i = 0; i < n_items; i++) {
-        const struct kvshm_entry entry = frame->entries[i];
+        const struct kvshm_entry entry = entries[i];
 
         items[i] = (struct kvs_packet_item){(uint16_t)entry.row,   entry.n_drafts,
                                             entry.computed_tokens, entry.n_tokens,

@@ -139,28 +139,35 @@ KVS_PORTABLE void kvs_packet_apply_edits(const struct kvs_packet *packet,
     }
 }
 
-KVS_PORTABLE void kvs_packet_map_tokens(const struct kvs_packet *packet,
-                                        struct kvs_packet_item item, struct kvs_arrays arrays,
-                                        struct kvs_team team)
+/* `arrays.slots` is that of the group. */
+KVS_PORTABLE void kvs_packet_map_tokens(struct kvs_packet_group group, struct kvs_packet_item item,
+                                        struct kvs_arrays arrays, struct kvs_team team)
 {
-    const struct kvs_packet_group *groups = (const struct kvs_packet_group *)(packet + 1);
+    const int32_t *row = arrays.cells + group.first_cell + (size_t)item.row * group.row_width;
+    int64_t *slots = arrays.slots + item.first_token;
 
-    for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads)
+    for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads) {
         arrays.positions[item.first_token + i] = item.first_position + i;
+        slots[i] = group.content == KVSHM_CONTENT_TOKENS
+                       ? kvs_packet_token_slot(row, group, item.first_position + i)
+                   : group.content == KVSHM_CONTENT_STATE
+                       ? kvs_packet_state_slot(row, group, item, i)
+                       : KVSHM_NO_SLOT;
+    }
+}
 
-    for (uint32_t g = 0; g < packet->n_groups; g++) {
-        struct kvs_packet_group group = groups[g];
-        const int32_t *row = arrays.cells + group.first_cell + (size_t)item.row * group.row_width;
-        int64_t *slots = arrays.slots + (size_t)g * packet->slots_stride + item.first_token;
+/* Map the tokens of the items from `first` up to `end`, in all groups. */
+KVS_PORTABLE void kvs_packet_map_items(const struct kvs_packet *packet, uint32_t first,
+                                       uint32_t end, struct kvs_arrays arrays, struct kvs_team team)
+{
+    const struct kvs_packet_item *items =
+        (const struct kvs_packet_item *)kvs_packet_at(packet, packet->items_at);
 
-        if (group.content == KVSHM_CONTENT_TOKENS)
-            for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads)
-                slots[i] = kvs_packet_token_slot(row, group, item.first_position + i);
-        else
-            for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads)
-                slots[i] = group.content == KVSHM_CONTENT_STATE
-                               ? kvs_packet_state_slot(row, group, item, i)
-                               : KVSHM_NO_SLOT;
+    for (uint32_t g = 0; g < packet->n_groups; g++, arrays.slots += packet->slots_stride) {
+        const struct kvs_packet_group group = ((const struct kvs_packet_group *)(packet + 1))[g];
+
+        for (uint32_t i = first; i < end; i++)
+            kvs_packet_map_tokens(group, items[i], arrays, team);
     }
 }
 

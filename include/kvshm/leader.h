@@ -230,6 +230,33 @@ enum kvshm_status kvshm_seq_preempt(struct kvshm_leader *leader, kvshm_seq seq);
 /* The same, but the sequence ends: its handle goes stale and its further output is dropped. */
 enum kvshm_status kvshm_seq_free(struct kvshm_leader *leader, kvshm_seq seq);
 
+/* ---- Keeping blocks: kvshm_seq_retain(3) ---- */
+
+#define KVSHM_RETAIN_PIN 0x1U /* never evict them; or else only when nothing less is left */
+
+struct kvshm_retain_opts {
+    uint32_t size;
+    uint32_t flags; /* KVSHM_RETAIN_* */
+    uint32_t first_token;
+    uint32_t n_tokens;  /* default: all the rest */
+    uint32_t priority;  /* from 1, the default, to KVSHM_MAX_PRIORITY, which goes last */
+    uint32_t expiry_ms; /* default 5 min; it can come up to a second late */
+};
+
+/*
+ * Keep the blocks that are cached now for a range of seq's tokens, whoever computed them. The claim
+ * outlives seq. opts and n_blocks may be NULL. KVSHM_TOO_LARGE: over max_pinned_blocks.
+ */
+enum kvshm_status kvshm_seq_retain(struct kvshm_leader *leader, kvshm_seq seq,
+                                   const struct kvshm_retain_opts *opts, uint32_t *n_blocks);
+
+/*
+ * End all claims on the blocks of a waiting sequence's tokens from first_token on, and empty those
+ * that nobody holds, as when a conversation is over. n_blocks, which counts those, may be NULL.
+ */
+enum kvshm_status kvshm_seq_forget(struct kvshm_leader *leader, kvshm_seq seq, uint32_t first_token,
+                                   uint32_t *n_blocks);
+
 /* ---- Planning a step: kvshm_seq_admit(3) ---- */
 
 /* Plan fewer tokens than asked for, but some, if that leaves a Mamba state that can be cached. */

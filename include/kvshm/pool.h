@@ -45,7 +45,7 @@ struct kvshm_pool_opts {
     uint32_t max_step_tokens; /* default 8192 */
     uint32_t n_groups;        /* default: one full-attention group */
     const struct kvshm_group_opts *groups;
-    const char *eviction; /* "lru", the default */
+    const char *eviction; /* "adaptive", the default; or "lru", which is vLLM's order */
     double watermark;     /* share of the pool that admission leaves to running sequences */
     uint32_t hash_tokens; /* under one key; default: the block sizes' greatest common divisor */
     /* Cache windows, and states where a step ends, at each multiple of this too. */
@@ -56,6 +56,8 @@ struct kvshm_pool_opts {
     /* At most one of these two. */
     uint64_t host_blocks;                    /* of a second tier, in each rank's host memory */
     const struct kvshm_connector *connector; /* copied; its context must outlive the leader */
+    uint64_t
+        max_pinned_blocks; /* for KVSHM_RETAIN_PIN; sequences must fit in the rest; default none */
 };
 
 /* ---- From layers to a pool: kvshm_layout_create(3) ---- */

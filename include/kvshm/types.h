@@ -20,6 +20,7 @@
 #define KVSHM_MAX_IN_FLIGHT 8U
 #define KVSHM_MAX_GROUPS    64U /* cache groups */
 #define KVSHM_MAX_LAYERS    4096U
+#define KVSHM_MAX_PRIORITY  8U         /* of retained blocks */
 #define KVSHM_MAX_DRAFTS    255U       /* in an entry; also bounds peek_tokens */
 #define KVSHM_MAX_SEQS      (1U << 16) /* rows of a table */
 #define KVSHM_MAX_BLOCKS    (1U << 28)

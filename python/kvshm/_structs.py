@@ -76,6 +76,7 @@ class PoolOpts(Structure):
         ("event_slots", u64),
         ("host_blocks", u64),
         ("connector", c_void_p),
+        ("max_pinned_blocks", u64),
     )
 
 
@@ -214,6 +215,17 @@ class SeqInfo(Structure):
         ("row", u32),
         ("n_drafts", u32),
         ("load", u32),
+    )
+
+
+class RetainOpts(Structure):
+    _fields_ = (
+        ("size", u32),
+        ("flags", u32),
+        ("first_token", u32),
+        ("n_tokens", u32),
+        ("priority", u32),
+        ("expiry_ms", u32),
     )
 
 

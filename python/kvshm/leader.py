@@ -40,14 +40,18 @@ def _read_batch(batch: c.Batch) -> Batch:
     )
 
 
-def _slot_opts(align: bool, external: int, lookahead: int, drafts: int = 0) -> c.SlotOpts:
-    return make(
+def _slot_opts(align: bool, external: int, lookahead: int, drafts: int = 0) -> object:
+    """A reference to them, or NULL for the defaults, which is the quick way in both languages."""
+    if not (align or external or lookahead or drafts):
+        return None
+    opts = make(
         c.SlotOpts,
         flags=flags(align),
         external_tokens=external,
         lookahead_tokens=lookahead,
         draft_tokens=drafts,
     )
+    return byref(opts)
 
 
 def handle_of(seq: Seq) -> int:
@@ -209,6 +213,37 @@ class Leader(Handle):
             self._open, handle_of(seq), unsigned("n_kept", n_kept), more, len(more)
         )
 
+    def retain(
+        self,
+        seq: Seq,
+        *,
+        first_token: int = 0,
+        n_tokens: int = 0,
+        priority: int = 0,
+        expiry_ms: int = 0,
+        pin: bool = False,
+    ) -> int:
+        """Returns the count of blocks."""
+        opts = make(
+            c.RetainOpts,
+            flags=flags(pin),
+            first_token=first_token,
+            n_tokens=n_tokens,
+            priority=priority,
+            expiry_ms=expiry_ms,
+        )
+        n_blocks = c_uint32()
+        lib.kvshm_seq_retain(self._open, handle_of(seq), byref(opts), byref(n_blocks))
+        return n_blocks.value
+
+    def forget(self, seq: Seq, first_token: int = 0) -> int:
+        """Returns the count of blocks."""
+        n_blocks = c_uint32()
+        lib.kvshm_seq_forget(
+            self._open, handle_of(seq), unsigned("first_token", first_token), byref(n_blocks)
+        )
+        return n_blocks.value
+
     def preempt(self, seq: Seq) -> None:
         lib.kvshm_seq_preempt(self._open, handle_of(seq))
 
@@ -232,7 +267,7 @@ class Leader(Handle):
             self._open,
             handle_of(seq),
             unsigned("max_tokens", max_tokens),
-            byref(opts),
+            opts,
             byref(entry),
         )
         return read(Entry, entry)
@@ -247,10 +282,9 @@ class Leader(Handle):
         lookahead_tokens: int = 0,
         align: bool = False,
     ) -> Entry:
+        """For a whole batch, extend_many takes a small part of the time."""
         opts = _slot_opts(align, external_tokens, lookahead_tokens, draft_tokens)
-        lib.kvshm_seq_extend(
-            self._open, handle_of(seq), unsigned("n_tokens", n_tokens), byref(opts)
-        )
+        lib.kvshm_seq_extend(self._open, handle_of(seq), unsigned("n_tokens", n_tokens), opts)
         plan = self._plan()
         return read(Entry, plan.entries[plan.n_entries - 1])
 
@@ -268,7 +302,6 @@ class Leader(Handle):
         counts = None if n_tokens is None else integers("a count", n_tokens, "I")
         if counts is not None and len(counts) != len(handles):
             raise Invalid(f"there are {len(counts)} counts for {len(handles)} sequences")
-        has_opts = align or lookahead_tokens or draft_tokens
         n_done = c_uint32()
         try:
             lib.kvshm_seq_extend_many(
@@ -276,7 +309,7 @@ class Leader(Handle):
                 handles.buffer_info()[0],
                 counts.buffer_info()[0] if counts else None,
                 len(handles),
-                byref(_slot_opts(align, 0, lookahead_tokens, draft_tokens)) if has_opts else None,
+                _slot_opts(align, 0, lookahead_tokens, draft_tokens),
                 byref(n_done),
             )
         except Error as error:

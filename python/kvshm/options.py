@@ -71,6 +71,7 @@ class Pool:
     peek_tokens: int = 0
     event_slots: int = 0
     host_blocks: int = 0
+    max_pinned_blocks: int = 0
     caching: bool = True
     overcommit: bool = False
     clear_blocks: bool = False

@@ -3,8 +3,10 @@
 #ifndef KVS_BASE_SHA256_H
 #define KVS_BASE_SHA256_H
 
+#include <endian.h>
 #include <nettle/sha2.h>
 #include <nettle/version.h>
+#include <string.h>
 
 static inline void kvs_sha256_finish(struct sha256_ctx *sha, uint8_t digest[SHA256_DIGEST_SIZE])
 {
@@ -13,6 +15,30 @@ static inline void kvs_sha256_finish(struct sha256_ctx *sha, uint8_t digest[SHA2
 #else
     sha256_digest(sha, SHA256_DIGEST_SIZE, digest);
 #endif
+}
+
+/* Pad a message in place, by FIPS 180-4, and return its new length: at most 72 bytes more. */
+static inline size_t kvs_sha256_pad(uint8_t *message, size_t bytes)
+{
+    uint64_t bits = htobe64(bytes * 8);
+    size_t padded =
+        (bytes + sizeof(bits)) / SHA256_BLOCK_SIZE * SHA256_BLOCK_SIZE + SHA256_BLOCK_SIZE;
+
+    message[bytes] = 0x80;
+    memset(message + bytes + 1, 0, padded - sizeof(bits) - bytes - 1);
+    memcpy(message + padded - sizeof(bits), &bits, sizeof(bits));
+    return padded;
+}
+
+static inline void kvs_sha256_of_padded(const uint8_t *message, size_t bytes,
+                                        uint8_t digest[SHA256_DIGEST_SIZE])
+{
+    struct sha256_ctx sha;
+
+    sha256_init(&sha);
+    sha256_update(&sha, bytes, message);
+    for (size_t i = 0; i < SHA256_DIGEST_SIZE / 4; i++)
+        memcpy(digest + 4 * i, &(uint32_t){htobe32(sha.state[i])}, 4);
 }
 
 #endif

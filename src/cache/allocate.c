@@ -285,6 +285,59 @@ static uint32_t room_tokens(const struct kvs_cache *cache, const struct kvs_grou
     return (uint32_t)kvs_round_up(known_tokens, group->block_tokens);
 }
 
+static void give_due_keys(struct kvs_cache *cache, struct kvs_hold *hold, const struct kvs_ask *ask)
+{
+    uint32_t n_tokens = kvs_min(ask->reach.end_tokens - ask->n_drafts, ask->prefix->n_tokens);
+
+    if (!ask->transfers && n_tokens >= hold->due_tokens)
+        kvs_cache_give_keys(cache, hold, ask->prefix, n_tokens, n_tokens == ask->reach.end_tokens,
+                            ask->step);
+}
+
+/*
+ * What follows comes to this for most allocations: a running row, in groups of tokens alone, goes
+ * on by one block at most. Returns false, with nothing done, for any other.
+ */
+static bool go_on(struct kvs_cache *cache, struct kvs_hold *hold, const struct kvs_ask *ask,
+                  struct kvs_demand *demand)
+{
+    const struct kvs_config *config = &cache->config;
+    const uint32_t slot_tokens = ask->reach.slot_tokens;
+    uint32_t n_new = 0;
+
+    if (config->has_state || config->encoder_tokens || ask->hit.n_tokens || ask->whole_tokens ||
+        ask->kept_blocks || loads(ask) || !ask->local_tokens)
+        return false;
+    for (uint32_t g = 0; g < config->n_groups; g++) {
+        const struct kvs_group *group = &config->groups[g];
+        uint32_t length = cache->tables[g].rows[hold->row].length;
+
+        if (slot_tokens > (length + 1) * group->block_tokens || length == group->row_width ||
+            group->clears)
+            return false;
+        n_new += slot_tokens > length * group->block_tokens;
+    }
+    if (n_new && n_new > kvs_pool_free_blocks(&cache->pool))
+        return false;
+
+    *demand = (struct kvs_demand){.for_step = n_new};
+    hold->room_tokens = UINT32_MAX;
+    for (uint32_t g = 0; g < config->n_groups; g++) {
+        struct kvs_row *record = &cache->tables[g].rows[hold->row];
+        int32_t id;
+
+        record->undo_length = record->length;
+        record->undo_keyed = record->keyed;
+        if (slot_tokens > record->length * config->groups[g].block_tokens &&
+            !kvs_pool_take(&cache->pool, 1, &id))
+            kvs_table_append(&cache->tables[g], hold->row, &id, 1);
+        hold->room_tokens =
+            kvs_min(hold->room_tokens, record->length * config->groups[g].block_tokens);
+    }
+    give_due_keys(cache, hold, ask);
+    return true;
+}
+
 enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *hold,
                                      const struct kvs_ask *ask, struct kvs_demand *demand)
 {
@@ -292,8 +345,11 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *h
     const struct kvs_group *end = groups + cache->config.n_groups;
     const struct kvs_group *group;
     uint32_t row = hold->row;
-    enum kvshm_status status = measure(cache, row, ask, demand);
 
+    if (go_on(cache, hold, ask, demand))
+        return KVSHM_OK;
+
+    enum kvshm_status status = measure(cache, row, ask, demand);
     if (status)
         return status;
 
@@ -312,15 +368,12 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *h
             pass_over_stale_states(cache, group, row, ask);
     }
 
-    uint32_t known_tokens = ask->reach.end_tokens - ask->n_drafts;
-    uint32_t key_tokens = kvs_min(known_tokens, ask->prefix->n_tokens);
-    if (!ask->transfers)
-        kvs_cache_give_keys(cache, hold, ask->prefix, key_tokens,
-                            key_tokens == ask->reach.end_tokens, ask->step);
+    give_due_keys(cache, hold, ask);
     hold->room_tokens = UINT32_MAX;
     for (group = groups; group < end; group++)
         hold->room_tokens =
-            kvs_min(hold->room_tokens, room_tokens(cache, group, row, known_tokens));
+            kvs_min(hold->room_tokens,
+                    room_tokens(cache, group, row, ask->reach.end_tokens - ask->n_drafts));
     return KVSHM_OK;
 }
 

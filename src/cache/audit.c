@@ -35,13 +35,37 @@ static enum kvshm_status audit_counters(const struct kvs_pool *pool)
     return KVSHM_OK;
 }
 
+/* The walk ends: it follows only links that are mirrored, so no block can be entered twice. */
+static enum kvshm_status audit_ring(const struct kvs_block *blocks, uint32_t n_blocks,
+                                    uint32_t n_free)
+{
+    uint32_t length = 0;
+
+    for (uint32_t at = KVSHM_NULL_BLOCK;; length++) {
+        uint32_t next = blocks[at].next;
+
+        if (next >= n_blocks || blocks[next].prev != at)
+            return KVS_FAIL(KVSHM_CORRUPT, "the free queue is broken between blocks %u and %u", at,
+                            next);
+        if (next == KVSHM_NULL_BLOCK)
+            break;
+        if (blocks[next].state & KVS_BLOCK_HELD)
+            return KVS_FAIL(KVSHM_CORRUPT, "block %u is held, but in the free queue", next);
+        at = next;
+    }
+    if (length != n_free)
+        return KVS_FAIL(KVSHM_CORRUPT, "the free queue has %u of the %u free blocks", length,
+                        n_free);
+    return KVSHM_OK;
+}
+
 static enum kvshm_status audit_free_queue(const struct kvs_pool *pool)
 {
     uint32_t n_free = 0;
 
     for (uint32_t id = 1; id < pool->n_blocks; id++)
         n_free += !(pool->blocks[id].state & KVS_BLOCK_HELD);
-    return pool->eviction->audit(pool->blocks, pool->n_blocks, n_free);
+    return audit_ring(pool->blocks, pool->n_blocks, n_free);
 }
 
 /* Follows a list of tails, and adds its length to *n_listed. The null block owns the unused ones.
@@ -169,6 +193,26 @@ static enum kvshm_status audit_pool(const struct kvs_pool *pool, const struct kv
 enum kvshm_status kvs_pool_audit(const struct kvs_pool *pool)
 {
     return audit_pool(pool, NULL);
+}
+
+enum kvshm_status kvs_pool_audit_lanes(const struct kvs_pool *pool)
+{
+    const struct kvs_block *blocks = pool->blocks;
+    uint32_t n_listed = 0;
+
+    for (unsigned lane = 0; lane < KVS_LANES; lane++) {
+        for (uint32_t id = pool->lanes[lane].first; id; id = blocks[id].next) {
+            if (blocks[id].lane != lane || (blocks[id].state & KVS_BLOCK_HELD))
+                return KVS_FAIL(KVSHM_CORRUPT, "block %u is out of place in lane %u", id, lane);
+            n_listed++;
+            if (id == pool->lanes[lane].last)
+                break;
+        }
+    }
+    if (n_listed != kvs_pool_free_blocks(pool))
+        return KVS_FAIL(KVSHM_CORRUPT, "the lanes have %u of the %u free blocks", n_listed,
+                        kvs_pool_free_blocks(pool));
+    return KVSHM_OK;
 }
 
 static enum kvshm_status audit_row(const struct kvs_cache *cache, const struct kvs_table *table,

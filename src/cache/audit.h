@@ -14,9 +14,12 @@ struct kvs_auditor {
 /* The counters, the eviction order and the index, against the blocks' states. */
 enum kvshm_status kvs_pool_audit(const struct kvs_pool *pool);
 
+/* The owner's lanes, against the queue, which has passed that. */
+enum kvshm_status kvs_pool_audit_lanes(const struct kvs_pool *pool);
+
 /*
- * That, and the rows, and the blocks' holds against the rows and the pins. Without an auditor it
- * stops at the first breach, which KVSHM_CORRUPT names.
+ * The pool's audit, and the rows, and the blocks' holds against the rows and the pins. Without an
+ * auditor it stops at the first breach, which KVSHM_CORRUPT names.
  */
 enum kvshm_status kvs_cache_audit(const struct kvs_cache *cache, const struct kvs_auditor *auditor);
 

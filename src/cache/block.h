@@ -28,12 +28,13 @@ struct kvs_block {
     uint64_t written_step; /* the KV is there once this step has committed */
     uint64_t released_at;  /* orders the blocks by their last release */
     uint16_t group;
-    uint16_t state;
+    uint8_t state;
+    uint8_t lane; /* while it is free: see queue.h */
     union {
         uint32_t refs;
         uint32_t owner; /* of a tail */
     };
-    uint32_t prev; /* the eviction policy's links */
+    uint32_t prev; /* links of the free queue */
     uint32_t next; /* in a tail: the owner's next one, or the next unused one */
 };
 

@@ -9,7 +9,7 @@
     (KVSHM_POOL_NO_CACHING | KVSHM_POOL_OVERCOMMIT | KVSHM_POOL_CLEAR_BLOCKS | KVSHM_POOL_DROP_LAST)
 
 /* The first is the default. */
-static const struct kvs_eviction *const evictions[] = {&kvs_eviction_lru};
+static const struct kvs_eviction *const evictions[] = {&kvs_eviction_adaptive, &kvs_eviction_lru};
 
 enum kvshm_status kvs_eviction_find(const char *name, const struct kvs_eviction **eviction)
 {
@@ -48,7 +48,8 @@ static uint32_t longest_that_fits(const struct kvs_config *config)
     while (too_long - fits > 1) {
         uint32_t middle = fits + (too_long - fits) / 2;
 
-        if (kvs_config_footprint(config, middle) <= config->n_blocks - 1)
+        if (kvs_config_footprint(config, middle) + config->max_pinned_blocks <=
+            config->n_blocks - 1)
             fits = middle;
         else
             too_long = middle;
@@ -75,6 +76,7 @@ static enum kvshm_status check_numbers(const struct kvs_config *config,
 {
     const struct kvs_range ranges[] = {
         {"n_blocks", config->n_blocks, 2, KVSHM_MAX_BLOCKS},
+        {"max_pinned_blocks", opts->max_pinned_blocks, 0, kvs_excess(config->n_blocks, 2)},
         {"max_seqs", config->n_rows, 1, KVSHM_MAX_SEQS},
         {"max_seq_tokens", config->model_tokens, 1, KVSHM_MAX_TOKENS},
         {"max_step_tokens", config->max_step_tokens, 1, KVSHM_MAX_TOKENS},
@@ -141,6 +143,7 @@ enum kvshm_status kvs_config_read_rules(struct kvs_config *config,
         .retention_tokens = own.retention_tokens,
         .draft_tokens = own.draft_tokens,
         .peek_tokens = own.peek_tokens,
+        .max_pinned_blocks = (uint32_t)own.max_pinned_blocks,
         .event_slots = (uint32_t)own.event_slots,
         .n_groups = kvs_or_default(own.n_groups, 1),
     };

@@ -60,6 +60,7 @@ struct kvs_config {
     uint32_t flight_tokens;  /* the most that a sequence has in flight */
     uint32_t encoder_tokens; /* the most that every cross-attention group holds, if any */
     uint32_t watermark_blocks;
+    uint32_t max_pinned_blocks;
     uint32_t hash_tokens;   /* under one key */
     uint32_t common_tokens; /* every group has a block boundary at the multiples of this */
     uint32_t align_tokens;  /* hits are multiples of this: one of those two */

@@ -50,7 +50,7 @@ enum kvshm_status kvs_cache_open(struct kvs_cache *cache, const struct kvs_confi
             return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for a row of group %u", g);
         }
     }
-    return KVSHM_OK;
+    return kvs_pool_open(&cache->pool);
 }
 
 void kvs_cache_format(struct kvs_cache *cache)
@@ -63,6 +63,7 @@ void kvs_cache_format(struct kvs_cache *cache)
 
 void kvs_cache_close(struct kvs_cache *cache)
 {
+    kvs_pool_close(&cache->pool);
     for (uint32_t g = 0; g < cache->config.n_groups; g++) {
         free(cache->scratch[g]);
         cache->scratch[g] = NULL;
@@ -110,6 +111,24 @@ uint64_t kvs_cache_passed_blocks(const struct kvs_cache *cache, uint32_t row, ui
     return blocks;
 }
 
+static void release_cells(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t first,
+                          uint32_t n)
+{
+    struct kvs_pool *pool = cache->pool_of[group];
+    const int32_t *ids = kvs_table_row(&cache->tables[group], row) + first;
+
+    if (pool->eviction->label && n) {
+        const struct kvs_owner *owner = &cache->owners[row];
+        uint32_t block_tokens = cache->config.groups[group].block_tokens;
+        const struct kvs_leaving leaving = {
+            ids, n, kvs_min(n, kvs_excess(owner->hit_tokens / block_tokens, first)),
+            kvs_excess(owner->prompt_tokens / block_tokens, first), owner->trait};
+
+        pool->eviction->label(pool, &leaving);
+    }
+    kvs_pool_release(pool, ids, n);
+}
+
 void kvs_cache_trim_group(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t first)
 {
     struct kvs_table *table = &cache->tables[group];
@@ -117,8 +136,7 @@ void kvs_cache_trim_group(struct kvs_cache *cache, uint32_t group, uint32_t row,
 
     if (first <= old_first)
         return;
-    kvs_pool_release(cache->pool_of[group], kvs_table_row(table, row) + old_first,
-                     first - old_first);
+    release_cells(cache, group, row, old_first, first - old_first);
     kvs_table_trim(table, row, first);
 }
 
@@ -156,8 +174,7 @@ void kvs_cache_shrink(struct kvs_cache *cache, uint32_t group, uint32_t row, uin
     struct kvs_table *table = &cache->tables[group];
     uint32_t from = kvs_max(length, table->rows[row].first);
 
-    kvs_pool_release(cache->pool_of[group], kvs_table_row(table, row) + from,
-                     kvs_excess(table->rows[row].length, from));
+    release_cells(cache, group, row, from, kvs_excess(table->rows[row].length, from));
     kvs_table_cut(table, row, length);
 }
 

@@ -15,7 +15,7 @@ struct kvs_owner {
     uint32_t state; /* enum kvshm_seq_state; waiting for a free row */
     uint32_t prompt_tokens;
     uint32_t hit_tokens;
-    uint32_t unused;
+    uint32_t trait; /* the eviction policy's */
 };
 
 _Static_assert(sizeof(struct kvs_owner) == 32, "format");

@@ -6,7 +6,7 @@ void kvs_index_carve(struct kvs_index *index, struct kvs_arena *arena,
 {
     uint32_t n_slots = 2;
 
-    while (n_slots < 2 * n_blocks)
+    while (n_slots / 4 < n_blocks)
         n_slots *= 2;
     index->slots = kvs_arena_take(arena, n_slots, sizeof(*index->slots));
     index->twins = kvs_arena_take(arena, n_blocks, sizeof(*index->twins));
@@ -15,30 +15,11 @@ void kvs_index_carve(struct kvs_index *index, struct kvs_arena *arena,
     index->mask = n_slots - 1;
 }
 
-/* The slot that has the key, or else the unused one where it would go. */
-static uint32_t probe(const struct kvs_index *index, const struct kvs_key *key, uint32_t group)
-{
-    uint32_t tag = kvs_index_tag(index, key, group);
-
-    for (uint32_t at = tag & index->mask;; at = (at + 1) & index->mask) {
-        const struct kvs_index_slot *slot = &index->slots[at];
-        const struct kvs_block *block = &index->blocks[slot->block];
-
-        if (!slot->block ||
-            (slot->tag == tag && block->group == group && kvs_key_equal(&block->key, key)))
-            return at;
-    }
-}
-
-uint32_t kvs_index_find(const struct kvs_index *index, const struct kvs_key *key, uint32_t group)
-{
-    return index->slots[probe(index, key, group)].block;
-}
-
 uint32_t kvs_index_add(struct kvs_index *index, uint32_t block)
 {
     const struct kvs_block *record = &index->blocks[block];
-    struct kvs_index_slot *slot = &index->slots[probe(index, &record->key, record->group)];
+    struct kvs_index_slot *slot =
+        &index->slots[kvs_index_probe(index, &record->key, record->group)];
     struct kvs_twins *twins = index->twins;
 
     if (!slot->block) {
@@ -74,13 +55,17 @@ uint32_t kvs_index_remove(struct kvs_index *index, uint32_t block)
     const struct kvs_block *record = &index->blocks[block];
     struct kvs_twins *twins = index->twins;
     struct kvs_twins ring = twins[block];
-    uint32_t at = probe(index, &record->key, record->group);
 
     if (!ring.next) {
-        vacate(index, at);
+        uint32_t own = kvs_index_tag(index, &record->key, record->group) & index->mask;
+
+        while (index->slots[own].block != block)
+            own = (own + 1) & index->mask;
+        vacate(index, own);
         return 0;
     }
 
+    uint32_t at = kvs_index_probe(index, &record->key, record->group);
     if (index->slots[at].block == block)
         index->slots[at].block = ring.next;
     if (ring.prev == ring.next) {

@@ -218,6 +218,31 @@ enum kvshm_status kvs_key_media_before(const struct kvs_key_context *context, ui
     return KVSHM_OK;
 }
 
+/*
+ * The same digest as from add_parent_and_tokens() and finish(), for a unit with nothing else. This
+ * runs for nearly every block, and padding the message here saves a quarter of nettle's time.
+ */
+static void chain_plain(struct kvs_key *keys, uint32_t n_keys, const struct kvs_key *parent,
+                        const uint32_t *tokens, uint32_t unit_tokens)
+{
+    uint8_t message[(2 * FIELD_HEAD_BYTES + KVSHM_KEY_BYTES + BUFFER_TOKENS * 4) +
+                    2 * SHA256_BLOCK_SIZE];
+    uint8_t *parent_at = put_field_head(message, TAG_PARENT, sizeof(*parent));
+    uint8_t *tokens_at = put_field_head(parent_at + sizeof(*parent), TAG_TOKENS, unit_tokens * 4);
+    size_t bytes = kvs_sha256_pad(message, (size_t)(tokens_at - message) + (size_t)unit_tokens * 4);
+
+    memcpy(parent_at, parent, sizeof(*parent));
+    for (struct kvs_key *key = keys; key < keys + n_keys; key++, tokens += unit_tokens) {
+        if (htole32(1) == 1)
+            memcpy(tokens_at, tokens, (size_t)unit_tokens * 4);
+        else
+            for (size_t i = 0; i < unit_tokens; i++)
+                put_u32(tokens_at + 4 * i, tokens[i]);
+        kvs_sha256_of_padded(message, bytes, parent_at);
+        memcpy(key, parent_at, sizeof(*key));
+    }
+}
+
 /* A media item enters with the first key that covers a token of it. The chain carries that too. */
 void kvs_key_chain(struct kvs_key *keys, uint32_t first, uint32_t end, const uint32_t *tokens,
                    uint32_t unit_tokens, const struct kvs_key_context *context)
@@ -226,6 +251,11 @@ void kvs_key_chain(struct kvs_key *keys, uint32_t first, uint32_t end, const uin
     uint32_t peek = context->peek_tokens;
     uint32_t m = first ? find_media(context, first * unit_tokens + peek) : 0;
 
+    if (!peek && m == context->n_media && unit_tokens <= BUFFER_TOKENS) {
+        chain_plain(keys + first, end - first, first ? &keys[first - 1] : &root,
+                    tokens + (size_t)first * unit_tokens, unit_tokens);
+        return;
+    }
     for (uint32_t i = first; i < end; i++) {
         uint32_t unit_end = (i + 1) * unit_tokens;
         struct sha256_ctx sha;

@@ -2,8 +2,10 @@
 #include "src/cache/pool.h"
 
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #include "src/base/error.h"
+#include "src/cache/retention.h"
 
 /*
  * The one place where a state changes. The fences order the ground truth for whoever finds it
@@ -13,7 +15,7 @@
 static void store_state(struct kvs_block *record, unsigned state)
 {
     atomic_signal_fence(memory_order_seq_cst);
-    record->state = (uint16_t)state;
+    record->state = (uint8_t)state;
     atomic_signal_fence(memory_order_seq_cst);
 }
 
@@ -45,12 +47,69 @@ void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_b
     pool->n_blocks = n_blocks;
 }
 
+enum kvshm_status kvs_pool_open(struct kvs_pool *pool)
+{
+    if (pool->eviction->make_state && !(pool->policy = pool->eviction->make_state(pool->n_blocks)))
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for the eviction policy");
+    return KVSHM_OK;
+}
+
+void kvs_pool_close(struct kvs_pool *pool)
+{
+    free(pool->policy);
+    free(pool->retention);
+    pool->policy = pool->retention = NULL;
+}
+
+/* A block without a key goes to the front, as in vLLM. */
+void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor)
+{
+    unsigned priority = pool->retention ? pool->retention->claims[block].priority : 0;
+
+    if (!kvs_block_has_key(&pool->blocks[block])) {
+        kvs_queue_insert(pool->blocks, pool->lanes, KVS_LANE_EMPTY, *cursor, block);
+        *cursor = block;
+    } else if (priority) {
+        kvs_queue_append(pool->blocks, pool->lanes, KVS_LANE_RETAINED + priority - 1, block);
+    } else {
+        pool->eviction->add(pool, block);
+    }
+}
+
+static inline void dequeue(struct kvs_pool *pool, uint32_t block)
+{
+    if (pool->eviction->remove &&
+        pool->blocks[block].lane - (unsigned)KVS_LANE_POLICY < KVS_POLICY_LANES)
+        pool->eviction->remove(pool, block);
+    kvs_queue_remove(pool->blocks, pool->lanes, block);
+}
+
+void kvs_pool_requeue(struct kvs_pool *pool, uint32_t block)
+{
+    if (pool->blocks[block].refs)
+        return;
+    dequeue(pool, block);
+    kvs_pool_enqueue(pool, block, &(uint32_t){0});
+}
+
+/* There is a free block. */
+static uint32_t choose(struct kvs_pool *pool)
+{
+    uint32_t block = pool->lanes[KVS_LANE_EMPTY].first;
+
+    if (!block)
+        block = pool->eviction->choose(pool);
+    for (unsigned lane = KVS_LANE_RETAINED; !block; lane++)
+        block = pool->lanes[lane].first;
+    return block;
+}
+
 void kvs_pool_format(struct kvs_pool *pool)
 {
     uint32_t cursor = 0;
 
     for (uint32_t id = 1; id < pool->n_blocks; id++)
-        pool->eviction->add(pool->blocks, id, &cursor);
+        kvs_pool_enqueue(pool, id, &cursor);
     for (uint32_t id = pool->n_blocks + pool->n_tails; id-- > pool->n_blocks;) {
         pool->blocks[id].next = pool->counters->unused_tail;
         pool->counters->unused_tail = id;
@@ -59,22 +118,50 @@ void kvs_pool_format(struct kvs_pool *pool)
     pool->counters->min_free = pool->n_blocks - 1;
 }
 
+static int32_t take_free(struct kvs_pool *pool)
+{
+    uint32_t id = choose(pool);
+    const struct kvs_block *block = &pool->blocks[id];
+
+    /* Unlinking the next one will touch the one behind it. */
+    __builtin_prefetch(&pool->blocks[pool->blocks[block->next].next], 1);
+    if (block->state & KVS_BLOCK_KEYED) {
+        kvs_index_prefetch(&pool->index, &block->key, block->group);
+        __builtin_prefetch(&pool->index.twins[id]);
+    }
+    dequeue(pool, id);
+    return (int32_t)id;
+}
+
+static inline void clear_and_hold(struct kvs_pool *pool, uint32_t id)
+{
+    struct kvs_block *block = &pool->blocks[id];
+
+    if (pool->retention)
+        pool->retention->claims[id] = (struct kvs_claim){0};
+    if (kvs_block_has_key(block)) {
+        pool->counters->evictions++;
+        kvs_pool_drop_keys(pool, id, 0);
+    }
+    block->refs = 1;
+    change_state(pool, block, KVS_BLOCK_HELD, 0);
+}
+
 enum kvshm_status kvs_pool_take(struct kvs_pool *pool, uint32_t n, int32_t *ids)
 {
     if (n > kvs_pool_free_blocks(pool))
         return KVS_FAIL(KVSHM_NO_ROOM, "needs %u blocks, %u are free", n,
                         kvs_pool_free_blocks(pool));
 
+    /* A key is dropped a few blocks later, by when its part of the index has been fetched. */
+    uint32_t n_held = 0;
     for (uint32_t i = 0; i < n; i++) {
-        uint32_t id = pool->eviction->pop(pool->blocks);
-        struct kvs_block *block = &pool->blocks[id];
-
-        pool->counters->evictions += kvs_block_has_key(block);
-        kvs_pool_drop_keys(pool, id, 0);
-        block->refs = 1;
-        change_state(pool, block, KVS_BLOCK_HELD, 0);
-        ids[i] = (int32_t)id;
+        ids[i] = take_free(pool);
+        if (i >= KVS_INDEX_AHEAD)
+            clear_and_hold(pool, (uint32_t)ids[n_held++]);
     }
+    while (n_held < n)
+        clear_and_hold(pool, (uint32_t)ids[n_held++]);
     note_low_water(pool);
     return KVSHM_OK;
 }
@@ -85,7 +172,7 @@ void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n)
         struct kvs_block *block = &pool->blocks[ids[i]];
 
         if (ids[i] != KVSHM_NULL_BLOCK && block->refs++ == 0) {
-            pool->eviction->remove(pool->blocks, (uint32_t)ids[i]);
+            dequeue(pool, (uint32_t)ids[i]);
             change_state(pool, block, KVS_BLOCK_HELD, 0);
         }
     }
@@ -125,7 +212,7 @@ enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, ui
         if (block->refs == 0 && (block->state & KVS_BLOCK_HELD)) {
             block->released_at = ++pool->counters->releases;
             change_state(pool, block, 0, KVS_BLOCK_HELD);
-            pool->eviction->add(pool->blocks, (uint32_t)ids[n], &cursor);
+            kvs_pool_enqueue(pool, (uint32_t)ids[n], &cursor);
         }
     }
     return KVSHM_OK;
@@ -171,7 +258,8 @@ static void remove_from_index(struct kvs_pool *pool, uint32_t record)
 
 void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant)
 {
-    kvs_pool_drop_keys(pool, block, 0);
+    if (kvs_block_has_key(&pool->blocks[block]))
+        kvs_pool_drop_keys(pool, block, 0);
     write_key(&pool->blocks[block], grant);
     change_state(pool, &pool->blocks[block], KVS_BLOCK_KEYED, 0);
     add_to_index(pool, block, grant);
@@ -249,7 +337,14 @@ void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_st
 
 void kvs_pool_drop_idle_keys(struct kvs_pool *pool)
 {
+    kvs_retention_expire(pool, UINT32_MAX);
     for (uint32_t id = 1; id < pool->n_blocks; id++)
         if (!pool->blocks[id].refs)
             kvs_pool_drop_keys(pool, id, 0);
+
+    /* In the policy's order, which for LRU is the one that vLLM keeps. */
+    for (uint32_t id; (id = pool->eviction->choose(pool));) {
+        dequeue(pool, id);
+        kvs_queue_append(pool->blocks, pool->lanes, KVS_LANE_EMPTY, id);
+    }
 }

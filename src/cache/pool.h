@@ -41,16 +41,24 @@ struct kvs_pool {
     struct kvs_pool_counters *counters;
     struct kvs_block *blocks; /* n_blocks, then n_tails */
     uint32_t *first_tail;     /* of each block, if there are tails */
-    uint32_t *pins; /* how many of its holds are by copies and transfers; ground truth too */
+    uint32_t
+        *pins; /* how many of its holds are by copies, transfers and claims; ground truth too */
     struct kvs_index index;
     const struct kvs_eviction *eviction;
+    void *policy;                    /* its state */
+    struct kvs_retention *retention; /* or NULL */
     struct kvs_key_watcher *watcher; /* or NULL */
     uint32_t n_blocks;
     uint32_t n_tails;
+    struct kvs_lane lanes[KVS_LANES];
 };
 
 void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_blocks,
                     uint32_t n_tails, const struct kvs_eviction *eviction, uint64_t seed);
+
+/* Make and free the private state that only its owner needs. */
+enum kvshm_status kvs_pool_open(struct kvs_pool *pool);
+void kvs_pool_close(struct kvs_pool *pool);
 
 /* Turn zeroed memory into a pool whose blocks will be handed out in the order of their ids. */
 void kvs_pool_format(struct kvs_pool *pool);
@@ -87,6 +95,12 @@ void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
  */
 enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
 
+/* Queue a block that has become free. *cursor is zero as a release begins, and keeps its order. */
+void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor);
+
+/* If it is free, queue it afresh, now that its keys or its claim have changed. */
+void kvs_pool_requeue(struct kvs_pool *pool, uint32_t block);
+
 /* Drop a hold that was counted in `pins`. */
 static inline void kvs_pool_unpin(struct kvs_pool *pool, int32_t id)
 {
@@ -113,7 +127,7 @@ void kvs_pool_move_tail(struct kvs_pool *pool, uint32_t from, uint32_t to, uint6
 void kvs_pool_drop_tails(struct kvs_pool *pool, uint32_t block, uint64_t first_step);
 void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step);
 
-/* Drop the keys of the blocks that nobody holds. */
+/* End all claims, and drop the keys of the blocks that nobody holds. */
 void kvs_pool_drop_idle_keys(struct kvs_pool *pool);
 
 /* ---- rebuild.c ---- */

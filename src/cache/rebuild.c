@@ -33,9 +33,10 @@ static void reset_blocks(struct kvs_pool *pool, uint64_t committed)
     for (uint32_t id = 1; id < pool->n_blocks; id++) {
         struct kvs_block *block = &pool->blocks[id];
 
+        block->lane = KVS_LANE_EMPTY; /* what the policy knew is gone */
         block->refs = pool->pins[id] = pool->pins[id] != 0;
-        block->state = (uint16_t)((has_sound_key(block, committed) ? KVS_BLOCK_KEYED : 0) |
-                                  (block->refs ? KVS_BLOCK_HELD : 0));
+        block->state = (uint8_t)((has_sound_key(block, committed) ? KVS_BLOCK_KEYED : 0) |
+                                 (block->refs ? KVS_BLOCK_HELD : 0));
     }
 }
 
@@ -109,7 +110,7 @@ static void requeue(struct kvs_pool *pool, struct release *room)
 
         counters->in_state[block->state]++;
         if (block->state == KVS_BLOCK_EMPTY)
-            pool->eviction->add(pool->blocks, id, &cursor);
+            kvs_pool_enqueue(pool, id, &cursor);
         else if (!block->refs)
             room[n++] = (struct release){block->released_at, id};
     }
@@ -118,7 +119,7 @@ static void requeue(struct kvs_pool *pool, struct release *room)
     for (uint32_t i = 0; i < n; i++) {
         if (i + AHEAD < n)
             __builtin_prefetch(&pool->blocks[order[i + AHEAD].id], 1);
-        pool->eviction->add(pool->blocks, (uint32_t)order[i].id, &cursor);
+        kvs_pool_enqueue(pool, (uint32_t)order[i].id, &cursor);
     }
     counters->min_free = kvs_min(counters->min_free, kvs_pool_free_blocks(pool));
 }

@@ -19,6 +19,7 @@ enum {
 
 int cmd_run(int argc, char **argv);
 int cmd_replay(int argc, char **argv);
+int cmd_size(int argc, char **argv);
 int cmd_ls(int argc, char **argv);
 int cmd_rm(int argc, char **argv);
 int cmd_health(int argc, char **argv);
@@ -144,6 +145,15 @@ void point_to_remains(const struct ending *ending);
 
 /* This program, for starting it again as a member. */
 char *own_program(void);
+
+/* ---- signals.c ---- */
+
+/* Between these two, a signal to stop waits. */
+void hold_stop_signals(void);
+void release_stop_signals(void);
+
+/* If one is waiting, close the group and die of it. */
+void stop_if_signalled(struct kvshm_leader *leader);
 
 /* ---- hosts.c ---- */
 

@@ -10,6 +10,7 @@ static const char help[] =
     "\n"
     "  run      start an engine's leader and ranks as one group\n"
     "  replay   serve a request trace on a real group, and verify its cache\n"
+    "  size     say how much cache a trace needs\n"
     "  ls       list the groups on this host\n"
     "  health   say whether a group is well, for a container's probe\n"
     "  top      watch a group's ranks and its pool\n"
@@ -30,6 +31,7 @@ static const struct {
 } commands[] = {
     {"run", cmd_run},
     {"replay", cmd_replay},
+    {"size", cmd_size},
     {"ls", cmd_ls},
     {"health", cmd_health},
     {"top", cmd_top},

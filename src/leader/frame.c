@@ -43,8 +43,11 @@ static void copy_edited_cells(const struct kvs_cache *cache, const struct kvs_fr
         const struct kvs_table *table = &cache->tables[edit->group];
         size_t cell = (size_t)edit->row * table->width + edit->start;
 
-        memcpy(into->tables[edit->group] + cell, table->cells + cell,
-               edit->n_cells * sizeof(int32_t));
+        if (edit->n_cells == 1) /* as most are; without a call, their cache misses overlap */
+            into->tables[edit->group][cell] = table->cells[cell];
+        else
+            memcpy(into->tables[edit->group] + cell, table->cells + cell,
+                   edit->n_cells * sizeof(int32_t));
     }
 }
 

@@ -37,6 +37,7 @@ struct kvs_seq {
     struct kvs_key *keys; /* one allocation, with the media, the tokens and the adapter */
     char *adapter;        /* KVS_ADAPTER_BYTES, for events */
     uint32_t prompt_tokens;
+    uint32_t trait; /* the eviction policy's, once it has met it */
     uint32_t junction_tokens;
     uint32_t encoder_tokens;
     uint32_t parent_tokens;
@@ -301,5 +302,8 @@ static inline void kvs_plan_count_orders(struct kvs_batch *plan)
 
 /* Write the plan's frame, and bring its slot's tables up to date. */
 void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t payload_bytes);
+
+/* seq_retain.c: end the claims whose time has come. */
+void kvs_leader_expire(struct kvshm_leader *leader);
 
 #endif

@@ -148,6 +148,8 @@ static enum kvshm_status allocate(struct kvshm_leader *leader, struct kvs_seq *s
 {
     const struct kvs_hold before = seq->hold;
 
+    if (leader->cache.pool.retention)
+        kvs_leader_expire(leader);
     ask->orders = &leader->plan->orders;
     ask->step = leader->plan->view.step;
     ask->reach.slot_tokens = kvs_min(ask->reach.end_tokens + opts->lookahead_tokens,
@@ -229,12 +231,17 @@ static uint32_t whole_tokens(const struct kvs_config *config, const struct kvs_s
 static void take_row(struct kvshm_leader *leader, struct kvs_seq *seq, struct kvs_hit hit,
                      uint32_t start)
 {
+    struct kvs_pool *pool = &leader->cache.pool;
+
+    if (pool->eviction->meet)
+        seq->trait = pool->eviction->meet(pool, seq->keys, seq->info.n_keys,
+                                          leader->cache.config.hash_tokens, seq->trait);
     leader->cache.owners[seq->hold.row] = (struct kvs_owner){seq->info.request_id,
                                                              leader->plan->view.step,
                                                              KVSHM_SEQ_RUNNING,
                                                              seq->info.n_tokens,
                                                              start,
-                                                             0};
+                                                             seq->trait};
     atomic_store_explicit(&leader->segment.header->totals.used_rows,
                           leader->cache.config.n_rows - --leader->n_free_rows,
                           memory_order_relaxed);
@@ -391,16 +398,48 @@ static enum kvshm_status allocate_entry(struct kvshm_leader *leader, struct kvs_
     return status;
 }
 
-/* Most extensions are by one token that passes every check, into a slot that is there already. */
-static inline bool decodes_in_place(const struct kvshm_leader *leader, const struct kvs_seq *seq)
+/*
+ * Most extensions are by one token that passes every check, into a slot that is there already.
+ * Plans sequences until one is not such, and returns their count.
+ */
+__attribute__((noinline)) static uint32_t decode_in_place(struct kvshm_leader *leader,
+                                                          const kvshm_seq *handles, uint32_t n_seqs)
 {
-    const struct kvshm_seq_info *info = &seq->info;
-    uint32_t end = info->planned_tokens + 1;
+    struct kvs_batch *plan = leader->plan;
+    struct kvshm_entry *entries = plan->entries + plan->view.n_entries;
+    kvshm_seq *planned = plan->seqs + plan->view.n_entries;
+    struct kvs_seq *records = leader->seqs;
+    const uint32_t n_records = leader->n_seqs;
+    const uint64_t step = plan->view.step;
+    uint32_t i = 0;
 
-    return end <= seq->hold.room_tokens && kvs_min(end, info->n_tokens) < seq->hold.due_tokens &&
-           end <= seq->max_tokens && info->committed_tokens < info->n_tokens &&
-           info->state == KVSHM_SEQ_RUNNING && !info->n_drafts &&
-           seq->last_step <= leader->published && step_room(leader);
+    for (n_seqs = kvs_min(n_seqs, step_room(leader));
+         i < n_seqs && (uint32_t)handles[i] < n_records; i++) {
+        struct kvs_seq *seq = &records[(uint32_t)handles[i]];
+        uint32_t start = seq->info.planned_tokens;
+        uint32_t known = seq->info.n_tokens;
+
+        /* A freed sequence is never running. */
+        if (seq->generation != handles[i] >> 32 || seq->info.state != KVSHM_SEQ_RUNNING ||
+            start >= kvs_min(seq->hold.room_tokens, seq->max_tokens) || start + 1 < known ||
+            known >= seq->hold.due_tokens || seq->info.committed_tokens >= known ||
+            seq->info.n_drafts || seq->last_step == step)
+            break;
+        entries[i] = (struct kvshm_entry){
+            seq->hold.row, start, 1,
+            KVSHM_ENTRY_SAMPLES | (start >= known ? KVSHM_ENTRY_PENDING : 0), 0};
+        planned[i] = handles[i];
+        seq->undo.allocated = false;
+        seq->undo.planned_tokens = start;
+        seq->undo.last_step = seq->last_step;
+        seq->info.planned_tokens = start + 1;
+        seq->last_step = step;
+        __builtin_prefetch(&seq->tokens[known], 1); /* for the commit */
+    }
+    plan->view.n_entries += i;
+    plan->view.n_tokens += i;
+    plan->view.n_samples += i;
+    return i;
 }
 
 static enum kvshm_status extend(struct kvshm_leader *leader, struct kvs_seq *seq, kvshm_seq handle,
@@ -440,21 +479,21 @@ enum kvshm_status kvshm_seq_extend_many(struct kvshm_leader *leader, const kvshm
 {
     KVS_CHANGING(leader);
     enum kvshm_status status = kvs_leader_check(leader);
+    uint32_t ones_end = n_tokens ? 0 : n_seqs; /* from i up to here, each is by one token */
     uint32_t i = 0;
 
     if (!status && n_seqs && !seqs)
         status = KVS_FAIL_NULL("seqs");
     while (!status && i < n_seqs) {
-        uint32_t n = n_tokens ? n_tokens[i] : 1;
         struct kvs_seq *seq;
 
+        while (n_tokens && ones_end < n_seqs && (ones_end < i || n_tokens[ones_end] == 1))
+            ones_end++;
+        if (!opts && (i += decode_in_place(leader, seqs + i, ones_end - i)) == n_seqs)
+            break;
         status = kvs_seq_find(leader, seqs[i], &seq);
-        if (!status && n == 1 && !opts && decodes_in_place(leader, seq))
-            add_entry(leader, seq, seqs[i],
-                      (struct kvshm_entry){seq->hold.row, seq->info.planned_tokens, 1, 0, 0},
-                      false);
-        else if (!status)
-            status = extend(leader, seq, seqs[i], n, opts);
+        if (!status)
+            status = extend(leader, seq, seqs[i], n_tokens ? n_tokens[i] : 1, opts);
         i += !status;
     }
     if (n_done)
@@ -481,14 +520,18 @@ enum kvshm_status kvshm_plan_tokens(const struct kvshm_leader *leader, uint32_t 
     if (plan->n_tokens > capacity)
         return KVS_FAIL(KVSHM_TOO_LARGE, "the plan has %u tokens, and the array room for %u",
                         plan->n_tokens, capacity);
-    for (uint32_t i = 0; i < plan->n_entries; i++) {
+    for (uint32_t i = 0, n_entries = plan->n_entries; i < n_entries; i++) {
         const struct kvshm_entry *entry = &plan->entries[i];
         uint32_t n_known =
             entry->flags & KVSHM_ENTRY_PENDING ? 0 : entry->n_tokens - entry->n_drafts;
+        const uint32_t *known =
+            kvs_seq_record(leader, plan->seqs[i])->tokens + entry->computed_tokens;
 
-        if (n_known)
-            memcpy(tokens, kvs_seq_record(leader, plan->seqs[i])->tokens + entry->computed_tokens,
-                   n_known * sizeof(*tokens));
+        if (entry->n_tokens == 1) {
+            *tokens++ = n_known ? *known : KVSHM_NO_TOKEN;
+            continue;
+        }
+        memcpy(tokens, known, n_known * sizeof(*tokens));
         for (uint32_t at = n_known; at < entry->n_tokens; at++)
             tokens[at] = KVSHM_NO_TOKEN;
         tokens += entry->n_tokens;

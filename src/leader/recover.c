@@ -87,6 +87,7 @@ static void void_cache(struct kvshm_leader *leader)
     if (leader->tickets.host_tier)
         connector->reset(connector->context);
     kvs_announcer_clear(leader);
+    kvs_pool_drop_idle_keys(pool);
     for (uint32_t id = 1; id < pool->n_blocks; id++)
         kvs_pool_drop_keys(pool, id, 0);
     atomic_store(&leader->segment.header->is_void, 0);

@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 
+#include "src/cache/retention.h"
 #include "src/leader/leader.h"
 
 /* Whether a block that the sequence has yet to write can be seen by nobody else. */
@@ -127,6 +128,8 @@ static enum kvshm_status audit_pins(const struct kvshm_leader *leader)
     if (!pins)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to audit the pins");
     kvs_tickets_count_holds(leader, pins);
+    for (uint32_t id = 1; pool->retention && id < pool->n_blocks; id++)
+        pins[id] += pool->retention->claims[id].is_pinned;
     for (uint64_t step = leader->committed + 1; step <= leader->published + 1; step++) {
         const struct kvs_orders *orders =
             &leader->batches[kvs_leader_batch_index(leader, step)].orders;
@@ -150,6 +153,8 @@ enum kvshm_status kvshm_leader_audit(const struct kvshm_leader *leader)
 
     if (!status)
         status = kvs_cache_audit(&leader->cache, NULL);
+    if (!status)
+        status = kvs_pool_audit_lanes(&leader->cache.pool);
     if (!status)
         status = audit_pins(leader);
     if (!status && leader->tickets.host_tier)

@@ -66,8 +66,10 @@ enum kvshm_status kvshm_seq_preempt(struct kvshm_leader *leader, kvshm_seq seq)
     struct kvs_seq *record;
     enum kvshm_status status = find_and_withdraw(leader, seq, &record);
 
-    if (!status && record->info.state == KVSHM_SEQ_RUNNING)
+    if (!status && record->info.state == KVSHM_SEQ_RUNNING) {
+        leader->cache.owners[record->hold.row].trait |= KVS_TRAIT_PREEMPTED;
         kvs_seq_stop(leader, record);
+    }
     return status;
 }
 

@@ -8,6 +8,10 @@ enum kvshm_status kvs_tokens_check(const uint32_t *tokens, uint32_t n_tokens)
 
     if (n_tokens && !tokens)
         return KVS_FAIL(KVSHM_INVALID, "its %u tokens are at NULL", n_tokens);
+    /* At -O2, gcc vectorises only a loop of a fixed length. */
+    for (; n_tokens >= 256; n_tokens -= 256, tokens += 256)
+        for (uint32_t i = 0; i < 256; i++)
+            n_absent += tokens[i] == KVSHM_NO_TOKEN;
     for (uint32_t i = 0; i < n_tokens; i++)
         n_absent += tokens[i] == KVSHM_NO_TOKEN;
     if (n_absent)

@@ -163,22 +163,33 @@ static inline void append_output(struct kvshm_leader *leader, struct kvs_seq *se
 
 /*
  * Most entries only append one token, which completes no key. That is all there is to do unless the
- * pool trims or has a connector. Returns false, with nothing done, for any other entry.
+ * pool trims or has a connector. Commits entries from i on until one is not such, and returns its
+ * index. `tokens` starts with entry i's.
  */
-static inline bool commit_in_place(struct kvs_seq *seq, struct kvshm_entry entry, uint32_t token,
-                                   uint32_t hash_tokens)
+__attribute__((noinline)) static uint32_t commit_in_place(struct kvshm_leader *leader,
+                                                          const struct kvshm_batch *batch,
+                                                          uint32_t i, const uint32_t *tokens)
 {
-    struct kvshm_seq_info *info = &seq->info;
-    uint32_t end = entry.computed_tokens + 1;
+    const struct kvshm_entry *entries = batch->entries;
+    const kvshm_seq *handles = batch->seqs;
+    const uint32_t n_entries = batch->n_entries;
+    const uint32_t hash_tokens = leader->cache.config.hash_tokens;
+    struct kvs_seq *records = leader->seqs;
 
-    if (entry.n_tokens != 1 || end != info->n_tokens || token == KVSHM_NO_TOKEN ||
-        end + 1 >= (info->n_keys + 1) * hash_tokens || end >= seq->hold.due_tokens ||
-        info->state != KVSHM_SEQ_RUNNING || (seq->flags & KVSHM_SEQ_OWN_KEYS) || seq->drafted)
-        return false;
-    seq->tokens[end] = token;
-    info->committed_tokens = end;
-    info->n_tokens = end + 1;
-    return true;
+    for (; i < n_entries; i++, tokens++) {
+        struct kvs_seq *seq = &records[(uint32_t)handles[i]];
+        struct kvshm_seq_info *info = &seq->info;
+        uint32_t end = entries[i].computed_tokens + 1;
+
+        if (entries[i].n_tokens != 1 || end != info->n_tokens || *tokens == KVSHM_NO_TOKEN ||
+            end + 1 >= (info->n_keys + 1) * hash_tokens || end >= seq->hold.due_tokens ||
+            info->state != KVSHM_SEQ_RUNNING || (seq->flags & KVSHM_SEQ_OWN_KEYS) || seq->drafted)
+            break;
+        info->committed_tokens = end;
+        info->n_tokens = end + 1;
+        seq->tokens[end] = *tokens;
+    }
+    return i;
 }
 
 /* tokens may be NULL. */
@@ -231,13 +242,16 @@ static void commit_entries(struct kvshm_leader *leader, struct kvshm_batch batch
 {
     const struct kvs_config *config = &leader->cache.config;
     bool is_plain = tokens && !config->trims && !config->has_connector;
-    uint32_t hash_tokens = config->hash_tokens;
 
     for (uint32_t i = 0; i < batch.n_entries; i++) {
-        struct kvs_seq *seq = kvs_seq_record(leader, batch.seqs[i]);
+        if (is_plain) {
+            uint32_t first = i;
 
-        if (!is_plain || !commit_in_place(seq, batch.entries[i], *tokens, hash_tokens))
-            commit_entry(leader, batch.seqs[i], &batch.entries[i], tokens);
+            if ((i = commit_in_place(leader, &batch, i, tokens)) == batch.n_entries)
+                break;
+            tokens += i - first;
+        }
+        commit_entry(leader, batch.seqs[i], &batch.entries[i], tokens);
         if (tokens)
             tokens += 1 + batch.entries[i].n_drafts;
     }

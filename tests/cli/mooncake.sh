@@ -26,6 +26,24 @@ test_lru_hits_what_vllm_hits() {
     hits 5130944 "$conversation" --blocks 262144 --limit 2000 --block-size 16
 }
 
+# gain TRACE BLOCKS HUNDREDTHS: the least that adaptive eviction hits for each of LRU's hits.
+gain() {
+    expect 0 "$kvshm" size "$1" --blocks "$2" --json
+    [ $((100 * $(figure adaptive))) -ge $(($3 * $(figure lru))) ] || fail "too few hits in $2 blocks"
+}
+
+test_adaptive_eviction_gains_on_lru() {
+    gain "$conversation" 1024 160
+    figures lru=6673408 clairvoyant=26796544
+    replay 0 "$conversation" --prompts-only --max-seqs 1 --block-size 512 --blocks 1024
+    [ "$(figure hit_tokens)" -ge $((6673408 * 16 / 10)) ] || fail "the default gains too little"
+    gain "$conversation" 4096 160
+    gain "$conversation" 65536 99
+    gain "$synthetic" 1024 99
+    figures lru=5373952 clairvoyant=16980480
+    gain "$synthetic" 16384 99
+}
+
 test_a_host_tier_hits_almost_as_much_as_a_pool_of_its_size() {
     replay 0 "$conversation" --prompts-only --max-seqs 1 --eviction lru --block-size 512 \
         --blocks 1024 --host-blocks 16384

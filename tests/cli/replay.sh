@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # SPDX-License-Identifier: Apache-2.0
-# kvshm replay and kvshm bench.
+# kvshm replay.
 # shellcheck source=tests/cli/lib.sh
 . "${BASH_SOURCE%/*}/lib.sh"
 
@@ -102,14 +102,6 @@ test_bad_options_exit_2_with_the_cause() {
     replay 2 --synthetic chat --blocks 2 --group full --group full
     has err "one token needs 2"
     [ ! -s out ] || fail "an error printed a result"
-}
-
-test_the_decode_benchmark_reports_its_figures() {
-    expect 0 "$kvshm" bench decode --seqs 16 --max-len 4k --json
-    positive upload_bytes
-    has out '"manager_us": '
-    has out '"step_us": '
-    expect 2 "$kvshm" bench decode --max-len 100
 }
 
 test_the_cuda_back_end_serves_a_replay_on_the_stand_in_driver() {

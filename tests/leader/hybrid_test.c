@@ -52,6 +52,8 @@ enum {
     DISCARDS,
     WAITS,
     SHORTAGES,
+    RETAINED,
+    FORGOTTEN,
     N_EVENTS
 };
 
@@ -64,8 +66,12 @@ static uint64_t events[N_EVENTS];
 static void open_run(struct run *run)
 {
     const struct kvshm_leader_opts opts = {.steps_in_flight = 1 + DRAW(N_STEPS - 1)};
+    struct kvshm_pool_opts pool = draw_pool(seed, &run->random, &opts, run->groups);
 
-    run->leader = open_group(opts, draw_pool(seed, &run->random, &opts, run->groups));
+    pool.eviction = DRAW(4) ? "adaptive" : "lru";
+    pool.max_pinned_blocks = DRAW(2) ? 4 : 0;
+    pool.n_blocks += pool.max_pinned_blocks;
+    run->leader = open_group(opts, pool);
     run->pool = kvshm_leader_pool(run->leader);
     device_open(&run->device, run->leader, 0, run->groups);
     assert_int_equal(run->pool->max_seq_tokens, DEVICE_TOKENS);
@@ -377,10 +383,27 @@ static void end_step(struct run *run)
     }
 }
 
+static enum kvshm_status retain_or_forget(struct run *run, const struct seq *seq)
+{
+    const struct kvshm_retain_opts opts = {sizeof(opts), DRAW(2), DRAW(12), DRAW(24),
+                                           .priority = DRAW(4)};
+    bool retains = DRAW(2);
+    uint32_t n = 0;
+    enum kvshm_status status = retains ? kvshm_seq_retain(run->leader, seq->handle, &opts, &n)
+                                       : kvshm_seq_forget(run->leader, seq->handle, DRAW(12), &n);
+
+    if (status && seq->handle)
+        assert_status(status, retains ? KVSHM_TOO_LARGE : KVSHM_BUSY);
+    events[retains ? RETAINED : FORGOTTEN] += n;
+    return status;
+}
+
 static enum kvshm_status call(struct run *run)
 {
     uint32_t choice = DRAW(100);
 
+    if (DRAW(20) == 0)
+        return retain_or_forget(run, &run->seqs[DRAW(N_SEQS)]);
     if (choice < 58)
         return call_on_seq(run, &run->seqs[DRAW(N_SEQS)], choice);
     if (choice < 70)
@@ -436,6 +459,9 @@ static void close_run(struct run *run)
         work_on_step(run);
     if (run->leader->committed < run->leader->published)
         assert_ok(kvshm_step_discard(run->leader, 0));
+    assert_in_range(run->pool->n_blocks - 1 - free_blocks(run->leader), 0,
+                    CONFIG->max_pinned_blocks);
+    assert_ok(kvshm_leader_reset(run->leader));
     assert_int_equal(free_blocks(run->leader), run->pool->n_blocks - 1);
     close_all(NULL);
 }

@@ -59,6 +59,7 @@ static void open_run(struct run *run)
                                               {sizeof(*groups), .block_tokens = size[1]}};
     run->leader = open_group((struct kvshm_leader_opts){.steps_in_flight = model->in_flight},
                              (struct kvshm_pool_opts){
+                                 .eviction = "lru",
                                  .flags = model->overcommit ? KVSHM_POOL_OVERCOMMIT : 0,
                                  .n_blocks = model->n_blocks,
                                  .max_seqs = model->n_rows,
@@ -262,11 +263,15 @@ static void compare(struct run *run)
 {
     const struct model *model = &run->model;
     const struct kvs_block *blocks = run->leader->cache.pool.blocks;
+    const struct kvs_lane *lanes = run->leader->cache.pool.lanes;
     uint32_t id = KVSHM_NULL_BLOCK;
 
     assert_int_equal(free_blocks(run->leader), model->n_free);
     for (uint32_t i = 0; i < model->n_free; i++) {
-        id = blocks[id].next;
+        if (id == lanes[KVS_LANE_EMPTY].last)
+            id = lanes[KVS_LANE_POLICY].first;
+        else
+            id = i ? blocks[id].next : lanes[KVS_LANE_EMPTY].first;
         assert_int_equal(id, model->queue[i]);
         assert_int_equal(blocks[id].state & KVS_BLOCK_KEYED, model->blocks[id].key != 0);
     }

@@ -138,6 +138,26 @@ TEST(the_order_of_eviction_survives_and_what_ran_goes_last)
     assert_int_equal(probe(leader, 300, 17), 16);
 }
 
+static void leave_a_pin(struct kvshm_leader *leader)
+{
+    const struct kvshm_retain_opts pin = {sizeof(pin), .flags = KVSHM_RETAIN_PIN};
+
+    cache_prompt(leader, 100, 33);
+    assert_ok(kvshm_seq_retain(leader, new_seq(leader, 100, 33), &pin, NULL));
+}
+
+TEST(a_pin_ends_with_its_leader_and_its_blocks_stay_cached)
+{
+    pool = plain;
+    pool.max_pinned_blocks = 2;
+    run_first_leader(leave_a_pin, 1);
+
+    struct kvshm_leader *leader = open_group(group_opts(), pool);
+    recover(leader);
+    assert_int_equal(free_blocks(leader), pool.n_blocks - 1);
+    assert_int_equal(probe(leader, 100, 33), 32);
+}
+
 TEST(with_a_rank_dead_too_the_start_is_cold)
 {
     pool = plain;
@@ -427,6 +447,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         CASE(a_new_leader_keeps_what_was_committed_and_waits_for_what_was_published),
         CASE(the_order_of_eviction_survives_and_what_ran_goes_last),
+        CASE(a_pin_ends_with_its_leader_and_its_blocks_stay_cached),
         CASE(with_a_rank_dead_too_the_start_is_cold),
         CASE(a_leader_with_other_options_starts_anew_and_the_old_ranks_are_told),
         CASE(a_leader_that_starts_in_two_phases_adopts_the_pool_when_it_reserves),

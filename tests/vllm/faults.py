@@ -9,7 +9,7 @@ from reference import DIFFERENCES
 def pool_of(block_tokens, *kinds, **settings):
     groups = tuple(Group(kind, 8 if kind == "window" else 0, block_tokens) for kind in kinds)
     defaults = {"n_blocks": 32, "max_seqs": 4, "max_seq_tokens": 64, "max_step_tokens": 64}
-    return Pool(groups=groups, **{**defaults, **settings})
+    return Pool(groups=groups, eviction="lru", **{**defaults, **settings})
 
 
 def create(both, number, tokens):

@@ -55,6 +55,7 @@ static void do_pool(struct replay *replay, const uint32_t *n)
     replay->leader =
         open_group((struct kvshm_leader_opts){.flags = KVSHM_LEADER_NO_RANKS, .steps_in_flight = 1},
                    (struct kvshm_pool_opts){
+                       .eviction = "lru",
                        .flags = n[0],
                        .n_blocks = n[1],
                        .max_seqs = n[2],

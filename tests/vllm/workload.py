@@ -74,6 +74,7 @@ def draw_pool(random, kinds, drafts):
         retentions.append(lcm(*sizes) * random.randint(1, 4))
 
     pool = kvshm.Pool(
+        eviction="lru",
         groups=tuple(groups),
         n_blocks=2,
         max_seqs=12,

@@ -122,8 +122,10 @@ static void run_kernel(const struct op *op)
 
         for (struct kvs_team team = {op->n_threads, op->n_threads}; team.thread--;)
             kvs_packet_apply_edits(op->from, item, op->arrays, team);
-        for (struct kvs_team team = {op->n_threads, op->n_threads}; team.thread--;)
-            kvs_packet_finish_item(op->from, block, op->count, op->arrays, team);
+        for (struct kvs_team team = {op->n_threads, op->n_threads}; team.thread--;) {
+            kvs_packet_map_items(op->from, block, block + 1, op->arrays, team);
+            kvs_gather_item(op->from, block, op->count, op->arrays, team);
+        }
     }
 }
 

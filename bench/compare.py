@@ -1,0 +1,154 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Run `kvshm bench` and the installed vLLM in interleaved rounds, and print Markdown tables.
+
+Each figure is a median over the rounds, and each ratio is taken within a round.
+"""
+
+import argparse
+import json
+import shlex
+import subprocess
+import sys
+import time
+from array import array
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import kvshm
+import vllm_peer
+from spread import Figures, spread
+
+Round = dict[str, Figures]
+
+VLLM: dict[str, Callable[[], Figures]] = {
+    "decode": vllm_peer.decode,
+    "admit": vllm_peer.admit,
+    "decode --aged": partial(vllm_peer.decode, aged=True),
+    "admit --aged": partial(vllm_peer.admit, aged=True),
+    "decode --pace 5": partial(vllm_peer.decode, pace_s=0.005),
+}
+
+# Each is a workload and its figure, then the workload and figure of its floor.
+ROWS = (
+    ("decode", "manager", "decode", "hash_only"),
+    ("decode", "step", "handoff", "floor"),
+    ("admit", "cold", "admit", "hash_only"),
+    ("admit", "warm", "admit", "hash_only"),
+    ("handoff", "round_trip", "handoff", "floor"),
+    ("decode --aged", "manager", "decode --aged", "hash_only"),
+    ("decode --aged", "step", "handoff", "floor"),
+    ("admit --aged", "cold", "admit --aged", "hash_only"),
+    ("admit --aged", "warm", "admit --aged", "hash_only"),
+    ("decode --pace 5", "step", "handoff --pace 5", "floor"),
+    ("decode --pace 5 -n 4", "step", "handoff --pace 5 -n 4", "floor"),
+)
+GROWTH = (
+    ("decode --max-len 4k", "decode --max-len 1M"),
+    ("decode", "decode --blocks 2560k"),
+    ("decode", "decode --seqs 2560"),
+)
+
+
+def run(command: list[str]) -> Figures:
+    figures: Figures = json.loads(subprocess.check_output(command))
+    return figures
+
+
+def time_package() -> Figures:
+    """The decode workload, with the leader and one rank on one thread."""
+    pool = kvshm.Pool(n_blocks=262144, max_seq_tokens=131072)
+    with (
+        kvshm.Leader(pool, n_ranks=1) as leader,
+        kvshm.Worker(leader.name, 0, device="host", timeout=60) as worker,
+    ):
+
+        def step() -> None:
+            tokens = leader.plan_tokens()
+            leader.publish(tokens)
+            n_entries = len(worker.next(60).entries)
+            worker.upload()
+            worker.done(tokens[:n_entries], timeout=60)
+            leader.wait(60)
+            leader.commit(array("I", leader.reply()))
+
+        seqs = array("Q")
+        for i in range(256):
+            seq = leader.create(range(i, 2048 + 2 * i), max_tokens=4096)
+            leader.admit(seq)
+            step()
+            seqs.append(seq)
+        times = []
+        for _ in range(512):
+            start = time.perf_counter()
+            leader.extend_many(seqs)
+            step()
+            times.append(time.perf_counter() - start)
+    return spread("step", times)
+
+
+def measure(program: str, peer: str | None) -> Round:
+    runs = [name for row in ROWS for name in row[::2]] + [name for pair in GROWTH for name in pair]
+    measured = {"python": time_package()}
+    for name in dict.fromkeys(runs):
+        if name in VLLM:
+            measured[f"vllm {name}"] = VLLM[name]()
+        if peer and name in ("decode", "admit"):
+            measured[f"peer {name}"] = run([*shlex.split(peer), name])
+        measured[name] = run([program, "bench", "--json", *name.split()])
+    return measured
+
+
+def brief(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def with_p99(rounds: list[Round], name: str, figure: str) -> str:
+    middle, p99 = (median(r[name][figure + end] for r in rounds) for end in ("_us", "_p99_us"))
+    return f"{brief(middle)} ({brief(p99)})"
+
+
+def beside(ours: list[float], theirs: list[float]) -> str:
+    ratio = median(b / a for a, b in zip(ours, theirs, strict=True))
+    factor = f"x {brief(ratio)}" if ratio >= 1 else f"1/{brief(1 / ratio)}"
+    return f"{brief(median(theirs))} ({factor})"
+
+
+def report(rounds: list[Round]) -> None:
+    def column(name: str, figure: str) -> list[float]:
+        return [r[name][f"{figure}_us"] for r in rounds]
+
+    print(f"| Workload | Figure | kvshm (p99) | Floor | vLLM {vllm_peer.VERSION} | Peer |")
+    print("| --- " * 6 + "|")
+    for name, figure, *floor in ROWS:
+        ours = column(name, figure)
+        cells = [f"`{name}`", figure, with_p99(rounds, name, figure), beside(ours, column(*floor))]
+        for other in f"vllm {name.removesuffix(' -n 4')}", f"peer {name}":
+            cells.append(beside(ours, column(other, figure)) if other in rounds[0] else "")
+        print("|", " | ".join(cells), "|")
+
+    print("\n| From | Step | To | Step |\n" + "| --- " * 4 + "|")
+    for small, large in GROWTH:
+        before, after = column(small, "step"), column(large, "step")
+        print(f"| `{small}` | {brief(median(before))} | `{large}` | {beside(before, after)} |")
+    print("\nA step through the Python package:", with_p99(rounds, "python", "step"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", help="the kvshm command")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--peer", help="a command that takes decode or admit, and prints our keys")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    rounds = []
+    for i in range(args.rounds):
+        print(f"Round {i + 1} of {args.rounds}", file=sys.stderr)
+        rounds.append(measure(args.program, args.peer))
+    report(rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,12 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Times as the keys that `kvshm bench --json` prints."""
+
+Figures = dict[str, float]
+
+
+def spread(name: str, seconds: list[float]) -> Figures:
+    ordered = sorted(seconds)
+    return {
+        f"{name}_us": ordered[len(ordered) // 2] * 1e6,
+        f"{name}_p99_us": ordered[len(ordered) * 99 // 100] * 1e6,
+    }

@@ -1,0 +1,66 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The free blocks. They are linked in one ring through the null block, which is all that an audit
+ * needs to know. The ring is cut into lanes, each a stretch of it in the order of arrival; where
+ * those begin and end is the leader's private knowledge.
+ */
+#ifndef KVS_CACHE_QUEUE_H
+#define KVS_CACHE_QUEUE_H
+
+#include "src/cache/block.h"
+
+enum {
+    KVS_LANE_EMPTY = 0,  /* blocks without a key, which are reused first */
+    KVS_LANE_POLICY = 1, /* the eviction policy has these */
+    KVS_POLICY_LANES = 63,
+    KVS_LANE_RETAINED = KVS_LANE_POLICY + KVS_POLICY_LANES, /* one for each priority, from 1 up */
+    KVS_LANES = KVS_LANE_RETAINED + KVSHM_MAX_PRIORITY
+};
+
+/* The null block while a lane is empty. */
+struct kvs_lane {
+    uint32_t first;
+    uint32_t last;
+};
+
+/* Behind `prev`, which is in the lane; or at its front if that is the null block. */
+static inline void kvs_queue_insert(struct kvs_block *blocks, struct kvs_lane *lanes, unsigned lane,
+                                    uint32_t prev, uint32_t block)
+{
+    struct kvs_lane ends = lanes[lane];
+    uint32_t before = prev ? prev : blocks[ends.first].prev; /* a new lane goes to the ring's end */
+    uint32_t after = blocks[before].next;
+
+    blocks[block].lane = (uint8_t)lane;
+    blocks[block].prev = before;
+    blocks[block].next = after;
+    blocks[before].next = block;
+    blocks[after].prev = block;
+    lanes[lane] =
+        (struct kvs_lane){prev ? ends.first : block, prev == ends.last ? block : ends.last};
+}
+
+static inline void kvs_queue_append(struct kvs_block *blocks, struct kvs_lane *lanes, unsigned lane,
+                                    uint32_t block)
+{
+    kvs_queue_insert(blocks, lanes, lane, lanes[lane].last, block);
+}
+
+static inline void kvs_queue_remove(struct kvs_block *blocks, struct kvs_lane *lanes,
+                                    uint32_t block)
+{
+    struct kvs_lane *lane = &lanes[blocks[block].lane];
+    uint32_t prev = blocks[block].prev;
+    uint32_t next = blocks[block].next;
+
+    blocks[prev].next = next;
+    blocks[next].prev = prev;
+    if (lane->first == lane->last)
+        *lane = (struct kvs_lane){0};
+    else if (lane->first == block)
+        lane->first = next;
+    else if (lane->last == block)
+        lane->last = prev;
+}
+
+#endif

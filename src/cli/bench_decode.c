@@ -1,0 +1,317 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Decode steps: without ranks, whole, and their hand-off alone. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "src/cli/bench.h"
+#include "src/cli/trace.h"
+
+enum {
+    TIMEOUT_MS = 60000
+};
+
+struct reply {
+    uint64_t upload_bytes; /* of this step */
+    uint32_t tokens[];
+};
+
+struct decode {
+    const struct bench *bench;
+    enum {
+        MANAGER,
+        WHOLE_STEP,
+        HANDOFF /* the ranks do not upload, and only publishing until the reply is timed */
+    } part;
+    struct spread us;
+    struct spread upload_bytes;
+
+    struct kvshm_leader *leader;
+    kvshm_seq *seqs;
+    uint32_t *inputs;
+    struct reply *reply;
+    double handoff_s; /* of the last step */
+};
+
+static size_t reply_bytes(uint32_t n_entries)
+{
+    return sizeof(struct reply) + n_entries * sizeof(uint32_t);
+}
+
+static enum kvshm_status run_empty_handed(struct kvshm_leader *leader)
+{
+    enum kvshm_status status = kvshm_step_publish(leader, NULL, 0);
+
+    if (!status)
+        status = kvshm_step_wait(leader, TIMEOUT_MS, NULL);
+    return status ? status : kvshm_step_commit(leader, NULL, 0);
+}
+
+/* Prompts of one block and a token, which are the same for the same number. */
+static enum kvshm_status serve_short(struct kvshm_leader *leader, const uint32_t *numbers,
+                                     uint32_t n, kvshm_seq *seqs)
+{
+    uint32_t tokens[BENCH_BLOCK_TOKENS + 1] = {0};
+    const struct kvshm_seq_opts opts = {sizeof(opts), .tokens = tokens, .n_tokens = COUNT(tokens),
+                                        .max_tokens = COUNT(tokens)};
+    enum kvshm_status status = KVSHM_OK;
+
+    stop_if_signalled(leader);
+    for (uint32_t i = 0; !status && i < n; i++) {
+        tokens[0] = numbers[i];
+        if (!(status = kvshm_seq_create(leader, &opts, &seqs[i])))
+            status = kvshm_seq_admit(leader, seqs[i], opts.n_tokens, NULL, NULL);
+    }
+    if (!status)
+        status = run_empty_handed(leader);
+    for (uint32_t i = 0; !status && i < n; i++)
+        status = kvshm_seq_free(leader, seqs[i]);
+    return status;
+}
+
+enum kvshm_status age_pool(struct kvshm_leader *leader)
+{
+    enum {
+        AT_ONCE = 64
+    };
+    const struct kvshm_pool_info *pool = kvshm_leader_pool(leader);
+    uint32_t at_once = pool->max_seqs < AT_ONCE ? 1 : AT_ONCE;
+    uint32_t n =
+        pool->n_blocks > 2 * at_once ? (pool->n_blocks - 1 - at_once) / at_once * at_once : 0;
+    uint32_t *numbers = must_alloc(2 * (size_t)n + 1, sizeof(*numbers));
+    enum kvshm_status status = KVSHM_OK;
+    kvshm_seq seqs[AT_ONCE];
+
+    for (uint32_t i = 0; i < n; i++) {
+        uint32_t other = n + (uint32_t)(scramble(i) % (i + 1));
+
+        numbers[n + i] = numbers[other];
+        numbers[i] = numbers[other] = i;
+    }
+    for (uint32_t i = 0; !status && i < 2 * n; i += at_once)
+        status = serve_short(leader, numbers + i, at_once, seqs);
+    free(numbers);
+    return status;
+}
+
+/* Publish the plan, wait for it and commit it. */
+static enum kvshm_status run_plan(struct decode *decode)
+{
+    struct kvshm_leader *leader = decode->leader;
+    const struct kvshm_batch *batch = kvshm_plan_batch(leader);
+    const void *data;
+    size_t bytes;
+    enum kvshm_status status;
+
+    if (decode->part == MANAGER) {
+        status = kvshm_step_publish(leader, NULL, 0);
+        return status ? status : kvshm_step_commit(leader, decode->reply->tokens, batch->n_entries);
+    }
+
+    status = kvshm_plan_tokens(leader, decode->inputs, decode->bench->max_len);
+
+    double start_s = decode->part == HANDOFF ? now_s() : 0;
+    if (!status)
+        status = kvshm_step_publish(leader, decode->inputs, batch->n_tokens * sizeof(uint32_t));
+    if (!status)
+        status = kvshm_step_wait(leader, TIMEOUT_MS, NULL);
+    if (!status)
+        status = kvshm_step_reply(leader, 0, &data, &bytes);
+    if (status)
+        return status;
+    memcpy(decode->reply, data, reply_bytes(batch->n_entries));
+    if (decode->part == HANDOFF)
+        decode->handoff_s = now_s() - start_s;
+    return kvshm_step_commit(leader, decode->reply->tokens, batch->n_entries);
+}
+
+static enum kvshm_status prefill(struct decode *decode, uint32_t i)
+{
+    const struct kvshm_seq_opts opts = {.size = sizeof(opts),
+                                        .request_id = i,
+                                        .tokens = decode->inputs,
+                                        .n_tokens = BENCH_PROMPT_TOKENS + i,
+                                        .max_tokens = BENCH_PROMPT_TOKENS + i + BENCH_STEPS};
+
+    stop_if_signalled(decode->leader);
+    make_prompt(decode->inputs, opts.n_tokens, i);
+
+    enum kvshm_status status = kvshm_seq_create(decode->leader, &opts, &decode->seqs[i]);
+    if (!status)
+        status = kvshm_seq_admit(decode->leader, decode->seqs[i], opts.n_tokens, NULL, NULL);
+    return status ? status : run_plan(decode);
+}
+
+static enum kvshm_status run_steps(struct decode *decode)
+{
+    const struct bench *bench = decode->bench;
+    double times[BENCH_STEPS];
+    double uploads[BENCH_STEPS];
+    enum kvshm_status status = bench->is_aged ? age_pool(decode->leader) : KVSHM_OK;
+
+    for (uint32_t i = 0; !status && i < bench->n_seqs; i++)
+        status = prefill(decode, i);
+    for (uint32_t step = 0; !status && step < BENCH_STEPS; step++) {
+        if (bench->pace_ms > 0)
+            stop_if_signalled(decode->leader);
+
+        double start_s = begin_step(bench);
+        status =
+            kvshm_seq_extend_many(decode->leader, decode->seqs, NULL, bench->n_seqs, NULL, NULL);
+        if (!status)
+            status = run_plan(decode);
+        times[step] = (decode->part == HANDOFF ? decode->handoff_s : now_s() - start_s) * 1e6;
+        uploads[step] = (double)decode->reply->upload_bytes;
+    }
+    if (!status) {
+        decode->us = spread_of(times, BENCH_STEPS);
+        decode->upload_bytes = spread_of(uploads, BENCH_STEPS);
+    }
+    return status;
+}
+
+static enum kvshm_status measure(struct decode *decode)
+{
+    const struct bench *bench = decode->bench;
+    bool has_ranks = decode->part != MANAGER;
+    char *rank_argv[] = {own_program(), "as-bench-rank",
+                         decode->part == WHOLE_STEP ? "upload" : NULL, NULL};
+    const struct kvshm_launch_opts launch_opts = {sizeof(launch_opts), .n_ranks = bench->n_ranks,
+                                                  .rank_argv = rank_argv};
+    struct kvshm_launch *launch = NULL;
+    enum kvshm_status status = has_ranks ? kvshm_launch_start(&launch_opts, &launch) : KVSHM_OK;
+    const struct kvshm_pool_opts pool = {.size = sizeof(pool),
+                                         .n_blocks = bench->n_blocks,
+                                         .max_seqs = bench->n_seqs,
+                                         .max_seq_tokens = bench->max_len,
+                                         .max_step_tokens = BENCH_PROMPT_TOKENS + bench->n_seqs};
+    const struct kvshm_leader_opts opts = {.size = sizeof(opts),
+                                           .flags = has_ranks ? 0 : KVSHM_LEADER_NO_RANKS,
+                                           .n_ranks = has_ranks ? bench->n_ranks : 0,
+                                           .name = launch ? kvshm_launch_name(launch) : NULL,
+                                           .pool = &pool};
+
+    decode->seqs = must_alloc(bench->n_seqs, sizeof(*decode->seqs));
+    decode->reply = must_alloc(1, reply_bytes(bench->n_seqs));
+    decode->inputs = must_alloc(bench->max_len, sizeof(*decode->inputs));
+    if (!status)
+        status = kvshm_leader_create(&opts, &decode->leader);
+    if (!status)
+        status = run_steps(decode);
+    kvshm_leader_close(decode->leader);
+    kvshm_launch_close(launch);
+    free(decode->seqs);
+    free(decode->reply);
+    free(decode->inputs);
+    return status;
+}
+
+/* A step fills one block for each 16 sequences. */
+static double time_bare_hashes(const struct bench *bench)
+{
+    uint32_t n_blocks = (bench->n_seqs + BENCH_BLOCK_TOKENS - 1) / BENCH_BLOCK_TOKENS;
+    uint32_t *tokens = must_alloc(n_blocks, BENCH_BLOCK_TOKENS * sizeof(*tokens));
+    double times[BENCH_STEPS / 4];
+
+    for (size_t i = 0; i < COUNT(times); i++) {
+        begin_step(bench);
+        times[i] = time_bare_chain(tokens, n_blocks);
+    }
+    free(tokens);
+    return spread_of(times, COUNT(times)).median;
+}
+
+enum kvshm_status bench_decode(const struct bench *bench)
+{
+    struct decode manager = {bench, .part = MANAGER};
+    struct decode step = {bench, .part = WHOLE_STEP};
+    enum kvshm_status status = measure(&manager);
+
+    if (status || (status = measure(&step)))
+        return status;
+
+    double hash_us = time_bare_hashes(bench);
+    const struct figure figures[] = {
+        {"seqs", .count = bench->n_seqs},
+        {"max_len", .count = bench->max_len},
+        {"blocks", .count = bench->n_blocks},
+        {"ranks", .count = bench->n_ranks},
+        {"manager_us", FIGURE_REAL, .real = manager.us.median},
+        {"manager_p99_us", FIGURE_REAL, .real = manager.us.p99},
+        {"step_us", FIGURE_REAL, .real = step.us.median},
+        {"step_p99_us", FIGURE_REAL, .real = step.us.p99},
+        {"hash_only_us", FIGURE_REAL, .real = hash_us},
+        {"upload_bytes", .count = (uint64_t)step.upload_bytes.median},
+    };
+    if (bench->json) {
+        print_json(figures, COUNT(figures));
+        return KVSHM_OK;
+    }
+    printf("Decode, %u sequences, maximum length %s: medians of %d steps\n\n", bench->n_seqs,
+           grouped(bench->max_len).text, BENCH_STEPS);
+    printf("  Manager alone          %8.1f us (p99 %.1f)\n", manager.us.median, manager.us.p99);
+    printf("  Whole step with ranks  %8.1f us (p99 %.1f)\n", step.us.median, step.us.p99);
+    printf("  Its bare hashes        %8.1f us\n", hash_us);
+    printf("  Uploaded per step      %8s bytes\n",
+           grouped((uint64_t)step.upload_bytes.median).text);
+    return KVSHM_OK;
+}
+
+enum kvshm_status bench_handoff(const struct bench *bench)
+{
+    size_t out_bytes = bench->n_seqs * (sizeof(struct kvshm_entry) + sizeof(uint32_t));
+    struct decode handoff = {bench, .part = HANDOFF};
+    enum kvshm_status status = measure(&handoff);
+
+    if (status)
+        return status;
+    release_stop_signals(); /* nothing is left to clean up */
+
+    const struct spread floor = time_bare_exchange(bench, out_bytes, reply_bytes(bench->n_seqs));
+    const struct figure figures[] = {
+        {"seqs", .count = bench->n_seqs},
+        {"ranks", .count = bench->n_ranks},
+        {"round_trip_us", FIGURE_REAL, .real = handoff.us.median},
+        {"round_trip_p99_us", FIGURE_REAL, .real = handoff.us.p99},
+        {"floor_us", FIGURE_REAL, .real = floor.median},
+        {"floor_p99_us", FIGURE_REAL, .real = floor.p99},
+    };
+    if (bench->json) {
+        print_json(figures, COUNT(figures));
+        return KVSHM_OK;
+    }
+    printf("Hand-off of %s bytes, and %s back: medians of %d steps\n\n", grouped(out_bytes).text,
+           grouped(reply_bytes(bench->n_seqs)).text, BENCH_STEPS);
+    printf("  Round trip     %8.2f us (p99 %.2f)\n", handoff.us.median, handoff.us.p99);
+    printf("  Bare exchange  %8.2f us (p99 %.2f)\n", floor.median, floor.p99);
+    return KVSHM_OK;
+}
+
+/* It answers each token with the next number. With an argument it uploads first. */
+int member_bench_rank(int argc, char **argv)
+{
+    struct reply *reply = must_alloc(1, reply_bytes(BENCH_MAX_SEQS));
+    struct kvshm_worker *worker;
+    const struct kvshm_step *step;
+    enum kvshm_status status =
+        kvshm_worker_attach(NULL, KVSHM_RANK_FROM_ENV, NULL, TIMEOUT_MS, &worker);
+
+    (void)argv;
+    while (!status && !(status = kvshm_worker_next(worker, TIMEOUT_MS, &step))) {
+        uint64_t before = kvshm_worker_get(worker)->upload_bytes;
+        const uint32_t *inputs = step->payload;
+        uint32_t n = step->payload_bytes ? step->n_entries : 0;
+
+        if (argc > 1)
+            status = kvshm_worker_upload(worker, NULL);
+        reply->upload_bytes = kvshm_worker_get(worker)->upload_bytes - before;
+        for (uint32_t i = 0; i < n; i++)
+            reply->tokens[i] = inputs[i] + 1;
+        if (!status)
+            status = kvshm_worker_done(worker, reply, reply_bytes(n), TIMEOUT_MS);
+    }
+
+    int exit_status = status == KVSHM_CLOSED ? EXIT_OK : fail_with(status);
+    kvshm_worker_detach(worker);
+    free(reply);
+    return exit_status;
+}

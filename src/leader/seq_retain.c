@@ -1,0 +1,140 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Keeping a sequence's cached blocks for longer, or giving them up at once. */
+#include <stdlib.h>
+
+#include "src/base/clock.h"
+#include "src/base/opts.h"
+#include "src/cache/retention.h"
+#include "src/leader/leader.h"
+
+enum {
+    DEFAULT_EXPIRY_MS = 300000
+};
+
+/* Those of any group with a key of a prefix that ends behind first_token and up to end_token. */
+static enum kvshm_status find_blocks(struct kvshm_leader *leader, struct kvs_seq *seq,
+                                     uint32_t first_token, uint64_t end_token, int32_t **ids,
+                                     uint32_t *n)
+{
+    const struct kvs_config *config = &leader->cache.config;
+    uint32_t end = (uint32_t)kvs_min64(seq->info.n_keys, end_token / config->hash_tokens);
+    uint32_t first = first_token / config->hash_tokens;
+    int32_t last[KVSHM_MAX_GROUPS] = {0}; /* a block can have several of the keys */
+
+    *n = 0;
+    *ids = reallocarray(NULL, 1 + (size_t)kvs_excess(end, first) * config->n_groups, sizeof(**ids));
+    if (!*ids)
+        return KVS_FAIL_SEQ(KVSHM_NO_MEMORY, seq, "%s", "out of memory");
+    kvs_seq_lookup(leader, seq); /* which brings its keys to the present epoch */
+    for (uint32_t i = first; i < end; i++) {
+        for (uint32_t g = 0; g < config->n_groups; g++) {
+            int32_t id = (int32_t)kvs_pool_find(&leader->cache.pool, &seq->keys[i], g);
+
+            if (id != KVSHM_NULL_BLOCK && id != last[g])
+                last[g] = (*ids)[(*n)++] = id;
+        }
+    }
+    return KVSHM_OK;
+}
+
+/*
+ * A key of the open plan or of a step in flight could yet be taken back, with its block. And a
+ * block with only a tail may be one that its sequence goes on writing.
+ */
+static uint32_t keep_finished(const struct kvshm_leader *leader, int32_t *ids, uint32_t n)
+{
+    const struct kvs_pool *pool = &leader->cache.pool;
+    uint32_t n_kept = 0;
+
+    for (uint32_t i = 0; i < n; i++) {
+        uint32_t id = (uint32_t)ids[i];
+
+        if (kvs_pool_last_step(pool, id) <= leader->committed &&
+            ((pool->blocks[id].state & KVS_BLOCK_KEYED) || pool->blocks[id].refs == pool->pins[id]))
+            ids[n_kept++] = ids[i];
+    }
+    return n_kept;
+}
+
+enum kvshm_status kvshm_seq_retain(struct kvshm_leader *leader, kvshm_seq seq,
+                                   const struct kvshm_retain_opts *opts, uint32_t *n_blocks)
+{
+    KVS_CHANGING(leader);
+    struct kvshm_retain_opts own;
+    struct kvs_seq *record;
+    int32_t *ids;
+    uint32_t n;
+    enum kvshm_status status = kvs_seq_find(leader, seq, &record);
+
+    if (!status)
+        status = kvs_opts_copy(&own, sizeof(own), opts, "kvshm_retain_opts");
+    if (!status)
+        status = kvs_opts_flags(own.flags, KVSHM_RETAIN_PIN, "kvshm_retain_opts");
+    if (!status)
+        status = kvs_opts_ranges(
+            &(struct kvs_range){"priority", own.priority, 0, KVSHM_MAX_PRIORITY}, 1);
+    if (!status)
+        status = find_blocks(leader, record, own.first_token,
+                             (uint64_t)own.first_token + kvs_or_default(own.n_tokens, UINT32_MAX),
+                             &ids, &n);
+    if (status)
+        return status;
+
+    uint64_t until_ns = kvs_deadline_ns(kvs_or_default(own.expiry_ms, DEFAULT_EXPIRY_MS));
+    const struct kvs_claim claim = {(uint32_t)(until_ns / KVS_S + 1),
+                                    (uint8_t)kvs_or_default(own.priority, 1),
+                                    own.flags & KVSHM_RETAIN_PIN};
+    kvs_leader_expire(leader);
+    n = keep_finished(leader, ids, n);
+    status = kvs_retain(&leader->cache.pool, ids, n, claim, leader->cache.config.max_pinned_blocks);
+    free(ids);
+    if (status)
+        return KVS_FAIL_SEQ(status, record, "%s", kvshm_last_error());
+    if (n_blocks)
+        *n_blocks = n;
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvshm_seq_forget(struct kvshm_leader *leader, kvshm_seq seq, uint32_t first_token,
+                                   uint32_t *n_blocks)
+{
+    KVS_CHANGING(leader);
+    struct kvs_seq *record;
+    uint32_t n_forgotten = 0;
+    int32_t *ids;
+    uint32_t n;
+    enum kvshm_status status = kvs_seq_find(leader, seq, &record);
+
+    if (!status && record->info.state != KVSHM_SEQ_WAITING)
+        return KVS_FAIL_SEQ(KVSHM_BUSY, record, "%s",
+                            "it still holds its blocks: preempt it first");
+
+    /* A key can have several copies, and each search finds the oldest that is left. */
+    for (uint32_t before = UINT32_MAX; !status && before != n_forgotten;) {
+        struct kvs_pool *pool = &leader->cache.pool;
+
+        before = n_forgotten;
+        if ((status = find_blocks(leader, record, first_token, UINT64_MAX, &ids, &n)))
+            break;
+        for (uint32_t i = 0; i < n; i++) {
+            uint32_t block = (uint32_t)ids[i];
+
+            kvs_retention_end(pool, block);
+            if (pool->blocks[block].refs)
+                continue;
+            kvs_pool_drop_keys(pool, block, 0);
+            kvs_pool_requeue(pool, block);
+            n_forgotten++;
+        }
+        free(ids);
+    }
+    if (!status && n_blocks)
+        *n_blocks = n_forgotten;
+    return status;
+}
+
+void kvs_leader_expire(struct kvshm_leader *leader)
+{
+    if (leader->cache.pool.retention)
+        kvs_retention_expire(&leader->cache.pool, (uint32_t)(kvs_now_ns() / KVS_S));
+}

@@ -1,0 +1,132 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Adaptive eviction against LRU, on workloads whose best policy is known. */
+#include "tests/support/support.h"
+
+enum {
+    BLOCK = 16,
+    N_BLOCKS = 256,
+    SPACING = 1024 /* of the first tokens of different texts */
+};
+
+struct traffic {
+    struct kvshm_leader *leader;
+    uint64_t random;
+    uint32_t n_texts;
+};
+
+static struct traffic open_traffic(const char *eviction, uint32_t n_blocks)
+{
+    return (struct traffic){
+        OPEN(.n_blocks = n_blocks, .max_seq_tokens = SPACING, .eviction = eviction), 1,
+        .n_texts = 1000};
+}
+
+static uint32_t serve(struct traffic *traffic, uint32_t text, uint32_t n_blocks)
+{
+    kvshm_seq seq = new_seq(traffic->leader, text * SPACING, n_blocks * BLOCK + 1);
+    uint32_t hit = prefill(traffic->leader, seq);
+
+    assert_ok(kvshm_seq_free(traffic->leader, seq));
+    return hit / BLOCK;
+}
+
+/* Twelve documents would fit, but long prompts that never come back pass between their uses. */
+static uint32_t documents_among_scans(struct traffic *traffic)
+{
+    uint32_t hits = serve(traffic, next_random(&traffic->random, 12), 16);
+
+    return hits + serve(traffic, traffic->n_texts++, 60);
+}
+
+/* Each long prompt comes back once, and soon. Nothing is better than LRU here. */
+static uint32_t quick_returns(struct traffic *traffic)
+{
+    uint32_t hits = serve(traffic, traffic->n_texts - 1, 60);
+
+    return hits + serve(traffic, traffic->n_texts++, 60);
+}
+
+/* A quarter more than fits, over and over, on which LRU hits next to nothing. */
+static uint32_t loop(struct traffic *traffic)
+{
+    return serve(traffic, traffic->n_texts++ % 20, 16);
+}
+
+static uint32_t hits_of(struct traffic *traffic, uint32_t (*round)(struct traffic *), int n_rounds)
+{
+    uint32_t hits = 0;
+
+    while (n_rounds--)
+        hits += round(traffic);
+    assert_ok(kvshm_leader_audit(traffic->leader));
+    return hits;
+}
+
+TEST(it_is_the_default_and_learns_to_keep_what_comes_back)
+{
+    struct traffic lru = open_traffic("lru", N_BLOCKS);
+    struct traffic adaptive = open_traffic(NULL, N_BLOCKS);
+
+    hits_of(&lru, documents_among_scans, 300);
+    hits_of(&adaptive, documents_among_scans, 300);
+    assert_in_range(hits_of(&lru, documents_among_scans, 200), 1, 200 * 16 * 35 / 100);
+    assert_in_range(hits_of(&adaptive, documents_among_scans, 200), 200 * 16 * 90 / 100, 200 * 16);
+}
+
+TEST(it_keeps_a_part_of_a_loop_that_is_too_long)
+{
+    struct traffic lru = open_traffic("lru", N_BLOCKS);
+    struct traffic adaptive = open_traffic("adaptive", N_BLOCKS);
+
+    hits_of(&adaptive, loop, 1000);
+    assert_int_equal(hits_of(&lru, loop, 200), 0);
+    assert_in_range(hits_of(&adaptive, loop, 200), 200 * 16 / 2, 200 * 16);
+}
+
+/* What it has learnt to give up first is now all that comes back. */
+TEST(after_a_sudden_change_it_gets_back_to_lrus_hits)
+{
+    struct traffic lru = open_traffic("lru", N_BLOCKS);
+    struct traffic adaptive = open_traffic("adaptive", N_BLOCKS);
+
+    hits_of(&adaptive, documents_among_scans, 2000);
+    hits_of(&lru, quick_returns, 50);
+    hits_of(&adaptive, quick_returns, 50);
+    assert_int_equal(hits_of(&lru, quick_returns, 200), 200 * 60);
+    assert_int_equal(hits_of(&adaptive, quick_returns, 200), 200 * 60);
+}
+
+/* The larger pool samples its keys. Each leader seeds its index differently. */
+TEST(the_same_calls_give_the_same_hits_and_cached_blocks_keep_their_prefixes)
+{
+    for (uint32_t n_blocks = N_BLOCKS; n_blocks <= 64 * N_BLOCKS; n_blocks *= 64) {
+        struct traffic both[] = {open_traffic("adaptive", n_blocks),
+                                 open_traffic("adaptive", n_blocks)};
+        uint32_t n_texts = n_blocks / 8;
+        uint64_t random = 1;
+        uint32_t n_reachable = 0;
+
+        for (int i = 0; i < 3000; i++) {
+            uint32_t text = next_random(&random, 1 + next_random(&random, n_texts));
+            uint32_t length = 1 + next_random(&random, 60);
+
+            assert_int_equal(serve(&both[0], text, length), serve(&both[1], text, length));
+        }
+        for (uint32_t text = 0; text < n_texts; text++)
+            n_reachable += probe(both[0].leader, text * SPACING, 60 * BLOCK + 1) / BLOCK;
+        assert_true(kvshm_leader_stats(both[0].leader)->evictions > n_blocks);
+        assert_in_range(n_reachable, n_blocks * 95 / 100, n_blocks);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(it_is_the_default_and_learns_to_keep_what_comes_back),
+        CASE(it_keeps_a_part_of_a_loop_that_is_too_long),
+        CASE(after_a_sudden_change_it_gets_back_to_lrus_hits),
+        CASE(the_same_calls_give_the_same_hits_and_cached_blocks_keep_their_prefixes),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
