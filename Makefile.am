@@ -268,6 +268,7 @@ dist_man3_MANS = \
 	man/kvshm_sched_create.3 \
 	man/kvshm_seq_admit.3 \
 	man/kvshm_seq_create.3 \
+	man/kvshm_seq_retain.3 \
 	man/kvshm_step_publish.3 \
 	man/kvshm_worker_attach.3 \
 	man/kvshm_worker_comm.3 \
@@ -288,6 +289,7 @@ dist_doc_DATA = \
 	README.md \
 	docs/architecture.md \
 	docs/events.md \
+	docs/eviction.md \
 	docs/gpu.md \
 	docs/hosts.md \
 	docs/integrating.md \
@@ -297,6 +299,7 @@ dist_doc_DATA = \
 	docs/python.md \
 	docs/recovery.md \
 	docs/replay.md \
+	docs/size.svg \
 	docs/transfers.md \
 	docs/troubleshooting.md \
 	docs/vllm.md

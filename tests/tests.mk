@@ -10,8 +10,6 @@ unit_tests = \
 	tests/cache/mamba_test \
 	tests/cache/pool_test \
 	tests/cache/sizing_test \
-	tests/cli/bench.sh \
-	tests/cli/size.sh \
 	tests/cli/soak_test \
 	tests/inspect/audit_test \
 	tests/inspect/dump_test \
@@ -45,6 +43,7 @@ unit_tests = \
 	tests/workers/view_test
 
 command_tests = \
+	tests/cli/bench.sh \
 	tests/cli/events.sh \
 	tests/cli/gpu.sh \
 	tests/cli/hosts.sh \
@@ -53,6 +52,7 @@ command_tests = \
 	tests/cli/mooncake.sh \
 	tests/cli/replay.sh \
 	tests/cli/run.sh \
+	tests/cli/size.sh \
 	tests/cli/trace.sh \
 	tests/python/package.sh
 
@@ -91,7 +91,7 @@ examples_worker_CFLAGS = $(STRICT_CFLAGS)
 examples_worker_LDADD = libkvshm.la
 
 tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/cuda_image.c
-tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(ZMQ_CFLAGS)
+tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS)
 tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
 tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS) -lm
 

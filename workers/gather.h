@@ -30,18 +30,21 @@ struct kvs_gather {
 /* Its arrays are found in units of KVS_GATHER_ALIGN_BYTES, and its rows in words of the packet. */
 struct kvs_gather_group {
     uint32_t query_offsets_at;
+    uint32_t key_offsets_at;
     uint32_t lengths_at;
     uint32_t dense_at;
     uint32_t indptr_at;
     uint32_t indices_at;
     uint32_t last_lengths_at;
     uint32_t rows_at;
+    uint32_t n_keys;
     uint32_t n_indices;
     uint32_t old_indices;
 };
 
 struct kvs_gather_row {
     uint32_t length;
+    uint32_t first_key;
     uint32_t first_index;
     uint32_t n_cells; /* of the dense row, which has those for lookahead and drafts too */
     uint32_t old_cells;
@@ -115,6 +118,9 @@ KVS_PORTABLE void kvs_gather_lengths(const struct kvs_gather_share *share,
         kvs_gather_store(tables, to->query_offsets_at, gather.length_bytes, i,
                          is_entry ? kvs_packet_get_item(share->packet, i).first_token
                                   : gather.n_tokens);
+        kvs_gather_store(tables, to->key_offsets_at, gather.length_bytes, i,
+                         is_entry ? rows[i].first_key
+                                  : to->n_keys + (i - gather.n_entries) * gather.pad_length);
         if (i < gather.max_seqs)
             kvs_gather_store(tables, to->lengths_at, gather.length_bytes, i, length);
         if (!(gather.flags & KVSHM_TABLES_COMPRESSED))

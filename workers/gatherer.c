@@ -79,6 +79,7 @@ enum kvshm_status kvs_gatherer_lay_out(struct kvs_gatherer *gatherer,
         size_t n_cells = n_rows * packer->groups[g].row_width;
 
         group->query_offsets_at = take(bytes, true, n_rows + 1, head->length_bytes);
+        group->key_offsets_at = take(bytes, true, n_rows + 1, head->length_bytes);
         group->lengths_at = take(bytes, true, n_rows, head->length_bytes);
         group->dense_at = take(bytes, head->flags & KVSHM_TABLES_DENSE, n_cells, head->id_bytes);
         group->indptr_at = take(bytes, compresses, n_rows + 1, head->length_bytes);
@@ -96,8 +97,9 @@ struct kvshm_tables kvs_gatherer_tables(const struct kvs_gatherer *gatherer, uin
     const struct kvs_gather_group *at = &gatherer->groups[group];
     const size_t unit = KVS_GATHER_ALIGN_BYTES;
     struct kvshm_tables tables = {
-        memory + at->query_offsets_at * unit, memory + at->lengths_at * unit,
-        .id_bytes = gatherer->head.id_bytes, .length_bytes = gatherer->head.length_bytes};
+        memory + at->query_offsets_at * unit, memory + at->key_offsets_at * unit,
+        memory + at->lengths_at * unit, .id_bytes = gatherer->head.id_bytes,
+        .length_bytes = gatherer->head.length_bytes};
 
     if (gatherer->head.flags & KVSHM_TABLES_DENSE)
         tables.dense = memory + at->dense_at * unit;
@@ -161,11 +163,13 @@ static void pack_rows(struct kvs_gatherer *gatherer, const struct kvs_packer *pa
     uint32_t width = packer->groups[g].row_width;
 
     group->old_indices = gatherer->has_landed ? group->n_indices : gatherer->head.max_seqs * width;
-    group->n_indices = 0;
+    group->n_keys = group->n_indices = 0;
     for (uint32_t i = 0; i < gatherer->head.n_rows; i++) {
         struct kvs_gather_row row = i < batch->n_entries ? measure(gatherer, packer, batch, g, i)
                                                          : (struct kvs_gather_row){0};
 
+        row.first_key = group->n_keys;
+        group->n_keys += row.length;
         row.first_index = group->n_indices;
         row.old_cells = gatherer->has_landed ? old_cells[i] : width;
         old_cells[i] = row.n_cells;

@@ -33,6 +33,7 @@ struct kvshm_tables_opts {
  */
 struct kvshm_tables {
     const void *query_offsets; /* [max_seqs + 1] where each entry's tokens begin in the batch */
+    const void *key_offsets;   /* [max_seqs + 1] the running sums of the lengths */
     const void *lengths;       /* [max_seqs] */
     const void *dense;         /* [max_seqs][row_width], or NULL */
     const void *indptr;        /* [max_seqs + 1] into `indices`; these three may be NULL too */

@@ -317,6 +317,7 @@ class TablesOpts(Structure):
 class Tables(Structure):
     _fields_ = (
         ("query_offsets", c_void_p),
+        ("key_offsets", c_void_p),
         ("lengths", c_void_p),
         ("dense", c_void_p),
         ("indptr", c_void_p),

@@ -108,6 +108,7 @@ class Tables(NamedTuple):
     """struct kvshm_tables."""
 
     query_offsets: DeviceArray
+    key_offsets: DeviceArray
     lengths: DeviceArray
     dense: DeviceArray | None
     indptr: DeviceArray | None
@@ -137,6 +138,7 @@ class Maker:
         n_rows = self._pool.max_seqs
         return Tables(
             self._array(tables.query_offsets, tables.length_bytes, n_rows + 1),
+            self._array(tables.key_offsets, tables.length_bytes, n_rows + 1),
             self._array(tables.lengths, tables.length_bytes, n_rows),
             self._array(tables.dense, tables.id_bytes, n_rows, row_width),
             self._array(tables.indptr, tables.length_bytes, n_rows + 1),

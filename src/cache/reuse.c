@@ -7,9 +7,9 @@ enum {
     LEAST_MEMORIES = 1 << 14,
     MOST_MEMORIES = 1 << 17, /* 1 MiB; a larger pool has fewer of its keys sampled */
     POOLS_REMEMBERED = 16,
-    AGES_IN_POOL = 64,          /* the finest step of age is this part of the pool, or less */
-    REFRESHES_IN_HISTORY = 512, /* each is of one class */
-    HISTORIES_COUNTED = 4,      /* counts fade over this many turns of the hand */
+    AGES_IN_POOL = 64,     /* the finest step of age is this part of the pool, or less */
+    REFRESH_TICKS = 32,    /* between those of one class and the next */
+    HISTORIES_COUNTED = 4, /* counts fade over this many turns of the hand */
     TICK_MASK = (1 << 24) - 1,
     TAG_MASK = (1 << 26) - 1
 };
@@ -91,30 +91,38 @@ static void estimate_rates(const struct kvs_reuse *reuse, unsigned class,
                            factor * reuse->common_rates[age], SHAPE_PRIOR * reuse->run_ticks);
 }
 
+/* What to expect from keeping a block over some ages. */
+struct stretch {
+    float hits;
+    float ticks;
+    float stays; /* the chance to get through without a hit */
+};
+
+/* The best stretch from an age on takes in the best ones behind it, for as long as they are better.
+ */
 static void refresh_class(struct kvs_reuse *reuse, unsigned class)
 {
     float rates[KVS_REUSE_AGES];
-    float stays[KVS_REUSE_AGES]; /* the chance to get through an age without a hit */
+    struct stretch later[KVS_REUSE_AGES];
+    uint32_t n_later = 0;
 
     estimate_rates(reuse, class, rates);
-    for (uint32_t age = 0; age < KVS_REUSE_AGES; age++) {
-        stays[age] = 1 / (1 + rates[age] * ticks_in_age(reuse, age));
+    for (uint32_t age = KVS_REUSE_AGES; age--;) {
+        float ticks = ticks_in_age(reuse, age);
+        float stays = 1 / (1 + rates[age] * ticks);
+        struct stretch best = {stays * ticks * rates[age], stays * ticks, stays};
+
+        while (n_later &&
+               later[n_later - 1].hits * best.ticks > best.hits * later[n_later - 1].ticks) {
+            const struct stretch next = later[--n_later];
+
+            best = (struct stretch){best.hits + best.stays * next.hits,
+                                    best.ticks + best.stays * next.ticks, best.stays * next.stays};
+        }
+        later[n_later++] = best;
+        reuse->worth[class][age] = best.hits / best.ticks;
         reuse->events[class][age] *= reuse->decay;
         reuse->visits[class][age] *= reuse->decay;
-    }
-    for (uint32_t age = 0; age < KVS_REUSE_AGES; age++) {
-        float left = 1;
-        float hits = 0;
-        float ticks = 0;
-        float best = 0;
-
-        for (uint32_t until = age; until < KVS_REUSE_AGES; until++) {
-            left *= stays[until];
-            ticks += left * ticks_in_age(reuse, until);
-            hits += left * ticks_in_age(reuse, until) * rates[until];
-            best = hits > best * ticks ? hits / ticks : best;
-        }
-        reuse->worth[class][age] = best;
     }
 }
 
@@ -137,7 +145,8 @@ void kvs_reuse_init(struct kvs_reuse *reuse, struct kvs_memory *history, uint32_
         reuse->sample_mask = 2 * reuse->sample_mask + 1;
     while (n_sampled >> reuse->age_shift >= 2 * AGES_IN_POOL)
         reuse->age_shift++;
-    reuse->decay = 1 - (float)KVS_REUSE_CLASSES / (float)(HISTORIES_COUNTED * REFRESHES_IN_HISTORY);
+    reuse->decay = 1 - (float)(REFRESH_TICKS * KVS_REUSE_CLASSES) /
+                           (float)(HISTORIES_COUNTED * reuse->n_memories);
     reuse->run_ticks = 1;
     refresh_common_rates(reuse);
     for (unsigned class = 0; class < KVS_REUSE_CLASSES; class ++)
@@ -210,7 +219,7 @@ void kvs_reuse_note_release(struct kvs_reuse *reuse, struct kvs_memory *memory, 
         reuse->visits[visited->away_as - 1][age_of(reuse, visited->released_at)]++;
     memory->released_at = ++reuse->now & TICK_MASK;
     memory->away_as = (1 + class) & KVS_REUSE_CLASSES;
-    if (reuse->now & (reuse->n_memories / REFRESHES_IN_HISTORY - 1))
+    if (reuse->now % REFRESH_TICKS)
         return;
     if (!reuse->next_class)
         refresh_common_rates(reuse);

@@ -61,8 +61,8 @@ static void draw_axes(FILE *out, const struct sizing *sizing, int top_share, int
         fprintf(out, "<text x='%.1f' y='%d' text-anchor='middle'>%s</text>\n", x, BOTTOM + 20,
                 grouped(p->n_blocks).text);
         if (sizing->token_bytes)
-            fprintf(out, "<text x='%.1f' y='%d' text-anchor='middle' fill='#666'>%.*f GiB</text>\n",
-                    x, BOTTOM + 35, gib < 10 ? 2 : 0, gib);
+            fprintf(out, "<text x='%.1f' y='%d' text-anchor='middle' fill='#666'>%.3g %s</text>\n",
+                    x, BOTTOM + 35, gib < 1000 ? gib : gib / 1024, gib < 1000 ? "GiB" : "TiB");
     }
     fprintf(out, "<text x='%d' y='%d' text-anchor='middle'>Blocks of %u tokens</text>\n",
             (LEFT + RIGHT) / 2, HEIGHT - 10, sizing->block_tokens);

@@ -166,6 +166,8 @@ static void compare_tables(uint32_t g, size_t n_rows, size_t row_width)
     size_t table_bytes = n_rows * row_width * host->id_bytes;
     compare_array(gpu->query_offsets, host->query_offsets, (n_rows + 1) * host->length_bytes,
                   "the query offsets differ");
+    compare_array(gpu->key_offsets, host->key_offsets, (n_rows + 1) * host->length_bytes,
+                  "the key offsets differ");
     compare_array(gpu->lengths, host->lengths, n_rows * host->length_bytes, "the lengths differ");
     compare_array(gpu->dense, host->dense, table_bytes, "the dense tables differ");
     compare_array(gpu->indptr, host->indptr, (n_rows + 1) * host->length_bytes,

@@ -60,6 +60,7 @@ TEST(two_sequences_are_laid_out_as_flashattention_and_flashinfer_take_them)
     assert_array(tables->dense, 1, 2, 3, -1, -1, -1, -1, -1, 4, -1, -1, -1, -1, -1, -1, -1);
     assert_array(tables->lengths, 40, 16, 0);
     assert_array(tables->query_offsets, 0, 40, 56, 56);
+    assert_array(tables->key_offsets, 0, 40, 56, 56);
     assert_array(tables->indptr, 0, 3, 4, 4);
     assert_array(tables->indices, 1, 2, 3, 4, -1);
     assert_array(tables->last_lengths, 8, 16, 0);
@@ -89,6 +90,7 @@ TEST(an_inert_batch_needs_no_step_and_names_no_sequences_block)
         assert_array(tables->dense, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0);
         assert_array(tables->lengths, 20, 20, 1);
         assert_array(tables->query_offsets, 0, 3, 6, 6);
+        assert_array(tables->key_offsets, 0, 20, 40, 41);
         assert_array(tables->indptr, 0, 2, 4, 5);
         assert_array(tables->indices, 0, 0, 0, 0, 0);
         assert_array(tables->last_lengths, 4, 4, 1);
@@ -133,6 +135,7 @@ TEST(options_that_make_no_sense_are_refused_and_leave_the_rank_free)
 }
 
 struct expected {
+    int64_t keys[MAX_SEQS + 1];
     int64_t offsets[MAX_SEQS + 1], lengths[MAX_SEQS], indptr[MAX_SEQS + 1], last[MAX_SEQS];
     int64_t dense[MAX_CELLS], indices[MAX_CELLS];
 };
@@ -164,7 +167,7 @@ static void expect(struct expected *e, const struct kvshm_view *view, const int6
 {
     for (size_t i = 0; i < MAX_CELLS; i++)
         e->dense[i] = e->indices[i] = opts->pad_block;
-    e->offsets[0] = e->indptr[0] = 0;
+    e->offsets[0] = e->keys[0] = e->indptr[0] = 0;
     for (uint32_t i = 0; i < MAX_SEQS; i++) {
         const struct kvshm_entry entry =
             i < step->n_entries ? step->entries[i] : (struct kvshm_entry){0};
@@ -181,6 +184,7 @@ static void expect(struct expected *e, const struct kvshm_view *view, const int6
              n_pages++)
             e->last[i] -= view->block_tokens;
         e->offsets[i + 1] = e->offsets[i] + entry.n_tokens;
+        e->keys[i + 1] = e->keys[i] + e->lengths[i];
         e->indptr[i + 1] = e->indptr[i] + n_pages;
         for (int64_t cell = 0;
              i < step->n_entries && cell < view->row_width && (cell < n_pages || row[cell]);
@@ -207,6 +211,7 @@ static void check_group(struct kvshm_worker *worker, uint32_t g, const struct kv
     download(worker, view->table, 4, n_cells, values);
     expect(&e, view, values, step, opts, encoder_tokens);
     compare(worker, tables->query_offsets, tables->length_bytes, MAX_SEQS + 1, e.offsets);
+    compare(worker, tables->key_offsets, tables->length_bytes, MAX_SEQS + 1, e.keys);
     compare(worker, tables->lengths, tables->length_bytes, MAX_SEQS, e.lengths);
     assert_true(!tables->dense == !(opts->flags & KVSHM_TABLES_DENSE));
     assert_true(!tables->indices == !(opts->flags & KVSHM_TABLES_COMPRESSED));
