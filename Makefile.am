@@ -305,6 +305,7 @@ dist_doc_DATA = \
 	docs/vllm.md
 
 EXTRA_DIST = \
+	CONTRIBUTING.md \
 	MANIFEST.in \
 	bench/compare.py \
 	bench/spread.py \
@@ -331,6 +332,8 @@ EXTRA_DIST = \
 	python/kvshm/vllm/scheduler.py \
 	python/kvshm/worker.py \
 	scripts/check \
+	scripts/check-abi \
+	scripts/check-dist \
 	scripts/check-engines \
 	scripts/check-gpu \
 	scripts/check-protocol \
@@ -338,6 +341,8 @@ EXTRA_DIST = \
 	scripts/fuzz \
 	scripts/lib.sh \
 	setup.py \
+	src/libkvshm.abi \
+	src/libkvshm.constants \
 	src/libkvshm.map \
 	workers/apply.cu
 

@@ -52,7 +52,7 @@ int main(void)
 
     for (int unfinished = N_REQUESTS; unfinished > 0;) {
         const struct kvshm_output *out;
-        const void *sampled;
+        const void *reply;
         size_t bytes;
         uint32_t n;
 
@@ -62,8 +62,9 @@ int main(void)
             check(kvshm_step_publish(leader, tokens, sizeof(tokens)));
         }
         check(kvshm_step_wait(leader, TIMEOUT_MS, NULL));
-        check(kvshm_step_reply(leader, 0, &sampled, &bytes));
-        check(kvshm_sched_commit(sched, sampled, (uint32_t)(bytes / sizeof(uint32_t)), &out, &n));
+        check(kvshm_step_reply(leader, 0, &reply, &bytes));
+        check(kvshm_sched_commit(sched, (const uint32_t *)reply,
+                                 (uint32_t)(bytes / sizeof(uint32_t)), &out, &n));
         for (; n > 0; n--, out++) {
             printf("request %d: token %u, hit %u\n", (int)out->request_id, out->token,
                    out->hit_tokens);

@@ -20,7 +20,7 @@ int main(void)
 
     while (!status && !(status = kvshm_worker_next(worker, TIMEOUT_MS, &step)) &&
            !(status = kvshm_worker_upload(worker, NULL))) {
-        const uint32_t *inputs = step->payload;
+        const uint32_t *inputs = (const uint32_t *)step->payload;
 
         /* A real model would run here, on the table and slots of kvshm_worker_view(). */
         for (uint32_t i = 0; i < step->n_entries; i++) {

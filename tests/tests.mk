@@ -54,16 +54,20 @@ command_tests = \
 	tests/cli/run.sh \
 	tests/cli/size.sh \
 	tests/cli/trace.sh \
+	tests/docs/manual.sh \
 	tests/python/package.sh
 
 TESTS = $(command_tests)
 AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_ZMQ=$(HAVE_ZMQ) CC='$(CC)'; \
 	export HAVE_CUDA_KERNEL HAVE_ZMQ CC;
 EXTRA_DIST += $(command_tests) bench/relay.sh tests/cli/lib.sh tests/cli/network.sh \
+	tests/docs/context.h \
 	tests/engines/test_arrays.py \
 	tests/engines/test_example.py \
 	tests/fuzz/dump.c \
 	tests/fuzz/trace.c \
+	tests/inspect/format-1.dump \
+	tests/inspect/format-1.json \
 	tests/python/test_abi.py \
 	tests/python/test_group.py \
 	tests/python/test_package.py \

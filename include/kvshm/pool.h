@@ -32,8 +32,8 @@ struct kvshm_group_opts {
 #define KVSHM_POOL_CLEAR_BLOCKS 0x4U /* list new attention blocks to be cleared, as with Mamba */
 #define KVSHM_POOL_DROP_LAST    0x8U /* cut hits short, in place of hashing the peek_tokens */
 
-/* For retention_tokens. */
-#define KVSHM_RETAIN_ALL UINT32_MAX
+/* For keep_every_tokens. */
+#define KVSHM_KEEP_ALL UINT32_MAX
 
 struct kvshm_pool_opts {
     uint32_t size;
@@ -49,7 +49,7 @@ struct kvshm_pool_opts {
     double watermark;     /* share of the pool that admission leaves to running sequences */
     uint32_t hash_tokens; /* under one key; default: the block sizes' greatest common divisor */
     /* Cache windows, and states where a step ends, at each multiple of this too. */
-    uint32_t retention_tokens;
+    uint32_t keep_every_tokens;
     uint32_t draft_tokens; /* the most drafts in one entry */
     uint32_t peek_tokens;  /* a drafter's KV depends on this many later tokens: 1 for EAGLE */
     uint64_t event_slots;  /* keep this many KV events for kvshm_events_open(); default: none */

@@ -38,7 +38,7 @@ from .inspector import (
 )
 from .launch import THE_LEADER, THE_RELAY, Exit, Launch
 from .leader import KEY_BYTES, Leader
-from .options import RETAIN_ALL, Group, Keys, Layer, Layout, Media, Pool, TablesOptions, lay_out
+from .options import KEEP_ALL, Group, Keys, Layer, Layout, Media, Pool, TablesOptions, lay_out
 from .records import (
     Batch,
     Content,
@@ -74,7 +74,7 @@ __all__ = [
     "NO_SLOT",
     "NO_TOKEN",
     "NULL_BLOCK",
-    "RETAIN_ALL",
+    "KEEP_ALL",
     "THE_LEADER",
     "THE_RELAY",
     "Batch",

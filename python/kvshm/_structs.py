@@ -70,7 +70,7 @@ class PoolOpts(Structure):
         ("eviction", c_char_p),
         ("watermark", c_double),
         ("hash_tokens", u32),
-        ("retention_tokens", u32),
+        ("keep_every_tokens", u32),
         ("draft_tokens", u32),
         ("peek_tokens", u32),
         ("event_slots", u64),

@@ -10,7 +10,7 @@ from . import _structs as c
 from ._library import array_of, lib, make, read, unsigned
 from .records import Place
 
-RETAIN_ALL = 0xFFFFFFFF
+KEEP_ALL = 0xFFFFFFFF
 
 
 def flags(*bits: bool) -> int:
@@ -66,7 +66,7 @@ class Pool:
     eviction: str | None = None
     watermark: float = 0.0
     hash_tokens: int = 0
-    retention_tokens: int = 0
+    keep_every_tokens: int = 0
     draft_tokens: int = 0
     peek_tokens: int = 0
     event_slots: int = 0

@@ -64,7 +64,7 @@ struct kvs_config {
     uint32_t hash_tokens;   /* under one key */
     uint32_t common_tokens; /* every group has a block boundary at the multiples of this */
     uint32_t align_tokens;  /* hits are multiples of this: one of those two */
-    uint32_t retention_tokens;
+    uint32_t keep_every_tokens;
     uint32_t draft_tokens;
     uint32_t peek_tokens;
     uint32_t event_slots;

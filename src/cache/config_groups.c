@@ -129,17 +129,17 @@ static bool hits_may_end_in_blocks(const struct kvs_config *config)
 
 static enum kvshm_status settle_units(struct kvs_config *config, uint32_t given_hash_tokens)
 {
-    uint32_t retention = config->retention_tokens;
+    uint32_t every = config->keep_every_tokens;
 
     if (given_hash_tokens && config->n_groups == 1 && config->caching &&
         given_hash_tokens != config->hash_tokens)
         return KVS_FAIL(KVSHM_INVALID, "hash_tokens is %u, but a lone group has a key for each %u",
                         given_hash_tokens, config->hash_tokens);
-    if (retention != KVSHM_RETAIN_ALL && retention % config->common_tokens)
+    if (every != KVSHM_KEEP_ALL && every % config->common_tokens)
         return KVS_FAIL(KVSHM_INVALID,
-                        "retention_tokens is %u, but the groups' blocks end together only at "
+                        "keep_every_tokens is %u, but the groups' blocks end together only at "
                         "multiples of %u",
-                        retention, config->common_tokens);
+                        every, config->common_tokens);
 
     config->hash_tokens = kvs_or_default(given_hash_tokens, kvs_max(config->hash_tokens, 1));
     config->partial_hits = config->caching && hits_may_end_in_blocks(config);

@@ -71,11 +71,11 @@ static uint32_t mamba_tail_tokens(const struct kvs_group *group, const struct kv
 static bool mamba_keeps(const struct kvs_group *group, const struct kvs_keying *keying,
                         uint32_t cell)
 {
-    uint32_t retention = keying->config->retention_tokens;
+    uint32_t every = keying->config->keep_every_tokens;
     uint32_t end = (cell + 1) * group->block_tokens;
     uint32_t resumes[KVS_MAX_RESUMES];
 
-    if (retention == KVSHM_RETAIN_ALL || (retention && end % retention == 0))
+    if (every == KVSHM_KEEP_ALL || (every && end % every == 0))
         return true;
     for (uint32_t i = kvs_keying_resumes(keying, group, resumes); i--;)
         if (kvs_round_down(resumes[i], group->block_tokens) == end)

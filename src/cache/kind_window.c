@@ -62,8 +62,8 @@ static uint32_t window_find_hit(const struct kvs_search *search, uint32_t limit_
 static bool window_keeps(const struct kvs_group *group, const struct kvs_keying *keying,
                          uint32_t cell)
 {
-    uint32_t retention = keying->config->retention_tokens;
-    uint32_t interval = retention == KVSHM_RETAIN_ALL ? keying->config->align_tokens : retention;
+    uint32_t every = keying->config->keep_every_tokens;
+    uint32_t interval = every == KVSHM_KEEP_ALL ? keying->config->align_tokens : every;
     uint32_t period = interval / group->block_tokens;
     uint32_t run = run_cells(group, group->drops);
     uint32_t shift = group->drops;
@@ -71,7 +71,7 @@ static bool window_keeps(const struct kvs_group *group, const struct kvs_keying 
 
     if (period && (run >= period || (cell >= shift && (cell - shift) % period >= period - run)))
         return true;
-    if (retention == KVSHM_RETAIN_ALL)
+    if (every == KVSHM_KEEP_ALL)
         return false;
     for (uint32_t i = kvs_keying_resumes(keying, group, resumes); i--;) {
         uint32_t end = resumes[i] / group->block_tokens + shift;

@@ -28,7 +28,7 @@ static const char help[] =
     "                        cp-interleave=I or compact\n"
     "  --draft-tokens K      verify up to K drafts with each decoded token\n"
     "  --hash-size H         tokens under one key (default: what divides all blocks)\n"
-    "  --retain TOKENS|all   cache windows and states at every multiple of this\n"
+    "  --keep-every N|all    cache windows and states at every multiple of this\n"
     "                        (default: only where prompts end or diverge)\n"
     "  --no-caching          give no keys and no hits; a cross group implies it\n"
     "  --host-blocks N       blocks in a second tier, in each rank's host memory\n"
@@ -50,7 +50,7 @@ struct arguments {
     const char *name;
     const char *eviction;
     const char *device;
-    const char *retain;
+    const char *keep_every;
     const char *groups[KVSHM_MAX_GROUPS];
     uint32_t limit;
     bool mpi;
@@ -72,7 +72,7 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
         {"group", .text = args->groups, .n_texts = &job->n_groups, .most = KVSHM_MAX_GROUPS},
         {"draft-tokens", .count = &job->draft_tokens, .most = KVSHM_MAX_DRAFTS},
         {"hash-size", .count = &job->hash_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
-        {"retain", .text = &args->retain},
+        {"keep-every", .text = &args->keep_every},
         {"no-caching", .flag = &job->no_caching},
         {"host-blocks", .count = &job->host_blocks, .most = KVSHM_MAX_BLOCKS - 1},
         {"events", .count = &job->event_slots, .most = KVSHM_MAX_BLOCKS},
@@ -98,10 +98,10 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
         return FAIL(EXIT_USAGE, "--device takes auto, host or cuda, not \"%s\"", args->device);
     if (args->eviction && !*args->eviction)
         return FAIL(EXIT_USAGE, "--eviction needs a value");
-    if (strcmp(args->retain, "all") == 0)
-        job->retention_tokens = KVSHM_RETAIN_ALL;
-    else if (!parse_count("--retain, besides \"all\",", args->retain, 0, KVSHM_MAX_TOKENS,
-                          &job->retention_tokens))
+    if (strcmp(args->keep_every, "all") == 0)
+        job->keep_every_tokens = KVSHM_KEEP_ALL;
+    else if (!parse_count("--keep-every, besides \"all\",", args->keep_every, 0, KVSHM_MAX_TOKENS,
+                          &job->keep_every_tokens))
         return EXIT_USAGE;
 
     if (args->mpi && find_hosts(&args->hosts, job->n_ranks, job->restarts))
@@ -224,7 +224,7 @@ int cmd_replay(int argc, char **argv)
     struct replay_job job = {
         .n_ranks = 1, .n_blocks = 65536, .block_tokens = 16, .max_seqs = 256, .batch_tokens = 8192};
     struct arguments args = {
-        .device = "auto", .retain = "0", .groups = {"full"}, .limit = UINT32_MAX};
+        .device = "auto", .keep_every = "0", .groups = {"full"}, .limit = UINT32_MAX};
     int fd = -1;
     int status = parse(&job, &args, argc, argv);
 

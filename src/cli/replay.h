@@ -37,7 +37,7 @@ struct replay_job {
     uint32_t max_seqs;
     uint32_t batch_tokens;
     uint32_t hash_tokens;
-    uint32_t retention_tokens;
+    uint32_t keep_every_tokens;
     uint32_t event_slots;
     uint32_t host_blocks;
     uint32_t draft_tokens;

@@ -29,7 +29,7 @@ void replay_job_opts(const struct replay_job *job, struct replay_opts *opts)
         .groups = opts->groups,
         .eviction = job->eviction[0] ? job->eviction : NULL,
         .hash_tokens = job->hash_tokens,
-        .retention_tokens = job->retention_tokens,
+        .keep_every_tokens = job->keep_every_tokens,
         .host_blocks = job->host_blocks,
         .event_slots = job->event_slots,
         .draft_tokens = job->draft_tokens,

@@ -43,8 +43,8 @@ TEST(sizes_that_do_not_divide_are_refused_with_both_numbers)
                    .hash_tokens = 16, GROUPS(GROUP("full"), GROUP("mamba", .block_tokens = 24)));
     assert_refused("hash_tokens is 8, but a lone group has a key for each 16", .hash_tokens = 8);
     assert_refused(
-        "retention_tokens is 32, but the groups' blocks end together only at multiples of 48",
-        .retention_tokens = 32, GROUPS(GROUP("full"), GROUP("mamba", .block_tokens = 24)));
+        "keep_every_tokens is 32, but the groups' blocks end together only at multiples of 48",
+        .keep_every_tokens = 32, GROUPS(GROUP("full"), GROUP("mamba", .block_tokens = 24)));
     assert_refused("kernel_block_tokens is 6, which does not divide a block of 16",
                    GROUPS(GROUP("full", .kernel_block_tokens = 6)));
     assert_refused("a state cannot be split", GROUPS(GROUP("mamba", .kernel_block_tokens = 8)));

@@ -55,7 +55,7 @@ TEST(rejected_drafts_do_not_move_a_window)
 
 TEST(a_window_hits_the_last_run_that_is_long_enough)
 {
-    struct kvshm_leader *leader = OPEN(.block_tokens = 4, .retention_tokens = KVSHM_RETAIN_ALL,
+    struct kvshm_leader *leader = OPEN(.block_tokens = 4, .keep_every_tokens = KVSHM_KEEP_ALL,
                                        GROUPS(GROUP("window", .span_tokens = 8)));
     kvshm_seq seq = new_seq(leader, 0, 24);
 
@@ -69,7 +69,7 @@ TEST(a_window_hits_the_last_run_that_is_long_enough)
 TEST(the_common_hit_is_not_the_least_of_the_groups_own)
 {
     struct kvshm_leader *leader =
-        OPEN(.retention_tokens = KVSHM_RETAIN_ALL, .max_step_tokens = 16,
+        OPEN(.keep_every_tokens = KVSHM_KEEP_ALL, .max_step_tokens = 16,
              GROUPS(GROUP("full"), GROUP("window", .span_tokens = 32), GROUP("mamba")));
     kvshm_seq seq = new_seq(leader, 0, 176);
 
@@ -97,10 +97,10 @@ TEST(a_prefix_that_two_prompts_shared_is_kept_for_the_third)
     }
 }
 
-TEST(retention_keeps_a_window_at_each_multiple)
+TEST(a_window_can_be_kept_at_each_multiple)
 {
     struct kvshm_leader *leader =
-        OPEN(.retention_tokens = 128, GROUPS(GROUP("window", .span_tokens = 33)));
+        OPEN(.keep_every_tokens = 128, GROUPS(GROUP("window", .span_tokens = 33)));
 
     cache_prompt(leader, 0, 300);
     assert_int_equal(kvshm_leader_stats(leader)->cached_blocks, 6);
@@ -167,7 +167,7 @@ TEST(a_chunk_that_starts_inside_a_block_is_no_hit_without_that_block)
 TEST(a_block_that_a_load_leaves_unfinished_gets_no_key)
 {
     struct kvshm_leader *leader =
-        OPEN(.retention_tokens = KVSHM_RETAIN_ALL, GROUPS(GROUP("window", .span_tokens = 17)));
+        OPEN(.keep_every_tokens = KVSHM_KEEP_ALL, GROUPS(GROUP("window", .span_tokens = 17)));
     const struct kvshm_slot_opts load = {sizeof(load), .external_tokens = 64};
     kvshm_seq seq = new_seq(leader, 0, 80);
 
@@ -232,7 +232,7 @@ int main(void)
         CASE(a_window_hits_the_last_run_that_is_long_enough),
         CASE(the_common_hit_is_not_the_least_of_the_groups_own),
         CASE(a_prefix_that_two_prompts_shared_is_kept_for_the_third),
-        CASE(retention_keeps_a_window_at_each_multiple),
+        CASE(a_window_can_be_kept_at_each_multiple),
         CASE(a_long_prompt_is_charged_for_its_window_and_not_its_length),
         CASE(the_windows_that_resume_conversations_outlive_the_rest),
         CASE(earlier_chunks_count_as_a_hit_in_an_empty_cache),

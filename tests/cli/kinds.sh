@@ -27,7 +27,7 @@ test_drafts_change_the_steps_but_not_the_output() {
     chat --blocks 1500 --batch-tokens 500 "${all_kinds[@]}"
     local output_tokens steps
     output_tokens=$(figure output_tokens) steps=$(figure steps)
-    chat --blocks 1500 --batch-tokens 500 "${all_kinds[@]}" --draft-tokens 4 --retain all
+    chat --blocks 1500 --batch-tokens 500 "${all_kinds[@]}" --draft-tokens 4 --keep-every all
     figures output_tokens="$output_tokens"
     positive accepted_tokens
     positive preemptions
@@ -87,7 +87,7 @@ test_a_bad_group_exits_2_with_the_cause() {
     done
     replay 2 --synthetic chat --group mamba --draft-tokens 16
     has err "cache group 0: 16 drafts need states more than 16 tokens apart"
-    replay 2 --synthetic chat --retain some
+    replay 2 --synthetic chat --keep-every some
 }
 
 test_the_cuda_back_end_serves_them_on_the_stand_in_driver() {

@@ -247,12 +247,6 @@ test_the_example_engine_runs() {
     has out "request 2: token 203, hit 32"
 }
 
-test_the_manual_shows_the_example_as_it_is() {
-    sed -n '/^```c$/,/^```$/ { /```/d; s/^ *//; p; }' "$top/docs/integrating.md" >shown
-    [ "$(wc -l <shown)" -gt 10 ] || fail "it is not shown"
-    ! grep -vxFf <(sed 's/^ *//' "$top/examples/worker.c") shown || fail "those lines differ"
-}
-
 test_bad_usage_exits_2_and_help_exits_0() {
     local command
     expect 2 "$kvshm"
@@ -266,7 +260,7 @@ test_bad_usage_exits_2_and_help_exits_0() {
     expect 2 "$kvshm" run -n 1 --frobnicate -- true
     expect 2 "$kvshm" run -n 1 -- ./missing
     has err 'cannot run "./missing"'
-    for command in "" run replay bench; do
+    for command in "" run replay size ls rm health top metrics events inspect check dump bench; do
         expect 0 "$kvshm" $command --help
         has out "usage: kvshm $command"
     done

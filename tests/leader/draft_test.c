@@ -5,7 +5,7 @@
 #define NONE KVSHM_NO_TOKEN
 #define ALL_KINDS                                                                                  \
     GROUPS(GROUP("full"), GROUP("window", .span_tokens = 24), GROUP("mamba")),                     \
-        .retention_tokens = KVSHM_RETAIN_ALL
+        .keep_every_tokens = KVSHM_KEEP_ALL
 
 #define COMMIT(leader, ...)                                                                        \
     kvshm_step_commit(leader, (const uint32_t[]){__VA_ARGS__},                                     \

@@ -54,7 +54,7 @@ struct kvshm_pool_opts draw_pool(uint64_t mix_number, uint64_t *random,
         .max_step_tokens = 4 + DRAW(DRAW(2) ? 8 : 48),
         .groups = memcpy(groups, mix->groups, sizeof(mix->groups)),
         .hash_tokens = mix->hash_tokens,
-        .retention_tokens = DRAW(2) ? KVSHM_RETAIN_ALL : 24 * DRAW(2),
+        .keep_every_tokens = DRAW(2) ? KVSHM_KEEP_ALL : 24 * DRAW(2),
         .draft_tokens = DRAW(4),
         .peek_tokens = DRAW(2) ? 0 : 1 + (DRAW(4) == 0),
     };

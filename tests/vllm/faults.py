@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The shortest run that meets each of the differences. vLLM as it is must fail it."""
 
-from kvshm import RETAIN_ALL, Group, Pool
+from kvshm import KEEP_ALL, Group, Pool
 from lockstep import Lockstep
 from reference import DIFFERENCES
 
@@ -68,7 +68,7 @@ FAULTS = {
         negative_demand,
         pool_of(4, "full", "mamba", n_blocks=14, max_seq_tokens=16, draft_tokens=3),
     ),
-    "stale-state": (stale_state, pool_of(8, "mamba", retention_tokens=RETAIN_ALL)),
+    "stale-state": (stale_state, pool_of(8, "mamba", keep_every_tokens=KEEP_ALL)),
     "early-state": (
         early_state,
         pool_of(16, "full", "mamba", hash_tokens=4, peek_tokens=3, drop_last=True),

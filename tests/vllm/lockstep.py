@@ -53,7 +53,7 @@ class Lockstep:
         self.log.append(
             f"pool {sum(bit << i for i, bit in enumerate(switches))} {pool.n_blocks} "
             f"{pool.max_seqs} {pool.max_seq_tokens} {pool.max_step_tokens} "
-            f"{round(pool.watermark * 16)} {pool.hash_tokens} {pool.retention_tokens} "
+            f"{round(pool.watermark * 16)} {pool.hash_tokens} {pool.keep_every_tokens} "
             f"{pool.draft_tokens} {pool.peek_tokens} "
             + " ".join(
                 f"{KINDS.index(g.kind)} {g.drafter:d} {g.span_tokens} {g.block_tokens} {g.cp_ranks}"

@@ -63,7 +63,7 @@ static void do_pool(struct replay *replay, const uint32_t *n)
                        .max_step_tokens = n[4],
                        .watermark = n[5] / 16.0,
                        .hash_tokens = n[6],
-                       .retention_tokens = n[7],
+                       .keep_every_tokens = n[7],
                        .draft_tokens = n[8],
                        .peek_tokens = n[9],
                        .n_groups = n_groups,

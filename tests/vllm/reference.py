@@ -70,7 +70,7 @@ class Reference:
             group.kv_cache_spec.block_size * max(ours.cp_ranks, 1)
             for group, ours in zip(groups, pool.groups, strict=True)
         ]
-        retention = None if pool.retention_tokens == kvshm.RETAIN_ALL else pool.retention_tokens
+        retention = None if pool.keep_every_tokens == kvshm.KEEP_ALL else pool.keep_every_tokens
 
         self.pool = pool
         self.differences = differences

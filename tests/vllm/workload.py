@@ -69,7 +69,7 @@ def draw_pool(random, kinds, drafts):
     caching = "cross" not in kinds and random.random() < 0.9
     if caching and len(groups) > 1 and "chunked" not in kinds and random.random() < 0.4:
         settings["hash_tokens"] = random.choice([4, gcd(*sizes)])
-    retentions = [0, 0, kvshm.RETAIN_ALL]
+    retentions = [0, 0, kvshm.KEEP_ALL]
     if caching and {"window", "mamba"} & set(kinds):
         retentions.append(lcm(*sizes) * random.randint(1, 4))
 
@@ -81,7 +81,7 @@ def draw_pool(random, kinds, drafts):
         max_seq_tokens=random.randint(8, 24) * min(sizes) + random.randint(0, 5),
         max_step_tokens=random.randint(3, 16) * min(sizes),
         watermark=random.choice([0, 0, 1 / 16]),
-        retention_tokens=random.choice(retentions),
+        keep_every_tokens=random.choice(retentions),
         caching=caching,
         overcommit=random.random() < 0.4,
         **settings,

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.v1 import kv_cache_interface as specs
 
 from ..errors import Invalid
-from ..options import RETAIN_ALL, Group, Pool
+from ..options import KEEP_ALL, Group, Pool
 
 
 def refuse(what: str) -> Invalid:
@@ -61,7 +61,7 @@ def pool_of(config: Any, cache: Any, hash_tokens: int) -> Pool:
         max_seq_tokens=config.model_config.max_model_len,
         max_step_tokens=config.max_in_flight_tokens,
         hash_tokens=hash_tokens if caching else 0,
-        retention_tokens=RETAIN_ALL if retention is None else retention,
+        keep_every_tokens=KEEP_ALL if retention is None else retention,
         watermark=config.scheduler_config.watermark,
         caching=caching,
         overcommit=not config.scheduler_config.scheduler_reserve_full_isl,
