@@ -189,8 +189,10 @@ kvshm_SOURCES = \
 	src/cli/bench.c \
 	src/cli/bench.h \
 	src/cli/bench_admit.c \
+	src/cli/bench_age.c \
 	src/cli/bench_decode.c \
 	src/cli/bench_floor.c \
+	src/cli/bench_rank.c \
 	src/cli/cli.h \
 	src/cli/events.c \
 	src/cli/events.h \

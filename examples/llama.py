@@ -69,7 +69,7 @@ class Shard:
         n_entries, n_tokens, block_tokens = len(step.entries), step.n_tokens, self.kv[0].shape[1]
         positions, slots = self.positions[:n_tokens], self.slots[:n_tokens]
         offsets = self.offsets[: n_entries + 1, None]
-        table = self.table[:n_entries, : -(-step.max_seq_tokens // block_tokens)]
+        table = self.table[:n_entries, : -(-step.max_key_tokens // block_tokens)]
         places = offsets[:-1] + torch.arange(step.max_query_tokens, device=self.device)
         is_query, places = places < offsets[1:], places.clamp(max=n_tokens - 1)
         keys_at = torch.arange(table.shape[1] * block_tokens, device=self.device)

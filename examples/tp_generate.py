@@ -190,7 +190,7 @@ def run_group(args: argparse.Namespace, folder: Path) -> int:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     command = [sys.executable, *sys.argv, "--folder", str(folder), "--role"]
     with kvshm.Launch(
-        [*command, "rank"], args.ranks, leader_command=[*command, "leader"], grace=30,
+        [*command, "rank"], args.ranks, leader_command=[*command, "leader"], grace_s=30,
         restarts=int(args.kill_leader > 0),
     ) as group:  # fmt: skip
         print(f"To watch: kvshm top {group.name}", file=sys.stderr)

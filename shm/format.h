@@ -101,6 +101,7 @@ static inline void kvs_total_add(_Atomic uint64_t *total, uint64_t n)
                           memory_order_relaxed);
 }
 
+#define KVS_TROUBLE_BYTES 256U
 #define KVS_WARNING_BYTES 160U
 
 /* The leader writes every field. On another host its relay does. */
@@ -133,6 +134,7 @@ struct kvs_header {
 
     uint32_t is_relayed; /* then there are no events and no cache */
     char warning[KVS_WARNING_BYTES];
+    char trouble[KVS_TROUBLE_BYTES]; /* the first death or stall that it has seen since a commit */
 
     alignas(64) struct kvs_shape shape;
 };
@@ -276,7 +278,7 @@ struct kvs_pause {
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 4992, "format");
+_Static_assert(sizeof(struct kvs_header) == 4992 + KVS_TROUBLE_BYTES, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 48, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");

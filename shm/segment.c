@@ -80,7 +80,7 @@ static enum kvshm_status attach_main(struct kvs_segment *segment)
     if (status)
         return status;
     if (segment->fd < 0)
-        return KVS_FAIL(KVSHM_WAIT, "there is no such group");
+        return KVS_FAIL(KVSHM_WAIT, "there is no such group: no leader has created it");
     if (!kvs_life_is_held(segment->fd, KVS_LOCK_LEADER))
         return KVS_FAIL(KVSHM_WAIT, "its leader is gone");
     if (kvs_object_bytes(segment->fd) < KVS_REGION_BYTES)

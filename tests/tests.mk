@@ -82,7 +82,8 @@ EXTRA_DIST += $(command_tests) bench/relay.sh tests/cli/lib.sh tests/cli/network
 	tests/vllm/workload.py
 
 check_PROGRAMS = \
-	bench/recovery bench/relay examples/leader examples/worker tests/cli/kvshm-faulty \
+	bench/recovery bench/relay examples/leader examples/planner examples/worker \
+	tests/cli/kvshm-faulty \
 	tests/workers/gpu-check tests/workers/gpu-nccl
 
 bench_recovery_CFLAGS = $(STRICT_CFLAGS)
@@ -91,6 +92,8 @@ bench_relay_CFLAGS = $(STRICT_CFLAGS)
 bench_relay_LDADD = libkvshm.la
 examples_leader_CFLAGS = $(STRICT_CFLAGS)
 examples_leader_LDADD = libkvshm.la
+examples_planner_CFLAGS = $(STRICT_CFLAGS)
+examples_planner_LDADD = libkvshm.la
 examples_worker_CFLAGS = $(STRICT_CFLAGS)
 examples_worker_LDADD = libkvshm.la
 

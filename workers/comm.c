@@ -10,7 +10,8 @@
 #include "workers/worker.h"
 
 enum {
-    FINALIZE_MS = 2000
+    FINALIZE_MS = 2000,
+    DRAIN_MS = 100
 };
 
 #define P2P_HINT "; if the GPUs' peer access is at fault, set NCCL_P2P_DISABLE=1"
@@ -487,6 +488,15 @@ static bool finalise(struct kvshm_worker *worker)
     return !status && comm->nccl.CommDestroy(comm->handle) == 0;
 }
 
+/* An aborted sum's copies may still be queued. */
+static bool runs_dry(const struct kvs_comm *comm)
+{
+    for (int i = 0; i < DRAIN_MS; i++, kvs_sleep_ns(KVS_MS))
+        if (!comm->stream || comm->gpu->driver.StreamQuery(comm->stream) != KVS_CU_NOT_READY)
+            return true;
+    return false;
+}
+
 /* Freeing waits for the whole device, so after an unfinished step that is left to the exit. */
 void kvs_comm_close(struct kvshm_worker *worker)
 {
@@ -498,9 +508,11 @@ void kvs_comm_close(struct kvshm_worker *worker)
             atomic_store(&worker->own->comm_wish, comm->round + 1);
             abort_handle(comm);
         }
-        if (comm->word && worker->done == worker->taken)
+
+        bool is_idle = worker->done == worker->taken && runs_dry(comm);
+        if (comm->word && is_idle)
             gpu->driver.MemFree(comm->word);
-        if (comm->pinned_words && worker->done == worker->taken)
+        if (comm->pinned_words && is_idle)
             gpu->driver.MemFreeHost(comm->pinned_words);
         if (comm->stream)
             gpu->driver.StreamDestroy(comm->stream);

@@ -53,7 +53,7 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
         .n_entries = frame->head->n_entries,
         .n_tokens = sums.n_tokens,
         .max_query_tokens = sums.max_query_tokens,
-        .max_seq_tokens = sums.max_seq_tokens,
+        .max_key_tokens = sums.max_seq_tokens,
         .n_released = frame->head->n_released,
         .n_started = frame->head->n_started,
         .n_copies = frame->head->n_copies,

@@ -57,6 +57,7 @@ struct kvshm_rank_report {
     const char *cpus;    /* that it was allowed as it attached, such as "8-15" */
     const char *warning; /* about its placement, or "" */
     const char *host;    /* "" for a rank on this one */
+    uint64_t unused[8];
 };
 
 struct kvshm_group_report {
@@ -84,7 +85,7 @@ struct kvshm_block_report {
     uint64_t written_step; /* if it has a key: its KV is there once this step has committed */
     uint64_t released_at;  /* orders the blocks by their last release */
     uint32_t holds;
-    uint32_t pins;  /* those of the holds that are by copies and transfers, not by rows */
+    uint32_t pins;  /* those of the holds that are by copies, transfers and a pin, not by rows */
     uint32_t group; /* if it has a key */
     uint32_t has_key;
 };
@@ -137,14 +138,16 @@ struct kvshm_report {
     uint64_t loaded_tokens;
     uint64_t saved_blocks;
     uint64_t pauses;
-    uint32_t active_blocks; /* these three add up to n_blocks - 1 */
+    uint32_t active_blocks; /* these three add up to pool->n_blocks - 1 */
     uint32_t cached_blocks;
     uint32_t empty_blocks;
+    uint32_t pinned_blocks; /* among the active */
     uint32_t min_free_blocks;
     uint32_t host_blocks;
     uint32_t used_rows;
     uint32_t open_transfers;
 
+    /* The lengths of the arrays below. */
     uint32_t n_ranks;
     uint32_t n_groups;
     uint32_t n_cells;

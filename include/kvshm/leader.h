@@ -80,7 +80,8 @@ struct kvshm_stats {
     uint64_t epoch;
     uint64_t loaded_tokens; /* through transfers that have ended */
     uint64_t saved_blocks;
-    uint32_t active_blocks; /* held by a sequence, a copy or a transfer */
+    uint32_t active_blocks; /* held by a sequence, a copy, a transfer or a pin */
+    uint32_t pinned_blocks; /* those that KVSHM_RETAIN_PIN holds */
     uint32_t cached_blocks; /* free, and can be hit */
     uint32_t empty_blocks;  /* free, and hold nothing */
     uint32_t min_free_blocks;
@@ -232,20 +233,24 @@ enum kvshm_status kvshm_seq_free(struct kvshm_leader *leader, kvshm_seq seq);
 
 /* ---- Keeping blocks: kvshm_seq_retain(3) ---- */
 
-#define KVSHM_RETAIN_PIN 0x1U /* never evict them; or else only when nothing less is left */
+#define KVSHM_RETAIN_PIN                                                                           \
+    0x1U                      /* hold them; or else they go once nothing of a lower level is left  \
+                               */
+#define KVSHM_RETAIN_END 0x2U /* end the claims on the range instead; its blocks stay cached */
 
 struct kvshm_retain_opts {
     uint32_t size;
     uint32_t flags; /* KVSHM_RETAIN_* */
     uint32_t first_token;
     uint32_t n_tokens;  /* default: all the rest */
-    uint32_t priority;  /* from 1, the default, to KVSHM_MAX_PRIORITY, which goes last */
-    uint32_t expiry_ms; /* default 5 min; it can come up to a second late */
+    uint32_t level;     /* from 1, the default, to KVSHM_MAX_LEVEL, which is evicted last */
+    uint32_t expiry_ms; /* default: 5 min, or never for a pin */
 };
 
 /*
- * Keep the blocks that are cached now for a range of seq's tokens, whoever computed them. The claim
- * outlives seq. opts and n_blocks may be NULL. KVSHM_TOO_LARGE: over max_pinned_blocks.
+ * Keep the blocks that committed steps have cached for a range of seq's tokens, whoever computed
+ * them. The claim outlives seq. opts and n_blocks may be NULL. KVSHM_TOO_LARGE: over
+ * max_pinned_blocks.
  */
 enum kvshm_status kvshm_seq_retain(struct kvshm_leader *leader, kvshm_seq seq,
                                    const struct kvshm_retain_opts *opts, uint32_t *n_blocks);
@@ -274,13 +279,14 @@ struct kvshm_slot_opts {
     uint32_t external_tokens;
     uint32_t lookahead_tokens; /* spare slots beyond the scheduled tokens */
     uint32_t draft_tokens; /* drafts to verify behind an extension by the sequence's last token */
+    uint32_t unused;
 };
 
 /*
  * Give a waiting sequence a row and its longest cached prefix, and add up to max_tokens of the
  * rest to the plan, as far as the step has room. opts and entry may be NULL.
  * KVSHM_NO_ROOM: too few blocks or rows are free. KVSHM_WAIT: a step in flight may free enough,
- * or the open plan has yet to write what the hit starts from.
+ * the open plan has yet to write what the hit starts from, or the sequence is draining.
  */
 enum kvshm_status kvshm_seq_admit(struct kvshm_leader *leader, kvshm_seq seq, uint32_t max_tokens,
                                   const struct kvshm_slot_opts *opts, struct kvshm_entry *entry);

@@ -16,6 +16,7 @@ struct kvshm_sched;
 
 struct kvshm_sched_opts {
     uint32_t size;
+    uint32_t flags;            /* none yet */
     uint32_t chunk_tokens;     /* the most that one request gets of a step; default: all of it */
     uint32_t lookahead_tokens; /* spare slots for a drafter, beyond each entry's tokens */
 };
@@ -74,6 +75,7 @@ struct kvshm_output {
     uint32_t finish; /* enum kvshm_finish; a finished request's handle is stale */
     uint32_t prompt_tokens;
     uint32_t hit_tokens; /* at its first admission */
+    uint64_t unused;
 };
 
 /*

@@ -2,9 +2,10 @@
 /*
  * What the leader and the ranks both see.
  *
- * Structs come in two sorts. Options are yours: set `size` to the struct's size and leave zero
- * whatever should take its default. Structs that a call hands out by pointer are the library's:
- * read them, and expect later releases to append fields.
+ * Options are yours: set `size` to the struct's size and leave zero whatever should take its
+ * default. A struct that a call hands out by pointer is the library's, and only for reading. Later
+ * releases may append fields to both sorts. A struct that has no `size` and comes in arrays, such
+ * as an entry, keeps its size for good.
  */
 #ifndef KVSHM_TYPES_H
 #define KVSHM_TYPES_H
@@ -20,7 +21,7 @@
 #define KVSHM_MAX_IN_FLIGHT 8U
 #define KVSHM_MAX_GROUPS    64U /* cache groups */
 #define KVSHM_MAX_LAYERS    4096U
-#define KVSHM_MAX_PRIORITY  8U         /* of retained blocks */
+#define KVSHM_MAX_LEVEL     8U         /* of retained blocks */
 #define KVSHM_MAX_DRAFTS    255U       /* in an entry; also bounds peek_tokens */
 #define KVSHM_MAX_SEQS      (1U << 16) /* rows of a table */
 #define KVSHM_MAX_BLOCKS    (1U << 28)

@@ -139,7 +139,7 @@ struct kvshm_step {
     uint32_t n_moves;
     uint32_t is_fresh;         /* the first after a restart: `released` has every started row */
     uint32_t max_query_tokens; /* the most n_tokens of any entry */
-    uint32_t max_seq_tokens;   /* and the most that any has after the step */
+    uint32_t max_key_tokens;   /* and the most that any has after the step */
 };
 
 /*

@@ -25,13 +25,13 @@ from .errors import (
     Wait,
 )
 from .inspector import (
-    Block,
-    CacheGroup,
+    BlockReport,
     Finding,
+    GroupReport,
     Inspector,
-    Rank,
+    RankReport,
     Report,
-    Row,
+    RowReport,
     list_groups,
     load_report,
     remove_group,
@@ -66,21 +66,24 @@ from .worker import Worker
 
 NULL_BLOCK = 0
 NO_SLOT = -1
+NO_NODE = 0xFFFFFFFF
+NO_SPIN = 0xFFFFFFFF
 NO_ROW = 0xFFFFFFFF
 
 __all__ = [
+    "KEEP_ALL",
     "KEY_BYTES",
+    "NO_NODE",
     "NO_ROW",
     "NO_SLOT",
+    "NO_SPIN",
     "NO_TOKEN",
     "NULL_BLOCK",
-    "KEEP_ALL",
     "THE_LEADER",
     "THE_RELAY",
     "Batch",
-    "Block",
+    "BlockReport",
     "Busy",
-    "CacheGroup",
     "Closed",
     "Content",
     "Copy",
@@ -95,6 +98,7 @@ __all__ = [
     "Finding",
     "Finish",
     "Group",
+    "GroupReport",
     "Hit",
     "Inspector",
     "Invalid",
@@ -115,11 +119,11 @@ __all__ = [
     "Place",
     "Pool",
     "PoolInfo",
-    "Rank",
+    "RankReport",
     "Report",
-    "Row",
     "RowEvent",
     "RowFull",
+    "RowReport",
     "SchedStats",
     "Scheduler",
     "Seq",

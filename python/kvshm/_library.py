@@ -28,7 +28,7 @@ else:
 __all__ = ["Data"]
 
 Struct = TypeVar("Struct", bound=ctypes.Structure)
-Record = TypeVar("Record", bound=tuple[Any, ...])
+Record = TypeVar("Record")
 SomeHandle = TypeVar("SomeHandle", bound="Handle")
 
 _P = c_void_p
@@ -233,12 +233,11 @@ def token_array(tokens: Iterable[int]) -> "ctypes.Array[ctypes.c_uint32]":
     return (_U32 * len(values)).from_buffer(values)
 
 
-def read(kind: type[Record], struct: ctypes.Structure) -> Record:
-    """Copy a struct into the named tuple that has its fields, or some of them."""
-    named: Any = kind
-    values = (getattr(struct, name) for name in named._fields)
-    record: Record = named._make(v.decode() if isinstance(v, bytes) else v for v in values)
-    return record
+def read(kind: type[Record], struct: ctypes.Structure, **given: Any) -> Record:
+    """Copy a struct into the record that has its fields, or some of them, but for those given."""
+    names: tuple[str, ...] = kind.__match_args__  # type: ignore[attr-defined]
+    values = (given[name] if name in given else getattr(struct, name) for name in names)
+    return kind(*(value.decode() if isinstance(value, bytes) else value for value in values))
 
 
 def read_bytes(address: int | None, size: int) -> bytes:

@@ -153,6 +153,7 @@ class Stats(Structure):
         ("loaded_tokens", u64),
         ("saved_blocks", u64),
         ("active_blocks", u32),
+        ("pinned_blocks", u32),
         ("cached_blocks", u32),
         ("empty_blocks", u32),
         ("min_free_blocks", u32),
@@ -224,7 +225,7 @@ class RetainOpts(Structure):
         ("flags", u32),
         ("first_token", u32),
         ("n_tokens", u32),
-        ("priority", u32),
+        ("level", u32),
         ("expiry_ms", u32),
     )
 
@@ -236,6 +237,7 @@ class SlotOpts(Structure):
         ("external_tokens", u32),
         ("lookahead_tokens", u32),
         ("draft_tokens", u32),
+        ("unused", u32),
     )
 
 
@@ -261,6 +263,7 @@ class Batch(Structure):
 class SchedOpts(Structure):
     _fields_ = (
         ("size", u32),
+        ("flags", u32),
         ("chunk_tokens", u32),
         ("lookahead_tokens", u32),
     )
@@ -291,6 +294,7 @@ class Output(Structure):
         ("finish", u32),
         ("prompt_tokens", u32),
         ("hit_tokens", u32),
+        ("unused", u64),
     )
 
 
@@ -402,7 +406,7 @@ class Step(Structure):
         ("n_moves", u32),
         ("is_fresh", u32),
         ("max_query_tokens", u32),
-        ("max_seq_tokens", u32),
+        ("max_key_tokens", u32),
     )
 
 
@@ -465,6 +469,7 @@ class RankReport(Structure):
         ("cpus", c_char_p),
         ("warning", c_char_p),
         ("host", c_char_p),
+        ("unused", u64 * 8),
     )
 
 
@@ -552,6 +557,7 @@ class Report(Structure):
         ("active_blocks", u32),
         ("cached_blocks", u32),
         ("empty_blocks", u32),
+        ("pinned_blocks", u32),
         ("min_free_blocks", u32),
         ("host_blocks", u32),
         ("used_rows", u32),

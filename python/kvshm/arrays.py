@@ -4,7 +4,8 @@
 import ctypes
 import math
 from ctypes import byref, c_void_p
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from . import _structs as c
 from ._library import Handle, lib
@@ -88,7 +89,8 @@ class DeviceArray:
         return capsule
 
 
-class View(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class View:
     """struct kvshm_view. The step has its copies and clears on the host."""
 
     table: DeviceArray
@@ -104,7 +106,8 @@ class View(NamedTuple):
     cp_interleave: int
 
 
-class Tables(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Tables:
     """struct kvshm_tables."""
 
     query_offsets: DeviceArray
@@ -131,7 +134,7 @@ class Maker:
             self._array(view.table, 4, self._pool.max_seqs, view.row_width),
             self._array(view.positions, 8, self._pool.max_step_tokens),
             self._array(view.slots, 8, self._pool.max_step_tokens),
-            *(getattr(view, name) for name in View._fields[3:]),
+            *(getattr(view, name) for name in View.__match_args__[3:]),
         )
 
     def tables(self, tables: c.Tables, row_width: int) -> Tables:

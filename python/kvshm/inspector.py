@@ -4,7 +4,8 @@
 import ctypes
 import os
 from ctypes import POINTER, byref, c_int, c_void_p
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from . import _structs as c
 from ._library import Handle, lib, read, text, wait
@@ -12,7 +13,8 @@ from .options import flags
 from .records import PoolInfo
 
 
-class Rank(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class RankReport:
     phase: str
     failure: str
     step: int
@@ -30,7 +32,8 @@ class Rank(NamedTuple):
     host: str
 
 
-class CacheGroup(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class GroupReport:
     kind: str
     flags: int
     span_tokens: int
@@ -38,7 +41,8 @@ class CacheGroup(NamedTuple):
     row_width: int
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class RowReport:
     blocks: list[int]
     request_id: int
     step: int
@@ -49,7 +53,8 @@ class Row(NamedTuple):
     hit_tokens: int
 
 
-class Block(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class BlockReport:
     written_step: int
     released_at: int
     holds: int
@@ -58,12 +63,14 @@ class Block(NamedTuple):
     has_key: int
 
 
-class Finding(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Finding:
     invariant: str
     text: str
 
 
-class Report(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Report:
     name: str
     version: str
     trouble: str
@@ -92,30 +99,33 @@ class Report(NamedTuple):
     active_blocks: int
     cached_blocks: int
     empty_blocks: int
+    pinned_blocks: int
     min_free_blocks: int
     host_blocks: int
     used_rows: int
     open_transfers: int
     pool: PoolInfo | None
-    ranks: list[Rank]
-    groups: list[CacheGroup]
-    rows: list[Row]  # these three only in a whole report
-    blocks: list[Block]
+    ranks: list[RankReport]
+    groups: list[GroupReport]
+    rows: list[RowReport]  # these three only in a whole report
+    blocks: list[BlockReport]
     findings: list[Finding]
 
 
 def _take(pointer: Any) -> Report:
     try:
         report = pointer.contents
-        return read(Report, report)._replace(
+        return read(
+            Report,
+            report,
             pool=read(PoolInfo, report.pool.contents) if report.pool else None,
-            ranks=[read(Rank, rank) for rank in report.ranks[: report.n_ranks]],
-            groups=[read(CacheGroup, group) for group in report.groups[: report.n_groups]],
+            ranks=[read(RankReport, rank) for rank in report.ranks[: report.n_ranks]],
+            groups=[read(GroupReport, group) for group in report.groups[: report.n_groups]],
             rows=[
-                read(Row, row)._replace(blocks=row.blocks[: row.n_blocks])
+                read(RowReport, row, blocks=row.blocks[: row.n_blocks])
                 for row in report.rows[: report.n_rows]
             ],
-            blocks=[read(Block, block) for block in report.blocks[: report.n_blocks]],
+            blocks=[read(BlockReport, block) for block in report.blocks[: report.n_blocks]],
             findings=[read(Finding, found) for found in report.findings[: report.n_findings]],
         )
     finally:

@@ -4,7 +4,7 @@
 import os
 from collections.abc import Sequence
 from ctypes import POINTER, Array, byref, c_char_p, c_void_p
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from . import _structs as c
 from ._library import Handle, lib, make, milliseconds, read, text, unsigned, wait
@@ -16,7 +16,8 @@ THE_RELAY = -2
 Command = Sequence[str | os.PathLike[str]]
 
 
-class Exit(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Exit:
     """struct kvshm_exit: how the first member to fail ended. The status is zero if none did."""
 
     status: int
@@ -44,7 +45,7 @@ class Launch(Handle):
         *,
         leader_command: Command | None = None,
         name: str | None = None,
-        grace: float = 0,
+        grace_s: float = 0,
         restarts: int = 0,
     ) -> None:
         super().__init__()
@@ -55,7 +56,7 @@ class Launch(Handle):
             name=name,
             rank_argv=_argv(rank_command),
             leader_argv=None if leader_command is None else _argv(leader_command),
-            grace_ms=milliseconds(grace),
+            grace_ms=milliseconds(grace_s),
             restarts=restarts,
         )
         lib.kvshm_launch_start(byref(opts), byref(self._pointer))

@@ -219,17 +219,18 @@ class Leader(Handle):
         *,
         first_token: int = 0,
         n_tokens: int = 0,
-        priority: int = 0,
+        level: int = 0,
         expiry_ms: int = 0,
         pin: bool = False,
+        end: bool = False,
     ) -> int:
         """Returns the count of blocks."""
         opts = make(
             c.RetainOpts,
-            flags=flags(pin),
+            flags=flags(pin, end),
             first_token=first_token,
             n_tokens=n_tokens,
-            priority=priority,
+            level=level,
             expiry_ms=expiry_ms,
         )
         n_blocks = c_uint32()

@@ -143,7 +143,8 @@ class Layer:
         )
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Layout:
     pool: Pool
     places: list[Place]
     bytes: int

@@ -4,6 +4,7 @@
 import ctypes
 import struct
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 from typing import Any, NamedTuple, NewType, overload
 
@@ -40,7 +41,8 @@ class Finish(IntEnum):
     STOP = 2
 
 
-class PoolInfo(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class PoolInfo:
     n_blocks: int
     n_groups: int
     max_seqs: int
@@ -53,7 +55,8 @@ class PoolInfo(NamedTuple):
     peek_tokens: int
 
 
-class Stats(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Stats:
     published: int
     committed: int
     wait_step: int
@@ -62,6 +65,7 @@ class Stats(NamedTuple):
     loaded_tokens: int
     saved_blocks: int
     active_blocks: int
+    pinned_blocks: int
     cached_blocks: int
     empty_blocks: int
     min_free_blocks: int
@@ -74,7 +78,8 @@ class Stats(NamedTuple):
     warning: str
 
 
-class SeqInfo(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class SeqInfo:
     request_id: int
     n_tokens: int
     n_keys: int
@@ -142,7 +147,8 @@ def read_copies(pointer: Any, n_copies: int) -> list[Copy]:
     return [Copy(c.group, c.row, getattr(c, "from"), c.to) for c in pointer[:n_copies]]
 
 
-class Batch(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Batch:
     step: int
     entries: Entries
     seqs: list[Seq]
@@ -152,7 +158,8 @@ class Batch(NamedTuple):
     n_samples: int
 
 
-class RowEvent(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class RowEvent:
     request_id: int
     row: int
     computed_tokens: int
@@ -160,7 +167,8 @@ class RowEvent(NamedTuple):
     encoder_tokens: int
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Step:
     number: int
     entries: Entries
     released: list[RowEvent]
@@ -171,7 +179,7 @@ class Step(NamedTuple):
     n_tokens: int
     is_fresh: bool
     max_query_tokens: int
-    max_seq_tokens: int
+    max_key_tokens: int
 
 
 class Hit(NamedTuple):
@@ -179,12 +187,14 @@ class Hit(NamedTuple):
     junction_tokens: int
 
 
-class Message(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Message:
     data: bytes
     wants_reply: bool
 
 
-class Output(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Output:
     request_id: int
     token: int
     finish: int
@@ -192,14 +202,16 @@ class Output(NamedTuple):
     hit_tokens: int
 
 
-class SchedStats(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class SchedStats:
     preemptions: int
     waiting_tokens: int
     n_waiting: int
     n_running: int
 
 
-class Place(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Place:
     offset: int
     page_stride: int
     group: int

@@ -71,8 +71,8 @@ class Worker(Handle):
     def report(self, capacity_blocks: int) -> None:
         lib.kvshm_worker_report(self._open, unsigned("capacity_blocks", capacity_blocks))
 
-    def declare(self, phase: str | None, limit: float = 0) -> None:
-        lib.kvshm_worker_declare(self._open, text("phase", phase), milliseconds(limit))
+    def declare(self, phase: str | None, limit_s: float = 0) -> None:
+        lib.kvshm_worker_declare(self._open, text("phase", phase), milliseconds(limit_s))
 
     def wait_pool(self, timeout: float) -> PoolInfo:
         pool = POINTER(c.PoolInfo)()
@@ -123,7 +123,7 @@ class Worker(Handle):
             step.n_tokens,
             bool(step.is_fresh),
             step.max_query_tokens,
-            step.max_seq_tokens,
+            step.max_key_tokens,
         )
 
     def upload(self, stream: int = 0) -> None:

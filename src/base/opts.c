@@ -20,8 +20,7 @@ enum kvshm_status kvs_opts_copy(void *to, size_t to_bytes, const void *from, con
 
     memcpy(&size, from, sizeof(size));
     /* A size that ends inside a pointer would leave half an address. */
-    size_t unit = to_bytes % sizeof(void *) ? sizeof(size) : sizeof(void *);
-    if (size == 0 || size > MAX_STRUCT_BYTES || size % unit)
+    if (size == 0 || size > MAX_STRUCT_BYTES || size % sizeof(void *))
         return KVS_FAIL(KVSHM_INVALID, "%s has size %u: set it to sizeof(struct %s)", type, size,
                         type);
 

@@ -152,6 +152,8 @@ static void adaptive_label(struct kvs_pool *pool, const struct kvs_leaving *leav
     const int32_t *ids = leaving->ids;
     uint32_t uses = first_uses(pool, ids, leaving->n_hit_ids, MOST_USES);
     uint32_t now = reuse->now;
+    uint32_t n_alike = 0;
+    unsigned sampled_class = N_CLASSES;
     unsigned joined = N_CLASSES;
     unsigned class = N_CLASSES; /* until it is worked out again */
 
@@ -172,7 +174,9 @@ static void adaptive_label(struct kvs_pool *pool, const struct kvs_leaving *leav
         }
         if (memory) {
             memory->turn = turn_of(leaving->trait) & MOST_USES;
-            kvs_reuse_note_release(reuse, memory, class);
+            n_alike = class == sampled_class ? n_alike + 1 : 1;
+            sampled_class = class;
+            kvs_reuse_note_release(reuse, memory, class, n_alike);
         }
         if (kvs_block_has_key(block)) {
             block->lane = (uint8_t)(KVS_LANE_POLICY + joined);
@@ -190,7 +194,7 @@ static bool are_one_run(const struct kvs_pool *pool, uint32_t block, uint32_t ot
            marks[other].released_at == marks[block].released_at;
 }
 
-/* One that comes from no lane of ours, as when a claim on it ends, starts its age afresh. */
+/* One without a class, as when a claim on it ends, starts its age afresh. */
 static void adaptive_add(struct kvs_pool *pool, uint32_t block)
 {
     struct adaptive *state = pool->policy;
@@ -222,12 +226,14 @@ static void adaptive_remove(struct kvs_pool *pool, uint32_t block)
         state->victim = are_one_run(pool, block, next) ? next : KVSHM_NULL_BLOCK;
 }
 
-static float worth_of(const struct kvs_pool *pool, uint32_t block)
+/* The most that it may be worth, or else the least. */
+static float worth_of(const struct kvs_pool *pool, uint32_t block, bool at_most)
 {
     const struct adaptive *state = pool->policy;
+    unsigned class = pool->blocks[block].lane - (unsigned)KVS_LANE_POLICY;
+    float worth = kvs_reuse_worth(&state->reuse, class, state->marks[block].released_at);
 
-    return kvs_reuse_worth(&state->reuse, pool->blocks[block].lane - (unsigned)KVS_LANE_POLICY,
-                           state->marks[block].released_at);
+    return at_most ? worth * state->reuse.doubt[class] : worth / state->reuse.doubt[class];
 }
 
 static uint32_t adaptive_choose(struct kvs_pool *pool)
@@ -243,7 +249,7 @@ static uint32_t adaptive_choose(struct kvs_pool *pool)
             (!victim || pool->blocks[lane->first].released_at < pool->blocks[victim].released_at))
             victim = lane->first;
 
-    float least = victim ? worth_of(pool, victim) / MARGIN : 0;
+    float least = victim ? worth_of(pool, victim, false) / MARGIN : 0;
     for (const struct kvs_lane *lane = lanes; lane < lanes + N_CLASSES; lane++) {
         if (!lane->first)
             continue;
@@ -253,8 +259,8 @@ static uint32_t adaptive_choose(struct kvs_pool *pool)
         const uint32_t ends[] = {lane->first,
                                  are_one_run(pool, lane->last, start) ? start : lane->last};
         for (size_t i = 0; i < KVS_COUNT(ends); i++) {
-            if (worth_of(pool, ends[i]) < least) {
-                least = worth_of(pool, ends[i]);
+            if (worth_of(pool, ends[i], true) < least) {
+                least = worth_of(pool, ends[i], true);
                 victim = ends[i];
             }
         }

@@ -64,13 +64,13 @@ void kvs_pool_close(struct kvs_pool *pool)
 /* A block without a key goes to the front, as in vLLM. */
 void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor)
 {
-    unsigned priority = pool->retention ? pool->retention->claims[block].priority : 0;
+    unsigned level = pool->retention ? pool->retention->claims[block].level : 0;
 
     if (!kvs_block_has_key(&pool->blocks[block])) {
         kvs_queue_insert(pool->blocks, pool->lanes, KVS_LANE_EMPTY, *cursor, block);
         *cursor = block;
-    } else if (priority) {
-        kvs_queue_append(pool->blocks, pool->lanes, KVS_LANE_RETAINED + priority - 1, block);
+    } else if (level) {
+        kvs_queue_append(pool->blocks, pool->lanes, KVS_LANE_RETAINED + level - 1, block);
     } else {
         pool->eviction->add(pool, block);
     }
@@ -121,7 +121,7 @@ void kvs_pool_format(struct kvs_pool *pool)
 static int32_t take_free(struct kvs_pool *pool)
 {
     uint32_t id = choose(pool);
-    const struct kvs_block *block = &pool->blocks[id];
+    struct kvs_block *block = &pool->blocks[id];
 
     /* Unlinking the next one will touch the one behind it. */
     __builtin_prefetch(&pool->blocks[pool->blocks[block->next].next], 1);
@@ -130,6 +130,7 @@ static int32_t take_free(struct kvs_pool *pool)
         __builtin_prefetch(&pool->index.twins[id]);
     }
     dequeue(pool, id);
+    block->lane = KVS_LANE_EMPTY; /* it is not held yet, and no policy may take it for its own */
     return (int32_t)id;
 }
 
@@ -138,7 +139,7 @@ static inline void clear_and_hold(struct kvs_pool *pool, uint32_t id)
     struct kvs_block *block = &pool->blocks[id];
 
     if (pool->retention)
-        pool->retention->claims[id] = (struct kvs_claim){0};
+        kvs_retention_erase(pool->retention, id);
     if (kvs_block_has_key(block)) {
         pool->counters->evictions++;
         kvs_pool_drop_keys(pool, id, 0);
@@ -337,7 +338,7 @@ void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_st
 
 void kvs_pool_drop_idle_keys(struct kvs_pool *pool)
 {
-    kvs_retention_expire(pool, UINT32_MAX);
+    kvs_retention_end_all(pool);
     for (uint32_t id = 1; id < pool->n_blocks; id++)
         if (!pool->blocks[id].refs)
             kvs_pool_drop_keys(pool, id, 0);

@@ -14,9 +14,11 @@ struct kvs_pool_counters {
     uint64_t epoch; /* of the model; part of every new key */
     uint32_t min_free;
     uint32_t unused_tail; /* heads their list */
+    uint32_t pinned;      /* by claims */
+    uint32_t unused;
 };
 
-_Static_assert(sizeof(struct kvs_pool_counters) == 64, "format");
+_Static_assert(sizeof(struct kvs_pool_counters) == 72, "format");
 
 /* A key to give, and what it stands for. */
 struct kvs_grant {
@@ -100,6 +102,13 @@ void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor);
 
 /* If it is free, queue it afresh, now that its keys or its claim have changed. */
 void kvs_pool_requeue(struct kvs_pool *pool, uint32_t block);
+
+/* Add a hold that is counted in `pins`. */
+static inline void kvs_pool_pin(struct kvs_pool *pool, int32_t id)
+{
+    kvs_pool_hold(pool, &id, 1);
+    pool->pins[id]++;
+}
 
 /* Drop a hold that was counted in `pins`. */
 static inline void kvs_pool_unpin(struct kvs_pool *pool, int32_t id)

@@ -13,8 +13,8 @@ enum {
     KVS_LANE_EMPTY = 0,  /* blocks without a key, which are reused first */
     KVS_LANE_POLICY = 1, /* the eviction policy has these */
     KVS_POLICY_LANES = 63,
-    KVS_LANE_RETAINED = KVS_LANE_POLICY + KVS_POLICY_LANES, /* one for each priority, from 1 up */
-    KVS_LANES = KVS_LANE_RETAINED + KVSHM_MAX_PRIORITY
+    KVS_LANE_RETAINED = KVS_LANE_POLICY + KVS_POLICY_LANES, /* one for each level, from 1 up */
+    KVS_LANES = KVS_LANE_RETAINED + KVSHM_MAX_LEVEL
 };
 
 /* The null block while a lane is empty. */

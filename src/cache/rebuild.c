@@ -121,6 +121,7 @@ static void requeue(struct kvs_pool *pool, struct release *room)
             __builtin_prefetch(&pool->blocks[order[i + AHEAD].id], 1);
         kvs_pool_enqueue(pool, (uint32_t)order[i].id, &cursor);
     }
+    counters->pinned = 0;
     counters->min_free = kvs_min(counters->min_free, kvs_pool_free_blocks(pool));
 }
 

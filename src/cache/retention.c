@@ -5,50 +5,60 @@
 
 #include "src/base/error.h"
 
+enum {
+    WHEEL_S = 4096,
+    N_RINGS = WHEEL_S + 1 /* the last is of the claims that never end */
+};
+
 static enum kvshm_status make_state(struct kvs_pool *pool)
 {
-    size_t n = pool->n_blocks;
-    struct kvs_retention *state = calloc(
-        1, sizeof(*state) + n * (sizeof(*state->claims) + sizeof(*state->claimed) + sizeof(bool)));
+    uint32_t n = pool->n_blocks + N_RINGS;
 
-    if (!state)
+    pool->retention = calloc(1, sizeof(struct kvs_retention) + n * sizeof(struct kvs_claim));
+    if (!pool->retention)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to retain blocks");
-    state->claims = (struct kvs_claim *)(state + 1);
-    state->claimed = (uint32_t *)(state->claims + n);
-    state->is_listed = (bool *)(state->claimed + n);
-    state->next_expiry_s = UINT32_MAX;
-    pool->retention = state;
+    for (uint32_t head = pool->n_blocks; head < n; head++)
+        pool->retention->claims[head] = (struct kvs_claim){.prev = head, .next = head};
     return KVSHM_OK;
+}
+
+void kvs_retention_erase(struct kvs_retention *retention, uint32_t block)
+{
+    struct kvs_claim *claim = &retention->claims[block];
+
+    if (!claim->level)
+        return;
+    retention->claims[claim->prev].next = claim->next;
+    retention->claims[claim->next].prev = claim->prev;
+    *claim = (struct kvs_claim){0};
 }
 
 static void add_claim(struct kvs_pool *pool, int32_t id, struct kvs_claim more)
 {
-    struct kvs_retention *state = pool->retention;
-    struct kvs_claim *claim = &state->claims[id];
+    struct kvs_claim *claims = pool->retention->claims;
+    const struct kvs_claim old = claims[id];
+    uint32_t until_s = kvs_max(old.until_s, more.until_s);
+    uint32_t head = pool->n_blocks + (until_s == KVS_NEVER_S ? WHEEL_S : until_s % WHEEL_S);
 
-    if (!state->is_listed[id])
-        state->claimed[state->n_claimed++] = (uint32_t)id;
-    state->is_listed[id] = true;
-    if (more.is_pinned && !claim->is_pinned) {
-        kvs_pool_hold(pool, &id, 1);
-        pool->pins[id]++;
-        state->n_pinned++;
+    if (more.is_pinned && !old.is_pinned) {
+        kvs_pool_pin(pool, id);
+        pool->counters->pinned++;
     }
-    *claim = (struct kvs_claim){kvs_max(claim->until_s, more.until_s),
-                                (uint8_t)kvs_max(claim->priority, more.priority),
-                                claim->is_pinned || more.is_pinned};
-    state->next_expiry_s = kvs_min(state->next_expiry_s, claim->until_s);
+    kvs_retention_erase(pool->retention, (uint32_t)id);
+    claims[id] = (struct kvs_claim){until_s, (uint8_t)kvs_max(old.level, more.level),
+                                    old.is_pinned || more.is_pinned, claims[head].prev, head};
+    claims[claims[head].prev].next = (uint32_t)id;
+    claims[head].prev = (uint32_t)id;
     kvs_pool_requeue(pool, (uint32_t)id);
 }
 
-/* Last first, as in a release, so that a prefix outlives its suffixes. */
 enum kvshm_status kvs_retain(struct kvs_pool *pool, const int32_t *ids, uint32_t n,
                              struct kvs_claim claim, uint32_t max_pinned)
 {
     if (!pool->retention && make_state(pool))
         return KVSHM_NO_MEMORY;
 
-    uint64_t n_pinned = pool->retention->n_pinned;
+    uint64_t n_pinned = pool->counters->pinned;
     for (uint32_t i = 0; claim.is_pinned && i < n; i++)
         n_pinned += !pool->retention->claims[ids[i]].is_pinned;
     if (n_pinned > max_pinned)
@@ -62,39 +72,44 @@ enum kvshm_status kvs_retain(struct kvs_pool *pool, const int32_t *ids, uint32_t
 
 void kvs_retention_end(struct kvs_pool *pool, uint32_t block)
 {
-    struct kvs_retention *state = pool->retention;
-
-    if (!state || !state->claims[block].priority)
+    if (!pool->retention || !pool->retention->claims[block].level)
         return;
 
-    bool was_pinned = state->claims[block].is_pinned;
-    state->claims[block] = (struct kvs_claim){0};
-    state->n_pinned -= was_pinned;
-    if (was_pinned)
-        kvs_pool_unpin(pool, (int32_t)block);
-    else
+    bool was_pinned = pool->retention->claims[block].is_pinned;
+    kvs_retention_erase(pool->retention, block);
+    if (!was_pinned) {
         kvs_pool_requeue(pool, block);
+        return;
+    }
+    pool->counters->pinned--;
+    pool->blocks[block].lane = KVS_LANE_RETAINED; /* so it comes to the policy as the others do */
+    kvs_pool_unpin(pool, (int32_t)block);
+}
+
+static void end_in_ring(struct kvs_pool *pool, uint32_t ring, uint32_t now_s)
+{
+    const struct kvs_claim *claims = pool->retention->claims;
+    uint32_t head = pool->n_blocks + ring;
+
+    for (uint32_t block = claims[head].next, next; block != head; block = next) {
+        next = claims[block].next;
+        if (claims[block].until_s <= now_s)
+            kvs_retention_end(pool, block);
+    }
+}
+
+void kvs_retention_end_all(struct kvs_pool *pool)
+{
+    for (uint32_t ring = 0; pool->retention && ring < N_RINGS; ring++)
+        end_in_ring(pool, ring, KVS_NEVER_S);
 }
 
 void kvs_retention_expire(struct kvs_pool *pool, uint32_t now_s)
 {
-    struct kvs_retention *state = pool->retention;
-    uint32_t n_left = 0;
-
-    if (!state || now_s < state->next_expiry_s)
+    if (!pool->retention)
         return;
-    state->next_expiry_s = UINT32_MAX;
-    for (uint32_t i = 0; i < state->n_claimed; i++) {
-        uint32_t block = state->claimed[i];
-        const struct kvs_claim *claim = &state->claims[block];
 
-        if (claim->until_s <= now_s)
-            kvs_retention_end(pool, block);
-        state->is_listed[block] = claim->priority;
-        if (claim->priority) {
-            state->claimed[n_left++] = block;
-            state->next_expiry_s = kvs_min(state->next_expiry_s, claim->until_s);
-        }
-    }
-    state->n_claimed = n_left;
+    uint32_t *second = &pool->retention->expired_s;
+    for (*second = kvs_max(*second, kvs_excess(now_s, WHEEL_S)); *second < now_s;)
+        end_in_ring(pool, ++*second % WHEEL_S, now_s);
 }

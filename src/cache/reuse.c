@@ -7,16 +7,18 @@ enum {
     LEAST_MEMORIES = 1 << 14,
     MOST_MEMORIES = 1 << 17, /* 1 MiB; a larger pool has fewer of its keys sampled */
     POOLS_REMEMBERED = 16,
-    AGES_IN_POOL = 64,     /* the finest step of age is this part of the pool, or less */
-    REFRESH_TICKS = 32,    /* between those of one class and the next */
-    HISTORIES_COUNTED = 4, /* counts fade over this many turns of the hand */
+    AGES_IN_POOL = 64,  /* the finest step of age is this part of the pool, or less */
+    REFRESH_TICKS = 32, /* between those of one class and the next */
+    VISITS_PER_TICK = 4,
+    HISTORIES_COUNTED = 8, /* counts fade over so many ticks for each memory */
     TICK_MASK = (1 << 24) - 1,
     TAG_MASK = (1 << 26) - 1
 };
 
 /* What each prior counts for, in sequences that returned. Shape is the hardest to learn alone. */
 #define COMMON_PRIOR  0.25F
-#define FACTOR_PRIOR  4.0F
+#define FACTOR_PRIOR  2.0F
+#define DOUBT_PRIOR   8.0F
 #define SHAPE_PRIOR   64.0F
 #define FIRST_RETURNS 0.05F /* the share that is taken to return at once, before any has */
 
@@ -71,12 +73,15 @@ static void refresh_common_rates(struct kvs_reuse *reuse)
     }
 }
 
-/* A class is first taken to be as all others are, but for one factor. */
-static void estimate_rates(const struct kvs_reuse *reuse, unsigned class,
-                           float rates[KVS_REUSE_AGES])
+/*
+ * A class is first taken to be as all others are, but for one factor. Keys that are released
+ * together return together, so in a class of long prompts many events are little evidence.
+ */
+static void estimate_rates(struct kvs_reuse *reuse, unsigned class, float rates[KVS_REUSE_AGES])
 {
     const float *events = reuse->events[class];
     const float *visits = reuse->visits[class];
+    float together = (reuse->company[class] + reuse->run_ticks) / (reuse->releases[class] + 1);
     float seen = 0;
     float expected = 0;
 
@@ -85,10 +90,11 @@ static void estimate_rates(const struct kvs_reuse *reuse, unsigned class,
         expected += visits[age] * (float)reuse->n_memories * reuse->common_rates[age];
     }
 
-    float factor = blend(seen, expected, 1, FACTOR_PRIOR * reuse->run_ticks);
+    float factor = blend(seen, expected, 1, FACTOR_PRIOR * together);
+    reuse->doubt[class] = 1 + DOUBT_PRIOR / (DOUBT_PRIOR + (seen + expected) / 2 / together);
     for (uint32_t age = 0; age < KVS_REUSE_AGES; age++)
         rates[age] = blend(events[age], visits[age] * (float)reuse->n_memories,
-                           factor * reuse->common_rates[age], SHAPE_PRIOR * reuse->run_ticks);
+                           factor * reuse->common_rates[age], SHAPE_PRIOR * together);
 }
 
 /* What to expect from keeping a block over some ages. */
@@ -107,6 +113,8 @@ static void refresh_class(struct kvs_reuse *reuse, unsigned class)
     uint32_t n_later = 0;
 
     estimate_rates(reuse, class, rates);
+    reuse->releases[class] *= reuse->decay;
+    reuse->company[class] *= reuse->decay;
     for (uint32_t age = KVS_REUSE_AGES; age--;) {
         float ticks = ticks_in_age(reuse, age);
         float stays = 1 / (1 + rates[age] * ticks);
@@ -211,12 +219,18 @@ void kvs_reuse_note_sequence(struct kvs_reuse *reuse, uint32_t n_sampled)
     reuse->run_ticks += ((float)n_sampled + 1 - reuse->run_ticks) / 64;
 }
 
-void kvs_reuse_note_release(struct kvs_reuse *reuse, struct kvs_memory *memory, unsigned class)
+void kvs_reuse_note_release(struct kvs_reuse *reuse, struct kvs_memory *memory, unsigned class,
+                            uint32_t nth)
 {
-    const struct kvs_memory *visited = &reuse->history[reuse->now & (reuse->n_memories - 1)];
+    const struct kvs_memory *hand =
+        &reuse->history[reuse->now * VISITS_PER_TICK & (reuse->n_memories - 1)];
 
-    if (visited->away_as)
-        reuse->visits[visited->away_as - 1][age_of(reuse, visited->released_at)]++;
+    for (const struct kvs_memory *visited = hand; visited < hand + VISITS_PER_TICK; visited++)
+        if (visited->away_as)
+            reuse->visits[visited->away_as - 1][age_of(reuse, visited->released_at)] +=
+                1.0F / VISITS_PER_TICK;
+    reuse->releases[class]++;
+    reuse->company[class] += (float)(2 * nth - 1); /* n of them add n * n */
     memory->released_at = ++reuse->now & TICK_MASK;
     memory->away_as = (1 + class) & KVS_REUSE_CLASSES;
     if (reuse->now % REFRESH_TICKS)

@@ -42,6 +42,9 @@ struct kvs_reuse {
     float run_ticks;     /* how many keys a sequence releases, on average; they return together */
     float events[KVS_REUSE_CLASSES][KVS_REUSE_AGES];
     float visits[KVS_REUSE_CLASSES][KVS_REUSE_AGES];
+    float releases[KVS_REUSE_CLASSES];
+    float company[KVS_REUSE_CLASSES]; /* summed over those: the class's keys in the same release */
+    float doubt[KVS_REUSE_CLASSES];   /* its worth may be off by this factor, from 2 down to 1 */
     float common_rates[KVS_REUSE_AGES];
     float worth[KVS_REUSE_CLASSES][KVS_REUSE_AGES];
 };
@@ -77,7 +80,9 @@ struct kvs_memory *kvs_reuse_find(const struct kvs_reuse *reuse, uint64_t hash);
 struct kvs_memory *kvs_reuse_remember(struct kvs_reuse *reuse, uint64_t hash);
 
 void kvs_reuse_note_sequence(struct kvs_reuse *reuse, uint32_t n_sampled);
-void kvs_reuse_note_release(struct kvs_reuse *reuse, struct kvs_memory *memory, unsigned class);
+/* It is the nth key in a row of its class in this release. */
+void kvs_reuse_note_release(struct kvs_reuse *reuse, struct kvs_memory *memory, unsigned class,
+                            uint32_t nth);
 void kvs_reuse_note_return(struct kvs_reuse *reuse, struct kvs_memory *memory);
 
 float kvs_reuse_worth(const struct kvs_reuse *reuse, unsigned class, uint32_t released_at);

@@ -6,6 +6,7 @@
 #include "src/cli/cli.h"
 
 enum {
+    BENCH_TIMEOUT_MS = 60000,
     BENCH_STEPS = 512,
     BENCH_BLOCK_TOKENS = 16,
     BENCH_PROMPT_TOKENS = 2048, /* of the first sequence that decodes; each has one more */
@@ -22,6 +23,16 @@ struct bench {
     bool is_aged;
     bool json;
 };
+
+struct reply {
+    uint64_t upload_bytes; /* of this step */
+    uint32_t tokens[];
+};
+
+static inline size_t reply_bytes(uint32_t n_entries)
+{
+    return sizeof(struct reply) + n_entries * sizeof(uint32_t);
+}
 
 struct spread {
     double median;
@@ -45,6 +56,8 @@ enum kvshm_status bench_admit(const struct bench *bench);
 
 enum kvshm_status bench_decode(const struct bench *bench);
 enum kvshm_status bench_handoff(const struct bench *bench);
+
+/* ---- bench_age.c ---- */
 
 /* Fill the pool with cached blocks, and then hit each of them once, in a random order. */
 enum kvshm_status age_pool(struct kvshm_leader *leader);

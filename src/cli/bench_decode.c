@@ -4,16 +4,6 @@
 #include <string.h>
 
 #include "src/cli/bench.h"
-#include "src/cli/trace.h"
-
-enum {
-    TIMEOUT_MS = 60000
-};
-
-struct reply {
-    uint64_t upload_bytes; /* of this step */
-    uint32_t tokens[];
-};
 
 struct decode {
     const struct bench *bench;
@@ -31,67 +21,6 @@ struct decode {
     struct reply *reply;
     double handoff_s; /* of the last step */
 };
-
-static size_t reply_bytes(uint32_t n_entries)
-{
-    return sizeof(struct reply) + n_entries * sizeof(uint32_t);
-}
-
-static enum kvshm_status run_empty_handed(struct kvshm_leader *leader)
-{
-    enum kvshm_status status = kvshm_step_publish(leader, NULL, 0);
-
-    if (!status)
-        status = kvshm_step_wait(leader, TIMEOUT_MS, NULL);
-    return status ? status : kvshm_step_commit(leader, NULL, 0);
-}
-
-/* Prompts of one block and a token, which are the same for the same number. */
-static enum kvshm_status serve_short(struct kvshm_leader *leader, const uint32_t *numbers,
-                                     uint32_t n, kvshm_seq *seqs)
-{
-    uint32_t tokens[BENCH_BLOCK_TOKENS + 1] = {0};
-    const struct kvshm_seq_opts opts = {sizeof(opts), .tokens = tokens, .n_tokens = COUNT(tokens),
-                                        .max_tokens = COUNT(tokens)};
-    enum kvshm_status status = KVSHM_OK;
-
-    stop_if_signalled(leader);
-    for (uint32_t i = 0; !status && i < n; i++) {
-        tokens[0] = numbers[i];
-        if (!(status = kvshm_seq_create(leader, &opts, &seqs[i])))
-            status = kvshm_seq_admit(leader, seqs[i], opts.n_tokens, NULL, NULL);
-    }
-    if (!status)
-        status = run_empty_handed(leader);
-    for (uint32_t i = 0; !status && i < n; i++)
-        status = kvshm_seq_free(leader, seqs[i]);
-    return status;
-}
-
-enum kvshm_status age_pool(struct kvshm_leader *leader)
-{
-    enum {
-        AT_ONCE = 64
-    };
-    const struct kvshm_pool_info *pool = kvshm_leader_pool(leader);
-    uint32_t at_once = pool->max_seqs < AT_ONCE ? 1 : AT_ONCE;
-    uint32_t n =
-        pool->n_blocks > 2 * at_once ? (pool->n_blocks - 1 - at_once) / at_once * at_once : 0;
-    uint32_t *numbers = must_alloc(2 * (size_t)n + 1, sizeof(*numbers));
-    enum kvshm_status status = KVSHM_OK;
-    kvshm_seq seqs[AT_ONCE];
-
-    for (uint32_t i = 0; i < n; i++) {
-        uint32_t other = n + (uint32_t)(scramble(i) % (i + 1));
-
-        numbers[n + i] = numbers[other];
-        numbers[i] = numbers[other] = i;
-    }
-    for (uint32_t i = 0; !status && i < 2 * n; i += at_once)
-        status = serve_short(leader, numbers + i, at_once, seqs);
-    free(numbers);
-    return status;
-}
 
 /* Publish the plan, wait for it and commit it. */
 static enum kvshm_status run_plan(struct decode *decode)
@@ -113,7 +42,7 @@ static enum kvshm_status run_plan(struct decode *decode)
     if (!status)
         status = kvshm_step_publish(leader, decode->inputs, batch->n_tokens * sizeof(uint32_t));
     if (!status)
-        status = kvshm_step_wait(leader, TIMEOUT_MS, NULL);
+        status = kvshm_step_wait(leader, BENCH_TIMEOUT_MS, NULL);
     if (!status)
         status = kvshm_step_reply(leader, 0, &data, &bytes);
     if (status)
@@ -232,7 +161,7 @@ enum kvshm_status bench_decode(const struct bench *bench)
     double hash_us = time_bare_hashes(bench);
     const struct figure figures[] = {
         {"seqs", .count = bench->n_seqs},
-        {"max_len", .count = bench->max_len},
+        {"max_seq_tokens", .count = bench->max_len},
         {"blocks", .count = bench->n_blocks},
         {"ranks", .count = bench->n_ranks},
         {"manager_us", FIGURE_REAL, .real = manager.us.median},
@@ -284,34 +213,4 @@ enum kvshm_status bench_handoff(const struct bench *bench)
     printf("  Round trip     %8.2f us (p99 %.2f)\n", handoff.us.median, handoff.us.p99);
     printf("  Bare exchange  %8.2f us (p99 %.2f)\n", floor.median, floor.p99);
     return KVSHM_OK;
-}
-
-/* It answers each token with the next number. With an argument it uploads first. */
-int member_bench_rank(int argc, char **argv)
-{
-    struct reply *reply = must_alloc(1, reply_bytes(BENCH_MAX_SEQS));
-    struct kvshm_worker *worker;
-    const struct kvshm_step *step;
-    enum kvshm_status status =
-        kvshm_worker_attach(NULL, KVSHM_RANK_FROM_ENV, NULL, TIMEOUT_MS, &worker);
-
-    (void)argv;
-    while (!status && !(status = kvshm_worker_next(worker, TIMEOUT_MS, &step))) {
-        uint64_t before = kvshm_worker_get(worker)->upload_bytes;
-        const uint32_t *inputs = step->payload;
-        uint32_t n = step->payload_bytes ? step->n_entries : 0;
-
-        if (argc > 1)
-            status = kvshm_worker_upload(worker, NULL);
-        reply->upload_bytes = kvshm_worker_get(worker)->upload_bytes - before;
-        for (uint32_t i = 0; i < n; i++)
-            reply->tokens[i] = inputs[i] + 1;
-        if (!status)
-            status = kvshm_worker_done(worker, reply, reply_bytes(n), TIMEOUT_MS);
-    }
-
-    int exit_status = status == KVSHM_CLOSED ? EXIT_OK : fail_with(status);
-    kvshm_worker_detach(worker);
-    free(reply);
-    return exit_status;
 }

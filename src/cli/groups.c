@@ -124,6 +124,12 @@ int cmd_health(int argc, char **argv)
     int exit_status = report->health ? FAIL(EXIT_FAILED, "%s", report->trouble) : EXIT_OK;
     if (!exit_status)
         printf("Group \"%s\" is %s.\n", name, report_state(report));
+
+    int32_t laggard = exit_status ? -1 : report_laggard(report);
+    if (laggard >= 0 && report->ranks[laggard].age_ms >= 1000)
+        printf("Rank %d is behind, and has been %s for %.1f s. A stall takes %g s.\n", laggard,
+               report->ranks[laggard].phase, (double)report->ranks[laggard].age_ms / 1000,
+               report->stall_ms / 1000.0);
     kvshm_report_free(report);
     return exit_status;
 }

@@ -37,6 +37,7 @@ static void print_pool(const struct kvshm_report *report)
 {
     const struct metric metrics[] = {
         {"min_free_blocks", "The fewest blocks that were ever free", report->min_free_blocks},
+        {"pinned_blocks", "Active blocks that the engine has pinned", report->pinned_blocks},
         {"rows", "Sequences that can hold blocks at once", report->pool->max_seqs},
         {"used_rows", "Sequences that hold blocks", report->used_rows},
         {"open_transfers", "Loads and saves that have not ended", report->open_transfers},

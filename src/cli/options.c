@@ -47,8 +47,8 @@ bool parse_count(const char *what, const char *text, uint32_t least, uint32_t mo
             return true;
         }
     }
-    complain("%s takes a whole number from %u to %u, such as 512 or 64k, not \"%s\"", what, least,
-             most, text);
+    complain("%s takes a whole number from %u to %u, such as 512, 64k or 2MiB, not \"%s\"", what,
+             least, most, text);
     return false;
 }
 
@@ -119,9 +119,14 @@ int parse_options(const struct command_line *line, int argc, char **argv)
     int code;
 
     describe(line, longs, letters);
-    while ((code = getopt_long(argc, argv, letters, longs, NULL)) != -1) {
+    for (int found = -1; (code = getopt_long(argc, argv, letters, longs, &found)) != -1;
+         found = -1) {
+        const char *word = argv[optind - 1 - (optarg == argv[optind - 1])];
         size_t i = 0;
 
+        /* An abbreviation would stop working once another option began like it. */
+        if (found >= 0 && strcspn(word, "=") != strlen("--") + strlen(longs[found].name))
+            exit(FAIL(EXIT_USAGE, "write --%s in full, not \"%s\"", longs[found].name, word));
         if (code == 'h') {
             fputs(line->help, stdout);
             exit(flush_output(EXIT_OK));

@@ -41,7 +41,7 @@ static void print_figures(const struct replay_job *job, const struct replay_resu
         {"reduced_steps", .count = result->reduced_steps},
         {"evictions", .count = result->evictions},
         {"peak_blocks", .count = result->peak_blocks},
-        {"draft_tokens", .count = result->draft_tokens},
+        {"drafted_tokens", .count = result->draft_tokens},
         {"accepted_tokens", .count = result->accepted_tokens},
         {"copied_blocks", .count = result->copied_blocks},
         {"loaded_tokens", .count = result->loaded_tokens},

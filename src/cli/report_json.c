@@ -65,7 +65,8 @@ json_object *report_to_json(const struct kvshm_report *report)
     json_object *blocks = OBJECT(
         {"total", .count = report->pool ? report->pool->n_blocks - 1 : 0},
         {"active", .count = report->active_blocks}, {"cached", .count = report->cached_blocks},
-        {"empty", .count = report->empty_blocks}, {"min_free", .count = report->min_free_blocks});
+        {"empty", .count = report->empty_blocks}, {"pinned", .count = report->pinned_blocks},
+        {"min_free", .count = report->min_free_blocks});
 
     return OBJECT(
         {"name", FIGURE_TEXT, .text = report->name}, {"format", .count = report->format},

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A report for people. */
+#include <string.h>
 #include <time.h>
 
 #include "src/cli/report.h"
@@ -23,7 +24,7 @@ void print_ranks(FILE *out, const struct kvshm_report *report, uint32_t most)
                 grouped(rank->step).text, grouped(rank->done).text, rank->phase);
         if (rank->pid)
             fprintf(out, " for %.1f s%s", (double)rank->age_ms / 1000,
-                    rank->is_alive ? "" : ", DEAD");
+                    rank->is_alive || strcmp(rank->phase, "detached") == 0 ? "" : ", DEAD");
         if (*rank->host)
             fprintf(out, ", on %s", rank->host);
         if (rank->restarts)
@@ -36,10 +37,12 @@ void print_use(FILE *out, const struct kvshm_report *report)
 {
     uint32_t total = report->pool->n_blocks - 1;
 
-    fprintf(out, "  Blocks    %s active (%.0f%%), %s cached, %s empty; at least %s were free\n",
+    fprintf(out, "  Blocks    %s active (%.0f%%), %s cached, %s empty; fewest free: %s",
             grouped(report->active_blocks).text, percent(report->active_blocks, total),
             grouped(report->cached_blocks).text, grouped(report->empty_blocks).text,
             grouped(report->min_free_blocks).text);
+    fprintf(out, report->pinned_blocks ? "; %s pinned\n" : "\n",
+            grouped(report->pinned_blocks).text);
     fprintf(out, "  Rows      %s of %s in use; %s admitted, %s admitted again\n",
             grouped(report->used_rows).text, grouped(report->pool->max_seqs).text,
             grouped(report->admissions).text, grouped(report->readmissions).text);
@@ -200,7 +203,7 @@ void print_block(const struct kvshm_report *report, uint32_t id)
 
     printf("Block %u is %s", id, block_state(block));
     if (block->has_key)
-        printf(", with a key in group %u that rests on step %s", block->group,
+        printf(", with a key in group %u from step %s", block->group,
                grouped(block->written_step).text);
     printf(". It has %u hold%s%s\n", block->holds, block->holds == 1 ? "" : "s",
            block->holds ? ":" : ".");
@@ -211,5 +214,5 @@ void print_block(const struct kvshm_report *report, uint32_t id)
                 printf("  request %" PRIu64 " (%s), in cell %u of row %u in group %u\n",
                        row->request_id, row_state(row), cell, row->row, row->group);
     if (block->pins)
-        printf("  %u by copies or transfers\n", block->pins);
+        printf("  %u by copies, transfers or a pin\n", block->pins);
 }

@@ -22,15 +22,23 @@ static const char help[] =
     "  --grace SECONDS      the time for each stage of stopping (default: 2)\n";
 
 /*
- * The shell gets every signal that its command gets. It must outlive the command all the same, for
- * its exit is the leader's, and must then pass on the command's status and run no further one.
+ * A lone program replaces the shell, so that the leader's pid and status are its own. Otherwise the
+ * shell gets every signal that its command gets. It must outlive the command all the same, for its
+ * exit is the leader's, and must then pass on the command's status and run no further one.
  */
 static char *leader_script(const char *command)
 {
     static const char traps[] = "trap exit HUP INT QUIT TERM; trap : USR1 USR2; ";
-    char *script = must_alloc(sizeof(traps) + strlen(command), 1);
+    int word = (int)strcspn(command, " \t");
+    bool is_lone =
+        word && !strpbrk(command, ";&|\n#") && (int)strcspn(command, "'\"\\=$`(){}<>!") >= word;
+    size_t bytes = 3 * strlen(command) + 2 * sizeof(traps);
+    char *script = must_alloc(bytes, 1);
 
-    stpcpy(stpcpy(script, traps), command);
+    if (is_lone)
+        snprintf(script, bytes, "case $(command -v %.*s) in */*) exec %s\nesac; ", word, command,
+                 command);
+    stpcpy(stpcpy(script + strlen(script), traps), command);
     return script;
 }
 

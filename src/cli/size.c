@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 
 static const char help[] =
-    "usage: kvshm size (TRACE | - | --synthetic chat|agent) [OPTION...]\n"
+    "usage: kvshm size (TRACE | - | --synthetic chat|agent|decode) [OPTION...]\n"
     "\n"
     "Say how much cache a trace needs. Its prompts go through the real manager one at\n"
     "a time, for each pool size and eviction policy. \"clairvoyant\" knows the future,\n"
@@ -16,7 +16,8 @@ static const char help[] =
     "\n"
     "  --blocks N,N,...      the sizes (default: doubling, up to all distinct prompts)\n"
     "  --block-size B        tokens in a block (default: those under one id, at least 16)\n"
-    "  --token-bytes BYTES   the KV of one token, in all layers, to give sizes in GiB\n"
+    "  --token-bytes BYTES   the KV of one token, to give the sizes in GiB too:\n"
+    "                        2 x layers x KV heads x head size x bytes per element\n"
     "  --plot FILE.svg       draw the curves too\n"
     "  --limit REQUESTS      read no more than this many requests\n"
     "  --tokens-per-id N     tokens under one of the hash_ids (default: inferred)\n"
@@ -37,6 +38,8 @@ static int parse_sizes(struct sizing *sizing, const char *list)
     char *copy = memcpy(must_alloc(strlen(list) + 1, 1), list, strlen(list) + 1);
     int status = EXIT_OK;
 
+    if (strpbrk(list, "Bb"))
+        status = FAIL(EXIT_USAGE, "--blocks counts blocks, not bytes as in \"%s\"", list);
     for (char *rest = copy; rest && !status;)
         if (sizing->n_points == SIZE_MAX_POINTS)
             status = FAIL(EXIT_USAGE, "--blocks takes at most %d sizes", SIZE_MAX_POINTS);
@@ -123,13 +126,14 @@ static enum kvshm_status measure(const struct sizing *sizing, struct size_point 
 
 static void print_table(const struct sizing *sizing)
 {
-    printf("Hits among %s prompt tokens of %s requests, in blocks of %u tokens:\n\n%12s%s",
+    printf("Hits among %s prompt tokens of %s requests, in blocks of %u tokens:\n\n%12s%16s%s",
            grouped(sizing->prompt_tokens).text, grouped(sizing->trace.n_requests).text,
-           sizing->block_tokens, "Blocks", sizing->token_bytes ? "         GiB" : "");
+           sizing->block_tokens, "Blocks", "Tokens", sizing->token_bytes ? "         GiB" : "");
     for (int curve = 0; curve < SIZE_CURVES; curve++)
         printf(" %12s", size_names[curve]);
     for (const struct size_point *p = sizing->points; p < sizing->points + sizing->n_points; p++) {
-        printf("\n%12s", grouped(p->n_blocks).text);
+        printf("\n%12s%16s", grouped(p->n_blocks).text,
+               grouped((uint64_t)p->n_blocks * sizing->block_tokens).text);
         if (sizing->token_bytes)
             printf("%12.2f", size_gib(sizing, p->n_blocks));
         for (int curve = 0; curve < SIZE_CURVES; curve++)
@@ -138,6 +142,8 @@ static void print_table(const struct sizing *sizing)
             printf("   (%s prompts do not fit)", grouped(p->refused).text);
     }
     putchar('\n');
+    if (sizing->n_prefixes == sizing->n_uses)
+        puts("\nNo two prompts share a block. Does the trace have hash_ids?");
 }
 
 static void print_points(const struct sizing *sizing)
@@ -145,14 +151,18 @@ static void print_points(const struct sizing *sizing)
     json_object *points = json_object_new_array();
 
     for (const struct size_point *p = sizing->points; p < sizing->points + sizing->n_points; p++) {
-        const struct figure figures[] = {
-            {"blocks", .count = p->n_blocks},
-            {"gib", sizing->token_bytes ? FIGURE_REAL : FIGURE_JSON,
-             .real = size_gib(sizing, p->n_blocks)},
-            {"refused", .count = p->refused},
+        const struct figure hits[] = {
             {size_names[SIZE_LRU], .count = p->hit_tokens[SIZE_LRU]},
             {size_names[SIZE_ADAPTIVE], .count = p->hit_tokens[SIZE_ADAPTIVE]},
             {size_names[SIZE_CLAIRVOYANT], .count = p->hit_tokens[SIZE_CLAIRVOYANT]},
+        };
+        const struct figure figures[] = {
+            {"blocks", .count = p->n_blocks},
+            {"tokens", .count = (uint64_t)p->n_blocks * sizing->block_tokens},
+            {"gib", sizing->token_bytes ? FIGURE_REAL : FIGURE_JSON,
+             .real = size_gib(sizing, p->n_blocks)},
+            {"refused", .count = p->refused},
+            {"hit_tokens", FIGURE_JSON, .json = figures_to_json(hits, COUNT(hits))},
         };
 
         json_object_array_add(points, figures_to_json(figures, COUNT(figures)));
@@ -191,8 +201,10 @@ static int measure_all(struct sizing *sizing)
         if (!status)
             status = measure(sizing, p, SIZE_ADAPTIVE);
         release_stop_signals();
-        if (status)
+        if (status) { /* as when /dev/shm is too small for it; the smaller ones stand */
+            sizing->n_points = (uint32_t)(p - sizing->points);
             return fail_with(status);
+        }
         p->hit_tokens[SIZE_CLAIRVOYANT] = size_clairvoyant(sizing, p->n_blocks);
     }
     return EXIT_OK;
@@ -228,6 +240,11 @@ int cmd_size(int argc, char **argv)
     int first = parse_options(&(struct command_line){"size", help, options, COUNT(options), false},
                               argc, argv);
 
+    if (blocks && argc - first + (synthetic != NULL) > 1)
+        return FAIL(EXIT_USAGE, "\"%s\" is one word too many: put commas between the sizes",
+                    argv[argc - 1]);
+    if (synthetic && sizing.trace.tokens_per_id)
+        return FAIL(EXIT_USAGE, "--tokens-per-id is for a file, not for --synthetic");
     if (argc - first + (synthetic != NULL) != 1)
         return FAIL(EXIT_USAGE,
                     "size needs one trace: a file, - or --synthetic chat; see kvshm size --help");
@@ -241,7 +258,7 @@ int cmd_size(int argc, char **argv)
                            : trace_read(&sizing.trace, argv[first], limit);
     if (!status)
         status = measure_all(&sizing);
-    if (!status)
+    if (!status || (status == EXIT_FAILED && sizing.n_points && sizing.n_uses))
         (json ? print_points : print_table)(&sizing);
     if (!status && plot)
         status = size_plot(&sizing, plot);

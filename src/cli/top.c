@@ -60,7 +60,7 @@ static void draw_map(FILE *out, const struct kvshm_report *report, const struct 
                                                                        : 2;
         fprintf(out, "%s%s", at % width ? "" : "\n  ", looks[most][screen->has_colours]);
     }
-    fprintf(out, "\n  %s%s active   %s%s cached   %s%s empty   (about %.0f blocks each)\n",
+    fprintf(out, "\n  %s%s active   %s%s cached   %s%s empty   (blocks in each: about %.0f)\n",
             looks[0][screen->has_colours], plain, looks[1][screen->has_colours], plain,
             looks[2][screen->has_colours], plain,
             (double)(report->pool->n_blocks - 1) / (double)n_chars);
@@ -82,9 +82,9 @@ static void draw(FILE *out, const struct kvshm_report *report, const struct kvsh
     uint32_t room = screen->n_lines > TEXT_LINES + 2 ? screen->n_lines - TEXT_LINES : 2;
     uint32_t n_ranks = report->n_ranks < room * 3 / 4 ? report->n_ranks : room * 3 / 4;
 
-    fprintf(out, "Group \"%s\" is %s. Leader: pid %u%s. Step %s.\n", report->name,
+    fprintf(out, "Group \"%s\" is %s. Leader: pid %u%s. Step %s, %s committed.\n", report->name,
             report_state(report), report->leader_pid, report->leader_is_alive ? "" : ", DEAD",
-            grouped(report->published).text);
+            grouped(report->published).text, grouped(report->committed).text);
     draw_trouble(out, report->trouble, screen);
     if (report->pool)
         print_use(out, report);

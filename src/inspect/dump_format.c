@@ -20,7 +20,7 @@ static const struct kvs_dump_field report_fields[] = {
     FIELD(pauses),       FIELD(active_blocks),   FIELD(cached_blocks),
     FIELD(empty_blocks), FIELD(min_free_blocks), FIELD(host_blocks),
     FIELD(used_rows),    FIELD(open_transfers),  FIELD(warning),
-    FIELD(node),         FIELD(is_relayed),
+    FIELD(node),         FIELD(is_relayed),      FIELD(pinned_blocks),
 };
 #undef RECORD
 

@@ -122,14 +122,18 @@ enum kvshm_status kvs_inspector_judge(const struct kvshm_inspector *inspector, i
     *culprit = KVSHM_THE_LEADER;
     *due_ns = kvs_deadline_ns(KVS_SLICE_MS); /* a successor's coming closes no file */
     if (is_closed)
-        return KVS_FAIL(KVSHM_CLOSED, "the leader (pid %d) has closed group \"%s\"",
-                        atomic_load(&header->leader_pid), segment->name.text);
+        return KVS_FAIL(KVSHM_CLOSED, "the leader (pid %d) has closed group \"%s\"%s%.*s",
+                        atomic_load(&header->leader_pid), segment->name.text,
+                        *header->trouble ? "; it had seen that " : "", KVS_TROUBLE_BYTES,
+                        header->trouble);
     if (r < segment->params.n_ranks) {
         *culprit = (int32_t)r;
         if (!has_leader && !kvs_life_any_rank(segment->sync_fd))
-            return KVS_FAIL(KVSHM_PEER_DEAD,
-                            "every member of group \"%s\" is dead; its launcher names the first",
-                            segment->name.text);
+            return KVS_FAIL(KVSHM_PEER_DEAD, "every member of group \"%s\" is dead; %s%.*s",
+                            segment->name.text,
+                            *header->trouble ? "the leader had seen that "
+                                             : "the launcher has printed which died first",
+                            KVS_TROUBLE_BYTES, header->trouble);
         kvs_health_mourn(segment, r);
         if (!has_leader)
             kvs_set_error("%s, and so is the leader (pid %d)", kvshm_last_error(),

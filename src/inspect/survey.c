@@ -131,6 +131,7 @@ static void survey_counters(struct kvshm_report *report, const struct kvs_header
     report->active_blocks = n_usable - n_free;
     report->empty_blocks = kvs_min(counters.in_state[KVS_BLOCK_EMPTY], n_free);
     report->cached_blocks = n_free - report->empty_blocks;
+    report->pinned_blocks = kvs_min(counters.pinned, report->active_blocks);
     report->min_free_blocks = kvs_min(counters.min_free, n_usable);
 }
 

@@ -246,6 +246,7 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader)
         stats->epoch = counters->epoch;
         stats->evictions = counters->evictions;
         stats->active_blocks = leader->cache.pool.n_blocks - 1 - n_free;
+        stats->pinned_blocks = counters->pinned;
         stats->empty_blocks = counters->in_state[KVS_BLOCK_EMPTY];
         stats->cached_blocks = n_free - stats->empty_blocks;
         stats->open_transfers = kvs_tickets_count(&leader->tickets);

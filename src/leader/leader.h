@@ -303,7 +303,4 @@ static inline void kvs_plan_count_orders(struct kvs_batch *plan)
 /* Write the plan's frame, and bring its slot's tables up to date. */
 void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t payload_bytes);
 
-/* seq_retain.c: end the claims whose time has come. */
-void kvs_leader_expire(struct kvshm_leader *leader);
-
 #endif

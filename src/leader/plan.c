@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Planning: adding sequences to the next step. */
+#include "src/base/clock.h"
 #include "src/base/opts.h"
+#include "src/cache/retention.h"
 #include "src/leader/leader.h"
 
 void kvs_plan_open(struct kvshm_leader *leader)
@@ -88,6 +90,8 @@ static enum kvshm_status read_slot_opts(struct kvshm_slot_opts *opts,
         status = kvs_opts_flags(opts->flags, KVSHM_SLOT_ALIGN, "kvshm_slot_opts");
     if (status)
         return status;
+    if (opts->unused)
+        return KVS_FAIL(KVSHM_INVALID, "kvshm_slot_opts has an `unused` that is not zero");
     if (opts->external_tokens > seq->info.n_tokens)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%u external tokens are more than its %u",
                             opts->external_tokens, seq->info.n_tokens);
@@ -149,7 +153,7 @@ static enum kvshm_status allocate(struct kvshm_leader *leader, struct kvs_seq *s
     const struct kvs_hold before = seq->hold;
 
     if (leader->cache.pool.retention)
-        kvs_leader_expire(leader);
+        kvs_retention_expire(&leader->cache.pool, (uint32_t)(kvs_now_ns() / KVS_S));
     ask->orders = &leader->plan->orders;
     ask->step = leader->plan->view.step;
     ask->reach.slot_tokens = kvs_min(ask->reach.end_tokens + opts->lookahead_tokens,

@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/leader/ranks.h"
 
+#include <stdio.h>
+
 #include "shm/health.h"
 #include "shm/life.h"
 #include "src/base/clock.h"
@@ -71,6 +73,16 @@ static enum kvshm_status blame_delay(struct kvshm_leader *leader, uint32_t r,
     return kvs_ranks_blame(leader, r, status);
 }
 
+/* The message stays in the segment, for a post-mortem. */
+static void note_trouble(struct kvshm_leader *leader, uint32_t r)
+{
+    char *trouble = leader->segment.header->trouble;
+
+    leader->stats.blamed_rank = (int32_t)r;
+    if (!*trouble)
+        snprintf(trouble, KVS_TROUBLE_BYTES, "%s", kvshm_last_error());
+}
+
 static enum kvshm_status check_failure(struct kvshm_leader *leader, uint32_t r, uint64_t step)
 {
     const struct kvs_reply *reply = kvs_layout_reply(&leader->segment.params, rank_at(leader, r),
@@ -82,8 +94,8 @@ static enum kvshm_status check_failure(struct kvshm_leader *leader, uint32_t r, 
     /* Survivors fail the step that they shared with a dead rank, and its death is the real news. */
     uint32_t dead = kvs_health_first_dead(&leader->segment, false);
     if (dead < leader->segment.params.n_ranks && dead != r) {
-        leader->stats.blamed_rank = (int32_t)dead;
         kvs_health_mourn(&leader->segment, dead);
+        note_trouble(leader, dead);
         return KVSHM_PEER_DEAD;
     }
     kvs_set_error("failed step %" PRIu64 ": %.*s", step,
@@ -155,7 +167,7 @@ static enum kvshm_status check_peers(void *context, bool was_suspended)
     else
         status = kvs_health_find_stall(segment, leader->awake_since_ns, &r, &due_ns);
     if (status)
-        leader->stats.blamed_rank = (int32_t)r;
+        note_trouble(leader, r);
     leader->saw_stall |= status == KVSHM_STALLED;
     return status;
 }

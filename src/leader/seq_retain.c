@@ -26,6 +26,8 @@ static enum kvshm_status find_blocks(struct kvshm_leader *leader, struct kvs_seq
     if (!*ids)
         return KVS_FAIL_SEQ(KVSHM_NO_MEMORY, seq, "%s", "out of memory");
     kvs_seq_lookup(leader, seq); /* which brings its keys to the present epoch */
+    if (seq->context.epoch != leader->cache.pool.counters->epoch) /* nobody can hit its blocks */
+        return KVSHM_OK;
     for (uint32_t i = first; i < end; i++) {
         for (uint32_t g = 0; g < config->n_groups; g++) {
             int32_t id = (int32_t)kvs_pool_find(&leader->cache.pool, &seq->keys[i], g);
@@ -56,6 +58,33 @@ static uint32_t keep_finished(const struct kvshm_leader *leader, int32_t *ids, u
     return n_kept;
 }
 
+static struct kvs_claim claim_of(const struct kvshm_retain_opts *opts)
+{
+    uint64_t until_ns = kvs_deadline_ns(kvs_or_default(opts->expiry_ms, DEFAULT_EXPIRY_MS));
+    bool is_pinned = opts->flags & KVSHM_RETAIN_PIN;
+
+    return (struct kvs_claim){
+        .until_s = is_pinned && !opts->expiry_ms ? KVS_NEVER_S : (uint32_t)(until_ns / KVS_S + 1),
+        .level = (uint8_t)kvs_or_default(opts->level, 1),
+        .is_pinned = is_pinned};
+}
+
+static enum kvshm_status read_opts(struct kvshm_retain_opts *opts,
+                                   const struct kvshm_retain_opts *given)
+{
+    enum kvshm_status status = kvs_opts_copy(opts, sizeof(*opts), given, "kvshm_retain_opts");
+
+    if (!status)
+        status =
+            kvs_opts_flags(opts->flags, KVSHM_RETAIN_PIN | KVSHM_RETAIN_END, "kvshm_retain_opts");
+    if (!status && opts->flags == (KVSHM_RETAIN_PIN | KVSHM_RETAIN_END))
+        return KVS_FAIL(KVSHM_INVALID,
+                        "KVSHM_RETAIN_END takes no KVSHM_RETAIN_PIN: it ends all claims");
+    return status
+               ? status
+               : kvs_opts_ranges(&(struct kvs_range){"level", opts->level, 0, KVSHM_MAX_LEVEL}, 1);
+}
+
 enum kvshm_status kvshm_seq_retain(struct kvshm_leader *leader, kvshm_seq seq,
                                    const struct kvshm_retain_opts *opts, uint32_t *n_blocks)
 {
@@ -67,12 +96,7 @@ enum kvshm_status kvshm_seq_retain(struct kvshm_leader *leader, kvshm_seq seq,
     enum kvshm_status status = kvs_seq_find(leader, seq, &record);
 
     if (!status)
-        status = kvs_opts_copy(&own, sizeof(own), opts, "kvshm_retain_opts");
-    if (!status)
-        status = kvs_opts_flags(own.flags, KVSHM_RETAIN_PIN, "kvshm_retain_opts");
-    if (!status)
-        status = kvs_opts_ranges(
-            &(struct kvs_range){"priority", own.priority, 0, KVSHM_MAX_PRIORITY}, 1);
+        status = read_opts(&own, opts);
     if (!status)
         status = find_blocks(leader, record, own.first_token,
                              (uint64_t)own.first_token + kvs_or_default(own.n_tokens, UINT32_MAX),
@@ -80,13 +104,15 @@ enum kvshm_status kvshm_seq_retain(struct kvshm_leader *leader, kvshm_seq seq,
     if (status)
         return status;
 
-    uint64_t until_ns = kvs_deadline_ns(kvs_or_default(own.expiry_ms, DEFAULT_EXPIRY_MS));
-    const struct kvs_claim claim = {(uint32_t)(until_ns / KVS_S + 1),
-                                    (uint8_t)kvs_or_default(own.priority, 1),
-                                    own.flags & KVSHM_RETAIN_PIN};
-    kvs_leader_expire(leader);
-    n = keep_finished(leader, ids, n);
-    status = kvs_retain(&leader->cache.pool, ids, n, claim, leader->cache.config.max_pinned_blocks);
+    struct kvs_pool *pool = &leader->cache.pool;
+    kvs_retention_expire(pool, (uint32_t)(kvs_now_ns() / KVS_S));
+    if (own.flags & KVSHM_RETAIN_END) {
+        for (uint32_t i = n; i--;)
+            kvs_retention_end(pool, (uint32_t)ids[i]);
+    } else {
+        n = keep_finished(leader, ids, n);
+        status = kvs_retain(pool, ids, n, claim_of(&own), leader->cache.config.max_pinned_blocks);
+    }
     free(ids);
     if (status)
         return KVS_FAIL_SEQ(status, record, "%s", kvshm_last_error());
@@ -95,46 +121,52 @@ enum kvshm_status kvshm_seq_retain(struct kvshm_leader *leader, kvshm_seq seq,
     return KVSHM_OK;
 }
 
+/* Empty each block that has the key and that nobody holds, and return their count. */
+static uint32_t forget_key(struct kvs_pool *pool, const struct kvs_key *key, uint32_t group)
+{
+    uint32_t record = kvs_index_find(&pool->index, key, group);
+    uint32_t newest = kvs_index_newest_twin(&pool->index, record);
+    uint32_t n = 0;
+
+    while (record) {
+        uint32_t next = record == newest ? 0 : pool->index.twins[record].next;
+        uint32_t block = record < pool->n_blocks ? record : pool->blocks[record].owner;
+
+        kvs_retention_end(pool, block);
+        if (!pool->blocks[block].refs) {
+            kvs_pool_drop_keys(pool, block, 0);
+            kvs_pool_requeue(pool, block);
+            n++;
+        }
+        record = next;
+    }
+    return n;
+}
+
 enum kvshm_status kvshm_seq_forget(struct kvshm_leader *leader, kvshm_seq seq, uint32_t first_token,
                                    uint32_t *n_blocks)
 {
     KVS_CHANGING(leader);
     struct kvs_seq *record;
-    uint32_t n_forgotten = 0;
-    int32_t *ids;
-    uint32_t n;
+    uint32_t n = 0;
     enum kvshm_status status = kvs_seq_find(leader, seq, &record);
 
-    if (!status && record->info.state != KVSHM_SEQ_WAITING)
+    if (status)
+        return status;
+    if (record->info.state == KVSHM_SEQ_RUNNING)
         return KVS_FAIL_SEQ(KVSHM_BUSY, record, "%s",
                             "it still holds its blocks: preempt it first");
-
-    /* A key can have several copies, and each search finds the oldest that is left. */
-    for (uint32_t before = UINT32_MAX; !status && before != n_forgotten;) {
-        struct kvs_pool *pool = &leader->cache.pool;
-
-        before = n_forgotten;
-        if ((status = find_blocks(leader, record, first_token, UINT64_MAX, &ids, &n)))
-            break;
-        for (uint32_t i = 0; i < n; i++) {
-            uint32_t block = (uint32_t)ids[i];
-
-            kvs_retention_end(pool, block);
-            if (pool->blocks[block].refs)
-                continue;
-            kvs_pool_drop_keys(pool, block, 0);
-            kvs_pool_requeue(pool, block);
-            n_forgotten++;
-        }
-        free(ids);
+    if (record->info.state == KVSHM_SEQ_DRAINING) {
+        kvs_set_error("its blocks are still in use");
+        return kvs_plan_fail_wait(leader, record, record->last_step);
     }
-    if (!status && n_blocks)
-        *n_blocks = n_forgotten;
-    return status;
-}
 
-void kvs_leader_expire(struct kvshm_leader *leader)
-{
-    if (leader->cache.pool.retention)
-        kvs_retention_expire(&leader->cache.pool, (uint32_t)(kvs_now_ns() / KVS_S));
+    const struct kvs_config *config = &leader->cache.config;
+    kvs_seq_lookup(leader, record); /* which brings its keys to the present epoch */
+    for (uint32_t i = first_token / config->hash_tokens; i < record->info.n_keys; i++)
+        for (uint32_t g = 0; g < config->n_groups; g++)
+            n += forget_key(&leader->cache.pool, &record->keys[i], g);
+    if (n_blocks)
+        *n_blocks = n;
+    return KVSHM_OK;
 }

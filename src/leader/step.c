@@ -41,6 +41,7 @@ static void set_committed(struct kvshm_leader *leader, uint64_t step)
 {
     leader->committed = step;
     leader->saw_stall = false;
+    leader->segment.header->trouble[0] = '\0';
     atomic_store_explicit(&leader->segment.header->committed, step, memory_order_release);
 }
 
@@ -173,7 +174,8 @@ __attribute__((noinline)) static uint32_t commit_in_place(struct kvshm_leader *l
     const struct kvshm_entry *entries = batch->entries;
     const kvshm_seq *handles = batch->seqs;
     const uint32_t n_entries = batch->n_entries;
-    const uint32_t hash_tokens = leader->cache.config.hash_tokens;
+    const uint32_t hash_tokens =
+        leader->cache.config.caching ? leader->cache.config.hash_tokens : UINT32_MAX;
     struct kvs_seq *records = leader->seqs;
 
     for (; i < n_entries; i++, tokens++) {

@@ -76,8 +76,7 @@ static void add_move(struct kvshm_leader *leader, struct kvs_ticket *ticket, str
     tickets->free_node = tickets->nodes[tickets->free_node].next;
     tickets->n_used_nodes++;
     ticket->transfer.n_moves++;
-    kvs_pool_hold(&leader->cache.pool, &move.block, 1);
-    leader->cache.pool.pins[move.block]++;
+    kvs_pool_pin(&leader->cache.pool, move.block);
 }
 
 uint64_t kvs_tickets_begin(struct kvshm_leader *leader, enum kvshm_transfer_type type,

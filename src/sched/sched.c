@@ -45,7 +45,8 @@ enum kvshm_status kvshm_sched_create(struct kvshm_leader *leader,
     if (!sched)
         return KVS_FAIL_NULL("sched");
     *sched = NULL;
-    if (!pool || kvs_opts_copy(&own, sizeof(own), opts, "kvshm_sched_opts"))
+    if (!pool || kvs_opts_copy(&own, sizeof(own), opts, "kvshm_sched_opts") ||
+        kvs_opts_flags(own.flags, 0, "kvshm_sched_opts"))
         return KVSHM_INVALID;
     if (own.lookahead_tokens > pool->draft_tokens)
         return KVS_FAIL(KVSHM_INVALID,
@@ -455,7 +456,7 @@ static struct kvshm_output *emit(struct kvshm_sched *sched, const struct kvshm_s
         enum kvshm_finish finish = finish_of(request, ++n_tokens, token);
 
         *output++ = (struct kvshm_output){info->request_id, token, finish, request->prompt_tokens,
-                                          request->hit_tokens};
+                                          .hit_tokens = request->hit_tokens};
         if (finish) {
             kvshm_seq_free(sched->leader, request->seq);
             forget(sched, request);

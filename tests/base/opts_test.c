@@ -48,6 +48,24 @@ TEST(a_forgotten_or_wild_size_is_refused)
     }
 }
 
+/* Or a later release could not append a pointer, and would refuse the callers of this one. */
+TEST(every_struct_of_options_ends_where_a_pointer_could_begin)
+{
+    static const size_t sizes[] = {
+        sizeof(struct kvshm_tables_opts),  sizeof(struct kvshm_launch_opts),
+        sizeof(struct kvshm_leader_opts),  sizeof(struct kvshm_key_opts),
+        sizeof(struct kvshm_seq_opts),     sizeof(struct kvshm_retain_opts),
+        sizeof(struct kvshm_slot_opts),    sizeof(struct kvshm_group_opts),
+        sizeof(struct kvshm_pool_opts),    sizeof(struct kvshm_layer_opts),
+        sizeof(struct kvshm_layout_opts),  sizeof(struct kvshm_sched_opts),
+        sizeof(struct kvshm_request_opts), sizeof(struct kvshm_connector),
+        sizeof(struct kvshm_worker_opts),
+    };
+
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        assert_int_equal(sizes[i] % sizeof(void *), 0);
+}
+
 TEST(a_variable_that_is_no_number_is_refused)
 {
     static const char *const texts[] = {"-1", "2x", " 2", "99999999999"};
@@ -79,6 +97,7 @@ int main(void)
         CASE(fields_that_an_older_caller_lacks_become_zero),
         CASE(fields_of_a_newer_caller_must_be_zero),
         CASE(a_forgotten_or_wild_size_is_refused),
+        CASE(every_struct_of_options_ends_where_a_pointer_could_begin),
         CASE(a_variable_that_is_no_number_is_refused),
         CASE(a_message_cannot_steer_a_terminal),
         CASE(every_status_has_a_name_of_its_own),

@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Adaptive eviction against LRU, on workloads whose best policy is known. */
+#include "src/cache/reuse.h"
+#include "src/leader/leader.h"
 #include "tests/support/support.h"
 
 enum {
@@ -119,6 +121,30 @@ TEST(the_same_calls_give_the_same_hits_and_cached_blocks_keep_their_prefixes)
     }
 }
 
+/* With its clock nearly stopped, many blocks look like one run, and a run's start goes stale. */
+TEST(no_block_is_handed_out_twice_whatever_it_has_learnt)
+{
+    struct kvshm_leader *leader = OPEN(.n_blocks = 48, .block_tokens = 4, .max_seq_tokens = 32);
+    struct kvs_reuse *reuse = leader->cache.pool.policy;
+    kvshm_seq seqs[4] = {0};
+    uint64_t random = 1;
+
+    reuse->sample_mask = UINT32_MAX;
+    for (int i = 0; i < 20000; i++) {
+        kvshm_seq *seq = &seqs[next_random(&random, COUNT(seqs))];
+
+        reuse->now += next_random(&random, 8) == 0;
+        for (unsigned lane = 0; lane < KVS_REUSE_CLASSES; lane++)
+            for (unsigned age = 0; i % 500 == 0 && age < KVS_REUSE_AGES; age++)
+                reuse->worth[lane][age] = (float)(1U << next_random(&random, 20));
+        if (*seq)
+            assert_ok(kvshm_seq_free(leader, *seq));
+        *seq = new_seq(leader, 100 * next_random(&random, 24), 1 + next_random(&random, 30));
+        prefill(leader, *seq);
+        assert_ok(kvshm_leader_audit(leader));
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -126,6 +152,7 @@ int main(void)
         CASE(it_keeps_a_part_of_a_loop_that_is_too_long),
         CASE(after_a_sudden_change_it_gets_back_to_lrus_hits),
         CASE(the_same_calls_give_the_same_hits_and_cached_blocks_keep_their_prefixes),
+        CASE(no_block_is_handed_out_twice_whatever_it_has_learnt),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # SPDX-License-Identifier: Apache-2.0
 # The commands that look into a group.
+top=$(cd "${BASH_SOURCE%/*}/../.." && pwd)
 # shellcheck source=tests/cli/lib.sh
 . "${BASH_SOURCE%/*}/lib.sh"
 
@@ -148,6 +149,19 @@ test_what_is_no_group_and_no_dump_is_explained() {
     echo | gzip >packed
     expect 2 "$kvshm" inspect packed
     has err "gunzip"
+}
+
+# Later releases may add keys, but every value must still be there.
+test_a_dump_of_format_1_opens_whole() {
+    local sample=$top/tests/inspect/format-1 block
+    for block in "" 2 15 16; do
+        expect 0 "$kvshm" inspect "$sample.dump" --json ${block:+--block "$block"}
+        cat out >>read.json
+    done
+    diff --minimal <(tr -s ' ,{}[]' '\n' <"$sample.json") <(tr -s ' ,{}[]' '\n' <read.json) >out
+    ! grep -q '^<' out || fail "values were lost or changed"
+    expect 1 "$kvshm" check "$sample.dump"
+    has out "block 2 counts 2 holds"
 }
 
 run_tests

@@ -32,7 +32,7 @@ test_drafts_change_the_steps_but_not_the_output() {
     positive accepted_tokens
     positive preemptions
     positive copied_blocks
-    [ "$(figure accepted_tokens)" -lt "$(figure draft_tokens)" ] || fail "no draft was rejected"
+    [ "$(figure accepted_tokens)" -lt "$(figure drafted_tokens)" ] || fail "no draft was rejected"
     [ "$(figure steps)" -lt "$steps" ] || fail "drafts saved no step"
 }
 

@@ -240,11 +240,28 @@ test_a_survivor_whose_abort_blocks_is_killed_after_the_grace() {
     has err "after the grace period"
 }
 
+test_a_lone_program_is_the_leader_itself() {
+    printf '#!/bin/sh\necho $$ >pid\nkill -9 $$\n' >lead
+    chmod +x lead
+    expect 137 "$kvshm" run -n 1 --leader './lead --port=1' -- sleep 60
+    has err "(pid $(cat pid))"
+    has err "signal 9"
+}
+
 test_the_example_engine_runs() {
     expect 0 "$kvshm" run -n 2 --leader "'$build/examples/leader'" -- "$build/examples/worker"
     count_is out 9 || fail "expected three tokens for each of three requests"
     has out "request 0: token 3, hit 0"
     has out "request 2: token 203, hit 32"
+}
+
+test_the_example_with_its_own_scheduler_runs() {
+    local id
+    expect 0 "$kvshm" run -n 2 --leader "'$build/examples/planner'" -- "$build/examples/worker"
+    for id in 0 1 2 3 4 5; do
+        has out "request $id: last token $((1000 * id + 99 + 60))"
+    done
+    has out "preempted"
 }
 
 test_bad_usage_exits_2_and_help_exits_0() {
@@ -258,6 +275,8 @@ test_bad_usage_exits_2_and_help_exits_0() {
     expect 2 "$kvshm" run -n 1 --grace nan -- true
     expect 2 "$kvshm" run -n 1 --name a/b -- true
     expect 2 "$kvshm" run -n 1 --frobnicate -- true
+    expect 2 "$kvshm" run -n 1 --gra 1 -- true
+    has err "write --grace in full"
     expect 2 "$kvshm" run -n 1 -- ./missing
     has err 'cannot run "./missing"'
     for command in "" run replay size ls rm health top metrics events inspect check dump bench; do

@@ -48,6 +48,9 @@ test_bad_usage_is_refused_and_a_trace_is_never_overwritten() {
     expect 2 "$kvshm" size
     expect 2 "$kvshm" size loop.jsonl --blocks 8,,16
     expect 2 "$kvshm" size loop.jsonl --blocks 1
+    expect 2 "$kvshm" size loop.jsonl --blocks 64MiB
+    expect 2 "$kvshm" size loop.jsonl --blocks 1k 2k
+    has err commas
     expect 2 "$kvshm" size loop.jsonl --plot ./loop.jsonl
     has loop.jsonl hash_ids
     : >empty.jsonl

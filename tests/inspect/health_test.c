@@ -67,7 +67,9 @@ TEST(a_stopped_rank_stalls_the_group_by_name_and_leaves_a_post_mortem)
     check_text(report->trouble, expected, __FILE__, __LINE__);
     kvshm_report_free(report);
     close_group(leader);
-    assert_true(object_exists(test_name(), ""));
+    report = report_on(test_name());
+    check_text(report->trouble, "; it had seen that rank 2 of group", __FILE__, __LINE__);
+    kvshm_report_free(report);
 }
 
 static void *listen_once(void *worker)

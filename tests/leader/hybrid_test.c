@@ -385,14 +385,14 @@ static void end_step(struct run *run)
 
 static enum kvshm_status retain_or_forget(struct run *run, const struct seq *seq)
 {
-    const struct kvshm_retain_opts opts = {sizeof(opts), DRAW(2), DRAW(12), DRAW(24),
-                                           .priority = DRAW(4)};
+    const struct kvshm_retain_opts opts = {sizeof(opts), DRAW(3), DRAW(12), DRAW(24),
+                                           .level = DRAW(4)};
     bool retains = DRAW(2);
     uint32_t n = 0;
     enum kvshm_status status = retains ? kvshm_seq_retain(run->leader, seq->handle, &opts, &n)
                                        : kvshm_seq_forget(run->leader, seq->handle, DRAW(12), &n);
 
-    if (status && seq->handle)
+    if (status && seq->handle && (retains || status != KVSHM_WAIT))
         assert_status(status, retains ? KVSHM_TOO_LARGE : KVSHM_BUSY);
     events[retains ? RETAINED : FORGOTTEN] += n;
     return status;

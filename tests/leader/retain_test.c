@@ -1,7 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Retaining, pinning and forgetting cached blocks, under each eviction policy. */
 #include "src/base/clock.h"
-#include "tests/support/support.h"
+#include "src/cache/retention.h"
+#include "src/leader/leader.h"
+#include "tests/support/reports.h"
 
 #define RETAIN(leader, first, length, ...)                                                         \
     retain(leader, first, length,                                                                  \
@@ -50,15 +52,15 @@ TEST(a_retained_range_outlasts_all_else_but_never_causes_a_refusal)
     assert_int_equal(probe(leader, 100, 65), 0);
 }
 
-TEST(the_lower_priority_goes_first_and_a_claim_outlives_a_hit)
+TEST(the_lower_level_goes_first_and_a_claim_outlives_a_hit)
 {
     struct kvshm_leader *leader = open_ten(0);
 
     cache_prompt(leader, 100, 33);
     cache_prompt(leader, 200, 33);
-    RETAIN(leader, 100, 33, .priority = KVSHM_MAX_PRIORITY);
-    RETAIN(leader, 200, 33, .priority = 2);
-    RETAIN(leader, 100, 33, .priority = 1);
+    RETAIN(leader, 100, 33, .level = KVSHM_MAX_LEVEL);
+    RETAIN(leader, 200, 33, .level = 2);
+    RETAIN(leader, 100, 33, .level = 1);
     cache_prompt(leader, 100, 33);
     flood(leader, 8);
     assert_int_equal(probe(leader, 100, 33), 32);
@@ -94,13 +96,71 @@ TEST(a_claim_ends_when_its_time_has_come_and_not_before)
 
     cache_prompt(leader, 100, 33);
     cache_prompt(leader, 200, 33);
-    RETAIN(leader, 200, 33, .flags = KVSHM_RETAIN_PIN, .expiry_ms = 3600000);
+    RETAIN(leader, 200, 33, .flags = KVSHM_RETAIN_PIN, .expiry_ms = 4096001);
     RETAIN(leader, 100, 33, .flags = KVSHM_RETAIN_PIN, .expiry_ms = 1);
     kvs_sleep_ns(1010 * KVS_MS);
     flood(leader, 6);
     assert_int_equal(free_blocks(leader), 8);
     assert_int_equal(probe(leader, 100, 33), 0);
     assert_int_equal(probe(leader, 200, 33), 32);
+}
+
+TEST(a_prefix_that_was_claimed_again_outlives_its_suffix_once_the_claims_end)
+{
+    struct kvshm_leader *leader = open_ten(0);
+
+    cache_prompt(leader, 100, 97);
+    RETAIN(leader, 100, 33, .expiry_ms = 1);
+    RETAIN(leader, 100, 97, .expiry_ms = 1);
+    kvs_sleep_ns(1010 * KVS_MS);
+    cache_prompt(leader, 900, 6 * 16);
+    assert_int_equal(probe(leader, 100, 97), 64);
+}
+
+TEST(a_pin_is_counted_and_can_be_ended_with_its_blocks_still_cached)
+{
+    struct kvshm_leader *leader = open_ten(4);
+
+    cache_prompt(leader, 100, 65);
+    RETAIN(leader, 100, 65, .flags = KVSHM_RETAIN_PIN);
+    kvs_retention_expire(&leader->cache.pool, KVS_NEVER_S - 1);
+
+    const struct kvshm_report *report = report_on(kvshm_leader_name(leader));
+    assert_int_equal(report->pinned_blocks, 4);
+    kvshm_report_free(report);
+    RETAIN(leader, 100, 65, .flags = KVSHM_RETAIN_END, .first_token = 16);
+    assert_int_equal(kvshm_leader_stats(leader)->pinned_blocks, 1);
+    assert_int_equal(free_blocks(leader), 9);
+    assert_int_equal(probe(leader, 100, 65), 64);
+}
+
+TEST(a_sequence_of_an_old_epoch_pins_nothing)
+{
+    const struct kvshm_retain_opts pin = {sizeof(pin), .flags = KVSHM_RETAIN_PIN};
+    struct kvshm_leader *leader = open_ten(4);
+    kvshm_seq seq = new_seq(leader, 100, 65);
+
+    prefill(leader, seq);
+    assert_ok(kvshm_leader_set_epoch(leader, 1));
+    assert_ok(kvshm_seq_retain(leader, seq, &pin, NULL));
+    assert_int_equal(kvshm_leader_stats(leader)->pinned_blocks, 0);
+}
+
+TEST(forgetting_waits_for_a_step_and_passes_over_a_held_copy)
+{
+    struct kvshm_leader *leader = open_ten(0);
+    kvshm_seq seq = new_seq(leader, 100, 16);
+    uint32_t n_blocks;
+
+    prefill(leader, new_seq(leader, 100, 16));
+    admit(leader, seq);
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_ok(kvshm_seq_preempt(leader, seq));
+    assert_status(kvshm_seq_forget(leader, seq, 0, NULL), KVSHM_WAIT);
+    commit(leader);
+    assert_ok(kvshm_seq_forget(leader, seq, 0, &n_blocks));
+    assert_int_equal(n_blocks, 1);
+    assert_int_equal(kvshm_leader_stats(leader)->cached_blocks, 0);
 }
 
 TEST(only_what_is_written_can_be_retained)
@@ -140,11 +200,11 @@ TEST(bad_options_are_refused_by_name)
 {
     struct kvshm_leader *leader = open_ten(0);
     kvshm_seq seq = new_seq(leader, 100, 33);
-    struct kvshm_retain_opts opts = {sizeof(opts), .priority = KVSHM_MAX_PRIORITY + 1};
+    struct kvshm_retain_opts opts = {sizeof(opts), .level = KVSHM_MAX_LEVEL + 1};
 
     assert_status(kvshm_seq_retain(leader, seq, &opts, NULL), KVSHM_INVALID);
-    assert_error_has("priority");
-    opts = (struct kvshm_retain_opts){sizeof(opts), .flags = 2};
+    assert_error_has("level");
+    opts = (struct kvshm_retain_opts){sizeof(opts), .flags = 4};
     assert_status(kvshm_seq_retain(leader, seq, &opts, NULL), KVSHM_INVALID);
     assert_status(kvshm_seq_retain(leader, seq + 1, NULL, NULL), KVSHM_STALE);
     assert_status(kvshm_seq_forget(NULL, seq, 0, NULL), KVSHM_INVALID);
@@ -154,9 +214,13 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_retained_range_outlasts_all_else_but_never_causes_a_refusal),
-        CASE(the_lower_priority_goes_first_and_a_claim_outlives_a_hit),
+        CASE(the_lower_level_goes_first_and_a_claim_outlives_a_hit),
         CASE(a_pin_takes_its_blocks_out_of_the_pool_up_to_the_cap),
         CASE(a_claim_ends_when_its_time_has_come_and_not_before),
+        CASE(a_prefix_that_was_claimed_again_outlives_its_suffix_once_the_claims_end),
+        CASE(a_pin_is_counted_and_can_be_ended_with_its_blocks_still_cached),
+        CASE(a_sequence_of_an_old_epoch_pins_nothing),
+        CASE(forgetting_waits_for_a_step_and_passes_over_a_held_copy),
         CASE(only_what_is_written_can_be_retained),
         CASE(forgetting_empties_a_conversations_blocks_but_not_those_that_others_hold),
         CASE(bad_options_are_refused_by_name),

@@ -134,6 +134,21 @@ class Package(unittest.TestCase):
         self.assertEqual(hits, [0, 96, 0])
         leader.audit()
 
+    def test_blocks_are_pinned_let_go_and_forgotten(self):
+        pool = kvshm.Pool(n_blocks=16, max_seq_tokens=64, max_pinned_blocks=2)
+        with kvshm.Leader(pool, n_ranks=0) as leader:
+            seq = leader.create(range(50))
+            leader.admit(seq)
+            leader.publish()
+            leader.commit()
+            leader.preempt(seq)
+            self.assertEqual(leader.retain(seq, n_tokens=32, pin=True), 2)
+            self.assertRaises(kvshm.TooLarge, leader.retain, seq, pin=True)
+            leader.retain(seq, first_token=16, end=True)
+            self.assertEqual(leader.stats().pinned_blocks, 1)
+            self.assertEqual(leader.forget(seq, 16), 2)
+            self.assertEqual(leader.lookup(seq).n_tokens, 16)
+
     def test_a_refusal_is_the_exception_of_its_status_with_the_librarys_text(self):
         leader = self.open()
         with self.assertRaisesRegex(kvshm.NeverFits, "request 3: 300 tokens"):

@@ -126,7 +126,7 @@ class Engine:
         self.seconds = []
         self.counts = Counter()
 
-    def submit(self, number, tokens, n_output, priority):
+    def submit(self, number, tokens, n_output, priority, resumable=False):
         params = SamplingParams(max_tokens=n_output)
         params.update_from_generation_config({}, eos_token_id=7)
         hasher = self.hasher if self.case.caching else None
@@ -138,6 +138,7 @@ class Engine:
             arrival_time=number,
             priority=priority,
             block_hasher=hasher,
+            resumable=resumable,
         )
         self.scheduler.add_request(request)
 
@@ -250,6 +251,29 @@ def check_refusals(case):
             raise AssertionError(f"{reason} was not refused")
 
 
+def check_session(case, n_prompt):
+    """A streaming request stops, while a step in flight may be past its end, and then goes on."""
+    engine = Engine(case, PLUGIN)
+    scheduler, manager = engine.scheduler, engine.scheduler.kv_cache_manager
+    sample = engine.sample
+
+    def stop_once(plan):
+        output = sample(plan)
+        for tokens in filter(None, output.sampled_token_ids):
+            tokens[0] = 7 if scheduler.requests["0"].num_computed_tokens == n_prompt + 5 else 9
+        return output
+
+    engine.sample = stop_once
+    for tokens in range(10, 10 + n_prompt), range(500, 520):
+        engine.submit(0, list(tokens), 100, 0, resumable=True)
+        for _ in range(12):
+            engine.step()
+    info = manager.leader.get(manager._held["0"].seq)
+    assert info.committed_tokens == scheduler.requests["0"].num_computed_tokens > n_prompt + 25
+    manager.leader.audit()
+    scheduler.shutdown()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", help="Mooncake's conversation trace")
@@ -272,6 +296,8 @@ def main():
             for seed in range(args.seeds):
                 rng = random.Random(seed)
                 counts += compare(variant, draw_requests(rng, variant), rng)[0].counts
+        for n_prompt in range(70, 76):
+            check_session(replace(case, overlaps=n_prompt > 70), n_prompt)
         assert counts["hit_tokens"] and counts["preemptions"], counts
         print(f"{'+'.join(group.kind for group in groups)}: equal in {dict(counts)}")
 

@@ -405,6 +405,7 @@ kvs_cu_result cuStreamCreate(kvs_cu_stream *stream, unsigned flags)
 
     BEGIN(false);
     *stream = &streams[n_streams++ % KVS_COUNT(streams)];
+    (*stream)->n_run = (*stream)->n_queued; /* what an earlier one had left */
     return flags == KVS_CU_STREAM_NON_BLOCKING ? 0 : INVALID_VALUE;
 }
 

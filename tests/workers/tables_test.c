@@ -56,7 +56,7 @@ TEST(two_sequences_are_laid_out_as_flashattention_and_flashinfer_take_them)
     assert_ok(kvshm_step_publish(leader, NULL, 0));
 
     const struct kvshm_step *step = work(worker);
-    assert_true(step->max_query_tokens == 40 && step->max_seq_tokens == 40);
+    assert_true(step->max_query_tokens == 40 && step->max_key_tokens == 40);
     assert_array(tables->dense, 1, 2, 3, -1, -1, -1, -1, -1, 4, -1, -1, -1, -1, -1, -1, -1);
     assert_array(tables->lengths, 40, 16, 0);
     assert_array(tables->query_offsets, 0, 40, 56, 56);
@@ -69,7 +69,7 @@ TEST(two_sequences_are_laid_out_as_flashattention_and_flashinfer_take_them)
     assert_ok(kvshm_seq_extend(leader, second, 1, NULL));
     assert_ok(kvshm_step_publish(leader, NULL, 0));
     step = work(worker);
-    assert_true(step->max_query_tokens == 1 && step->max_seq_tokens == 17);
+    assert_true(step->max_query_tokens == 1 && step->max_key_tokens == 17);
     assert_array(tables->dense, 4, 5, -1, -1, -1, -1, -1, -1, -1, -1);
     assert_array(tables->indices, 4, 5, -1, -1);
     assert_array(tables->last_lengths, 1, 0, 0);

@@ -17,7 +17,7 @@ from vllm.v1.metrics.stats import PrefixCacheStats
 from ..errors import Busy, NoRoom, Wait
 from ..leader import KEY_BYTES, Leader
 from ..options import Pool
-from ..records import Seq
+from ..records import Seq, SeqState
 
 
 class Blocks:
@@ -101,7 +101,13 @@ class Manager:
         if held:
             n_kept = min(n_kept, self.leader.get(held.seq).n_tokens)
             self.leader.truncate(held.seq, n_kept, self._zeros[: request.num_tokens - n_kept])
-            held.n_keys = self.leader.get(held.seq).n_keys
+            info = self.leader.get(held.seq)
+            held.n_keys = info.n_keys
+            if held.lengths:  # a window or a state can be past the cut, which sets it back
+                groups = range(len(held.lengths) if info.state == SeqState.RUNNING else 0)
+                held.lengths = [len(self.leader.blocks(held.seq, g)) for g in groups]
+                held.room_tokens = 0
+                request.num_computed_tokens = info.committed_tokens
 
     def get_computed_blocks(
         self, request: Any, max_cache_hit_length: int | None = None
