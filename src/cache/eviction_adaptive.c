@@ -18,7 +18,7 @@ enum {
     MARGIN = 2,
     MOST_USES = 15, /* and turns, that a memory counts */
     N_SIZES = 8,    /* octaves of a sequence's new tokens, from SMALL_TOKENS on */
-    SMALL_TOKENS = 256,
+    SMALL_TOKENS = 512,
     N_TURNS = 5,                           /* octaves: 0, 1, 2 to 3, 4 to 7, and more */
     TRAIT_MET = (MOST_USES + 1) * N_SIZES, /* the bits below it are the turn and the size */
 

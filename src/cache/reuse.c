@@ -7,8 +7,7 @@ enum {
     LEAST_MEMORIES = 1 << 14,
     MOST_MEMORIES = 1 << 17, /* 1 MiB; a larger pool has fewer of its keys sampled */
     POOLS_REMEMBERED = 16,
-    AGES_IN_POOL = 64,  /* the finest step of age is this part of the pool, or less */
-    REFRESH_TICKS = 32, /* between those of one class and the next */
+    AGES_IN_POOL = 64, /* the finest step of age is this part of the pool, or less */
     VISITS_PER_TICK = 4,
     HISTORIES_COUNTED = 8, /* counts fade over so many ticks for each memory */
     TICK_MASK = (1 << 24) - 1,
@@ -18,7 +17,7 @@ enum {
 /* What each prior counts for, in sequences that returned. Shape is the hardest to learn alone. */
 #define COMMON_PRIOR  0.25F
 #define FACTOR_PRIOR  2.0F
-#define DOUBT_PRIOR   8.0F
+#define DOUBT_PRIOR   4.0F
 #define SHAPE_PRIOR   64.0F
 #define FIRST_RETURNS 0.05F /* the share that is taken to return at once, before any has */
 
@@ -153,7 +152,8 @@ void kvs_reuse_init(struct kvs_reuse *reuse, struct kvs_memory *history, uint32_
         reuse->sample_mask = 2 * reuse->sample_mask + 1;
     while (n_sampled >> reuse->age_shift >= 2 * AGES_IN_POOL)
         reuse->age_shift++;
-    reuse->decay = 1 - (float)(REFRESH_TICKS * KVS_REUSE_CLASSES) /
+    reuse->refresh_ticks = reuse->n_memories < MOST_MEMORIES ? 8 : 32;
+    reuse->decay = 1 - (float)(reuse->refresh_ticks * KVS_REUSE_CLASSES) /
                            (float)(HISTORIES_COUNTED * reuse->n_memories);
     reuse->run_ticks = 1;
     refresh_common_rates(reuse);
@@ -233,7 +233,7 @@ void kvs_reuse_note_release(struct kvs_reuse *reuse, struct kvs_memory *memory, 
     reuse->company[class] += (float)(2 * nth - 1); /* n of them add n * n */
     memory->released_at = ++reuse->now & TICK_MASK;
     memory->away_as = (1 + class) & KVS_REUSE_CLASSES;
-    if (reuse->now % REFRESH_TICKS)
+    if (reuse->now & (reuse->refresh_ticks - 1))
         return;
     if (!reuse->next_class)
         refresh_common_rates(reuse);

@@ -37,9 +37,10 @@ struct kvs_reuse {
     uint32_t sample_mask;
     uint32_t age_shift;
     uint32_t now;
-    uint32_t next_class; /* to refresh */
-    float decay;         /* of a class's counts, at each refresh */
-    float run_ticks;     /* how many keys a sequence releases, on average; they return together */
+    uint32_t refresh_ticks; /* between one class and the next; much more, and they disagree */
+    uint32_t next_class;    /* to refresh */
+    float decay;            /* of a class's counts, at each refresh */
+    float run_ticks; /* how many keys a sequence releases, on average; they return together */
     float events[KVS_REUSE_CLASSES][KVS_REUSE_AGES];
     float visits[KVS_REUSE_CLASSES][KVS_REUSE_AGES];
     float releases[KVS_REUSE_CLASSES];
