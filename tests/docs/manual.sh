@@ -35,7 +35,7 @@ test_every_command_that_is_shown_exists_with_its_options() {
             has out "$option"
             n=$((n + 1))
         done < <(grep -oE -- '--[a-z-]+' <<<"${rest%% -- *}")
-    done < <({ blocks sh "${pages[@]}" && grep -hoP '`\Kkvshm [^`\\]*(?=`)' "${pages[@]}"; } | grep -oE '\bkvshm [a-z]+[^#]*')
+    done < <({ blocks sh "${pages[@]}" && grep -hoP '\x60\Kkvshm [^\x60\\]*(?=\x60)' "${pages[@]}"; } | grep -oE '\bkvshm [a-z]+[^#]*')
     [ "$n" -gt 30 ] || fail "only $n options were found"
 }
 
