@@ -86,9 +86,9 @@ void kvs_retention_end(struct kvs_pool *pool, uint32_t block)
     kvs_pool_unpin(pool, (int32_t)block);
 }
 
-static void end_in_ring(struct kvs_pool *pool, uint32_t ring, uint32_t now_s)
+static void end_in_ring(struct kvs_pool *pool, const struct kvs_claim *claims, uint32_t ring,
+                        uint32_t now_s)
 {
-    const struct kvs_claim *claims = pool->retention->claims;
     uint32_t head = pool->n_blocks + ring;
 
     for (uint32_t block = claims[head].next, next; block != head; block = next) {
@@ -101,15 +101,16 @@ static void end_in_ring(struct kvs_pool *pool, uint32_t ring, uint32_t now_s)
 void kvs_retention_end_all(struct kvs_pool *pool)
 {
     for (uint32_t ring = 0; pool->retention && ring < N_RINGS; ring++)
-        end_in_ring(pool, ring, KVS_NEVER_S);
+        end_in_ring(pool, pool->retention->claims, ring, KVS_NEVER_S);
 }
 
 void kvs_retention_expire(struct kvs_pool *pool, uint32_t now_s)
 {
-    if (!pool->retention)
-        return;
+    struct kvs_retention *retention = pool->retention;
 
-    uint32_t *second = &pool->retention->expired_s;
-    for (*second = kvs_max(*second, kvs_excess(now_s, WHEEL_S)); *second < now_s;)
-        end_in_ring(pool, ++*second % WHEEL_S, now_s);
+    if (!retention)
+        return;
+    retention->expired_s = kvs_max(retention->expired_s, kvs_excess(now_s, WHEEL_S));
+    while (retention->expired_s < now_s)
+        end_in_ring(pool, retention->claims, ++retention->expired_s % WHEEL_S, now_s);
 }

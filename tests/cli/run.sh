@@ -5,7 +5,6 @@
 # shellcheck source=tests/cli/lib.sh
 . "${BASH_SOURCE%/*}/lib.sh"
 
-
 count_is() {
     [ "$(grep -cs '' "$1")" = "$2" ]
 }
