@@ -34,9 +34,11 @@ class BuildWithLibrary(build_py):
         bundle.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            # The command has the library linked in, so that it needs no search path.
             run(folder, TOP / "configure", "--without-mpi", "--without-zmq", "--with-pic")
-            run(folder, "make", f"-j{os.cpu_count() or 1}", "kvshm_LDFLAGS=-static-libtool-libs")
+            make = "make", f"-j{os.cpu_count() or 1}"
+            run(folder, *make, "libkvshm.la")
+            # The command has the library linked in, so that it needs no search path.
+            run(folder, *make, "kvshm", "AM_LDFLAGS=-static")
             shutil.copy(folder / ".libs/libkvshm.so.0", bundle)
             shutil.copy(folder / "kvshm", bundle)
 

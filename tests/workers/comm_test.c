@@ -304,6 +304,17 @@ TEST(a_step_is_not_done_before_its_collective_though_the_next_is_uploaded)
     setenv("FAKE_NCCL", "graph", 1);
     assert_ok(kvshm_worker_fail(worker, "stuck", PATIENCE_MS));
     assert_status(kvshm_worker_done(worker, NULL, 0, 0), KVSHM_PEER_DEAD);
+
+    /* Freeing would wait for the stuck device, so that is left to the exit. */
+    int n_resources = cuda->n_resources;
+    detach(worker);
+    assert_int_equal(cuda->n_resources, n_resources);
+}
+
+/* So here n_resources is what finds the device's leaks. */
+const char *__lsan_default_suppressions(void) /* NOLINT: the sanitizer's name */
+{
+    return "leak:tests/workers/fake_cuda.c";
 }
 
 int main(void)
