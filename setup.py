@@ -36,8 +36,9 @@ class BuildWithLibrary(build_py):
             folder = Path(scratch)
             run(folder, TOP / "configure", "--without-mpi", "--without-zmq", "--with-pic")
             make = "make", f"-j{os.cpu_count() or 1}"
-            run(folder, *make, "libkvshm.la")
+            run(folder, *make)
             # The command has the library linked in, so that it needs no search path.
+            (folder / "kvshm").unlink()
             run(folder, *make, "kvshm", "AM_LDFLAGS=-static")
             shutil.copy(folder / ".libs/libkvshm.so.0", bundle)
             shutil.copy(folder / "kvshm", bundle)
