@@ -26,6 +26,7 @@ from workload import Workload
 KEPT_BATCHES = 10_000
 PATIENCE = 120
 POOL = kvshm.Pool(
+    eviction="lru",
     groups=(
         kvshm.Group("full", 0, 8),
         kvshm.Group("window", 12, 4),
