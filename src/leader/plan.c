@@ -283,7 +283,7 @@ static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq,
     struct kvs_demand demand;
     struct kvs_ask ask = {
         .prefix = &prefix,
-        .reach = {start, end},
+        .reach = {.start_tokens = start, .end_tokens = end},
         .local_tokens = hit.n_tokens,
         .hit = hit,
         .whole_tokens = whole_tokens(config, seq, opts, load),
@@ -390,7 +390,7 @@ static enum kvshm_status allocate_entry(struct kvshm_leader *leader, struct kvs_
 
     struct kvs_ask ask = {
         .prefix = &prefix,
-        .reach = {start, start + entry->n_tokens},
+        .reach = {.start_tokens = start, .end_tokens = start + entry->n_tokens},
         .local_tokens = seq->info.planned_tokens,
         .n_drafts = entry->n_drafts,
     };

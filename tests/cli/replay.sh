@@ -107,7 +107,8 @@ test_bad_options_exit_2_with_the_cause() {
 test_the_cuda_back_end_serves_a_replay_on_the_stand_in_driver() {
     export LD_LIBRARY_PATH=$build/tests/workers/fake
     if [ "$HAVE_CUDA_KERNEL" = no ]; then
-        replay 1 --synthetic chat --device cuda
+        "$kvshm" replay --synthetic chat --device cuda --name "$name" >out 2>err &
+        crashes_with 1
         has err "built without nvcc"
         return
     fi
