@@ -260,6 +260,16 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader)
     return stats;
 }
 
+/* A row can be in use and hold none, as between two chunks of chunked attention. */
+static uint32_t count_rows_with_blocks(const struct kvs_cache *cache)
+{
+    uint32_t n = 0;
+
+    for (uint32_t row = 0; row < cache->config.n_rows; row++)
+        n += kvs_cache_held_blocks(cache, row) > 0;
+    return n;
+}
+
 enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader)
 {
     KVS_CHANGING(leader);
@@ -269,7 +279,7 @@ enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader)
         return status;
 
     struct kvs_pool *pool = &leader->cache.pool;
-    uint32_t n_seqs = leader->cache.config.n_rows - leader->n_free_rows;
+    uint32_t n_seqs = count_rows_with_blocks(&leader->cache);
     uint32_t n_transfers = kvs_tickets_count(&leader->tickets) - leader->plan->view.n_transfers;
     if (n_seqs || n_transfers)
         return KVS_FAIL(KVSHM_BUSY,

@@ -153,6 +153,25 @@ TEST(earlier_chunks_count_as_a_hit_in_an_empty_cache)
     assert_row(leader, seq, 0, 0, 0, 0, 0);
 }
 
+TEST(a_sequence_between_two_chunks_holds_up_no_reset)
+{
+    struct kvshm_leader *leader =
+        OPEN(.block_tokens = 4, GROUPS(GROUP("chunked", .span_tokens = 8)));
+    kvshm_seq seq = new_seq(leader, 0, 21);
+
+    assert_ok(kvshm_seq_admit(leader, seq, 0, NULL, NULL));
+    run_step(leader, NULL);
+    assert_int_equal(info_of(leader, seq)->committed_tokens, 16);
+    cache_prompt(leader, 100, 5);
+    assert_int_equal(probe(leader, 100, 5), 4);
+    assert_ok(kvshm_leader_reset(leader));
+    assert_int_equal(probe(leader, 100, 5), 0);
+
+    compute_to(leader, seq, 21);
+    assert_status(kvshm_leader_reset(leader), KVSHM_BUSY);
+    assert_int_equal(probe(leader, 0, 21), 20);
+}
+
 TEST(a_chunk_that_starts_inside_a_block_is_no_hit_without_that_block)
 {
     struct kvshm_leader *leader =
@@ -236,6 +255,7 @@ int main(void)
         CASE(a_long_prompt_is_charged_for_its_window_and_not_its_length),
         CASE(the_windows_that_resume_conversations_outlive_the_rest),
         CASE(earlier_chunks_count_as_a_hit_in_an_empty_cache),
+        CASE(a_sequence_between_two_chunks_holds_up_no_reset),
         CASE(a_chunk_that_starts_inside_a_block_is_no_hit_without_that_block),
         CASE(a_block_that_a_load_leaves_unfinished_gets_no_key),
         CASE(cross_attention_takes_its_blocks_once_and_keeps_them),
