@@ -1,6 +1,7 @@
 ACLOCAL_AMFLAGS = -I build-aux/m4
 
-AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir)/include
+# Every object depends on config.h, so all are rebuilt when configure finds another library.
+AM_CPPFLAGS = -D_GNU_SOURCE -include $(top_builddir)/config.h -I$(top_srcdir)/include
 AM_CFLAGS = -std=c11 -Wall -Wextra
 STRICT_CFLAGS = $(AM_CFLAGS) -Wconversion -Wshadow -Wmissing-prototypes $(WERROR)
 
@@ -33,6 +34,8 @@ libcore_la_LIBADD = $(NETTLE_LIBS) $(NUMA_LIBS)
 libcore_la_SOURCES = \
 	shm/bell.c \
 	shm/bell.h \
+	shm/booking.c \
+	shm/booking.h \
 	shm/era.h \
 	shm/event_log.c \
 	shm/event_log.h \

@@ -1,13 +1,14 @@
 AC_PREREQ([2.69])
-AC_INIT([kvshm], [0.1.0])
+AC_INIT([kvshm], [0.2.0])
 AC_CONFIG_SRCDIR([include/kvshm/kvshm.h])
+AC_CONFIG_HEADERS([config.h])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CONFIG_MACRO_DIR([build-aux/m4])
 AM_INIT_AUTOMAKE([1.14 foreign subdir-objects -Wall -Werror])
 AM_SILENT_RULES([yes])
 
 # libtool's current:revision:age. It follows the interface, not the release.
-AC_SUBST([ABI_VERSION], [0:0:0])
+AC_SUBST([ABI_VERSION], [1:0:1])
 
 AC_PROG_CC
 AM_PROG_AR

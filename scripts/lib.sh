@@ -40,7 +40,7 @@ configure_in() {
 
     need "${build_packages[@]}"
     say "Building in $1"
-    if [ ! -x configure ]; then
+    if [ ! -x configure ] || [ ! -e config.h.in ]; then
         mkdir -p build-aux/m4
         LIBTOOLIZE='libtoolize --quiet' autoreconf --install
     fi

@@ -7,9 +7,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
-#include <sys/socket.h>
-#include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include "shm/format.h"
@@ -207,26 +204,4 @@ enum kvshm_status kvs_name_check_free(const char *name)
         status = fail_in_use(fd);
     close(fd);
     return status;
-}
-
-/* An abstract socket address leaves no file, and ends with its holder. Nothing listens on it. */
-enum kvshm_status kvs_name_book(const char *name, int *fd)
-{
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    struct stat mount = {0};
-
-    /* Containers can share the addresses and yet each have a /dev/shm of their own. */
-    stat(KVS_SHM_DIR, &mount);
-    snprintf(address.sun_path + 1, sizeof(address.sun_path) - 1, KVS_OBJECT_PREFIX "%s@%" PRIx64,
-             name, (uint64_t)mount.st_dev);
-    *fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (*fd >= 0 && bind(*fd, (const struct sockaddr *)&address, sizeof(address)) == 0)
-        return KVSHM_OK;
-
-    int error = errno;
-    if (*fd >= 0)
-        close(*fd);
-    if (error == EADDRINUSE)
-        return KVS_FAIL(KVSHM_BUSY, "a live group has that name (another launcher started it)");
-    return KVS_FAIL_OS(error, "cannot book the name");
 }

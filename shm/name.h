@@ -53,12 +53,6 @@ void kvs_name_sweep(void);
 /* KVSHM_BUSY if a live group that another process leads has the name. */
 enum kvshm_status kvs_name_check_free(const char *name);
 
-/*
- * Keep other launchers off the name until *fd is closed, for a leader may take long to claim it.
- * KVSHM_BUSY: one has booked it.
- */
-enum kvshm_status kvs_name_book(const char *name, int *fd);
-
 uint64_t kvs_random(void);
 
 #endif

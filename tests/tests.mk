@@ -10,6 +10,7 @@ unit_tests = \
 	tests/cache/mamba_test \
 	tests/cache/pool_test \
 	tests/cache/sizing_test \
+	tests/cli/options_test \
 	tests/cli/soak_test \
 	tests/inspect/audit_test \
 	tests/inspect/dump_test \
@@ -44,6 +45,7 @@ unit_tests = \
 
 command_tests = \
 	tests/cli/bench.sh \
+	tests/cli/build.sh \
 	tests/cli/events.sh \
 	tests/cli/gpu.sh \
 	tests/cli/hosts.sh \
@@ -164,6 +166,9 @@ tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
 
 tests_leader_property_test_SOURCES = \
 	tests/leader/model.c tests/leader/model.h tests/leader/property_test.c
+tests_cli_options_test_SOURCES = tests/cli/options_test.c src/cli/options.c src/cli/output.c
+tests_cli_options_test_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS)
+tests_cli_options_test_LDADD = $(LDADD) $(JSON_C_LIBS)
 tests_cli_publish_test_CFLAGS = $(AM_CFLAGS) $(ZMQ_CFLAGS)
 tests_cli_publish_test_LDADD = $(LDADD) $(ZMQ_LIBS)
 device_sources = \

@@ -4,11 +4,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "src/base/arith.h"
 #include "src/base/error.h"
 #include "src/base/opts.h"
+#include "src/base/sha256.h"
 
 /*
  * Innermost first, since a launcher passes on the variables of the one that started it. A group is
@@ -18,14 +20,23 @@ static const struct launcher {
     const char *rank;
     const char *n_ranks;
     const char *ids[3]; /* together they tell the job from others on the host */
+    /*
+     * Those ids are made of a port or a pid, which another container with the same /dev/shm can
+     * have too. This is the namespace within which they are unique.
+     */
+    const char *namespace;
 } launchers[] = {
-    {"LOCAL_RANK", "LOCAL_WORLD_SIZE", {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
+    {"LOCAL_RANK",
+     "LOCAL_WORLD_SIZE",
+     {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"},
+     "/proc/self/ns/net"},
     {"OMPI_COMM_WORLD_LOCAL_RANK",
      "OMPI_COMM_WORLD_LOCAL_SIZE",
-     {"PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR"}},
-    {"MPI_LOCALRANKID", "MPI_LOCALNRANKS", {NULL}},
+     {"PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR"},
+     "/proc/self/ns/pid"},
+    {"MPI_LOCALRANKID", "MPI_LOCALNRANKS", {NULL}, "/proc/self/ns/pid"},
     /* A batch script has SLURM_LOCALID too, but is no step. */
-    {"SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+    {"SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", {"SLURM_JOB_ID", "SLURM_STEP_ID"}, NULL},
 };
 
 /* "2(x3),1" stands for three nodes with two tasks each, and a fourth with one. */
@@ -56,18 +67,21 @@ static enum kvshm_status read_slurm_list(const char *variable, uint32_t *n_ranks
 /* In the form of a made-up name, so that a dead job's objects are reclaimed as those are. */
 static void name_after(const struct launcher *launcher, struct kvs_job *job)
 {
-    uint64_t hash = UINT64_C(0xcbf29ce484222325); /* FNV-1a */
-    char text[1024] = "";
+    struct stat namespace = {0};
+    char text[1024];
 
+    if (launcher->namespace)
+        stat(launcher->namespace, &namespace);
+    snprintf(text, sizeof(text), "%ju ", (uintmax_t) namespace.st_ino);
+
+    size_t ids_at = strlen(text);
     for (size_t i = 0; i < KVS_COUNT(launcher->ids) && launcher->ids[i]; i++)
         if (kvs_env_text(launcher->ids[i]))
             snprintf(text + strlen(text), sizeof(text) - strlen(text), "%zu%s ", i,
                      kvs_env_text(launcher->ids[i]));
-    if (!*text)
-        snprintf(text, sizeof(text), "%d", getppid());
-    for (const char *at = text; *at; at++)
-        hash = (hash ^ (unsigned char)*at) * UINT64_C(0x100000001b3);
-    snprintf(job->name, sizeof(job->name), KVS_AUTO_PREFIX "%016" PRIx64, hash);
+    if (!text[ids_at])
+        snprintf(text + ids_at, sizeof(text) - ids_at, "%d", getppid());
+    snprintf(job->name, sizeof(job->name), KVS_AUTO_PREFIX "%016" PRIx64, kvs_sha256_short(text));
 }
 
 static enum kvshm_status read_launcher(const struct launcher *launcher, struct kvs_job *job)

@@ -17,6 +17,20 @@ static inline void kvs_sha256_finish(struct sha256_ctx *sha, uint8_t digest[SHA2
 #endif
 }
 
+/* The first 64 bits of a text's digest. */
+static inline uint64_t kvs_sha256_short(const char *text)
+{
+    uint8_t digest[SHA256_DIGEST_SIZE];
+    struct sha256_ctx sha;
+    uint64_t word;
+
+    sha256_init(&sha);
+    sha256_update(&sha, strlen(text), (const uint8_t *)text);
+    kvs_sha256_finish(&sha, digest);
+    memcpy(&word, digest, sizeof(word));
+    return word;
+}
+
 /* Pad a message in place, by FIPS 180-4, and return its new length: at most 72 bytes more. */
 static inline size_t kvs_sha256_pad(uint8_t *message, size_t bytes)
 {

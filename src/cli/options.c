@@ -7,7 +7,6 @@
 #include "src/cli/cli.h"
 
 enum {
-    MAX_OPTIONS = 32,
     FIRST_LONG_CODE = 256
 };
 
@@ -114,8 +113,9 @@ static void complain_of_option(const struct command_line *line, int code, const 
 
 int parse_options(const struct command_line *line, int argc, char **argv)
 {
-    struct option longs[MAX_OPTIONS + 2] = {0};
-    char letters[2 * MAX_OPTIONS + 4];
+    /* Both have room for --help and for their terminators. */
+    struct option *longs = must_alloc(line->n_options + 2, sizeof(*longs));
+    char *letters = must_alloc(2 * line->n_options + sizeof("+:h"), 1);
     int code;
 
     describe(line, longs, letters);
@@ -138,5 +138,7 @@ int parse_options(const struct command_line *line, int argc, char **argv)
         if (i == line->n_options || !set_option(&line->options[i], optarg))
             exit(EXIT_USAGE);
     }
+    free(longs);
+    free(letters);
     return optind;
 }

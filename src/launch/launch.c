@@ -8,6 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "shm/booking.h"
 #include "src/base/arith.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
@@ -182,7 +183,7 @@ enum kvshm_status kvshm_launch_start(const struct kvshm_launch_opts *opts,
     /* Or our ranks might attach to that group. */
     status = kvs_name_check_free(crew.name.text);
     if (!status)
-        status = kvs_name_book(crew.name.text, &crew.name_fd);
+        status = kvs_booking_take(crew.name.text, &crew.name_fd);
     if (status)
         return KVS_FAIL(status, "cannot start group \"%s\": %s", crew.name.text,
                         kvshm_last_error());

@@ -95,6 +95,40 @@ test_a_name_is_taken_before_its_leader_has_made_the_group() {
     expect 0 "$kvshm" run -n 1 --name "$name" -- true
 }
 
+test_a_name_is_taken_for_every_container_that_shares_dev_shm() {
+    local elsewhere=(unshare --map-current-user --net)
+    "${elsewhere[@]}" true 2>/dev/null || return 0
+    start 1 -n 1 -- sh -c 'echo $$ >>pids; exec sleep 600'
+    trap 'kill "$launcher"' EXIT
+    expect 1 "${elsewhere[@]}" "$kvshm" run -n 1 --name "$name" -- true
+    has err "another launcher"
+}
+
+# Both jobs have the same variables. Each rank must get the steps of its own leader.
+test_jobs_with_equal_ports_or_pids_in_two_containers_are_two_groups() {
+    local job variables
+    unshare --map-current-user --net --pid --fork --mount-proc true 2>/dev/null || return 0
+    cat >job <<SCRIPT
+'$build/examples/leader' >"tokens\$1" &
+touch "up\$1"
+until [ -e up0 ] && [ -e up1 ]; do sleep 0.02; done
+sleep 0.3
+'$build/examples/worker' && wait \$!
+SCRIPT
+    for variables in "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500" \
+        "OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=1 PMIX_NAMESPACE=7" \
+        "MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1"; do
+        rm -f up? tokens?
+        for job in 0 1; do
+            # shellcheck disable=SC2086
+            env $variables unshare --map-current-user --net --pid --fork --mount-proc sh job $job &
+        done
+        wait
+        has tokens0 "request 2: token 203"
+        has tokens1 "request 2: token 203"
+    done
+}
+
 is_stopped() {
     grep -qs '^State:.T' "/proc/$1/status"
 }
