@@ -32,6 +32,8 @@ noinst_LTLIBRARIES = libcore.la
 libcore_la_CFLAGS = $(STRICT_CFLAGS) -fno-semantic-interposition $(NETTLE_CFLAGS) $(NUMA_CFLAGS)
 libcore_la_LIBADD = $(NETTLE_LIBS) $(NUMA_LIBS)
 libcore_la_SOURCES = \
+	shm/adoption.c \
+	shm/adoption.h \
 	shm/bell.c \
 	shm/bell.h \
 	shm/booking.c \
@@ -48,6 +50,8 @@ libcore_la_SOURCES = \
 	shm/life.h \
 	shm/mailbox.c \
 	shm/mailbox.h \
+	shm/model.c \
+	shm/model.h \
 	shm/name.c \
 	shm/name.h \
 	shm/object.c \
@@ -126,6 +130,7 @@ libcore_la_SOURCES = \
 	src/leader/group.c \
 	src/leader/leader.h \
 	src/leader/message.c \
+	src/leader/model.c \
 	src/leader/pause.c \
 	src/leader/plan.c \
 	src/leader/ranks.c \

@@ -18,6 +18,7 @@ uint64_t kvs_event_log_layout(const struct kvs_event_shape *shape, char *start,
     if (!shape->n_slots)
         return 0;
     carved.head = kvs_arena_take(&arena, 1, sizeof(*carved.head));
+    carved.cleared = kvs_arena_take(&arena, 1, sizeof(*carved.cleared));
     carved.ring = kvs_arena_take(&arena, shape->n_slots, carved.slot_bytes);
     carved.catalogue = kvs_arena_take(&arena, shape->n_entries, carved.slot_bytes);
     if (start)
@@ -42,6 +43,8 @@ void kvs_event_log_append(const struct kvs_event_log *log, const struct kvs_even
 {
     uint64_t number = atomic_load_explicit(log->head, memory_order_relaxed) + 1;
 
+    if (event->type == KVSHM_EVENT_CLEARED)
+        atomic_store_explicit(log->cleared, number, memory_order_relaxed);
     if (entry)
         write_slot(entry, number, event, tokens);
     write_slot(kvs_event_log_slot(log, number), number, event, tokens);

@@ -9,6 +9,9 @@
  * A key keeps its place in the catalogue, and the catalogue changes before `head` moves. So the
  * entries with numbers up to a `head` that was read first, and then the events behind that head,
  * add up to exactly the present keys, however much changes while the catalogue is being read.
+ *
+ * Clearing the cache strikes no entry. It sets `cleared`, and the entries up to that number no
+ * longer count.
  */
 #ifndef KVS_SHM_EVENT_LOG_H
 #define KVS_SHM_EVENT_LOG_H
@@ -19,7 +22,8 @@
 
 /* One process's pointers into the region. */
 struct kvs_event_log {
-    _Atomic uint64_t *head; /* the newest event's number; they count from 1 */
+    _Atomic uint64_t *head;    /* the newest event's number; they count from 1 */
+    _Atomic uint64_t *cleared; /* the newest KVSHM_EVENT_CLEARED's, or zero; set before `head` */
     char *ring;
     char *catalogue;
     size_t slot_bytes;

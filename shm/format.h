@@ -24,7 +24,7 @@
 #include "shm/bell.h"
 
 #define KVS_MAGIC        UINT64_C(0x0a0d206d6873766b) /* "kvshm \r\n" */
-#define KVS_FORMAT       1U
+#define KVS_FORMAT       2U
 #define KVS_REGION_BYTES 65536U
 
 /* Bytes of /kvshm.NAME that are locked, not written. In the sync object, rank r locks byte r. */
@@ -71,6 +71,7 @@ struct kvs_event_shape {
 /* Fixed when the pool is reserved. */
 struct kvs_shape {
     struct kvshm_pool_info pool;
+    uint32_t model_tokens; /* the option max_seq_tokens, which a small pool can fall short of */
     uint32_t max_clears;
     uint32_t max_moves; /* zero without a connector */
     uint32_t host_blocks;
@@ -101,6 +102,19 @@ static inline void kvs_total_add(_Atomic uint64_t *total, uint64_t n)
                           memory_order_relaxed);
 }
 
+/* What all keys depend on. A rank states only the id. */
+struct kvs_model {
+    uint64_t epoch;
+    uint32_t epoch_leader;           /* `leader_restarts` of the leader that set the epoch */
+    char id[KVSHM_MAX_MODEL_ID + 4]; /* empty if none is stated */
+};
+
+/* See shm/model.h. */
+struct kvs_model_record {
+    _Atomic uint64_t n_changes;
+    struct kvs_model versions[2];
+};
+
 #define KVS_TROUBLE_BYTES 256U
 #define KVS_WARNING_BYTES 160U
 
@@ -128,7 +142,8 @@ struct kvs_header {
 
     alignas(64) _Atomic uint64_t paused_for; /* the last request that got its pause */
     _Atomic uint32_t leader_restarts;
-    _Atomic uint32_t is_void; /* a rank has lost its KV, and not all keys are dropped yet */
+    _Atomic uint32_t
+        is_void; /* the keys no longer match the ranks' KV, and are yet to be dropped */
     _Atomic uint32_t
         admitted[KVSHM_MAX_RANKS]; /* each rank's `restarts`, as the leader knows them */
 
@@ -136,6 +151,7 @@ struct kvs_header {
     char warning[KVS_WARNING_BYTES];
     char trouble[KVS_TROUBLE_BYTES]; /* the first death or stall that it has seen since a commit */
 
+    alignas(64) struct kvs_model_record model;
     alignas(64) struct kvs_shape shape;
 };
 
@@ -151,7 +167,7 @@ struct kvs_frame_head {
     uint32_t n_transfers;
     uint32_t n_moves;
     uint32_t payload_bytes;
-    uint32_t unused;
+    uint32_t model_id_bytes;
 };
 
 /* Cells that differ from the previous step's table. Those after the first n_ids are null. */
@@ -249,6 +265,8 @@ struct kvs_rank {
     char cpus[64];
     char warning[KVS_WARNING_BYTES];
 
+    alignas(64) struct kvs_model_record model;
+
     /* The other ranks read these: see workers/comm.h. */
     alignas(64) _Atomic uint32_t comm_wish;
     _Atomic uint32_t comm_failure; /* the status with which it gave up its first */
@@ -278,7 +296,7 @@ struct kvs_pause {
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 4992 + KVS_TROUBLE_BYTES, "format");
+_Static_assert(sizeof(struct kvs_header) == 7360, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 48, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");
@@ -287,7 +305,7 @@ _Static_assert(sizeof(struct kvshm_transfer) == 32 && sizeof(struct kvshm_move) 
 _Static_assert(sizeof(struct kvs_edit) == 20, "format");
 _Static_assert(sizeof(struct kvs_event_slot) == 152, "format");
 _Static_assert(sizeof(struct kvs_piece) == 24, "format");
-_Static_assert(sizeof(struct kvs_rank) == 1088 + 8 * KVSHM_MAX_TRANSFERS, "format");
+_Static_assert(sizeof(struct kvs_rank) == 3200 + 8 * KVSHM_MAX_TRANSFERS, "format");
 _Static_assert(sizeof(struct kvs_reply) == 16, "format");
 
 #endif

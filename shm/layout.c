@@ -122,6 +122,7 @@ static void carve_frame(struct kvs_frame *frame, struct kvs_arena *arena,
     frame->transfers =
         kvs_arena_take(arena, kvs_shape_max_transfers(shape), sizeof(*frame->transfers));
     frame->moves = kvs_arena_take(arena, shape->max_moves, sizeof(*frame->moves));
+    frame->model_id = kvs_arena_take(arena, KVSHM_MAX_MODEL_ID, 1);
     frame->payload = kvs_arena_take(arena, params->payload_bytes, 1);
     for (uint32_t g = 0; g < shape->pool.n_groups; g++)
         frame->tables[g] =
@@ -219,10 +220,10 @@ bool kvs_frame_counts_fit(const struct kvs_frame_head *head, const struct kvs_pa
            head->n_edits <= kvs_shape_max_edits(shape) &&
            head->n_copies <= kvs_shape_max_copies(shape) && head->n_clears <= shape->max_clears &&
            head->n_transfers <= kvs_shape_max_transfers(shape) &&
-           head->n_moves <= shape->max_moves && head->payload_bytes <= params->payload_bytes;
+           head->n_moves <= shape->max_moves && head->payload_bytes <= params->payload_bytes &&
+           head->model_id_bytes <= KVSHM_MAX_MODEL_ID;
 }
 
-/* Returns the part of the frame that is out of bounds, or NULL. */
 static bool entries_fit(const struct kvs_frame *frame, const struct kvshm_pool_info *pool,
                         struct kvs_frame_sums *sums)
 {
@@ -246,6 +247,7 @@ static bool entries_fit(const struct kvs_frame *frame, const struct kvshm_pool_i
     return max_row < pool->max_seqs && max_seq <= pool->max_seq_tokens;
 }
 
+/* Returns the part of the frame that is out of bounds, or NULL. */
 static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_params *params,
                              const struct kvs_shape *shape, struct kvs_frame_sums *sums)
 {

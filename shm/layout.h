@@ -17,6 +17,7 @@ struct kvs_frame {
     int32_t *clears;
     struct kvshm_transfer *transfers;
     struct kvshm_move *moves;
+    char *model_id; /* that the step is for, without a terminator */
     void *payload;
     int32_t *tables[KVSHM_MAX_GROUPS];
 };

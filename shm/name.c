@@ -84,11 +84,16 @@ static enum kvshm_status try_claim(const char *name, const struct kvs_heir *heir
     }
     if (!error && !kvs_object_is_linked(fd))
         return KVSHM_WAIT;
-    if (!error && kvs_object_bytes(fd) > 0 && !(heir && heir->adopts(heir->context))) {
+
+    enum kvshm_status status =
+        !error && kvs_object_bytes(fd) ? heir->adopt(heir->context) : KVSHM_OK;
+    if (status == KVSHM_STALE) {
         /* A dead group's. Its ranks may still have it mapped, so it is replaced, not reused. */
         kvs_name_unlink(name);
         return KVSHM_WAIT;
     }
+    if (status)
+        return status;
     if (!error)
         error = kvs_life_lock(fd, KVS_LOCK_LEADER);
     return error ? KVS_FAIL_OS(error, "cannot lock the name") : KVSHM_OK;
@@ -119,7 +124,7 @@ void kvs_name_unlink(const char *name)
     kvs_object_unlink(name, KVS_MAIN);
 }
 
-static bool has_live_rank(const char *name)
+bool kvs_name_has_live_rank(const char *name)
 {
     int fd;
 
@@ -142,7 +147,7 @@ enum kvshm_status kvs_name_reclaim(const char *name)
         return KVS_FAIL(KVSHM_STALE, "there is no such group");
     if (kvs_life_lock(fd, KVS_LOCK_NAME) != 0)
         status = KVS_FAIL(KVSHM_BUSY, "it is live (its leader is pid %d)", leader_pid(fd));
-    else if (has_live_rank(name)) /* which may be waiting for a new leader */
+    else if (kvs_name_has_live_rank(name)) /* which may be waiting for a new leader */
         status = KVS_FAIL(KVSHM_BUSY, "its leader is gone, but a rank still lives");
     else if (kvs_object_is_linked(fd))
         kvs_name_unlink(name);

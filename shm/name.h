@@ -17,20 +17,23 @@ struct kvs_name {
 /* Check the caller's name. For NULL, make one that no live group has. */
 enum kvshm_status kvs_name_choose(const char *given, struct kvs_name *name);
 
-/* Decides, with the name locked, whether a dead leader's objects are kept. */
+/* Decides, with the name locked, what becomes of the objects that an earlier leader has left. */
 struct kvs_heir {
-    bool (*adopts)(void *context);
+    /* KVSHM_OK keeps them, KVSHM_STALE replaces them, and any other status ends the claim. */
+    enum kvshm_status (*adopt)(void *context);
     void *context;
 };
 
 /*
  * Own the name and count as its live leader until *anchor ends. The main object is then empty,
- * unless the heir, which may be NULL, has adopted it.
+ * unless the heir has adopted it.
  */
 enum kvshm_status kvs_name_claim(const char *name, const struct kvs_heir *heir, void **anchor);
 
 /* Remove both objects. The caller owns the name. */
 void kvs_name_unlink(const char *name);
+
+bool kvs_name_has_live_rank(const char *name);
 
 /* Remove both objects. KVSHM_BUSY: a member lives. KVSHM_STALE: there are none. */
 enum kvshm_status kvs_name_reclaim(const char *name);

@@ -3,10 +3,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "shm/life.h"
+#include "shm/model.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
 
@@ -165,12 +167,25 @@ static enum kvshm_status attach_sync(struct kvs_segment *segment, uint32_t rank)
     return status ? status : take_rank(segment, rank);
 }
 
+static enum kvshm_status check_model(const struct kvs_segment *segment, const char *model_id)
+{
+    struct kvs_model model;
+
+    kvs_model_read(&segment->header->model, &model);
+    if (*model.id && strcmp(model.id, model_id) != 0)
+        return KVS_FAIL(KVSHM_INVALID, "its model is \"%s\", not \"%s\"", model.id, model_id);
+    return KVSHM_OK;
+}
+
+/* The model is checked first, so that a process with the wrong one never counts as the rank. */
 enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct kvs_name *name,
-                                     uint32_t rank)
+                                     uint32_t rank, const char *model_id)
 {
     *segment = (struct kvs_segment){.name = *name, .fd = -1, .sync_fd = -1};
 
     enum kvshm_status status = attach_main(segment);
+    if (!status && model_id)
+        status = check_model(segment, model_id);
     if (!status)
         status = attach_sync(segment, rank);
     if (status)

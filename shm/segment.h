@@ -38,16 +38,23 @@ uint64_t kvs_segment_bytes(const struct kvs_params *params, const struct kvs_sha
 uint64_t kvs_segment_pool_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
                                 uint64_t cache_bytes);
 
+/* The group that a leader wants. */
+struct kvs_founding {
+    struct kvs_params params;
+    const struct kvs_shape *shape; /* these three may be NULL */
+    const char *model_id;
+    const char *numa;
+    uint64_t needed_bytes; /* what it will take in the end, so that a lack of room shows at once */
+    bool replaces;         /* a group that cannot be adopted */
+};
+
 /*
  * Claim the name and make the objects. Ranks can attach once kvs_segment_announce() has run.
- * needed_bytes is what the group will take in the end, so that a lack of room shows at once.
- *
- * With recovery_ms it adopts, unchanged and so with their magic, the objects of an open group that
- * has these params, a live rank, and no pool of another shape than this one, which may be NULL.
+ * The objects of a group that waits for a leader are adopted unchanged, and so with their magic:
+ * see shm/adoption.h.
  */
 enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
-                                     const struct kvs_params *params, const struct kvs_shape *shape,
-                                     uint64_t needed_bytes, const char *numa);
+                                     const struct kvs_founding *founding);
 void kvs_segment_announce(struct kvs_segment *segment);
 
 /* Add the step ring and cache_bytes of zeroed memory. Ranks see them once `reserved` is set. */
@@ -75,9 +82,9 @@ enum kvshm_status kvs_segment_map_pool(struct kvs_segment *segment, uint64_t cac
  */
 enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment);
 
-/* One attempt. KVSHM_WAIT: there is no live group of that name yet. */
+/* One attempt. model_id may be NULL. KVSHM_WAIT: there is no live group of that name yet. */
 enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct kvs_name *name,
-                                     uint32_t rank);
+                                     uint32_t rank, const char *model_id);
 
 /* Likewise for a relay, which maps all ranks' parts. */
 enum kvshm_status kvs_segment_stand_in(struct kvs_segment *segment, const struct kvs_name *name);

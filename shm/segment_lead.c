@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "shm/life.h"
+#include "shm/adoption.h"
 #include "shm/segment.h"
 #include "src/base/error.h"
 
@@ -71,52 +71,48 @@ static enum kvshm_status create_sync(struct kvs_segment *segment)
 
 struct claim {
     struct kvs_segment *segment;
-    const struct kvs_shape *shape;
+    const struct kvs_founding *founding;
 };
 
-static bool is_worth_adopting(const struct kvs_segment *found, const struct claim *claim)
-{
-    const struct kvs_header *header = found->header;
-
-    return memcmp(&found->params, &claim->segment->params, sizeof(found->params)) == 0 &&
-           !atomic_load(&header->closed) && kvs_life_any_rank(found->sync_fd) &&
-           atomic_load(&header->published) - atomic_load(&header->committed) <=
-               found->params.n_slots &&
-           (!claim->shape || !atomic_load(&header->reserved) ||
-            memcmp(&header->shape, claim->shape, sizeof(*claim->shape)) == 0);
-}
-
-static bool adopts(void *context)
+static enum kvshm_status adopt(void *context)
 {
     const struct claim *claim = context;
     struct kvs_segment found = {.name = claim->segment->name, .fd = -1, .sync_fd = -1};
+    enum kvshm_status status = kvs_adoption_open(&found, claim->founding);
 
-    if (kvs_segment_open(&found, true) || !is_worth_adopting(&found, claim)) {
-        kvs_segment_close(&found);
-        return false;
+    if (!status) {
+        found.placer = claim->segment->placer;
+        *claim->segment = found;
+        return KVSHM_OK;
     }
-    found.placer = claim->segment->placer;
-    *claim->segment = found;
-    return true;
+    kvs_segment_close(&found);
+    if (status != KVSHM_INVALID && status != KVSHM_CORRUPT)
+        return status;
+    if (claim->founding->replaces)
+        return KVSHM_STALE;
+    return KVS_FAIL(status,
+                    "a group of that name has live ranks and waits for a leader, but %s (to give "
+                    "up those ranks and their cache, stop them or set KVSHM_LEADER_REPLACE)",
+                    kvshm_last_error());
 }
 
 enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
-                                     const struct kvs_params *params, const struct kvs_shape *shape,
-                                     uint64_t needed_bytes, const char *numa)
+                                     const struct kvs_founding *founding)
 {
-    const struct kvs_heir heir = {adopts, &(struct claim){segment, shape}};
+    const struct kvs_heir heir = {adopt, &(struct claim){segment, founding}};
     void *life = NULL;
 
-    *segment = (struct kvs_segment){.name = *name, .params = *params, .fd = -1, .sync_fd = -1};
+    *segment =
+        (struct kvs_segment){.name = *name, .params = founding->params, .fd = -1, .sync_fd = -1};
     kvs_name_sweep();
 
-    enum kvshm_status status = kvs_placer_open(&segment->placer, numa);
+    enum kvshm_status status = kvs_placer_open(&segment->placer, founding->numa);
     if (!status)
-        status = kvs_name_claim(name->text, params->recovery_ms ? &heir : NULL, &life);
+        status = kvs_name_claim(name->text, &heir, &life);
     segment->life = life;
     if (!status && !segment->header) {
         segment->unlinks = true;
-        status = create_main(segment, needed_bytes);
+        status = create_main(segment, founding->needed_bytes);
         if (!status)
             status = create_sync(segment);
     }
@@ -152,9 +148,12 @@ enum kvshm_status kvs_segment_add_pool(struct kvs_segment *segment, const struct
 enum kvshm_status kvs_segment_adopt_pool(struct kvs_segment *segment, const struct kvs_shape *shape,
                                          uint64_t cache_bytes)
 {
-    if (memcmp(&segment->header->shape, shape, sizeof(*shape)) != 0)
+    if (kvs_segment_read_shape(segment))
+        return KVSHM_CORRUPT;
+    if (kvs_adoption_compare_pools(&segment->shape, shape))
         return KVS_FAIL(KVSHM_INVALID,
-                        "the group was adopted, and its ranks use a pool of other options");
-    segment->shape = *shape;
+                        "the group was adopted with a pool of other options: %s (to give up its "
+                        "ranks and their cache, close it)",
+                        kvshm_last_error());
     return kvs_segment_map_pool(segment, cache_bytes, READ_WRITE);
 }

@@ -26,6 +26,7 @@ unit_tests = \
 	tests/leader/founding_test \
 	tests/leader/group_test \
 	tests/leader/hybrid_test \
+	tests/leader/identity_test \
 	tests/leader/property_test \
 	tests/leader/recovery_test \
 	tests/leader/retain_test \

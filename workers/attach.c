@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "shm/model.h"
 #include "src/base/clock.h"
 #include "src/base/job.h"
 #include "workers/worker.h"
@@ -81,10 +82,11 @@ static void announce_placement(struct kvshm_worker *worker, uint32_t gpu_node)
 
 /* There is no bell to sleep on before the objects exist, so this looks ever more rarely. */
 static enum kvshm_status wait_for_group(struct kvshm_worker *worker, const struct kvs_name *name,
-                                        uint64_t deadline_ns)
+                                        const char *model_id, uint64_t deadline_ns)
 {
     for (uint64_t pause_ns = KVS_MS / 2;; pause_ns = kvs_min64(2 * pause_ns, 20 * KVS_MS)) {
-        enum kvshm_status status = kvs_segment_attach(&worker->segment, name, worker->info.rank);
+        enum kvshm_status status =
+            kvs_segment_attach(&worker->segment, name, worker->info.rank, model_id);
         uint64_t now_ns = kvs_now_ns();
 
         if (status != KVSHM_WAIT)
@@ -93,6 +95,14 @@ static enum kvshm_status wait_for_group(struct kvshm_worker *worker, const struc
             return KVSHM_TIMED_OUT;
         kvs_sleep_ns(kvs_min64(pause_ns, deadline_ns - now_ns));
     }
+}
+
+static void state_model(struct kvshm_worker *worker, const char *id)
+{
+    worker->model = (struct kvs_model){0};
+    worker->model_id_bytes = (uint32_t)strlen(id);
+    memcpy(worker->model.id, id, worker->model_id_bytes);
+    kvs_model_write(&worker->own->model, &worker->model);
 }
 
 /* The device comes first, so that a failure there leaves the rank free for another attempt. */
@@ -106,7 +116,7 @@ static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_na
         return status;
     status = place(worker, opts->numa, &gpu_node);
     if (!status)
-        status = wait_for_group(worker, name, kvs_deadline_ns(timeout_ms));
+        status = wait_for_group(worker, name, opts->model_id, kvs_deadline_ns(timeout_ms));
     if (status) {
         worker->backend->close(worker->device);
         return status;
@@ -119,6 +129,7 @@ static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_na
     worker->spin_ns = kvs_spin_ns(opts->spin_us, worker->info.n_ranks);
     worker->cuda_context = opts->cuda_context;
     kvs_rejoin_replace(worker);
+    state_model(worker, opts->model_id ? opts->model_id : "");
     announce_placement(worker, gpu_node);
     atomic_store(&worker->own->pid, getpid());
     kvs_worker_set_phase(worker, KVS_PHASE_STARTING);
@@ -139,6 +150,8 @@ enum kvshm_status kvshm_worker_attach(const char *name, int rank,
     *worker = NULL;
 
     enum kvshm_status status = kvs_opts_copy(&own, sizeof(own), opts, "kvshm_worker_opts");
+    if (!status && own.model_id)
+        status = kvs_model_check_id(own.model_id);
     if (!status)
         status = find_identity(name, rank, &group, &job);
     if (status)
@@ -182,6 +195,17 @@ void kvshm_worker_detach(struct kvshm_worker *worker)
 const struct kvshm_worker_info *kvshm_worker_get(const struct kvshm_worker *worker)
 {
     return worker ? &worker->info : NULL;
+}
+
+enum kvshm_status kvshm_worker_set_model(struct kvshm_worker *worker, const char *model_id)
+{
+    if (!worker)
+        return KVS_FAIL_NULL("worker");
+
+    enum kvshm_status status = kvs_model_check_id(model_id);
+    if (!status)
+        state_model(worker, model_id);
+    return kvs_worker_explain(worker, status);
 }
 
 static void report(struct kvshm_worker *worker, uint32_t capacity_blocks)

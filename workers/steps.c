@@ -22,6 +22,22 @@ static enum kvshm_status check_no_message_first(const struct kvshm_worker *worke
     return status;
 }
 
+static enum kvshm_status check_model(const struct kvshm_worker *worker,
+                                     const struct kvs_frame *frame)
+{
+    uint32_t bytes = frame->head->model_id_bytes;
+
+    if (bytes == worker->model_id_bytes && memcmp(frame->model_id, worker->model.id, bytes) == 0)
+        return KVSHM_OK;
+    if (!bytes)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "it has model \"%s\", but step %" PRIu64 " names none: the leader must "
+                        "state a model_id too, or take the ranks' in kvshm_leader_wait_ranks",
+                        worker->model.id, frame->head->step);
+    return KVS_FAIL(KVSHM_INVALID, "it has model \"%s\", but step %" PRIu64 " is for \"%.*s\"",
+                    worker->model.id, frame->head->step, (int)bytes, frame->model_id);
+}
+
 static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_step **step)
 {
     const struct kvs_segment *segment = &worker->segment;
@@ -35,6 +51,8 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
 
     enum kvshm_status status =
         kvs_frame_check(frame, &segment->params, &segment->shape, number, &sums);
+    if (!status && worker->model_id_bytes)
+        status = check_model(worker, frame);
     if (status)
         return status;
 

@@ -27,6 +27,7 @@ struct kvshm_worker {
     uint64_t spin_ns;
     uint32_t capacity; /* as reported, or zero */
     bool has_pool;
+    uint32_t model_id_bytes; /* of its statement, which is in `model` */
 
     /* See shm/era.h. */
     uint32_t era;                 /* the last odd one that it has joined */
@@ -63,6 +64,7 @@ struct kvshm_worker {
         struct kvshm_message message;
     } mail;
 
+    struct kvs_model model;
     struct kvshm_worker_info info;
     struct kvshm_step steps[KVSHM_MAX_IN_FLIGHT];
     struct kvshm_view views[KVSHM_MAX_GROUPS];

@@ -160,6 +160,8 @@ struct kvshm_report {
     struct kvshm_row_report *rows;     /* by row, and then by group */
     struct kvshm_block_report *blocks; /* by id, from the null block on */
     struct kvshm_finding *findings;
+
+    const char *model_id; /* "" if no member has stated one */
 };
 
 /*

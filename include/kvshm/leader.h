@@ -18,6 +18,7 @@ struct kvshm_leader;
 /* ---- The group: kvshm_leader_create(3) ---- */
 
 #define KVSHM_LEADER_NO_RANKS 0x1U /* steps commit on the caller's word */
+#define KVSHM_LEADER_REPLACE  0x2U /* make a new group in place of one that cannot be adopted */
 
 struct kvshm_leader_opts {
     uint32_t size;
@@ -37,15 +38,18 @@ struct kvshm_leader_opts {
     const char *name;                   /* default: as the launcher implies, or else a fresh one */
     const struct kvshm_pool_opts *pool; /* default: left to kvshm_leader_reserve() */
     const char *numa; /* as for a rank; by default the segment is on the node that we run on */
+    /* Names the weights and whatever else all KV depends on. Default: what the ranks state. */
+    const char *model_id;
 };
 
 /* The bytes of /dev/shm that kvshm_leader_create() would take with these options. */
 enum kvshm_status kvshm_leader_shm_bytes(const struct kvshm_leader_opts *opts, uint64_t *bytes);
 
 /*
- * Create a group, without waiting for its ranks. A dead group's name is taken over; with
- * recovery_ms, a group of the same options that has lost its leader is adopted, cache and all.
- * KVSHM_BUSY: a live group has the name. KVSHM_NO_MEMORY: /dev/shm is too small.
+ * Create a group, without waiting for its ranks. A dead group's name is taken over, and a group
+ * that waits for a new leader is adopted, cache and all. KVSHM_INVALID: that group has another
+ * model or other options. KVSHM_BUSY: a live group has the name. KVSHM_NO_MEMORY: /dev/shm is too
+ * small.
  */
 enum kvshm_status kvshm_leader_create(const struct kvshm_leader_opts *opts,
                                       struct kvshm_leader **leader);
@@ -53,7 +57,7 @@ enum kvshm_status kvshm_leader_create(const struct kvshm_leader_opts *opts,
 /*
  * Wait until every rank is there and has reported. With recovery_ms, call it at the start and after
  * each KVSHM_PEER_DEAD: it waits for the dead ranks' successors, and brings all ranks into line.
- * KVSHM_NEVER_FITS: one has no room for the reserved pool.
+ * KVSHM_NEVER_FITS: one has no room for the reserved pool. KVSHM_INVALID: one has another model.
  */
 enum kvshm_status kvshm_leader_wait_ranks(struct kvshm_leader *leader, uint32_t timeout_ms);
 
@@ -90,8 +94,9 @@ struct kvshm_stats {
     uint32_t leader_restarts; /* above zero if this leader has adopted the group */
     uint32_t rank_restarts;
     uint32_t n_ranks;
-    int32_t blamed_rank; /* the rank that the last error about a rank named, or -1 */
-    const char *warning; /* why the segment is not placed as it should be, or "" */
+    int32_t blamed_rank;  /* the rank that the last error about a rank named, or -1 */
+    const char *warning;  /* why the segment is not placed as it should be, or "" */
+    const char *model_id; /* "" if no member has stated one */
 };
 
 /* A snapshot, which the next call of this function overwrites. */
@@ -101,9 +106,14 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader);
 enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader);
 
 /*
- * Say that the weights have changed, at any time: later admissions hit nothing from an earlier
- * epoch, and running sequences go on. Epochs start at zero and never fall; the present one changes
- * nothing.
+ * Say that the steps published from now on run another model. Later admissions hit nothing from
+ * before, and running sequences go on but are no longer cached. The present id changes nothing.
+ */
+enum kvshm_status kvshm_leader_set_model(struct kvshm_leader *leader, const char *model_id);
+
+/*
+ * The same for weights without a name. A leader's epochs never fall, and its present one changes
+ * nothing. The first call of a leader that has adopted the group always takes effect.
  */
 enum kvshm_status kvshm_leader_set_epoch(struct kvshm_leader *leader, uint64_t epoch);
 
@@ -233,9 +243,7 @@ enum kvshm_status kvshm_seq_free(struct kvshm_leader *leader, kvshm_seq seq);
 
 /* ---- Keeping blocks: kvshm_seq_retain(3) ---- */
 
-#define KVSHM_RETAIN_PIN                                                                           \
-    0x1U                      /* hold them; or else they go once nothing of a lower level is left  \
-                               */
+#define KVSHM_RETAIN_PIN 0x1U /* hold them, so that they cannot be evicted */
 #define KVSHM_RETAIN_END 0x2U /* end the claims on the range instead; its blocks stay cached */
 
 struct kvshm_retain_opts {

@@ -17,6 +17,7 @@
 
 #define KVSHM_MAX_NAME      64U    /* characters in a group's name */
 #define KVSHM_MAX_TEXT      65536U /* bytes in a salt, an adapter or a media id */
+#define KVSHM_MAX_MODEL_ID  1024U  /* bytes in a model's identity */
 #define KVSHM_MAX_RANKS     256U
 #define KVSHM_MAX_IN_FLIGHT 8U
 #define KVSHM_MAX_GROUPS    64U /* cache groups */

@@ -25,12 +25,13 @@ struct kvshm_worker_opts {
     void *cuda_context;
     const struct kvshm_tables_opts *tables; /* default: only the views */
     const char *numa; /* "auto", "off", "strict" or "node=N": see kvshm(7); default $KVSHM_NUMA */
+    const char *model_id; /* as for kvshm_worker_set_model(); default: it runs any group's steps */
 };
 
 /*
  * Wait for a group to exist and become one of its ranks. A NULL name and KVSHM_RANK_FROM_ENV mean
  * those that kvshm run, torchrun, mpirun or srun implies. opts may be NULL. KVSHM_BUSY: the rank is
- * taken, or was, in a group without recovery_ms.
+ * taken, or was, in a group without recovery_ms. KVSHM_INVALID: the group has another model.
  */
 enum kvshm_status kvshm_worker_attach(const char *name, int rank,
                                       const struct kvshm_worker_opts *opts, uint32_t timeout_ms,
@@ -50,6 +51,12 @@ struct kvshm_worker_info {
 };
 
 const struct kvshm_worker_info *kvshm_worker_get(const struct kvshm_worker *worker);
+
+/*
+ * State which model this rank has loaded, at any time. From then on kvshm_worker_next() refuses a
+ * step that was published under another model_id.
+ */
+enum kvshm_status kvshm_worker_set_model(struct kvshm_worker *worker, const char *model_id);
 
 /*
  * Tell the leader, once, how many blocks this rank has room for, the null block included. A rank
@@ -145,6 +152,7 @@ struct kvshm_step {
 /*
  * Wait for the next step, which may be taken before the last one is done.
  * KVSHM_MESSAGE: a message was sent before it. KVSHM_CLOSED: there will be no more.
+ * KVSHM_INVALID: it is for another model than this rank has stated, and stays the next.
  */
 enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeout_ms,
                                     const struct kvshm_step **step);

@@ -53,6 +53,7 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "leader_reserve": (_P, _P),
     "leader_reset": (_P,),
     "leader_set_epoch": (_P, _U64),
+    "leader_set_model": (_P, c_char_p),
     "leader_wait_ranks": (_P, _U32),
     "message_reply": (_P, _U32, _U32, _P, _P),
     "message_send": (_P, _P, c_size_t, _U32, _U32),
@@ -96,6 +97,7 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "worker_register": (_P, _P, _U32),
     "worker_reply": (_P, _P, c_size_t),
     "worker_report": (_P, _U32),
+    "worker_set_model": (_P, c_char_p),
     "worker_sum": (_P, _P, _U32),
     "worker_tables": (_P, _U32, _P),
     "worker_upload": (_P, _P),
@@ -237,7 +239,7 @@ def read(kind: type[Record], struct: ctypes.Structure, **given: Any) -> Record:
     """Copy a struct into the record that has its fields, or some of them, but for those given."""
     names: tuple[str, ...] = kind.__match_args__  # type: ignore[attr-defined]
     values = (given[name] if name in given else getattr(struct, name) for name in names)
-    return kind(*(value.decode() if isinstance(value, bytes) else value for value in values))
+    return kind(*(v.decode(errors="surrogateescape") if isinstance(v, bytes) else v for v in values))
 
 
 def read_bytes(address: int | None, size: int) -> bytes:

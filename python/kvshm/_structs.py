@@ -140,6 +140,7 @@ class LeaderOpts(Structure):
         ("name", c_char_p),
         ("pool", POINTER(PoolOpts)),
         ("numa", c_char_p),
+        ("model_id", c_char_p),
     )
 
 
@@ -164,6 +165,7 @@ class Stats(Structure):
         ("n_ranks", u32),
         ("blamed_rank", i32),
         ("warning", c_char_p),
+        ("model_id", c_char_p),
     )
 
 
@@ -340,6 +342,7 @@ class WorkerOpts(Structure):
         ("cuda_context", c_void_p),
         ("tables", POINTER(TablesOpts)),
         ("numa", c_char_p),
+        ("model_id", c_char_p),
     )
 
 
@@ -574,4 +577,5 @@ class Report(Structure):
         ("rows", POINTER(RowReport)),
         ("blocks", POINTER(BlockReport)),
         ("findings", POINTER(Finding)),
+        ("model_id", c_char_p),
     )

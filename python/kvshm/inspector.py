@@ -110,6 +110,7 @@ class Report:
     rows: list[RowReport]  # these three only in a whole report
     blocks: list[BlockReport]
     findings: list[Finding]
+    model_id: str
 
 
 def _take(pointer: Any) -> Report:

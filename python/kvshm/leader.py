@@ -17,6 +17,7 @@ from ._library import (
     make,
     read,
     read_bytes,
+    text,
     token_array,
     unsigned,
     wait,
@@ -78,12 +79,14 @@ class Leader(Handle):
         stall_ms: int = 0,
         recovery_ms: int = 0,
         numa: str | None = None,
+        model_id: str | None = None,
+        replace: bool = False,
     ) -> None:
         super().__init__()
         self._dependents: WeakSet[Handle] = WeakSet()
         opts = make(
             c.LeaderOpts,
-            flags=flags(n_ranks == 0),
+            flags=flags(n_ranks == 0, replace),
             n_ranks=n_ranks or 0,
             steps_in_flight=steps_in_flight,
             payload_bytes=payload_bytes,
@@ -94,6 +97,7 @@ class Leader(Handle):
             recovery_ms=recovery_ms,
             name=name,
             numa=numa,
+            model_id=model_id,
             pool=ctypes.pointer(pool._to_c()) if pool else None,
         )
         lib.kvshm_leader_create(byref(opts), byref(self._pointer))
@@ -127,6 +131,9 @@ class Leader(Handle):
 
     def reset(self) -> None:
         lib.kvshm_leader_reset(self._open)
+
+    def set_model(self, model_id: str) -> None:
+        lib.kvshm_leader_set_model(self._open, text("model_id", model_id))
 
     def set_epoch(self, epoch: int) -> None:
         lib.kvshm_leader_set_epoch(self._open, unsigned("epoch", epoch, 64))

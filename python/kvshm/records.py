@@ -76,6 +76,7 @@ class Stats:
     n_ranks: int
     blamed_rank: int
     warning: str
+    model_id: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,7 @@ class Worker(Handle):
         cuda_context: int = 0,
         tables: TablesOptions | None = None,
         numa: str | None = None,
+        model_id: str | None = None,
     ) -> None:
         super().__init__()
         opts = make(
@@ -52,6 +53,7 @@ class Worker(Handle):
             cuda_context=cuda_context,
             tables=ctypes.pointer(tables._to_c()) if tables else None,
             numa=numa,
+            model_id=model_id,
         )
         place = (text("name", name), _RANK_FROM_ENV if rank is None else unsigned("rank", rank, 31))
         wait(
@@ -67,6 +69,9 @@ class Worker(Handle):
 
     def _destroy(self, pointer: c_void_p) -> None:
         lib.kvshm_worker_detach(pointer)
+
+    def set_model(self, model_id: str) -> None:
+        lib.kvshm_worker_set_model(self._open, text("model_id", model_id))
 
     def report(self, capacity_blocks: int) -> None:
         lib.kvshm_worker_report(self._open, unsigned("capacity_blocks", capacity_blocks))

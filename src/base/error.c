@@ -5,10 +5,12 @@
 #include <stdio.h>
 #include <string.h>
 
+#include <kvshm/types.h>
+
 #include "src/base/text.h"
 
 enum {
-    MESSAGE_BYTES = 768
+    MESSAGE_BYTES = 768 + 2 * KVSHM_MAX_MODEL_ID /* a message can quote two of those */
 };
 
 static _Thread_local char last_error[MESSAGE_BYTES];

@@ -22,9 +22,15 @@ static enum kvshm_status audit_states(const struct kvs_pool *pool)
 static enum kvshm_status audit_counters(const struct kvs_pool *pool)
 {
     uint32_t in_state[KVS_BLOCK_STATES] = {0};
+    uint32_t n_stale = 0;
 
-    for (uint32_t id = 1; id < pool->n_blocks; id++)
-        in_state[pool->blocks[id].state % KVS_BLOCK_STATES]++;
+    for (uint32_t id = 1; id < pool->n_blocks; id++) {
+        const struct kvs_block *block = &pool->blocks[id];
+
+        in_state[block->state % KVS_BLOCK_STATES]++;
+        n_stale += kvs_block_has_key(block) && !(block->state & KVS_BLOCK_HELD) &&
+                   kvs_pool_is_stale(pool, id);
+    }
     for (unsigned state = 0; state < KVS_BLOCK_STATES; state++)
         if (in_state[state] != pool->counters->in_state[state])
             return KVS_FAIL(KVSHM_CORRUPT, "%u blocks are %s, %s a key%s, but the counter says %u",
@@ -32,6 +38,9 @@ static enum kvshm_status audit_counters(const struct kvs_pool *pool)
                             state & KVS_BLOCK_KEYED ? "with" : "without",
                             state & KVS_BLOCK_TAILED ? " and with tails" : "",
                             pool->counters->in_state[state]);
+    if (n_stale != pool->counters->stale)
+        return KVS_FAIL(KVSHM_CORRUPT, "%u free blocks have a stale key, but the counter says %u",
+                        n_stale, pool->counters->stale);
     return KVSHM_OK;
 }
 
@@ -202,7 +211,7 @@ enum kvshm_status kvs_pool_audit_lanes(const struct kvs_pool *pool)
 
     for (unsigned lane = 0; lane < KVS_LANES; lane++) {
         for (uint32_t id = pool->lanes[lane].first; id; id = blocks[id].next) {
-            if (blocks[id].lane != lane || (blocks[id].state & KVS_BLOCK_HELD))
+            if (kvs_pool_lane(pool, id) != lane || (blocks[id].state & KVS_BLOCK_HELD))
                 return KVS_FAIL(KVSHM_CORRUPT, "block %u is out of place in lane %u", id, lane);
             n_listed++;
             if (id == pool->lanes[lane].last)

@@ -20,6 +20,9 @@ enum {
  * cleared before the block can be planned for other data. The rest of the record, the index and
  * the counters can be derived from them and from the rows.
  *
+ * A key is stale if released_at is below the pool's invalidated_at: see kvs_pool_invalidate(). So
+ * released_at is raised to that before a new key is set, and only after a stale key is cleared.
+ *
  * A tail has a record of the same form, behind those of the blocks, so that one index serves both.
  * It is KVS_BLOCK_KEYED while in use, and its owner is ground truth too.
  */

@@ -30,6 +30,8 @@ struct kvs_eviction {
     void *(*make_state)(uint32_t n_blocks);
     /* A block is about to leave one of its lanes. */
     void (*remove)(struct kvs_pool *pool, uint32_t block);
+    /* All of its lanes have been emptied at once, without remove(). */
+    void (*clear)(struct kvs_pool *pool);
     /* A sequence has been admitted. Returns its trait, which is zero the first time. */
     uint32_t (*meet)(struct kvs_pool *pool, const struct kvs_key *keys, uint32_t n_keys,
                      uint32_t hash_tokens, uint32_t trait);

@@ -226,6 +226,11 @@ static void adaptive_remove(struct kvs_pool *pool, uint32_t block)
         state->victim = are_one_run(pool, block, next) ? next : KVSHM_NULL_BLOCK;
 }
 
+static void adaptive_clear(struct kvs_pool *pool)
+{
+    ((struct adaptive *)pool->policy)->victim = KVSHM_NULL_BLOCK;
+}
+
 /* The most that it may be worth, or else the least. */
 static float worth_of(const struct kvs_pool *pool, uint32_t block, bool at_most)
 {
@@ -274,6 +279,7 @@ const struct kvs_eviction kvs_eviction_adaptive = {
     .choose = adaptive_choose,
     .make_state = adaptive_make_state,
     .remove = adaptive_remove,
+    .clear = adaptive_clear,
     .meet = adaptive_meet,
     .label = adaptive_label,
 };

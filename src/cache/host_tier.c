@@ -107,7 +107,7 @@ static void host_end(void *context, const struct kvshm_transfer *transfer,
 
 static void host_reset(void *context)
 {
-    kvs_pool_drop_idle_keys(&((struct kvs_host_tier *)context)->cache.pool);
+    kvs_pool_invalidate(&((struct kvs_host_tier *)context)->cache.pool);
 }
 
 enum kvshm_status kvs_host_tier_open(struct kvs_host_tier **tier, const struct kvs_config *config,

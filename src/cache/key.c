@@ -15,11 +15,13 @@ enum tag {
     TAG_PEEK = 'N',
     TAG_MEDIA = 'M',
     TAG_EPOCH = 'E',
+    TAG_LEADER = 'L',
+    TAG_MODEL = 'W',
     TAG_SCOPE = 'C',
     TAG_SALT = 'S',
     TAG_ADAPTER = 'A',
     TAG_VERSION = 'V',
-    TAG_MEDIA_ID = 'I',
+    TAG_ID = 'I',
 };
 
 enum {
@@ -105,12 +107,50 @@ enum kvshm_status kvs_key_opts_read(struct kvshm_key_opts *opts, const struct kv
     return check_media(opts, n_tokens);
 }
 
-void kvs_key_context_init(struct kvs_key_context *context, const struct kvshm_key_opts *opts,
-                          uint64_t epoch, struct kvs_media *media)
+static void digest_id(const char *id, struct kvs_key *digest)
 {
     struct sha256_ctx sha;
 
-    *context = (struct kvs_key_context){.epoch = epoch, .media = media, .n_media = opts->n_media};
+    sha256_init(&sha);
+    add_field(&sha, TAG_ID, id, strlen(id));
+    finish(&sha, digest);
+}
+
+void kvs_key_origin_init(struct kvs_key_origin *origin, const char *model_id, uint64_t epoch,
+                         uint32_t epoch_leader)
+{
+    *origin = (struct kvs_key_origin){.epoch = epoch, .epoch_leader = epoch_leader};
+    if (*model_id)
+        digest_id(model_id, &origin->model);
+}
+
+/* What holds for a whole sequence enters once, as its first unit's parent. The chain carries it. */
+void kvs_key_context_set_origin(struct kvs_key_context *context,
+                                const struct kvs_key_origin *origin)
+{
+    bool has_model = !kvs_key_equal(&origin->model, &no_key);
+    struct sha256_ctx sha;
+
+    context->root = no_key;
+    if (!origin->epoch && !origin->epoch_leader && !has_model &&
+        kvs_key_equal(&context->scope, &no_key))
+        return;
+    sha256_init(&sha);
+    add_number(&sha, TAG_EPOCH, origin->epoch);
+    add_field(&sha, TAG_SCOPE, &context->scope, sizeof(context->scope));
+    if (origin->epoch_leader)
+        add_number(&sha, TAG_LEADER, origin->epoch_leader);
+    if (has_model)
+        add_field(&sha, TAG_MODEL, &origin->model, sizeof(origin->model));
+    finish(&sha, &context->root);
+}
+
+void kvs_key_context_init(struct kvs_key_context *context, const struct kvshm_key_opts *opts,
+                          const struct kvs_key_origin *origin, struct kvs_media *media)
+{
+    struct sha256_ctx sha;
+
+    *context = (struct kvs_key_context){.media = media, .n_media = opts->n_media};
     sha256_init(&sha);
     if (opts->salt)
         add_field(&sha, TAG_SALT, opts->salt, strlen(opts->salt));
@@ -120,35 +160,19 @@ void kvs_key_context_init(struct kvs_key_context *context, const struct kvshm_ke
     }
     if (opts->salt || opts->adapter)
         finish(&sha, &context->scope);
+    kvs_key_context_set_origin(context, origin);
 
     for (uint32_t i = 0; i < opts->n_media; i++) {
         const struct kvshm_media *item = &opts->media[i];
 
         media[i] = (struct kvs_media){.first_token = item->first_token, .n_tokens = item->n_tokens};
-        sha256_init(&sha);
-        add_field(&sha, TAG_MEDIA_ID, item->id, strlen(item->id));
-        finish(&sha, &media[i].id);
+        digest_id(item->id, &media[i].id);
     }
-}
-
-/* What holds for a whole sequence enters once, as its first unit's parent. The chain carries it. */
-static struct kvs_key root_of(const struct kvs_key_context *context)
-{
-    struct kvs_key root = no_key;
-    struct sha256_ctx sha;
-
-    if (context->epoch || !kvs_key_equal(&context->scope, &no_key)) {
-        sha256_init(&sha);
-        add_number(&sha, TAG_EPOCH, context->epoch);
-        add_field(&sha, TAG_SCOPE, &context->scope, sizeof(context->scope));
-        finish(&sha, &root);
-    }
-    return root;
 }
 
 void kvs_key_mask(struct kvs_key *keys, uint32_t n_keys, const struct kvs_key_context *context)
 {
-    const struct kvs_key root = root_of(context);
+    const struct kvs_key root = context->root;
 
     for (uint32_t i = 0; i < n_keys; i++)
         for (size_t at = 0; at < KVSHM_KEY_BYTES; at++)
@@ -247,12 +271,11 @@ static void chain_plain(struct kvs_key *keys, uint32_t n_keys, const struct kvs_
 void kvs_key_chain(struct kvs_key *keys, uint32_t first, uint32_t end, const uint32_t *tokens,
                    uint32_t unit_tokens, const struct kvs_key_context *context)
 {
-    const struct kvs_key root = first ? no_key : root_of(context);
     uint32_t peek = context->peek_tokens;
     uint32_t m = first ? find_media(context, first * unit_tokens + peek) : 0;
 
     if (!peek && m == context->n_media && unit_tokens <= BUFFER_TOKENS) {
-        chain_plain(keys + first, end - first, first ? &keys[first - 1] : &root,
+        chain_plain(keys + first, end - first, first ? &keys[first - 1] : &context->root,
                     tokens + (size_t)first * unit_tokens, unit_tokens);
         return;
     }
@@ -261,8 +284,8 @@ void kvs_key_chain(struct kvs_key *keys, uint32_t first, uint32_t end, const uin
         struct sha256_ctx sha;
 
         sha256_init(&sha);
-        add_parent_and_tokens(&sha, i ? &keys[i - 1] : &root, tokens + (size_t)i * unit_tokens,
-                              unit_tokens);
+        add_parent_and_tokens(&sha, i ? &keys[i - 1] : &context->root,
+                              tokens + (size_t)i * unit_tokens, unit_tokens);
         if (peek)
             add_peek(&sha, tokens + unit_end, peek);
         for (; m < context->n_media && context->media[m].first_token < unit_end + peek; m++)

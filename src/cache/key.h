@@ -23,9 +23,19 @@ struct kvs_media {
     uint32_t n_tokens;
 };
 
+/* What the KV of all sequences depends on. */
+struct kvs_key_origin {
+    struct kvs_key model; /* the digest of its id; zero without one */
+    uint64_t epoch;
+    uint32_t epoch_leader; /* which of the group's leaders set that */
+};
+
+void kvs_key_origin_init(struct kvs_key_origin *origin, const char *model_id, uint64_t epoch,
+                         uint32_t epoch_leader);
+
 /* All that a sequence's KV depends on besides its tokens. Texts are kept as their digests. */
 struct kvs_key_context {
-    uint64_t epoch;
+    struct kvs_key root;           /* the origin and the scope; the parent of the first key */
     struct kvs_key scope;          /* the salt and the adapter; zero without either */
     const struct kvs_media *media; /* in order, and disjoint */
     uint32_t n_media;
@@ -38,15 +48,18 @@ enum kvshm_status kvs_key_opts_read(struct kvshm_key_opts *opts, const struct kv
 
 /* `media` has room for the items of the checked options, and must last as long as the context. */
 void kvs_key_context_init(struct kvs_key_context *context, const struct kvshm_key_opts *opts,
-                          uint64_t epoch, struct kvs_media *media);
+                          const struct kvs_key_origin *origin, struct kvs_media *media);
+
+void kvs_key_context_set_origin(struct kvs_key_context *context,
+                                const struct kvs_key_origin *origin);
 
 /* The count of items that lie before `position`. KVSHM_INVALID if one straddles it. */
 enum kvshm_status kvs_key_media_before(const struct kvs_key_context *context, uint32_t position,
                                        uint32_t *n_media);
 
 /*
- * Turn a caller's digests into keys of this epoch and scope, or such keys back into the digests.
- * In epoch zero, and without a scope, they are the same.
+ * Turn a caller's digests into keys under this root, or such keys back into the digests.
+ * With no model id, epoch or scope they are the same.
  */
 void kvs_key_mask(struct kvs_key *keys, uint32_t n_keys, const struct kvs_key_context *context);
 

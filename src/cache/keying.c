@@ -104,7 +104,7 @@ void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_hold *hold,
 {
     const struct kvs_config *config = &cache->config;
 
-    if (!config->caching)
+    if (!config->caching || prefix->is_stale)
         hold->due_tokens = UINT32_MAX;
     if (n_tokens < hold->due_tokens)
         return;

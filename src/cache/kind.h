@@ -24,6 +24,7 @@ struct kvs_prefix {
     uint32_t prompt_tokens;
     uint32_t given_tokens;    /* a lookup takes the blocks of this many as present, elsewhere */
     uint32_t junction_tokens; /* some group had a hit this long, but not all; or zero */
+    bool is_stale;            /* its KV is from before an invalidation, so its blocks get no keys */
 };
 
 /* A lookup in a group and in those alike to it. */

@@ -78,6 +78,7 @@ void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor)
 
 static inline void dequeue(struct kvs_pool *pool, uint32_t block)
 {
+    pool->blocks[block].lane = (uint8_t)kvs_pool_lane(pool, block);
     if (pool->eviction->remove &&
         pool->blocks[block].lane - (unsigned)KVS_LANE_POLICY < KVS_POLICY_LANES)
         pool->eviction->remove(pool, block);
@@ -86,7 +87,7 @@ static inline void dequeue(struct kvs_pool *pool, uint32_t block)
 
 void kvs_pool_requeue(struct kvs_pool *pool, uint32_t block)
 {
-    if (pool->blocks[block].refs)
+    if (pool->blocks[block].refs || kvs_pool_is_stale(pool, block))
         return;
     dequeue(pool, block);
     kvs_pool_enqueue(pool, block, &(uint32_t){0});
@@ -141,7 +142,7 @@ static inline void clear_and_hold(struct kvs_pool *pool, uint32_t id)
     if (pool->retention)
         kvs_retention_erase(pool->retention, id);
     if (kvs_block_has_key(block)) {
-        pool->counters->evictions++;
+        pool->counters->evictions += !kvs_pool_is_stale(pool, id);
         kvs_pool_drop_keys(pool, id, 0);
     }
     block->refs = 1;
@@ -211,6 +212,8 @@ enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, ui
 
         /* The state passes over the null block, and over an id that was already queued. */
         if (block->refs == 0 && (block->state & KVS_BLOCK_HELD)) {
+            if (kvs_pool_is_stale(pool, (uint32_t)ids[n]))
+                kvs_pool_drop_keys(pool, (uint32_t)ids[n], 0);
             block->released_at = ++pool->counters->releases;
             change_state(pool, block, 0, KVS_BLOCK_HELD);
             kvs_pool_enqueue(pool, (uint32_t)ids[n], &cursor);
@@ -234,17 +237,39 @@ uint64_t kvs_pool_last_step(const struct kvs_pool *pool, uint32_t block)
     return step;
 }
 
-static void write_key(struct kvs_block *record, const struct kvs_grant *grant)
+static void freshen(const struct kvs_pool *pool, struct kvs_block *record)
 {
+    record->released_at = kvs_max64(record->released_at, pool->counters->invalidated_at);
+}
+
+static void write_key(const struct kvs_pool *pool, struct kvs_block *record,
+                      const struct kvs_grant *grant)
+{
+    freshen(pool, record);
     record->key = *grant->key;
     record->written_step = grant->step;
     record->group = (uint16_t)grant->group;
+}
+
+/* The index has a key either as stale or not, so all its stale copies make way for a new one. */
+__attribute__((cold)) static void replace_stale_twins(struct kvs_pool *pool, uint32_t record)
+{
+    const struct kvs_block *added = &pool->blocks[record];
+
+    kvs_index_remove(&pool->index, record);
+    for (uint32_t twin; (twin = kvs_index_find(&pool->index, &added->key, added->group));)
+        kvs_pool_drop_keys(pool, twin < pool->n_blocks ? twin : pool->blocks[twin].owner, 0);
+    kvs_index_add(&pool->index, record);
 }
 
 static void add_to_index(struct kvs_pool *pool, uint32_t record, const struct kvs_grant *grant)
 {
     uint32_t twin = kvs_index_add(&pool->index, record);
 
+    if (twin && kvs_pool_is_stale(pool, twin)) {
+        replace_stale_twins(pool, record);
+        twin = 0;
+    }
     if (pool->watcher && twin)
         pool->watcher->copied(pool->watcher, record, twin);
     else if (pool->watcher)
@@ -261,7 +286,7 @@ void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_g
 {
     if (kvs_block_has_key(&pool->blocks[block]))
         kvs_pool_drop_keys(pool, block, 0);
-    write_key(&pool->blocks[block], grant);
+    write_key(pool, &pool->blocks[block], grant);
     change_state(pool, &pool->blocks[block], KVS_BLOCK_KEYED, 0);
     add_to_index(pool, block, grant);
 }
@@ -284,7 +309,8 @@ void kvs_pool_give_tail(struct kvs_pool *pool, uint32_t block, const struct kvs_
     records[tail].owner = block;
     records[tail].next = pool->first_tail[block];
     pool->first_tail[block] = tail;
-    write_key(&records[tail], grant);
+    freshen(pool, &records[block]);
+    write_key(pool, &records[tail], grant);
     store_state(&records[tail], KVS_BLOCK_KEYED);
     change_state(pool, &records[block], KVS_BLOCK_TAILED, 0);
     add_to_index(pool, tail, grant);
@@ -295,10 +321,9 @@ void kvs_pool_move_tail(struct kvs_pool *pool, uint32_t from, uint32_t to, uint6
 {
     const struct kvs_block *tail = &pool->blocks[first_tail(pool, from)];
 
-    if (tail->state & KVS_BLOCK_KEYED) {
+    if ((tail->state & KVS_BLOCK_KEYED) && !kvs_pool_is_stale(pool, from))
         kvs_pool_give_tail(pool, to, &(struct kvs_grant){&tail->key, step, .group = tail->group});
-        kvs_pool_drop_tails(pool, from, 0);
-    }
+    kvs_pool_drop_tails(pool, from, 0);
 }
 
 void kvs_pool_drop_tails(struct kvs_pool *pool, uint32_t block, uint64_t first_step)
@@ -327,6 +352,8 @@ void kvs_pool_drop_tails(struct kvs_pool *pool, uint32_t block, uint64_t first_s
 void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step)
 {
     struct kvs_block *record = &pool->blocks[block];
+    bool was_counted = pool->counters->stale && kvs_block_has_key(record) &&
+                       !(record->state & KVS_BLOCK_HELD) && kvs_pool_is_stale(pool, block);
 
     if ((record->state & KVS_BLOCK_KEYED) && record->written_step >= first_step) {
         change_state(pool, record, 0, KVS_BLOCK_KEYED);
@@ -334,18 +361,25 @@ void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_st
     }
     if (record->state & KVS_BLOCK_TAILED)
         kvs_pool_drop_tails(pool, block, first_step);
+    if (was_counted && !kvs_block_has_key(record))
+        pool->counters->stale--;
 }
 
-void kvs_pool_drop_idle_keys(struct kvs_pool *pool)
+void kvs_pool_invalidate(struct kvs_pool *pool)
 {
-    kvs_retention_end_all(pool);
-    for (uint32_t id = 1; id < pool->n_blocks; id++)
-        if (!pool->blocks[id].refs)
-            kvs_pool_drop_keys(pool, id, 0);
+    struct kvs_pool_counters *counters = pool->counters;
 
-    /* In the policy's order, which for LRU is the one that vLLM keeps. */
-    for (uint32_t id; (id = pool->eviction->choose(pool));) {
-        dequeue(pool, id);
-        kvs_queue_append(pool->blocks, pool->lanes, KVS_LANE_EMPTY, id);
-    }
+    /* One store makes all keys stale, for a successor too. No later release may come out below. */
+    counters->releases++;
+    atomic_signal_fence(memory_order_seq_cst);
+    counters->invalidated_at = counters->releases;
+    atomic_signal_fence(memory_order_seq_cst);
+
+    /* With LRU the free blocks keep their order, as they do in vLLM. */
+    counters->stale = kvs_pool_free_blocks(pool) - counters->in_state[KVS_BLOCK_EMPTY];
+    for (unsigned lane = KVS_LANE_POLICY; lane < KVS_LANES; lane++)
+        kvs_queue_splice(pool->blocks, pool->lanes, lane, KVS_LANE_EMPTY);
+    if (pool->eviction->clear)
+        pool->eviction->clear(pool);
+    kvs_retention_end_pins(pool);
 }

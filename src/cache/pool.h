@@ -11,11 +11,11 @@ struct kvs_pool_counters {
     uint32_t in_state[KVS_BLOCK_STATES]; /* without the null block */
     uint64_t releases;
     uint64_t evictions;
-    uint64_t epoch; /* of the model; part of every new key */
+    uint64_t invalidated_at; /* `releases` at the last invalidation; ground truth too */
     uint32_t min_free;
     uint32_t unused_tail; /* heads their list */
     uint32_t pinned;      /* by claims */
-    uint32_t unused;
+    uint32_t stale;       /* free blocks that in_state has with keys, but whose keys are stale */
 };
 
 _Static_assert(sizeof(struct kvs_pool_counters) == 72, "format");
@@ -73,12 +73,32 @@ static inline uint32_t kvs_pool_free_blocks(const struct kvs_pool *pool)
            in_state[KVS_BLOCK_KEYED | KVS_BLOCK_TAILED];
 }
 
+/* Those of them that nobody can hit. */
+static inline uint32_t kvs_pool_empty_blocks(const struct kvs_pool *pool)
+{
+    return pool->counters->in_state[KVS_BLOCK_EMPTY] + pool->counters->stale;
+}
+
+/* Whether the keys of a block or a tail, if it has any, are from before an invalidation. */
+static inline bool kvs_pool_is_stale(const struct kvs_pool *pool, uint32_t record)
+{
+    return pool->blocks[record].released_at < pool->counters->invalidated_at;
+}
+
+/* The lane that a free block is in. */
+static inline unsigned kvs_pool_lane(const struct kvs_pool *pool, uint32_t block)
+{
+    return kvs_pool_is_stale(pool, block) ? KVS_LANE_EMPTY : pool->blocks[block].lane;
+}
+
 /* The block that has carried the key longest, as its own or as a tail; or the null block. */
 static inline uint32_t kvs_pool_find(const struct kvs_pool *pool, const struct kvs_key *key,
                                      uint32_t group)
 {
     uint32_t record = kvs_index_find(&pool->index, key, group);
 
+    if (kvs_pool_is_stale(pool, record))
+        return KVSHM_NULL_BLOCK;
     return record < pool->n_blocks ? record : pool->blocks[record].owner;
 }
 
@@ -136,8 +156,12 @@ void kvs_pool_move_tail(struct kvs_pool *pool, uint32_t from, uint32_t to, uint6
 void kvs_pool_drop_tails(struct kvs_pool *pool, uint32_t block, uint64_t first_step);
 void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step);
 
-/* End all claims, and drop the keys of the blocks that nobody holds. */
-void kvs_pool_drop_idle_keys(struct kvs_pool *pool);
+/*
+ * Make every present key stale, and end all pins, without visiting the other blocks. A stale key
+ * cannot be hit, and its block counts as empty. The key leaves the index when the block is released
+ * or reused, or when the same key is given again. Give no key to a block that has a stale one.
+ */
+void kvs_pool_invalidate(struct kvs_pool *pool);
 
 /* ---- rebuild.c ---- */
 

@@ -10,7 +10,7 @@
 #include "src/cache/block.h"
 
 enum {
-    KVS_LANE_EMPTY = 0,  /* blocks without a key, which are reused first */
+    KVS_LANE_EMPTY = 0,  /* blocks with no key or a stale one, which are reused first */
     KVS_LANE_POLICY = 1, /* the eviction policy has these */
     KVS_POLICY_LANES = 63,
     KVS_LANE_RETAINED = KVS_LANE_POLICY + KVS_POLICY_LANES, /* one for each level, from 1 up */
@@ -61,6 +61,27 @@ static inline void kvs_queue_remove(struct kvs_block *blocks, struct kvs_lane *l
         lane->first = next;
     else if (lane->last == block)
         lane->last = prev;
+}
+
+/* Move a whole lane behind the blocks of another. Their records still name the old lane. */
+static inline void kvs_queue_splice(struct kvs_block *blocks, struct kvs_lane *lanes, unsigned from,
+                                    unsigned to)
+{
+    const struct kvs_lane moved = lanes[from];
+    uint32_t before = lanes[to].last;
+
+    if (!moved.first)
+        return;
+    blocks[blocks[moved.first].prev].next = blocks[moved.last].next;
+    blocks[blocks[moved.last].next].prev = blocks[moved.first].prev;
+
+    uint32_t after = blocks[before].next;
+    blocks[moved.first].prev = before;
+    blocks[moved.last].next = after;
+    blocks[before].next = moved.first;
+    blocks[after].prev = moved.last;
+    lanes[to] = (struct kvs_lane){before ? lanes[to].first : moved.first, moved.last};
+    lanes[from] = (struct kvs_lane){0};
 }
 
 #endif

@@ -21,10 +21,12 @@ struct release {
     uint64_t id;
 };
 
-static bool has_sound_key(const struct kvs_block *record, uint64_t committed)
+static bool has_sound_key(const struct kvs_pool *pool, uint32_t id, uint64_t committed)
 {
+    const struct kvs_block *record = &pool->blocks[id];
+
     return record->state < KVS_BLOCK_STATES && (record->state & KVS_BLOCK_KEYED) &&
-           record->written_step <= committed;
+           record->written_step <= committed && !kvs_pool_is_stale(pool, id);
 }
 
 static void reset_blocks(struct kvs_pool *pool, uint64_t committed)
@@ -35,7 +37,7 @@ static void reset_blocks(struct kvs_pool *pool, uint64_t committed)
 
         block->lane = KVS_LANE_EMPTY; /* what the policy knew is gone */
         block->refs = pool->pins[id] = pool->pins[id] != 0;
-        block->state = (uint8_t)((has_sound_key(block, committed) ? KVS_BLOCK_KEYED : 0) |
+        block->state = (uint8_t)((has_sound_key(pool, id, committed) ? KVS_BLOCK_KEYED : 0) |
                                  (block->refs ? KVS_BLOCK_HELD : 0));
     }
 }
@@ -47,7 +49,8 @@ static void relink_tails(struct kvs_pool *pool, uint64_t committed)
     pool->counters->unused_tail = 0;
     for (uint32_t id = pool->n_blocks + pool->n_tails; id-- > pool->n_blocks;) {
         struct kvs_block *tail = &pool->blocks[id];
-        bool stays = has_sound_key(tail, committed) && tail->owner && tail->owner < pool->n_blocks;
+        bool stays =
+            has_sound_key(pool, id, committed) && tail->owner && tail->owner < pool->n_blocks;
         uint32_t *list = stays ? &pool->first_tail[tail->owner] : &pool->counters->unused_tail;
 
         tail->state = stays ? KVS_BLOCK_KEYED : KVS_BLOCK_EMPTY;
@@ -121,7 +124,7 @@ static void requeue(struct kvs_pool *pool, struct release *room)
             __builtin_prefetch(&pool->blocks[order[i + AHEAD].id], 1);
         kvs_pool_enqueue(pool, (uint32_t)order[i].id, &cursor);
     }
-    counters->pinned = 0;
+    counters->pinned = counters->stale = 0;
     counters->min_free = kvs_min(counters->min_free, kvs_pool_free_blocks(pool));
 }
 
@@ -148,7 +151,8 @@ static void release_rows(struct kvs_pool *pool, struct kvs_table *table)
         for (uint32_t cell = table->width; cell--;) {
             if (ids[cell] == KVSHM_NULL_BLOCK)
                 continue;
-            if ((uint32_t)ids[cell] < pool->n_blocks)
+            if ((uint32_t)ids[cell] < pool->n_blocks &&
+                !kvs_pool_is_stale(pool, (uint32_t)ids[cell]))
                 pool->blocks[ids[cell]].released_at = ++pool->counters->releases;
             ids[cell] = KVSHM_NULL_BLOCK;
         }

@@ -10,7 +10,7 @@
 
 void complain(const char *format, ...)
 {
-    char line[2048];
+    char line[4096];
     va_list args;
 
     va_start(args, format);

@@ -127,6 +127,8 @@ void print_report(const struct kvshm_report *report)
         printf("ranks wait %g s for a new leader\n", report->recovery_ms / 1000.0);
     else
         printf("a death ends the group\n");
+    if (!report->is_relayed)
+        printf("  Model     %s\n", *report->model_id ? report->model_id : "not stated");
     if (report->pool) {
         print_configuration(report);
         print_use(stdout, report);

@@ -21,6 +21,7 @@ static const struct kvs_dump_field report_fields[] = {
     FIELD(empty_blocks), FIELD(min_free_blocks), FIELD(host_blocks),
     FIELD(used_rows),    FIELD(open_transfers),  FIELD(warning),
     FIELD(node),         FIELD(is_relayed),      FIELD(pinned_blocks),
+    FIELD(model_id),
 };
 #undef RECORD
 
@@ -68,20 +69,20 @@ static const struct kvs_dump_field finding_fields[] = {FIELD(invariant), FIELD(t
 static const struct kvs_dump_field cell_fields[] = {FIELD(active), FIELD(cached), FIELD(empty)};
 #undef RECORD
 
-#define TYPE(name, record, most)                                                                   \
+#define TYPE(name, n_required, record, most)                                                       \
     {                                                                                              \
-#name, name##_fields, KVS_COUNT(name##_fields), sizeof(record), most                       \
+#name, name##_fields, KVS_COUNT(name##_fields), n_required, sizeof(record), most           \
     }
 
 const struct kvs_dump_type kvs_dump_types[KVS_DUMP_TYPES] = {
-    TYPE(report, struct kvshm_report, 1),
-    TYPE(pool, struct kvshm_pool_info, 1),
-    TYPE(rank, struct kvshm_rank_report, KVSHM_MAX_RANKS),
-    TYPE(group, struct kvshm_group_report, KVSHM_MAX_GROUPS),
-    TYPE(row, struct kvshm_row_report, KVSHM_MAX_SEQS *KVSHM_MAX_GROUPS),
-    TYPE(block, struct kvshm_block_report, KVSHM_MAX_BLOCKS),
-    TYPE(finding, struct kvshm_finding, 1 << 16),
-    TYPE(cell, struct kvshm_map_cell, 1 << 16),
+    TYPE(report, 36, struct kvshm_report, 1),
+    TYPE(pool, 10, struct kvshm_pool_info, 1),
+    TYPE(rank, 15, struct kvshm_rank_report, KVSHM_MAX_RANKS),
+    TYPE(group, 5, struct kvshm_group_report, KVSHM_MAX_GROUPS),
+    TYPE(row, 8, struct kvshm_row_report, KVSHM_MAX_SEQS *KVSHM_MAX_GROUPS),
+    TYPE(block, 6, struct kvshm_block_report, KVSHM_MAX_BLOCKS),
+    TYPE(finding, 2, struct kvshm_finding, 1 << 16),
+    TYPE(cell, 3, struct kvshm_map_cell, 1 << 16),
 };
 
 struct kvs_dump_array kvs_dump_get(const struct kvshm_report *report, unsigned type)

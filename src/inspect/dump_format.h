@@ -39,6 +39,7 @@ struct kvs_dump_type {
     const char *name;
     const struct kvs_dump_field *fields;
     size_t n_fields;
+    size_t n_required; /* a dump of the first release ends its records after so many */
     size_t record_bytes;
     uint32_t most; /* in a dump */
 };

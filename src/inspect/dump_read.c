@@ -121,7 +121,8 @@ static enum kvshm_status read_records(struct kvshm_report *report, struct reader
         const struct kvs_dump_type *type = &kvs_dump_types[t];
         char *record =
             (char *)kvs_dump_get(report, (unsigned)t).records + n_read[t]++ * type->record_bytes;
-        for (size_t i = 0; i < type->n_fields; i++)
+        for (size_t i = 0; i < type->n_fields && (i < type->n_required || fields.at < fields.end);
+             i++)
             get_field(report, &fields, &type->fields[i], record);
         if (fields.has_failed)
             return KVS_FAIL(KVSHM_CORRUPT, "%s record %zu is malformed", type->name, n_read[t]);

@@ -135,8 +135,9 @@ static enum kvshm_status take_snapshot(struct kvshm_events *events)
                         log->shape.n_entries);
 
     uint64_t head = atomic_load_explicit(log->head, memory_order_acquire);
+    uint64_t first = atomic_load_explicit(log->cleared, memory_order_relaxed) + 1;
     for (uint32_t i = 0; i < log->shape.n_entries; i++)
-        events->n_in_snapshot += kvs_event_log_read(log, kvs_event_log_entry(log, i), 1, head,
+        events->n_in_snapshot += kvs_event_log_read(log, kvs_event_log_entry(log, i), first, head,
                                                     snapshot_slot(events, events->n_in_snapshot));
     qsort(events->snapshot, events->n_in_snapshot, log->slot_bytes, by_position);
 

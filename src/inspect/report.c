@@ -20,7 +20,11 @@ struct kvshm_report *kvs_report_create(void)
 {
     struct owned_report *owned = calloc(1, sizeof(*owned));
 
-    return owned ? &owned->report : NULL;
+    if (!owned)
+        return NULL;
+    /* What an older dump lacks. */
+    owned->report.model_id = "";
+    return &owned->report;
 }
 
 void kvshm_report_free(const struct kvshm_report *report)

@@ -4,6 +4,7 @@
 
 #include "shm/health.h"
 #include "shm/life.h"
+#include "shm/model.h"
 #include "src/base/clock.h"
 #include "src/base/opts.h"
 #include "src/cache/audit.h"
@@ -42,7 +43,11 @@ static void survey_members(struct kvshm_report *report, const struct kvshm_inspe
     struct timespec now;
     uint64_t due_ns;
     int32_t culprit;
+    struct kvs_model model;
 
+    kvs_model_read(&segment->header->model, &model);
+    report->model_id = copy_text(report, model.id);
+    report->epoch = model.epoch;
     clock_gettime(CLOCK_REALTIME, &now);
     report->time_ms = (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / KVS_MS;
     report->name = copy_text(report, segment->name.text);
@@ -109,15 +114,13 @@ static void survey_counters(struct kvshm_report *report, const struct kvs_header
                             const struct kvs_pool *pool)
 {
     const struct kvs_totals *totals = &header->totals;
-    const struct kvs_pool_counters counters = *pool->counters;
+    struct kvs_pool_counters counters = *pool->counters;
+    const struct kvs_pool counted = {.counters = &counters};
     uint32_t n_usable = pool->n_blocks - 1;
-    uint32_t n_free = kvs_min(
-        kvs_pool_free_blocks(&(struct kvs_pool){.counters = (struct kvs_pool_counters *)&counters}),
-        n_usable);
+    uint32_t n_free = kvs_min(kvs_pool_free_blocks(&counted), n_usable);
 
     report->committed = atomic_load(&header->committed); /* first, so that it is not ahead */
     report->published = atomic_load(&header->published);
-    report->epoch = counters.epoch;
     report->evictions = counters.evictions;
     report->hit_tokens = atomic_load(&totals->hit_tokens);
     report->prompt_tokens = atomic_load(&totals->prompt_tokens);
@@ -129,10 +132,15 @@ static void survey_counters(struct kvshm_report *report, const struct kvs_header
     report->used_rows = atomic_load(&totals->used_rows);
     report->open_transfers = atomic_load(&totals->open_transfers);
     report->active_blocks = n_usable - n_free;
-    report->empty_blocks = kvs_min(counters.in_state[KVS_BLOCK_EMPTY], n_free);
+    report->empty_blocks = kvs_min(kvs_pool_empty_blocks(&counted), n_free);
     report->cached_blocks = n_free - report->empty_blocks;
     report->pinned_blocks = kvs_min(counters.pinned, report->active_blocks);
     report->min_free_blocks = kvs_min(counters.min_free, n_usable);
+}
+
+static bool can_be_hit(const struct kvs_pool *pool, uint32_t id)
+{
+    return kvs_block_has_key(&pool->blocks[id]) && !kvs_pool_is_stale(pool, id);
 }
 
 static void survey_map(struct kvshm_report *report, const struct kvs_pool *pool)
@@ -148,9 +156,10 @@ static void survey_map(struct kvshm_report *report, const struct kvs_pool *pool)
 
         for (uint64_t id = first; id < end;
              id += kvs_ceil_div((uint32_t)(end - first), SAMPLES_PER_CELL)) {
-            unsigned state = pool->blocks[id].state;
-
-            ++*(state & KVS_BLOCK_HELD ? &cell->active : state ? &cell->cached : &cell->empty);
+            if (pool->blocks[id].state & KVS_BLOCK_HELD)
+                cell->active++;
+            else
+                ++*(can_be_hit(pool, (uint32_t)id) ? &cell->cached : &cell->empty);
         }
     }
 }
@@ -200,8 +209,8 @@ static void survey_blocks(struct kvshm_report *report, const struct kvs_pool *po
             (struct kvshm_block_report){.released_at = block->released_at,
                                         .holds = block->refs,
                                         .pins = pool->pins[id],
-                                        .has_key = kvs_block_has_key(block)};
-        if (kvs_block_has_key(block)) {
+                                        .has_key = can_be_hit(pool, id)};
+        if (report->blocks[id].has_key) {
             report->blocks[id].written_step = keyed->written_step;
             report->blocks[id].group = keyed->group;
         }

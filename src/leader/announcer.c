@@ -22,10 +22,6 @@ static void announce_arrival(struct kvs_key_watcher *watcher, uint32_t record,
     const struct kvs_seq *seq = grant->owner;
     uint32_t first_token = grant->first_token;
 
-    announcer->entry_of[record] = UNANNOUNCED;
-    if (seq->context.epoch != leader->cache.pool.counters->epoch)
-        return;
-
     struct kvs_event event = event_of(leader, KVSHM_EVENT_STORED, record);
     event.first_token = first_token;
     event.n_tokens = grant->n_tokens;
@@ -59,17 +55,8 @@ static void announce_departure(struct kvs_key_watcher *watcher, uint32_t record)
     const struct kvs_event event = event_of(announcer->leader, KVSHM_EVENT_REMOVED, record);
     announcer->free_entries[announcer->n_free_entries++] = entry;
     kvs_event_log_strike(kvs_event_log_entry(log, entry));
-    kvs_event_log_append(log, &event, NULL, NULL);
-}
-
-static void empty_catalogue(struct kvs_announcer *announcer, const struct kvs_event_log *log)
-{
-    announcer->n_free_entries = 0;
-    for (uint32_t i = log->shape.n_entries; i--;) {
-        kvs_event_log_strike(kvs_event_log_entry(log, i));
-        announcer->entry_of[i] = UNANNOUNCED;
-        announcer->free_entries[announcer->n_free_entries++] = i;
-    }
+    if (!kvs_pool_is_stale(&announcer->leader->cache.pool, record))
+        kvs_event_log_append(log, &event, NULL, NULL);
 }
 
 /* Whether the entry is whole and of a present key, all of whose copies then point to it. */
@@ -82,8 +69,9 @@ static bool inherit_entry(struct kvs_announcer *announcer, uint32_t entry)
 
     memcpy(&key, slot->event.key, sizeof(key));
 
-    uint32_t oldest =
-        atomic_load(&slot->number) ? kvs_index_find(index, &key, slot->event.group) : 0;
+    bool counts =
+        atomic_load(&slot->number) > atomic_load(announcer->leader->segment.events.cleared);
+    uint32_t oldest = counts ? kvs_index_find(index, &key, slot->event.group) : 0;
     if (!oldest || announcer->entry_of[oldest] != UNANNOUNCED)
         return false;
     for (uint32_t record = oldest; record && announcer->entry_of[record] != entry;
@@ -124,8 +112,6 @@ void kvs_announcer_clear(struct kvshm_leader *leader)
 {
     const struct kvs_event event = {.type = KVSHM_EVENT_CLEARED};
 
-    if (!leader->cache.config.event_slots)
-        return;
-    empty_catalogue(&leader->announcer, &leader->segment.events);
-    kvs_event_log_append(&leader->segment.events, &event, NULL, NULL);
+    if (leader->cache.config.event_slots)
+        kvs_event_log_append(&leader->segment.events, &event, NULL, NULL);
 }

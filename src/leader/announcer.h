@@ -20,7 +20,7 @@ struct kvs_announcer {
  */
 void kvs_announcer_start(struct kvshm_leader *leader);
 
-/* Tell readers to forget all keys. Those that stay in the pool will leave it in silence. */
+/* Tell readers to forget all keys. The caller invalidates those, and they leave in silence. */
 void kvs_announcer_clear(struct kvshm_leader *leader);
 
 #endif

@@ -67,6 +67,9 @@ void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t 
     }
     if (payload_bytes)
         memcpy(frame->payload, payload, payload_bytes);
+    /* Left alone while it is the same, it stays in the caches of the ranks that compare it. */
+    if (memcmp(frame->model_id, leader->model.now.id, leader->model.id_bytes) != 0)
+        memcpy(frame->model_id, leader->model.now.id, leader->model.id_bytes);
     *frame->head = (struct kvs_frame_head){
         .step = plan->step,
         .n_entries = plan->n_entries,
@@ -78,6 +81,7 @@ void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t 
         .n_transfers = plan->n_transfers,
         .n_moves = plan->n_moves,
         .payload_bytes = payload_bytes,
+        .model_id_bytes = leader->model.id_bytes,
     };
     for (uint32_t slot = 0; slot < segment->params.n_slots; slot++)
         copy_edited_cells(&leader->cache, &segment->frames[slot], frame);

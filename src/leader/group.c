@@ -115,14 +115,23 @@ enum kvshm_status kvshm_leader_create(const struct kvshm_leader_opts *opts,
     made->stats.n_ranks = spec.params.n_ranks;
     made->stats.blamed_rank = -1;
     made->stats.warning = made->segment.placer.warning;
+    made->stats.model_id = made->model.now.id;
 
-    status = kvs_segment_create(&made->segment, &name, &spec.params,
-                                spec.opts.pool ? &spec.pool.shape : NULL, spec.shm_bytes,
-                                spec.opts.numa);
+    const struct kvs_founding founding = {
+        .params = spec.params,
+        .shape = spec.opts.pool ? &spec.pool.shape : NULL,
+        .model_id = spec.opts.model_id,
+        .numa = spec.opts.numa,
+        .needed_bytes = spec.shm_bytes,
+        .replaces = spec.opts.flags & KVSHM_LEADER_REPLACE,
+    };
+    status = kvs_segment_create(&made->segment, &name, &founding);
     if (!status)
         made->pause = kvs_segment_pause(&made->segment);
     if (!status && atomic_load(&made->segment.header->magic))
         kvs_recover_adopt(made);
+    if (!status)
+        kvs_leader_start_model(made, spec.opts.model_id);
     if (!status && spec.opts.pool)
         status = add_pool(made, &spec.pool);
     if (status) {
@@ -148,6 +157,8 @@ enum kvshm_status kvshm_leader_wait_ranks(struct kvshm_leader *leader, uint32_t 
         if (!status)
             status = kvs_ranks_wait(leader, &goal, deadline_ns);
     } while (status == KVSHM_PEER_DEAD && leader->segment.params.recovery_ms);
+    if (!status)
+        status = kvs_leader_agree_on_model(leader);
     if (status || !leader->plan)
         return status;
     return kvs_ranks_check_capacity(leader, leader->cache.config.n_blocks);
@@ -237,17 +248,19 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader)
 
     const struct kvs_header *header = leader->segment.header;
     struct kvshm_stats *stats = &leader->stats;
+    stats->epoch = leader->model.now.epoch;
+    if (leader->cache.pool.retention)
+        kvs_leader_expire_claims(leader);
     if (leader->plan) {
         const struct kvs_pool_counters *counters = leader->cache.pool.counters;
         uint32_t n_free = kvs_pool_free_blocks(&leader->cache.pool);
 
         stats->published = leader->published;
         stats->committed = leader->committed;
-        stats->epoch = counters->epoch;
         stats->evictions = counters->evictions;
         stats->active_blocks = leader->cache.pool.n_blocks - 1 - n_free;
         stats->pinned_blocks = counters->pinned;
-        stats->empty_blocks = counters->in_state[KVS_BLOCK_EMPTY];
+        stats->empty_blocks = kvs_pool_empty_blocks(&leader->cache.pool);
         stats->cached_blocks = n_free - stats->empty_blocks;
         stats->open_transfers = kvs_tickets_count(&leader->tickets);
         stats->loaded_tokens =
@@ -258,59 +271,4 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader)
         stats->used_rows = leader->cache.config.n_rows - leader->n_free_rows;
     }
     return stats;
-}
-
-/* A row can be in use and hold none, as between two chunks of chunked attention. */
-static uint32_t count_rows_with_blocks(const struct kvs_cache *cache)
-{
-    uint32_t n = 0;
-
-    for (uint32_t row = 0; row < cache->config.n_rows; row++)
-        n += kvs_cache_held_blocks(cache, row) > 0;
-    return n;
-}
-
-enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader)
-{
-    KVS_CHANGING(leader);
-    enum kvshm_status status = kvs_leader_check(leader);
-
-    if (status)
-        return status;
-
-    struct kvs_pool *pool = &leader->cache.pool;
-    uint32_t n_seqs = count_rows_with_blocks(&leader->cache);
-    uint32_t n_transfers = kvs_tickets_count(&leader->tickets) - leader->plan->view.n_transfers;
-    if (n_seqs || n_transfers)
-        return KVS_FAIL(KVSHM_BUSY,
-                        "cannot reset the cache: %u sequences and %u transfers hold blocks", n_seqs,
-                        n_transfers);
-    kvs_tickets_cancel_unsent(leader);
-    if (leader->tickets.connector.reset)
-        leader->tickets.connector.reset(leader->tickets.connector.context);
-    kvs_announcer_clear(leader);
-    kvs_pool_drop_idle_keys(pool);
-    return KVSHM_OK;
-}
-
-enum kvshm_status kvshm_leader_set_epoch(struct kvshm_leader *leader, uint64_t epoch)
-{
-    KVS_CHANGING(leader);
-    enum kvshm_status status = kvs_leader_check(leader);
-
-    if (status)
-        return status;
-
-    /* Running sequences go on keying blocks under their own epoch, so none may come back. */
-    struct kvs_pool *pool = &leader->cache.pool;
-    if (epoch == pool->counters->epoch) /* as from a leader that has adopted the group */
-        return KVSHM_OK;
-    if (epoch < pool->counters->epoch)
-        return KVS_FAIL(KVSHM_INVALID,
-                        "group \"%s\" is at epoch %" PRIu64 ", so cannot go to %" PRIu64,
-                        leader->segment.name.text, pool->counters->epoch, epoch);
-    pool->counters->epoch = epoch;
-    kvs_announcer_clear(leader);
-    kvs_pool_drop_idle_keys(pool); /* nobody can hit them now, so they do not count as cached */
-    return KVSHM_OK;
 }

@@ -57,8 +57,10 @@ struct kvs_seq {
         uint32_t n_tokens;
         uint32_t valid_tokens;
         bool is_async;
+        bool counts_as_hit; /* it came with the first admission */
     } load;
 
+    uint64_t model_generation; /* that its keys are of */
     struct kvs_key_context context;
 };
 
@@ -102,6 +104,15 @@ struct kvshm_leader {
         uint64_t n_questions;   /* messages that wanted a reply */
         struct kvs_piece piece; /* its offset is above zero while a message is partly sent */
     } mail;
+
+    struct {
+        uint64_t generation; /* moves with each change of the id or the epoch */
+        uint32_t id_bytes;
+        bool is_stated;   /* by this leader, which otherwise takes its ranks' word for the id */
+        bool ranks_agree; /* as was checked since the start or the last recovery */
+        struct kvs_key_origin origin;
+        struct kvs_model now;
+    } model;
 
     uint64_t spin_ns;
     uint64_t awake_since_ns; /* when we were last found to have been suspended */
@@ -158,6 +169,12 @@ static inline enum kvshm_status kvs_seq_find(const struct kvshm_leader *leader, 
 #define KVS_FAIL_SEQ(status, seq, format, ...)                                                     \
     KVS_FAIL(status, "request %" PRIu64 ": " format, (seq)->info.request_id, __VA_ARGS__)
 
+/* Whether the model has changed since its keys were made. One that has blocks then stays stale. */
+static inline bool kvs_seq_is_stale(const struct kvshm_leader *leader, const struct kvs_seq *seq)
+{
+    return seq->model_generation != leader->model.generation;
+}
+
 static inline struct kvs_prefix kvs_seq_prefix(const struct kvshm_leader *leader,
                                                const struct kvs_seq *seq)
 {
@@ -173,6 +190,7 @@ static inline struct kvs_prefix kvs_seq_prefix(const struct kvshm_leader *leader
         .n_tokens = seq->info.n_tokens,
         .prompt_tokens = seq->prompt_tokens,
         .junction_tokens = seq->junction_tokens,
+        .is_stale = kvs_seq_is_stale(leader, seq),
     };
 }
 
@@ -226,6 +244,25 @@ static inline void kvs_change_end(struct kvshm_leader *const *changing)
     struct kvshm_leader *const changing __attribute__((cleanup(kvs_change_end), unused)) =         \
         kvs_change_begin(leader)
 
+/* model.c */
+
+/* Take up the header's model, and then this id unless it is NULL. There is no pool yet. */
+void kvs_leader_start_model(struct kvshm_leader *leader, const char *id);
+
+/*
+ * All ranks have reported. KVSHM_INVALID names one that states another model than the leader or an
+ * earlier rank. A leader that has stated none takes theirs.
+ */
+enum kvshm_status kvs_leader_agree_on_model(struct kvshm_leader *leader);
+
+/* Make all keys in the pool stale, and tell the readers of events. */
+void kvs_leader_invalidate(struct kvshm_leader *leader);
+
+/* seq_retain.c */
+
+/* End the claims whose time has come. The pool has a `retention`. */
+void kvs_leader_expire_claims(struct kvshm_leader *leader);
+
 /* recover.c */
 
 /* Take over from a dead leader: first the group, and then its pool, once that is mapped. */
@@ -262,7 +299,7 @@ void kvs_seq_key_committed(struct kvshm_leader *leader, struct kvs_seq *seq);
 
 /*
  * The longer of its hits in the cache and in its parent's row. First brings a waiting sequence's
- * keys up to the current epoch.
+ * keys up to the present model.
  */
 struct kvs_hit kvs_seq_lookup(struct kvshm_leader *leader, struct kvs_seq *seq);
 

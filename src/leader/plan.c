@@ -1,8 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Planning: adding sequences to the next step. */
-#include "src/base/clock.h"
 #include "src/base/opts.h"
-#include "src/cache/retention.h"
 #include "src/leader/leader.h"
 
 void kvs_plan_open(struct kvshm_leader *leader)
@@ -153,7 +151,7 @@ static enum kvshm_status allocate(struct kvshm_leader *leader, struct kvs_seq *s
     const struct kvs_hold before = seq->hold;
 
     if (leader->cache.pool.retention)
-        kvs_retention_expire(&leader->cache.pool, (uint32_t)(kvs_now_ns() / KVS_S));
+        kvs_leader_expire_claims(leader);
     ask->orders = &leader->plan->orders;
     ask->step = leader->plan->view.step;
     ask->reach.slot_tokens = kvs_min(ask->reach.end_tokens + opts->lookahead_tokens,

@@ -22,6 +22,7 @@ static void begin(struct kvshm_leader *leader)
     uint32_t era = atomic_load(&header->era);
 
     leader->is_recovering = true;
+    leader->model.ranks_agree = false;
     leader->mail.piece.offset = 0;
     leader->mail.n_questions = 0;
     kvs_steps_doom(leader);
@@ -76,7 +77,6 @@ static void forget_predecessor(struct kvshm_leader *leader)
 /* A connector of the engine's is told only how its transfers end: what it has saved is sound. */
 static void void_cache(struct kvshm_leader *leader)
 {
-    struct kvs_pool *pool = &leader->cache.pool;
     const struct kvshm_connector *connector = &leader->tickets.connector;
 
     kvs_steps_drop(leader);
@@ -86,10 +86,7 @@ static void void_cache(struct kvshm_leader *leader)
             kvs_seq_stop(leader, &leader->seqs[i]);
     if (leader->tickets.host_tier)
         connector->reset(connector->context);
-    kvs_announcer_clear(leader);
-    kvs_pool_drop_idle_keys(pool);
-    for (uint32_t id = 1; id < pool->n_blocks; id++)
-        kvs_pool_drop_keys(pool, id, 0);
+    kvs_leader_invalidate(leader);
     atomic_store(&leader->segment.header->is_void, 0);
 }
 

@@ -136,6 +136,7 @@ static void inherit(const struct kvshm_leader *leader, struct kvs_seq *seq, stru
     seq->parent_cuts = parent->n_cuts;
     seq->encoder_tokens = parent->encoder_tokens;
     memcpy(seq->adapter, parent->adapter, KVS_ADAPTER_BYTES);
+    seq->model_generation = parent->model_generation;
     seq->context = parent->context;
     seq->context.media = memcpy(media, parent->context.media, n_media * sizeof(*media));
     seq->context.n_media = n_media;
@@ -184,6 +185,7 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct seq_s
         .encoder_tokens = opts->encoder_tokens,
         .parent_tokens = opts->parent_tokens,
         .parent = opts->parent,
+        .model_generation = leader->model.generation,
     };
     if (spec->key_opts.adapter)
         memcpy(seq->adapter, spec->key_opts.adapter,
@@ -191,8 +193,7 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct seq_s
     if (opts->parent)
         inherit(leader, seq, media, spec->n_media);
     else
-        kvs_key_context_init(&seq->context, &spec->key_opts, leader->cache.pool.counters->epoch,
-                             media);
+        kvs_key_context_init(&seq->context, &spec->key_opts, &leader->model.origin, media);
     seq->context.peek_tokens = kvs_config_hashed_peek(config);
     if (opts->n_tokens)
         memcpy(tokens + opts->parent_tokens, opts->tokens, opts->n_tokens * sizeof(*tokens));

@@ -32,7 +32,8 @@ static bool has_right_key(const struct kvshm_leader *leader, const struct kvs_se
         &leader->cache.pool_of[group->id]->blocks[kvs_table_row(table, seq->hold.row)[cell]];
 
     if (!(block->state & KVS_BLOCK_KEYED))
-        return cell >= table->rows[seq->hold.row].keyed || !group->kind->keeps_all || seq->parent;
+        return cell >= table->rows[seq->hold.row].keyed || !group->kind->keeps_all || seq->parent ||
+               kvs_seq_is_stale(leader, seq);
     if ((cell + 1) * group->keys_per_block > seq->info.n_keys)
         return seq->parent;
     return block->group == group->id &&
@@ -129,7 +130,7 @@ static enum kvshm_status audit_pins(const struct kvshm_leader *leader)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to audit the pins");
     kvs_tickets_count_holds(leader, pins);
     for (uint32_t id = 1; pool->retention && id < pool->n_blocks; id++)
-        pins[id] += pool->retention->claims[id].is_pinned;
+        pins[id] += pool->retention->claims[id].level == KVS_PIN_LEVEL;
     for (uint64_t step = leader->committed + 1; step <= leader->published + 1; step++) {
         const struct kvs_orders *orders =
             &leader->batches[kvs_leader_batch_index(leader, step)].orders;

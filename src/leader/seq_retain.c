@@ -11,6 +11,16 @@ enum {
     DEFAULT_EXPIRY_MS = 300000
 };
 
+void kvs_leader_expire_claims(struct kvshm_leader *leader)
+{
+    uint32_t now_tick = (uint32_t)(kvs_now_ns() / KVS_TICK_NS);
+
+    if (now_tick > leader->cache.pool.retention->now_tick) {
+        KVS_CHANGING(leader);
+        kvs_retention_expire(&leader->cache.pool, now_tick);
+    }
+}
+
 /* Those of any group with a key of a prefix that ends behind first_token and up to end_token. */
 static enum kvshm_status find_blocks(struct kvshm_leader *leader, struct kvs_seq *seq,
                                      uint32_t first_token, uint64_t end_token, int32_t **ids,
@@ -25,8 +35,8 @@ static enum kvshm_status find_blocks(struct kvshm_leader *leader, struct kvs_seq
     *ids = reallocarray(NULL, 1 + (size_t)kvs_excess(end, first) * config->n_groups, sizeof(**ids));
     if (!*ids)
         return KVS_FAIL_SEQ(KVSHM_NO_MEMORY, seq, "%s", "out of memory");
-    kvs_seq_lookup(leader, seq); /* which brings its keys to the present epoch */
-    if (seq->context.epoch != leader->cache.pool.counters->epoch) /* nobody can hit its blocks */
+    kvs_seq_lookup(leader, seq);       /* which brings its keys to the present model */
+    if (kvs_seq_is_stale(leader, seq)) /* nobody can hit its blocks */
         return KVSHM_OK;
     for (uint32_t i = first; i < end; i++) {
         for (uint32_t g = 0; g < config->n_groups; g++) {
@@ -58,15 +68,16 @@ static uint32_t keep_finished(const struct kvshm_leader *leader, int32_t *ids, u
     return n_kept;
 }
 
-static struct kvs_claim claim_of(const struct kvshm_retain_opts *opts)
+static enum kvshm_status claim(struct kvshm_leader *leader, const int32_t *ids, uint32_t n,
+                               const struct kvshm_retain_opts *opts)
 {
     uint64_t until_ns = kvs_deadline_ns(kvs_or_default(opts->expiry_ms, DEFAULT_EXPIRY_MS));
-    bool is_pinned = opts->flags & KVSHM_RETAIN_PIN;
+    bool pins = opts->flags & KVSHM_RETAIN_PIN;
 
-    return (struct kvs_claim){
-        .until_s = is_pinned && !opts->expiry_ms ? KVS_NEVER_S : (uint32_t)(until_ns / KVS_S + 1),
-        .level = (uint8_t)kvs_or_default(opts->level, 1),
-        .is_pinned = is_pinned};
+    return kvs_retain(&leader->cache.pool, ids, n,
+                      pins ? KVS_PIN_LEVEL : kvs_or_default(opts->level, 1),
+                      pins && !opts->expiry_ms ? KVS_NEVER : (uint32_t)(until_ns / KVS_TICK_NS + 1),
+                      leader->cache.config.max_pinned_blocks);
 }
 
 static enum kvshm_status read_opts(struct kvshm_retain_opts *opts,
@@ -105,13 +116,14 @@ enum kvshm_status kvshm_seq_retain(struct kvshm_leader *leader, kvshm_seq seq,
         return status;
 
     struct kvs_pool *pool = &leader->cache.pool;
-    kvs_retention_expire(pool, (uint32_t)(kvs_now_ns() / KVS_S));
+    if (pool->retention)
+        kvs_leader_expire_claims(leader);
     if (own.flags & KVSHM_RETAIN_END) {
         for (uint32_t i = n; i--;)
             kvs_retention_end(pool, (uint32_t)ids[i]);
     } else {
         n = keep_finished(leader, ids, n);
-        status = kvs_retain(pool, ids, n, claim_of(&own), leader->cache.config.max_pinned_blocks);
+        status = claim(leader, ids, n, &own);
     }
     free(ids);
     if (status)
@@ -128,7 +140,7 @@ static uint32_t forget_key(struct kvs_pool *pool, const struct kvs_key *key, uin
     uint32_t newest = kvs_index_newest_twin(&pool->index, record);
     uint32_t n = 0;
 
-    while (record) {
+    while (record && !kvs_pool_is_stale(pool, record)) {
         uint32_t next = record == newest ? 0 : pool->index.twins[record].next;
         uint32_t block = record < pool->n_blocks ? record : pool->blocks[record].owner;
 
@@ -162,7 +174,7 @@ enum kvshm_status kvshm_seq_forget(struct kvshm_leader *leader, kvshm_seq seq, u
     }
 
     const struct kvs_config *config = &leader->cache.config;
-    kvs_seq_lookup(leader, record); /* which brings its keys to the present epoch */
+    kvs_seq_lookup(leader, record); /* which brings its keys to the present model */
     for (uint32_t i = first_token / config->hash_tokens; i < record->info.n_keys; i++)
         for (uint32_t g = 0; g < config->n_groups; g++)
             n += forget_key(&leader->cache.pool, &record->keys[i], g);

@@ -181,7 +181,7 @@ static uint32_t tokens_in_parent(const struct kvshm_leader *leader, const struct
 
     if (parent->freed || parent->generation != seq->parent >> 32 ||
         parent->info.state != KVSHM_SEQ_RUNNING || parent->info.load == KVSHM_LOAD_OPEN ||
-        parent->context.epoch != seq->context.epoch || n_cuts > 1)
+        parent->model_generation != seq->model_generation || n_cuts > 1)
         return 0;
 
     uint32_t n_common =
@@ -193,14 +193,15 @@ static uint32_t tokens_in_parent(const struct kvshm_leader *leader, const struct
     return kvs_cache_can_resume(&leader->cache, parent->hold.row, n_tokens) ? n_tokens : 0;
 }
 
-static void enter_epoch(const struct kvshm_leader *leader, struct kvs_seq *seq, uint64_t epoch)
+static void renew_keys(const struct kvshm_leader *leader, struct kvs_seq *seq)
 {
+    seq->model_generation = leader->model.generation;
     if (seq->flags & KVSHM_SEQ_OWN_KEYS) {
         kvs_key_mask(seq->keys, seq->info.n_keys, &seq->context);
-        seq->context.epoch = epoch;
+        kvs_key_context_set_origin(&seq->context, &leader->model.origin);
         kvs_key_mask(seq->keys, seq->info.n_keys, &seq->context);
     } else {
-        seq->context.epoch = epoch;
+        kvs_key_context_set_origin(&seq->context, &leader->model.origin);
         seq->info.n_keys = 0;
         kvs_seq_update_keys(leader, seq);
     }
@@ -208,12 +209,10 @@ static void enter_epoch(const struct kvshm_leader *leader, struct kvs_seq *seq, 
 
 struct kvs_hit kvs_seq_lookup(struct kvshm_leader *leader, struct kvs_seq *seq)
 {
-    uint64_t epoch = leader->cache.pool.counters->epoch;
-
-    /* One that has blocks keeps its epoch: its KV is, at least in part, of the old weights. */
-    if (seq->context.epoch != epoch && seq->info.state == KVSHM_SEQ_WAITING)
-        enter_epoch(leader, seq, epoch);
-    if (seq->context.epoch != epoch || (seq->flags & KVSHM_SEQ_NO_LOOKUP))
+    /* One that has blocks stays stale: its KV is, at least in part, of the old weights. */
+    if (kvs_seq_is_stale(leader, seq) && seq->info.state == KVSHM_SEQ_WAITING)
+        renew_keys(leader, seq);
+    if (kvs_seq_is_stale(leader, seq) || (seq->flags & KVSHM_SEQ_NO_LOOKUP))
         return (struct kvs_hit){0};
 
     const struct kvs_prefix prefix = kvs_seq_prefix(leader, seq);

@@ -2,11 +2,6 @@
 /* A sequence's side of transfers: what it loads, what becomes of it then, and what it offers. */
 #include "src/leader/leader.h"
 
-static bool is_current(const struct kvshm_leader *leader, const struct kvs_seq *seq)
-{
-    return seq->context.epoch == leader->cache.pool.counters->epoch;
-}
-
 enum kvshm_status kvs_seq_match(struct kvshm_leader *leader, struct kvs_seq *seq,
                                 struct kvs_hit *hit, struct kvs_load *load)
 {
@@ -67,6 +62,7 @@ void kvs_seq_begin_load(struct kvshm_leader *leader, kvshm_seq handle, uint32_t 
     seq->info.load = KVSHM_LOAD_OPEN;
     seq->hold.room_tokens = 0;
     seq->load.is_async = load.is_async;
+    seq->load.counts_as_hit = !seq->was_counted;
     seq->load.local_tokens = local_tokens;
     seq->load.n_tokens = load.n_tokens;
     seq->load.ticket = kvs_tickets_begin(
@@ -91,8 +87,12 @@ bool kvs_seq_settle_load(struct kvshm_leader *leader, struct kvs_seq *seq)
         seq->info.committed_tokens = seq->info.planned_tokens = valid;
     }
     seq->info.load = is_whole ? KVSHM_LOAD_NONE : KVSHM_LOAD_SHORT;
-    kvs_total_add(&leader->segment.header->totals.loaded_tokens,
-                  kvs_excess(valid, seq->load.local_tokens));
+
+    struct kvs_totals *totals = &leader->segment.header->totals;
+    uint32_t n_loaded = kvs_excess(valid, seq->load.local_tokens);
+    kvs_total_add(&totals->loaded_tokens, n_loaded);
+    kvs_total_add(&totals->hit_tokens, seq->load.counts_as_hit ? n_loaded : 0);
+    leader->cache.owners[seq->hold.row].hit_tokens = valid;
 
     if (valid)
         kvs_seq_key_committed(leader, seq);
@@ -110,7 +110,7 @@ void kvs_seq_offer_saves(struct kvshm_leader *leader, kvshm_seq handle)
     uint32_t most = kvs_excess(config->n_blocks, tickets->n_used_nodes);
     uint32_t n_moves = 0;
 
-    if (tickets->n_open >= KVSHM_MAX_TRANSFERS * 3 / 4 || !is_current(leader, seq))
+    if (tickets->n_open >= KVSHM_MAX_TRANSFERS * 3 / 4 || kvs_seq_is_stale(leader, seq))
         return;
     for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
         struct kvs_row *row = &leader->cache.tables[g->id].rows[seq->hold.row];

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/leader/spec.h"
 
+#include "shm/model.h"
 #include "src/base/opts.h"
 
 enum {
@@ -41,6 +42,7 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
         .pool.align_tokens = config->align_tokens,
         .pool.draft_tokens = config->draft_tokens,
         .pool.peek_tokens = config->peek_tokens,
+        .model_tokens = config->model_tokens,
         .max_clears = kvs_cache_max_clears(config),
         .max_moves = kvs_tickets_max_moves(config),
         .host_blocks = config->host_blocks,
@@ -112,7 +114,10 @@ enum kvshm_status kvs_spec_read_group(struct kvs_group_spec *spec,
     };
     spec->pool.cache_bytes = 0;
     if (!status)
-        status = kvs_opts_flags(opts->flags, KVSHM_LEADER_NO_RANKS, "kvshm_leader_opts");
+        status = kvs_opts_flags(opts->flags, KVSHM_LEADER_NO_RANKS | KVSHM_LEADER_REPLACE,
+                                "kvshm_leader_opts");
+    if (!status && opts->model_id)
+        status = kvs_model_check_id(opts->model_id);
     if (!status)
         status = read_job(spec);
     if (!status && !opts->recovery_ms)

@@ -56,9 +56,12 @@ static void count_admissions(struct kvshm_leader *leader)
 
         struct kvs_seq *seq = kvs_seq_record(leader, plan->seqs[i]);
         kvs_total_add(seq->was_counted ? &totals->readmissions : &totals->admissions, 1);
-        if (!seq->was_counted) {
+        if (!seq->was_counted && !(seq->flags & KVSHM_SEQ_NO_LOOKUP)) {
+            /* What a load adds is counted once it has arrived. */
             kvs_total_add(&totals->prompt_tokens, seq->info.n_tokens);
-            kvs_total_add(&totals->hit_tokens, plan->entries[i].computed_tokens);
+            kvs_total_add(&totals->hit_tokens, seq->info.load == KVSHM_LOAD_OPEN
+                                                   ? seq->load.local_tokens
+                                                   : plan->entries[i].computed_tokens);
         }
         seq->was_counted = true;
         n_left--;

@@ -32,8 +32,9 @@ enum kvshm_status kvs_tickets_start(struct kvshm_leader *leader)
         tickets->free_slots[slot] = slot;
     for (uint32_t node = 0; node < kvs_tickets_max_moves(config); node++)
         tickets->nodes[node].next = node + 1;
-    /* So that no ticket has the number of an orphan. */
-    tickets->n_issued = (uint64_t)atomic_load(&leader->segment.header->leader_restarts) << 40;
+    /* So that no ticket has the number of an orphan, or of another group's ticket. */
+    tickets->n_issued = ((uint64_t)atomic_load(&leader->segment.header->leader_restarts) << 40) +
+                        (uint32_t)leader->segment.header->instance;
     tickets->connector = config->connector;
     if (!config->host_blocks)
         return KVSHM_OK;

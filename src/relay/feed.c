@@ -12,7 +12,7 @@ struct span {
 };
 
 enum {
-    N_SPANS = 9,
+    N_SPANS = 10,
     MAIL_RECORD_BYTES = 4096
 };
 
@@ -28,6 +28,7 @@ static void list_spans(const struct kvs_frame *frame, struct span spans[N_SPANS]
         {frame->clears, head->n_clears * sizeof(*frame->clears)},
         {frame->transfers, head->n_transfers * sizeof(*frame->transfers)},
         {frame->moves, head->n_moves * sizeof(*frame->moves)},
+        {frame->model_id, head->model_id_bytes},
         {frame->payload, head->payload_bytes},
     };
 

@@ -111,18 +111,20 @@ static enum kvshm_status find_group(struct relay *relay)
 static enum kvshm_status copy_group(struct relay *relay, uint32_t format,
                                     struct kvs_reader *content)
 {
-    struct kvs_params params;
+    struct kvs_founding founding = {0};
+    struct kvs_params *params = &founding.params;
 
     if (format != KVS_FORMAT)
         return KVS_FAIL(KVSHM_INVALID, "the leader's segment has format %u, and ours would have %u",
                         format, KVS_FORMAT);
-    if (relay->segment.header || !kvs_reader_get(content, &params, sizeof(params)))
+    if (relay->segment.header || !kvs_reader_get(content, params, sizeof(*params)))
         return KVSHM_CORRUPT;
 
-    enum kvshm_status status = check_params(relay, &params);
-    if (!status)
-        status = kvs_segment_create(&relay->segment, &relay->opts->name, &params, NULL,
-                                    kvs_segment_bytes(&params, NULL, 0), NULL);
+    enum kvshm_status status = check_params(relay, params);
+    if (status)
+        return status;
+    founding.needed_bytes = kvs_segment_bytes(params, NULL, 0);
+    status = kvs_segment_create(&relay->segment, &relay->opts->name, &founding);
     if (status)
         return status;
     relay->segment.header->is_relayed = 1;

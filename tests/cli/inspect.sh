@@ -24,7 +24,7 @@ pid_of_rank() {
 test_a_live_group_is_listed_probed_shown_and_audited() {
     start_group
     [ $(($(figure active) + $(figure cached) + $(figure empty))) = 4095 ] || fail "the blocks do not add up"
-    figures name="$name" format=1 total=4095 alive=true
+    figures name="$name" format=2 total=4095 alive=true
     has out '"leader": { "pid": '
     expect 0 "$kvshm" ls
     grep -qE "^$name +healthy" out || fail "it is not listed"

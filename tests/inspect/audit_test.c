@@ -237,7 +237,7 @@ TEST(a_truncated_foreign_or_later_segment_is_explained_and_can_be_removed)
 
     leader->segment.header->format++;
     assert_status(kvshm_inspector_open(test_name(), &inspector), KVSHM_CORRUPT);
-    assert_error_has("has format 2, and this library reads 1");
+    assert_error_has("has format 3, and this library reads 2");
     leader->segment.header->format--;
     assert_int_equal(ftruncate(leader->segment.fd, (off_t)leader->segment.control.bytes + 100), 0);
     assert_ok(kvshm_inspector_open(test_name(), &inspector));

@@ -165,6 +165,9 @@ static struct kvshm_leader *lead(void)
                       pool);
 }
 
+/* The leader then changes its model while it has sequences that hold blocks. */
+static bool changes_model;
+
 /* The pool is full of cached blocks by the time that the stores count. */
 static void serve_and_die(const void *argument)
 {
@@ -181,8 +184,13 @@ static void serve_and_die(const void *argument)
             guard(&leader->segment);
         }
     }
+    if (changes_model) {
+        assert_ok(kvshm_sched_plan(sched));
+        assert_ok(kvshm_leader_set_model(leader, "next"));
+        assert_ok(kvshm_plan_cancel(leader));
+    }
     serve(leader, sched, false);
-    _exit(kvshm_leader_stats(leader)->evictions ? SURVIVED : 1);
+    _exit(kvshm_leader_stats(leader)->evictions || changes_model ? SURVIVED : 1);
 }
 
 static void adopt_and_die(const void *argument)
@@ -215,6 +223,8 @@ static bool outlive(void (*body)(const void *), long store)
     return status != SURVIVED;
 }
 
+static bool is_stale[2 * DEVICE_BLOCKS]; /* for each record that is listed */
+
 /* From the remains, before anyone has touched them. */
 static uint32_t list_committed(struct kvs_block *records)
 {
@@ -229,10 +239,13 @@ static uint32_t list_committed(struct kvs_block *records)
     assert_ok(kvs_segment_read_shape(&remains));
     assert_ok(kvs_segment_map_pool(&remains, kvs_cache_bytes(&config), PROT_READ));
     kvs_cache_view(cache, &config, remains.cache);
-    for (uint32_t id = 1; id < cache->pool.n_blocks + cache->pool.n_tails; id++)
-        if ((cache->pool.blocks[id].state & KVS_BLOCK_KEYED) &&
-            cache->pool.blocks[id].written_step <= remains.header->committed)
-            records[n++] = cache->pool.blocks[id];
+    for (uint32_t id = 1; id < cache->pool.n_blocks + cache->pool.n_tails; id++) {
+        if (!(cache->pool.blocks[id].state & KVS_BLOCK_KEYED) ||
+            cache->pool.blocks[id].written_step > remains.header->committed)
+            continue;
+        records[n] = cache->pool.blocks[id];
+        is_stale[n++] = kvs_pool_is_stale(&cache->pool, id);
+    }
     kvs_segment_close(&remains);
     free(cache);
     return n;
@@ -248,7 +261,8 @@ static void adopt_and_verify(const struct kvs_block *committed, uint32_t n_commi
     assert_int_equal(free_blocks(leader), pool.n_blocks - 1);
     assert_true(n_committed > 0);
     for (uint32_t i = 0; i < n_committed; i++)
-        assert_true(kvs_pool_find(&leader->cache.pool, &committed[i].key, committed[i].group));
+        assert_int_equal(!kvs_pool_find(&leader->cache.pool, &committed[i].key, committed[i].group),
+                         is_stale[i]);
 
     /* The latest first, before the others can evict what they hit. */
     assert_ok(kvshm_sched_create(leader, NULL, &sched));
@@ -310,6 +324,16 @@ TEST(so_does_a_window)
                    false);
 }
 
+TEST(so_does_a_change_of_the_model)
+{
+    changes_model = true;
+    try_each_store(
+        (struct kvshm_pool_opts){
+            .n_blocks = 16, .n_groups = 2, .groups = hybrid, .hash_tokens = 2, .event_slots = 8},
+        false);
+    changes_model = false;
+}
+
 TEST(so_does_an_adoption)
 {
     try_each_store(
@@ -324,6 +348,7 @@ int main(void)
         CASE(full_attention_with_events_survives_a_death_at_every_store),
         CASE(so_do_states_with_tails_and_copies),
         CASE(so_does_a_window),
+        CASE(so_does_a_change_of_the_model),
         CASE(so_does_an_adoption),
     };
 

@@ -28,6 +28,7 @@ struct seq {
 };
 
 struct run {
+    uint64_t n_weight_changes;
     uint64_t random;
     struct kvshm_leader *leader;
     const struct kvshm_pool_info *pool;
@@ -197,7 +198,7 @@ static enum kvshm_status admit_seq(struct run *run, struct seq *seq, struct kvsh
         return status;
 
     bool shares = kvs_seq_record(run->leader, seq->handle)->parent_row != KVSHM_NO_ROW;
-    seq->text.epoch = kvshm_leader_stats(run->leader)->epoch;
+    seq->text.epoch = run->n_weight_changes;
     events[shares ? SHARED_FORKS : HITS] += work->loaded_from > 0;
     events[STATE_FORKS] += shares && CONFIG->has_state;
     events[HITS_IN_BLOCKS] += !shares && work->loaded_from % CONFIG->common_tokens;
@@ -412,10 +413,13 @@ static enum kvshm_status call(struct run *run)
         work_on_step(run);
     else if (choice < 99)
         end_step(run);
-    else if (DRAW(4))
+    else if (DRAW(2))
         assert_ok(kvshm_plan_cancel(run->leader));
-    else
-        assert_ok(kvshm_leader_set_epoch(run->leader, kvshm_leader_stats(run->leader)->epoch + 1));
+    else if (++run->n_weight_changes % 5 == 0)
+        assert_ok(kvshm_leader_set_epoch(run->leader, run->n_weight_changes));
+    else /* the same keys come back, and the device must not find the old KV under them */
+        assert_ok(kvshm_leader_set_model(
+            run->leader, *kvshm_leader_stats(run->leader)->model_id == 'a' ? "b" : "a"));
     return KVSHM_OK;
 }
 

@@ -273,7 +273,9 @@ static void compare(struct run *run)
         else
             id = i ? blocks[id].next : lanes[KVS_LANE_EMPTY].first;
         assert_int_equal(id, model->queue[i]);
-        assert_int_equal(blocks[id].state & KVS_BLOCK_KEYED, model->blocks[id].key != 0);
+        assert_int_equal((blocks[id].state & KVS_BLOCK_KEYED) &&
+                             !kvs_pool_is_stale(&run->leader->cache.pool, id),
+                         model->blocks[id].key != 0);
     }
     for (const struct model_seq *seq = model->seqs; seq < model->seqs + MODEL_SEQS; seq++) {
         if (!seq->exists || seq->freed)

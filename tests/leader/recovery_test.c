@@ -11,12 +11,13 @@ static const struct kvshm_pool_opts plain = {sizeof(plain), .n_blocks = 9, .max_
                                              .max_seq_tokens = 1024, .event_slots = 64};
 static struct kvshm_pool_opts pool;
 static struct kvshm_worker *ranks[2];
+static const char *model_id; /* that leaders state */
 
 static struct kvshm_leader_opts group_opts(void)
 {
-    return (struct kvshm_leader_opts){sizeof(struct kvshm_leader_opts), .n_ranks = 2,
-                                      .message_bytes = 256, .recovery_ms = PATIENCE_MS,
-                                      .name = test_name()};
+    return (struct kvshm_leader_opts){
+        sizeof(struct kvshm_leader_opts), .n_ranks = 2,        .message_bytes = 256,
+        .recovery_ms = PATIENCE_MS,       .name = test_name(), .model_id = model_id};
 }
 
 /* It runs in a child, where a failed assertion aborts. */
@@ -175,15 +176,138 @@ TEST(with_a_rank_dead_too_the_start_is_cold)
     assert_int_equal(step_on_both(leader)->number, 5);
 }
 
-TEST(a_leader_with_other_options_starts_anew_and_the_old_ranks_are_told)
+static void assert_refused(struct kvshm_leader_opts opts, struct kvshm_pool_opts other,
+                           const char *text)
 {
+    struct kvshm_leader *leader;
+
+    opts.pool = &other;
+    assert_status(kvshm_leader_create(&opts, &leader), KVSHM_INVALID);
+    assert_error_has(text);
+}
+
+#define ASSERT_POOL_REFUSED(change, text)                                                          \
+    do {                                                                                           \
+        struct kvshm_pool_opts other = plain;                                                      \
+        other.change;                                                                              \
+        assert_refused(group_opts(), other, text);                                                 \
+    } while (0)
+
+TEST(a_successor_with_another_option_is_refused_by_its_name_and_the_group_stays)
+{
+    struct kvshm_leader_opts opts = group_opts();
+
+    pool = plain;
+    run_first_leader(leave_steps_in_flight, 3);
+    work(ranks[0]);
+    work(ranks[1]);
+    ASSERT_POOL_REFUSED(max_step_tokens = 512, "its max_step_tokens is 8192, not 512 (");
+    ASSERT_POOL_REFUSED(max_seq_tokens = 1000, "its max_seq_tokens is 1024, not 1000 (");
+    ASSERT_POOL_REFUSED(block_tokens = 32, "cache group 0's block_tokens is 16, not 32");
+    ASSERT_POOL_REFUSED(eviction = "lru", "eviction is adaptive, not lru");
+    ASSERT_POOL_REFUSED(max_pinned_blocks = 2, "max_pinned_blocks");
+    opts.recovery_ms = 0;
+    opts.n_ranks = 3;
+    assert_refused(opts, plain, "its n_ranks is 2, not 3; recovery_ms is 60000, not 0");
+
+    pool.watermark = 0.1; /* which only the leader uses */
+
+    struct kvshm_leader *leader = open_group(group_opts(), pool);
+    recover(leader);
+    assert_int_equal(probe(leader, 100, 33), 32);
+}
+
+TEST(a_successor_with_another_model_is_refused_with_both_and_the_group_stays)
+{
+    struct kvshm_leader_opts opts = group_opts();
+
+    pool = plain;
+    model_id = "llama@1";
+    run_first_leader(leave_steps_in_flight, 3);
+    model_id = NULL;
+    work(ranks[0]);
+    work(ranks[1]);
+    opts.model_id = "llama@2";
+    assert_refused(opts, plain, "its model is \"llama@1\", not \"llama@2\"");
+
+    struct kvshm_leader *leader = open_group(group_opts(), pool);
+    recover(leader);
+    assert_string_equal(kvshm_leader_stats(leader)->model_id, "llama@1");
+    assert_int_equal(probe(leader, 100, 33), 32);
+}
+
+TEST(a_successor_is_held_to_the_model_that_only_the_ranks_have_stated)
+{
+    struct kvshm_leader_opts opts = group_opts();
+
+    pool = plain;
+    run_first_leader(leave_steps_in_flight, 3);
+    work(ranks[0]);
+    work(ranks[1]);
+    assert_ok(kvshm_worker_set_model(ranks[1], "a"));
+    opts.model_id = "b";
+    assert_refused(opts, plain, "its model is \"a\", not \"b\"");
+
+    opts.model_id = "a";
+
+    struct kvshm_leader *leader = open_group(opts, pool);
+    recover(leader);
+    assert_int_equal(kvshm_leader_stats(leader)->empty_blocks, 8); /* nothing named their weights */
+}
+
+static void serve_in_epoch_1(struct kvshm_leader *leader)
+{
+    assert_ok(kvshm_leader_set_epoch(leader, 1));
+    cache_prompt(leader, 100, 33);
+}
+
+TEST(a_successor_that_repeats_an_epoch_hits_nothing_of_its_predecessors)
+{
+    uint8_t old_key[KVSHM_KEY_BYTES];
+
+    pool = plain;
+    run_first_leader(serve_in_epoch_1, 1);
+
+    struct kvshm_leader *leader = open_group(group_opts(), pool);
+    recover(leader);
+    assert_int_equal(probe(leader, 100, 33), 32);
+    memcpy(old_key, info_of(leader, new_seq(leader, 100, 17))->keys, sizeof(old_key));
+    assert_ok(kvshm_leader_set_epoch(leader, 1));
+    assert_int_equal(probe(leader, 100, 33), 0);
+    /* Nor in a connector's store. */
+    assert_memory_not_equal(info_of(leader, new_seq(leader, 100, 17))->keys, old_key,
+                            sizeof(old_key));
+
+    admit(leader, new_seq(leader, 100, 33));
+    step_on_both(leader);
+    assert_ok(kvshm_leader_set_epoch(leader, 1));
+    assert_int_equal(probe(leader, 100, 33), 32);
+}
+
+TEST(an_epoch_that_is_set_before_the_pool_is_adopted_empties_it_too)
+{
+    pool = plain;
+    run_first_leader(serve_in_epoch_1, 1);
+
+    struct kvshm_leader *leader = open_group(group_opts(), (struct kvshm_pool_opts){0});
+    assert_ok(kvshm_leader_set_epoch(leader, 0));
+    let_ranks_look();
+    assert_ok(kvshm_leader_wait_ranks(leader, 0));
+    assert_ok(kvshm_leader_reserve(leader, &plain));
+    assert_int_equal(kvshm_leader_stats(leader)->empty_blocks, 8);
+}
+
+TEST(a_leader_that_chooses_to_replace_a_group_starts_anew_and_the_old_ranks_are_told)
+{
+    struct kvshm_leader_opts opts = group_opts();
     const struct kvshm_step *step;
 
     pool = plain;
     run_first_leader(leave_steps_in_flight, 3);
     work(ranks[0]);
     pool.n_blocks++;
-    assert_int_equal(kvshm_leader_stats(open_group(group_opts(), pool))->leader_restarts, 0);
+    opts.flags = KVSHM_LEADER_REPLACE;
+    assert_int_equal(kvshm_leader_stats(open_group(opts, pool))->leader_restarts, 0);
     assert_status(kvshm_worker_next(ranks[0], PATIENCE_MS, &step), KVSHM_PEER_DEAD);
     assert_error_has("no other has adopted the group");
 }
@@ -200,7 +324,7 @@ TEST(a_leader_that_starts_in_two_phases_adopts_the_pool_when_it_reserves)
     assert_ok(kvshm_leader_wait_ranks(leader, 0));
     pool.max_seqs++;
     assert_status(kvshm_leader_reserve(leader, &pool), KVSHM_INVALID);
-    assert_error_has("a pool of other options");
+    assert_error_has("a pool of other options: its max_seqs is 16, not 17");
     pool = plain;
     pool.n_blocks = 0;
     assert_ok(kvshm_leader_reserve(leader, &pool));
@@ -449,7 +573,12 @@ int main(void)
         CASE(the_order_of_eviction_survives_and_what_ran_goes_last),
         CASE(a_pin_ends_with_its_leader_and_its_blocks_stay_cached),
         CASE(with_a_rank_dead_too_the_start_is_cold),
-        CASE(a_leader_with_other_options_starts_anew_and_the_old_ranks_are_told),
+        CASE(a_successor_with_another_option_is_refused_by_its_name_and_the_group_stays),
+        CASE(a_successor_with_another_model_is_refused_with_both_and_the_group_stays),
+        CASE(a_successor_is_held_to_the_model_that_only_the_ranks_have_stated),
+        CASE(a_successor_that_repeats_an_epoch_hits_nothing_of_its_predecessors),
+        CASE(an_epoch_that_is_set_before_the_pool_is_adopted_empties_it_too),
+        CASE(a_leader_that_chooses_to_replace_a_group_starts_anew_and_the_old_ranks_are_told),
         CASE(a_leader_that_starts_in_two_phases_adopts_the_pool_when_it_reserves),
         CASE(before_the_pool_whole_messages_arrive_and_half_ones_are_dropped),
         CASE(blocks_under_a_dead_leaders_transfer_stay_fenced_while_the_rest_serve),

@@ -29,6 +29,11 @@ static uint32_t retain(struct kvshm_leader *leader, uint32_t first, uint32_t n_t
     return n_blocks;
 }
 
+static void let_time_pass(struct kvshm_leader *leader, uint64_t ms)
+{
+    kvs_retention_expire(&leader->cache.pool, (uint32_t)(kvs_deadline_ns(ms) / KVS_TICK_NS));
+}
+
 static void flood(struct kvshm_leader *leader, uint32_t n_blocks)
 {
     static uint32_t first = 10000;
@@ -98,9 +103,40 @@ TEST(a_claim_ends_when_its_time_has_come_and_not_before)
     cache_prompt(leader, 200, 33);
     RETAIN(leader, 200, 33, .flags = KVSHM_RETAIN_PIN, .expiry_ms = 4096001);
     RETAIN(leader, 100, 33, .flags = KVSHM_RETAIN_PIN, .expiry_ms = 1);
-    kvs_sleep_ns(1010 * KVS_MS);
+    let_time_pass(leader, 200);
     flood(leader, 6);
     assert_int_equal(free_blocks(leader), 8);
+    assert_int_equal(probe(leader, 100, 33), 0);
+    assert_int_equal(probe(leader, 200, 33), 32);
+}
+
+TEST(a_short_pin_ends_on_time_and_the_longer_claim_under_it_stays)
+{
+    struct kvshm_leader *leader = open_ten(2);
+
+    cache_prompt(leader, 100, 33);
+    RETAIN(leader, 100, 33, .expiry_ms = 300000);
+    RETAIN(leader, 100, 33, .flags = KVSHM_RETAIN_PIN, .expiry_ms = 100);
+    for (uint64_t end_ns = kvs_deadline_ns(PATIENCE_MS); kvshm_leader_stats(leader)->pinned_blocks;
+         kvs_sleep_ns(KVS_MS))
+        assert_true(kvs_now_ns() < end_ns);
+    flood(leader, 8);
+    assert_int_equal(probe(leader, 100, 33), 32);
+}
+
+TEST(each_level_of_a_block_ends_at_its_own_time)
+{
+    struct kvshm_leader *leader = open_ten(0);
+
+    cache_prompt(leader, 100, 33);
+    cache_prompt(leader, 200, 33);
+    RETAIN(leader, 100, 33, .level = 8, .expiry_ms = 1000000);
+    RETAIN(leader, 100, 33, .level = 1, .expiry_ms = 3000000);
+    RETAIN(leader, 200, 33, .level = 2, .expiry_ms = 3000000);
+    let_time_pass(leader, 2000000);
+    flood(leader, 6);
+    assert_int_equal(probe(leader, 100, 33), 32);
+    flood(leader, 8);
     assert_int_equal(probe(leader, 100, 33), 0);
     assert_int_equal(probe(leader, 200, 33), 32);
 }
@@ -112,7 +148,7 @@ TEST(a_prefix_that_was_claimed_again_outlives_its_suffix_once_the_claims_end)
     cache_prompt(leader, 100, 97);
     RETAIN(leader, 100, 33, .expiry_ms = 1);
     RETAIN(leader, 100, 97, .expiry_ms = 1);
-    kvs_sleep_ns(1010 * KVS_MS);
+    let_time_pass(leader, 200);
     cache_prompt(leader, 900, 6 * 16);
     assert_int_equal(probe(leader, 100, 97), 64);
 }
@@ -123,7 +159,7 @@ TEST(a_pin_is_counted_and_can_be_ended_with_its_blocks_still_cached)
 
     cache_prompt(leader, 100, 65);
     RETAIN(leader, 100, 65, .flags = KVSHM_RETAIN_PIN);
-    kvs_retention_expire(&leader->cache.pool, KVS_NEVER_S - 1);
+    kvs_retention_expire(&leader->cache.pool, KVS_NEVER - 1);
 
     const struct kvshm_report *report = report_on(kvshm_leader_name(leader));
     assert_int_equal(report->pinned_blocks, 4);
@@ -217,6 +253,8 @@ int main(void)
         CASE(the_lower_level_goes_first_and_a_claim_outlives_a_hit),
         CASE(a_pin_takes_its_blocks_out_of_the_pool_up_to_the_cap),
         CASE(a_claim_ends_when_its_time_has_come_and_not_before),
+        CASE(a_short_pin_ends_on_time_and_the_longer_claim_under_it_stays),
+        CASE(each_level_of_a_block_ends_at_its_own_time),
         CASE(a_prefix_that_was_claimed_again_outlives_its_suffix_once_the_claims_end),
         CASE(a_pin_is_counted_and_can_be_ended_with_its_blocks_still_cached),
         CASE(a_sequence_of_an_old_epoch_pins_nothing),

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Transfers, case by case. tests/leader/connector_test.c has them at random. */
 #include "src/leader/leader.h"
-#include "tests/support/support.h"
+#include "tests/support/reports.h"
 
 /* A connector that promises what it is told to. */
 static struct {
@@ -110,6 +110,61 @@ TEST(the_valid_length_is_the_least_of_all_ranks_in_whole_blocks)
     assert_int_equal(probe(leader, 0, 769), 640);
     assert_ok(kvshm_seq_extend(leader, seq, 129, NULL));
     assert_int_equal(probe(leader, 0, 769), 768);
+}
+
+static void assert_counted(struct kvshm_leader *leader, uint64_t n_looked_up, uint64_t n_hit)
+{
+    const struct kvshm_report *report = report_on(kvshm_leader_name(leader));
+
+    assert_int_equal(report->prompt_tokens, n_looked_up);
+    assert_int_equal(report->hit_tokens, n_hit);
+    assert_int_equal(report->rows[report->n_rows - 1].hit_tokens, n_hit);
+    kvshm_report_free(report);
+}
+
+TEST(only_what_a_load_delivers_counts_as_hit)
+{
+    static const uint32_t delivered[] = {0, 32, 64};
+
+    for (size_t i = 0; i < COUNT(delivered); i++) {
+        struct kvshm_leader *leader = open_with(0, POOL(32, ), 64, KVSHM_MATCH_ASYNC);
+        kvshm_seq seq = new_seq(leader, 0, 65);
+
+        admit(leader, seq);
+        run_step(leader, NULL);
+        assert_ok(kvshm_transfer_end(leader, source.tickets[0], delivered[i]));
+        if (!delivered[i])
+            compute_to(leader, seq, 65);
+        assert_counted(leader, 65, delivered[i]);
+    }
+}
+
+TEST(a_prompt_that_is_not_looked_up_counts_as_neither_hit_nor_missed)
+{
+    static const uint32_t prompt[401];
+    struct kvshm_leader *leader = open_pool(64);
+    struct kvshm_seq_opts opts = {sizeof(opts), .tokens = prompt, .n_tokens = COUNT(prompt)};
+    kvshm_seq seq;
+
+    for (; opts.flags <= KVSHM_SEQ_NO_LOOKUP; opts.flags++) {
+        assert_ok(kvshm_seq_create(leader, &opts, &seq));
+        prefill(leader, seq);
+    }
+    assert_counted(leader, 401, 0);
+}
+
+TEST(another_groups_ticket_is_stale)
+{
+    struct kvshm_leader *leaders[2];
+    uint64_t ticket = 0;
+
+    for (size_t i = 0; i < COUNT(leaders); i++) {
+        ticket = source.tickets[0];
+        leaders[i] = open_with(0, POOL(32, ), 64, KVSHM_MATCH_ASYNC);
+        admit(leaders[i], new_seq(leaders[i], 0, 65));
+        run_step(leaders[i], NULL);
+    }
+    assert_status(kvshm_transfer_end(leaders[1], ticket, 64), KVSHM_STALE);
 }
 
 /* Its next token is a sum over all KV that it reads. Gives a hash of the output. */
@@ -438,6 +493,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         CASE(blocks_of_an_aborted_request_wait_for_its_load),
         CASE(the_valid_length_is_the_least_of_all_ranks_in_whole_blocks),
+        CASE(only_what_a_load_delivers_counts_as_hit),
+        CASE(a_prompt_that_is_not_looked_up_counts_as_neither_hit_nor_missed),
+        CASE(another_groups_ticket_is_stale),
         CASE(a_load_that_fails_in_its_own_step_changes_no_output),
         CASE(saves_outlive_their_requests_and_end_in_any_order),
         CASE(a_load_starts_only_if_its_request_can_then_run),

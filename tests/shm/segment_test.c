@@ -132,7 +132,7 @@ TEST(a_segment_of_another_format_or_with_wild_sizes_is_refused)
 
     header->format++;
     assert_status(kvshm_worker_attach(test_name(), 0, NULL, 0, &worker), KVSHM_CORRUPT);
-    assert_error_has("has format 2");
+    assert_error_has("has format 3");
     header->format--;
     header->params.message_bytes = 1 << 30;
     assert_status(kvshm_worker_attach(test_name(), 0, NULL, 0, &worker), KVSHM_CORRUPT);
