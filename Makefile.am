@@ -25,7 +25,9 @@ lib_LTLIBRARIES = libkvshm.la
 libkvshm_la_SOURCES = workers/cuda_image.c
 libkvshm_la_CFLAGS = $(STRICT_CFLAGS)
 libkvshm_la_LIBADD = libcore.la
-libkvshm_la_LDFLAGS = -version-info $(ABI_VERSION) -Wl,--version-script=$(srcdir)/src/libkvshm.map
+# It is never unloaded, since kvshm_leader_abandon() leaves an exit handler behind.
+libkvshm_la_LDFLAGS = -version-info $(ABI_VERSION) -Wl,-z,nodelete \
+	-Wl,--version-script=$(srcdir)/src/libkvshm.map
 EXTRA_libkvshm_la_DEPENDENCIES = src/libkvshm.map
 
 noinst_LTLIBRARIES = libcore.la
@@ -39,6 +41,8 @@ libcore_la_SOURCES = \
 	shm/booking.c \
 	shm/booking.h \
 	shm/era.h \
+	shm/erase.c \
+	shm/erase.h \
 	shm/event_log.c \
 	shm/event_log.h \
 	shm/format.h \
@@ -58,9 +62,13 @@ libcore_la_SOURCES = \
 	shm/object.h \
 	shm/placement.c \
 	shm/placement.h \
+	shm/remains.c \
+	shm/remains.h \
 	shm/segment.c \
 	shm/segment.h \
 	shm/segment_lead.c \
+	shm/stall.c \
+	shm/stall.h \
 	src/base/arith.h \
 	src/base/clock.h \
 	src/base/error.c \
@@ -114,6 +122,7 @@ libcore_la_SOURCES = \
 	src/inspect/dump_read.c \
 	src/inspect/dump_write.c \
 	src/inspect/events.c \
+	src/inspect/hand_over.c \
 	src/inspect/inspector.c \
 	src/inspect/inspector.h \
 	src/inspect/report.c \
@@ -124,13 +133,16 @@ libcore_la_SOURCES = \
 	src/launch/keeper.h \
 	src/launch/launch.c \
 	src/launch/member.c \
+	src/launch/watch.c \
+	src/launch/watch.h \
 	src/leader/announcer.c \
 	src/leader/announcer.h \
+	src/leader/ending.c \
 	src/leader/frame.c \
 	src/leader/group.c \
+	src/leader/identity.c \
 	src/leader/leader.h \
 	src/leader/message.c \
-	src/leader/model.c \
 	src/leader/pause.c \
 	src/leader/plan.c \
 	src/leader/ranks.c \
@@ -205,6 +217,7 @@ kvshm_SOURCES = \
 	src/cli/events.c \
 	src/cli/events.h \
 	src/cli/groups.c \
+	src/cli/hand_over.c \
 	src/cli/hosts.c \
 	src/cli/inspect.c \
 	src/cli/main.c \

@@ -155,7 +155,7 @@ enum kvshm_status kvs_adoption_open(struct kvs_segment *found, const struct kvs_
         return status == KVSHM_WAIT ? KVSHM_STALE : status;
 
     const struct kvs_header *header = found->header;
-    if (atomic_load(&header->closed) || !found->params.recovery_ms)
+    if (atomic_load(&header->closed) || !kvs_segment_successor_ms(found))
         return KVSHM_STALE;
     if (atomic_load(&header->published) - atomic_load(&header->committed) > found->params.n_slots)
         return KVS_FAIL(KVSHM_CORRUPT, "its segment counts more steps in flight than it has slots");

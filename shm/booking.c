@@ -15,14 +15,21 @@ enum {
     TRIES = 8
 };
 
-static struct flock bytes_of(const char *name, short type)
+/* Each name has two bytes. The second says that its launcher replaces a leader. */
+static off_t first_byte(const char *name)
 {
-    return (struct flock){
-        .l_type = type, .l_start = (off_t)(kvs_sha256_short(name) >> 2), .l_len = 1};
+    return (off_t)(kvs_sha256_short(name) >> 3) * 2;
 }
 
-static bool is_held_by_another(int fd, struct flock lock)
+static int open_directory(void)
 {
+    return open(KVS_SHM_DIR, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+}
+
+static bool is_held_by_another(int fd, off_t byte)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_start = byte, .l_len = 1};
+
     return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
@@ -30,15 +37,16 @@ static bool is_held_by_another(int fd, struct flock lock)
  * A directory takes only shared locks, so we lock first and look for others then. Two that come at
  * once both step back, and try again after pauses of different lengths.
  */
-enum kvshm_status kvs_booking_take(const char *name, int *fd)
+enum kvshm_status kvs_booking_take(const char *name, bool replaces_leader, int *fd)
 {
-    struct flock lock = bytes_of(name, F_RDLCK);
+    struct flock lock = {
+        .l_type = F_RDLCK, .l_start = first_byte(name), .l_len = 1 + replaces_leader};
 
     for (int i = 0; i < TRIES; i++) {
-        *fd = open(KVS_SHM_DIR, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        *fd = open_directory();
 
         int error = *fd < 0 || fcntl(*fd, F_OFD_SETLK, &lock) != 0 ? errno : 0;
-        if (!error && !is_held_by_another(*fd, bytes_of(name, F_WRLCK)))
+        if (!error && !is_held_by_another(*fd, lock.l_start))
             return KVSHM_OK;
         if (*fd >= 0)
             close(*fd);
@@ -47,4 +55,14 @@ enum kvshm_status kvs_booking_take(const char *name, int *fd)
         kvs_sleep_ns(kvs_random() % KVS_MS);
     }
     return KVS_FAIL(KVSHM_BUSY, "a live group has that name (another launcher started it)");
+}
+
+bool kvs_booking_replaces_leader(const char *name)
+{
+    int fd = open_directory();
+    bool replaces = is_held_by_another(fd, first_byte(name) + 1);
+
+    if (fd >= 0)
+        close(fd);
+    return replaces;
 }

@@ -52,6 +52,14 @@ void kvs_event_log_append(const struct kvs_event_log *log, const struct kvs_even
     atomic_store_explicit(log->head, number, memory_order_release);
 }
 
+void kvs_event_log_erase(const struct kvs_event_log *log)
+{
+    if (!log->shape.n_slots)
+        return;
+    memset(log->ring, 0, log->shape.n_slots * log->slot_bytes);
+    memset(log->catalogue, 0, log->shape.n_entries * log->slot_bytes);
+}
+
 bool kvs_event_log_read(const struct kvs_event_log *log, const struct kvs_event_slot *slot,
                         uint64_t first, uint64_t last, struct kvs_event_slot *copy)
 {

@@ -55,6 +55,9 @@ static inline void kvs_event_log_strike(struct kvs_event_slot *entry)
     atomic_store_explicit(&entry->number, 0, memory_order_relaxed);
 }
 
+/* Zero every event and entry. There is no reader. */
+void kvs_event_log_erase(const struct kvs_event_log *log);
+
 /*
  * Copy a slot into slot_bytes at `copy`, if its number is from `first` to `last` throughout. The
  * copy's counts are not checked.

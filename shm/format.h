@@ -29,8 +29,9 @@
 
 /* Bytes of /kvshm.NAME that are locked, not written. In the sync object, rank r locks byte r. */
 enum {
-    KVS_LOCK_NAME = 0,   /* its holder alone may fill or unlink the objects */
-    KVS_LOCK_LEADER = 1, /* held for as long as the leader lives */
+    KVS_LOCK_NAME = 0,    /* its holder alone may fill or unlink the objects */
+    KVS_LOCK_LEADER = 1,  /* held for as long as the leader lives */
+    KVS_LOCK_READERS = 2, /* shared by the readers of events */
 };
 
 /* In the sync object: held by the inspector that asks for a pause. */
@@ -118,7 +119,17 @@ struct kvs_model_record {
 #define KVS_TROUBLE_BYTES 256U
 #define KVS_WARNING_BYTES 160U
 
-/* The leader writes every field. On another host its relay does. */
+/* The leader's waits in vain for a transfer to end, since the last one ended. See shm/stall.c. */
+struct kvs_transfer_wait {
+    _Atomic uint64_t first_ns; /* zero if there was none */
+    _Atomic uint64_t last_ns;
+    _Atomic uint32_t rank;
+};
+
+/*
+ * Every field is written by whoever holds KVS_LOCK_NAME. That is the leader, or on another host its
+ * relay; in a group without one, see shm/remains.h.
+ */
 struct kvs_header {
     _Atomic uint64_t magic; /* announces the rest of this line, and the sync object */
     uint32_t format;
@@ -137,11 +148,21 @@ struct kvs_header {
     alignas(64) _Atomic uint64_t committed;
     _Atomic uint64_t changes;                           /* odd while a call is changing the cache */
     _Atomic uint64_t published_ns[KVSHM_MAX_IN_FLIGHT]; /* for each slot */
-    _Atomic uint64_t asked_ns; /* when the last message was sent, or a recovery began */
     struct kvs_totals totals;
+
+    /* What the members owe each other besides steps: see shm/stall.h. */
+    alignas(64) _Atomic uint64_t n_questions; /* messages that wanted a reply, since a recovery */
+    _Atomic uint64_t questioned_ns;           /* when the last of them was sent */
+    _Atomic uint64_t mailed_ns;               /* when a relay last passed on a piece of a message */
+    _Atomic uint64_t recovering_ns;           /* when the last recovery began */
+    _Atomic uint32_t is_sending;              /* a message is partly sent */
+    struct kvs_transfer_wait transfer_wait;
 
     alignas(64) _Atomic uint64_t paused_for; /* the last request that got its pause */
     _Atomic uint32_t leader_restarts;
+    _Atomic uint32_t has_unadopted_pool; /* a successor has yet to reserve it */
+    _Atomic uint32_t handed_over;        /* the term of the last leader that left on purpose */
+    _Atomic uint32_t is_erased; /* the group has crashed, and the engine's bytes are gone */
     _Atomic uint32_t
         is_void; /* the keys no longer match the ranks' KV, and are yet to be dropped */
     _Atomic uint32_t
@@ -154,6 +175,12 @@ struct kvs_header {
     alignas(64) struct kvs_model_record model;
     alignas(64) struct kvs_shape shape;
 };
+
+/* Numbers the group's leaders, from 1. */
+static inline uint32_t kvs_header_term(const struct kvs_header *header)
+{
+    return atomic_load(&header->leader_restarts) + 1;
+}
 
 /* A frame's head. Its arrays follow at fixed places: see struct kvs_frame. */
 struct kvs_frame_head {
@@ -207,6 +234,7 @@ struct kvs_piece {
     uint32_t offset;
     uint32_t piece_bytes;
     uint32_t wants_reply;
+    uint64_t sent_ns;
 };
 
 enum kvs_phase {
@@ -234,7 +262,8 @@ struct kvs_report {
 
 /*
  * The head of one rank's part. A struct kvs_reply and its bytes follow for each slot, and once
- * more for messages. The leader sets `instance` and makes the bells; the rank writes the rest.
+ * more for messages. The leader sets `instance` and makes the bells, and erases a reply that has
+ * had its use. The rank writes the rest.
  */
 struct kvs_rank {
     /* All that a waiting leader polls. */
@@ -251,6 +280,8 @@ struct kvs_rank {
     alignas(64) uint64_t instance;
     _Atomic uint64_t step; /* the last one taken */
     _Atomic uint64_t phase_since_ns;
+    _Atomic uint64_t worked_ns; /* its last change of phase, apart from waits for a message */
+    _Atomic uint64_t mailed_ns; /* when it last read or answered a message */
     _Atomic uint64_t declared_until_ns; /* zero unless it has declared a long phase */
     _Atomic uint64_t declared_since_ns;
     _Atomic uint64_t failed_step; /* the last that it failed; announces `failure` */
@@ -288,15 +319,19 @@ struct kvs_reply {
     char data[];
 };
 
-/* The one thing that an inspector writes. The leader holds still while it is odd, or for 50 ms. */
-struct kvs_pause {
-    _Atomic uint64_t request;
+/* All that an inspector writes. */
+struct kvs_requests {
+    _Atomic uint64_t pause;     /* the leader holds still while it is odd, or for 50 ms */
+    _Atomic uint32_t hand_over; /* the term of the last leader that was asked to leave */
 };
+
+/* How long ranks wait for a successor after a hand-over, in a group without recovery_ms. */
+#define KVS_HAND_OVER_MS 300000U
 
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 7360, "format");
+_Static_assert(sizeof(struct kvs_header) == 7424, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 48, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");
@@ -304,7 +339,7 @@ _Static_assert(sizeof(struct kvshm_copy) == 16, "format");
 _Static_assert(sizeof(struct kvshm_transfer) == 32 && sizeof(struct kvshm_move) == 24, "format");
 _Static_assert(sizeof(struct kvs_edit) == 20, "format");
 _Static_assert(sizeof(struct kvs_event_slot) == 152, "format");
-_Static_assert(sizeof(struct kvs_piece) == 24, "format");
+_Static_assert(sizeof(struct kvs_piece) == 32, "format");
 _Static_assert(sizeof(struct kvs_rank) == 3200 + 8 * KVSHM_MAX_TRANSFERS, "format");
 _Static_assert(sizeof(struct kvs_reply) == 16, "format");
 

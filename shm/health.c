@@ -96,64 +96,40 @@ uint32_t kvs_health_first_unjoined(const struct kvs_segment *segment)
     return segment->params.n_ranks;
 }
 
-/* One that has not taken a step is further behind than one that has not finished it. */
-static uint64_t progress(const struct kvs_rank *rank)
-{
-    return atomic_load(&rank->done) + atomic_load(&rank->step);
-}
-
-/*
- * The clock is the group's, not each rank's: ranks wait for each other in collectives, so while one
- * moves, or is in a declared phase, or waits for the leader, the others may well stand still.
- */
-enum kvshm_status kvs_health_find_stall(const struct kvs_segment *segment, uint64_t since_ns,
-                                        uint32_t *r, uint64_t *due_ns)
+/* A relayed segment has only an outline of other hosts' ranks, which lacks their reports. */
+enum kvshm_status kvs_health_check_ready(const struct kvs_segment *segment)
 {
     const struct kvs_header *header = segment->header;
-    uint64_t stall_ns = segment->params.stall_ms * KVS_MS;
-    uint64_t now_ns = kvs_now_ns();
-    uint64_t published = atomic_load(&header->published);
-    uint64_t declared_ns = 0;
-    uint64_t owed = UINT64_MAX; /* the oldest step that a rank has not finished */
-    uint32_t unjoined = kvs_health_first_unjoined(segment);
-    uint32_t declarer = 0;
 
-    *r = 0;
-    for (uint32_t i = 0; i < segment->params.n_ranks; i++) {
-        const struct kvs_rank *rank = kvs_segment_rank(segment, i);
-        uint64_t until_ns = atomic_load(&rank->declared_until_ns);
-        bool has_mail = atomic_load(&rank->message_tail) != atomic_load(&header->message_head);
+    if (kvs_segment_is_handing_over(segment))
+        return KVS_FAIL(KVSHM_WAIT, "its leader is being replaced");
+    for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
+        const struct kvs_rank *rank = kvs_segment_rank(segment, r);
+        uint32_t phase = atomic_load(&rank->phase);
 
-        if (atomic_load(&rank->phase) == KVS_PHASE_LISTENING)
-            since_ns = kvs_max64(since_ns, has_mail ? atomic_load(&header->asked_ns) : now_ns);
-        since_ns = kvs_max64(since_ns, atomic_load(&rank->phase_since_ns));
-        declarer = until_ns > declared_ns ? i : declarer;
-        declared_ns = kvs_max64(declared_ns, until_ns);
-        owed = kvs_min64(owed, atomic_load(&rank->done) + 1);
-        *r = progress(rank) < progress(kvs_segment_rank(segment, *r)) ? i : *r;
+        if (phase == KVS_PHASE_ABSENT)
+            return KVS_FAIL(KVSHM_WAIT, "rank %u has not attached", r);
+        if (phase != KVS_PHASE_REMOTE && !atomic_load(&rank->capacity))
+            return KVS_FAIL(KVSHM_WAIT, "rank %u is still starting", r);
     }
-    if (unjoined < segment->params.n_ranks) {
-        *r = unjoined;
-        since_ns = kvs_max64(since_ns, atomic_load(&header->asked_ns));
-    } else if (owed <= published) {
-        since_ns = kvs_max64(since_ns,
-                             atomic_load(&header->published_ns[kvs_segment_slot(segment, owed)]));
-    } else {
-        since_ns = now_ns;
-    }
-    since_ns = kvs_min64(since_ns, now_ns);
-    *due_ns = kvs_max64(since_ns + stall_ns, declared_ns);
-    if (now_ns < *due_ns) {
-        *due_ns = kvs_min64(*due_ns, now_ns + stall_ns); /* a declared phase can end early */
-        return KVSHM_OK;
-    }
+    if (kvs_era_is_odd(atomic_load(&header->era)))
+        return KVS_FAIL(KVSHM_WAIT, "it is in the middle of a restart");
+    if (!atomic_load(&header->reserved) || atomic_load(&header->has_unadopted_pool))
+        return KVS_FAIL(KVSHM_WAIT, "its leader has not reserved the pool");
+    return KVSHM_OK;
+}
 
-    double seconds = (double)(now_ns - since_ns) / KVS_S;
-    *r = *due_ns == declared_ns ? declarer : *r;
-    if (unjoined < segment->params.n_ranks)
-        kvs_set_error("has stalled: a restart has waited for %.1f s", seconds);
-    else
-        kvs_set_error("has stalled: step %" PRIu64 " has not moved for %.1f s", owed, seconds);
-    kvs_health_blame(segment, *r);
-    return KVSHM_STALLED;
+enum kvshm_status kvs_health_check_hand_over(const struct kvs_segment *segment)
+{
+    if (!segment->params.n_ranks)
+        return KVS_FAIL(KVSHM_INVALID, "it has no ranks to keep it for a successor");
+    for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
+        const struct kvs_rank *rank = kvs_segment_rank(segment, r);
+
+        if (*rank->host)
+            return KVS_FAIL(KVSHM_INVALID, "it is on several hosts");
+        if (atomic_load(&rank->phase) == KVS_PHASE_ABSENT)
+            return KVS_FAIL(KVSHM_WAIT, "rank %u has not attached", r);
+    }
+    return KVSHM_OK;
 }

@@ -28,11 +28,10 @@ uint32_t kvs_health_first_dead(const struct kvs_segment *segment, bool or_left);
 /* The first live rank that holds up a recovery, or n_ranks. */
 uint32_t kvs_health_first_unjoined(const struct kvs_segment *segment);
 
-/*
- * KVSHM_STALLED names in *r the rank that is furthest behind. No time before since_ns counts.
- * Otherwise *due_ns is the earliest that the answer can change.
- */
-enum kvshm_status kvs_health_find_stall(const struct kvs_segment *segment, uint64_t since_ns,
-                                        uint32_t *r, uint64_t *due_ns);
+/* KVSHM_WAIT names what a group without trouble lacks to run a step. */
+enum kvshm_status kvs_health_check_ready(const struct kvs_segment *segment);
+
+/* Whether a successor could adopt the group. Refuses as kvshm_leader_hand_over() does. */
+enum kvshm_status kvs_health_check_hand_over(const struct kvs_segment *segment);
 
 #endif

@@ -142,7 +142,7 @@ uint64_t kvs_layout_ring(const struct kvs_params *params, const struct kvs_shape
 
 static uint64_t reply_offset(const struct kvs_params *params, uint32_t slot)
 {
-    uint64_t bytes = sizeof(struct kvs_reply) + kvs_max(params->reply_bytes, KVS_FAILURE_BYTES);
+    uint64_t bytes = sizeof(struct kvs_reply) + kvs_layout_reply_room(params);
 
     return sizeof(struct kvs_rank) + slot * kvs_round_up(bytes, KVS_CACHE_LINE);
 }

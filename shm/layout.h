@@ -60,6 +60,12 @@ static inline uint64_t kvs_layout_sync_bytes(const struct kvs_params *params)
     return params->n_ranks * kvs_layout_rank_bytes(params) + KVS_REGION_BYTES;
 }
 
+/* For a reply or for a failure's text. */
+static inline uint32_t kvs_layout_reply_room(const struct kvs_params *params)
+{
+    return kvs_max(params->reply_bytes, KVS_FAILURE_BYTES);
+}
+
 /* The reply to a step in `slot`, or with slot == n_slots the reply to a message. */
 struct kvs_reply *kvs_layout_reply(const struct kvs_params *params, struct kvs_rank *rank,
                                    uint32_t slot);

@@ -22,6 +22,14 @@ int kvs_life_lock(int fd, uint32_t byte)
     return errno == EACCES ? EAGAIN : errno;
 }
 
+int kvs_life_share(int fd, uint32_t byte)
+{
+    struct flock lock = one_byte(byte);
+
+    lock.l_type = F_RDLCK;
+    return fcntl(fd, F_OFD_SETLK, &lock) == 0 ? 0 : errno;
+}
+
 /* A probe that fails proves no death. */
 static bool probe(int fd, struct flock lock)
 {

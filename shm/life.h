@@ -14,6 +14,9 @@
 /* Returns 0, EAGAIN if another holds the byte, or another errno value. */
 int kvs_life_lock(int fd, uint32_t byte);
 
+/* The same for a lock that many can hold, which a read-only descriptor can take. */
+int kvs_life_share(int fd, uint32_t byte);
+
 void kvs_life_unlock(int fd, uint32_t byte);
 
 /* Whether anyone holds the byte through another description than fd's. */

@@ -37,6 +37,14 @@ void kvs_mailbox_read(const struct kvs_segment *segment, uint64_t position, void
     memcpy((char *)to + span.first_bytes, span.ring, bytes - span.first_bytes);
 }
 
+void kvs_mailbox_erase(const struct kvs_segment *segment, uint64_t position, size_t bytes)
+{
+    struct span span = span_at(segment, position, bytes);
+
+    memset(span.ring + span.offset, 0, span.first_bytes);
+    memset(span.ring, 0, bytes - span.first_bytes);
+}
+
 enum kvshm_status kvs_mailbox_peek(const struct kvs_segment *segment, uint64_t tail, uint64_t head,
                                    struct kvs_piece *piece)
 {

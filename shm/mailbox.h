@@ -11,6 +11,7 @@
 void kvs_mailbox_write(const struct kvs_segment *segment, uint64_t position, const void *from,
                        size_t bytes);
 void kvs_mailbox_read(const struct kvs_segment *segment, uint64_t position, void *to, size_t bytes);
+void kvs_mailbox_erase(const struct kvs_segment *segment, uint64_t position, size_t bytes);
 
 /* The head of the piece at `tail`, which is before `head`. KVSHM_CORRUPT if it is out of bounds. */
 enum kvshm_status kvs_mailbox_peek(const struct kvs_segment *segment, uint64_t tail, uint64_t head,

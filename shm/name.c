@@ -136,20 +136,40 @@ bool kvs_name_has_live_rank(const char *name)
     return lives;
 }
 
-enum kvshm_status kvs_name_reclaim(const char *name)
+/* Others who are no leader hold the lock only briefly. */
+enum kvshm_status kvs_name_lock_leaderless(const char *name, int *fd)
 {
-    int fd;
-    enum kvshm_status status = kvs_object_open(name, KVS_MAIN, O_RDWR, &fd);
+    enum kvshm_status status = kvs_object_open(name, KVS_MAIN, O_RDWR, fd);
 
     if (status)
         return status;
-    if (fd < 0)
+    if (*fd < 0)
         return KVS_FAIL(KVSHM_STALE, "there is no such group");
-    if (kvs_life_lock(fd, KVS_LOCK_NAME) != 0)
-        status = KVS_FAIL(KVSHM_BUSY, "it is live (its leader is pid %d)", leader_pid(fd));
-    else if (kvs_name_has_live_rank(name)) /* which may be waiting for a new leader */
+    for (int i = 0; !status && kvs_life_lock(*fd, KVS_LOCK_NAME) != 0; i++) {
+        if (kvs_life_is_held(*fd, KVS_LOCK_LEADER) || i == CLAIM_TRIES)
+            status = KVS_FAIL(KVSHM_BUSY, "it is live (its leader is pid %d)", leader_pid(*fd));
+        else
+            kvs_sleep_ns(KVS_MS);
+    }
+    if (!status && !kvs_object_is_linked(*fd))
+        status = KVS_FAIL(KVSHM_STALE, "there is no such group");
+    if (status) {
+        close(*fd);
+        *fd = -1;
+    }
+    return status;
+}
+
+enum kvshm_status kvs_name_reclaim(const char *name)
+{
+    int fd;
+    enum kvshm_status status = kvs_name_lock_leaderless(name, &fd);
+
+    if (status)
+        return status;
+    if (kvs_name_has_live_rank(name)) /* which may be waiting for a new leader */
         status = KVS_FAIL(KVSHM_BUSY, "its leader is gone, but a rank still lives");
-    else if (kvs_object_is_linked(fd))
+    else
         kvs_name_unlink(name);
     close(fd);
     return status;
@@ -170,20 +190,26 @@ enum kvshm_status kvs_name_list(void (*visit)(void *context, const char *name), 
     return KVSHM_OK;
 }
 
-static void reclaim_if_made_up(void *context, const char *name)
+bool kvs_name_is_made_up(const char *name)
 {
-    (void)context;
     if (strncmp(name, KVS_AUTO_PREFIX, strlen(KVS_AUTO_PREFIX)) != 0)
-        return;
+        return false;
 
     const char *digits = name + strlen(KVS_AUTO_PREFIX);
-    if (strspn(digits, "0123456789abcdef") == AUTO_DIGITS && !digits[AUTO_DIGITS])
-        kvs_name_reclaim(name);
+    return strspn(digits, "0123456789abcdef") == AUTO_DIGITS && !digits[AUTO_DIGITS];
 }
 
-void kvs_name_sweep(void)
+bool kvs_name_may_need_erasing(const char *name)
 {
-    kvs_name_list(reclaim_if_made_up, NULL);
+    int fd;
+
+    if (kvs_object_open(name, KVS_MAIN, O_RDONLY, &fd) != KVSHM_OK || fd < 0)
+        return false;
+
+    bool may_need = !kvs_life_is_held(fd, KVS_LOCK_LEADER) &&
+                    !header_word(fd, offsetof(struct kvs_header, is_erased));
+    close(fd);
+    return may_need && !kvs_name_has_live_rank(name);
 }
 
 enum kvs_remains kvs_name_remains(const char *name)

@@ -35,6 +35,9 @@ void kvs_name_unlink(const char *name);
 
 bool kvs_name_has_live_rank(const char *name);
 
+/* Own the name of a group without a leader until *fd is closed. Refuses as the next does. */
+enum kvshm_status kvs_name_lock_leaderless(const char *name, int *fd);
+
 /* Remove both objects. KVSHM_BUSY: a member lives. KVSHM_STALE: there are none. */
 enum kvshm_status kvs_name_reclaim(const char *name);
 
@@ -50,8 +53,11 @@ enum kvs_remains {
 /* Whether there is a group of that name, and whether its leader has closed it. */
 enum kvs_remains kvs_name_remains(const char *name);
 
-/* Reclaim every name of this user that kvs_name_choose() made up. */
-void kvs_name_sweep(void);
+/* A first look that locks nothing: whether the group has no member, and has not been erased. */
+bool kvs_name_may_need_erasing(const char *name);
+
+/* Whether it has the form of those that kvs_name_choose() makes. */
+bool kvs_name_is_made_up(const char *name);
 
 /* KVSHM_BUSY if a live group that another process leads has the name. */
 enum kvshm_status kvs_name_check_free(const char *name);

@@ -245,6 +245,10 @@ enum kvshm_status kvs_segment_watch(struct kvs_segment *segment)
     const struct kvs_name name = segment->name;
     enum kvshm_status status = attach_main(segment);
 
+    if (!status)
+        status = kvs_object_open(name.text, KVS_SYNC, O_RDONLY, &segment->sync_fd);
+    if (!status)
+        kvs_life_share(segment->fd, KVS_LOCK_READERS);
     if (status)
         kvs_segment_close(segment);
     segment->name = name;
@@ -284,6 +288,26 @@ enum kvshm_status kvs_segment_map_pool(struct kvs_segment *segment, uint64_t cac
     return KVSHM_OK;
 }
 
+/* A rank and a reader of events do not map the inspectors' part, so the request is read. */
+bool kvs_segment_is_handing_over(const struct kvs_segment *segment)
+{
+    uint64_t at = kvs_layout_sync_bytes(&segment->params) - KVS_REGION_BYTES +
+                  offsetof(struct kvs_requests, hand_over);
+    uint32_t term = kvs_header_term(segment->header);
+    uint32_t asked;
+
+    return atomic_load(&segment->header->handed_over) == term ||
+           (pread(segment->sync_fd, &asked, sizeof(asked), (off_t)at) == sizeof(asked) &&
+            asked == term);
+}
+
+uint32_t kvs_segment_successor_ms(const struct kvs_segment *segment)
+{
+    if (segment->params.recovery_ms)
+        return segment->params.recovery_ms;
+    return kvs_segment_is_handing_over(segment) ? KVS_HAND_OVER_MS : 0;
+}
+
 enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment)
 {
     const struct kvs_header *header = segment->header;
@@ -296,17 +320,24 @@ enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment)
     if (lives || !segment->bereft_ns || restarts != segment->bereft_restarts)
         segment->bereft_ns = lives ? 0 : kvs_now_ns();
     segment->bereft_restarts = restarts;
-    if (lives || (kvs_now_ns() - segment->bereft_ns < segment->params.recovery_ms * KVS_MS &&
-                  kvs_object_is_linked(segment->fd)))
+    if (lives)
+        return KVSHM_OK;
+
+    /* A successor may have come since the probe, which ends a hand-over. */
+    uint32_t successor_ms = kvs_segment_successor_ms(segment);
+    if ((kvs_now_ns() - segment->bereft_ns < successor_ms * KVS_MS &&
+         kvs_object_is_linked(segment->fd)) ||
+        restarts != atomic_load(&header->leader_restarts))
         return KVSHM_OK;
     if (header->is_relayed)
         return KVS_FAIL(KVSHM_PEER_DEAD,
                         "the relay (pid %d) from the leader's host ended after %" PRIu64 " steps",
                         atomic_load(&header->leader_pid), atomic_load(&header->published));
-    return KVS_FAIL(KVSHM_PEER_DEAD,
-                    "the leader (pid %d) died, having published %" PRIu64 " steps%s",
-                    atomic_load(&header->leader_pid), atomic_load(&header->published),
-                    segment->params.recovery_ms ? ", and no other has adopted the group" : "");
+    return KVS_FAIL(KVSHM_PEER_DEAD, "the leader (pid %d) %s, having published %" PRIu64 " steps%s",
+                    atomic_load(&header->leader_pid),
+                    kvs_segment_is_handing_over(segment) ? "left" : "died",
+                    atomic_load(&header->published),
+                    successor_ms ? ", and no other has adopted the group" : "");
 }
 
 void kvs_segment_close(struct kvs_segment *segment)

@@ -76,6 +76,12 @@ enum kvshm_status kvs_segment_read_shape(struct kvs_segment *segment);
 enum kvshm_status kvs_segment_map_pool(struct kvs_segment *segment, uint64_t cache_bytes,
                                        int protection);
 
+/* Whether the present or last leader has left on purpose, or has been asked to. */
+bool kvs_segment_is_handing_over(const struct kvs_segment *segment);
+
+/* How long the group waits for another leader once this one is gone. Zero if not at all. */
+uint32_t kvs_segment_successor_ms(const struct kvs_segment *segment);
+
 /*
  * KVSHM_OK while the leader lives, or another may still adopt the group. After KVSHM_CLOSED or
  * KVSHM_PEER_DEAD, all that the leader wrote is visible.
@@ -113,9 +119,9 @@ static inline struct kvs_rank *kvs_segment_rank(const struct kvs_segment *segmen
                                index * kvs_layout_rank_bytes(&segment->params));
 }
 
-static inline struct kvs_pause *kvs_segment_pause(const struct kvs_segment *segment)
+static inline struct kvs_requests *kvs_segment_requests(const struct kvs_segment *segment)
 {
-    return (struct kvs_pause *)kvs_segment_rank(segment, segment->params.n_ranks);
+    return (struct kvs_requests *)kvs_segment_rank(segment, segment->params.n_ranks);
 }
 
 static inline uint32_t kvs_segment_slot(const struct kvs_segment *segment, uint64_t step)

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "shm/adoption.h"
+#include "shm/remains.h"
 #include "shm/segment.h"
 #include "src/base/error.h"
 
@@ -104,7 +105,7 @@ enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct k
 
     *segment =
         (struct kvs_segment){.name = *name, .params = founding->params, .fd = -1, .sync_fd = -1};
-    kvs_name_sweep();
+    kvs_remains_sweep();
 
     enum kvshm_status status = kvs_placer_open(&segment->placer, founding->numa);
     if (!status)

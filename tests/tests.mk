@@ -16,12 +16,14 @@ unit_tests = \
 	tests/inspect/dump_test \
 	tests/inspect/events_test \
 	tests/inspect/health_test \
+	tests/inspect/stall_test \
 	tests/launch/launch_test \
 	tests/leader/admission_test \
 	tests/leader/connector_test \
 	tests/leader/cost_test \
 	tests/leader/crash_test \
 	tests/leader/draft_test \
+	tests/leader/erase_test \
 	tests/leader/fork_test \
 	tests/leader/founding_test \
 	tests/leader/group_test \
@@ -49,6 +51,7 @@ command_tests = \
 	tests/cli/build.sh \
 	tests/cli/events.sh \
 	tests/cli/gpu.sh \
+	tests/cli/hand_over.sh \
 	tests/cli/hosts.sh \
 	tests/cli/inspect.sh \
 	tests/cli/kinds.sh \
@@ -72,6 +75,7 @@ EXTRA_DIST += $(command_tests) bench/relay.sh tests/cli/lib.sh tests/cli/network
 	tests/inspect/format-1.dump \
 	tests/inspect/format-1.json \
 	tests/python/test_abi.py \
+	tests/python/test_ending.py \
 	tests/python/test_group.py \
 	tests/python/test_package.py \
 	tests/shm/era.pml \

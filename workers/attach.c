@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "shm/model.h"
+#include "shm/remains.h"
 #include "src/base/clock.h"
 #include "src/base/job.h"
 #include "workers/worker.h"
@@ -177,9 +178,11 @@ void kvshm_worker_detach(struct kvshm_worker *worker)
     if (!worker)
         return;
 
+    const struct kvs_name name = worker->segment.name;
     kvs_comm_close(worker);
     kvs_worker_set_phase(worker, KVS_PHASE_DETACHED);
     kvs_segment_close(&worker->segment);
+    kvs_remains_erase(name.text);
     if (worker->held)
         kvshm_arrays_release(worker->held);
     else

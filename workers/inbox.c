@@ -38,6 +38,7 @@ static enum kvshm_status read_piece(struct kvshm_worker *worker, struct kvs_piec
                      worker->mail.buffer + piece->offset, piece->piece_bytes);
     worker->mail.received_bytes += piece->piece_bytes;
     worker->mail.tail += sizeof(*piece) + piece->piece_bytes;
+    kvs_worker_note_mail(worker);
     /* Our reads are over before the leader may write there again. */
     atomic_store_explicit(&worker->own->message_tail, worker->mail.tail, memory_order_release);
     kvs_bell_ring(&worker->own->leader_bell);
@@ -77,11 +78,11 @@ enum kvshm_status kvshm_worker_recv(struct kvshm_worker *worker, uint32_t timeou
 
     bool is_in_step = worker->done < worker->taken;
     if (is_in_step)
-        kvs_worker_set_phase(worker, KVS_PHASE_LISTENING);
+        kvs_worker_set_listening(worker, true);
 
     enum kvshm_status status = read_pieces(worker, &piece, kvs_deadline_ns(timeout_ms));
     if (is_in_step)
-        kvs_worker_set_phase(worker, KVS_PHASE_RUNNING);
+        kvs_worker_set_listening(worker, false);
     if (status)
         return kvs_worker_explain(worker, status);
 
@@ -106,6 +107,7 @@ enum kvshm_status kvshm_worker_reply(struct kvshm_worker *worker, const void *da
         return kvs_worker_explain(worker, status);
 
     worker->mail.owes_reply = false;
+    kvs_worker_note_mail(worker);
     if (worker->mail.reply_is_void)
         return KVSHM_OK;
     kvs_worker_write_reply(worker, worker->segment.params.n_slots, data, bytes);

@@ -120,7 +120,7 @@ enum kvshm_status kvs_worker_wait(struct kvshm_worker *worker, unsigned wanted,
         return KVS_FAIL(status, "no %s has come from the leader (pid %d)%s",
                         wanted & KVS_NEWS_POOL ? "pool" : what,
                         atomic_load(&worker->segment.header->leader_pid),
-                        worker->segment.bereft_ns ? ", which died and may yet be replaced" : "");
+                        worker->segment.bereft_ns ? ", which is gone and may yet be replaced" : "");
     }
     /* Look again: what came before the closing may have come after our last look. */
     if (!status && !kvs_worker_news(worker, wanted))
@@ -137,11 +137,29 @@ enum kvshm_status kvs_worker_explain(const struct kvshm_worker *worker, enum kvs
     return status;
 }
 
-void kvs_worker_set_phase(struct kvshm_worker *worker, enum kvs_phase phase)
+static void show_phase(struct kvshm_worker *worker, enum kvs_phase phase, uint64_t now_ns)
 {
     atomic_store_explicit(&worker->own->step, worker->taken, memory_order_relaxed);
-    atomic_store_explicit(&worker->own->phase_since_ns, kvs_now_ns(), memory_order_relaxed);
+    atomic_store_explicit(&worker->own->phase_since_ns, now_ns, memory_order_relaxed);
     atomic_store_explicit(&worker->own->phase, phase, memory_order_release);
+}
+
+void kvs_worker_set_phase(struct kvshm_worker *worker, enum kvs_phase phase)
+{
+    uint64_t now_ns = kvs_now_ns();
+
+    atomic_store_explicit(&worker->own->worked_ns, now_ns, memory_order_relaxed);
+    show_phase(worker, phase, now_ns);
+}
+
+void kvs_worker_note_mail(struct kvshm_worker *worker)
+{
+    atomic_store_explicit(&worker->own->mailed_ns, kvs_now_ns(), memory_order_relaxed);
+}
+
+void kvs_worker_set_listening(struct kvshm_worker *worker, bool is_listening)
+{
+    show_phase(worker, is_listening ? KVS_PHASE_LISTENING : KVS_PHASE_RUNNING, kvs_now_ns());
 }
 
 enum kvshm_status kvshm_worker_declare(struct kvshm_worker *worker, const char *phase,
@@ -180,8 +198,10 @@ struct kvs_reply *kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t s
 {
     struct kvs_reply *reply = kvs_layout_reply(&worker->segment.params, worker->own, slot);
 
+    /* First, so that the leader knows how much to erase if we die in the copy. */
+    atomic_store_explicit(&reply->bytes, (uint32_t)bytes, memory_order_relaxed);
+    atomic_signal_fence(memory_order_seq_cst);
     if (bytes)
         memcpy(reply->data, data, bytes);
-    atomic_store_explicit(&reply->bytes, (uint32_t)bytes, memory_order_relaxed);
     return reply;
 }

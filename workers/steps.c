@@ -134,12 +134,13 @@ static enum kvshm_status find_unfinished(const struct kvshm_worker *worker, uint
 
 static void announce_done(struct kvshm_worker *worker)
 {
-    /* The leader must see the reply, and may then overwrite all that we read of the step. */
-    atomic_store_explicit(&worker->own->done, ++worker->done, memory_order_release);
-    kvs_bell_ring(&worker->own->leader_bell);
+    /* Before `done`, so that nobody finds a long step finished and this rank's clock still old. */
     kvs_worker_set_phase(worker,
-                         worker->done == worker->taken ? KVS_PHASE_IDLE : KVS_PHASE_RUNNING);
-    atomic_store_explicit(&worker->own->declared_until_ns, 0, memory_order_relaxed);
+                         ++worker->done == worker->taken ? KVS_PHASE_IDLE : KVS_PHASE_RUNNING);
+    atomic_store_explicit(&worker->own->declared_until_ns, 0, memory_order_release);
+    /* The leader must see the reply, and may then overwrite all that we read of the step. */
+    atomic_store_explicit(&worker->own->done, worker->done, memory_order_release);
+    kvs_bell_ring(&worker->own->leader_bell);
 }
 
 enum kvshm_status kvshm_worker_done(struct kvshm_worker *worker, const void *reply,

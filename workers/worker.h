@@ -95,7 +95,12 @@ enum kvshm_status kvs_worker_check_leader(struct kvshm_worker *worker);
 /* Say who and where we are, in front of the message. Passes KVSHM_OK through. */
 enum kvshm_status kvs_worker_explain(const struct kvshm_worker *worker, enum kvshm_status status);
 
+/* Either counts as progress, but the second only while this rank owes something: shm/stall.h. */
 void kvs_worker_set_phase(struct kvshm_worker *worker, enum kvs_phase phase);
+void kvs_worker_note_mail(struct kvshm_worker *worker);
+
+/* Show a wait for a message in mid-step, or its end. Neither is progress. */
+void kvs_worker_set_listening(struct kvshm_worker *worker, bool is_listening);
 
 /* KVSHM_TOO_LARGE or KVSHM_INVALID unless the caller's reply can be sent. */
 enum kvshm_status kvs_worker_check_reply(const struct kvshm_worker *worker, const void *data,

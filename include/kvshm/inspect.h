@@ -20,6 +20,12 @@ enum kvshm_status kvshm_group_list(void (*visit)(void *context, const char *name
 /* Remove a dead group's objects. KVSHM_BUSY: a member lives. KVSHM_STALE: there are none. */
 enum kvshm_status kvshm_group_remove(const char *name);
 
+/*
+ * Ask the group's launcher to end its leader and start a successor, without waiting for either.
+ * KVSHM_INVALID: it has no launcher that could. KVSHM_WAIT: it is starting, or in a restart.
+ */
+enum kvshm_status kvshm_group_hand_over(const char *name);
+
 /* KVSHM_STALE: there is no such group. KVSHM_WAIT: its leader has not set it up. */
 enum kvshm_status kvshm_inspector_open(const char *name, struct kvshm_inspector **inspector);
 
@@ -29,6 +35,7 @@ void kvshm_inspector_close(struct kvshm_inspector *inspector);
 /*
  * KVSHM_OK, or else KVSHM_PEER_DEAD, KVSHM_STALLED or KVSHM_CLOSED. Never waits. *culprit, if it is
  * not NULL, is set to a rank or to KVSHM_THE_LEADER; a dead rank is named before a dead leader.
+ * A leader that has handed the group over does not count as dead.
  */
 enum kvshm_status kvshm_inspector_health(struct kvshm_inspector *inspector, int32_t *culprit);
 
@@ -162,6 +169,9 @@ struct kvshm_report {
     struct kvshm_finding *findings;
 
     const char *model_id; /* "" if no member has stated one */
+    const char *awaited;  /* what a group without trouble lacks to be ready, or "" */
+    uint32_t is_ready;    /* it has its leader, its pool and all its ranks, and can run a step */
+    int32_t culprit;      /* of its trouble: a rank, KVSHM_THE_LEADER or KVSHM_NOBODY */
 };
 
 /*

@@ -51,11 +51,12 @@ struct kvshm_exit {
     int32_t overdue;   /* 1 if any process outlasted a grace period, though none need have failed */
     uint32_t restarts; /* so far; their failures do not count as the first */
     uint32_t has_remains; /* the group crashed, and its objects stay for a post-mortem */
+    uint32_t has_stalled; /* the launcher killed the member, since the group had stalled */
 };
 
 /*
  * Wait until all members and their descendants are gone. KVSHM_WAIT: *outcome is that of a member
- * which is being started again, so go on waiting.
+ * which is being started again, so go on waiting. Its status is zero after a hand-over.
  */
 enum kvshm_status kvshm_launch_wait(struct kvshm_launch *launch, uint32_t timeout_ms,
                                     const struct kvshm_exit **outcome);

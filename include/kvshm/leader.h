@@ -29,7 +29,7 @@ struct kvshm_leader_opts {
     uint32_t reply_bytes;     /* per rank and step; default 64 KiB */
     uint32_t message_bytes;   /* the area that messages stream through; default 1 MiB */
     uint32_t spin_us;         /* before a wait sleeps; default 50, or none if CPUs are few */
-    uint32_t stall_ms;        /* a step without progress for this long has stalled; default 5 min */
+    uint32_t stall_ms;        /* a group that owes work and stands still so long; default 5 min */
     /*
      * Let the group outlive any member, with ranks waiting this long for a new leader: see
      * kvshm(7). Default $KVSHM_RECOVERY_MS, or else a death ends the group.
@@ -67,9 +67,24 @@ enum kvshm_status kvshm_leader_reserve(struct kvshm_leader *leader,
 
 /*
  * End the group. Attached ranks get what was sent, then KVSHM_CLOSED. Its objects are removed,
- * unless a rank has died or stalled. Accepts NULL.
+ * unless a rank has died or stalled. After a kvshm_group_hand_over() it hands the group over
+ * instead. Accepts NULL.
  */
 void kvshm_leader_close(struct kvshm_leader *leader);
+
+/*
+ * Leave the ranks and the cache to a successor, and free the handle. The launcher starts one when
+ * this process exits, and counts no restart. Steps in flight are lost, so commit them first.
+ * KVSHM_WAIT: a rank has not attached. KVSHM_INVALID: the group has none, or is on several hosts.
+ */
+enum kvshm_status kvshm_leader_hand_over(struct kvshm_leader *leader);
+
+/*
+ * For a leader that fails: free the handle, and leave the group as a crash would. It is closed
+ * instead if it has no recovery_ms or a rank has stalled, and later on if this process exits with
+ * status 0 before a successor has come. Accepts NULL.
+ */
+void kvshm_leader_abandon(struct kvshm_leader *leader);
 
 const char *kvshm_leader_name(const struct kvshm_leader *leader);
 

@@ -27,7 +27,7 @@ enum kvshm_status {
     KVSHM_CORRUPT = 15,     /* shared memory breaks its format or an invariant */
     KVSHM_DEVICE = 16,      /* the device or its driver is missing, or failed */
     KVSHM_SYSTEM = 17,      /* the operating system refused */
-    KVSHM_STALLED = 18,     /* a rank has made no progress for stall_ms */
+    KVSHM_STALLED = 18,     /* a member has made no progress for stall_ms */
 };
 
 /* A few fixed words for a status, such as "no room". */

@@ -42,6 +42,7 @@
 /* Where a member is given by its rank. */
 #define KVSHM_THE_LEADER (-1)
 #define KVSHM_THE_RELAY  (-2)
+#define KVSHM_NOBODY     (-3)
 
 /* A NUMA node that is unknown. */
 #define KVSHM_NO_NODE UINT32_MAX

@@ -32,11 +32,12 @@ from .inspector import (
     RankReport,
     Report,
     RowReport,
+    hand_over_group,
     list_groups,
     load_report,
     remove_group,
 )
-from .launch import THE_LEADER, THE_RELAY, Exit, Launch
+from .launch import NOBODY, THE_LEADER, THE_RELAY, Exit, Launch
 from .leader import KEY_BYTES, Leader
 from .options import KEEP_ALL, Group, Keys, Layer, Layout, Media, Pool, TablesOptions, lay_out
 from .records import (
@@ -73,6 +74,7 @@ NO_ROW = 0xFFFFFFFF
 __all__ = [
     "KEEP_ALL",
     "KEY_BYTES",
+    "NOBODY",
     "NO_NODE",
     "NO_ROW",
     "NO_SLOT",
@@ -142,6 +144,7 @@ __all__ = [
     "View",
     "Wait",
     "Worker",
+    "hand_over_group",
     "lay_out",
     "list_groups",
     "load_report",

@@ -38,6 +38,7 @@ _U64 = ctypes.c_uint64
 # Those that return a status, by their names without "kvshm_".
 _CHECKED: dict[str, tuple[Any, ...]] = {
     "arrays_hold": (_P, _P),
+    "group_hand_over": (c_char_p,),
     "group_list": (_P, _P),
     "group_remove": (c_char_p,),
     "inspector_fd": (_P, _P),
@@ -50,6 +51,7 @@ _CHECKED: dict[str, tuple[Any, ...]] = {
     "layout_create": (_P, _P),
     "leader_audit": (_P,),
     "leader_create": (_P, _P),
+    "leader_hand_over": (_P,),
     "leader_reserve": (_P, _P),
     "leader_reset": (_P,),
     "leader_set_epoch": (_P, _U64),
@@ -114,6 +116,7 @@ _PLAIN: dict[str, Any] = {
     "launch_close": None,
     "launch_name": c_char_p,
     "layout_free": None,
+    "leader_abandon": None,
     "leader_close": None,
     "leader_name": c_char_p,
     "leader_pool": POINTER(c.PoolInfo),
@@ -264,9 +267,12 @@ class Handle:
 
     def close(self) -> None:
         """May be called again. In a forked child it leaves the parent's object alone."""
+        self._end(self._destroy)
+
+    def _end(self, destroy: Callable[[c_void_p], None]) -> None:
         pointer, self._pointer = self._pointer, c_void_p()
         if pointer and self._owner == os.getpid():
-            self._destroy(pointer)
+            destroy(pointer)
 
     def __del__(self) -> None:
         self.close()

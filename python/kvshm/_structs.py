@@ -452,6 +452,7 @@ class Exit(Structure):
         ("overdue", i32),
         ("restarts", u32),
         ("has_remains", u32),
+        ("has_stalled", u32),
     )
 
 
@@ -578,4 +579,7 @@ class Report(Structure):
         ("blocks", POINTER(BlockReport)),
         ("findings", POINTER(Finding)),
         ("model_id", c_char_p),
+        ("awaited", c_char_p),
+        ("is_ready", u32),
+        ("culprit", i32),
     )

@@ -114,7 +114,7 @@ class SystemRefused(Error):
 
 
 class Stalled(Error):
-    """A rank has made no progress for stall_ms."""
+    """A member has made no progress for stall_ms."""
 
     status = 18
 

@@ -111,6 +111,9 @@ class Report:
     blocks: list[BlockReport]
     findings: list[Finding]
     model_id: str
+    awaited: str
+    is_ready: int
+    culprit: int
 
 
 def _take(pointer: Any) -> Report:
@@ -179,6 +182,11 @@ def list_groups() -> list[str]:
     visitor = ctypes.CFUNCTYPE(None, c_void_p, ctypes.c_char_p)
     lib.kvshm_group_list(visitor(lambda _, name: names.append(name.decode())), None)
     return sorted(names)
+
+
+def hand_over_group(name: str) -> None:
+    """Ask its launcher to replace its leader. Returns at once."""
+    lib.kvshm_group_hand_over(text("name", name))
 
 
 def remove_group(name: str) -> None:

@@ -12,6 +12,7 @@ from .errors import Error, Invalid, TimedOut, Wait
 
 THE_LEADER = -1
 THE_RELAY = -2
+NOBODY = -3
 
 Command = Sequence[str | os.PathLike[str]]
 
@@ -27,6 +28,7 @@ class Exit:
     overdue: int
     restarts: int
     has_remains: int
+    has_stalled: int
 
 
 def _argv(command: Command) -> "Array[c_char_p]":
@@ -50,6 +52,7 @@ class Launch(Handle):
     ) -> None:
         super().__init__()
         self.restarted: list[Exit] = []  # the failures that wait() has seen a restart for
+        self.hand_overs = 0  # likewise
         opts = make(
             c.LaunchOpts,
             n_ranks=n_ranks,
@@ -80,7 +83,10 @@ class Launch(Handle):
             try:
                 lib.kvshm_launch_wait(self._open, timeout_ms, byref(outcome))
             except Wait as error:
-                self.restarted.append(read(Exit, outcome.contents))
+                if outcome.contents.status:
+                    self.restarted.append(read(Exit, outcome.contents))
+                else:
+                    self.hand_overs += 1
                 raise TimedOut(error) from None
 
         wait(timeout, wait_once)

@@ -5,6 +5,7 @@ import ctypes
 from array import array
 from collections.abc import Iterable
 from ctypes import POINTER, byref, c_size_t, c_uint32, c_void_p
+from types import TracebackType
 from weakref import WeakSet
 
 from . import _structs as c
@@ -59,10 +60,21 @@ def handle_of(seq: Seq) -> int:
     return unsigned("the sequence", seq, 64)
 
 
+def _is_failure(error: BaseException | None) -> bool:
+    """Ctrl-C, a cancelled task and sys.exit(0) are ways to stop on purpose."""
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return isinstance(error, Exception)
+
+
 class Leader(Handle):
     """A group, as by kvshm_leader_create(3). With n_ranks=0, steps commit on the caller's word.
 
     Each method is the C function of the same name, and timeouts are in seconds.
+
+    close() and the end of a `with` block end the group. If the block ends with an error, or the
+    object is dropped without being closed, it is abandoned instead: a group that can be restarted
+    then keeps its ranks and its cache, unless this process goes on to exit with status 0.
     """
 
     def __init__(
@@ -102,10 +114,41 @@ class Leader(Handle):
         )
         lib.kvshm_leader_create(byref(opts), byref(self._pointer))
 
-    def _destroy(self, pointer: c_void_p) -> None:
+    def _close_dependents(self) -> None:
         for dependent in list(self._dependents):
             dependent.close()
+
+    def _destroy(self, pointer: c_void_p) -> None:
+        self._close_dependents()
         lib.kvshm_leader_close(pointer)
+
+    def _abandon(self, pointer: c_void_p) -> None:
+        self._close_dependents()
+        lib.kvshm_leader_abandon(pointer)
+
+    def abandon(self) -> None:
+        self._end(self._abandon)
+
+    def hand_over(self) -> None:
+        """Leave the group to a successor. Its scheduler is closed, even if the call is refused."""
+        pointer = self._open
+        self._close_dependents()
+        lib.kvshm_leader_hand_over(pointer)
+        self._pointer = c_void_p()
+
+    def __del__(self) -> None:
+        self.abandon()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if _is_failure(error):
+            self.abandon()
+        else:
+            self.close()
 
     # ---- The group ----
 

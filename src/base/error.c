@@ -5,19 +5,13 @@
 #include <stdio.h>
 #include <string.h>
 
-#include <kvshm/types.h>
-
 #include "src/base/text.h"
 
-enum {
-    MESSAGE_BYTES = 768 + 2 * KVSHM_MAX_MODEL_ID /* a message can quote two of those */
-};
-
-static _Thread_local char last_error[MESSAGE_BYTES];
+static _Thread_local char last_error[KVS_ERROR_BYTES];
 
 void kvs_set_error(const char *format, ...)
 {
-    char text[MESSAGE_BYTES];
+    char text[KVS_ERROR_BYTES];
     va_list args;
 
     va_start(args, format);
@@ -29,7 +23,7 @@ void kvs_set_error(const char *format, ...)
 
 void kvs_set_os_error(int error, const char *format, ...)
 {
-    char text[MESSAGE_BYTES];
+    char text[KVS_ERROR_BYTES];
     char reason[128];
     va_list args;
 
@@ -37,6 +31,11 @@ void kvs_set_os_error(int error, const char *format, ...)
     vsnprintf(text, sizeof(text), format, args);
     va_end(args);
     kvs_set_error("%s: %s", text, strerror_r(error, reason, sizeof(reason)));
+}
+
+void kvs_save_error(struct kvs_error_text *saved)
+{
+    memcpy(saved->text, last_error, sizeof(last_error));
 }
 
 const char *kvshm_last_error(void)

@@ -5,7 +5,9 @@
 
 #include <inttypes.h>
 
-#include <kvshm/status.h>
+#include <kvshm/types.h>
+
+#define KVS_ERROR_BYTES (768 + 2 * KVSHM_MAX_MODEL_ID) /* a message can quote two of those */
 
 #define KVS_PRINTF(format_at, args_at) __attribute__((cold, format(printf, format_at, args_at)))
 
@@ -14,6 +16,13 @@ void kvs_set_error(const char *format, ...) KVS_PRINTF(1, 2);
 
 /* The same, followed by the text of an errno value. */
 void kvs_set_os_error(int error, const char *format, ...) KVS_PRINTF(2, 3);
+
+/* For work on the side, which puts the caller's message back afterwards. */
+struct kvs_error_text {
+    char text[KVS_ERROR_BYTES];
+};
+
+void kvs_save_error(struct kvs_error_text *saved);
 
 /* Set the message and yield a status. Macros, so that compilers can see which status it is. */
 #define KVS_FAIL(status, ...)   (kvs_set_error(__VA_ARGS__), (status))

@@ -23,6 +23,7 @@ int cmd_size(int argc, char **argv);
 int cmd_ls(int argc, char **argv);
 int cmd_rm(int argc, char **argv);
 int cmd_health(int argc, char **argv);
+int cmd_hand_over(int argc, char **argv);
 int cmd_top(int argc, char **argv);
 int cmd_metrics(int argc, char **argv);
 int cmd_inspect(int argc, char **argv);

@@ -15,10 +15,12 @@ static const char rm_help[] =
     "Remove what a dead group has left in /dev/shm. A live group is refused.\n";
 
 static const char health_help[] =
-    "usage: kvshm health NAME\n"
+    "usage: kvshm health NAME [--ready]\n"
     "\n"
     "Exit with 0 if the group is there, with no member dead or stalled, and else with 1\n"
-    "and the reason. It never delays the group, so it suits a container's probe.\n";
+    "and the reason. It never delays the group, so it suits a container's probe.\n"
+    "\n"
+    "  --ready   also exit with 1 unless it can run a step now, for a readiness probe\n";
 
 struct names {
     char (*items)[KVSHM_MAX_NAME + 1];
@@ -113,7 +115,9 @@ int cmd_rm(int argc, char **argv)
 
 int cmd_health(int argc, char **argv)
 {
-    const struct command_line line = {"health", health_help, NULL, 0, false};
+    bool asks_ready = false;
+    const struct option_spec options[] = {{"ready", .flag = &asks_ready}};
+    const struct command_line line = {"health", health_help, options, COUNT(options), false};
     const char *name = *parse_operands(&line, argc, argv, 1, "a group's name");
     const struct kvshm_report *report;
     enum kvshm_status status = report_on_group(name, 0, &report);
@@ -122,8 +126,10 @@ int cmd_health(int argc, char **argv)
         return fail_with(status);
 
     int exit_status = report->health ? FAIL(EXIT_FAILED, "%s", report->trouble) : EXIT_OK;
+    if (!exit_status && asks_ready && !report->is_ready)
+        exit_status = FAIL(EXIT_FAILED, "group \"%s\" is not ready: %s", name, report->awaited);
     if (!exit_status)
-        printf("Group \"%s\" is %s.\n", name, report_state(report));
+        printf("Group \"%s\" is %s.\n", name, asks_ready ? "ready" : report_state(report));
 
     int32_t laggard = exit_status ? -1 : report_laggard(report);
     if (laggard >= 0 && report->ranks[laggard].age_ms >= 1000)

@@ -15,7 +15,8 @@ static const char inspect_help[] =
     "\n"
     "  --json         print one JSON object\n"
     "  --request ID   show only that request's rows, whole\n"
-    "  --block ID     show only that block, and who holds it\n";
+    "  --block ID     show only that block, and who holds it\n"
+    "  --brief        leave out the sequences and the audit, which need the pause\n";
 
 static const char check_help[] =
     "usage: kvshm check (NAME | FILE) [--json]\n"
@@ -24,27 +25,34 @@ static const char check_help[] =
     "broken invariant, and exits with 1 if there is any.\n";
 
 static const char dump_help[] =
-    "usage: kvshm dump NAME FILE\n"
+    "usage: kvshm dump NAME FILE [--brief]\n"
     "\n"
     "Save all that inspect and check can show, for a bug report. The file has no\n"
-    "tokens and no keys, and every later kvshm opens it.\n";
+    "tokens and no keys, and every later kvshm opens it.\n"
+    "\n"
+    "  --brief   leave out the sequences, the blocks and the audit, which need a pause\n";
 
-/*
- * A group goes before a file of the same name. With `settles`, a leader that is stuck in a call,
- * which is worth looking at, gives a report without the copy.
- */
-static int fetch(const char *operand, bool settles, const struct kvshm_report **report)
+/* A group goes before a file of the same name. */
+static int fetch(const char *operand, bool is_brief, const struct kvshm_report **report)
 {
-    enum kvshm_status status = report_on_group(operand, KVSHM_REPORT_WHOLE, report);
+    enum kvshm_status status = report_on_group(operand, is_brief ? 0 : KVSHM_REPORT_WHOLE, report);
 
     if (status == KVSHM_INVALID || (status == KVSHM_STALE && access(operand, F_OK) == 0))
         return kvshm_report_load(operand, report) ? FAIL(EXIT_USAGE, "%s", kvshm_last_error())
                                                   : EXIT_OK;
-    if (status == KVSHM_TIMED_OUT && settles) {
-        complain("%s; so this has no sequences, blocks or audit", kvshm_last_error());
-        status = report_on_group(operand, 0, report);
-    }
+    if (status == KVSHM_TIMED_OUT)
+        return FAIL(EXIT_FAILED, "%s; inspect --brief and dump --brief need no copy",
+                    kvshm_last_error());
     return status ? fail_with(status) : EXIT_OK;
+}
+
+/* Its empty lists would read as "no such request" or "nothing found". */
+static int refuse_brief_dump(const struct kvshm_report *report, const char *operand)
+{
+    if (report->flags & KVSHM_REPORT_WHOLE)
+        return EXIT_OK;
+    return FAIL(EXIT_USAGE, "%s: this dump was made without an audit, sequences or blocks",
+                operand);
 }
 
 static int show_block(const struct kvshm_report *report, uint32_t id, bool json)
@@ -76,17 +84,21 @@ static int show_request(const struct kvshm_report *report, uint64_t id, bool jso
     return EXIT_OK;
 }
 
-static void show_all(const struct kvshm_report *report, bool json)
+static void show_all(const struct kvshm_report *report, bool json, bool is_brief)
 {
     if (json) {
         json_object *object = report_to_json(report);
 
-        json_object_object_add(object, "sequences", rows_to_json(report, NULL));
-        json_object_object_add(object, "findings", findings_to_json(report));
+        json_object_object_add(object, "sequences", is_brief ? NULL : rows_to_json(report, NULL));
+        json_object_object_add(object, "findings", is_brief ? NULL : findings_to_json(report));
         print_object(object);
         return;
     }
     print_report(report);
+    if (is_brief) {
+        printf("\nThis report is brief: it has no sequences and no audit.\n");
+        return;
+    }
     print_rows(report, NULL);
     if (report->n_findings)
         printf("\nThe audit finds:\n");
@@ -109,28 +121,28 @@ int cmd_inspect(int argc, char **argv)
     uint64_t request_id = 0;
     uint32_t block = 0;
     bool json = false;
+    bool is_brief = false;
     const struct option_spec options[] = {
         {"json", .flag = &json},
+        {"brief", .flag = &is_brief},
         {"request", .text = &request},
         {"block", .count = &block, .least = 1, .most = KVSHM_MAX_BLOCKS},
     };
     const struct command_line line = {"inspect", inspect_help, options, COUNT(options), false};
     char **operands = parse_operands(&line, argc, argv, 1, "a group's name or a dump");
 
-    if (request && block)
-        return FAIL(EXIT_USAGE, "inspect takes --request or --block, not both");
+    if ((request != NULL) + (block != 0) + is_brief > 1)
+        return FAIL(EXIT_USAGE, "inspect takes only one of --request, --block and --brief");
     if (request && !parse_request_id(request, &request_id))
         return EXIT_USAGE;
 
-    int status = fetch(operands[0], !request && !block, &report);
+    int status = fetch(operands[0], is_brief, &report);
     if (status)
         return status;
-    if (block)
-        status = show_block(report, block, json);
-    else if (request)
-        status = show_request(report, request_id, json);
-    else
-        show_all(report, json);
+    if (!block && !request)
+        show_all(report, json, is_brief || !(report->flags & KVSHM_REPORT_WHOLE));
+    else if (!(status = refuse_brief_dump(report, operands[0])))
+        status = block ? show_block(report, block, json) : show_request(report, request_id, json);
     kvshm_report_free(report);
     return status;
 }
@@ -160,9 +172,8 @@ int cmd_check(int argc, char **argv)
 
     if (status)
         return status;
-    if (!(report->flags & KVSHM_REPORT_WHOLE)) {
-        status = FAIL(EXIT_USAGE, "%s: this dump was made without an audit", operand);
-    } else if (json) {
+    status = refuse_brief_dump(report, operand);
+    if (!status && json) {
         const struct figure figures[] = {
             {"name", FIGURE_TEXT, .text = report->name},
             {"step", .count = report->published},
@@ -170,7 +181,7 @@ int cmd_check(int argc, char **argv)
         };
 
         print_json(figures, COUNT(figures));
-    } else {
+    } else if (!status) {
         print_verdict(report);
     }
     status = report->n_findings ? EXIT_FAILED : status;
@@ -181,9 +192,11 @@ int cmd_check(int argc, char **argv)
 int cmd_dump(int argc, char **argv)
 {
     const struct kvshm_report *report;
-    const struct command_line line = {"dump", dump_help, NULL, 0, false};
+    bool is_brief = false;
+    const struct option_spec options[] = {{"brief", .flag = &is_brief}};
+    const struct command_line line = {"dump", dump_help, options, COUNT(options), false};
     char **operands = parse_operands(&line, argc, argv, 2, "a group's name and a file");
-    int exit_status = fetch(operands[0], true, &report);
+    int exit_status = fetch(operands[0], is_brief, &report);
 
     if (exit_status)
         return exit_status;

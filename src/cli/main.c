@@ -8,19 +8,20 @@ static const char help[] =
     "\n"
     "The paged KV-cache manager of a tensor-parallel LLM worker group.\n"
     "\n"
-    "  run      start an engine's leader and ranks as one group\n"
-    "  replay   serve a request trace on a real group, and verify its cache\n"
-    "  size     say how much cache a trace needs\n"
-    "  ls       list the groups on this host\n"
-    "  health   say whether a group is well, for a container's probe\n"
-    "  top      watch a group's ranks and its pool\n"
-    "  inspect  show a group, live or dead, or a dump\n"
-    "  check    audit a group's cache\n"
-    "  dump     save a group's state for a bug report\n"
-    "  metrics  print a group's figures for Prometheus\n"
-    "  rm       remove a dead group\n"
-    "  events   follow which keys a group has cached, for a cache-aware router\n"
-    "  bench    time the library\n"
+    "  run        start an engine's leader and ranks as one group\n"
+    "  hand-over  replace a group's leader, and keep its ranks and its cache\n"
+    "  replay     serve a request trace on a real group, and verify its cache\n"
+    "  size       say how much cache a trace needs\n"
+    "  ls         list the groups on this host\n"
+    "  health     say whether a group is well, or ready, for a container's probes\n"
+    "  top        watch a group's ranks and its pool\n"
+    "  inspect    show a group, live or dead, or a dump\n"
+    "  check      audit a group's cache\n"
+    "  dump       save a group's state for a bug report\n"
+    "  metrics    print a group's figures for Prometheus\n"
+    "  rm         remove a dead group\n"
+    "  events     follow which keys a group has cached, for a cache-aware router\n"
+    "  bench      time the library\n"
     "\n"
     "`kvshm COMMAND --help` lists a command's options, and --version gives the release.\n"
     "A first try: kvshm replay --synthetic chat -n 4\n";
@@ -30,6 +31,7 @@ static const struct {
     int (*run)(int argc, char **argv);
 } commands[] = {
     {"run", cmd_run},
+    {"hand-over", cmd_hand_over},
     {"replay", cmd_replay},
     {"size", cmd_size},
     {"ls", cmd_ls},

@@ -45,7 +45,7 @@ static void print_pool(const struct kvshm_report *report)
         {"admissions_total", "Sequences that were admitted", report->admissions},
         {"readmissions_total", "Further admissions of a sequence, as after a preemption",
          report->readmissions},
-        {"prompt_tokens_total", "Tokens of sequences at their first admission",
+        {"prompt_tokens_total", "Tokens that were looked up at a sequence's first admission",
          report->prompt_tokens},
         {"hit_tokens_total", "Those of them that came from any tier of the cache",
          report->hit_tokens},
@@ -102,7 +102,8 @@ int cmd_metrics(int argc, char **argv)
 
     const struct metric metrics[] = {
         {"healthy", "Whether no member is dead or stalled", report->health == KVSHM_OK},
-        {"stalled", "Whether a step has stood still for the group's stall_ms",
+        {"ready", "Whether the group can run a step", report->is_ready},
+        {"stalled", "Whether a member has held up the others for the group's stall_ms",
          report->health == KVSHM_STALLED},
         {"leader_alive", "Whether the leader's process lives", report->leader_is_alive},
         {"leader_restarts_total", "Leaders that have adopted the group", report->leader_restarts},

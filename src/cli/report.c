@@ -31,19 +31,25 @@ enum kvshm_status report_on_group(const char *name, uint32_t flags,
     return status;
 }
 
-const char *report_state(const struct kvshm_report *report)
+bool report_has_life(const struct kvshm_report *report)
 {
     bool has_life = report->leader_is_alive;
-    bool is_ready = report->pool || report->is_relayed;
 
-    for (uint32_t r = 0; r < report->n_ranks; r++) {
+    for (uint32_t r = 0; r < report->n_ranks; r++)
         has_life |= report->ranks[r].is_alive != 0;
-        is_ready &= report->ranks[r].is_alive != 0;
-    }
-    if (!has_life)
+    return has_life;
+}
+
+const char *report_state(const struct kvshm_report *report)
+{
+    bool is_whole = report->leader_is_alive && (report->pool || report->is_relayed);
+
+    for (uint32_t r = 0; r < report->n_ranks; r++)
+        is_whole &= report->ranks[r].is_alive != 0;
+    if (!report_has_life(report))
         return "dead";
     if (report->health == KVSHM_OK)
-        return is_ready ? "healthy" : "starting";
+        return is_whole ? "healthy" : "starting";
     if (report->health == KVSHM_STALLED)
         return "stalled";
     return report->health == KVSHM_CLOSED ? "closed" : "broken";
@@ -55,6 +61,8 @@ int32_t report_laggard(const struct kvshm_report *report)
     uint64_t most = 0;
     int32_t laggard = -1;
 
+    if (report->health == KVSHM_STALLED && report->culprit != KVSHM_NOBODY)
+        return report->culprit < 0 ? -1 : report->culprit;
     for (uint32_t r = 0; r < report->n_ranks; r++) {
         uint64_t progress = report->ranks[r].step + report->ranks[r].done;
 

@@ -17,7 +17,10 @@ char **parse_operands(const struct command_line *line, int argc, char **argv, in
 enum kvshm_status report_on_group(const char *name, uint32_t flags,
                                   const struct kvshm_report **report);
 
-/* One word: "healthy", "stalled", "dead", "broken" or "closed". */
+/* Whether any member lives. */
+bool report_has_life(const struct kvshm_report *report);
+
+/* One word: "starting", "healthy", "stalled", "dead", "broken" or "closed". */
 const char *report_state(const struct kvshm_report *report);
 
 /* The rank that holds the others up, or -1. */

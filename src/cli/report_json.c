@@ -72,6 +72,7 @@ json_object *report_to_json(const struct kvshm_report *report)
         {"name", FIGURE_TEXT, .text = report->name}, {"format", .count = report->format},
         {"version", FIGURE_TEXT, .text = report->version}, {"time_ms", .count = report->time_ms},
         {"state", FIGURE_TEXT, .text = report_state(report)},
+        {"ready", FIGURE_TRUTH, .count = report->is_ready},
         {"trouble", FIGURE_TEXT, .text = report->trouble}, {"step", .count = report->published},
         {"committed", .count = report->committed}, {"leader", FIGURE_JSON, .json = leader},
         {"ranks", FIGURE_JSON, .json = ranks_to_json(report)},

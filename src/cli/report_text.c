@@ -115,8 +115,12 @@ void print_report(const struct kvshm_report *report)
     printf("Group \"%s\" is %s, as of %s.\n", report->name, report_state(report), when);
     if (*report->trouble)
         printf("  %s\n", report->trouble);
+    if (*report->awaited)
+        printf("  It is not ready: %s.\n", report->awaited);
     printf("\n  %-9s pid %u, %s", report->is_relayed ? "Relay" : "Leader", report->leader_pid,
-           report->leader_is_alive ? "alive" : "DEAD");
+           report->leader_is_alive ? "alive"
+           : report->health        ? "DEAD"
+                                   : "handing over");
     if (report->leader_restarts)
         printf(", restart %u", report->leader_restarts);
     printf("; step %s published, %s committed\n", grouped(report->published).text,

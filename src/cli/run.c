@@ -15,7 +15,7 @@ static const char help[] =
     "  -n, --ranks RANKS    how many ranks\n"
     "  --leader 'COMMAND'   run this shell command as the leader (default: rank 0 leads)\n"
     "  --name NAME          the group's name (default: a fresh one)\n"
-    "  --restart N          start a member that fails again, up to N times in all\n"
+    "  --restart N          start a member that fails or hangs again, up to N times in all\n"
     "                       (a leader calls kvshm_leader_wait_ranks after a death;\n"
     "                       ranks wait $KVSHM_RECOVERY_MS for one, by default 300000)\n"
     "  --mpi                under mpirun, one process on each host: RANKS is per host\n"

@@ -66,7 +66,10 @@ static struct description describe(const struct kvshm_exit *outcome)
         snprintf(who, sizeof(who), "the relay");
     else if (outcome->rank != KVSHM_THE_LEADER)
         snprintf(who, sizeof(who), "rank %d", outcome->rank);
-    if (outcome->signo)
+    if (outcome->has_stalled)
+        snprintf(made.text, sizeof(made.text),
+                 "%s (pid %d) was killed, since the group had stalled", who, outcome->pid);
+    else if (outcome->signo)
         snprintf(made.text, sizeof(made.text), "%s (pid %d) was ended by signal %d (%s)", who,
                  outcome->pid, outcome->signo, strsignal(outcome->signo));
     else
@@ -90,7 +93,9 @@ int supervise(const struct kvshm_launch_opts *opts, struct ending *ending)
     sigprocmask(SIG_UNBLOCK, &caught, NULL);
     do {
         status = kvshm_launch_wait(launch, UINT32_MAX, &outcome);
-        if (status == KVSHM_WAIT)
+        if (status == KVSHM_WAIT && !outcome->status)
+            complain("the leader (pid %d) has handed the group over", outcome->pid);
+        else if (status == KVSHM_WAIT)
             complain("%s; restart %u of %" PRIu64, describe(outcome).text, outcome->restarts,
                      opts->restarts);
     } while (status == KVSHM_TIMED_OUT || status == KVSHM_WAIT);

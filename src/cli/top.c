@@ -83,7 +83,8 @@ static void draw(FILE *out, const struct kvshm_report *report, const struct kvsh
     uint32_t n_ranks = report->n_ranks < room * 3 / 4 ? report->n_ranks : room * 3 / 4;
 
     fprintf(out, "Group \"%s\" is %s. Leader: pid %u%s. Step %s, %s committed.\n", report->name,
-            report_state(report), report->leader_pid, report->leader_is_alive ? "" : ", DEAD",
+            report_state(report), report->leader_pid,
+            report->leader_is_alive || !report->health ? "" : ", DEAD",
             grouped(report->published).text, grouped(report->committed).text);
     draw_trouble(out, report->trouble, screen);
     if (report->pool)

@@ -2,9 +2,9 @@
 #include "src/inspect/dump_format.h"
 
 /* Each table defines RECORD as its struct. */
-#define FIELD(member)                                                                                                                                                             \
-    {                                                                                                                                                                             \
-        _Generic(((RECORD *)0)->member, uint32_t: KVS_FIELD_U32, uint64_t: KVS_FIELD_U64, const char *: KVS_FIELD_TEXT, const int32_t *: KVS_FIELD_IDS), offsetof(RECORD, member) \
+#define FIELD(member)                                                                                                                                                                                     \
+    {                                                                                                                                                                                                     \
+        _Generic(((RECORD *)0)->member, uint32_t: KVS_FIELD_U32, int32_t: KVS_FIELD_U32, uint64_t: KVS_FIELD_U64, const char *: KVS_FIELD_TEXT, const int32_t *: KVS_FIELD_IDS), offsetof(RECORD, member) \
     }
 
 #define RECORD struct kvshm_report
@@ -21,7 +21,8 @@ static const struct kvs_dump_field report_fields[] = {
     FIELD(empty_blocks), FIELD(min_free_blocks), FIELD(host_blocks),
     FIELD(used_rows),    FIELD(open_transfers),  FIELD(warning),
     FIELD(node),         FIELD(is_relayed),      FIELD(pinned_blocks),
-    FIELD(model_id),
+    FIELD(model_id),     FIELD(awaited),         FIELD(is_ready),
+    FIELD(culprit),
 };
 #undef RECORD
 

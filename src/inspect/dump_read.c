@@ -139,6 +139,7 @@ static enum kvshm_status check_counts(const struct kvshm_report *report)
     bool agree = report->n_groups == (report->pool ? report->pool->n_groups : 0) &&
                  n_usable + (report->pool != NULL) == n_blocks && (!report->pool || n_usable) &&
                  report->min_free_blocks <= n_usable &&
+                 report->culprit < (int32_t)report->n_ranks &&
                  report->n_blocks == (report->flags & KVSHM_REPORT_WHOLE ? n_blocks : 0);
 
     for (uint32_t i = 0; i < report->n_rows; i++)

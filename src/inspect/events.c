@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "shm/remains.h"
 #include "shm/segment.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
@@ -89,7 +90,11 @@ void kvshm_events_close(struct kvshm_events *events)
     if (!events)
         return;
 
+    const struct kvs_name name = events->segment.name;
+    bool was_attached = events->segment.header;
     kvs_segment_close(&events->segment);
+    if (was_attached)
+        kvs_remains_erase(name.text);
     free(events->snapshot);
     free(events->copy);
     free(events);

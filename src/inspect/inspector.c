@@ -14,6 +14,7 @@
 
 #include "shm/health.h"
 #include "shm/life.h"
+#include "shm/stall.h"
 #include "src/base/clock.h"
 
 enum kvshm_status kvshm_group_list(void (*visit)(void *context, const char *name), void *context)
@@ -114,7 +115,11 @@ enum kvshm_status kvs_inspector_judge(const struct kvshm_inspector *inspector, i
 {
     const struct kvs_segment *segment = &inspector->segment;
     const struct kvs_header *header = segment->header;
+    /* Looked at on both sides of the probe, for a hand-over can begin or end in between. */
+    bool was_handing_over = kvs_segment_is_handing_over(segment);
     bool has_leader = kvs_life_is_held(segment->fd, KVS_LOCK_LEADER);
+    bool awaits_successor = !has_leader && kvs_life_any_rank(segment->sync_fd) &&
+                            (was_handing_over || kvs_segment_is_handing_over(segment));
     uint32_t r = kvs_health_first_dead(segment, has_leader);
 
     /* Last, since the members of a group that has closed are right to be gone. */
@@ -140,16 +145,19 @@ enum kvshm_status kvs_inspector_judge(const struct kvshm_inspector *inspector, i
                           atomic_load(&header->leader_pid));
         return KVSHM_PEER_DEAD;
     }
+    if (awaits_successor)
+        return KVSHM_OK;
     if (!has_leader)
         return KVS_FAIL(
             KVSHM_PEER_DEAD, "the leader of group \"%s\" (pid %d, step %" PRIu64 ") is dead",
             segment->name.text, atomic_load(&header->leader_pid), atomic_load(&header->published));
 
-    enum kvshm_status status = kvs_health_find_stall(segment, 0, &r, due_ns);
-    if (status) {
-        *culprit = (int32_t)r;
-        *due_ns = kvs_deadline_ns(KVS_SLICE_MS);
-    }
+    struct kvs_stall stall;
+    enum kvshm_status status = kvs_stall_find(segment, 0, false, &stall);
+    if (status)
+        *culprit = stall.culprit;
+    else
+        *due_ns = stall.due_ns;
     return status;
 }
 

@@ -23,7 +23,8 @@ struct kvshm_report *kvs_report_create(void)
     if (!owned)
         return NULL;
     /* What an older dump lacks. */
-    owned->report.model_id = "";
+    owned->report.model_id = owned->report.awaited = "";
+    owned->report.culprit = KVSHM_NOBODY;
     return &owned->report;
 }
 

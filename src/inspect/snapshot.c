@@ -61,21 +61,21 @@ static enum kvshm_status ask(struct asker *asker, const struct kvs_segment *segm
         return KVSHM_WAIT;
 
     enum kvshm_status status =
-        kvs_object_map(asker->fd, segment->sync.bytes - KVS_REGION_BYTES, sizeof(struct kvs_pause),
-                       PROT_READ | PROT_WRITE, &asker->part);
+        kvs_object_map(asker->fd, segment->sync.bytes - KVS_REGION_BYTES,
+                       sizeof(struct kvs_requests), PROT_READ | PROT_WRITE, &asker->part);
     if (status)
         return status;
 
-    struct kvs_pause *pause = (struct kvs_pause *)asker->part.start;
-    asker->request = (atomic_load(&pause->request) + 1) | 1;
-    atomic_store(&pause->request, asker->request);
+    struct kvs_requests *requests = (struct kvs_requests *)asker->part.start;
+    asker->request = (atomic_load(&requests->pause) + 1) | 1;
+    atomic_store(&requests->pause, asker->request);
     return KVSHM_OK;
 }
 
 static void release(struct asker *asker)
 {
     if (asker->request)
-        atomic_store(&((struct kvs_pause *)asker->part.start)->request, asker->request + 1);
+        atomic_store(&((struct kvs_requests *)asker->part.start)->pause, asker->request + 1);
     kvs_object_unmap(&asker->part);
     if (asker->fd >= 0)
         close(asker->fd);

@@ -54,6 +54,10 @@ static void survey_members(struct kvshm_report *report, const struct kvshm_inspe
     report->version = copy_text(report, kvshm_version());
     report->health = kvs_inspector_judge(inspector, &culprit, &due_ns);
     report->trouble = copy_text(report, report->health ? kvshm_last_error() : "");
+    report->culprit = report->health && report->health != KVSHM_CLOSED ? culprit : KVSHM_NOBODY;
+    report->is_ready = !report->health && !kvs_health_check_ready(segment);
+    report->awaited =
+        copy_text(report, report->health || report->is_ready ? "" : kvshm_last_error());
     report->eviction = copy_text(report, segment->cache ? segment->shape.eviction : "");
     report->shm_bytes = kvs_object_bytes(segment->fd) + kvs_object_bytes(segment->sync_fd);
     report->format = KVS_FORMAT;

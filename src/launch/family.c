@@ -44,7 +44,7 @@ static pid_t parent_of(pid_t pid)
     return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : 0;
 }
 
-static bool descends_from(pid_t pid, pid_t ancestor)
+bool kvs_descends_from(pid_t pid, pid_t ancestor)
 {
     for (int depth = 0; pid > 0 && depth < MAX_DEPTH; depth++) {
         pid = parent_of(pid);
@@ -82,7 +82,7 @@ static bool find_descendants(pid_t ancestor, struct family *family)
             const struct dirent64 *entry = (const struct dirent64 *)(entries + at);
             pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
 
-            if (pid > 0 && family->n < MAX_FOUND && descends_from(pid, ancestor))
+            if (pid > 0 && family->n < MAX_FOUND && kvs_descends_from(pid, ancestor))
                 family->pids[family->n++] = pid;
             at += entry->d_reclen;
         }

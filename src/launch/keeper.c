@@ -13,8 +13,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "shm/remains.h"
 #include "src/base/arith.h"
 #include "src/base/clock.h"
+#include "src/launch/watch.h"
 
 enum {
     TICK_MS = 100,
@@ -49,7 +51,17 @@ struct keeper {
     bool was_open;    /* the group has been seen to exist */
     struct kvshm_exit due[2 + KVSHM_MAX_RANKS]; /* how each ended that is to be started again */
     uint64_t due_ns;                            /* until when they wait for their strays to end */
-    struct kvs_report report;
+    struct kvs_keeper_report report;
+
+    struct kvs_watch watch;
+    bool is_suspended; /* the members are, so their standing still is no stall */
+    bool kills_for_stall;
+    struct {
+        uint64_t ending;    /* the one whose leader is being ended, as the watch names it */
+        uint64_t ending_ns; /* when that leader's grace period is over */
+        uint64_t served;    /* the last one whose leader has exited */
+        bool successor_is_due;
+    } hand_over;
 };
 
 static int32_t rank_of(const struct keeper *keeper, uint32_t member)
@@ -107,7 +119,8 @@ static void enter(struct keeper *keeper, enum stage stage)
 static struct kvshm_exit exit_of(const struct keeper *keeper, uint32_t member, int status,
                                  int signo)
 {
-    return (struct kvshm_exit){status, signo, rank_of(keeper, member), .pid = keeper->pids[member]};
+    return (struct kvshm_exit){status, signo, rank_of(keeper, member), .pid = keeper->pids[member],
+                               .has_stalled = member == 0 && keeper->kills_for_stall};
 }
 
 static void note_failure(struct keeper *keeper, struct kvshm_exit failure)
@@ -140,8 +153,35 @@ static bool has_engine(const struct keeper *keeper)
     return keeper->n_alive > (keeper->crew->relay_argv && keeper->pids[keeper->n_members - 1]);
 }
 
+/* A successor that fails before it adopts the group finds the same hand-over, which is served. */
+static bool is_handing_over(const struct keeper *keeper, const struct kvs_watch_news *news)
+{
+    return keeper->crew->replaces_leader && keeper->stage == RUNNING && news->hand_over &&
+           news->hand_over != keeper->hand_over.served;
+}
+
+/* Whatever its status, it was meant to end. */
+static void note_hand_over(struct keeper *keeper, const struct kvs_watch_news *news)
+{
+    keeper->hand_over.served = news->hand_over;
+    keeper->hand_over.successor_is_due = true;
+    keeper->due[0] = exit_of(keeper, 0, 0, 0);
+    keeper->due_ns = kvs_deadline_ns(keeper->crew->grace_ms);
+    keeper->pids[0] = 0;
+    keeper->n_alive--;
+}
+
 static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
 {
+    struct kvs_watch_news news = {0};
+
+    if (member == 0 && keeper->stage == RUNNING)
+        news = kvs_watch_look(&keeper->watch, &keeper->crew->name);
+    if (is_handing_over(keeper, &news)) {
+        note_hand_over(keeper, &news);
+        return;
+    }
+
     int signo = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
     int status = signo ? 128 + signo : WEXITSTATUS(wait_status);
     bool our_doing = keeper->leader_is_through && keeper->stage >= STOPPING_ALL &&
@@ -151,11 +191,10 @@ static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
         (uint64_t)keeper->report.outcome.restarts + count_due(keeper) < keeper->crew->restarts;
 
     if (restarts) {
-        /* The others can wait for a successor, unless the leader has closed the group or never made
-         * it. */
+        /* The others can wait for a successor, unless the group is closed, unmade or hung. */
         keeper->due[member] = exit_of(keeper, member, status, signo);
         keeper->due_ns = kvs_deadline_ns(keeper->crew->grace_ms);
-        keeper->starts_over = member == 0 && !is_open(keeper);
+        keeper->starts_over = member == 0 && (!is_open(keeper) || news.has_stalled_rank);
     } else if (status && !our_doing && !keeper->starts_over) {
         note_failure(keeper, exit_of(keeper, member, status, signo));
         keeper->has_crashed |= !keeper->is_stopping;
@@ -192,6 +231,10 @@ static bool reap(struct keeper *keeper)
 static void forward(struct keeper *keeper, int signo)
 {
     if (signo != SIGHUP && signo != SIGINT && signo != SIGQUIT && signo != SIGTERM) {
+        if (signo == SIGSTOP || signo == SIGCONT) {
+            keeper->is_suspended = signo == SIGSTOP;
+            keeper->watch.awake_since_ns = kvs_now_ns();
+        }
         signal_all(keeper, signo);
         return;
     }
@@ -234,14 +277,47 @@ static void handle_events(struct keeper *keeper, int timeout_ms)
         abandon(keeper);
 }
 
+/* End a leader that is to hand over, and under --restart one that hangs. Its exit does the rest. */
+static void watch_leader(struct keeper *keeper)
+{
+    const struct kvs_watch_news news = kvs_watch_look(&keeper->watch, &keeper->crew->name);
+    pid_t pid = keeper->pids[0];
+
+    if (!pid || keeper->is_suspended)
+        return;
+    if (!is_handing_over(keeper, &news)) {
+        /* The launcher's caller may be the leader, and is not ours to kill. */
+        if (news.is_hung && keeper->crew->restarts &&
+            (news.leader_pid == pid || kvs_descends_from(news.leader_pid, pid))) {
+            keeper->kills_for_stall = true;
+            signal_leader(keeper, SIGKILL);
+        }
+    } else if (keeper->hand_over.ending != news.hand_over) {
+        keeper->hand_over.ending = news.hand_over;
+        keeper->hand_over.ending_ns = kvs_deadline_ns(keeper->crew->grace_ms);
+        if (!news.has_left)
+            signal_leader(keeper, SIGTERM);
+    } else if (kvs_now_ns() >= keeper->hand_over.ending_ns) {
+        signal_leader(keeper, SIGKILL);
+    }
+}
+
+static bool is_due(const struct keeper *keeper, uint32_t member)
+{
+    return keeper->due[member].status || (member == 0 && keeper->hand_over.successor_is_due);
+}
+
 static void announce_restart(struct keeper *keeper, uint32_t member)
 {
-    struct kvs_report notice = {
+    struct kvs_keeper_report notice = {
         .pgid = keeper->report.pgid, .is_restart = 1, .outcome = keeper->due[member]};
 
-    notice.outcome.restarts = ++keeper->report.outcome.restarts;
+    keeper->report.outcome.restarts += keeper->due[member].status != 0;
+    notice.outcome.restarts = keeper->report.outcome.restarts;
     send(keeper->socket, &notice, sizeof(notice), MSG_NOSIGNAL | MSG_DONTWAIT);
     keeper->due[member].status = 0;
+    if (member == 0)
+        keeper->hand_over.successor_is_due = keeper->kills_for_stall = false;
 }
 
 /* A process group lasts only as long as someone is in it, and members may leave it. */
@@ -249,7 +325,7 @@ static int start_member(struct keeper *keeper, uint32_t member)
 {
     pid_t pgid = keeper->n_alive ? keeper->report.pgid : 0;
 
-    if (keeper->due[member].status)
+    if (is_due(keeper, member))
         announce_restart(keeper, member);
 
     int error =
@@ -282,7 +358,7 @@ static bool reap_and_restart(struct keeper *keeper)
     if (keeper->crew->restarts && !keeper->was_open)
         keeper->was_open = is_open(keeper);
     for (uint32_t i = 0; keeper->stage == RUNNING && i < keeper->n_members; i++) {
-        if (keeper->due[i].status && can_restart(keeper, i) && start_member(keeper, i) != 0) {
+        if (is_due(keeper, i) && can_restart(keeper, i) && start_member(keeper, i) != 0) {
             keeper->has_crashed = true;
             enter(keeper, STOPPING_LEADER);
         }
@@ -296,6 +372,8 @@ static void watch(struct keeper *keeper)
         uint64_t now_ns = kvs_now_ns();
 
         if (keeper->stage == RUNNING) {
+            if (keeper->crew->restarts || keeper->crew->replaces_leader)
+                watch_leader(keeper);
             handle_events(keeper, TICK_MS);
         } else if (now_ns < keeper->stage_ends_ns) {
             handle_events(keeper,
@@ -330,7 +408,7 @@ static void kill_the_rest(struct keeper *keeper)
  */
 static void close_inherited(const struct keeper *keeper)
 {
-    bool keeps_some = keeper->crew->restarts;
+    bool keeps_some = keeper->crew->restarts || keeper->crew->replaces_leader;
     int name_fd = keeper->crew->name_fd;
     int top = keeper->socket > keeper->signals ? keeper->socket : keeper->signals;
 
@@ -386,6 +464,7 @@ void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t launcher)
     struct keeper keeper = {
         .crew = crew, .socket = socket, .launcher = launcher, .stop_signo = SIGTERM};
 
+    kvs_watch_init(&keeper.watch);
     keeper.report.error = set_up(&keeper);
     if (!keeper.report.error)
         keeper.report.error = start_members(&keeper);
@@ -404,10 +483,12 @@ void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t launcher)
     for (uint32_t i = 0; i < keeper.n_members; i++)
         if (keeper.due[i].status) /* no restart made up for it */
             note_failure(&keeper, keeper.due[i]);
-    if (keeper.has_crashed)
+    if (keeper.has_crashed) {
+        kvs_remains_erase(crew->name.text);
         keeper.report.outcome.has_remains = kvs_name_remains(crew->name.text) != KVS_REMAINS_NONE;
-    else
+    } else {
         kvs_name_reclaim(crew->name.text);
+    }
     close(crew->name_fd);
     send_report(&keeper);
     _exit(0);

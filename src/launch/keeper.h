@@ -31,14 +31,15 @@ struct kvs_crew {
     uint32_t group_ranks;
     uint64_t grace_ms;
     uint32_t restarts;
-    int name_fd; /* keeps other launchers off the name */
+    int name_fd;          /* keeps other launchers off the name */
+    bool replaces_leader; /* after a hand-over; it must be a process of its own, on one host */
     bool passes_input;
     char **env; /* what every member gets, with room for a rank's variables */
     size_t n_env;
 };
 
 /* The first report follows the start, and the last the end. Those between are of restarts. */
-struct kvs_report {
+struct kvs_keeper_report {
     int32_t error; /* the errno value that kept outcome.rank from starting */
     int32_t pgid;
     int32_t is_restart;
@@ -49,6 +50,8 @@ struct kvs_report {
 _Noreturn void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t launcher);
 
 /* family.c */
+
+bool kvs_descends_from(pid_t pid, pid_t ancestor);
 
 /* Signal all below `ancestor` that are not in that process group. False if /proc cannot tell. */
 bool kvs_signal_descendants(pid_t ancestor, pid_t except_pgid, int signo);

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "shm/booking.h"
+#include "shm/remains.h"
 #include "src/base/arith.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
@@ -26,7 +27,7 @@ struct kvshm_launch {
     uint64_t grace_ms;
     int socket;
     pid_t keeper; /* zero once it is reaped */
-    struct kvs_report report;
+    struct kvs_keeper_report report;
     bool keeper_died;
 };
 
@@ -46,6 +47,7 @@ static enum kvshm_status read_crew(struct kvs_crew *crew, const struct kvshm_lau
         .rank_argv = opts.rank_argv,
         .leader_argv = opts.first_rank ? opts.relay_argv : opts.leader_argv,
         .relay_argv = opts.first_rank ? NULL : opts.relay_argv,
+        .replaces_leader = opts.leader_argv && !opts.relay_argv,
         .first_rank = opts.first_rank,
         .group_ranks = kvs_or_default(opts.group_ranks, kvs_or_default(opts.n_ranks, 1)),
         .restarts = (uint32_t)opts.restarts,
@@ -110,8 +112,11 @@ static void bury_keeper(struct kvshm_launch *launch)
     launch->keeper_died = true;
     if (pgid)
         kill(-pgid, SIGKILL);
-    while (kvs_name_check_free(launch->name.text) == KVSHM_BUSY && kvs_now_ns() < deadline_ns)
+    while ((kvs_name_check_free(launch->name.text) == KVSHM_BUSY ||
+            kvs_name_has_live_rank(launch->name.text)) &&
+           kvs_now_ns() < deadline_ns)
         kvs_sleep_ns(KVS_MS);
+    kvs_remains_erase(launch->name.text);
 }
 
 static enum kvshm_status fail_keeper_died(const struct kvshm_launch *launch)
@@ -148,7 +153,7 @@ static enum kvshm_status receive_report(struct kvshm_launch *launch, uint64_t ti
 
 static enum kvshm_status check_started(struct kvshm_launch *launch, const struct kvs_crew *crew)
 {
-    const struct kvs_report *report = &launch->report;
+    const struct kvs_keeper_report *report = &launch->report;
     enum kvshm_status status = receive_report(launch, START_TIMEOUT_MS);
 
     if (status || !report->error)
@@ -183,11 +188,11 @@ enum kvshm_status kvshm_launch_start(const struct kvshm_launch_opts *opts,
     /* Or our ranks might attach to that group. */
     status = kvs_name_check_free(crew.name.text);
     if (!status)
-        status = kvs_booking_take(crew.name.text, &crew.name_fd);
+        status = kvs_booking_take(crew.name.text, crew.replaces_leader, &crew.name_fd);
     if (status)
         return KVS_FAIL(status, "cannot start group \"%s\": %s", crew.name.text,
                         kvshm_last_error());
-    kvs_name_sweep();
+    kvs_remains_sweep();
 
     struct kvshm_launch *made = malloc(sizeof(*made));
     if (!made) {

@@ -1,8 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A group's life: creation, the reservation of its pool, and closing. */
+/* A group's start: its creation, the wait for its ranks, and the reservation of its pool. */
 #include <stdlib.h>
 
-#include "shm/health.h"
 #include "src/base/clock.h"
 #include "src/base/opts.h"
 #include "src/leader/ranks.h"
@@ -127,7 +126,7 @@ enum kvshm_status kvshm_leader_create(const struct kvshm_leader_opts *opts,
     };
     status = kvs_segment_create(&made->segment, &name, &founding);
     if (!status)
-        made->pause = kvs_segment_pause(&made->segment);
+        made->requests = kvs_segment_requests(&made->segment);
     if (!status && atomic_load(&made->segment.header->magic))
         kvs_recover_adopt(made);
     if (!status)
@@ -205,30 +204,6 @@ enum kvshm_status kvshm_leader_reserve(struct kvshm_leader *leader,
         kvs_set_error("cannot reserve the pool of group \"%s\": %s", leader->segment.name.text,
                       kvshm_last_error());
     return status;
-}
-
-void kvshm_leader_close(struct kvshm_leader *leader)
-{
-    if (!leader)
-        return;
-
-    /* Before the ranks hear of it, and begin to exit. */
-    leader->segment.unlinks =
-        !leader->saw_stall &&
-        kvs_health_first_dead(&leader->segment, false) == leader->segment.params.n_ranks;
-
-    atomic_store_explicit(&leader->segment.header->closed, 1, memory_order_release);
-    kvs_ranks_wake(leader);
-    kvs_change_begin(leader);
-    kvs_tickets_close(leader);
-    kvs_change_end(&leader);
-    kvs_cache_close(&leader->cache);
-    kvs_segment_close(&leader->segment);
-    for (uint32_t i = 0; i < leader->n_seqs; i++)
-        free(leader->seqs[i].keys);
-    free(leader->seqs);
-    free(leader->arrays);
-    free(leader);
 }
 
 const char *kvshm_leader_name(const struct kvshm_leader *leader)

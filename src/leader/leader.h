@@ -79,10 +79,11 @@ struct kvshm_leader {
     uint64_t published;
     uint64_t committed;
     uint64_t doomed;
-    uint32_t n_changes; /* how many calls that change the cache we are in */
+    uint64_t replies_erased; /* the newest step whose replies are gone */
+    uint32_t n_changes;      /* how many calls that change the cache we are in */
     bool is_recovering;
     bool has_adopted; /* and has yet to clear its predecessor's steps away */
-    const struct kvs_pause *pause;
+    const struct kvs_requests *requests;
     struct kvs_batch *plan; /* NULL until the pool is reserved */
 
     struct kvs_seq *seqs;
@@ -101,6 +102,7 @@ struct kvshm_leader {
 
     struct {
         uint64_t head;
+        uint64_t erased;        /* the ring is zero from head - message_bytes up to here */
         uint64_t n_questions;   /* messages that wanted a reply */
         struct kvs_piece piece; /* its offset is above zero while a message is partly sent */
     } mail;
@@ -214,7 +216,7 @@ static inline struct kvshm_leader *kvs_change_begin(struct kvshm_leader *leader)
         return leader;
 
     struct kvs_header *header = leader->segment.header;
-    uint64_t request = atomic_load_explicit(&leader->pause->request, memory_order_relaxed);
+    uint64_t request = atomic_load_explicit(&leader->requests->pause, memory_order_relaxed);
     if (request % 2 && request != atomic_load_explicit(&header->paused_for, memory_order_relaxed))
         kvs_leader_pause(leader, request);
 
@@ -244,7 +246,7 @@ static inline void kvs_change_end(struct kvshm_leader *const *changing)
     struct kvshm_leader *const changing __attribute__((cleanup(kvs_change_end), unused)) =         \
         kvs_change_begin(leader)
 
-/* model.c */
+/* identity.c */
 
 /* Take up the header's model, and then this id unless it is NULL. There is no pool yet. */
 void kvs_leader_start_model(struct kvshm_leader *leader, const char *id);
@@ -277,6 +279,11 @@ enum kvshm_status kvs_recover(struct kvshm_leader *leader, uint64_t deadline_ns)
 
 /* KVSHM_PEER_DEAD during a recovery. */
 enum kvshm_status kvs_recover_check(const struct kvshm_leader *leader);
+
+/* message.c */
+
+/* Erase the messages that all ranks have read. */
+void kvs_mail_erase(struct kvshm_leader *leader);
 
 /* step.c */
 

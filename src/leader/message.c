@@ -1,9 +1,17 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Sending messages to the ranks, and collecting their replies. */
+#include "shm/erase.h"
 #include "shm/mailbox.h"
 #include "src/base/clock.h"
 #include "src/base/opts.h"
 #include "src/leader/ranks.h"
+
+void kvs_mail_erase(struct kvshm_leader *leader)
+{
+    if (leader->mail.erased != leader->mail.head)
+        kvs_erase_read_mail(&leader->segment, 0, leader->segment.params.n_ranks,
+                            &leader->mail.erased);
+}
 
 /* Half the ring, so that the ranks can read one piece while the next is written. */
 static enum kvshm_status send_piece(struct kvshm_leader *leader, const char *data,
@@ -23,14 +31,21 @@ static enum kvshm_status send_piece(struct kvshm_leader *leader, const char *dat
     if (status)
         return status;
 
+    kvs_mail_erase(leader);
+    piece->sent_ns = kvs_now_ns();
     kvs_mailbox_write(segment, head, piece, sizeof(*piece));
     if (piece->piece_bytes)
         kvs_mailbox_write(segment, head + sizeof(*piece), data + piece->offset, piece->piece_bytes);
-    atomic_store_explicit(&segment->header->asked_ns, kvs_now_ns(), memory_order_relaxed);
+    /* Only now, for the message may have been one of the last replies. */
+    if (piece->wants_reply && piece->offset + piece->piece_bytes == piece->message_bytes)
+        for (uint32_t r = 0; r < segment->params.n_ranks; r++)
+            kvs_erase_reply(segment, r, segment->params.n_slots);
     atomic_store_explicit(&segment->header->message_head, end, memory_order_release);
     kvs_ranks_wake(leader);
     leader->mail.head = end;
     piece->offset += piece->piece_bytes;
+    atomic_store_explicit(&segment->header->is_sending, piece->offset < piece->message_bytes,
+                          memory_order_relaxed);
     return KVSHM_OK;
 }
 
@@ -50,6 +65,12 @@ static enum kvshm_status begin_or_resume(struct kvshm_leader *leader, uint32_t b
     const struct kvs_goal replied = {KVS_GOAL_ANSWERED, leader->mail.n_questions,
                                      .end_rank = leader->segment.params.n_ranks};
     return wants_reply ? kvs_ranks_wait(leader, &replied, deadline_ns) : KVSHM_OK;
+}
+
+static void expect_replies(struct kvshm_leader *leader)
+{
+    atomic_store(&leader->segment.header->questioned_ns, leader->mail.piece.sent_ns);
+    atomic_store(&leader->segment.header->n_questions, ++leader->mail.n_questions);
 }
 
 enum kvshm_status kvshm_message_send(struct kvshm_leader *leader, const void *data, size_t bytes,
@@ -74,7 +95,8 @@ enum kvshm_status kvshm_message_send(struct kvshm_leader *leader, const void *da
     while (!status) {
         status = send_piece(leader, data, deadline_ns);
         if (!status && piece->offset == piece->message_bytes) {
-            leader->mail.n_questions += piece->wants_reply;
+            if (piece->wants_reply)
+                expect_replies(leader);
             piece->offset = 0;
             break;
         }
@@ -98,5 +120,6 @@ enum kvshm_status kvshm_message_reply(struct kvshm_leader *leader, uint32_t rank
         status = kvs_ranks_wait(leader, &replied, kvs_deadline_ns(timeout_ms));
     if (status)
         return status;
+    kvs_mail_erase(leader);
     return kvs_ranks_reply(leader, rank, leader->segment.params.n_slots, data, bytes);
 }

@@ -16,7 +16,7 @@ void kvs_leader_pause(struct kvshm_leader *leader, uint64_t request)
         return;
     kvs_total_add(&header->totals.pauses, 1);
     atomic_store(&header->paused_for, request);
-    while (atomic_load(&leader->pause->request) == request && kvs_now_ns() < last_nap_ns)
+    while (atomic_load(&leader->requests->pause) == request && kvs_now_ns() < last_nap_ns)
         kvs_sleep_ns(NAP_NS);
 
     uint64_t end_ns = kvs_now_ns();

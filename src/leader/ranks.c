@@ -5,6 +5,7 @@
 
 #include "shm/health.h"
 #include "shm/life.h"
+#include "shm/stall.h"
 #include "src/base/clock.h"
 
 struct waiting {
@@ -125,12 +126,18 @@ static bool is_over(void *context)
     return has_reached(waiting->rank, waiting->goal);
 }
 
+/* Without recovery_ms a recovery follows a hand-over, and nobody replaces a dead rank. */
+static bool awaits_new_ranks(const struct kvshm_leader *leader, const struct kvs_goal *goal)
+{
+    return goal->counter == KVS_GOAL_JOINED && leader->segment.params.recovery_ms;
+}
+
 /* A dead rank, or n_ranks. One that has left matters only if it is waited for. */
 static uint32_t find_loss(const struct kvshm_leader *leader, const struct kvs_goal *goal)
 {
     const struct kvs_segment *segment = &leader->segment;
 
-    if (goal->counter == KVS_GOAL_JOINED)
+    if (awaits_new_ranks(leader, goal))
         return segment->params.n_ranks;
 
     uint32_t r = kvs_health_first_dead(segment, false);
@@ -147,12 +154,12 @@ static enum kvshm_status check_peers(void *context, bool was_suspended)
     const struct kvs_goal *goal = waiting->goal;
     struct kvshm_leader *leader = waiting->leader;
     const struct kvs_segment *segment = &leader->segment;
-    uint64_t due_ns;
+    struct kvs_stall stall;
     uint32_t r;
 
     if (was_suspended)
         leader->awake_since_ns = kvs_now_ns();
-    if (goal->counter == KVS_GOAL_JOINED &&
+    if (awaits_new_ranks(leader, goal) &&
         kvs_health_first_unjoined(segment) == segment->params.n_ranks)
         return KVSHM_OK;
     enum kvshm_status status = goal->heed_failure ? find_failure(leader, goal, &r) : KVSHM_OK;
@@ -164,8 +171,8 @@ static enum kvshm_status check_peers(void *context, bool was_suspended)
     status = KVSHM_PEER_DEAD;
     if (r < segment->params.n_ranks)
         kvs_health_mourn(segment, r);
-    else
-        status = kvs_health_find_stall(segment, leader->awake_since_ns, &r, &due_ns);
+    else if ((status = kvs_stall_find(segment, leader->awake_since_ns, true, &stall)))
+        r = (uint32_t)stall.culprit;
     if (status)
         note_trouble(leader, r);
     leader->saw_stall |= status == KVSHM_STALLED;

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "shm/era.h"
+#include "shm/erase.h"
 #include "shm/health.h"
 #include "shm/life.h"
 #include "src/base/clock.h"
@@ -26,7 +27,10 @@ static void begin(struct kvshm_leader *leader)
     leader->mail.piece.offset = 0;
     leader->mail.n_questions = 0;
     kvs_steps_doom(leader);
-    atomic_store(&header->asked_ns, kvs_now_ns());
+    atomic_store(&header->n_questions, 0);
+    atomic_store(&header->is_sending, 0);
+    atomic_store(&header->transfer_wait.first_ns, 0);
+    atomic_store(&header->recovering_ns, kvs_now_ns());
     atomic_store(&header->era, era + 1 + kvs_era_is_odd(era));
     kvs_ranks_wake(leader);
 }
@@ -38,7 +42,10 @@ void kvs_recover_adopt(struct kvshm_leader *leader)
 
     leader->has_adopted = true;
     leader->published = leader->committed = atomic_load(&header->published);
-    leader->mail.head = atomic_load(&header->message_head);
+    leader->replies_erased = leader->committed;
+    leader->mail.erased = leader->mail.head = atomic_load(&header->message_head);
+    atomic_store(&header->has_unadopted_pool, atomic_load(&header->reserved));
+    atomic_store(&header->recovering_ns, kvs_now_ns());
     leader->stats.leader_restarts = atomic_fetch_add(&header->leader_restarts, 1) + 1;
     atomic_store(&header->leader_pid, getpid());
     begin(leader);
@@ -55,6 +62,7 @@ enum kvshm_status kvs_recover_rebuild(struct kvshm_leader *leader)
     atomic_store(&header->committed, leader->committed);
     atomic_store(&header->totals.used_rows, 0);
     kvs_tickets_fence(leader);
+    atomic_store(&header->has_unadopted_pool, 0);
     return KVSHM_OK;
 }
 
@@ -63,6 +71,7 @@ static void forget_predecessor(struct kvshm_leader *leader)
 {
     const struct kvs_segment *segment = &leader->segment;
 
+    kvs_erase_all_payloads(segment);
     for (uint32_t slot = 0; slot < segment->params.n_slots; slot++) {
         segment->frames[slot].head->n_edits = 0;
         for (uint32_t g = 0; g < leader->cache.config.n_groups; g++)
@@ -172,6 +181,8 @@ enum kvshm_status kvs_recover(struct kvshm_leader *leader, uint64_t deadline_ns)
     enum kvshm_status status = admit_ranks(leader, restarts);
     if (status)
         return status;
+    if (leader->has_adopted) /* the ranks have read all, and no reply is to this leader */
+        kvs_erase_all_mail_and_replies(segment);
     atomic_store(&segment->header->era, era + 1);
     leader->is_recovering = false;
     kvs_ranks_wake(leader);

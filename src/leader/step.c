@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Steps in flight: publishing, waiting, committing and discarding. */
+#include "shm/erase.h"
 #include "src/base/clock.h"
 #include "src/leader/ranks.h"
 
@@ -39,10 +40,26 @@ static struct kvs_goal all_done(const struct kvshm_leader *leader, uint64_t step
 
 static void set_committed(struct kvshm_leader *leader, uint64_t step)
 {
+    for (uint64_t over = leader->committed; leader->segment.params.n_ranks && over++ < step;)
+        kvs_erase_payload(&leader->segment, over);
+    kvs_mail_erase(leader);
     leader->committed = step;
     leader->saw_stall = false;
     leader->segment.header->trouble[0] = '\0';
     atomic_store_explicit(&leader->segment.header->committed, step, memory_order_release);
+}
+
+/* The engine may read a reply until the first publication after its step's commit. */
+static void erase_replies(struct kvshm_leader *leader)
+{
+    const struct kvs_segment *segment = &leader->segment;
+
+    while (leader->replies_erased < leader->committed) {
+        uint32_t slot = kvs_segment_slot(segment, ++leader->replies_erased);
+
+        for (uint32_t r = 0; r < segment->params.n_ranks; r++)
+            kvs_erase_reply(segment, r, slot);
+    }
 }
 
 static void count_admissions(struct kvshm_leader *leader)
@@ -100,6 +117,7 @@ enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *pa
     kvs_tickets_send(leader);
     if (params->n_ranks) {
         kvs_frame_write(leader, payload, (uint32_t)payload_bytes);
+        erase_replies(leader); /* only now, for the payload may have been one of them */
         atomic_store_explicit(
             &leader->segment.header->published_ns[kvs_segment_slot(&leader->segment, step)],
             kvs_now_ns(), memory_order_relaxed);

@@ -41,8 +41,10 @@ enum kvshm_status kvs_tickets_start(struct kvshm_leader *leader)
     return kvs_host_tier_open(&tickets->host_tier, config, kvs_random(), &tickets->connector);
 }
 
+/* A transfer has begun or ended, so any wait for one starts afresh. */
 static void show_count(const struct kvshm_leader *leader)
 {
+    atomic_store_explicit(&leader->segment.header->transfer_wait.first_ns, 0, memory_order_relaxed);
     atomic_store_explicit(&leader->segment.header->totals.open_transfers,
                           kvs_tickets_count(&leader->tickets), memory_order_relaxed);
 }
@@ -190,10 +192,12 @@ void kvs_tickets_close(struct kvshm_leader *leader)
 {
     struct kvs_tickets *tickets = &leader->tickets;
 
-    for (struct kvs_ticket *ticket = tickets->slots; tickets->n_open; ticket++) {
-        ticket->valid_tokens = 0;
-        if (ticket->transfer.ticket)
-            release_ticket(leader, ticket);
+    for (const struct kvs_ticket *ticket = tickets->slots; tickets->n_open; ticket++) {
+        if (!ticket->transfer.ticket)
+            continue;
+        gather(tickets, ticket, tickets->scratch);
+        tickets->connector.end(tickets->connector.context, &ticket->transfer, tickets->scratch, 0);
+        tickets->n_open--;
     }
     kvs_host_tier_close(tickets->host_tier);
 }
@@ -202,6 +206,9 @@ void kvs_tickets_send(struct kvshm_leader *leader)
 {
     struct kvs_batch *plan = leader->plan;
 
+    if (leader->cache.config.has_connector) /* a leader that publishes is not held up by one */
+        atomic_store_explicit(&leader->segment.header->transfer_wait.first_ns, 0,
+                              memory_order_relaxed);
     for (uint32_t i = 0; i < plan->view.n_transfers; i++) {
         struct kvs_ticket *ticket = &leader->tickets.slots[leader->tickets.unsent[i]];
 
@@ -294,6 +301,18 @@ static struct kvs_goal next_report_of_slowest(const struct kvshm_leader *leader)
     return (struct kvs_goal){KVS_GOAL_UNFENCED, .end_rank = leader->segment.params.n_ranks};
 }
 
+static void show_wait(const struct kvshm_leader *leader, const struct kvs_goal *goal)
+{
+    struct kvs_transfer_wait *wait = &leader->segment.header->transfer_wait;
+    uint64_t now_ns = kvs_now_ns();
+
+    atomic_store(&wait->rank,
+                 goal->counter == KVS_GOAL_UNFENCED ? rank_with_orphans(leader) : goal->first_rank);
+    atomic_store(&wait->last_ns, now_ns);
+    if (!atomic_load(&wait->first_ns))
+        atomic_store(&wait->first_ns, now_ns);
+}
+
 enum kvshm_status kvshm_transfer_wait(struct kvshm_leader *leader, uint32_t timeout_ms)
 {
     enum kvshm_status status = kvs_leader_check(leader);
@@ -314,6 +333,7 @@ enum kvshm_status kvshm_transfer_wait(struct kvshm_leader *leader, uint32_t time
         const struct kvs_goal goal = next_report_of_slowest(leader);
         uint64_t slice_end_ns = kvs_min64(deadline_ns, kvs_now_ns() + SLICE_NS);
 
+        show_wait(leader, &goal);
         status = kvs_ranks_wait(leader, &goal, slice_end_ns);
         if (status && (status != KVSHM_TIMED_OUT || slice_end_ns == deadline_ns))
             break;

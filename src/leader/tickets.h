@@ -73,7 +73,7 @@ void kvs_tickets_fence(struct kvshm_leader *leader);
 /* Report, as failed, all that a rank which is gone had yet to report. */
 void kvs_tickets_write_off(struct kvshm_leader *leader, uint32_t r);
 
-/* End every ticket, as failed. */
+/* Tell the connector that every ticket has failed. Ranks may be at them, so the pins stay. */
 void kvs_tickets_close(struct kvshm_leader *leader);
 
 /*

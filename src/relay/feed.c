@@ -194,7 +194,7 @@ static bool read_mail(struct kvs_feed *feed, const struct kvs_segment *segment,
         return false;
     kvs_mailbox_write(segment, feed->message_head, content->at, bytes);
     feed->message_head += bytes;
-    atomic_store(&segment->header->asked_ns, kvs_now_ns());
+    atomic_store(&segment->header->mailed_ns, kvs_now_ns());
     return true;
 }
 

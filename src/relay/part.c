@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "shm/erase.h"
 #include "shm/life.h"
 #include "src/base/error.h"
 
@@ -84,8 +85,7 @@ static void write_reply(const struct kvs_segment *segment, uint32_t r, uint32_t 
     const struct kvs_reply *reply = kvs_layout_reply(params, kvs_segment_rank(segment, r), slot);
     struct reply_head head = {atomic_load(&reply->failed_step), .slot = slot};
 
-    head.bytes =
-        kvs_min(atomic_load(&reply->bytes), kvs_max(params->reply_bytes, KVS_FAILURE_BYTES));
+    head.bytes = kvs_min(atomic_load(&reply->bytes), kvs_layout_reply_room(params));
     kvs_writer_record(writer, KVS_RECORD_REPLY, r);
     kvs_writer_put(writer, &head, sizeof(head));
     kvs_writer_put(writer, reply->data, head.bytes);
@@ -108,10 +108,14 @@ void kvs_part_write(struct kvs_part *part, const struct kvs_segment *segment, ui
 
         if (step <= now.rank.done || failed_step != part->failures[slot])
             write_reply(segment, r, slot, writer);
+        if (step <= now.rank.done)
+            kvs_erase_reply(segment, r, slot);
         part->failures[slot] = failed_step;
     }
-    if (now.rank.answered != part->sent[WORD_OF(answered)])
+    if (now.rank.answered != part->sent[WORD_OF(answered)]) {
         write_reply(segment, r, params->n_slots, writer);
+        kvs_erase_reply(segment, r, params->n_slots);
+    }
     if (now.rank.n_reports > n_reports) {
         kvs_writer_record(writer, KVS_RECORD_REPORTS, r);
         for (uint64_t i = n_reports;
@@ -140,7 +144,7 @@ static bool read_reply(const struct kvs_segment *segment, uint32_t r, struct kvs
     struct reply_head head;
 
     if (!kvs_reader_get(content, &head, sizeof(head)) || head.slot > params->n_slots ||
-        head.bytes > kvs_max(params->reply_bytes, KVS_FAILURE_BYTES))
+        head.bytes > kvs_layout_reply_room(params))
         return false;
 
     struct kvs_reply *reply = kvs_layout_reply(params, kvs_segment_rank(segment, r), head.slot);

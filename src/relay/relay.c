@@ -7,7 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "shm/erase.h"
 #include "shm/life.h"
+#include "shm/remains.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
 #include "src/relay/feed.h"
@@ -29,6 +31,8 @@ struct relay {
     struct kvs_segment segment; /* without a header until the group exists */
     struct kvs_feed feed;
     struct kvs_writer writer;
+    uint64_t erased_step; /* on a far host: how far its payloads and its message ring are erased */
+    uint64_t erased_mail;
     uint64_t active_ns;
     uint64_t surveyed_ns;
     uint64_t sent_ns;
@@ -166,7 +170,7 @@ static enum kvshm_status read_part(struct relay *relay, uint32_t host,
     if (is_hub(relay) && record->type == KVS_RECORD_PART)
         kvs_bell_ring(&rank_at(relay, r)->leader_bell);
     else if (!is_hub(relay))
-        atomic_store(&rank_at(relay, r)->phase_since_ns, kvs_now_ns());
+        atomic_store(&rank_at(relay, r)->worked_ns, kvs_now_ns());
     return status;
 }
 
@@ -242,6 +246,18 @@ static enum kvshm_status receive(struct relay *relay, uint32_t host)
     return KVSHM_OK;
 }
 
+/* After the ranks' progress was read for the leader, so before anything can replace those bytes. */
+static void erase_used(struct relay *relay)
+{
+    uint64_t done = relay->feed.published;
+
+    for (uint32_t r = relay->first_rank; r < relay->end_rank; r++)
+        done = kvs_min64(done, atomic_load(&rank_at(relay, r)->done));
+    while (relay->erased_step < done)
+        kvs_erase_payload(&relay->segment, ++relay->erased_step);
+    kvs_erase_read_mail(&relay->segment, relay->first_rank, relay->end_rank, &relay->erased_mail);
+}
+
 /* A lock is probed before the part is read, so that a rank's last words go out with its death. */
 static enum kvshm_status write_news(struct relay *relay, bool surveys)
 {
@@ -254,6 +270,8 @@ static enum kvshm_status write_news(struct relay *relay, bool surveys)
     for (uint32_t r = relay->first_rank; !is_hub(relay) && r < relay->end_rank; r++)
         if (surveys || kvs_part_has_news(&relay->parts[r], segment, r))
             kvs_part_write(&relay->parts[r], segment, r, &relay->writer);
+    if (!is_hub(relay))
+        erase_used(relay);
     if (!is_hub(relay) || status == KVSHM_PEER_DEAD)
         return status;
 
@@ -390,6 +408,7 @@ enum kvshm_status kvs_relay_run(const struct kvs_relay_opts *opts)
         announce_end(relay, status);
     relay->segment.unlinks &= !status || (status == KVSHM_CLOSED && !*opts->stop);
     kvs_segment_close(&relay->segment);
+    kvs_remains_erase(opts->name.text);
     free(relay->writer.data);
     free(relay);
     return status;

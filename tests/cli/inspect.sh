@@ -41,6 +41,31 @@ test_a_live_group_is_listed_probed_shown_and_audited() {
     has err "it is live"
 }
 
+test_a_group_is_not_ready_before_its_ranks_are() {
+    "$kvshm" run -n 1 --name "$name" --leader "'$build/examples/leader'" -- sleep 600 &
+    launcher=$!
+    trap 'kill "$launcher"; wait' EXIT
+    eventually "$kvshm" health "$name" >out 2>err
+    expect 1 "$kvshm" health "$name" --ready
+    has err "not ready: rank 0 has not attached"
+    kill "$launcher"
+    wait
+    start_group
+    eventually "$kvshm" health "$name" --ready >out
+    has out "is ready"
+}
+
+test_a_brief_report_says_what_it_lacks() {
+    start_group
+    expect 0 "$kvshm" dump "$name" saved --brief
+    expect 0 "$kvshm" inspect saved --json
+    figures findings=null sequences=null ready=true
+    expect 0 "$kvshm" inspect "$name" --brief
+    has out "no sequences and no audit"
+    expect 2 "$kvshm" inspect saved --request 1
+    expect 2 "$kvshm" check saved
+}
+
 test_metrics_are_what_prometheus_takes() {
     start_group
     expect 0 "$kvshm" metrics "$name"

@@ -311,7 +311,7 @@ test_bad_usage_exits_2_and_help_exits_0() {
     has err "write --grace in full"
     expect 2 "$kvshm" run -n 1 -- ./missing
     has err 'cannot run "./missing"'
-    for command in "" run replay size ls rm health top metrics events inspect check dump bench; do
+    for command in "" run hand-over replay size ls rm health top metrics events inspect check dump bench; do
         expect 0 "$kvshm" $command --help
         has out "usage: kvshm $command"
     done

@@ -143,7 +143,7 @@ TEST(an_inspector_that_dies_in_its_pause_costs_one_pause)
 {
     struct kvshm_leader *leader = open_sample();
 
-    kvs_segment_pause(&leader->segment)->request = 1;
+    kvs_segment_requests(&leader->segment)->pause = 1;
     for (int i = 0; i < 3; i++)
         run_step(leader, NULL);
     assert_int_equal(leader->segment.header->totals.pauses, 1);
@@ -259,6 +259,28 @@ TEST(a_truncated_foreign_or_later_segment_is_explained_and_can_be_removed)
     assert_status(kvshm_group_remove(test_name()), KVSHM_STALE);
 }
 
+static int run_kvshm(const char *command, const char *more)
+{
+    char line[256];
+
+    snprintf(line, sizeof(line), "./kvshm %s %s %s 2>/dev/null", command, test_name(), more);
+    return system(line) >> 8;
+}
+
+/* As with a busy pool that is too large to copy in a pause. Each command tries for five seconds. */
+TEST(a_cache_that_cannot_be_copied_makes_the_commands_fail_and_leave_no_partial_result)
+{
+    struct kvshm_leader *leader = open_group((struct kvshm_leader_opts){.name = test_name()},
+                                             (struct kvshm_pool_opts){.n_blocks = 8});
+
+    kvs_change_begin(leader);
+    assert_int_equal(run_kvshm("dump", test_name()), 1);
+    assert_int_not_equal(unlink(test_name()), 0);
+    assert_int_equal(run_kvshm("inspect", "--json 2>/dev/null | grep -q ."), 1);
+    assert_int_equal(run_kvshm("inspect", "--json --brief | grep -q '\"findings\": null'"), 0);
+    kvs_change_end(&leader);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -269,6 +291,7 @@ int main(void)
         CASE(a_leader_that_is_stuck_in_a_call_is_reported_as_such),
         CASE(random_damage_to_a_segment_never_crashes_an_inspector),
         CASE(a_truncated_foreign_or_later_segment_is_explained_and_can_be_removed),
+        CASE(a_cache_that_cannot_be_copied_makes_the_commands_fail_and_leave_no_partial_result),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -5,7 +5,7 @@
 #include <sys/wait.h>
 
 #include "src/leader/leader.h"
-#include "tests/support/support.h"
+#include "tests/support/reports.h"
 
 static const struct kvshm_pool_opts plain = {sizeof(plain), .n_blocks = 9, .max_seqs = 16,
                                              .max_seq_tokens = 1024, .event_slots = 64};
@@ -95,7 +95,7 @@ TEST(a_new_leader_keeps_what_was_committed_and_waits_for_what_was_published)
     run_first_leader(leave_steps_in_flight, 3);
     work(ranks[0]);
     assert_status(kvshm_worker_next(ranks[0], 1, &step), KVSHM_TIMED_OUT);
-    assert_error_has("which died and may yet be replaced");
+    assert_error_has("which is gone and may yet be replaced");
     assert_status(kvshm_group_remove(test_name()), KVSHM_BUSY);
 
     struct kvshm_leader *leader = open_group(group_opts(), pool);
@@ -432,6 +432,67 @@ TEST(blocks_under_a_dead_leaders_transfer_stay_fenced_while_the_rest_serve)
     assert_int_equal(n_ended, 1);
 }
 
+/* Without recovery_ms, which a hand-over does not need. */
+static struct kvshm_leader *lead_unrestartable(void)
+{
+    const struct kvshm_leader_opts opts = {sizeof(opts), .n_ranks = 2, .name = test_name(),
+                                           .pool = &pool};
+    struct kvshm_leader *leader;
+
+    assert_ok(kvshm_leader_create(&opts, &leader));
+    return leader;
+}
+
+TEST(a_hand_over_keeps_the_ranks_the_cache_and_the_fence_around_open_transfers)
+{
+    pool = plain;
+    pool.connector = &loader;
+    n_ended = 0;
+
+    struct kvshm_leader *leader = lead_unrestartable();
+    assert_status(kvshm_leader_hand_over(leader), KVSHM_WAIT);
+    assert_error_has("rank 0 has not attached");
+    for (int r = 0; r < 2; r++)
+        ranks[r] = attach(NULL, r, "host");
+    admit(leader, new_seq(leader, 1000, 33));
+    admit(leader, new_seq(leader, 0, 49));
+    step_on_both(leader);
+    assert_ok(kvshm_leader_hand_over(leader));
+    assert_true(n_ended == 1 && last_valid_tokens == 0);
+    let_ranks_look();
+
+    const struct kvshm_report *report = report_on(test_name());
+    assert_true(report->health == KVSHM_OK && !report->is_ready && !report->leader_is_alive);
+    kvshm_report_free(report);
+
+    leader = lead_unrestartable();
+    recover(leader);
+    assert_int_equal(probe(leader, 1000, 33), 32);
+    assert_int_equal(free_blocks(leader), 8 - 3);
+    assert_int_equal(kvshm_leader_stats(leader)->rank_restarts, 0);
+    assert_true(step_on_both(leader)->is_fresh);
+
+    /* That was for one successor. */
+    kvshm_leader_abandon(leader);
+    assert_status(kvshm_worker_next(ranks[0], 0, &(const struct kvshm_step *){0}), KVSHM_CLOSED);
+}
+
+TEST(a_rank_that_dies_in_a_hand_over_ends_a_group_without_recovery_ms)
+{
+    pool = plain;
+
+    struct kvshm_leader *leader = lead_unrestartable();
+    for (int r = 0; r < 2; r++)
+        ranks[r] = attach(NULL, r, "host");
+    assert_ok(kvshm_leader_hand_over(leader));
+    detach(ranks[0]);
+    leader = lead_unrestartable();
+    assert_status(kvshm_leader_wait_ranks(leader, PATIENCE_MS), KVSHM_PEER_DEAD);
+    assert_error_has("rank 0 of group");
+    kvshm_leader_close(leader);
+    assert_status(kvshm_leader_hand_over(open_pool(8)), KVSHM_INVALID);
+}
+
 TEST(a_reader_of_events_gets_a_snapshot_of_what_was_kept)
 {
     const struct kvshm_event *event;
@@ -582,6 +643,8 @@ int main(void)
         CASE(a_leader_that_starts_in_two_phases_adopts_the_pool_when_it_reserves),
         CASE(before_the_pool_whole_messages_arrive_and_half_ones_are_dropped),
         CASE(blocks_under_a_dead_leaders_transfer_stay_fenced_while_the_rest_serve),
+        CASE(a_hand_over_keeps_the_ranks_the_cache_and_the_fence_around_open_transfers),
+        CASE(a_rank_that_dies_in_a_hand_over_ends_a_group_without_recovery_ms),
         CASE(a_reader_of_events_gets_a_snapshot_of_what_was_kept),
         CASE(a_new_rank_voids_the_cache_and_gets_whole_tables),
         CASE(a_rank_that_dies_in_a_recovery_is_waited_for_again),

@@ -210,12 +210,42 @@ TEST(damage_on_the_link_ends_a_relay_with_an_error_and_crashes_nobody)
     assert_true(n_refused > 0);
 }
 
+TEST(neither_host_keeps_a_payload_a_message_or_a_reply_that_has_had_its_use)
+{
+    static const char secret[] = "a user's secret";
+    struct kvshm_worker *ranks[2];
+    struct kvshm_leader *leader = open_hosts(2, &ranks[0], &ranks[1]);
+    const struct kvshm_message *message;
+    const struct kvshm_step *step;
+
+    for (size_t bytes = sizeof(secret), i = 0; i < 2; i++, bytes = 1) {
+        assert_ok(
+            kvshm_message_send(leader, secret, bytes, KVSHM_MESSAGE_WANTS_REPLY, PATIENCE_MS));
+        assert_ok(kvshm_step_publish(leader, secret, bytes));
+        for (int r = 0; r < 2; r++) {
+            assert_ok(kvshm_worker_recv(ranks[r], PATIENCE_MS, &message));
+            assert_ok(kvshm_worker_next(ranks[r], PATIENCE_MS, &step));
+            assert_memory_equal(step->payload, secret, bytes);
+            assert_ok(kvshm_worker_reply(ranks[r], secret, bytes));
+            assert_ok(kvshm_worker_done(ranks[r], secret, bytes, PATIENCE_MS));
+        }
+        commit(leader);
+    }
+    assert_false(objects_contain(test_name(), secret + 1));
+    assert_false(objects_contain(far_name(), secret + 1));
+    assert_status(kvshm_leader_hand_over(leader), KVSHM_INVALID);
+    close_group(leader);
+    kvshm_worker_detach(ranks[1]);
+    assert_int_equal(join(relays[0]) + join(relays[1]), 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_far_rank_sees_the_tables_of_a_near_one_whatever_the_rings_length),
         CASE(messages_replies_failures_and_a_departure_cross_the_link),
         CASE(damage_on_the_link_ends_a_relay_with_an_error_and_crashes_nobody),
+        CASE(neither_host_keeps_a_payload_a_message_or_a_reply_that_has_had_its_use),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

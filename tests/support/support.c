@@ -1,7 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "tests/support/support.h"
 
+#include <fcntl.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -289,6 +291,24 @@ bool object_exists(const char *name, const char *suffix)
 
     snprintf(path, sizeof(path), "/dev/shm/kvshm.%s%s", name, suffix);
     return access(path, F_OK) == 0;
+}
+
+bool objects_contain(const char *name, const char *text)
+{
+    bool is_there = false;
+
+    for (enum kvs_object object = KVS_MAIN; object <= KVS_SYNC; object++) {
+        struct kvs_mapping all;
+        int fd;
+
+        assert_ok(kvs_object_open(name, object, O_RDONLY, &fd));
+        assert_true(fd >= 0);
+        assert_ok(kvs_object_map(fd, 0, kvs_object_bytes(fd), PROT_READ, &all));
+        is_there |= memmem(all.start, all.bytes, text, strlen(text)) != NULL;
+        kvs_object_unmap(&all);
+        close(fd);
+    }
+    return is_there;
 }
 
 pid_t spawn(void (*body)(const void *argument), const void *argument)

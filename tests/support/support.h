@@ -114,6 +114,9 @@ uint64_t cache_digest(const struct kvshm_leader *leader);
 const char *test_name(void);
 bool object_exists(const char *name, const char *suffix);
 
+/* Whether either object of the group has these bytes anywhere. */
+bool objects_contain(const char *name, const char *text);
+
 /* Run body in a child, which the teardown kills if it is still there. */
 pid_t spawn(void (*body)(const void *argument), const void *argument);
 

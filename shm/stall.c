@@ -1,0 +1,229 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "shm/stall.h"
+
+#include <stdio.h>
+
+#include "shm/era.h"
+#include "shm/health.h"
+#include "shm/mailbox.h"
+#include "src/base/clock.h"
+#include "src/base/error.h"
+
+/* What a member owes the others. */
+struct debt {
+    int32_t debtor;
+    uint64_t since_ns; /* when it arose, or when a debtor last dealt with a message */
+    char text[96];     /* goes before "for 300.0 s" */
+};
+
+#define DESCRIBE(debt, ...) snprintf((debt)->text, sizeof((debt)->text), __VA_ARGS__)
+
+static void note_time(struct debt *debt, uint64_t time_ns)
+{
+    debt->since_ns = kvs_max64(debt->since_ns, time_ns);
+}
+
+/* When the oldest piece of a message that the rank has not read was sent, or zero. */
+static uint64_t unread_since_ns(const struct kvs_segment *segment, const struct kvs_rank *rank)
+{
+    uint64_t tail = atomic_load(&rank->message_tail);
+    struct kvs_piece piece;
+
+    if (tail >= atomic_load(&segment->header->message_head))
+        return 0;
+    if (segment->header->is_relayed) /* the piece has another host's time */
+        return atomic_load(&segment->header->mailed_ns);
+    kvs_mailbox_read(segment, tail, &piece, sizeof(piece));
+    atomic_thread_fence(memory_order_acquire);
+    /* If the rank has read it meanwhile, it may have been erased under us. */
+    return tail == atomic_load(&rank->message_tail) ? piece.sent_ns : kvs_now_ns();
+}
+
+static bool waits_for_message(const struct kvs_segment *segment, const struct kvs_rank *rank)
+{
+    return atomic_load(&rank->phase) == KVS_PHASE_LISTENING && !unread_since_ns(segment, rank);
+}
+
+static bool find_unjoined_rank(const struct kvs_segment *segment, struct debt *debt)
+{
+    uint32_t r = kvs_health_first_unjoined(segment);
+
+    if (r == segment->params.n_ranks)
+        return false;
+    debt->debtor = (int32_t)r;
+    note_time(debt, atomic_load(&segment->header->recovering_ns));
+    note_time(debt, atomic_load(&kvs_segment_rank(segment, r)->mailed_ns));
+    return DESCRIBE(debt, "a restart has waited");
+}
+
+/* One that has not taken a step is further behind than one that has not finished it. */
+static uint64_t progress(const struct kvs_rank *rank)
+{
+    return atomic_load(&rank->done) + atomic_load(&rank->step);
+}
+
+/* The rank that is furthest behind, of those that are not waiting for the leader. */
+static bool find_unfinished_step(const struct kvs_segment *segment, struct debt *debt)
+{
+    uint64_t published = atomic_load(&segment->header->published);
+    const struct kvs_rank *last = NULL;
+    int32_t listener = -1;
+
+    for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
+        const struct kvs_rank *rank = kvs_segment_rank(segment, r);
+
+        if (atomic_load(&rank->done) >= published)
+            continue;
+        note_time(debt, atomic_load(&rank->mailed_ns));
+        if (waits_for_message(segment, rank)) {
+            listener = (int32_t)r;
+            continue;
+        }
+        if (atomic_load(&rank->phase) == KVS_PHASE_LISTENING)
+            note_time(debt, unread_since_ns(segment, rank));
+        if (!last || progress(rank) < progress(last)) {
+            last = rank;
+            debt->debtor = (int32_t)r;
+        }
+    }
+    if (!last)
+        return false;
+
+    uint64_t step = atomic_load(&last->done) + 1;
+    note_time(debt, atomic_load(&segment->header->published_ns[kvs_segment_slot(segment, step)]));
+    if (listener >= 0)
+        return DESCRIBE(debt, "with rank %d waiting for a message, step %" PRIu64 " has not moved",
+                        listener, step);
+    return DESCRIBE(debt, "step %" PRIu64 " has not moved", step);
+}
+
+/* A rank that is still starting may take its time over messages that want no reply. */
+static bool find_neglected_message(const struct kvs_segment *segment, struct debt *debt)
+{
+    const struct kvs_header *header = segment->header;
+    uint64_t n_questions = atomic_load(&header->n_questions);
+    uint64_t oldest_ns = UINT64_MAX;
+
+    if (header->is_relayed || kvs_era_is_odd(atomic_load(&header->era)))
+        return false;
+    for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
+        const struct kvs_rank *rank = kvs_segment_rank(segment, r);
+        uint32_t phase = atomic_load(&rank->phase);
+        bool owes_reply = atomic_load(&rank->answered) < n_questions;
+        uint64_t since_ns = owes_reply ? atomic_load(&header->questioned_ns) : 0;
+
+        if (!owes_reply && phase >= KVS_PHASE_IDLE && phase <= KVS_PHASE_LISTENING)
+            since_ns = unread_since_ns(segment, rank);
+        if (!since_ns || (owes_reply && waits_for_message(segment, rank)))
+            continue;
+        note_time(debt, atomic_load(&rank->mailed_ns));
+        if (since_ns < oldest_ns) {
+            oldest_ns = since_ns;
+            debt->debtor = (int32_t)r;
+            DESCRIBE(debt, "it has not %s a message", owes_reply ? "replied to" : "read");
+        }
+    }
+    note_time(debt, oldest_ns);
+    return oldest_ns < UINT64_MAX;
+}
+
+/* A transfer may stay open for long in an idle group, so only the leader's waiting for it counts.
+ */
+static bool find_awaited_transfer(const struct kvs_segment *segment, struct debt *debt)
+{
+    const struct kvs_transfer_wait *wait = &segment->header->transfer_wait;
+    uint64_t first_ns = atomic_load(&wait->first_ns);
+    uint32_t r = atomic_load(&wait->rank);
+
+    if (!first_ns || r >= segment->params.n_ranks ||
+        atomic_load(&wait->last_ns) < first_ns + segment->params.stall_ms * KVS_MS)
+        return false;
+    debt->debtor = (int32_t)r;
+    note_time(debt, first_ns);
+    return DESCRIBE(debt, "it has not ended a transfer");
+}
+
+/* No rank owes anything. While one has yet to report, the leader may be waiting for that. */
+static bool find_hung_leader(const struct kvs_segment *segment, struct debt *debt)
+{
+    const struct kvs_header *header = segment->header;
+    uint64_t published = atomic_load(&header->published);
+    uint64_t committed = atomic_load(&header->committed);
+    int32_t listener = -1;
+
+    if (header->is_relayed || !segment->params.n_ranks)
+        return false;
+    for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
+        const struct kvs_rank *rank = kvs_segment_rank(segment, r);
+
+        if (!atomic_load(&rank->capacity))
+            return false;
+        note_time(debt, atomic_load(&rank->mailed_ns));
+        listener = atomic_load(&rank->done) < published ? (int32_t)r : listener;
+    }
+    debt->debtor = KVSHM_THE_LEADER;
+    note_time(debt, atomic_load(&header->recovering_ns));
+    note_time(debt, atomic_load(&header->published_ns[kvs_segment_slot(segment, published)]));
+    if (kvs_era_is_odd(atomic_load(&header->era)))
+        return DESCRIBE(debt, "a restart has waited for its kvshm_leader_wait_ranks");
+    if (listener >= 0)
+        return DESCRIBE(debt, "rank %d has waited for a message", listener);
+    if (committed < published)
+        return DESCRIBE(debt, "step %" PRIu64 " has been finished and not committed",
+                        committed + 1);
+    return atomic_load(&header->is_sending) && DESCRIBE(debt, "a message has been half sent");
+}
+
+/* The first counts, since the members behind the later ones may only be waiting for it. */
+static bool find_debt(const struct kvs_segment *segment, bool is_leader, struct debt *debt)
+{
+    static bool (*const finders[])(const struct kvs_segment *, struct debt *) = {
+        find_unjoined_rank, find_unfinished_step, find_neglected_message, find_awaited_transfer,
+        find_hung_leader};
+
+    for (size_t i = 0; i < KVS_COUNT(finders) - is_leader; i++) {
+        debt->since_ns = 0;
+        if (finders[i](segment, debt))
+            return true;
+    }
+    return false;
+}
+
+enum kvshm_status kvs_stall_find(const struct kvs_segment *segment, uint64_t since_ns,
+                                 bool is_leader, struct kvs_stall *stall)
+{
+    uint64_t stall_ns = segment->params.stall_ms * KVS_MS;
+    uint64_t now_ns = kvs_now_ns();
+    uint64_t declared_ns = 0;
+    int32_t declarer = 0;
+    struct debt debt;
+
+    stall->due_ns = now_ns + stall_ns; /* even within a declared phase, which can end early */
+    if (!find_debt(segment, is_leader, &debt))
+        return KVSHM_OK;
+    note_time(&debt, since_ns);
+    for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
+        const struct kvs_rank *rank = kvs_segment_rank(segment, r);
+        uint64_t until_ns = atomic_load(&rank->declared_until_ns);
+
+        note_time(&debt, atomic_load(&rank->worked_ns));
+        declarer = until_ns > declared_ns ? (int32_t)r : declarer;
+        declared_ns = kvs_max64(declared_ns, until_ns);
+    }
+
+    uint64_t due_ns = kvs_max64(kvs_min64(debt.since_ns, now_ns) + stall_ns, declared_ns);
+    if (now_ns < due_ns) {
+        stall->due_ns = kvs_min64(stall->due_ns, due_ns);
+        return KVSHM_OK;
+    }
+
+    kvs_set_error("has stalled: %s for %.1f s", debt.text,
+                  (double)(now_ns - debt.since_ns) / KVS_S);
+    stall->culprit = due_ns == declared_ns && debt.debtor >= 0 ? declarer : debt.debtor;
+    if (stall->culprit >= 0)
+        kvs_health_blame(segment, (uint32_t)stall->culprit);
+    else
+        kvs_set_error("the leader of group \"%s\" (pid %d) %s", segment->name.text,
+                      atomic_load(&segment->header->leader_pid), kvshm_last_error());
+    return KVSHM_STALLED;
+}

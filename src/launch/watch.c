@@ -1,0 +1,60 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/launch/watch.h"
+
+#include "shm/health.h"
+#include "shm/stall.h"
+#include "src/base/clock.h"
+
+void kvs_watch_init(struct kvs_watch *watch)
+{
+    *watch = (struct kvs_watch){.segment = {.fd = -1, .sync_fd = -1}};
+}
+
+/* A cold start makes new objects under the name. */
+static bool find_group(struct kvs_segment *segment, const struct kvs_name *name)
+{
+    if (segment->header && kvs_object_is_linked(segment->fd))
+        return true;
+    kvs_segment_close(segment);
+    segment->name = *name;
+    if (kvs_segment_open(segment, false) != KVSHM_OK)
+        kvs_segment_close(segment);
+    return segment->header;
+}
+
+/* The leader's waits have told it of a rank's stall, so it gets time to deal with that itself. */
+static void look_for_stall(struct kvs_watch *watch, struct kvs_watch_news *news)
+{
+    const struct kvs_segment *segment = &watch->segment;
+    struct kvs_stall stall;
+    bool has_stalled = kvs_stall_find(segment, watch->awake_since_ns, false, &stall) &&
+                       kvs_health_first_dead(segment, true) == segment->params.n_ranks;
+
+    news->has_stalled_rank = has_stalled && stall.culprit != KVSHM_THE_LEADER;
+    if (!news->has_stalled_rank || !watch->rank_stalled_ns)
+        watch->rank_stalled_ns = news->has_stalled_rank ? watch->looked_ns : 0;
+    news->is_hung =
+        has_stalled && (!news->has_stalled_rank || watch->looked_ns - watch->rank_stalled_ns >=
+                                                       segment->params.stall_ms * KVS_MS);
+}
+
+struct kvs_watch_news kvs_watch_look(struct kvs_watch *watch, const struct kvs_name *name)
+{
+    struct kvs_watch_news news = {0};
+    uint64_t now_ns = kvs_now_ns();
+
+    if (now_ns - watch->looked_ns > KVS_S)
+        watch->awake_since_ns = now_ns;
+    watch->looked_ns = now_ns;
+    if (!find_group(&watch->segment, name) || atomic_load(&watch->segment.header->closed))
+        return news;
+
+    const struct kvs_header *header = watch->segment.header;
+    uint32_t term = kvs_header_term(header);
+    news.has_left = atomic_load(&header->handed_over) == term;
+    if (news.has_left || atomic_load(&kvs_segment_requests(&watch->segment)->hand_over) == term)
+        news.hand_over = header->instance << 32 | term;
+    news.leader_pid = atomic_load(&header->leader_pid);
+    look_for_stall(watch, &news);
+    return news;
+}

@@ -1,0 +1,109 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The ways in which a leader ends: it closes the group, or leaves it to a successor. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "shm/health.h"
+#include "shm/remains.h"
+#include "src/leader/ranks.h"
+
+/*
+ * To a successor, a leader that leaves is like one that has died between two calls. So nothing in
+ * the segment is tidied up, and the blocks under open transfers stay pinned.
+ */
+static void let_go(struct kvshm_leader *leader)
+{
+    const struct kvs_name name = leader->segment.name;
+    bool leaves_objects = !leader->segment.unlinks;
+
+    kvs_tickets_close(leader);
+    kvs_cache_close(&leader->cache);
+    kvs_segment_close(&leader->segment);
+    if (leaves_objects)
+        kvs_remains_erase(name.text);
+    for (uint32_t i = 0; i < leader->n_seqs; i++)
+        free(leader->seqs[i].keys);
+    free(leader->seqs);
+    free(leader->arrays);
+    free(leader);
+}
+
+static void leave(struct kvshm_leader *leader)
+{
+    leader->segment.unlinks = false;
+    let_go(leader);
+}
+
+static void hand_over(struct kvshm_leader *leader)
+{
+    struct kvs_header *header = leader->segment.header;
+
+    atomic_store(&header->handed_over, kvs_header_term(header));
+    leave(leader);
+}
+
+void kvshm_leader_close(struct kvshm_leader *leader)
+{
+    if (!leader)
+        return;
+    if (kvs_segment_is_handing_over(&leader->segment)) {
+        hand_over(leader);
+        return;
+    }
+
+    /* Before the ranks hear of it, and begin to exit. */
+    leader->segment.unlinks =
+        !leader->saw_stall &&
+        kvs_health_first_dead(&leader->segment, false) == leader->segment.params.n_ranks;
+
+    atomic_store_explicit(&leader->segment.header->closed, 1, memory_order_release);
+    kvs_ranks_wake(leader);
+    let_go(leader);
+}
+
+enum kvshm_status kvshm_leader_hand_over(struct kvshm_leader *leader)
+{
+    if (!leader)
+        return KVS_FAIL_NULL("leader");
+
+    enum kvshm_status status = kvs_health_check_hand_over(&leader->segment);
+    if (status)
+        return KVS_FAIL(status, "cannot hand over group \"%s\": %s", leader->segment.name.text,
+                        kvshm_last_error());
+    hand_over(leader);
+    return KVSHM_OK;
+}
+
+struct abandoned {
+    struct kvs_name name;
+    uint64_t instance;
+    uint32_t leader_restarts;
+    pid_t pid; /* a forked child inherits the exit handlers */
+};
+
+static void close_after_success(int exit_status, void *argument)
+{
+    struct abandoned *group = argument;
+
+    if (exit_status == 0 && group->pid == getpid())
+        kvs_remains_close(group->name.text, group->instance, group->leader_restarts);
+    free(group);
+}
+
+void kvshm_leader_abandon(struct kvshm_leader *leader)
+{
+    /* A successor could do nothing for a group whose rank has stalled. */
+    if (!leader || !leader->segment.params.recovery_ms || !leader->segment.params.n_ranks ||
+        leader->saw_stall || kvs_segment_is_handing_over(&leader->segment)) {
+        kvshm_leader_close(leader);
+        return;
+    }
+
+    struct abandoned *group = malloc(sizeof(*group));
+    if (group)
+        *group = (struct abandoned){leader->segment.name, leader->segment.header->instance,
+                                    leader->stats.leader_restarts, getpid()};
+    if (group && on_exit(close_after_success, group) != 0)
+        free(group);
+    leave(leader);
+}

@@ -1,0 +1,290 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Every wait that can hang, and who is named for it. health_test.c has the step that stands still.
+ */
+#include <pthread.h>
+
+#include "src/leader/leader.h"
+#include "tests/support/reports.h"
+
+enum {
+    STALL_MS = 20
+};
+
+static struct kvshm_leader *leader;
+static struct kvshm_worker *ranks[2];
+
+static void start(struct kvshm_leader_opts opts, struct kvshm_pool_opts pool)
+{
+    opts.n_ranks = 2;
+    opts.stall_ms = STALL_MS;
+    opts.name = test_name();
+    pool.n_blocks = 8;
+    leader = open_group(opts, pool);
+    for (int r = 0; r < 2; r++) {
+        ranks[r] = attach(leader, r, NULL);
+        assert_ok(kvshm_worker_wait_pool(ranks[r], 0, NULL));
+    }
+}
+
+#define START(...) start((struct kvshm_leader_opts){__VA_ARGS__}, (struct kvshm_pool_opts){0})
+
+/* What an inspector finds once stall_ms have surely passed. */
+static enum kvshm_status health_later(int32_t *culprit)
+{
+    struct kvshm_inspector *inspector;
+
+    usleep(2000 * STALL_MS);
+    assert_ok(kvshm_inspector_open(test_name(), &inspector));
+
+    enum kvshm_status status = kvshm_inspector_health(inspector, culprit);
+    kvshm_inspector_close(inspector);
+    return status;
+}
+
+static void assert_stalled(int32_t expected, const char *text)
+{
+    int32_t culprit;
+
+    assert_status(health_later(&culprit), KVSHM_STALLED);
+    assert_int_equal(culprit, expected);
+    assert_error_has(text);
+}
+
+static void receive(int r)
+{
+    assert_ok(kvshm_worker_recv(ranks[r], 0, &(const struct kvshm_message *){0}));
+}
+
+static void take(int r)
+{
+    assert_ok(kvshm_worker_next(ranks[r], 0, &(const struct kvshm_step *){0}));
+}
+
+TEST(a_leader_that_leaves_a_finished_step_uncommitted_is_named)
+{
+    START();
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    work(ranks[0]);
+    work(ranks[1]);
+    assert_stalled(KVSHM_THE_LEADER, "has stalled: step 1 has been finished and not committed");
+    assert_error_has("the leader of group");
+    commit(leader);
+    assert_ok(health_later(NULL));
+}
+
+TEST(a_rank_that_never_answers_is_named_to_the_leader_and_to_an_inspector)
+{
+    const void *reply;
+    size_t bytes;
+
+    START();
+    assert_ok(kvshm_message_send(leader, "?", 1, KVSHM_MESSAGE_WANTS_REPLY, 0));
+    receive(0);
+    receive(1);
+    assert_ok(kvshm_worker_reply(ranks[0], NULL, 0));
+    assert_ok(kvshm_worker_declare(ranks[1], "loading", PATIENCE_MS));
+    assert_ok(health_later(NULL));
+    assert_ok(kvshm_worker_declare(ranks[1], NULL, 0));
+    assert_status(kvshm_message_reply(leader, 1, PATIENCE_MS, &reply, &bytes), KVSHM_STALLED);
+    assert_error_has("rank 1 of group");
+    assert_stalled(1, "has not replied to a message");
+    assert_ok(kvshm_worker_reply(ranks[1], NULL, 0));
+    assert_ok(health_later(NULL));
+}
+
+TEST(a_rank_that_reads_no_messages_is_named_though_more_keep_coming)
+{
+    struct kvshm_inspector *inspector;
+    int32_t culprit;
+
+    START();
+    assert_ok(kvshm_message_send(leader, "ping", 4, 0, 0));
+    receive(0);
+    usleep(2000 * STALL_MS);
+    assert_ok(kvshm_inspector_open(test_name(), &inspector));
+    assert_ok(kvshm_message_send(leader, "ping", 4, 0, 0));
+    receive(0);
+    assert_status(kvshm_inspector_health(inspector, &culprit), KVSHM_STALLED);
+    assert_int_equal(culprit, 1);
+    assert_error_has("has not read a message");
+    kvshm_inspector_close(inspector);
+}
+
+TEST(a_rank_that_is_still_starting_may_leave_a_message_unread)
+{
+    leader = open_group((struct kvshm_leader_opts){.stall_ms = STALL_MS, .name = test_name()},
+                        (struct kvshm_pool_opts){0});
+    attach(leader, 0, NULL);
+    assert_ok(kvshm_message_send(leader, "config", 6, 0, 0));
+    assert_ok(health_later(NULL));
+}
+
+/* In slices of that many ms, as the Python package waits. */
+static void *listen_on_rank_0(void *slice_ms)
+{
+    const struct kvshm_message *message;
+
+    while (kvshm_worker_recv(ranks[0], *(uint32_t *)slice_ms, &message) == KVSHM_TIMED_OUT)
+        continue;
+    return NULL;
+}
+
+static pthread_t start_listener(uint32_t *slice_ms)
+{
+    pthread_t thread;
+
+    take(0);
+    assert_int_equal(pthread_create(&thread, NULL, listen_on_rank_0, slice_ms), 0);
+    while (atomic_load(&kvs_segment_rank(&leader->segment, 0)->phase) != KVS_PHASE_LISTENING)
+        usleep(100);
+    return thread;
+}
+
+/* The thread is gone before any assertion can end the test. */
+static enum kvshm_status wait_beside_listener(uint32_t slice_ms)
+{
+    pthread_t listener = start_listener(&slice_ms);
+    enum kvshm_status status = kvshm_step_wait(leader, PATIENCE_MS, NULL);
+
+    assert_ok(kvshm_message_send(leader, "mask", 4, 0, 0));
+    pthread_join(listener, NULL);
+    return status;
+}
+
+TEST(a_rank_that_hangs_in_a_step_is_named_while_another_waits_for_a_message)
+{
+    START();
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    take(1);
+    assert_status(wait_beside_listener(PATIENCE_MS), KVSHM_STALLED);
+    assert_error_has("with rank 0 waiting for a message, step 1 has not moved");
+    assert_int_equal(kvshm_leader_stats(leader)->blamed_rank, 1);
+}
+
+TEST(a_wait_for_a_message_that_is_cut_into_slices_is_no_progress)
+{
+    START();
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_status(wait_beside_listener(1), KVSHM_STALLED);
+    assert_int_equal(kvshm_leader_stats(leader)->blamed_rank, 1);
+}
+
+TEST(a_leader_that_withholds_a_message_is_named)
+{
+    uint32_t slice_ms = PATIENCE_MS;
+    int32_t culprit;
+
+    START();
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    work(ranks[1]);
+
+    pthread_t listener = start_listener(&slice_ms);
+    enum kvshm_status status = health_later(&culprit);
+    assert_ok(kvshm_message_send(leader, "mask", 4, 0, 0));
+    pthread_join(listener, NULL);
+    assert_true(status == KVSHM_STALLED && culprit == KVSHM_THE_LEADER);
+    assert_error_has("rank 0 has waited for a message");
+}
+
+TEST(a_leader_that_stops_in_the_middle_of_a_message_is_named)
+{
+    static const char text[1000];
+    const struct kvshm_message *message;
+
+    START(.message_bytes = 256);
+    assert_status(kvshm_message_send(leader, text, sizeof(text), 0, 0), KVSHM_TIMED_OUT);
+    for (int r = 0; r < 2; r++)
+        assert_status(kvshm_worker_recv(ranks[r], 0, &message), KVSHM_TIMED_OUT);
+    assert_stalled(KVSHM_THE_LEADER, "a message has been half sent");
+}
+
+TEST(a_leader_that_leaves_a_restart_unfinished_is_named)
+{
+    const struct kvshm_step *step;
+
+    START(.recovery_ms = PATIENCE_MS);
+    kvs_recover_adopt(leader); /* as its successor's creation would */
+    for (int r = 0; r < 2; r++)
+        assert_status(kvshm_worker_next(ranks[r], 0, &step), KVSHM_TIMED_OUT);
+    assert_stalled(KVSHM_THE_LEADER, "kvshm_leader_wait_ranks");
+}
+
+static void save_all(void *context, const struct kvshm_transfer *transfer,
+                     const struct kvshm_seq_info *seq, struct kvshm_move *moves)
+{
+    (void)context, (void)seq;
+    for (uint32_t i = 0; i < transfer->n_moves; i++)
+        moves[i].place = i;
+}
+
+static void ignore_end(void *context, const struct kvshm_transfer *transfer,
+                       const struct kvshm_move *moves, uint32_t valid_tokens)
+{
+    (void)context, (void)transfer, (void)moves, (void)valid_tokens;
+}
+
+TEST(an_open_transfer_is_a_stall_only_once_the_leader_waits_for_it)
+{
+    const struct kvshm_connector saver = {sizeof(saver), .begin = save_all, .end = ignore_end};
+    const struct kvshm_step *step = NULL;
+
+    start((struct kvshm_leader_opts){0}, (struct kvshm_pool_opts){.connector = &saver});
+    admit(leader, new_seq(leader, 0, 17));
+    for (int i = 0; i < 2; i++) {
+        assert_ok(kvshm_step_publish(leader, NULL, 0));
+        work(ranks[1]);
+        step = work(ranks[0]);
+        commit(leader);
+    }
+
+    uint64_t ticket = step->transfers->ticket;
+    assert_ok(kvshm_worker_end_transfer(ranks[0], ticket, KVSHM_ALL_TOKENS));
+    assert_ok(health_later(NULL));
+    assert_status(kvshm_transfer_wait(leader, PATIENCE_MS), KVSHM_STALLED);
+    assert_stalled(1, "has not ended a transfer");
+    assert_ok(kvshm_worker_end_transfer(ranks[1], ticket, KVSHM_ALL_TOKENS));
+    assert_ok(kvshm_transfer_wait(leader, 0));
+    assert_ok(health_later(NULL));
+}
+
+static void assert_awaits(const char *text)
+{
+    const struct kvshm_report *report = report_on(test_name());
+
+    assert_string_equal(report->awaited, text);
+    assert_int_equal(report->is_ready, !*text);
+    kvshm_report_free(report);
+}
+
+TEST(a_group_is_ready_once_it_could_run_a_step)
+{
+    const struct kvshm_pool_opts pool = {sizeof(pool), .max_seq_tokens = 64};
+
+    leader = open_group((struct kvshm_leader_opts){.name = test_name()}, pool);
+    assert_awaits("rank 0 has not attached");
+    ranks[0] = attach(leader, 0, NULL);
+    assert_awaits("rank 0 is still starting");
+    assert_ok(kvshm_worker_report(ranks[0], 8));
+    assert_awaits("its leader has not reserved the pool");
+    assert_ok(kvshm_leader_reserve(leader, &pool));
+    assert_awaits("");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        CASE(a_leader_that_leaves_a_finished_step_uncommitted_is_named),
+        CASE(a_rank_that_never_answers_is_named_to_the_leader_and_to_an_inspector),
+        CASE(a_rank_that_reads_no_messages_is_named_though_more_keep_coming),
+        CASE(a_rank_that_is_still_starting_may_leave_a_message_unread),
+        CASE(a_rank_that_hangs_in_a_step_is_named_while_another_waits_for_a_message),
+        CASE(a_wait_for_a_message_that_is_cut_into_slices_is_no_progress),
+        CASE(a_leader_that_withholds_a_message_is_named),
+        CASE(a_leader_that_stops_in_the_middle_of_a_message_is_named),
+        CASE(a_leader_that_leaves_a_restart_unfinished_is_named),
+        CASE(an_open_transfer_is_a_stall_only_once_the_leader_waits_for_it),
+        CASE(a_group_is_ready_once_it_could_run_a_step),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
