@@ -150,6 +150,7 @@ libcore_la_SOURCES = \
 	src/leader/recover.c \
 	src/leader/seq.c \
 	src/leader/seq_audit.c \
+	src/leader/seq_memory.c \
 	src/leader/seq_retain.c \
 	src/leader/seq_stop.c \
 	src/leader/seq_text.c \
@@ -162,7 +163,12 @@ libcore_la_SOURCES = \
 	src/leader/withdraw.c \
 	src/sched/queue.c \
 	src/sched/queue.h \
+	src/sched/request_table.c \
+	src/sched/request_table.h \
 	src/sched/sched.c \
+	src/sched/sched_commit.c \
+	src/sched/sched_plan.c \
+	src/sched/scheduler.h \
 	workers/attach.c \
 	workers/backend.h \
 	workers/backend_cuda.c \

@@ -29,6 +29,7 @@ unit_tests = \
 	tests/leader/group_test \
 	tests/leader/hybrid_test \
 	tests/leader/identity_test \
+	tests/leader/memory_test \
 	tests/leader/property_test \
 	tests/leader/recovery_test \
 	tests/leader/retain_test \
@@ -190,4 +191,5 @@ tests_vllm_recorded_test_CPPFLAGS = \
 	$(AM_CPPFLAGS) -DRECORDED_PATH='"$(abs_srcdir)/tests/vllm/recorded.txt"'
 EXTRA_DIST += tests/vllm/recorded.txt
 tests_leader_cost_test_LDFLAGS = \
-	-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray,--wrap=aligned_alloc
+	-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray,--wrap=aligned_alloc \
+	-Wl,--wrap=kvshm_seq_extend_many

@@ -209,13 +209,16 @@ struct kvshm_seq_info {
 };
 
 /*
- * Make a waiting sequence. This allocates all the private memory that it will need.
+ * Make a waiting sequence. Its private memory follows its tokens, whatever its max_tokens.
  * KVSHM_NEVER_FITS: it is longer than the pool's max_seq_tokens.
  */
 enum kvshm_status kvshm_seq_create(struct kvshm_leader *leader, const struct kvshm_seq_opts *opts,
                                    kvshm_seq *seq);
 
-/* *info is valid until the next kvshm_seq_create(), or until seq is freed. */
+/*
+ * *info is valid until the next kvshm_seq_create(), or until seq is freed. Its tokens and keys can
+ * move once, at the first admission or a truncation before that. The old copy stays readable.
+ */
 enum kvshm_status kvshm_seq_get(const struct kvshm_leader *leader, kvshm_seq seq,
                                 const struct kvshm_seq_info **info);
 

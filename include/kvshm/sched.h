@@ -22,14 +22,15 @@ struct kvshm_sched_opts {
 };
 
 /*
- * The leader has its pool, outlives the scheduler, and leaves all planning to it. Each
- * decoding request gets the pool's draft_tokens, as far as its output and the step have room.
+ * The leader has its pool and outlives the scheduler. The engine may plan sequences of its own in
+ * the same steps. Each decoding request gets the pool's draft_tokens, as far as its output and the
+ * step have room.
  */
 enum kvshm_status kvshm_sched_create(struct kvshm_leader *leader,
                                      const struct kvshm_sched_opts *opts,
                                      struct kvshm_sched **sched);
 
-/* Cancel the open plan and abort every request. Accepts NULL. */
+/* Take every request out of the open plan, and abort it. Accepts NULL. */
 void kvshm_sched_close(struct kvshm_sched *sched);
 
 struct kvshm_request_opts {
@@ -52,7 +53,10 @@ struct kvshm_request_opts {
 enum kvshm_status kvshm_sched_submit(struct kvshm_sched *sched,
                                      const struct kvshm_request_opts *opts, kvshm_seq *seq);
 
-/* End a request, with no further output. Refuses as kvshm_seq_free() does. */
+/*
+ * End a request, with no further output. Refuses as kvshm_seq_free() does, which ends one too.
+ * KVSHM_STALE: it has ended, or the handle is not of this scheduler's.
+ */
 enum kvshm_status kvshm_sched_abort(struct kvshm_sched *sched, kvshm_seq seq);
 
 /*
@@ -79,7 +83,7 @@ struct kvshm_output {
 };
 
 /*
- * kvshm_step_commit() for the scheduler's requests. There is one output for each token, and for
+ * kvshm_step_commit(), with outputs for the scheduler's requests: one for each token, and one for
  * each request that finished without one, valid until the next commit.
  */
 enum kvshm_status kvshm_sched_commit(struct kvshm_sched *sched, const uint32_t *tokens,

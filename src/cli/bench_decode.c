@@ -10,12 +10,14 @@ struct decode {
     enum {
         MANAGER,
         WHOLE_STEP,
-        HANDOFF /* the ranks do not upload, and only publishing until the reply is timed */
+        SCHEDULED_STEP, /* the same, planned and committed by the scheduler */
+        HANDOFF         /* the ranks do not upload, and only publishing until the reply is timed */
     } part;
     struct spread us;
     struct spread upload_bytes;
 
     struct kvshm_leader *leader;
+    struct kvshm_sched *sched;
     kvshm_seq *seqs;
     uint32_t *inputs;
     struct reply *reply;
@@ -27,6 +29,8 @@ static enum kvshm_status run_plan(struct decode *decode)
 {
     struct kvshm_leader *leader = decode->leader;
     const struct kvshm_batch *batch = kvshm_plan_batch(leader);
+    const struct kvshm_output *outputs;
+    uint32_t n_outputs;
     const void *data;
     size_t bytes;
     enum kvshm_status status;
@@ -50,6 +54,9 @@ static enum kvshm_status run_plan(struct decode *decode)
     memcpy(decode->reply, data, reply_bytes(batch->n_entries));
     if (decode->part == HANDOFF)
         decode->handoff_s = now_s() - start_s;
+    if (decode->sched)
+        return kvshm_sched_commit(decode->sched, decode->reply->tokens, batch->n_entries, &outputs,
+                                  &n_outputs);
     return kvshm_step_commit(leader, decode->reply->tokens, batch->n_entries);
 }
 
@@ -64,7 +71,13 @@ static enum kvshm_status prefill(struct decode *decode, uint32_t i)
     stop_if_signalled(decode->leader);
     make_prompt(decode->inputs, opts.n_tokens, i);
 
-    enum kvshm_status status = kvshm_seq_create(decode->leader, &opts, &decode->seqs[i]);
+    /* Each is admitted by hand, so that both kinds of step decode the same sequences. */
+    const struct kvshm_request_opts request = {sizeof(request), .request_id = i,
+                                               .tokens = opts.tokens, .n_tokens = opts.n_tokens,
+                                               .output_tokens = BENCH_STEPS + 1};
+    enum kvshm_status status = decode->sched
+                                   ? kvshm_sched_submit(decode->sched, &request, &decode->seqs[i])
+                                   : kvshm_seq_create(decode->leader, &opts, &decode->seqs[i]);
     if (!status)
         status = kvshm_seq_admit(decode->leader, decode->seqs[i], opts.n_tokens, NULL, NULL);
     return status ? status : run_plan(decode);
@@ -79,13 +92,17 @@ static enum kvshm_status run_steps(struct decode *decode)
 
     for (uint32_t i = 0; !status && i < bench->n_seqs; i++)
         status = prefill(decode, i);
+    /* The scheduler's first plan learns of those admissions. */
+    if (!status && decode->sched && !(status = kvshm_sched_plan(decode->sched)))
+        status = kvshm_plan_cancel(decode->leader);
     for (uint32_t step = 0; !status && step < BENCH_STEPS; step++) {
         if (bench->pace_ms > 0)
             stop_if_signalled(decode->leader);
 
         double start_s = begin_step(bench);
-        status =
-            kvshm_seq_extend_many(decode->leader, decode->seqs, NULL, bench->n_seqs, NULL, NULL);
+        status = decode->sched ? kvshm_sched_plan(decode->sched)
+                               : kvshm_seq_extend_many(decode->leader, decode->seqs, NULL,
+                                                       bench->n_seqs, NULL, NULL);
         if (!status)
             status = run_plan(decode);
         times[step] = (decode->part == HANDOFF ? decode->handoff_s : now_s() - start_s) * 1e6;
@@ -102,8 +119,8 @@ static enum kvshm_status measure(struct decode *decode)
 {
     const struct bench *bench = decode->bench;
     bool has_ranks = decode->part != MANAGER;
-    char *rank_argv[] = {own_program(), "as-bench-rank",
-                         decode->part == WHOLE_STEP ? "upload" : NULL, NULL};
+    char *rank_argv[] = {own_program(), "as-bench-rank", decode->part == HANDOFF ? NULL : "upload",
+                         NULL};
     const struct kvshm_launch_opts launch_opts = {sizeof(launch_opts), .n_ranks = bench->n_ranks,
                                                   .rank_argv = rank_argv};
     struct kvshm_launch *launch = NULL;
@@ -124,8 +141,11 @@ static enum kvshm_status measure(struct decode *decode)
     decode->inputs = must_alloc(bench->max_len, sizeof(*decode->inputs));
     if (!status)
         status = kvshm_leader_create(&opts, &decode->leader);
+    if (!status && decode->part == SCHEDULED_STEP)
+        status = kvshm_sched_create(decode->leader, NULL, &decode->sched);
     if (!status)
         status = run_steps(decode);
+    kvshm_sched_close(decode->sched);
     kvshm_leader_close(decode->leader);
     kvshm_launch_close(launch);
     free(decode->seqs);
@@ -153,9 +173,10 @@ enum kvshm_status bench_decode(const struct bench *bench)
 {
     struct decode manager = {bench, .part = MANAGER};
     struct decode step = {bench, .part = WHOLE_STEP};
+    struct decode scheduled = {bench, .part = SCHEDULED_STEP};
     enum kvshm_status status = measure(&manager);
 
-    if (status || (status = measure(&step)))
+    if (status || (status = measure(&step)) || (status = measure(&scheduled)))
         return status;
 
     double hash_us = time_bare_hashes(bench);
@@ -168,6 +189,8 @@ enum kvshm_status bench_decode(const struct bench *bench)
         {"manager_p99_us", FIGURE_REAL, .real = manager.us.p99},
         {"step_us", FIGURE_REAL, .real = step.us.median},
         {"step_p99_us", FIGURE_REAL, .real = step.us.p99},
+        {"scheduled_us", FIGURE_REAL, .real = scheduled.us.median},
+        {"scheduled_p99_us", FIGURE_REAL, .real = scheduled.us.p99},
         {"hash_only_us", FIGURE_REAL, .real = hash_us},
         {"upload_bytes", .count = (uint64_t)step.upload_bytes.median},
     };
@@ -179,6 +202,7 @@ enum kvshm_status bench_decode(const struct bench *bench)
            grouped(bench->max_len).text, BENCH_STEPS);
     printf("  Manager alone          %8.1f us (p99 %.1f)\n", manager.us.median, manager.us.p99);
     printf("  Whole step with ranks  %8.1f us (p99 %.1f)\n", step.us.median, step.us.p99);
+    printf("  Through the scheduler  %8.1f us (p99 %.1f)\n", scheduled.us.median, scheduled.us.p99);
     printf("  Its bare hashes        %8.1f us\n", hash_us);
     printf("  Uploaded per step      %8s bytes\n",
            grouped((uint64_t)step.upload_bytes.median).text);

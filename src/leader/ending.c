@@ -17,13 +17,11 @@ static void let_go(struct kvshm_leader *leader)
     bool leaves_objects = !leader->segment.unlinks;
 
     kvs_tickets_close(leader);
+    kvs_seq_memory_close(leader);
     kvs_cache_close(&leader->cache);
     kvs_segment_close(&leader->segment);
     if (leaves_objects)
         kvs_remains_erase(name.text);
-    for (uint32_t i = 0; i < leader->n_seqs; i++)
-        free(leader->seqs[i].keys);
-    free(leader->seqs);
     free(leader->arrays);
     free(leader);
 }

@@ -34,8 +34,14 @@ struct kvs_seq {
         struct kvs_hold hold;
     } undo;
 
-    struct kvs_key *keys; /* one allocation, with the media, the tokens and the adapter */
-    char *adapter;        /* KVS_ADAPTER_BYTES, for events */
+    struct {
+        void *heap;               /* the media and the adapter; at first the keys and tokens too */
+        void *mapping;            /* the keys and tokens, unless it is NULL */
+        uint32_t capacity_tokens; /* above max_tokens once it has been admitted */
+    } memory;
+
+    struct kvs_key *keys;
+    char *adapter; /* KVS_ADAPTER_BYTES, for events */
     uint32_t prompt_tokens;
     uint32_t trait; /* the eviction policy's, once it has met it */
     uint32_t junction_tokens;
@@ -89,6 +95,12 @@ struct kvshm_leader {
     struct kvs_seq *seqs;
     uint32_t n_seqs;
     uint32_t free_seq;
+
+    /* Mappings for sequences' tokens, kept so that most admissions make no system call. */
+    struct {
+        void *mappings[16];
+        uint32_t n;
+    } spares;
 
     uint32_t *free_rows;
     uint32_t n_free_rows;
@@ -309,6 +321,21 @@ void kvs_seq_key_committed(struct kvshm_leader *leader, struct kvs_seq *seq);
  * keys up to the present model.
  */
 struct kvs_hit kvs_seq_lookup(struct kvshm_leader *leader, struct kvs_seq *seq);
+
+/* seq_memory.c */
+
+/* Give a new record, which has its n_tokens and max_tokens, room for its prompt and media. */
+enum kvshm_status kvs_seq_memory_init(struct kvshm_leader *leader, struct kvs_seq *seq,
+                                      uint32_t n_media, struct kvs_media **media);
+
+/* Make room for max_tokens. Only the first of these two steps can fail. */
+enum kvshm_status kvs_seq_memory_reserve(struct kvshm_leader *leader);
+void kvs_seq_memory_grow(struct kvshm_leader *leader, struct kvs_seq *seq);
+
+void kvs_seq_memory_free(struct kvshm_leader *leader, struct kvs_seq *seq);
+
+/* Free the memory and the records of all sequences. */
+void kvs_seq_memory_close(struct kvshm_leader *leader);
 
 /* seq.c */
 

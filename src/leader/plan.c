@@ -278,6 +278,10 @@ static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq,
     if (!end)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "it has no hit, and no token to compute");
 
+    bool grows = seq->memory.capacity_tokens <= seq->max_tokens;
+    if (grows && kvs_seq_memory_reserve(leader))
+        return KVS_FAIL_SEQ(KVSHM_NO_MEMORY, seq, "%s", kvshm_last_error());
+
     struct kvs_demand demand;
     struct kvs_ask ask = {
         .prefix = &prefix,
@@ -294,6 +298,8 @@ static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq,
     if (status)
         return status;
 
+    if (grows)
+        kvs_seq_memory_grow(leader, seq);
     take_row(leader, seq, hit, start);
     add_entry(leader, seq, handle,
               (struct kvshm_entry){seq->hold.row, start, end - start, KVSHM_ENTRY_STARTS, 0}, true);

@@ -38,8 +38,7 @@ static bool add_records(struct kvshm_leader *leader)
 
 void kvs_seq_delete(struct kvshm_leader *leader, struct kvs_seq *seq)
 {
-    free(seq->keys);
-    seq->keys = NULL;
+    kvs_seq_memory_free(leader, seq);
     seq->next_free = leader->free_seq;
     leader->free_seq = (uint32_t)(seq - leader->seqs);
 }
@@ -151,42 +150,35 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct seq_s
 {
     const struct kvs_config *config = &leader->cache.config;
     const struct kvshm_seq_opts *opts = &spec->opts;
-    uint32_t max_tokens = kvs_or_default(opts->max_tokens, config->max_seq_tokens);
-    size_t n_tokens = (size_t)max_tokens + 1; /* the last token computed samples one more */
-    size_t n_keys = config->caching ? n_tokens / config->hash_tokens : 0;
-    struct kvs_key *keys =
-        malloc(n_keys * sizeof(*keys) + spec->n_media * sizeof(struct kvs_media) +
-               n_tokens * sizeof(uint32_t) + KVS_ADAPTER_BYTES);
 
-    if (!keys || (leader->free_seq == KVS_NO_INDEX && !add_records(leader))) {
-        free(keys);
-        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u tokens", max_tokens);
-    }
+    if (leader->free_seq == KVS_NO_INDEX && !add_records(leader))
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for more than %u sequences",
+                        leader->n_seqs);
 
     uint32_t index = leader->free_seq;
     struct kvs_seq *seq = &leader->seqs[index];
-    struct kvs_media *media = (struct kvs_media *)(keys + n_keys);
-    uint32_t *tokens = (uint32_t *)(media + spec->n_media);
+    struct kvs_media *media;
 
-    leader->free_seq = seq->next_free;
     *seq = (struct kvs_seq){
         .info.request_id = opts->request_id,
         .info.user = opts->user,
-        .info.tokens = tokens,
-        .info.keys = (const uint8_t *)keys,
         .info.n_tokens = spec->n_tokens,
         .generation = kvs_or_default(seq->generation + 1, 1),
-        .max_tokens = max_tokens,
+        .max_tokens = kvs_or_default(opts->max_tokens, config->max_seq_tokens),
         .flags = opts->flags,
-        .keys = keys,
-        .tokens = tokens,
-        .adapter = memset(tokens + n_tokens, 0, KVS_ADAPTER_BYTES),
+        .freed = true, /* until it has its memory */
+        .next_free = seq->next_free,
         .prompt_tokens = spec->n_tokens,
         .encoder_tokens = opts->encoder_tokens,
         .parent_tokens = opts->parent_tokens,
         .parent = opts->parent,
         .model_generation = leader->model.generation,
     };
+    if (kvs_seq_memory_init(leader, seq, spec->n_media, &media))
+        return KVSHM_NO_MEMORY;
+    seq->freed = false;
+    leader->free_seq = seq->next_free;
+
     if (spec->key_opts.adapter)
         memcpy(seq->adapter, spec->key_opts.adapter,
                strnlen(spec->key_opts.adapter, KVS_ADAPTER_BYTES - 1));
@@ -196,7 +188,7 @@ static enum kvshm_status add_seq(struct kvshm_leader *leader, const struct seq_s
         kvs_key_context_init(&seq->context, &spec->key_opts, &leader->model.origin, media);
     seq->context.peek_tokens = kvs_config_hashed_peek(config);
     if (opts->n_tokens)
-        memcpy(tokens + opts->parent_tokens, opts->tokens, opts->n_tokens * sizeof(*tokens));
+        memcpy(seq->tokens + opts->parent_tokens, opts->tokens, opts->n_tokens * sizeof(uint32_t));
     kvs_seq_update_keys(leader, seq);
     *handle = (uint64_t)seq->generation << 32 | index;
     return KVSHM_OK;

@@ -151,6 +151,12 @@ enum kvshm_status kvshm_seq_truncate(struct kvshm_leader *leader, kvshm_seq seq,
         return kvs_plan_fail_wait(leader, record, record->last_step);
     }
 
+    if (n_kept + n_tokens > record->memory.capacity_tokens) {
+        if (kvs_seq_memory_reserve(leader))
+            return KVS_FAIL_SEQ(KVSHM_NO_MEMORY, record, "%s", kvshm_last_error());
+        kvs_seq_memory_grow(leader, record);
+    }
+
     /* Its last token is always left to compute, for the logits. */
     if (record->info.state == KVSHM_SEQ_RUNNING)
         go_back_or_preempt(

@@ -9,6 +9,7 @@
 
 struct kvs_request {
     kvshm_seq seq;
+    struct kvs_request *next_in_bucket;
     uint64_t arrival;
     int32_t priority;
     uint32_t prompt_tokens;

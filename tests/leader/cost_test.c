@@ -29,6 +29,19 @@ WRAP(realloc, (void *old, size_t bytes), old, bytes)
 WRAP(reallocarray, (void *old, size_t n, size_t bytes), old, n, bytes)
 WRAP(aligned_alloc, (size_t alignment, size_t bytes), alignment, bytes)
 
+/* Only a call without options takes the leader's fast path. */
+static uint64_t n_plain_batches;
+
+__typeof__(kvshm_seq_extend_many) __real_kvshm_seq_extend_many;
+
+enum kvshm_status __wrap_kvshm_seq_extend_many(struct kvshm_leader *leader, const kvshm_seq *seqs,
+                                               const uint32_t *n_tokens, uint32_t n_seqs,
+                                               const struct kvshm_slot_opts *opts, uint32_t *n_done)
+{
+    n_plain_batches += n_seqs == N_SEQS && !opts;
+    return __real_kvshm_seq_extend_many(leader, seqs, n_tokens, n_seqs, opts, n_done);
+}
+
 struct engine {
     struct kvshm_leader *leader;
     struct kvshm_sched *sched;
@@ -68,7 +81,8 @@ static struct engine start(uint32_t max_seq_tokens)
     for (uint32_t i = 0; i < N_SEQS; i++) {
         const uint32_t prompt[32] = {i};
         const struct kvshm_request_opts request = {sizeof(request), .tokens = prompt,
-                                                   .n_tokens = 16 + i % 16, .output_tokens = 100};
+                                                   .n_tokens = 16 + i % 16,
+                                                   .output_tokens = i % 2 ? 100 : 4000};
 
         REQUIRE(!kvshm_sched_submit(engine.sched, &request, NULL));
     }
@@ -99,6 +113,13 @@ TEST(a_decode_step_allocates_nothing_and_uploads_only_its_changes)
 
     assert_in_range(bytes, 1, 16384);
     assert_int_equal(decode_bytes(131072), bytes);
+}
+
+TEST(the_scheduler_plans_a_decode_step_in_one_plain_batch)
+{
+    n_plain_batches = 0;
+    decode_bytes(4096);
+    assert_int_equal(n_plain_batches, N_STEPS);
 }
 
 /* Only exit is allowed, and the clock, for hosts that cannot read it in user space. */
@@ -143,6 +164,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_decode_step_allocates_nothing_and_uploads_only_its_changes),
+        CASE(the_scheduler_plans_a_decode_step_in_one_plain_batch),
         CASE(a_decode_step_makes_no_system_call_when_nobody_sleeps),
         CASE(members_do_not_spin_when_they_outnumber_the_cpus),
     };

@@ -234,6 +234,96 @@ TEST(a_stop_token_or_an_abort_drops_the_output_in_flight)
     assert_memory_equal(n_generated, ((uint32_t[]){0, 1, 0}), 12);
 }
 
+TEST(a_request_whose_sequence_the_engine_frees_ends)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 64, .max_seqs = 2}, 2, 0);
+    kvshm_seq running = SUBMIT(1, 10, 5);
+    SUBMIT(2, 10, 5);
+    kvshm_seq waiting = SUBMIT(3, 10, 5);
+    kvshm_seq aborted = SUBMIT(4, 10, 5);
+    SUBMIT(5, 10, 5);
+
+    assert_string_equal(publish(), "1:10 2:10");
+    assert_ok(kvshm_seq_free(leader, running));
+    assert_ok(kvshm_seq_free(leader, waiting));
+    assert_ok(kvshm_seq_free(leader, aborted));
+    assert_status(kvshm_sched_abort(sched, aborted), KVSHM_STALE);
+    finish_step();
+    assert_step("2:1 5:10");
+    drain();
+    assert_memory_equal(n_generated, ((uint32_t[]){0, 0, 5, 0, 0, 5}), 6 * sizeof(uint32_t));
+}
+
+TEST(a_freed_request_is_not_counted_as_preempted)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 4, .max_seq_tokens = 48}, 1, 0);
+    SUBMIT(1, 16, 5);
+    SUBMIT(2, 16, 5);
+    kvshm_seq last = SUBMIT(3, 16, 5);
+
+    assert_step("1:16 2:16 3:16");
+    assert_ok(kvshm_seq_free(leader, last));
+    assert_step("1:1");
+    assert_int_equal(kvshm_sched_stats(sched)->preemptions, 1);
+    drain();
+}
+
+TEST(a_request_that_the_engine_admits_or_commits_itself_still_ends)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 64}, 1, 0);
+    admit(leader, SUBMIT(1, 10, 3));
+    admit(leader, SUBMIT(2, 10, 1));
+    run_step(leader, NULL);
+    drain();
+    assert_int_equal(n_generated[1], 2);
+    assert_int_equal(n_generated[2], 0);
+}
+
+TEST(only_its_own_requests_can_be_aborted)
+{
+    uint64_t engines_own[16] = {0};
+    const struct kvshm_seq_opts opts = {sizeof(opts), .tokens = (uint32_t[]){1}, .n_tokens = 1,
+                                        .user = engines_own};
+    struct kvshm_sched *other;
+    kvshm_seq own;
+
+    start((struct kvshm_pool_opts){.n_blocks = 64}, 1, 0);
+    assert_ok(kvshm_seq_create(leader, &opts, &own));
+    assert_status(kvshm_sched_abort(sched, own), KVSHM_STALE);
+    assert_error_has("not an unfinished request of this scheduler");
+    assert_ptr_equal(info_of(leader, own)->user, engines_own);
+
+    assert_ok(kvshm_sched_create(leader, NULL, &other));
+    assert_status(kvshm_sched_abort(other, SUBMIT(1, 10, 3)), KVSHM_STALE);
+    kvshm_sched_close(other);
+    drain();
+    assert_int_equal(n_generated[1], 3);
+}
+
+TEST(the_engine_plans_its_own_sequences_in_the_same_steps)
+{
+    uint64_t engines_own[16] = {0};
+    const struct kvshm_seq_opts opts = {sizeof(opts), .request_id = 9, .n_tokens = 20,
+                                        .tokens = (uint32_t[20]){9}, .user = engines_own};
+    kvshm_seq own;
+
+    start((struct kvshm_pool_opts){.n_blocks = 64, .max_step_tokens = 32}, 1, 0);
+    assert_ok(kvshm_seq_create(leader, &opts, &own));
+    SUBMIT(1, 20, 9);
+    admit(leader, own);
+    assert_step("9:20 1:12");
+    assert_int_equal(info_of(leader, own)->tokens[20], SAMPLED);
+    assert_int_equal(n_generated[9], 0);
+    assert_memory_equal(engines_own, (uint64_t[16]){0}, sizeof(engines_own));
+
+    assert_ok(kvshm_sched_plan(sched));
+    assert_ok(kvshm_seq_extend(leader, own, 1, NULL));
+    assert_status(kvshm_sched_plan(sched), KVSHM_INVALID);
+    kvshm_sched_close(sched);
+    assert_int_equal(kvshm_plan_batch(leader)->n_entries, 1);
+    assert_int_equal(kvshm_plan_batch(leader)->seqs[0], own);
+}
+
 TEST(requests_outlive_a_cancelled_plan_and_a_discarded_step)
 {
     start((struct kvshm_pool_opts){.n_blocks = 64}, 2, 0);
@@ -359,6 +449,11 @@ int main(void)
         CASE(a_requests_salt_reaches_its_keys),
         CASE(a_request_that_never_fits_is_refused_at_once_and_the_next_runs),
         CASE(a_stop_token_or_an_abort_drops_the_output_in_flight),
+        CASE(a_request_whose_sequence_the_engine_frees_ends),
+        CASE(a_freed_request_is_not_counted_as_preempted),
+        CASE(a_request_that_the_engine_admits_or_commits_itself_still_ends),
+        CASE(only_its_own_requests_can_be_aborted),
+        CASE(the_engine_plans_its_own_sequences_in_the_same_steps),
         CASE(requests_outlive_a_cancelled_plan_and_a_discarded_step),
         CASE(under_pressure_every_request_ends_with_exactly_its_output),
         CASE(drafts_follow_each_decoded_token_as_far_as_the_output_goes),
