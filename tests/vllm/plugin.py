@@ -8,12 +8,13 @@ import argparse
 import json
 import os
 import random
+import re
 import statistics
 import tempfile
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import count, islice, product
 from pathlib import Path
 
 import reference  # before vLLM, whose environment it sets
@@ -124,6 +125,7 @@ class Engine:
         self.hasher = get_request_block_hasher(self.scheduler.hash_block_size, sha256)
         self.in_flight = deque()
         self.seconds = []
+        self.errors = []
         self.counts = Counter()
 
     def submit(self, number, tokens, n_output, priority, resumable=False):
@@ -164,6 +166,7 @@ class Engine:
             outputs = self.scheduler.update_from_output(*self.in_flight.popleft())
             spent += time.perf_counter() - start
             for client in outputs.values():
+                self.errors += [output.error for output in client.outputs if output.error]
                 if stats := client.scheduler_stats:
                     self.counts["hit_tokens"] += stats.prefix_cache_stats.hits
         self.seconds.append(spent)
@@ -274,6 +277,42 @@ def check_session(case, n_prompt):
     scheduler.shutdown()
 
 
+def smallest_pool(case):
+    """Each smaller one is refused at the start, with the numbers."""
+    for n_blocks in count(case.max_len // 16 // 2 if case.groups[0].kind == "full" else 4):
+        try:
+            return Engine(replace(case, n_blocks=n_blocks), PLUGIN)
+        except kvshm.Invalid as error:
+            assert re.search(rf"is {case.max_len}, .* only \d+ tokens in {n_blocks} bl", str(error))
+
+
+def check_limits(case, rng):
+    """No request kills the engine: not the longest, nor a session that outgrows the maximum."""
+    engine = smallest_pool(case)
+    scheduler, longest = engine.scheduler, case.max_len - 1
+
+    def draw_tokens():
+        return [9] * rng.choice([1, longest, longest - rng.randrange(40), rng.randrange(1, longest)])
+
+    def run(n_steps):
+        while n_steps and scheduler.has_requests():
+            engine.step()
+            n_steps -= 1
+
+    for number in range(30):
+        engine.submit(number, draw_tokens(), rng.randrange(1, 60), rng.randrange(3))
+    run(100_000)
+    for number in range(30, 50):
+        n_errors = len(engine.errors)
+        while len(engine.errors) == n_errors:
+            engine.submit(number, draw_tokens()[: rng.choice([99, longest])], 9, 0, resumable=True)
+            run(rng.choice([0, 3, 100_000]))
+    assert not scheduler.requests and not scheduler.kv_cache_manager.usage
+    assert all(f"length of {case.max_len}" in error.message for error in engine.errors)
+    scheduler.kv_cache_manager.leader.audit()
+    scheduler.shutdown()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", help="Mooncake's conversation trace")
@@ -298,6 +337,9 @@ def main():
                 counts += compare(variant, draw_requests(rng, variant), rng)[0].counts
         for n_prompt in range(70, 76):
             check_session(replace(case, overlaps=n_prompt > 70), n_prompt)
+        for overlaps, policy in product((False, True), ("fcfs", "priority")):
+            for seed in range(args.seeds):
+                check_limits(replace(case, overlaps=overlaps, policy=policy), random.Random(seed))
         assert counts["hit_tokens"] and counts["preemptions"], counts
         print(f"{'+'.join(group.kind for group in groups)}: equal in {dict(counts)}")
 

@@ -14,7 +14,7 @@ from typing import Any
 from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 from vllm.v1.metrics.stats import PrefixCacheStats
 
-from ..errors import Busy, NoRoom, Wait
+from ..errors import Busy, Invalid, NoRoom, Wait
 from ..leader import KEY_BYTES, Leader
 from ..options import Pool
 from ..records import Seq, SeqState
@@ -49,6 +49,13 @@ class Manager:
     ) -> None:
         self.leader = Leader(pool, n_ranks=0, steps_in_flight=1, name=name)
         info = self.leader.pool
+        if info.max_seq_tokens < pool.max_seq_tokens:
+            self.leader.close()
+            raise Invalid(
+                f"--max-model-len is {pool.max_seq_tokens}, but kvshm can hold a request of only "
+                f"{info.max_seq_tokens} tokens in {pool.n_blocks} blocks: lower it to that, or "
+                "give the KV cache more memory"
+            )
         self._pool = pool
         self._common_tokens = common_tokens
         self._zeros = memoryview(array("I", bytes(4 * (pool.max_seq_tokens + info.max_seqs))))

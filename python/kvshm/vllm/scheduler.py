@@ -5,8 +5,10 @@ from typing import Any
 from unittest.mock import patch
 
 from vllm.logger import init_logger
+from vllm.outputs import RequestError
 from vllm.v1.core.sched import scheduler as stock
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.request import RequestStatus
 
 from .config import check_options, name_of, pool_of, refuse
 from .manager import Manager
@@ -35,8 +37,26 @@ class SyncScheduler(stock.Scheduler):
 
     def _update_request_as_session(self, session: Any, update: Any) -> None:
         n_kept = session.num_tokens - 1
-        super()._update_request_as_session(session, update)
-        self.kv_cache_manager.rewrite(session, n_kept)
+        n_tokens = n_kept + len(update.prompt_token_ids or ())
+        if n_tokens < self.max_model_len:
+            super()._update_request_as_session(session, update)
+            self.kv_cache_manager.rewrite(session, n_kept)
+        else:  # vLLM checks the length of each input, but not their sum
+            self._fail(
+                session,
+                f"The session has {n_tokens} tokens, which leaves no room for output within the "
+                f"maximum model length of {self.max_model_len}.",
+            )
+
+    def _fail(self, request: Any, message: str) -> None:
+        """End a request that is not running as vLLM ends one whose grammar is invalid."""
+        if request.status == RequestStatus.WAITING_FOR_STREAMING_REQ:
+            self.num_waiting_for_streaming_input -= 1
+        request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+        request.structured_output_request = None
+        self.grammar_compile_error_reqs[request.request_id] = RequestError(
+            code="validation_error", message=message
+        )
 
     def shutdown(self) -> None:
         super().shutdown()
