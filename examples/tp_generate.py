@@ -3,7 +3,7 @@
 """A small tensor-parallel engine on kvshm: greedy decoding of 32 prompts with a real model.
 
 It starts itself again as the leader and as each rank. A journal stands for its clients, who keep
-what they were sent, and ask for the rest if the leader dies.
+what they were sent, and ask for the rest if the leader dies or hands the group over.
 """
 
 import argparse
@@ -57,7 +57,9 @@ def run_rank(args: argparse.Namespace) -> None:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
-    worker = kvshm.Worker(timeout=TIMEOUT, device="cuda" if on_gpu else "host", tables=tables)
+    worker = kvshm.Worker(
+        timeout=TIMEOUT, device="cuda" if on_gpu else "host", tables=tables, model_id=args.model
+    )
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // worker.n_ranks, 1))
     torch.distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
@@ -67,6 +69,7 @@ def run_rank(args: argparse.Namespace) -> None:
         worker.rank,
     )
     shard = Shard(args.model, worker.rank, worker.n_ranks, device)
+    write_journal(args.folder, [], Counter(shards_loaded=1))
     free = torch.cuda.mem_get_info()[0] // 2 if on_gpu else math.inf
     room = min(free, args.kv_mib * 2**20 / worker.n_ranks)
     worker.report(int(room // (shard.token_bytes * POOL.block_tokens)))
@@ -95,6 +98,11 @@ def run_rank(args: argparse.Namespace) -> None:
     torch.distributed.destroy_process_group()
 
 
+def write_journal(folder: Path, outputs: list[kvshm.Output], counts: Counter[str]) -> None:
+    with (folder / "journal").open("a") as journal:
+        print(json.dumps([[(o.request_id, o.token) for o in outputs], counts]), file=journal)
+
+
 def read_journal(folder: Path) -> tuple[list[list[int]], Counter[str]]:
     outputs: list[list[int]] = [[] for _ in PROMPTS]
     counts: Counter[str] = Counter()
@@ -117,7 +125,7 @@ def count_events(batch: kvshm.Batch) -> Counter[str]:
 def run_leader(args: argparse.Namespace) -> None:
     prompts = json.loads((args.folder / "prompts").read_text())
     outputs, _ = read_journal(args.folder)
-    with kvshm.Leader() as leader, (args.folder / "journal").open("a", buffering=1) as journal:
+    with kvshm.Leader(model_id=args.model) as leader:
         leader.wait_ranks(TIMEOUT)
         leader.reserve(POOL)  # as large as the rank with the least room allows
         scheduler, seqs = kvshm.Scheduler(leader), {}
@@ -163,9 +171,12 @@ def run_leader(args: argparse.Namespace) -> None:
                     )
             counts["preemptions"] = scheduler.stats().preemptions - preemptions
             counts["loaded_tokens"] = leader.stats().loaded_tokens - before.loaded_tokens
-            print(json.dumps([[(o.request_id, o.token) for o in new], counts]), file=journal)
+            write_journal(args.folder, new, counts)
             if leader.stats().committed == args.kill_leader:
                 os.kill(os.getpid(), signal.SIGKILL)
+            if leader.stats().committed == args.hand_over:
+                leader.hand_over()  # the launcher starts a successor
+                return
 
 
 def generate_with_transformers(name: str, prompts: list[list[int]], n_tokens: int) -> Any:
@@ -200,7 +211,7 @@ def run_group(args: argparse.Namespace, folder: Path) -> int:
     outputs, counts = read_journal(folder)
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         print(f"{prompt[prompt.index('Question') :]!r} -> {tokenizer.decode(output)!r}")
-    print(json.dumps({**counts, "restarts": len(group.restarted)}))
+    print(json.dumps({**counts, "restarts": len(group.restarted), "hand_overs": group.hand_overs}))
     if not args.check:
         return 0
     expected = generate_with_transformers(args.model, prompts, args.tokens)
@@ -216,6 +227,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=16, choices=range(2, 129), metavar="2..128")
     parser.add_argument("--kv-mib", type=int, default=9, help="for all ranks; small on purpose")
     parser.add_argument("--kill-leader", type=int, default=0, metavar="STEP")
+    parser.add_argument("--hand-over", type=int, default=0, metavar="STEP")
     parser.add_argument("--check", action="store_true", help="compare with transformers")
     parser.add_argument("--role", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)

@@ -22,9 +22,13 @@ def generate(*options):
 
 
 class Example(unittest.TestCase):
-    def test_one_rank_and_two_give_the_tokens_of_transformers_through_a_leaders_death(self):
+    def test_one_rank_and_two_give_the_tokens_of_transformers_whatever_the_leader_does(self):
         outputs, calm = generate("--check")
         again, crashed = generate("-n", "2", "--kv-mib", "9", "--kill-leader", "20")
+        handed, upgraded = generate("-n", "2", "--kv-mib", "9", "--hand-over", "20")
+        self.assertEqual(handed, outputs)
+        self.assertEqual([upgraded[k] for k in ("hand_overs", "restarts", "shards_loaded")], [1, 0, 2])
+        self.assertGreater(upgraded["reused_tokens"], 0.8 * upgraded["resumed_tokens"])
         self.assertEqual(again, outputs)
         for event in "hit_tokens", "prompt_chunks", "forks", "preemptions", "loaded_tokens":
             self.assertTrue(calm[event] and crashed[event], event)
