@@ -334,6 +334,7 @@ dist_doc_DATA = \
 	docs/vllm.md
 
 EXTRA_DIST = \
+	CHANGELOG.md \
 	CONTRIBUTING.md \
 	MANIFEST.in \
 	bench/compare.py \
