@@ -242,7 +242,9 @@ def read(kind: type[Record], struct: ctypes.Structure, **given: Any) -> Record:
     """Copy a struct into the record that has its fields, or some of them, but for those given."""
     names: tuple[str, ...] = kind.__match_args__  # type: ignore[attr-defined]
     values = (given[name] if name in given else getattr(struct, name) for name in names)
-    return kind(*(v.decode(errors="surrogateescape") if isinstance(v, bytes) else v for v in values))
+    return kind(
+        *(v.decode(errors="surrogateescape") if isinstance(v, bytes) else v for v in values)
+    )
 
 
 def read_bytes(address: int | None, size: int) -> bytes:

@@ -27,7 +27,9 @@ class Example(unittest.TestCase):
         again, crashed = generate("-n", "2", "--kv-mib", "9", "--kill-leader", "20")
         handed, upgraded = generate("-n", "2", "--kv-mib", "9", "--hand-over", "20")
         self.assertEqual(handed, outputs)
-        self.assertEqual([upgraded[k] for k in ("hand_overs", "restarts", "shards_loaded")], [1, 0, 2])
+        self.assertEqual(
+            [upgraded[k] for k in ("hand_overs", "restarts", "shards_loaded")], [1, 0, 2]
+        )
         self.assertGreater(upgraded["reused_tokens"], 0.8 * upgraded["resumed_tokens"])
         self.assertEqual(again, outputs)
         for event in "hit_tokens", "prompt_chunks", "forks", "preemptions", "loaded_tokens":

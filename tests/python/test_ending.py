@@ -33,7 +33,8 @@ LEADER = """
 import os, pathlib, signal, sys, time, kvshm
 
 def lead(**options):
-    leader = kvshm.Leader(kvshm.Pool(n_blocks=32, max_seq_tokens=256), stall_ms={stall_ms}, **options)
+    pool = kvshm.Pool(n_blocks=32, max_seq_tokens=256)
+    leader = kvshm.Leader(pool, stall_ms={stall_ms}, **options)
     leader.wait_ranks(60)
     return leader
 

@@ -292,7 +292,9 @@ def check_limits(case, rng):
     scheduler, longest = engine.scheduler, case.max_len - 1
 
     def draw_tokens():
-        return [9] * rng.choice([1, longest, longest - rng.randrange(40), rng.randrange(1, longest)])
+        return [9] * rng.choice(
+            [1, longest, longest - rng.randrange(40), rng.randrange(1, longest)]
+        )
 
     def run(n_steps):
         while n_steps and scheduler.has_requests():
