@@ -33,6 +33,7 @@ VLLM: dict[str, Callable[[], Figures]] = {
 ROWS = (
     ("decode", "manager", "decode", "hash_only"),
     ("decode", "step", "handoff", "floor"),
+    ("decode", "scheduled", "handoff", "floor"),
     ("admit", "cold", "admit", "hash_only"),
     ("admit", "warm", "admit", "hash_only"),
     ("handoff", "round_trip", "handoff", "floor"),
@@ -124,7 +125,8 @@ def report(rounds: list[Round]) -> None:
         ours = column(name, figure)
         cells = [f"`{name}`", figure, with_p99(rounds, name, figure), beside(ours, column(*floor))]
         for other in f"vllm {name.removesuffix(' -n 4')}", f"peer {name}":
-            cells.append(beside(ours, column(other, figure)) if other in rounds[0] else "")
+            is_measured = f"{figure}_us" in rounds[0].get(other, ())
+            cells.append(beside(ours, column(other, figure)) if is_measured else "")
         print("|", " | ".join(cells), "|")
 
     print("\n| From | Step | To | Step |\n" + "| --- " * 4 + "|")

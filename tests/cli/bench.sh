@@ -14,7 +14,7 @@ are_times() {
 test_decode_runs_on_a_fresh_and_on_an_aged_pool() {
     expect 0 "$kvshm" bench decode --seqs 16 --max-len 4k --blocks 4k --json
     positive upload_bytes
-    are_times manager_us manager_p99_us step_us step_p99_us hash_only_us
+    are_times manager_us manager_p99_us step_us step_p99_us scheduled_us scheduled_p99_us hash_only_us
     expect 0 "$kvshm" bench decode --seqs 64 --max-len 4k --blocks 12k --aged -n 2
     has out "Whole step with ranks"
 }
