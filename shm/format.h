@@ -160,9 +160,11 @@ struct kvs_header {
 
     alignas(64) _Atomic uint64_t paused_for; /* the last request that got its pause */
     _Atomic uint32_t leader_restarts;
-    _Atomic uint32_t has_unadopted_pool; /* a successor has yet to reserve it */
-    _Atomic uint32_t handed_over;        /* the term of the last leader that left on purpose */
-    _Atomic uint32_t is_erased; /* the group has crashed, and the engine's bytes are gone */
+    _Atomic uint32_t has_unadopted_pool;    /* a successor has yet to reserve it */
+    _Atomic uint32_t successor_is_starting; /* it has yet to gather its ranks, or to reserve */
+    _Atomic uint32_t n_gatherings; /* calls of kvshm_leader_wait_ranks that have succeeded */
+    _Atomic uint32_t handed_over;  /* the term of the last leader that left on purpose */
+    _Atomic uint32_t is_erased;    /* the group has crashed, and the engine's bytes are gone */
     _Atomic uint32_t
         is_void; /* the keys no longer match the ranks' KV, and are yet to be dropped */
     _Atomic uint32_t
@@ -331,7 +333,7 @@ struct kvs_requests {
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 7424, "format");
+_Static_assert(sizeof(struct kvs_header) == 7488, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 48, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");

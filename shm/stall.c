@@ -97,7 +97,10 @@ static bool find_unfinished_step(const struct kvs_segment *segment, struct debt 
     return DESCRIBE(debt, "step %" PRIu64 " has not moved", step);
 }
 
-/* A rank that is still starting may take its time over messages that want no reply. */
+/*
+ * A rank owes nothing before it has attached. While it is starting, it may take its time over
+ * messages that want no reply.
+ */
 static bool find_neglected_message(const struct kvs_segment *segment, struct debt *debt)
 {
     const struct kvs_header *header = segment->header;
@@ -109,7 +112,7 @@ static bool find_neglected_message(const struct kvs_segment *segment, struct deb
     for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
         const struct kvs_rank *rank = kvs_segment_rank(segment, r);
         uint32_t phase = atomic_load(&rank->phase);
-        bool owes_reply = atomic_load(&rank->answered) < n_questions;
+        bool owes_reply = phase != KVS_PHASE_ABSENT && atomic_load(&rank->answered) < n_questions;
         uint64_t since_ns = owes_reply ? atomic_load(&header->questioned_ns) : 0;
 
         if (!owes_reply && phase >= KVS_PHASE_IDLE && phase <= KVS_PHASE_LISTENING)
@@ -127,8 +130,7 @@ static bool find_neglected_message(const struct kvs_segment *segment, struct deb
     return oldest_ns < UINT64_MAX;
 }
 
-/* A transfer may stay open for long in an idle group, so only the leader's waiting for it counts.
- */
+/* A transfer may stay open for long in an idle group, so only the leader's wait for it counts. */
 static bool find_awaited_transfer(const struct kvs_segment *segment, struct debt *debt)
 {
     const struct kvs_transfer_wait *wait = &segment->header->transfer_wait;
@@ -143,7 +145,10 @@ static bool find_awaited_transfer(const struct kvs_segment *segment, struct debt
     return DESCRIBE(debt, "it has not ended a transfer");
 }
 
-/* No rank owes anything. While one has yet to report, the leader may be waiting for that. */
+/*
+ * No rank owes anything. While one has yet to report, the leader may be waiting for that. A
+ * successor may take as long to start as the first leader could.
+ */
 static bool find_hung_leader(const struct kvs_segment *segment, struct debt *debt)
 {
     const struct kvs_header *header = segment->header;
@@ -151,7 +156,8 @@ static bool find_hung_leader(const struct kvs_segment *segment, struct debt *deb
     uint64_t committed = atomic_load(&header->committed);
     int32_t listener = -1;
 
-    if (header->is_relayed || !segment->params.n_ranks)
+    if (header->is_relayed || !segment->params.n_ranks ||
+        atomic_load(&header->successor_is_starting))
         return false;
     for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
         const struct kvs_rank *rank = kvs_segment_rank(segment, r);

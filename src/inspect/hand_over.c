@@ -25,6 +25,8 @@ static enum kvshm_status ask(const struct kvs_segment *segment)
         return KVS_FAIL(KVSHM_WAIT, "it is in the middle of a restart");
 
     enum kvshm_status status = kvs_health_check_hand_over(segment);
+    if (!status && !atomic_load(&header->reserved))
+        status = KVS_FAIL(KVSHM_WAIT, "it has no pool yet");
     if (!status)
         atomic_store(&kvs_segment_requests(segment)->hand_over, term);
     return status;

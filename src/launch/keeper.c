@@ -54,12 +54,14 @@ struct keeper {
     struct kvs_keeper_report report;
 
     struct kvs_watch watch;
+    uint64_t restarted_at[2 + KVSHM_MAX_RANKS]; /* the watch's `gathering` at each one's restart */
     bool is_suspended; /* the members are, so their standing still is no stall */
     bool kills_for_stall;
     struct {
         uint64_t ending;    /* the one whose leader is being ended, as the watch names it */
         uint64_t ending_ns; /* when that leader's grace period is over */
         uint64_t served;    /* the last one whose leader has exited */
+        pid_t leader_pid;   /* of that leader itself, which can outlast a wrapper around it */
         bool successor_is_due;
     } hand_over;
 };
@@ -164,20 +166,33 @@ static bool is_handing_over(const struct keeper *keeper, const struct kvs_watch_
 static void note_hand_over(struct keeper *keeper, const struct kvs_watch_news *news)
 {
     keeper->hand_over.served = news->hand_over;
+    keeper->hand_over.leader_pid = news->leader_pid;
     keeper->hand_over.successor_is_due = true;
     keeper->due[0] = exit_of(keeper, 0, 0, 0);
-    keeper->due_ns = kvs_deadline_ns(keeper->crew->grace_ms);
+    keeper->due_ns =
+        kvs_max64(kvs_now_ns(), keeper->hand_over.ending_ns) + keeper->crew->grace_ms * KVS_MS;
     keeper->pids[0] = 0;
     keeper->n_alive--;
+}
+
+/* Whether the others could not just wait for the failed member's successor. */
+static bool must_start_over(const struct keeper *keeper, uint32_t member, int status,
+                            const struct kvs_watch_news *news)
+{
+    /* It gave up before it had rejoined, as when its model or options are refused. So would the
+     * next. */
+    if (status < 128 && news->gathering && news->gathering == keeper->restarted_at[member])
+        return true;
+    return member == 0 && (!is_open(keeper) || news->has_stalled_rank);
 }
 
 static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
 {
     struct kvs_watch_news news = {0};
 
-    if (member == 0 && keeper->stage == RUNNING)
+    if (keeper->stage == RUNNING)
         news = kvs_watch_look(&keeper->watch, &keeper->crew->name);
-    if (is_handing_over(keeper, &news)) {
+    if (member == 0 && is_handing_over(keeper, &news)) {
         note_hand_over(keeper, &news);
         return;
     }
@@ -191,10 +206,9 @@ static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
         (uint64_t)keeper->report.outcome.restarts + count_due(keeper) < keeper->crew->restarts;
 
     if (restarts) {
-        /* The others can wait for a successor, unless the group is closed, unmade or hung. */
         keeper->due[member] = exit_of(keeper, member, status, signo);
         keeper->due_ns = kvs_deadline_ns(keeper->crew->grace_ms);
-        keeper->starts_over = member == 0 && (!is_open(keeper) || news.has_stalled_rank);
+        keeper->starts_over = must_start_over(keeper, member, status, &news);
     } else if (status && !our_doing && !keeper->starts_over) {
         note_failure(keeper, exit_of(keeper, member, status, signo));
         keeper->has_crashed |= !keeper->is_stopping;
@@ -325,8 +339,12 @@ static int start_member(struct keeper *keeper, uint32_t member)
 {
     pid_t pgid = keeper->n_alive ? keeper->report.pgid : 0;
 
-    if (is_due(keeper, member))
+    keeper->restarted_at[member] = 0;
+    if (is_due(keeper, member)) {
+        keeper->restarted_at[member] =
+            kvs_watch_look(&keeper->watch, &keeper->crew->name).gathering;
         announce_restart(keeper, member);
+    }
 
     int error =
         kvs_member_start(keeper->crew, rank_of(keeper, member), pgid, &keeper->pids[member]);
@@ -343,6 +361,11 @@ static int start_member(struct keeper *keeper, uint32_t member)
 /* What the last process left running may hold its place, and a rank needs a group to join. */
 static bool can_restart(struct keeper *keeper, uint32_t member)
 {
+    if (keeper->hand_over.successor_is_due && kvs_now_ns() < keeper->hand_over.ending_ns &&
+        kvs_descends_from(keeper->hand_over.leader_pid, getpid()))
+        return false; /* its wrapper has died of the signal, and it is still finishing its requests
+                       */
+
     bool has_strays = kvs_kill_strays(keeper->pids, keeper->n_members, rank_of(keeper, member));
 
     if (has_strays && kvs_now_ns() < keeper->due_ns)

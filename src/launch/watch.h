@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* What the keeper reads in its group's segment: a hand-over, or a stall. It writes nothing there.
+/* What the keeper reads in its group's segment, such as a hand-over or a stall. It writes nothing.
  */
 #ifndef KVS_LAUNCH_WATCH_H
 #define KVS_LAUNCH_WATCH_H
@@ -15,6 +15,7 @@ struct kvs_watch {
 
 struct kvs_watch_news {
     uint64_t hand_over; /* names the one under way, and differs for each; or zero */
+    uint64_t gathering; /* changes whenever a leader has found all its ranks in order; or zero */
     bool has_left;      /* its leader has handed the group over already */
     bool has_stalled_rank;
     bool is_hung; /* the leader has stalled, or has left a stalled rank alone for as long again */

@@ -158,9 +158,12 @@ enum kvshm_status kvshm_leader_wait_ranks(struct kvshm_leader *leader, uint32_t 
     } while (status == KVSHM_PEER_DEAD && leader->segment.params.recovery_ms);
     if (!status)
         status = kvs_leader_agree_on_model(leader);
-    if (status || !leader->plan)
-        return status;
-    return kvs_ranks_check_capacity(leader, leader->cache.config.n_blocks);
+    if (!status && leader->plan)
+        status = kvs_ranks_check_capacity(leader, leader->cache.config.n_blocks);
+    if (!status)
+        atomic_fetch_add(&leader->segment.header->n_gatherings, 1);
+    kvs_mail_erase(leader);
+    return status;
 }
 
 static enum kvshm_status reserve(struct kvshm_leader *leader, const struct kvshm_pool_opts *opts)
@@ -224,6 +227,8 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader)
     const struct kvs_header *header = leader->segment.header;
     struct kvshm_stats *stats = &leader->stats;
     stats->epoch = leader->model.now.epoch;
+    /* An idle leader may make no other call. */
+    kvs_mail_erase(leader);
     if (leader->cache.pool.retention)
         kvs_leader_expire_claims(leader);
     if (leader->plan) {

@@ -44,6 +44,7 @@ void kvs_recover_adopt(struct kvshm_leader *leader)
     leader->published = leader->committed = atomic_load(&header->published);
     leader->replies_erased = leader->committed;
     leader->mail.erased = leader->mail.head = atomic_load(&header->message_head);
+    atomic_store(&header->successor_is_starting, 1);
     atomic_store(&header->has_unadopted_pool, atomic_load(&header->reserved));
     atomic_store(&header->recovering_ns, kvs_now_ns());
     leader->stats.leader_restarts = atomic_fetch_add(&header->leader_restarts, 1) + 1;
@@ -81,6 +82,7 @@ static void forget_predecessor(struct kvshm_leader *leader)
     for (uint32_t r = 0; r < segment->params.n_ranks; r++)
         kvs_tickets_write_off(leader, r);
     leader->has_adopted = false;
+    atomic_store(&segment->header->successor_is_starting, 0);
 }
 
 /* A connector of the engine's is told only how its transfers end: what it has saved is sound. */

@@ -301,6 +301,7 @@ static struct kvs_goal next_report_of_slowest(const struct kvshm_leader *leader)
     return (struct kvs_goal){KVS_GOAL_UNFENCED, .end_rank = leader->segment.params.n_ranks};
 }
 
+/* Calls that follow each other within a second are one wait. */
 static void show_wait(const struct kvshm_leader *leader, const struct kvs_goal *goal)
 {
     struct kvs_transfer_wait *wait = &leader->segment.header->transfer_wait;
@@ -308,9 +309,9 @@ static void show_wait(const struct kvshm_leader *leader, const struct kvs_goal *
 
     atomic_store(&wait->rank,
                  goal->counter == KVS_GOAL_UNFENCED ? rank_with_orphans(leader) : goal->first_rank);
-    atomic_store(&wait->last_ns, now_ns);
-    if (!atomic_load(&wait->first_ns))
+    if (!atomic_load(&wait->first_ns) || now_ns - atomic_load(&wait->last_ns) > KVS_S)
         atomic_store(&wait->first_ns, now_ns);
+    atomic_store(&wait->last_ns, now_ns);
 }
 
 enum kvshm_status kvshm_transfer_wait(struct kvshm_leader *leader, uint32_t timeout_ms)
@@ -333,7 +334,8 @@ enum kvshm_status kvshm_transfer_wait(struct kvshm_leader *leader, uint32_t time
         const struct kvs_goal goal = next_report_of_slowest(leader);
         uint64_t slice_end_ns = kvs_min64(deadline_ns, kvs_now_ns() + SLICE_NS);
 
-        show_wait(leader, &goal);
+        if (timeout_ms) /* a poll holds nobody up */
+            show_wait(leader, &goal);
         status = kvs_ranks_wait(leader, &goal, slice_end_ns);
         if (status && (status != KVSHM_TIMED_OUT || slice_end_ns == deadline_ns))
             break;

@@ -221,7 +221,7 @@ static enum kvshm_status plan_waiting(struct kvshm_sched *sched, const struct kv
     return KVSHM_OK;
 }
 
-/* With no step in flight, no commit will do this. */
+/* With no step in flight, no commit will do this. A slow transfer must not hold up the plan. */
 static enum kvshm_status end_transfers(struct kvshm_sched *sched, const struct kvshm_batch *plan)
 {
     const struct kvshm_stats *stats = kvshm_leader_stats(sched->leader);
@@ -231,7 +231,7 @@ static enum kvshm_status end_transfers(struct kvshm_sched *sched, const struct k
         return KVSHM_OK;
 
     enum kvshm_status status = kvshm_transfer_wait(sched->leader, 0);
-    return status == KVSHM_TIMED_OUT ? KVSHM_OK : status;
+    return status == KVSHM_TIMED_OUT || status == KVSHM_STALLED ? KVSHM_OK : status;
 }
 
 enum kvshm_status kvshm_sched_plan(struct kvshm_sched *sched)

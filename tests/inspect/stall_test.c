@@ -119,6 +119,16 @@ TEST(a_rank_that_is_still_starting_may_leave_a_message_unread)
     assert_ok(health_later(NULL));
 }
 
+TEST(a_rank_owes_no_reply_before_it_has_attached)
+{
+    leader = open_group((struct kvshm_leader_opts){.stall_ms = STALL_MS, .name = test_name()},
+                        (struct kvshm_pool_opts){0});
+    assert_ok(kvshm_message_send(leader, "?", 1, KVSHM_MESSAGE_WANTS_REPLY, 0));
+    assert_ok(health_later(NULL));
+    attach(leader, 0, NULL);
+    assert_stalled(0, "has not replied to a message");
+}
+
 /* In slices of that many ms, as the Python package waits. */
 static void *listen_on_rank_0(void *slice_ms)
 {
@@ -198,15 +208,52 @@ TEST(a_leader_that_stops_in_the_middle_of_a_message_is_named)
     assert_stalled(KVSHM_THE_LEADER, "a message has been half sent");
 }
 
+static void let_ranks_join(void)
+{
+    for (int r = 0; r < 2; r++)
+        assert_status(kvshm_worker_next(ranks[r], 0, &(const struct kvshm_step *){0}),
+                      KVSHM_TIMED_OUT);
+}
+
 TEST(a_leader_that_leaves_a_restart_unfinished_is_named)
 {
-    const struct kvshm_step *step;
-
     START(.recovery_ms = PATIENCE_MS);
-    kvs_recover_adopt(leader); /* as its successor's creation would */
-    for (int r = 0; r < 2; r++)
-        assert_status(kvshm_worker_next(ranks[r], 0, &step), KVSHM_TIMED_OUT);
+    detach(ranks[1]);
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
+    ranks[1] = attach(leader, 1, NULL);
+    let_ranks_join();
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_OK);
+
+    atomic_fetch_add(&leader->segment.header->era, 1); /* as if it had stopped just short of that */
+    let_ranks_join();
     assert_stalled(KVSHM_THE_LEADER, "kvshm_leader_wait_ranks");
+}
+
+TEST(a_successor_may_start_as_slowly_as_the_first_leader)
+{
+    const struct kvshm_pool_opts pool = {sizeof(pool), .n_blocks = 8, .max_seq_tokens = 64};
+    struct kvshm_leader_opts opts = {sizeof(opts), .n_ranks = 2, .stall_ms = STALL_MS,
+                                     .name = test_name(), .pool = &pool};
+
+    assert_ok(kvshm_leader_create(&opts, &leader));
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    for (int r = 0; r < 2; r++)
+        work(ranks[r] = attach(leader, r, NULL));
+    assert_ok(kvshm_leader_hand_over(leader));
+
+    opts.pool = NULL;
+    assert_ok(kvshm_leader_create(&opts, &leader));
+    let_ranks_join();
+    assert_ok(health_later(NULL));
+    assert_ok(kvshm_leader_wait_ranks(leader, PATIENCE_MS));
+    assert_ok(health_later(NULL));
+    assert_ok(kvshm_leader_reserve(leader, &pool));
+
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    for (int r = 0; r < 2; r++)
+        work(ranks[r]);
+    assert_stalled(KVSHM_THE_LEADER, "step 2 has been finished and not committed");
+    kvshm_leader_close(leader);
 }
 
 static void save_all(void *context, const struct kvshm_transfer *transfer,
@@ -240,8 +287,22 @@ TEST(an_open_transfer_is_a_stall_only_once_the_leader_waits_for_it)
     uint64_t ticket = step->transfers->ticket;
     assert_ok(kvshm_worker_end_transfer(ranks[0], ticket, KVSHM_ALL_TOKENS));
     assert_ok(health_later(NULL));
+    for (int i = 0; i < 2; i++) {
+        assert_status(kvshm_transfer_wait(leader, 0), KVSHM_TIMED_OUT);
+        assert_ok(health_later(NULL));
+    }
     assert_status(kvshm_transfer_wait(leader, PATIENCE_MS), KVSHM_STALLED);
     assert_stalled(1, "has not ended a transfer");
+
+    const struct kvshm_request_opts request = {sizeof(request), .tokens = (uint32_t[]){9},
+                                               .n_tokens = 1};
+    struct kvshm_sched *sched;
+    assert_ok(kvshm_sched_create(leader, NULL, &sched));
+    assert_ok(kvshm_sched_submit(sched, &request, NULL));
+    assert_ok(kvshm_sched_plan(sched));
+    assert_int_equal(kvshm_plan_batch(leader)->n_entries, 1);
+    kvshm_sched_close(sched);
+
     assert_ok(kvshm_worker_end_transfer(ranks[1], ticket, KVSHM_ALL_TOKENS));
     assert_ok(kvshm_transfer_wait(leader, 0));
     assert_ok(health_later(NULL));
@@ -277,11 +338,13 @@ int main(void)
         CASE(a_rank_that_never_answers_is_named_to_the_leader_and_to_an_inspector),
         CASE(a_rank_that_reads_no_messages_is_named_though_more_keep_coming),
         CASE(a_rank_that_is_still_starting_may_leave_a_message_unread),
+        CASE(a_rank_owes_no_reply_before_it_has_attached),
         CASE(a_rank_that_hangs_in_a_step_is_named_while_another_waits_for_a_message),
         CASE(a_wait_for_a_message_that_is_cut_into_slices_is_no_progress),
         CASE(a_leader_that_withholds_a_message_is_named),
         CASE(a_leader_that_stops_in_the_middle_of_a_message_is_named),
         CASE(a_leader_that_leaves_a_restart_unfinished_is_named),
+        CASE(a_successor_may_start_as_slowly_as_the_first_leader),
         CASE(an_open_transfer_is_a_stall_only_once_the_leader_waits_for_it),
         CASE(a_group_is_ready_once_it_could_run_a_step),
     };

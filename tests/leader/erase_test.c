@@ -78,6 +78,11 @@ TEST(a_message_goes_once_it_is_read_and_its_reply_with_the_next_question)
     run_step(leader, worker);
     assert_false(is_in_shm());
 
+    assert_ok(kvshm_message_send(leader, secret, sizeof(secret), 0, 0));
+    assert_ok(kvshm_worker_recv(worker, 0, &message));
+    kvshm_leader_stats(leader); /* as the scheduler does in an idle group */
+    assert_false(is_in_shm());
+
     /* The second question is the first's reply, passed on from where it lies. */
     for (int i = 0; i < 2; i++) {
         assert_ok(kvshm_message_send(leader, reply, bytes, KVSHM_MESSAGE_WANTS_REPLY, 0));

@@ -73,11 +73,11 @@ class Ending(unittest.TestCase):
         (self.folder / "leader.py").write_text(source)
         return [sys.executable, str(self.folder / "leader.py")]
 
-    def start(self, body, *options, stall_ms=0):
-        leader = " ".join(self.write_leader(body, stall_ms))
+    def start(self, body, *options, stall_ms=0, after="", rank=RANK):
+        leader = " ".join(self.write_leader(body, stall_ms)) + after
         command = [KVSHM, "run", "-n", "1", "--name", self.name, *options, "--leader", leader]
         launcher = subprocess.Popen(
-            [*command, "--", sys.executable, "-c", RANK],
+            [*command, "--", sys.executable, "-c", rank],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -167,6 +167,45 @@ class Ending(unittest.TestCase):
         asked = subprocess.run([KVSHM, "hand-over", self.name], capture_output=True, text=True)
         self.assertIn("the hand-over has failed", asked.stderr)
         self.finish(launcher, 9)
+
+    def test_a_leader_under_a_wrapper_has_its_grace_period_in_a_hand_over(self):
+        body = f"""
+            def drain(*_):
+                time.sleep(0.5)
+                print("drained", flush=True)
+                sys.exit()
+            signal.signal(signal.SIGTERM, drain)
+            with lead() as leader:
+                serve(leader)
+                pathlib.Path({str(self.folder)!r}, "served").touch()
+                time.sleep(600)
+        """
+        launcher = self.start(body, "--grace", "60", after="; exit $?")
+        self.wait_until((self.folder / "served").exists)
+        kvshm.hand_over_group(self.name)
+        self.assertEqual(self.finish(launcher), ["rank", "drained", "hit 96", "closed"])
+
+    def test_a_successor_that_is_refused_makes_all_start_again(self):
+        for ending in "leader.hand_over()", "raise KeyError":
+            with self.subTest(ending):
+                body = f"leader = lead(reply_bytes=64); serve(leader); {ending}"
+                output = self.finish(self.start(body, "--restart", "2"))
+                self.assertEqual(output[-3:], ["rank", "hit 0", "closed"])
+                self.assertEqual(self.log.count("reply_bytes is 64, not"), 1)
+
+    def test_a_rank_that_comes_back_with_an_earlier_model_makes_all_start_again(self):
+        body = """
+            leader = lead()
+            leader.set_model("B")
+            os.kill(kvshm.Inspector(leader.name).report().ranks[0].pid, signal.SIGKILL)
+            while True:
+                leader.wait_ranks(60)
+                time.sleep(0.01)
+        """
+        rank = RANK.replace("timeout=60)", "timeout=60, model_id='A')", 1)
+        output = self.finish(self.start(body, "--restart", "2", rank=rank))
+        self.assertEqual(output[-3:], ["rank", "hit 0", "closed"])
+        self.assertRegex(self.log, '"B".*"A"|"A".*"B"')
 
     def test_a_stopped_leader_fails_the_probe_and_under_restart_is_replaced(self):
         body = "leader = lead(); serve(leader); leader.publish(); os.kill(os.getpid(), 19)"
