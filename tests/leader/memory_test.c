@@ -72,7 +72,8 @@ TEST(refused_admissions_and_freed_sequences_keep_no_room)
                       KVSHM_NO_ROOM);
         cache_prompt(leader, i, 100);
     }
-    assert_in_range(mapped_bytes(), 0, before + 32 * (uint64_t)MILLION);
+    /* A mapping for each would be 1,200 MiB. ASan keeps up to 256 of freed memory. */
+    assert_in_range(mapped_bytes(), 0, before + 400 * (uint64_t)MILLION);
 }
 
 TEST(tokens_move_at_most_at_the_first_admission_and_the_old_ones_stay_readable)
