@@ -207,6 +207,7 @@ TEST(damage_on_the_link_ends_a_relay_with_an_error_and_crashes_nobody)
         kvshm_group_remove(far_name());
         close_all(NULL);
     }
+    damage_seed = 0;
     assert_true(n_refused > 0);
 }
 
