@@ -19,6 +19,7 @@ unit_tests = \
 	tests/inspect/stall_test \
 	tests/launch/launch_test \
 	tests/leader/admission_test \
+	tests/leader/adoption_test \
 	tests/leader/connector_test \
 	tests/leader/cost_test \
 	tests/leader/crash_test \
@@ -169,6 +170,10 @@ LDADD = tests/libsupport.la
 tests_libsupport_la_SOURCES = \
 	tests/support/reports.c tests/support/reports.h tests/support/support.c tests/support/support.h
 tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
+tests_leader_adoption_test_SOURCES = \
+	tests/leader/adoption_test.c tests/leader/restarts.c tests/leader/restarts.h
+tests_leader_recovery_test_SOURCES = \
+	tests/leader/recovery_test.c tests/leader/restarts.c tests/leader/restarts.h
 
 tests_leader_property_test_SOURCES = \
 	tests/leader/model.c tests/leader/model.h tests/leader/property_test.c
