@@ -22,7 +22,7 @@ pkgconfig_DATA = kvshm.pc
 
 # The library. Tests link libcore.la, to reach what the version script hides.
 lib_LTLIBRARIES = libkvshm.la
-libkvshm_la_SOURCES = workers/cuda_image.c
+libkvshm_la_SOURCES = workers/device/cuda_image.c
 libkvshm_la_CFLAGS = $(STRICT_CFLAGS)
 libkvshm_la_LIBADD = libcore.la
 # It is never unloaded, since kvshm_leader_abandon() leaves an exit handler behind.
@@ -36,11 +36,11 @@ libcore_la_LIBADD = $(NETTLE_LIBS) $(NUMA_LIBS)
 libcore_la_SOURCES = \
 	shm/adoption.c \
 	shm/adoption.h \
-	shm/bell.c \
-	shm/bell.h \
-	shm/booking.c \
-	shm/booking.h \
-	shm/era.h \
+	shm/wakeup.c \
+	shm/wakeup.h \
+	shm/name_reservation.c \
+	shm/name_reservation.h \
+	shm/recovery.h \
 	shm/erase.c \
 	shm/erase.h \
 	shm/event_log.c \
@@ -50,8 +50,8 @@ libcore_la_SOURCES = \
 	shm/health.h \
 	shm/layout.c \
 	shm/layout.h \
-	shm/life.c \
-	shm/life.h \
+	shm/liveness.c \
+	shm/liveness.h \
 	shm/mailbox.c \
 	shm/mailbox.h \
 	shm/model.c \
@@ -62,8 +62,8 @@ libcore_la_SOURCES = \
 	shm/object.h \
 	shm/placement.c \
 	shm/placement.h \
-	shm/remains.c \
-	shm/remains.h \
+	shm/leftovers.c \
+	shm/leftovers.h \
 	shm/segment.c \
 	shm/segment.h \
 	shm/segment_lead.c \
@@ -83,38 +83,38 @@ libcore_la_SOURCES = \
 	src/cache/allocate.c \
 	src/cache/audit.c \
 	src/cache/audit.h \
-	src/cache/block.h \
-	src/cache/config.c \
-	src/cache/config.h \
-	src/cache/config_groups.c \
+	src/cache/pool/block.h \
+	src/cache/config/config.c \
+	src/cache/config/config.h \
+	src/cache/config/groups.c \
 	src/cache/coordinator.c \
 	src/cache/coordinator.h \
-	src/cache/eviction.h \
-	src/cache/eviction_adaptive.c \
-	src/cache/eviction_lru.c \
+	src/cache/eviction/eviction.h \
+	src/cache/eviction/adaptive.c \
+	src/cache/eviction/lru.c \
 	src/cache/host_tier.c \
 	src/cache/host_tier.h \
-	src/cache/index.c \
-	src/cache/index.h \
+	src/cache/pool/index.c \
+	src/cache/pool/index.h \
 	src/cache/key.c \
 	src/cache/key.h \
 	src/cache/keying.c \
-	src/cache/kind.h \
-	src/cache/kind_chunked.c \
-	src/cache/kind_cross.c \
-	src/cache/kind_full.c \
-	src/cache/kind_mamba.c \
-	src/cache/kind_window.c \
+	src/cache/kinds/kind.h \
+	src/cache/kinds/chunked.c \
+	src/cache/kinds/cross.c \
+	src/cache/kinds/full.c \
+	src/cache/kinds/mamba.c \
+	src/cache/kinds/window.c \
 	src/cache/lookup.c \
-	src/cache/pool.c \
-	src/cache/pool.h \
-	src/cache/queue.h \
+	src/cache/pool/pool.c \
+	src/cache/pool/pool.h \
+	src/cache/pool/free_queue.h \
 	src/cache/rebuild.c \
-	src/cache/retention.c \
-	src/cache/retention.h \
-	src/cache/reuse.c \
-	src/cache/reuse.h \
-	src/cache/sizing.c \
+	src/cache/pool/retention.c \
+	src/cache/pool/retention.h \
+	src/cache/eviction/reuse.c \
+	src/cache/eviction/reuse.h \
+	src/cache/config/sizing.c \
 	src/cache/table.c \
 	src/cache/table.h \
 	src/inspect/dump_format.c \
@@ -128,15 +128,15 @@ libcore_la_SOURCES = \
 	src/inspect/report.c \
 	src/inspect/snapshot.c \
 	src/inspect/survey.c \
-	src/launch/family.c \
-	src/launch/keeper.c \
-	src/launch/keeper.h \
+	src/launch/process_tree.c \
+	src/launch/supervisor.c \
+	src/launch/supervisor.h \
 	src/launch/launch.c \
 	src/launch/member.c \
 	src/launch/watch.c \
 	src/launch/watch.h \
-	src/leader/announcer.c \
-	src/leader/announcer.h \
+	src/leader/event_writer.c \
+	src/leader/event_writer.h \
 	src/leader/ending.c \
 	src/leader/frame.c \
 	src/leader/group.c \
@@ -170,98 +170,98 @@ libcore_la_SOURCES = \
 	src/sched/sched_plan.c \
 	src/sched/scheduler.h \
 	workers/attach.c \
-	workers/backend.h \
-	workers/backend_cuda.c \
-	workers/backend_host.c \
-	workers/comm.c \
-	workers/comm.h \
-	workers/cuda_driver.c \
-	workers/cuda_driver.h \
-	workers/gather.h \
-	workers/gatherer.c \
-	workers/gatherer.h \
-	workers/gpu.c \
-	workers/gpu.h \
+	workers/device/backend.h \
+	workers/device/backend_cuda.c \
+	workers/device/backend_host.c \
+	workers/nccl/comm.c \
+	workers/nccl/comm.h \
+	workers/device/cuda_driver.c \
+	workers/device/cuda_driver.h \
+	workers/device/gather.h \
+	workers/device/batch_tables.c \
+	workers/device/batch_tables.h \
+	workers/device/gpu.c \
+	workers/device/gpu.h \
 	workers/inbox.c \
 	workers/link.c \
-	workers/nccl_library.c \
-	workers/nccl_library.h \
-	workers/packer.c \
-	workers/packer.h \
-	workers/packet.h \
+	workers/nccl/library.c \
+	workers/nccl/library.h \
+	workers/device/packer.c \
+	workers/device/packer.h \
+	workers/device/packet.h \
 	workers/rejoin.c \
 	workers/steps.c \
 	workers/transfers.c \
 	workers/transfers.h \
 	workers/upload.c \
-	workers/vigil.c \
+	workers/device_wait.c \
 	workers/worker.h
 
 # The kernel, as the bytes of a C initialiser.
 if HAVE_CUDA
-BUILT_SOURCES = workers/apply.inc
-workers/apply.inc: workers/apply.cu workers/gather.h workers/packet.h include/kvshm/kernel.h
-	$(AM_V_GEN)$(MKDIR_P) workers && \
-	$(NVCC) $(NVCCFLAGS) -I$(srcdir) -I$(srcdir)/include -fatbin -o workers/apply.fatbin \
-	  $(srcdir)/workers/apply.cu && \
-	od -An -v -tu1 workers/apply.fatbin | sed 's/[0-9][0-9]*/&,/g' >$@.tmp && mv $@.tmp $@
+BUILT_SOURCES = workers/device/apply.inc
+workers/device/apply.inc: workers/device/apply.cu workers/device/gather.h workers/device/packet.h include/kvshm/kernel.h
+	$(AM_V_GEN)$(MKDIR_P) workers/device && \
+	$(NVCC) $(NVCCFLAGS) -I$(srcdir) -I$(srcdir)/include -fatbin -o workers/device/apply.fatbin \
+	  $(srcdir)/workers/device/apply.cu && \
+	od -An -v -tu1 workers/device/apply.fatbin | sed 's/[0-9][0-9]*/&,/g' >$@.tmp && mv $@.tmp $@
 endif
-CLEANFILES = workers/apply.inc workers/apply.fatbin
+CLEANFILES = workers/device/apply.inc workers/device/apply.fatbin
 
 bin_PROGRAMS = kvshm
 kvshm_CFLAGS = $(STRICT_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS)
 kvshm_LDADD = libkvshm.la $(NETTLE_LIBS) $(JSON_C_LIBS) $(ZMQ_LIBS) -lm
 kvshm_SOURCES = \
-	src/cli/bench.c \
-	src/cli/bench.h \
-	src/cli/bench_admit.c \
-	src/cli/bench_age.c \
-	src/cli/bench_decode.c \
-	src/cli/bench_floor.c \
-	src/cli/bench_rank.c \
-	src/cli/cli.h \
-	src/cli/events.c \
-	src/cli/events.h \
-	src/cli/groups.c \
-	src/cli/hand_over.c \
-	src/cli/hosts.c \
-	src/cli/inspect.c \
+	src/cli/bench/bench.c \
+	src/cli/bench/bench.h \
+	src/cli/bench/admit.c \
+	src/cli/bench/age.c \
+	src/cli/bench/decode.c \
+	src/cli/bench/floor.c \
+	src/cli/bench/rank.c \
+	src/cli/common/cli.h \
+	src/cli/events/events.c \
+	src/cli/events/events.h \
+	src/cli/inspect/groups.c \
+	src/cli/inspect/hand_over.c \
+	src/cli/common/hosts.c \
+	src/cli/inspect/inspect.c \
 	src/cli/main.c \
-	src/cli/metrics.c \
-	src/cli/mini_kv.c \
-	src/cli/mini_kv.h \
-	src/cli/mini_model.c \
-	src/cli/mini_model.h \
-	src/cli/mini_read.c \
-	src/cli/options.c \
-	src/cli/output.c \
-	src/cli/replay.c \
-	src/cli/replay.h \
-	src/cli/replay_groups.c \
-	src/cli/replay_job.c \
-	src/cli/replay_leader.c \
-	src/cli/replay_rank.c \
-	src/cli/replay_summary.c \
-	src/cli/report.c \
-	src/cli/report.h \
-	src/cli/report_json.c \
-	src/cli/report_text.c \
-	src/cli/rows.c \
-	src/cli/rows.h \
-	src/cli/run.c \
-	src/cli/signals.c \
-	src/cli/size.c \
-	src/cli/size.h \
-	src/cli/size_bound.c \
-	src/cli/size_plot.c \
-	src/cli/supervise.c \
-	src/cli/top.c \
-	src/cli/trace.c \
-	src/cli/trace.h \
-	src/cli/trace_read.c \
-	src/cli/trace_synthetic.c
+	src/cli/inspect/metrics.c \
+	src/cli/replay/mini_kv.c \
+	src/cli/replay/mini_kv.h \
+	src/cli/replay/mini_model.c \
+	src/cli/replay/mini_model.h \
+	src/cli/replay/mini_read.c \
+	src/cli/common/options.c \
+	src/cli/common/output.c \
+	src/cli/replay/replay.c \
+	src/cli/replay/replay.h \
+	src/cli/replay/groups.c \
+	src/cli/replay/job.c \
+	src/cli/replay/leader.c \
+	src/cli/replay/rank.c \
+	src/cli/replay/summary.c \
+	src/cli/inspect/report.c \
+	src/cli/inspect/report.h \
+	src/cli/inspect/report_json.c \
+	src/cli/inspect/report_text.c \
+	src/trace/json_rows.c \
+	src/trace/json_rows.h \
+	src/cli/run/run.c \
+	src/cli/common/signals.c \
+	src/cli/size/size.c \
+	src/cli/size/size.h \
+	src/cli/size/bound.c \
+	src/cli/size/plot.c \
+	src/cli/common/supervise.c \
+	src/cli/inspect/top.c \
+	src/trace/trace.c \
+	src/trace/trace.h \
+	src/trace/read.c \
+	src/trace/synthetic.c
 if HAVE_ZMQ
-kvshm_SOURCES += src/cli/events_wire.c src/cli/events_wire.h src/cli/events_zmq.c
+kvshm_SOURCES += src/cli/events/wire.c src/cli/events/wire.h src/cli/events/zmq.c
 endif
 
 # The relay is no part of the library, and only its program links MPI.
@@ -374,6 +374,6 @@ EXTRA_DIST = \
 	src/libkvshm.abi \
 	src/libkvshm.constants \
 	src/libkvshm.map \
-	workers/apply.cu
+	workers/device/apply.cu
 
 include tests/tests.mk

@@ -6,7 +6,7 @@
 
 #include <kvshm/pool.h>
 
-#include "shm/life.h"
+#include "shm/liveness.h"
 #include "shm/model.h"
 #include "src/base/error.h"
 

@@ -2,7 +2,7 @@
 /*
  * Erasing the engine's own bytes, which hold its users' prompts and output. While a group runs,
  * whoever learns that they have had their use erases them: the leader, or on another host its
- * relay. shm/remains.h sees to a group that has crashed.
+ * relay. shm/leftovers.h sees to a group that has crashed.
  */
 #ifndef KVS_SHM_ERASE_H
 #define KVS_SHM_ERASE_H

@@ -21,7 +21,7 @@
 #include <kvshm/events.h>
 #include <kvshm/worker.h>
 
-#include "shm/bell.h"
+#include "shm/wakeup.h"
 
 #define KVS_MAGIC        UINT64_C(0x0a0d206d6873766b) /* "kvshm \r\n" */
 #define KVS_FORMAT       2U
@@ -128,7 +128,7 @@ struct kvs_transfer_wait {
 
 /*
  * Every field is written by whoever holds KVS_LOCK_NAME. That is the leader, or on another host its
- * relay; in a group without one, see shm/remains.h.
+ * relay; in a group without one, see shm/leftovers.h.
  */
 struct kvs_header {
     _Atomic uint64_t magic; /* announces the rest of this line, and the sync object */
@@ -143,7 +143,8 @@ struct kvs_header {
     _Atomic uint64_t doomed;                /* the steps up to this one will be discarded */
     _Atomic uint32_t reserved;              /* announces the shape and the regions after "||" */
     _Atomic uint32_t closed;                /* the counters above are final */
-    _Atomic uint32_t era; /* odd during a recovery, which freezes the first three: see shm/era.h */
+    _Atomic uint32_t
+        era; /* odd during a recovery, which freezes the first three: see shm/recovery.h */
 
     alignas(64) _Atomic uint64_t committed;
     _Atomic uint64_t changes;                           /* odd while a call is changing the cache */
@@ -300,7 +301,7 @@ struct kvs_rank {
 
     alignas(64) struct kvs_model_record model;
 
-    /* The other ranks read these: see workers/comm.h. */
+    /* The other ranks read these: see workers/nccl/comm.h. */
     alignas(64) _Atomic uint32_t comm_wish;
     _Atomic uint32_t comm_failure; /* the status with which it gave up its first */
     _Atomic uint32_t comm_round;   /* rank 0's; announces the id */

@@ -3,8 +3,8 @@
 
 #include <stdio.h>
 
-#include "shm/era.h"
-#include "shm/life.h"
+#include "shm/liveness.h"
+#include "shm/recovery.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
 

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "shm/format.h"
-#include "shm/life.h"
+#include "shm/liveness.h"
 #include "shm/object.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"

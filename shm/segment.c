@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "shm/life.h"
+#include "shm/liveness.h"
 #include "shm/model.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "shm/adoption.h"
-#include "shm/remains.h"
+#include "shm/leftovers.h"
 #include "shm/segment.h"
 #include "src/base/error.h"
 

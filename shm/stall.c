@@ -3,9 +3,9 @@
 
 #include <stdio.h>
 
-#include "shm/era.h"
 #include "shm/health.h"
 #include "shm/mailbox.h"
+#include "shm/recovery.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
 

@@ -80,7 +80,7 @@ EXTRA_DIST += $(command_tests) bench/relay.sh tests/cli/lib.sh tests/cli/network
 	tests/python/test_ending.py \
 	tests/python/test_group.py \
 	tests/python/test_package.py \
-	tests/shm/era.pml \
+	tests/shm/recovery.pml \
 	tests/shm/ring.pml \
 	tests/vllm/differential.py \
 	tests/vllm/faults.py \
@@ -106,29 +106,29 @@ examples_planner_LDADD = libkvshm.la
 examples_worker_CFLAGS = $(STRICT_CFLAGS)
 examples_worker_LDADD = libkvshm.la
 
-tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/cuda_image.c
+tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/device/cuda_image.c
 tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS)
 tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
 tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS) -lm
 
-tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/cuda_image.c
+tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/device/cuda_image.c
 tests_workers_gpu_check_CFLAGS = $(AM_CFLAGS)
 tests_workers_gpu_check_LDADD = libcore.la
 
-tests_workers_gpu_nccl_SOURCES = tests/workers/gpu_nccl.c workers/cuda_image.c
+tests_workers_gpu_nccl_SOURCES = tests/workers/gpu_nccl.c workers/device/cuda_image.c
 tests_workers_gpu_nccl_CFLAGS = $(AM_CFLAGS)
 tests_workers_gpu_nccl_LDADD = libcore.la
 
 # The stand-in driver needs the real one's name and nothing that libtool offers.
 check_DATA = tests/workers/fake/libcuda.so.1
 tests/workers/fake/libcuda.so.1: tests/workers/fake_cuda.c tests/workers/fake_cuda.h \
-		tests/workers/cuda_graphs.h workers/cuda_driver.h workers/gather.h workers/packet.h
+		tests/workers/cuda_graphs.h workers/device/cuda_driver.h workers/device/gather.h workers/device/packet.h
 	$(AM_V_GEN)$(MKDIR_P) tests/workers/fake && \
 	$(COMPILE) -shared -fPIC -Wl,-soname,libcuda.so.1 -o $@ $(srcdir)/tests/workers/fake_cuda.c
 
 if HAVE_CUDA
 check_DATA += tests/workers/cuda_abi.checked
-tests/workers/cuda_abi.checked: tests/workers/cuda_abi.c workers/cuda_driver.h
+tests/workers/cuda_abi.checked: tests/workers/cuda_abi.c workers/device/cuda_driver.h
 	$(AM_V_GEN)$(MKDIR_P) tests/workers && \
 	$(NVCC) -I$(srcdir) -I$(srcdir)/include -c -o $@ $(srcdir)/tests/workers/cuda_abi.c
 endif
@@ -137,7 +137,7 @@ endif
 if HAVE_NCCL_H
 check_DATA += tests/workers/fake/libnccl.so.2
 tests/workers/fake/libnccl.so.2: tests/workers/fake_nccl.c tests/workers/fake_nccl.h \
-		tests/workers/fake_cuda.h workers/nccl_library.h
+		tests/workers/fake_cuda.h workers/nccl/library.h
 	$(AM_V_GEN)$(MKDIR_P) tests/workers/fake && \
 	$(NVCC) -D_GNU_SOURCE -I$(srcdir) -I$(srcdir)/include -Xcompiler -fPIC -c -o $@.o \
 	  $(srcdir)/tests/workers/fake_nccl.c && \
@@ -177,7 +177,7 @@ tests_leader_recovery_test_SOURCES = \
 
 tests_leader_property_test_SOURCES = \
 	tests/leader/model.c tests/leader/model.h tests/leader/property_test.c
-tests_cli_options_test_SOURCES = tests/cli/options_test.c src/cli/options.c src/cli/output.c
+tests_cli_options_test_SOURCES = tests/cli/options_test.c src/cli/common/options.c src/cli/common/output.c
 tests_cli_options_test_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS)
 tests_cli_options_test_LDADD = $(LDADD) $(JSON_C_LIBS)
 tests_cli_publish_test_CFLAGS = $(AM_CFLAGS) $(ZMQ_CFLAGS)

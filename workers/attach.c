@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "shm/leftovers.h"
 #include "shm/model.h"
-#include "shm/remains.h"
 #include "src/base/clock.h"
 #include "src/base/job.h"
 #include "workers/worker.h"

@@ -2,8 +2,8 @@
 /* A rank's dealings with its leader: waiting for news, and writing to its own part. */
 #include <string.h>
 
-#include "shm/era.h"
 #include "shm/health.h"
+#include "shm/recovery.h"
 #include "src/base/clock.h"
 #include "workers/worker.h"
 

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A rank's side of a recovery. shm/era.h has the protocol. */
-#include "shm/era.h"
+/* A rank's side of a recovery. shm/recovery.h has the protocol. */
+#include "shm/recovery.h"
 #include "workers/worker.h"
 
 /* `era` goes first: a leader that sees our number must not take the predecessor's word for ours. */

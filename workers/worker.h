@@ -3,12 +3,12 @@
 #ifndef KVS_WORKERS_WORKER_H
 #define KVS_WORKERS_WORKER_H
 
-#include "shm/era.h"
+#include "shm/recovery.h"
 #include "shm/segment.h"
 #include "src/base/error.h"
 #include "src/base/opts.h"
-#include "workers/backend.h"
-#include "workers/comm.h"
+#include "workers/device/backend.h"
+#include "workers/nccl/comm.h"
 #include "workers/transfers.h"
 
 /* The back end's device is closed by the last to let go of it. */
@@ -29,7 +29,7 @@ struct kvshm_worker {
     bool has_pool;
     uint32_t model_id_bytes; /* of its statement, which is in `model` */
 
-    /* See shm/era.h. */
+    /* See shm/recovery.h. */
     uint32_t era;                 /* the last odd one that it has joined */
     uint32_t leader_restarts;     /* as of then */
     bool is_newcomer;             /* it replaces another process, and has not been admitted yet */

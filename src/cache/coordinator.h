@@ -6,7 +6,7 @@
 #ifndef KVS_CACHE_COORDINATOR_H
 #define KVS_CACHE_COORDINATOR_H
 
-#include "src/cache/kind.h"
+#include "src/cache/kinds/kind.h"
 
 /* Whose a row is, for inspectors. Only the leader writes it. */
 struct kvs_owner {

@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Making a whole cache of what a dead leader left. Only the ground truth is read
- * (src/cache/block.h), and even that is checked. It is changed only in ways that another rebuild
- * can start from: a key is dropped, a pin count becomes 1, a block gets a later place in the order
- * of release.
+ * (src/cache/pool/block.h), and even that is checked. It is changed only in ways that another
+ * rebuild can start from: a key is dropped, a pin count becomes 1, a block gets a later place in
+ * the order of release.
  */
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include <string.h>
 
-#include "src/cli/cli.h"
+#include "src/cli/common/cli.h"
 
 static const char help[] =
     "usage: kvshm COMMAND [OPTION...]\n"

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "shm/remains.h"
+#include "shm/leftovers.h"
 #include "shm/segment.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"

@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Asking a group's launcher to replace its leader. src/launch/watch.c sees the request. */
-#include "shm/booking.h"
-#include "shm/era.h"
 #include "shm/health.h"
-#include "shm/life.h"
+#include "shm/liveness.h"
+#include "shm/name_reservation.h"
+#include "shm/recovery.h"
 #include "src/inspect/inspector.h"
 
 static enum kvshm_status ask(const struct kvs_segment *segment)

@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 #include "shm/health.h"
-#include "shm/life.h"
+#include "shm/liveness.h"
 #include "shm/stall.h"
 #include "src/base/clock.h"
 

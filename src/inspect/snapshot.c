@@ -10,7 +10,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "shm/life.h"
+#include "shm/liveness.h"
 #include "src/base/clock.h"
 #include "src/inspect/inspector.h"
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "shm/health.h"
-#include "shm/life.h"
+#include "shm/liveness.h"
 #include "shm/model.h"
 #include "src/base/clock.h"
 #include "src/base/opts.h"

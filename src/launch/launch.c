@@ -8,13 +8,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "shm/booking.h"
-#include "shm/remains.h"
+#include "shm/leftovers.h"
+#include "shm/name_reservation.h"
 #include "src/base/arith.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
 #include "src/base/opts.h"
-#include "src/launch/keeper.h"
+#include "src/launch/supervisor.h"
 
 enum {
     DEFAULT_GRACE_MS = 2000,

@@ -12,7 +12,7 @@
 #include "src/base/arith.h"
 #include "src/base/error.h"
 #include "src/base/opts.h"
-#include "src/launch/keeper.h"
+#include "src/launch/supervisor.h"
 
 enum {
     VARIABLE_BYTES = 32 + KVSHM_MAX_NAME

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "shm/health.h"
-#include "shm/remains.h"
+#include "shm/leftovers.h"
 #include "src/leader/ranks.h"
 
 /*

@@ -8,7 +8,7 @@
 #include "shm/segment.h"
 #include "src/base/error.h"
 #include "src/cache/coordinator.h"
-#include "src/leader/announcer.h"
+#include "src/leader/event_writer.h"
 #include "src/leader/tickets.h"
 
 #define KVS_NO_INDEX UINT32_MAX

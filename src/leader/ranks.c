@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "shm/health.h"
-#include "shm/life.h"
+#include "shm/liveness.h"
 #include "shm/stall.h"
 #include "src/base/clock.h"
 

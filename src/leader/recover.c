@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The leader's side of a recovery: see shm/era.h. It follows a rank's death, or a leader's. */
+/* The leader's side of a recovery: see shm/recovery.h. It follows a rank's death, or a leader's. */
 #include <unistd.h>
 
-#include "shm/era.h"
 #include "shm/erase.h"
 #include "shm/health.h"
-#include "shm/life.h"
+#include "shm/liveness.h"
+#include "shm/recovery.h"
 #include "src/base/clock.h"
 #include "src/leader/ranks.h"
 

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "src/cache/retention.h"
+#include "src/cache/pool/retention.h"
 #include "src/leader/leader.h"
 
 /* Whether a block that the sequence has yet to write can be seen by nobody else. */

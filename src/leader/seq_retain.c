@@ -4,7 +4,7 @@
 
 #include "src/base/clock.h"
 #include "src/base/opts.h"
-#include "src/cache/retention.h"
+#include "src/cache/pool/retention.h"
 #include "src/leader/leader.h"
 
 enum {

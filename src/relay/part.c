@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "shm/erase.h"
-#include "shm/life.h"
+#include "shm/liveness.h"
 #include "src/base/error.h"
 
 #define WORD_OF(field) (offsetof(struct kvs_rank, field) / sizeof(uint64_t))

@@ -8,8 +8,8 @@
 #include <string.h>
 
 #include "shm/erase.h"
-#include "shm/life.h"
-#include "shm/remains.h"
+#include "shm/leftovers.h"
+#include "shm/liveness.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
 #include "src/relay/feed.h"

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Adaptive eviction against LRU, on workloads whose best policy is known. */
-#include "src/cache/reuse.h"
+#include "src/cache/eviction/reuse.h"
 #include "src/leader/leader.h"
 #include "tests/support/support.h"
 

@@ -9,7 +9,7 @@ top=$(cd "${BASH_SOURCE%/*}/../.." && pwd)
 
 # build OPTION: one object, whose symbols go to the file out.
 build() {
-    local object=src/cli/kvshm-events.o
+    local object=src/cli/events/kvshm-events.o
     expect 0 "$top/configure" --cache-file=cache --without-cuda --without-mpi "$1"
     expect 0 env -u MAKEFLAGS make "$object"
     expect 0 nm "$object"

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/cli/cli.h"
+#include "src/cli/common/cli.h"
 #include "tests/support/support.h"
 
 enum {

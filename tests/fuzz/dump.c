@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "src/base/sha256.h"
-#include "src/cli/report.h"
+#include "src/cli/inspect/report.h"
 #include "src/inspect/dump_format.h"
 
 static void show(const struct kvshm_report *report)

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "src/cli/trace.h"
+#include "src/trace/trace.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
 {

@@ -5,7 +5,7 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
-#include "shm/bell.h"
+#include "shm/wakeup.h"
 #include "tests/support/support.h"
 
 enum {

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Retaining, pinning and forgetting cached blocks, under each eviction policy. */
 #include "src/base/clock.h"
-#include "src/cache/retention.h"
+#include "src/cache/pool/retention.h"
 #include "src/leader/leader.h"
 #include "tests/support/reports.h"
 

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The step ring and its bells (shm/bell.c), with a leader and two ranks of which any one can die
+ * The step ring and its bells (shm/wakeup.c), with a leader and two ranks of which any one can die
  * between any two statements. No rank may see a torn or a wrong frame, the leader no wrong reply,
  * and everyone must end. A sleep times out only after a death, so a lost wake-up is a deadlock.
  *

@@ -8,7 +8,7 @@
 #include <sys/wait.h>
 
 #include "src/leader/leader.h"
-#include "workers/cuda_driver.h"
+#include "workers/device/cuda_driver.h"
 
 enum {
     MAX_OPEN = 16

@@ -7,7 +7,7 @@
 #include "tests/support/support.h"
 #include "tests/workers/fake_cuda.h"
 #include "tests/workers/fake_nccl.h"
-#include "workers/nccl_library.h"
+#include "workers/nccl/library.h"
 
 static struct fake_cuda *cuda;
 static struct fake_nccl *nccl;

@@ -3,7 +3,7 @@
 #ifndef TESTS_WORKERS_CUDA_GRAPHS_H
 #define TESTS_WORKERS_CUDA_GRAPHS_H
 
-#include "workers/cuda_driver.h"
+#include "workers/device/cuda_driver.h"
 
 typedef struct CUgraph_st *cu_graph;
 typedef struct CUgraphExec_st *cu_graph_exec;

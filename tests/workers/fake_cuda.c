@@ -7,7 +7,7 @@
 
 #include "src/base/arith.h"
 #include "tests/workers/cuda_graphs.h"
-#include "workers/gather.h"
+#include "workers/device/gather.h"
 
 enum {
     INVALID_VALUE = 1,

@@ -9,7 +9,7 @@
 
 #include <stdbool.h>
 
-#include "workers/cuda_driver.h"
+#include "workers/device/cuda_driver.h"
 
 /* Exported as `fake_cuda`. */
 struct fake_cuda {

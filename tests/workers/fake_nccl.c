@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #include "tests/workers/fake_cuda.h"
-#include "workers/nccl_library.h"
+#include "workers/nccl/library.h"
 
 /* Our declarations against the real ones. The two calls that take our structs differ in those. */
 #define SAME(name)                                                                                 \

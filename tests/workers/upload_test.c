@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/leader/leader.h"
 #include "tests/support/support.h"
-#include "workers/packet.h"
+#include "workers/device/packet.h"
 
 static struct kvshm_leader *open_small(void)
 {

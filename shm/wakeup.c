@@ -1,0 +1,105 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "shm/wakeup.h"
+
+#include <sched.h>
+
+#include <kvshm/types.h>
+
+#include "src/base/arith.h"
+#include "src/base/clock.h"
+
+#define SUSPENDED_NS KVS_S
+
+enum {
+    DEFAULT_SPIN_US = 50,
+    LOOKS_PER_CLOCK_READ = 32
+};
+
+static void relax_cpu(void)
+{
+#if defined(__x86_64__) || defined(__i386__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+void kvs_bell_init(struct kvs_bell *bell)
+{
+    sem_init(&bell->sem, 1, 0);
+}
+
+void kvs_bell_ring(struct kvs_bell *bell)
+{
+    /* Pairs with the fence in doze(): either we see the flag, or the sleeper sees our counter. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (atomic_load_explicit(&bell->sleeping, memory_order_relaxed) &&
+        atomic_exchange_explicit(&bell->sleeping, 0, memory_order_relaxed))
+        sem_post(&bell->sem);
+}
+
+static bool spin(const struct kvs_wait *wait, uint64_t until_ns)
+{
+    while (kvs_now_ns() < until_ns) {
+        for (int i = 0; i < LOOKS_PER_CLOCK_READ; i++) {
+            if (wait->is_over(wait->context))
+                return true;
+            relax_cpu();
+        }
+    }
+    return false;
+}
+
+static void doze(struct kvs_bell *bell, const struct kvs_wait *wait, uint64_t until_ns)
+{
+    struct timespec until = kvs_timespec(until_ns);
+
+    atomic_store_explicit(&bell->sleeping, 1, memory_order_relaxed);
+    atomic_thread_fence(memory_order_seq_cst);
+
+    bool rung =
+        !wait->is_over(wait->context) && sem_clockwait(&bell->sem, CLOCK_MONOTONIC, &until) == 0;
+    /* If the ringer took the flag all the same, use up its post, or posts would pile up. */
+    if (!atomic_exchange_explicit(&bell->sleeping, 0, memory_order_relaxed) && !rung)
+        sem_trywait(&bell->sem);
+}
+
+enum kvshm_status kvs_bell_wait(struct kvs_bell *bell, const struct kvs_wait *wait)
+{
+    if (wait->is_over(wait->context) ||
+        spin(wait, kvs_min64(kvs_now_ns() + wait->spin_ns, wait->deadline_ns)))
+        return KVSHM_OK;
+
+    for (uint64_t deadline_ns = wait->deadline_ns;;) {
+        uint64_t now_ns = kvs_now_ns();
+
+        if (now_ns < deadline_ns)
+            doze(bell, wait, kvs_min64(now_ns + KVS_SLICE_MS * KVS_MS, deadline_ns));
+        /* We were suspended, as by Ctrl-Z, and our peers with us. That time is not theirs. */
+        bool was_suspended = kvs_now_ns() - now_ns > SUSPENDED_NS;
+        if (was_suspended)
+            deadline_ns += kvs_now_ns() - now_ns;
+        if (wait->is_over(wait->context))
+            return KVSHM_OK;
+
+        /* A peer may have done its part between that look and its death. */
+        enum kvshm_status status = wait->check_peers(wait->context, was_suspended);
+        if (status)
+            return wait->is_over(wait->context) ? KVSHM_OK : status;
+        if (kvs_now_ns() >= deadline_ns)
+            return KVSHM_TIMED_OUT;
+    }
+}
+
+/* With more members than CPUs, a spinner only keeps the CPU from the process that it waits for. */
+uint64_t kvs_spin_ns(uint32_t spin_us, uint32_t n_ranks)
+{
+    cpu_set_t allowed;
+
+    if (spin_us)
+        return spin_us == KVSHM_NO_SPIN ? 0 : spin_us * KVS_US;
+    if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0 &&
+        (uint32_t)CPU_COUNT(&allowed) <= n_ranks)
+        return 0;
+    return DEFAULT_SPIN_US * KVS_US;
+}

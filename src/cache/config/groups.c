@@ -1,0 +1,266 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Reading the groups' options, and settling what they must agree on. */
+#include "src/base/error.h"
+#include "src/base/opts.h"
+#include "src/cache/kinds/kind.h"
+
+/* The first is the default. */
+static const struct kvs_kind *const kinds[] = {&kvs_kind_full, &kvs_kind_window, &kvs_kind_chunked,
+                                               &kvs_kind_mamba, &kvs_kind_cross};
+
+enum kvshm_status kvs_kind_find(const char *name, const struct kvs_kind **kind)
+{
+    for (size_t i = 0; i < KVS_COUNT(kinds); i++) {
+        *kind = kinds[i];
+        if (!name || strcmp(name, kinds[i]->name) == 0)
+            return KVSHM_OK;
+    }
+    kvs_set_error("there is no cache kind \"%.40s\"; choose from:", name);
+    for (size_t i = 0; i < KVS_COUNT(kinds); i++)
+        kvs_set_error("%s %s", kvshm_last_error(), kinds[i]->name);
+    return KVSHM_INVALID;
+}
+
+static enum kvshm_status check_fit_for_kind(const struct kvs_group *group, bool caching)
+{
+    const struct kvs_kind *kind = group->kind;
+    bool is_state = kind->content == KVSHM_CONTENT_STATE;
+
+    if (kind->span && !group->span_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "span_tokens must give %s", kind->span);
+    if (!kind->span && group->span_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "span_tokens is %u, but %s takes none", group->span_tokens,
+                        kind->name);
+    if (group->cp_ranks > 1 && !(kind->keeps_all && kind->content == KVSHM_CONTENT_TOKENS))
+        return KVS_FAIL(KVSHM_INVALID, "cp_ranks is %u, but %s cannot be shared out over ranks",
+                        group->cp_ranks, kind->name);
+    if (is_state && group->kernel_block_tokens != group->block_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "kernel_block_tokens is %u, but a state cannot be split",
+                        group->kernel_block_tokens);
+    if (group->compact && (!is_state || caching))
+        return KVS_FAIL(KVSHM_INVALID, "only states can be compact, and only without caching");
+    return KVSHM_OK;
+}
+
+static enum kvshm_status check_divides(const char *name, uint32_t part, uint32_t block_tokens)
+{
+    if (block_tokens % part)
+        return KVS_FAIL(KVSHM_INVALID, "%s is %u, which does not divide a block of %u tokens", name,
+                        part, block_tokens);
+    return KVSHM_OK;
+}
+
+static enum kvshm_status read_group(struct kvs_group *group, const struct kvs_config *config,
+                                    const struct kvshm_pool_opts *pool)
+{
+    struct kvshm_group_opts opts;
+    enum kvshm_status status =
+        kvs_opts_copy_item(&opts, sizeof(opts), pool->groups, group->id, "kvshm_group_opts");
+
+    if (!status)
+        status = kvs_opts_flags(opts.flags, KVSHM_GROUP_DRAFTER | KVSHM_GROUP_COMPACT,
+                                "kvshm_group_opts");
+    if (!status)
+        status = kvs_kind_find(opts.kind, &group->kind);
+    if (status)
+        return status;
+
+    uint32_t rank_tokens = kvs_or_default(
+        opts.block_tokens, kvs_or_default(pool->block_tokens, KVS_DEFAULT_BLOCK_TOKENS));
+    group->span_tokens = opts.span_tokens;
+    group->drops = config->drops && (opts.flags & KVSHM_GROUP_DRAFTER);
+    group->compact = opts.flags & KVSHM_GROUP_COMPACT;
+    group->kernel_block_tokens = kvs_or_default(opts.kernel_block_tokens, rank_tokens);
+    group->cp_ranks = kvs_or_default(opts.cp_ranks, 1);
+    group->cp_interleave = kvs_or_default(opts.cp_interleave, 1);
+    group->int32_stride = opts.int32_stride;
+    group->block_tokens = rank_tokens * group->cp_ranks;
+
+    const struct kvs_range ranges[] = {
+        {"cp_ranks", group->cp_ranks, 1, KVSHM_MAX_RANKS},
+        {"block_tokens", rank_tokens, 1, KVSHM_MAX_TOKENS / group->cp_ranks},
+        {"span_tokens", group->span_tokens, 0, KVSHM_MAX_TOKENS},
+    };
+    status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
+    if (!status)
+        status = check_divides("kernel_block_tokens", group->kernel_block_tokens, rank_tokens);
+    if (!status)
+        status = check_divides("cp_interleave", group->cp_interleave, rank_tokens);
+    return status ? status : check_fit_for_kind(group, config->caching);
+}
+
+/* Whether the group's blocks line up with the sequence's tokens. */
+static bool follows_tokens(const struct kvs_group *group, const struct kvs_config *config)
+{
+    return group->kind->content == KVSHM_CONTENT_TOKENS || config->caching;
+}
+
+static enum kvshm_status add_block_size(struct kvs_config *config, const struct kvs_group *group,
+                                        uint32_t given_hash_tokens)
+{
+    uint32_t gcd = kvs_gcd(config->common_tokens, group->block_tokens);
+    uint64_t lcm = (uint64_t)(config->common_tokens / gcd) * group->block_tokens;
+    const struct kvs_range range = {"the least common multiple of the block sizes", lcm, 1,
+                                    KVSHM_MAX_TOKENS};
+
+    config->common_tokens = (uint32_t)lcm;
+    config->hash_tokens = kvs_gcd(config->hash_tokens, group->block_tokens);
+    if (given_hash_tokens && check_divides("hash_tokens", given_hash_tokens, group->block_tokens))
+        return KVSHM_INVALID;
+    return kvs_opts_ranges(&range, 1);
+}
+
+/*
+ * States are large, so their blocks stand for many tokens, and a hit that had to end with a block
+ * would often be much shorter than the common prefix. Hits then end at any hash unit instead.
+ */
+static bool hits_may_end_in_blocks(const struct kvs_config *config)
+{
+    bool coarse = false;
+
+    for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
+        if (!g->kind->hits_in_block && g->block_tokens > config->hash_tokens)
+            return false;
+        coarse |= g->cp_ranks > 1 || (g->kind->content == KVSHM_CONTENT_STATE &&
+                                      g->block_tokens > config->hash_tokens);
+    }
+    return coarse && config->has_state;
+}
+
+static enum kvshm_status settle_units(struct kvs_config *config, uint32_t given_hash_tokens)
+{
+    uint32_t every = config->keep_every_tokens;
+
+    if (given_hash_tokens && config->n_groups == 1 && config->caching &&
+        given_hash_tokens != config->hash_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "hash_tokens is %u, but a lone group has a key for each %u",
+                        given_hash_tokens, config->hash_tokens);
+    if (every != KVSHM_KEEP_ALL && every % config->common_tokens)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "keep_every_tokens is %u, but the groups' blocks end together only at "
+                        "multiples of %u",
+                        every, config->common_tokens);
+
+    config->hash_tokens = kvs_or_default(given_hash_tokens, kvs_max(config->hash_tokens, 1));
+    config->partial_hits = config->caching && hits_may_end_in_blocks(config);
+    config->align_tokens = config->partial_hits ? config->hash_tokens : config->common_tokens;
+    return KVSHM_OK;
+}
+
+static bool are_alike(const struct kvs_group *a, const struct kvs_group *b)
+{
+    return a->kind == b->kind && a->block_tokens == b->block_tokens &&
+           a->span_tokens == b->span_tokens && a->cp_ranks == b->cp_ranks;
+}
+
+/* Alike groups are searched as one, so if one of them drops its last block, all do. */
+static void join_search(struct kvs_config *config, struct kvs_group *group)
+{
+    for (uint32_t s = 0; s < config->n_searches; s++) {
+        struct kvs_group *member = &config->groups[config->searches[s]];
+
+        if (!are_alike(member, group))
+            continue;
+        group->drops |= member->drops;
+        for (; member->next_alike; member = &config->groups[member->next_alike])
+            member->drops = group->drops;
+        member->drops = group->drops;
+        member->next_alike = group->id;
+        return;
+    }
+    config->searches[config->n_searches++] = (uint8_t)group->id;
+}
+
+/* Those that keep all go first: their one scan bounds the others' searches. */
+static void order_searches(struct kvs_config *config)
+{
+    struct kvs_group *end = config->groups + config->n_groups;
+    bool any_drafter = false;
+
+    for (struct kvs_group *group = config->groups; group < end; group++)
+        any_drafter |= group->drops;
+    for (struct kvs_group *group = config->groups; group < end; group++) {
+        group->drops |= config->drops && !any_drafter;
+        if (group->kind->keeps_all)
+            join_search(config, group);
+    }
+    for (struct kvs_group *group = config->groups; group < end; group++)
+        if (!group->kind->keeps_all)
+            join_search(config, group);
+}
+
+static enum kvshm_status check_ids_fit(const struct kvs_group *group)
+{
+    uint64_t split = kvs_group_split(group);
+    uint64_t stride = kvs_max64(split, group->int32_stride);
+    uint64_t most = (UINT64_C(1) << 31) / stride;
+
+    if (group->n_blocks > most)
+        return KVS_FAIL(
+            KVSHM_INVALID,
+            "%u blocks of %" PRIu64 " %s each overflow 32 bits, which reach %" PRIu64 " blocks",
+            group->n_blocks, stride, stride == split ? "kernel blocks" : "elements", most);
+    return KVSHM_OK;
+}
+
+static enum kvshm_status set_up_group(struct kvs_config *config, struct kvs_group *group)
+{
+    const struct kvs_kind *kind = group->kind;
+    uint32_t dropped_tokens = kvs_min(config->align_tokens, group->block_tokens);
+
+    if (group->drops && dropped_tokens < config->peek_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "dropping %u tokens of a hit does not cover a peek of %u",
+                        dropped_tokens, config->peek_tokens);
+
+    group->keys_per_block = group->block_tokens / config->hash_tokens;
+    group->clears = config->clears && kind->content != KVSHM_CONTENT_STATE;
+    group->most_blocks = UINT32_MAX;
+    /* A hit that ends inside a block holds that block until it has been copied. */
+    group->extra_blocks = config->caching && config->align_tokens < group->block_tokens;
+    group->n_blocks = group->compact
+                          ? (uint32_t)kvs_compact_blocks(config->n_rows, config->draft_tokens)
+                          : config->n_blocks;
+    config->has_tails |= config->caching && kind->tail_tokens && group->keys_per_block > 1;
+    config->trims |= kind->first_cell != NULL;
+
+    enum kvshm_status status = kind->set_up(group, config);
+    if (kind->content == KVSHM_CONTENT_ENCODER)
+        config->encoder_tokens =
+            kvs_min(kvs_or_default(config->encoder_tokens, UINT32_MAX), group->span_tokens);
+    return status ? status : check_ids_fit(group);
+}
+
+static enum kvshm_status blame(const struct kvs_group *group)
+{
+    return KVS_FAIL(KVSHM_INVALID, "cache group %u: %s", group->id, kvshm_last_error());
+}
+
+enum kvshm_status kvs_config_read_groups(struct kvs_config *config,
+                                         const struct kvshm_pool_opts *opts)
+{
+    if (!opts->groups != !opts->n_groups)
+        return KVS_FAIL(KVSHM_INVALID, "give both n_groups and groups, or neither");
+
+    config->common_tokens = 1;
+    for (uint32_t g = 0; g < config->n_groups; g++) {
+        struct kvs_group *group = &config->groups[g];
+
+        group->id = g;
+        if (read_group(group, config, opts) ||
+            (follows_tokens(group, config) && add_block_size(config, group, opts->hash_tokens)))
+            return blame(group);
+
+        /* What a state leaves in a block can read as NaN, which no attention mask hides. */
+        bool is_state = group->kind->content == KVSHM_CONTENT_STATE;
+        config->has_state |= is_state;
+        config->clears |= is_state && !group->compact;
+    }
+    if (settle_units(config, opts->hash_tokens))
+        return KVSHM_INVALID;
+
+    order_searches(config);
+    for (uint32_t g = 0; g < config->n_groups; g++)
+        if (set_up_group(config, &config->groups[g]))
+            return blame(&config->groups[g]);
+    return KVSHM_OK;
+}

@@ -1,0 +1,30 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Cross-attention: every token reads all of the encoder's output, which is written once. */
+#include "src/base/error.h"
+#include "src/cache/kinds/kind.h"
+
+static enum kvshm_status cross_set_up(struct kvs_group *group, const struct kvs_config *config)
+{
+    if (config->caching)
+        return KVS_FAIL(KVSHM_INVALID, "cross-attention needs KVSHM_POOL_NO_CACHING, since the "
+                                       "decoder's KV depends on more than its tokens");
+
+    group->row_width = kvs_tiled_row_width(group, group->span_tokens);
+    group->least_blocks = kvs_ceil_div(group->span_tokens, group->block_tokens);
+    group->most_blocks = group->least_blocks;
+    return KVSHM_OK;
+}
+
+static struct kvs_cells cross_cells(const struct kvs_group *group, const struct kvs_reach *reach)
+{
+    return (struct kvs_cells){0, kvs_ceil_div(reach->encoder_tokens, group->block_tokens)};
+}
+
+const struct kvs_kind kvs_kind_cross = {
+    .name = "cross",
+    .span = "the longest output of the encoder",
+    .content = KVSHM_CONTENT_ENCODER,
+    .keeps_all = true,
+    .set_up = cross_set_up,
+    .cells = cross_cells,
+};

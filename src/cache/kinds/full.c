@@ -1,0 +1,49 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Full attention: every token reads all those before it, so a sequence keeps all its blocks. */
+#include "src/cache/kinds/kind.h"
+
+static enum kvshm_status full_set_up(struct kvs_group *group, const struct kvs_config *config)
+{
+    group->row_width = kvs_tiled_row_width(group, config->model_tokens);
+    return KVSHM_OK;
+}
+
+/* Whole blocks up to the first miss, then the longest tail inside that one. */
+static uint32_t full_find_hit(const struct kvs_search *search, uint32_t limit_tokens)
+{
+    uint32_t block_tokens = search->group->block_tokens;
+    uint32_t align = search->config->align_tokens;
+    uint32_t cell = kvs_search_run(search, (struct kvs_cells){0, limit_tokens / block_tokens});
+    uint32_t whole = cell * block_tokens;
+    uint32_t hit = whole;
+
+    if (align < block_tokens) {
+        hit = kvs_round_down(kvs_min(limit_tokens, whole + block_tokens - 1), align);
+        while (hit > whole && !kvs_search_probe(search, &search->keys[hit / align - 1], cell))
+            hit -= align;
+    }
+    if (search->drops)
+        hit = kvs_excess(hit, kvs_min(align, block_tokens));
+    return kvs_round_down(hit, align);
+}
+
+/* As far as the same prompt would be looked up, if it came again. */
+static uint32_t full_tail_tokens(const struct kvs_group *group, const struct kvs_keying *keying)
+{
+    const struct kvs_prefix *prefix = keying->prefix;
+    uint32_t sought = group->drops ? prefix->prompt_tokens : prefix->prompt_tokens - 1;
+    uint32_t tail =
+        kvs_min(kvs_round_down(sought, keying->config->hash_tokens), prefix->hashed_tokens);
+
+    return tail <= keying->limit_tokens ? tail : 0;
+}
+
+const struct kvs_kind kvs_kind_full = {
+    .name = "full",
+    .content = KVSHM_CONTENT_TOKENS,
+    .keeps_all = true,
+    .hits_in_block = true,
+    .set_up = full_set_up,
+    .find_hit = full_find_hit,
+    .tail_tokens = full_tail_tokens,
+};

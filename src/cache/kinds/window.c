@@ -1,0 +1,93 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Sliding-window attention: a token reads itself and the span_tokens - 1 before it. */
+#include "src/base/error.h"
+#include "src/cache/kinds/kind.h"
+
+static enum kvshm_status window_set_up(struct kvs_group *group, const struct kvs_config *config)
+{
+    if (group->span_tokens < 2)
+        return KVS_FAIL(KVSHM_INVALID, "a window of 1 token reads nothing from a cache");
+
+    /* A drafter that peeks further than one token computes as many positions again. */
+    group->unread_tokens = kvs_excess(config->peek_tokens, 1);
+    group->held_tokens = group->span_tokens - 1 + group->unread_tokens;
+    group->row_width = kvs_tiled_row_width(group, config->model_tokens);
+    /* The window may start anywhere in a block, and moves on only as steps commit. */
+    group->most_blocks =
+        kvs_ceil_div(group->held_tokens + config->flight_tokens, group->block_tokens) + 1;
+    if (group->most_blocks < kvs_ceil_div(config->model_tokens, group->block_tokens))
+        group->extra_blocks += kvs_ceil_div(config->draft_tokens, group->block_tokens);
+    return KVSHM_OK;
+}
+
+static uint32_t window_first_cell(const struct kvs_group *group, uint32_t n_tokens)
+{
+    return kvs_excess(n_tokens, group->held_tokens) / group->block_tokens;
+}
+
+/* How many blocks in a row it takes to resume behind them. */
+static uint32_t run_cells(const struct kvs_group *group, bool drops)
+{
+    return kvs_ceil_div(group->span_tokens - 1, group->block_tokens) + drops;
+}
+
+/* The last such run that ends on the alignment, or else a shorter one from the very start. */
+static uint32_t window_find_hit(const struct kvs_search *search, uint32_t limit_tokens)
+{
+    const struct kvs_group *group = search->group;
+    uint32_t align = search->config->align_tokens;
+    uint32_t needed = run_cells(group, search->drops);
+    uint32_t cell = limit_tokens / group->block_tokens;
+    uint32_t run = 0;
+
+    while (cell && run < needed) {
+        bool may_end = (cell - search->drops) * group->block_tokens % align == 0;
+
+        cell--;
+        if ((run || may_end) &&
+            kvs_search_probe(search, kvs_group_key(group, search->keys, cell), cell))
+            run++;
+        else
+            run = 0;
+    }
+    kvs_search_skip(search, cell);
+
+    uint32_t hit = (cell + run) * group->block_tokens;
+    if (run < needed)
+        hit = kvs_round_down(hit, align);
+    return kvs_round_down(kvs_excess(hit, search->drops ? group->block_tokens : 0), align);
+}
+
+/* Only the runs that end where a hit can, or is likely to. The rest would only crowd the cache. */
+static bool window_keeps(const struct kvs_group *group, const struct kvs_keying *keying,
+                         uint32_t cell)
+{
+    uint32_t every = keying->config->keep_every_tokens;
+    uint32_t interval = every == KVSHM_KEEP_ALL ? keying->config->align_tokens : every;
+    uint32_t period = interval / group->block_tokens;
+    uint32_t run = run_cells(group, group->drops);
+    uint32_t shift = group->drops;
+    uint32_t resumes[KVS_MAX_RESUMES];
+
+    if (period && (run >= period || (cell >= shift && (cell - shift) % period >= period - run)))
+        return true;
+    if (every == KVSHM_KEEP_ALL)
+        return false;
+    for (uint32_t i = kvs_keying_resumes(keying, group, resumes); i--;) {
+        uint32_t end = resumes[i] / group->block_tokens + shift;
+
+        if (cell < end && cell + run >= end)
+            return true;
+    }
+    return false;
+}
+
+const struct kvs_kind kvs_kind_window = {
+    .name = "window",
+    .span = "the window",
+    .content = KVSHM_CONTENT_TOKENS,
+    .set_up = window_set_up,
+    .first_cell = window_first_cell,
+    .find_hit = window_find_hit,
+    .keeps = window_keeps,
+};

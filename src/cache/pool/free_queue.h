@@ -1,0 +1,87 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The free blocks. They are linked in one ring through the null block, which is all that an audit
+ * needs to know. The ring is cut into lanes, each a stretch of it in the order of arrival; where
+ * those begin and end is the leader's private knowledge.
+ */
+#ifndef KVS_CACHE_POOL_FREE_QUEUE_H
+#define KVS_CACHE_POOL_FREE_QUEUE_H
+
+#include "src/cache/pool/block.h"
+
+enum {
+    KVS_LANE_EMPTY = 0,  /* blocks with no key or a stale one, which are reused first */
+    KVS_LANE_POLICY = 1, /* the eviction policy has these */
+    KVS_POLICY_LANES = 63,
+    KVS_LANE_RETAINED = KVS_LANE_POLICY + KVS_POLICY_LANES, /* one for each level, from 1 up */
+    KVS_LANES = KVS_LANE_RETAINED + KVSHM_MAX_LEVEL
+};
+
+/* The null block while a lane is empty. */
+struct kvs_lane {
+    uint32_t first;
+    uint32_t last;
+};
+
+/* Behind `prev`, which is in the lane; or at its front if that is the null block. */
+static inline void kvs_queue_insert(struct kvs_block *blocks, struct kvs_lane *lanes, unsigned lane,
+                                    uint32_t prev, uint32_t block)
+{
+    struct kvs_lane ends = lanes[lane];
+    uint32_t before = prev ? prev : blocks[ends.first].prev; /* a new lane goes to the ring's end */
+    uint32_t after = blocks[before].next;
+
+    blocks[block].lane = (uint8_t)lane;
+    blocks[block].prev = before;
+    blocks[block].next = after;
+    blocks[before].next = block;
+    blocks[after].prev = block;
+    lanes[lane] =
+        (struct kvs_lane){prev ? ends.first : block, prev == ends.last ? block : ends.last};
+}
+
+static inline void kvs_queue_append(struct kvs_block *blocks, struct kvs_lane *lanes, unsigned lane,
+                                    uint32_t block)
+{
+    kvs_queue_insert(blocks, lanes, lane, lanes[lane].last, block);
+}
+
+static inline void kvs_queue_remove(struct kvs_block *blocks, struct kvs_lane *lanes,
+                                    uint32_t block)
+{
+    struct kvs_lane *lane = &lanes[blocks[block].lane];
+    uint32_t prev = blocks[block].prev;
+    uint32_t next = blocks[block].next;
+
+    blocks[prev].next = next;
+    blocks[next].prev = prev;
+    if (lane->first == lane->last)
+        *lane = (struct kvs_lane){0};
+    else if (lane->first == block)
+        lane->first = next;
+    else if (lane->last == block)
+        lane->last = prev;
+}
+
+/* Move a whole lane behind the blocks of another. Their records still name the old lane. */
+static inline void kvs_queue_splice(struct kvs_block *blocks, struct kvs_lane *lanes, unsigned from,
+                                    unsigned to)
+{
+    const struct kvs_lane moved = lanes[from];
+    uint32_t before = lanes[to].last;
+
+    if (!moved.first)
+        return;
+    blocks[blocks[moved.first].prev].next = blocks[moved.last].next;
+    blocks[blocks[moved.last].next].prev = blocks[moved.first].prev;
+
+    uint32_t after = blocks[before].next;
+    blocks[moved.first].prev = before;
+    blocks[moved.last].next = after;
+    blocks[before].next = moved.first;
+    blocks[after].prev = moved.last;
+    lanes[to] = (struct kvs_lane){before ? lanes[to].first : moved.first, moved.last};
+    lanes[from] = (struct kvs_lane){0};
+}
+
+#endif

@@ -1,0 +1,79 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/cache/pool/index.h"
+
+void kvs_index_carve(struct kvs_index *index, struct kvs_arena *arena,
+                     const struct kvs_block *blocks, uint32_t n_blocks, uint64_t seed)
+{
+    uint32_t n_slots = 2;
+
+    while (n_slots / 4 < n_blocks)
+        n_slots *= 2;
+    index->slots = kvs_arena_take(arena, n_slots, sizeof(*index->slots));
+    index->twins = kvs_arena_take(arena, n_blocks, sizeof(*index->twins));
+    index->blocks = blocks;
+    index->seed = seed | 1;
+    index->mask = n_slots - 1;
+}
+
+uint32_t kvs_index_add(struct kvs_index *index, uint32_t block)
+{
+    const struct kvs_block *record = &index->blocks[block];
+    struct kvs_index_slot *slot =
+        &index->slots[kvs_index_probe(index, &record->key, record->group)];
+    struct kvs_twins *twins = index->twins;
+
+    if (!slot->block) {
+        *slot = (struct kvs_index_slot){kvs_index_tag(index, &record->key, record->group), block};
+        return 0;
+    }
+
+    uint32_t oldest = slot->block;
+    uint32_t newest = kvs_index_newest_twin(index, oldest);
+    twins[block] = (struct kvs_twins){.prev = newest, .next = oldest};
+    twins[newest].next = block;
+    twins[oldest].prev = block;
+    return oldest;
+}
+
+/* Pull later slots back into the hole, so that no probe ends early and no tombstone is needed. */
+static void vacate(struct kvs_index *index, uint32_t hole)
+{
+    struct kvs_index_slot *slots = index->slots;
+    uint32_t mask = index->mask;
+
+    for (uint32_t at = (hole + 1) & mask; slots[at].block; at = (at + 1) & mask) {
+        if (((at - slots[at].tag) & mask) >= ((at - hole) & mask)) {
+            slots[hole] = slots[at];
+            hole = at;
+        }
+    }
+    slots[hole] = (struct kvs_index_slot){0};
+}
+
+uint32_t kvs_index_remove(struct kvs_index *index, uint32_t block)
+{
+    const struct kvs_block *record = &index->blocks[block];
+    struct kvs_twins *twins = index->twins;
+    struct kvs_twins ring = twins[block];
+
+    if (!ring.next) {
+        uint32_t own = kvs_index_tag(index, &record->key, record->group) & index->mask;
+
+        while (index->slots[own].block != block)
+            own = (own + 1) & index->mask;
+        vacate(index, own);
+        return 0;
+    }
+
+    uint32_t at = kvs_index_probe(index, &record->key, record->group);
+    if (index->slots[at].block == block)
+        index->slots[at].block = ring.next;
+    if (ring.prev == ring.next) {
+        twins[ring.next] = (struct kvs_twins){0};
+    } else {
+        twins[ring.prev].next = ring.next;
+        twins[ring.next].prev = ring.prev;
+    }
+    twins[block] = (struct kvs_twins){0};
+    return ring.next;
+}

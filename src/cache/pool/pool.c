@@ -1,0 +1,385 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/cache/pool/pool.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "src/base/error.h"
+#include "src/cache/pool/retention.h"
+
+/*
+ * The one place where a state changes. The fences order the ground truth for whoever finds it
+ * after this process has died. Only the compiler needs telling: a dead process has no stores left
+ * in flight.
+ */
+static void store_state(struct kvs_block *record, unsigned state)
+{
+    atomic_signal_fence(memory_order_seq_cst);
+    record->state = (uint8_t)state;
+    atomic_signal_fence(memory_order_seq_cst);
+}
+
+static void change_state(struct kvs_pool *pool, struct kvs_block *block, unsigned set,
+                         unsigned clear)
+{
+    unsigned state = (block->state | set) & ~clear;
+
+    pool->counters->in_state[block->state]--;
+    pool->counters->in_state[state]++;
+    store_state(block, state);
+}
+
+static void note_low_water(struct kvs_pool *pool)
+{
+    pool->counters->min_free = kvs_min(pool->counters->min_free, kvs_pool_free_blocks(pool));
+}
+
+void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_blocks,
+                    uint32_t n_tails, const struct kvs_eviction *eviction, uint64_t seed)
+{
+    pool->counters = kvs_arena_take(arena, 1, sizeof(*pool->counters));
+    pool->blocks = kvs_arena_take(arena, n_blocks + n_tails, sizeof(*pool->blocks));
+    pool->first_tail = kvs_arena_take(arena, n_tails ? n_blocks : 0, sizeof(*pool->first_tail));
+    pool->pins = kvs_arena_take(arena, n_blocks, sizeof(*pool->pins));
+    kvs_index_carve(&pool->index, arena, pool->blocks, n_blocks + n_tails, seed);
+    pool->n_tails = n_tails;
+    pool->eviction = eviction;
+    pool->n_blocks = n_blocks;
+}
+
+enum kvshm_status kvs_pool_open(struct kvs_pool *pool)
+{
+    if (pool->eviction->make_state && !(pool->policy = pool->eviction->make_state(pool->n_blocks)))
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for the eviction policy");
+    return KVSHM_OK;
+}
+
+void kvs_pool_close(struct kvs_pool *pool)
+{
+    free(pool->policy);
+    free(pool->retention);
+    pool->policy = pool->retention = NULL;
+}
+
+/* A block without a key goes to the front, as in vLLM. */
+void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor)
+{
+    unsigned level = pool->retention ? pool->retention->claims[block].level : 0;
+
+    if (!kvs_block_has_key(&pool->blocks[block])) {
+        kvs_queue_insert(pool->blocks, pool->lanes, KVS_LANE_EMPTY, *cursor, block);
+        *cursor = block;
+    } else if (level) {
+        kvs_queue_append(pool->blocks, pool->lanes, KVS_LANE_RETAINED + level - 1, block);
+    } else {
+        pool->eviction->add(pool, block);
+    }
+}
+
+static inline void dequeue(struct kvs_pool *pool, uint32_t block)
+{
+    pool->blocks[block].lane = (uint8_t)kvs_pool_lane(pool, block);
+    if (pool->eviction->remove &&
+        pool->blocks[block].lane - (unsigned)KVS_LANE_POLICY < KVS_POLICY_LANES)
+        pool->eviction->remove(pool, block);
+    kvs_queue_remove(pool->blocks, pool->lanes, block);
+}
+
+void kvs_pool_requeue(struct kvs_pool *pool, uint32_t block)
+{
+    if (pool->blocks[block].refs || kvs_pool_is_stale(pool, block))
+        return;
+    dequeue(pool, block);
+    kvs_pool_enqueue(pool, block, &(uint32_t){0});
+}
+
+/* There is a free block. */
+static uint32_t choose(struct kvs_pool *pool)
+{
+    uint32_t block = pool->lanes[KVS_LANE_EMPTY].first;
+
+    if (!block)
+        block = pool->eviction->choose(pool);
+    for (unsigned lane = KVS_LANE_RETAINED; !block; lane++)
+        block = pool->lanes[lane].first;
+    return block;
+}
+
+void kvs_pool_format(struct kvs_pool *pool)
+{
+    uint32_t cursor = 0;
+
+    for (uint32_t id = 1; id < pool->n_blocks; id++)
+        kvs_pool_enqueue(pool, id, &cursor);
+    for (uint32_t id = pool->n_blocks + pool->n_tails; id-- > pool->n_blocks;) {
+        pool->blocks[id].next = pool->counters->unused_tail;
+        pool->counters->unused_tail = id;
+    }
+    pool->counters->in_state[KVS_BLOCK_EMPTY] = pool->n_blocks - 1;
+    pool->counters->min_free = pool->n_blocks - 1;
+}
+
+static int32_t take_free(struct kvs_pool *pool)
+{
+    uint32_t id = choose(pool);
+    struct kvs_block *block = &pool->blocks[id];
+
+    /* Unlinking the next one will touch the one behind it. */
+    __builtin_prefetch(&pool->blocks[pool->blocks[block->next].next], 1);
+    if (block->state & KVS_BLOCK_KEYED) {
+        kvs_index_prefetch(&pool->index, &block->key, block->group);
+        __builtin_prefetch(&pool->index.twins[id]);
+    }
+    dequeue(pool, id);
+    block->lane = KVS_LANE_EMPTY; /* it is not held yet, and no policy may take it for its own */
+    return (int32_t)id;
+}
+
+static inline void clear_and_hold(struct kvs_pool *pool, uint32_t id)
+{
+    struct kvs_block *block = &pool->blocks[id];
+
+    if (pool->retention)
+        kvs_retention_erase(pool->retention, id);
+    if (kvs_block_has_key(block)) {
+        pool->counters->evictions += !kvs_pool_is_stale(pool, id);
+        kvs_pool_drop_keys(pool, id, 0);
+    }
+    block->refs = 1;
+    change_state(pool, block, KVS_BLOCK_HELD, 0);
+}
+
+enum kvshm_status kvs_pool_take(struct kvs_pool *pool, uint32_t n, int32_t *ids)
+{
+    if (n > kvs_pool_free_blocks(pool))
+        return KVS_FAIL(KVSHM_NO_ROOM, "needs %u blocks, %u are free", n,
+                        kvs_pool_free_blocks(pool));
+
+    /* A key is dropped a few blocks later, by when its part of the index has been fetched. */
+    uint32_t n_held = 0;
+    for (uint32_t i = 0; i < n; i++) {
+        ids[i] = take_free(pool);
+        if (i >= KVS_INDEX_AHEAD)
+            clear_and_hold(pool, (uint32_t)ids[n_held++]);
+    }
+    while (n_held < n)
+        clear_and_hold(pool, (uint32_t)ids[n_held++]);
+    note_low_water(pool);
+    return KVSHM_OK;
+}
+
+void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n)
+{
+    for (uint32_t i = 0; i < n; i++) {
+        struct kvs_block *block = &pool->blocks[ids[i]];
+
+        if (ids[i] != KVSHM_NULL_BLOCK && block->refs++ == 0) {
+            dequeue(pool, (uint32_t)ids[i]);
+            change_state(pool, block, KVS_BLOCK_HELD, 0);
+        }
+    }
+    note_low_water(pool);
+}
+
+/* An id may occur twice, so the only way to check the counts is to lower them. */
+static enum kvshm_status lower_refs(struct kvs_pool *pool, const int32_t *ids, uint32_t n)
+{
+    for (uint32_t i = 0; i < n; i++) {
+        int32_t id = ids[i];
+
+        if (id == KVSHM_NULL_BLOCK)
+            continue;
+        if ((uint32_t)id < pool->n_blocks && pool->blocks[id].refs > 0) {
+            pool->blocks[id].refs--;
+            continue;
+        }
+        while (i--)
+            pool->blocks[ids[i]].refs += ids[i] != KVSHM_NULL_BLOCK;
+        return KVS_FAIL(KVSHM_INVALID, "cannot release block %d: nobody holds it", id);
+    }
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, uint32_t n)
+{
+    enum kvshm_status status = lower_refs(pool, ids, n);
+    uint32_t cursor = 0;
+
+    if (status)
+        return status;
+    while (n--) {
+        struct kvs_block *block = &pool->blocks[ids[n]];
+
+        /* The state passes over the null block, and over an id that was already queued. */
+        if (block->refs == 0 && (block->state & KVS_BLOCK_HELD)) {
+            if (kvs_pool_is_stale(pool, (uint32_t)ids[n]))
+                kvs_pool_drop_keys(pool, (uint32_t)ids[n], 0);
+            block->released_at = ++pool->counters->releases;
+            change_state(pool, block, 0, KVS_BLOCK_HELD);
+            kvs_pool_enqueue(pool, (uint32_t)ids[n], &cursor);
+        }
+    }
+    return KVSHM_OK;
+}
+
+static uint32_t first_tail(const struct kvs_pool *pool, uint32_t block)
+{
+    return pool->blocks[block].state & KVS_BLOCK_TAILED ? pool->first_tail[block] : 0;
+}
+
+uint64_t kvs_pool_last_step(const struct kvs_pool *pool, uint32_t block)
+{
+    const struct kvs_block *records = pool->blocks;
+    uint64_t step = records[block].state & KVS_BLOCK_KEYED ? records[block].written_step : 0;
+
+    for (uint32_t tail = first_tail(pool, block); tail; tail = records[tail].next)
+        step = kvs_max64(step, records[tail].written_step);
+    return step;
+}
+
+static void freshen(const struct kvs_pool *pool, struct kvs_block *record)
+{
+    record->released_at = kvs_max64(record->released_at, pool->counters->invalidated_at);
+}
+
+static void write_key(const struct kvs_pool *pool, struct kvs_block *record,
+                      const struct kvs_grant *grant)
+{
+    freshen(pool, record);
+    record->key = *grant->key;
+    record->written_step = grant->step;
+    record->group = (uint16_t)grant->group;
+}
+
+/* The index has a key either as stale or not, so all its stale copies make way for a new one. */
+__attribute__((cold)) static void replace_stale_twins(struct kvs_pool *pool, uint32_t record)
+{
+    const struct kvs_block *added = &pool->blocks[record];
+
+    kvs_index_remove(&pool->index, record);
+    for (uint32_t twin; (twin = kvs_index_find(&pool->index, &added->key, added->group));)
+        kvs_pool_drop_keys(pool, twin < pool->n_blocks ? twin : pool->blocks[twin].owner, 0);
+    kvs_index_add(&pool->index, record);
+}
+
+static void add_to_index(struct kvs_pool *pool, uint32_t record, const struct kvs_grant *grant)
+{
+    uint32_t twin = kvs_index_add(&pool->index, record);
+
+    if (twin && kvs_pool_is_stale(pool, twin)) {
+        replace_stale_twins(pool, record);
+        twin = 0;
+    }
+    if (pool->watcher && twin)
+        pool->watcher->copied(pool->watcher, record, twin);
+    else if (pool->watcher)
+        pool->watcher->arrived(pool->watcher, record, grant);
+}
+
+static void remove_from_index(struct kvs_pool *pool, uint32_t record)
+{
+    if (!kvs_index_remove(&pool->index, record) && pool->watcher)
+        pool->watcher->left(pool->watcher, record);
+}
+
+void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant)
+{
+    if (kvs_block_has_key(&pool->blocks[block]))
+        kvs_pool_drop_keys(pool, block, 0);
+    write_key(pool, &pool->blocks[block], grant);
+    change_state(pool, &pool->blocks[block], KVS_BLOCK_KEYED, 0);
+    add_to_index(pool, block, grant);
+}
+
+void kvs_pool_give_tail(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant)
+{
+    struct kvs_block *records = pool->blocks;
+    uint32_t tail;
+
+    for (tail = first_tail(pool, block); tail; tail = records[tail].next)
+        if (kvs_key_equal(&records[tail].key, grant->key))
+            return;
+    if (!(records[block].state & KVS_BLOCK_KEYED))
+        kvs_pool_drop_tails(pool, block, 0);
+
+    tail = pool->counters->unused_tail;
+    if (!tail)
+        return;
+    pool->counters->unused_tail = records[tail].next;
+    records[tail].owner = block;
+    records[tail].next = pool->first_tail[block];
+    pool->first_tail[block] = tail;
+    freshen(pool, &records[block]);
+    write_key(pool, &records[tail], grant);
+    store_state(&records[tail], KVS_BLOCK_KEYED);
+    change_state(pool, &records[block], KVS_BLOCK_TAILED, 0);
+    add_to_index(pool, tail, grant);
+}
+
+/* The new copy comes first, so that the key is never absent. */
+void kvs_pool_move_tail(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step)
+{
+    const struct kvs_block *tail = &pool->blocks[first_tail(pool, from)];
+
+    if ((tail->state & KVS_BLOCK_KEYED) && !kvs_pool_is_stale(pool, from))
+        kvs_pool_give_tail(pool, to, &(struct kvs_grant){&tail->key, step, .group = tail->group});
+    kvs_pool_drop_tails(pool, from, 0);
+}
+
+void kvs_pool_drop_tails(struct kvs_pool *pool, uint32_t block, uint64_t first_step)
+{
+    if (!first_tail(pool, block))
+        return;
+
+    for (uint32_t *link = &pool->first_tail[block]; *link;) {
+        uint32_t id = *link;
+        struct kvs_block *tail = &pool->blocks[id];
+
+        if (tail->written_step < first_step) {
+            link = &tail->next;
+            continue;
+        }
+        store_state(tail, KVS_BLOCK_EMPTY);
+        remove_from_index(pool, id);
+        *link = tail->next;
+        tail->next = pool->counters->unused_tail;
+        pool->counters->unused_tail = id;
+    }
+    if (!pool->first_tail[block])
+        change_state(pool, &pool->blocks[block], 0, KVS_BLOCK_TAILED);
+}
+
+void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step)
+{
+    struct kvs_block *record = &pool->blocks[block];
+    bool was_counted = pool->counters->stale && kvs_block_has_key(record) &&
+                       !(record->state & KVS_BLOCK_HELD) && kvs_pool_is_stale(pool, block);
+
+    if ((record->state & KVS_BLOCK_KEYED) && record->written_step >= first_step) {
+        change_state(pool, record, 0, KVS_BLOCK_KEYED);
+        remove_from_index(pool, block);
+    }
+    if (record->state & KVS_BLOCK_TAILED)
+        kvs_pool_drop_tails(pool, block, first_step);
+    if (was_counted && !kvs_block_has_key(record))
+        pool->counters->stale--;
+}
+
+void kvs_pool_invalidate(struct kvs_pool *pool)
+{
+    struct kvs_pool_counters *counters = pool->counters;
+
+    /* One store makes all keys stale, for a successor too. No later release may come out below. */
+    counters->releases++;
+    atomic_signal_fence(memory_order_seq_cst);
+    counters->invalidated_at = counters->releases;
+    atomic_signal_fence(memory_order_seq_cst);
+
+    /* With LRU the free blocks keep their order, as they do in vLLM. */
+    counters->stale = kvs_pool_free_blocks(pool) - counters->in_state[KVS_BLOCK_EMPTY];
+    for (unsigned lane = KVS_LANE_POLICY; lane < KVS_LANES; lane++)
+        kvs_queue_splice(pool->blocks, pool->lanes, lane, KVS_LANE_EMPTY);
+    if (pool->eviction->clear)
+        pool->eviction->clear(pool);
+    kvs_retention_end_pins(pool);
+}

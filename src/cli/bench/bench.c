@@ -1,0 +1,94 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/cli/bench/bench.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "src/trace/trace.h"
+
+static const char help[] =
+    "usage: kvshm bench decode|admit|handoff [OPTION...]\n"
+    "\n"
+    "  decode    512 steps of sequences with distinct prompts of 2048 tokens and up: the\n"
+    "            manager alone, then whole steps with ranks in other processes\n"
+    "  admit     a prompt of 32,768 tokens into a full pool, cold and warm, and its bare hash\n"
+    "  handoff   a decode step to the ranks and back, and a bare exchange of its bytes\n"
+    "\n"
+    "  --blocks N      the pool's size (default: 256k, or 64k for admit)\n"
+    "  --aged          fill the pool first, and shuffle it by freeing in a random order\n"
+    "  --max-len L     the maximum length, which sizes the tables (default: 128k)\n"
+    "  --json          print the result as one JSON object\n"
+    "For decode and handoff:\n"
+    "  --seqs N        how many sequences (default: 256)\n"
+    "  -n, --ranks N   how many ranks (default: 1)\n"
+    "  --pace MS       sleep this long before each step, so that the ranks sleep too\n";
+
+static int compare_doubles(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+struct spread spread_of(double *samples, size_t n)
+{
+    qsort(samples, n, sizeof(*samples), compare_doubles);
+    return (struct spread){samples[n / 2], samples[n * 99 / 100]};
+}
+
+double begin_step(const struct bench *bench)
+{
+    if (bench->pace_ms > 0)
+        nanosleep(&(struct timespec){.tv_nsec = (long)(bench->pace_ms * 1e6)}, NULL);
+    return now_s();
+}
+
+void make_prompt(uint32_t *tokens, uint32_t n_tokens, uint32_t number)
+{
+    for (uint32_t t = 0; t < n_tokens; t++)
+        tokens[t] = (uint32_t)(scramble((uint64_t)(number + 1) << 32 | t) >> 47);
+}
+
+int cmd_bench(int argc, char **argv)
+{
+    struct bench bench = {.max_len = 131072};
+    const struct option_spec options[] = {
+        {"seqs", .count = &bench.n_seqs, .least = 1, .most = BENCH_MAX_SEQS},
+        {"max-len", .count = &bench.max_len, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"blocks", .count = &bench.n_blocks, .least = 2, .most = KVSHM_MAX_BLOCKS},
+        {"ranks", 'n', .count = &bench.n_ranks, .least = 1, .most = KVSHM_MAX_RANKS},
+        {"pace", .real = &bench.pace_ms, .most = 100},
+        {"aged", .flag = &bench.is_aged},
+        {"json", .flag = &bench.json},
+    };
+    const struct command_line line = {"bench", help, options, COUNT(options), false};
+    int first = parse_options(&line, argc, argv);
+    const char *name = argc - first == 1 ? argv[first] : "";
+    enum kvshm_status (*run)(const struct bench *) = strcmp(name, "decode") == 0    ? bench_decode
+                                                     : strcmp(name, "admit") == 0   ? bench_admit
+                                                     : strcmp(name, "handoff") == 0 ? bench_handoff
+                                                                                    : NULL;
+
+    if (!run)
+        return FAIL(EXIT_USAGE, "bench needs one workload: decode, admit or handoff");
+    if (run == bench_admit && (bench.n_seqs || bench.n_ranks || bench.pace_ms > 0))
+        return FAIL(EXIT_USAGE, "bench admit takes no --seqs, --ranks or --pace");
+    bench.n_seqs = bench.n_seqs ? bench.n_seqs : 256;
+    bench.n_ranks = bench.n_ranks ? bench.n_ranks : 1;
+
+    uint32_t longest =
+        run == bench_admit ? BENCH_LONG_TOKENS : BENCH_PROMPT_TOKENS + bench.n_seqs + BENCH_STEPS;
+    uint32_t least_blocks =
+        (run == bench_admit ? 1 : bench.n_seqs) * (longest / BENCH_BLOCK_TOKENS + 1) + 1;
+    if (bench.max_len < longest)
+        return FAIL(EXIT_USAGE, "for this workload, --max-len must be at least %u", longest);
+    if (bench.n_blocks && bench.n_blocks < least_blocks)
+        return FAIL(EXIT_USAGE, "for this workload, --blocks must be at least %u", least_blocks);
+    if (!bench.n_blocks)
+        bench.n_blocks = run == bench_admit ? 65536 : least_blocks > 262144 ? least_blocks : 262144;
+
+    hold_stop_signals();
+
+    enum kvshm_status status = run(&bench);
+    release_stop_signals();
+    return status ? fail_with(status) : EXIT_OK;
+}

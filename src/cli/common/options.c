@@ -1,0 +1,144 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include <getopt.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "src/cli/common/cli.h"
+
+enum {
+    FIRST_LONG_CODE = 256
+};
+
+/* k, M and G are powers of 1024, with or without "iB". Zero if it is no such suffix. */
+static double multiplier_of(const char *suffix)
+{
+    static const char *const suffixes[][2] = {{"", ""}, {"k", "KiB"}, {"M", "MiB"}, {"G", "GiB"}};
+    double multiplier = 1;
+
+    for (size_t i = 0; i < COUNT(suffixes); i++) {
+        if (strcasecmp(suffix, suffixes[i][0]) == 0 || strcasecmp(suffix, suffixes[i][1]) == 0)
+            return multiplier;
+        multiplier *= 1024;
+    }
+    return 0;
+}
+
+/* Digits with at most one point: strtod() alone would also take signs, "inf" and hexadecimal. */
+static bool read_decimal(const char *text, double *value, const char **rest)
+{
+    char *end;
+
+    *value = strtod(text, &end);
+    *rest = end;
+    return end > text && (size_t)(end - text) == strspn(text, "0123456789.");
+}
+
+bool parse_count(const char *what, const char *text, uint32_t least, uint32_t most, uint32_t *count)
+{
+    const char *suffix;
+    double value;
+
+    if (read_decimal(text, &value, &suffix) && multiplier_of(suffix) > 0) {
+        value *= multiplier_of(suffix);
+        if (value >= least && value <= most && value == (uint32_t)value) {
+            *count = (uint32_t)value;
+            return true;
+        }
+    }
+    complain("%s takes a whole number from %u to %u, such as 512, 64k or 2MiB, not \"%s\"", what,
+             least, most, text);
+    return false;
+}
+
+static bool set_option(const struct option_spec *spec, const char *text)
+{
+    char what[64];
+    const char *rest;
+
+    snprintf(what, sizeof(what), "--%s", spec->name);
+    if (spec->count)
+        return parse_count(what, text, (uint32_t)spec->least, (uint32_t)spec->most, spec->count);
+
+    if (spec->flag) {
+        *spec->flag = true;
+    } else if (spec->real) {
+        if (!read_decimal(text, spec->real, &rest) || *rest || *spec->real < spec->least ||
+            *spec->real > spec->most)
+            return FAIL(false, "%s takes a number from %.0f to %.0f, not \"%s\"", what, spec->least,
+                        spec->most, text);
+    } else if (spec->n_texts) {
+        if (*spec->n_texts >= spec->most)
+            return FAIL(false, "%s can be given at most %g times", what, spec->most);
+        spec->text[(*spec->n_texts)++] = text;
+    } else {
+        *spec->text = text;
+    }
+    return true;
+}
+
+static int code_of(const struct command_line *line, size_t i)
+{
+    return line->options[i].letter ? line->options[i].letter : FIRST_LONG_CODE + (int)i;
+}
+
+static void describe(const struct command_line *line, struct option *longs, char *letters)
+{
+    letters = stpcpy(letters, line->stop_at_operand ? "+:h" : ":h");
+    for (size_t i = 0; i < line->n_options; i++) {
+        const struct option_spec *spec = &line->options[i];
+
+        longs[i] = (struct option){spec->name, spec->flag ? no_argument : required_argument, NULL,
+                                   code_of(line, i)};
+        if (spec->letter) {
+            *letters++ = spec->letter;
+            letters = stpcpy(letters, spec->flag ? "" : ":");
+        }
+    }
+    longs[line->n_options] = (struct option){"help", no_argument, NULL, 'h'};
+}
+
+static void complain_of_option(const struct command_line *line, int code, const char *word)
+{
+    char letter[] = {'-', (char)optopt, '\0'};
+
+    if (code == ':')
+        complain("%s needs a value", word);
+    else if (optopt >= FIRST_LONG_CODE)
+        complain("%.*s takes no value", (int)strcspn(word, "="), word);
+    else
+        complain("%s has no option \"%s\"; see kvshm %s --help", line->command,
+                 optopt ? letter : word, line->command);
+}
+
+int parse_options(const struct command_line *line, int argc, char **argv)
+{
+    /* Both have room for --help and for their terminators. */
+    struct option *longs = must_alloc(line->n_options + 2, sizeof(*longs));
+    char *letters = must_alloc(2 * line->n_options + sizeof("+:h"), 1);
+    int code;
+
+    describe(line, longs, letters);
+    for (int found = -1; (code = getopt_long(argc, argv, letters, longs, &found)) != -1;
+         found = -1) {
+        const char *word = argv[optind - 1 - (optarg == argv[optind - 1])];
+        size_t i = 0;
+
+        /* An abbreviation would stop working once another option began like it. */
+        if (found >= 0 && strcspn(word, "=") != strlen("--") + strlen(longs[found].name))
+            exit(FAIL(EXIT_USAGE, "write --%s in full, not \"%s\"", longs[found].name, word));
+        if (code == 'h') {
+            fputs(line->help, stdout);
+            exit(flush_output(EXIT_OK));
+        }
+        while (i < line->n_options && code_of(line, i) != code)
+            i++;
+        if (i == line->n_options)
+            complain_of_option(line, code, argv[optind - 1]);
+        if (i == line->n_options || !set_option(&line->options[i], optarg))
+            exit(EXIT_USAGE);
+    }
+    free(longs);
+    free(letters);
+    return optind;
+}

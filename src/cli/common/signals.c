@@ -1,0 +1,45 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* For commands that lead a group themselves, and must not die before they have closed it. */
+#include <signal.h>
+#include <stdlib.h>
+
+#include "src/cli/common/cli.h"
+
+static const int stop_signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
+static void mask_stop_signals(int how)
+{
+    sigset_t set;
+
+    sigemptyset(&set);
+    for (size_t i = 0; i < COUNT(stop_signals); i++)
+        sigaddset(&set, stop_signals[i]);
+    sigprocmask(how, &set, NULL);
+}
+
+void hold_stop_signals(void)
+{
+    mask_stop_signals(SIG_BLOCK);
+    unsetenv("KVSHM_NAME"); /* our groups are our own, even under kvshm run */
+}
+
+void release_stop_signals(void)
+{
+    mask_stop_signals(SIG_UNBLOCK);
+}
+
+void stop_if_signalled(struct kvshm_leader *leader)
+{
+    sigset_t pending;
+
+    sigpending(&pending);
+    for (size_t i = 0; i < COUNT(stop_signals); i++) {
+        struct sigaction action;
+
+        if (sigismember(&pending, stop_signals[i]) &&
+            sigaction(stop_signals[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN) {
+            kvshm_leader_close(leader);
+            mask_stop_signals(SIG_UNBLOCK);
+        }
+    }
+}

@@ -1,0 +1,139 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include <limits.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "src/cli/common/cli.h"
+
+static struct kvshm_launch *_Atomic supervised;
+static volatile sig_atomic_t stop_signo;
+static volatile sig_atomic_t interrupted_at_terminal;
+
+/* The group has no terminal and so would ignore SIGTSTP. It is stopped and continued with us. */
+static void forward(int signo, siginfo_t *info, void *context)
+{
+    (void)context;
+    if (signo == SIGTSTP) {
+        kvshm_launch_signal(supervised, SIGSTOP);
+        raise(SIGSTOP);
+        signo = SIGCONT;
+    } else if (!stop_signo && signo != SIGUSR1 && signo != SIGUSR2) {
+        stop_signo = signo;
+        interrupted_at_terminal = signo == SIGINT && info->si_code == SI_KERNEL;
+    }
+    kvshm_launch_signal(supervised, signo);
+}
+
+/* Leaves the signals blocked, until there is a group to forward them to. */
+static void catch_signals(sigset_t *caught)
+{
+    static const int forwarded[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+    struct sigaction action = {.sa_sigaction = forward, .sa_flags = SA_SIGINFO};
+    struct sigaction hangup;
+
+    sigaction(SIGHUP, NULL, &hangup);
+    sigemptyset(caught);
+    for (size_t i = 0; i < COUNT(forwarded); i++)
+        if (forwarded[i] != SIGHUP || hangup.sa_handler != SIG_IGN) /* as under nohup */
+            sigaddset(caught, forwarded[i]);
+    sigprocmask(SIG_BLOCK, caught, NULL);
+    for (size_t i = 0; i < COUNT(forwarded); i++)
+        if (sigismember(caught, forwarded[i]))
+            sigaction(forwarded[i], &action, NULL);
+}
+
+int pass_on_interrupt(int exit_status)
+{
+    if (interrupted_at_terminal && exit_status == 128 + SIGINT) {
+        signal(SIGINT, SIG_DFL);
+        raise(SIGINT);
+    }
+    return exit_status;
+}
+
+struct description {
+    char text[128];
+};
+
+static struct description describe(const struct kvshm_exit *outcome)
+{
+    struct description made;
+    char who[32] = "the leader";
+
+    if (outcome->rank == KVSHM_THE_RELAY)
+        snprintf(who, sizeof(who), "the relay");
+    else if (outcome->rank != KVSHM_THE_LEADER)
+        snprintf(who, sizeof(who), "rank %d", outcome->rank);
+    if (outcome->has_stalled)
+        snprintf(made.text, sizeof(made.text),
+                 "%s (pid %d) was killed, since the group had stalled", who, outcome->pid);
+    else if (outcome->signo)
+        snprintf(made.text, sizeof(made.text), "%s (pid %d) was ended by signal %d (%s)", who,
+                 outcome->pid, outcome->signo, strsignal(outcome->signo));
+    else
+        snprintf(made.text, sizeof(made.text), "%s (pid %d) exited with status %d", who,
+                 outcome->pid, outcome->status);
+    return made;
+}
+
+int supervise(const struct kvshm_launch_opts *opts, struct ending *ending)
+{
+    const struct kvshm_exit *outcome;
+    struct kvshm_launch *launch;
+    sigset_t caught;
+
+    catch_signals(&caught);
+
+    enum kvshm_status status = kvshm_launch_start(opts, &launch);
+    if (status)
+        return fail_with(status);
+    supervised = launch;
+    sigprocmask(SIG_UNBLOCK, &caught, NULL);
+    do {
+        status = kvshm_launch_wait(launch, UINT32_MAX, &outcome);
+        if (status == KVSHM_WAIT && !outcome->status)
+            complain("the leader (pid %d) has handed the group over", outcome->pid);
+        else if (status == KVSHM_WAIT)
+            complain("%s; restart %u of %" PRIu64, describe(outcome).text, outcome->restarts,
+                     opts->restarts);
+    } while (status == KVSHM_TIMED_OUT || status == KVSHM_WAIT);
+    supervised = NULL;
+
+    int exit_status = status ? fail_with(status) : EXIT_OK;
+    if (!status) {
+        *ending = (struct ending){.outcome = *outcome, .forwarded_signo = stop_signo};
+        snprintf(ending->name, sizeof(ending->name), "%s", kvshm_launch_name(launch));
+    }
+    kvshm_launch_close(launch);
+    return exit_status;
+}
+
+void complain_of_member(const struct ending *ending)
+{
+    char node[64] = "";
+
+    gethostname(node, sizeof(node) - 1);
+    if (ending->hosts.n_hosts)
+        complain("host %u (%s): %s", ending->hosts.host, node, describe(&ending->outcome).text);
+    else
+        complain("%s", describe(&ending->outcome).text);
+}
+
+void point_to_remains(const struct ending *ending)
+{
+    if (ending->outcome.has_remains)
+        complain("the group stays for a post-mortem: kvshm inspect %s, then kvshm rm %s",
+                 ending->name, ending->name);
+}
+
+/* The link itself would do, but process lists would then show members as "exe". */
+char *own_program(void)
+{
+    static char link[] = "/proc/self/exe";
+    static char path[PATH_MAX];
+    ssize_t length = readlink(link, path, sizeof(path) - 1);
+
+    return length > 0 && access(path, X_OK) == 0 ? path : link;
+}

@@ -1,0 +1,86 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Getting a report, and the words for what is in it. */
+#include "src/cli/inspect/report.h"
+
+#include <stdlib.h>
+
+enum {
+    COPY_TIMEOUT_MS = 5000
+};
+
+char **parse_operands(const struct command_line *line, int argc, char **argv, int n_operands,
+                      const char *wanted)
+{
+    int first = parse_options(line, argc, argv);
+
+    if (argc - first != n_operands)
+        exit(FAIL(EXIT_USAGE, "%s takes %s; see kvshm %s --help", line->command, wanted,
+                  line->command));
+    return argv + first;
+}
+
+enum kvshm_status report_on_group(const char *name, uint32_t flags,
+                                  const struct kvshm_report **report)
+{
+    struct kvshm_inspector *inspector;
+    enum kvshm_status status = kvshm_inspector_open(name, &inspector);
+
+    if (!status)
+        status = kvshm_inspector_report(inspector, flags, COPY_TIMEOUT_MS, report);
+    kvshm_inspector_close(inspector);
+    return status;
+}
+
+bool report_has_life(const struct kvshm_report *report)
+{
+    bool has_life = report->leader_is_alive;
+
+    for (uint32_t r = 0; r < report->n_ranks; r++)
+        has_life |= report->ranks[r].is_alive != 0;
+    return has_life;
+}
+
+const char *report_state(const struct kvshm_report *report)
+{
+    bool is_whole = report->leader_is_alive && (report->pool || report->is_relayed);
+
+    for (uint32_t r = 0; r < report->n_ranks; r++)
+        is_whole &= report->ranks[r].is_alive != 0;
+    if (!report_has_life(report))
+        return "dead";
+    if (report->health == KVSHM_OK)
+        return is_whole ? "healthy" : "starting";
+    if (report->health == KVSHM_STALLED)
+        return "stalled";
+    return report->health == KVSHM_CLOSED ? "closed" : "broken";
+}
+
+int32_t report_laggard(const struct kvshm_report *report)
+{
+    uint64_t least = UINT64_MAX;
+    uint64_t most = 0;
+    int32_t laggard = -1;
+
+    if (report->health == KVSHM_STALLED && report->culprit != KVSHM_NOBODY)
+        return report->culprit < 0 ? -1 : report->culprit;
+    for (uint32_t r = 0; r < report->n_ranks; r++) {
+        uint64_t progress = report->ranks[r].step + report->ranks[r].done;
+
+        laggard = progress < least ? (int32_t)r : laggard;
+        least = progress < least ? progress : least;
+        most = progress > most ? progress : most;
+    }
+    return least < most || report->health == KVSHM_STALLED ? laggard : -1;
+}
+
+const char *block_state(const struct kvshm_block_report *block)
+{
+    return block->holds ? "active" : block->has_key ? "cached" : "empty";
+}
+
+const char *row_state(const struct kvshm_row_report *row)
+{
+    return row->state == KVSHM_SEQ_RUNNING    ? "running"
+           : row->state == KVSHM_SEQ_DRAINING ? "draining"
+                                              : "ownerless";
+}

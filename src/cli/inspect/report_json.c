@@ -1,0 +1,152 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A report for programs. kvshm(1) lists the keys. */
+#include "src/cli/inspect/report.h"
+
+#define OBJECT(...)                                                                                \
+    figures_to_json((const struct figure[]){__VA_ARGS__},                                          \
+                    sizeof((const struct figure[]){__VA_ARGS__}) / sizeof(struct figure))
+
+static struct figure node_figure(const char *key, uint32_t node)
+{
+    return (struct figure){key, node == KVSHM_NO_NODE ? FIGURE_JSON : FIGURE_COUNT, .count = node};
+}
+
+static json_object *ranks_to_json(const struct kvshm_report *report)
+{
+    json_object *ranks = json_object_new_array();
+
+    for (const struct kvshm_rank_report *r = report->ranks; r < report->ranks + report->n_ranks;
+         r++)
+        json_object_array_add(
+            ranks,
+            OBJECT({"rank", .count = (uint64_t)(r - report->ranks)}, {"pid", .count = r->pid},
+                   {"alive", FIGURE_TRUTH, .count = r->is_alive}, {"step", .count = r->step},
+                   {"done", .count = r->done}, {"phase", FIGURE_TEXT, .text = r->phase},
+                   {"age_ms", .count = r->age_ms}, {"restarts", .count = r->restarts},
+                   {"failed_step", .count = r->failed_step},
+                   {"failure", FIGURE_TEXT, .text = r->failure},
+                   {"host", FIGURE_TEXT, .text = r->host}, {"cpus", FIGURE_TEXT, .text = r->cpus},
+                   node_figure("gpu_node", r->gpu_node),
+                   node_figure("staging_node", r->staging_node),
+                   node_figure("tier_node", r->tier_node),
+                   {"warning", FIGURE_TEXT, .text = r->warning}));
+    return ranks;
+}
+
+static json_object *pool_to_json(const struct kvshm_report *report)
+{
+    const struct kvshm_pool_info *pool = report->pool;
+
+    if (!pool)
+        return NULL;
+
+    json_object *groups = json_object_new_array();
+    for (const struct kvshm_group_report *g = report->groups; g < report->groups + report->n_groups;
+         g++)
+        json_object_array_add(
+            groups,
+            OBJECT({"kind", FIGURE_TEXT, .text = g->kind}, {"span_tokens", .count = g->span_tokens},
+                   {"block_tokens", .count = g->block_tokens}, {"row_width", .count = g->row_width},
+                   {"compact", FIGURE_TRUTH, .count = g->flags & KVSHM_GROUP_COMPACT}));
+    return OBJECT(
+        {"eviction", FIGURE_TEXT, .text = report->eviction}, {"max_seqs", .count = pool->max_seqs},
+        {"max_seq_tokens", .count = pool->max_seq_tokens},
+        {"max_step_tokens", .count = pool->max_step_tokens},
+        {"steps_in_flight", .count = pool->steps_in_flight},
+        {"hash_tokens", .count = pool->hash_tokens}, {"draft_tokens", .count = pool->draft_tokens},
+        {"host_blocks", .count = report->host_blocks}, {"groups", FIGURE_JSON, .json = groups});
+}
+
+json_object *report_to_json(const struct kvshm_report *report)
+{
+    json_object *leader = OBJECT({"pid", .count = report->leader_pid},
+                                 {"alive", FIGURE_TRUTH, .count = report->leader_is_alive},
+                                 {"restarts", .count = report->leader_restarts});
+    json_object *blocks = OBJECT(
+        {"total", .count = report->pool ? report->pool->n_blocks - 1 : 0},
+        {"active", .count = report->active_blocks}, {"cached", .count = report->cached_blocks},
+        {"empty", .count = report->empty_blocks}, {"pinned", .count = report->pinned_blocks},
+        {"min_free", .count = report->min_free_blocks});
+
+    return OBJECT(
+        {"name", FIGURE_TEXT, .text = report->name}, {"format", .count = report->format},
+        {"version", FIGURE_TEXT, .text = report->version}, {"time_ms", .count = report->time_ms},
+        {"state", FIGURE_TEXT, .text = report_state(report)},
+        {"ready", FIGURE_TRUTH, .count = report->is_ready},
+        {"trouble", FIGURE_TEXT, .text = report->trouble}, {"step", .count = report->published},
+        {"committed", .count = report->committed}, {"leader", FIGURE_JSON, .json = leader},
+        {"ranks", FIGURE_JSON, .json = ranks_to_json(report)},
+        {"blocks", FIGURE_JSON, .json = blocks},
+        {"pool", FIGURE_JSON, .json = pool_to_json(report)},
+        {"shm_bytes", .count = report->shm_bytes}, {"stall_ms", .count = report->stall_ms},
+        {"recovery_ms", .count = report->recovery_ms},
+        {"model_id", FIGURE_TEXT, .text = report->model_id}, {"epoch", .count = report->epoch},
+        {"used_rows", .count = report->used_rows}, {"admissions", .count = report->admissions},
+        {"readmissions", .count = report->readmissions},
+        {"prompt_tokens", .count = report->prompt_tokens},
+        {"hit_tokens", .count = report->hit_tokens}, {"evictions", .count = report->evictions},
+        {"loaded_tokens", .count = report->loaded_tokens},
+        {"saved_blocks", .count = report->saved_blocks},
+        {"open_transfers", .count = report->open_transfers}, {"pauses", .count = report->pauses},
+        node_figure("node", report->node), {"warning", FIGURE_TEXT, .text = report->warning},
+        {"relayed", FIGURE_TRUTH, .count = report->is_relayed});
+}
+
+json_object *rows_to_json(const struct kvshm_report *report, const uint64_t *request_id)
+{
+    json_object *seqs = json_object_new_array();
+    json_object *rows = NULL;
+
+    for (const struct kvshm_row_report *row = report->rows; row < report->rows + report->n_rows;
+         row++) {
+        if (request_id && row->request_id != *request_id)
+            continue;
+        if (!rows || row[-1].row != row->row) {
+            rows = json_object_new_array();
+            json_object_array_add(seqs, OBJECT({"request_id", .count = row->request_id},
+                                               {"row", .count = row->row},
+                                               {"state", FIGURE_TEXT, .text = row_state(row)},
+                                               {"step", .count = row->step},
+                                               {"prompt_tokens", .count = row->prompt_tokens},
+                                               {"hit_tokens", .count = row->hit_tokens},
+                                               {"blocks", FIGURE_JSON, .json = rows}));
+        }
+
+        json_object *ids = json_object_new_array();
+        for (uint32_t cell = 0; cell < row->n_blocks; cell++)
+            json_object_array_add(ids, json_object_new_int(row->blocks[cell]));
+        json_object_array_put_idx(rows, row->group, ids);
+    }
+    return seqs;
+}
+
+json_object *findings_to_json(const struct kvshm_report *report)
+{
+    json_object *findings = json_object_new_array();
+
+    for (const struct kvshm_finding *f = report->findings;
+         f < report->findings + report->n_findings; f++)
+        json_object_array_add(findings, OBJECT({"invariant", FIGURE_TEXT, .text = f->invariant},
+                                               {"text", FIGURE_TEXT, .text = f->text}));
+    return findings;
+}
+
+json_object *block_to_json(const struct kvshm_report *report, uint32_t id)
+{
+    const struct kvshm_block_report *block = &report->blocks[id];
+    json_object *holders = json_object_new_array();
+
+    for (const struct kvshm_row_report *row = report->rows; row < report->rows + report->n_rows;
+         row++)
+        for (uint32_t cell = 0; cell < row->n_blocks; cell++)
+            if (row_has_block(report, row, cell, id))
+                json_object_array_add(holders, OBJECT({"request_id", .count = row->request_id},
+                                                      {"row", .count = row->row},
+                                                      {"group", .count = row->group},
+                                                      {"cell", .count = cell}));
+    return OBJECT({"id", .count = id}, {"state", FIGURE_TEXT, .text = block_state(block)},
+                  {"has_key", FIGURE_TRUTH, .count = block->has_key},
+                  {"group", .count = block->group}, {"written_step", .count = block->written_step},
+                  {"released_at", .count = block->released_at}, {"holds", .count = block->holds},
+                  {"pins", .count = block->pins}, {"holders", FIGURE_JSON, .json = holders});
+}

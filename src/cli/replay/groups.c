@@ -1,0 +1,65 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The --group option: KIND[=SPAN][,SETTING[=VALUE]]... */
+#include <stdlib.h>
+#include <string.h>
+
+#include "src/cli/replay/replay.h"
+
+/* As long as the audio that Whisper encodes. */
+enum {
+    DEFAULT_ENCODER_TOKENS = 1500
+};
+
+static bool parse_setting(struct kvshm_group_opts *opts, const char *name, const char *value)
+{
+    const struct {
+        const char *name;
+        uint32_t *count;
+    } settings[] = {
+        {"block-size", &opts->block_tokens},
+        {"kernel-block-size", &opts->kernel_block_tokens},
+        {"cp-ranks", &opts->cp_ranks},
+        {"cp-interleave", &opts->cp_interleave},
+    };
+
+    for (size_t i = 0; i < COUNT(settings); i++)
+        if (strcmp(name, settings[i].name) == 0)
+            return parse_count(name, value ? value : "", 1, KVSHM_MAX_TOKENS, settings[i].count);
+    if (strcmp(name, "compact") != 0 || value)
+        return FAIL(false,
+                    "--group has no setting \"%s\"; it takes block-size=B, kernel-block-size=K, "
+                    "cp-ranks=C, cp-interleave=I and compact",
+                    name);
+    opts->flags |= KVSHM_GROUP_COMPACT;
+    return true;
+}
+
+static bool parse_kind(struct replay_group *group, const char *kind, const char *span)
+{
+    snprintf(group->kind, sizeof(group->kind), "%s", kind);
+    if (!*kind)
+        return FAIL(false, "--group needs a kind: full, window=W, chunked=C, mamba or cross");
+    if (span)
+        return parse_count(kind, span, 1, KVSHM_MAX_TOKENS, &group->opts.span_tokens);
+    if (strcmp(kind, "window") == 0 || strcmp(kind, "chunked") == 0)
+        return FAIL(false, "--group %s needs its length in tokens, as in %s=4096", kind, kind);
+    if (strcmp(kind, "cross") == 0)
+        group->opts.span_tokens = DEFAULT_ENCODER_TOKENS;
+    return true;
+}
+
+int replay_group_parse(struct replay_group *group, const char *text)
+{
+    char *copy = memcpy(must_alloc(strlen(text) + 1, 1), text, strlen(text));
+    bool sound = true;
+
+    for (char *rest = copy; sound && rest;) {
+        char *value = strsep(&rest, ",");
+        const char *name = strsep(&value, "=");
+
+        sound = name == copy ? parse_kind(group, name, value)
+                             : parse_setting(&group->opts, name, value);
+    }
+    free(copy);
+    return sound ? EXIT_OK : EXIT_USAGE;
+}

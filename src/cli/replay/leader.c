@@ -1,0 +1,335 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A replay's leader: an engine's main loop, with a trace in place of its clients. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "src/cli/replay/replay.h"
+
+/* Prompts are made only shortly before they can run, which bounds the memory. */
+enum {
+    MAX_WAITING_TOKENS = 1 << 22
+};
+
+struct server {
+    const struct replay_job *job;
+    struct kvshm_leader *leader;
+    struct kvshm_sched *sched;
+    uint32_t timeout_ms;
+    uint32_t *prompt;
+    uint32_t *payload;
+    uint64_t n_fed;
+    uint64_t n_open; /* submitted, and not finished */
+    uint64_t inherited_preemptions;
+    double next_progress_s;
+    struct replay_ledger *ledger;
+};
+
+/* A trace has no encoder lengths, so they are spread over all that fit. */
+static uint32_t encoder_tokens(const struct replay_job *job, uint64_t request)
+{
+    return job->encoder_tokens ? 1 + (uint32_t)(scramble(request) % job->encoder_tokens) : 0;
+}
+
+static enum kvshm_status feed(struct server *server)
+{
+    const struct replay_job *job = server->job;
+
+    for (; server->n_fed < job->trace.n_requests; server->n_fed++) {
+        const struct kvshm_sched_stats *queue = kvshm_sched_stats(server->sched);
+        const struct trace_request *request = &job->trace.requests[server->n_fed];
+        const struct kvshm_request_opts opts = {
+            .size = sizeof(opts),
+            .request_id = server->n_fed,
+            .tokens = server->prompt,
+            .n_tokens = request->input_tokens,
+            .output_tokens = job->prompts_only ? 0 : request->output_tokens,
+            .encoder_tokens = encoder_tokens(job, server->n_fed),
+        };
+        enum kvshm_status status = KVSHM_NEVER_FITS;
+
+        if (queue->n_waiting >= job->max_seqs || queue->waiting_tokens >= MAX_WAITING_TOKENS)
+            break;
+        if (server->ledger->records[server->n_fed].state >= REPLAY_COMPLETED)
+            continue;
+        if (opts.n_tokens <= job->max_len) {
+            server->ledger->records[server->n_fed].output_tokens = 0;
+            trace_prompt(&job->trace, server->n_fed, server->prompt);
+            status = kvshm_sched_submit(server->sched, &opts, NULL);
+        }
+        if (status == KVSHM_NEVER_FITS)
+            server->ledger->records[server->n_fed].state = REPLAY_REFUSED;
+        else if (status)
+            return status;
+        server->n_open += !status;
+    }
+    return KVSHM_OK;
+}
+
+static enum kvshm_status write_payload(struct server *server, const struct kvshm_batch *batch)
+{
+    uint32_t *next_tokens = server->payload + batch->n_tokens;
+    enum kvshm_status status =
+        kvshm_plan_tokens(server->leader, server->payload, server->job->batch_tokens);
+
+    for (uint32_t i = 0; !status && i < batch->n_entries; i++) {
+        const struct kvshm_entry *entry = &batch->entries[i];
+        const struct kvshm_seq_info *info;
+
+        next_tokens[i] = KVSHM_NO_TOKEN;
+        if (entry->flags & KVSHM_ENTRY_SAMPLES)
+            continue;
+        status = kvshm_seq_get(server->leader, batch->seqs[i], &info);
+        if (!status)
+            next_tokens[i] = info->tokens[entry->computed_tokens + entry->n_tokens];
+    }
+    return status;
+}
+
+static enum kvshm_status publish(struct server *server)
+{
+    const struct kvshm_batch *batch = kvshm_plan_batch(server->leader);
+    enum kvshm_status status = write_payload(server, batch);
+
+    if (!status)
+        status =
+            kvshm_step_publish(server->leader, server->payload,
+                               (batch->n_tokens + batch->n_entries) * sizeof(*server->payload));
+
+    for (uint32_t i = 0; !status && i < batch->n_entries; i++) {
+        const struct kvshm_entry *entry = &batch->entries[i];
+        const struct kvshm_seq_info *info;
+
+        if (!(entry->flags & KVSHM_ENTRY_STARTS) || !entry->computed_tokens)
+            continue;
+        status = kvshm_seq_get(server->leader, batch->seqs[i], &info);
+        if (!status)
+            status = kvshm_message_send(server->leader, info->tokens,
+                                        entry->computed_tokens * sizeof(*info->tokens), 0,
+                                        server->timeout_ms);
+    }
+    return status;
+}
+
+/* Takes the ranks' totals, and counts each rank that disagrees with rank 0 as a mismatch. */
+static enum kvshm_status read_replies(struct server *server, const struct kvshm_batch *batch,
+                                      const uint32_t **tokens)
+{
+    struct replay_result *result = &server->ledger->result;
+    size_t token_bytes = batch->n_samples * sizeof(**tokens);
+    const struct replay_reply *first = NULL;
+
+    result->verified_tokens = 0;
+    result->mismatches = server->ledger->n_disagreements;
+    for (uint32_t rank = 0; rank < server->job->n_ranks; rank++) {
+        const void *data;
+        size_t bytes;
+        enum kvshm_status status = kvshm_step_reply(server->leader, rank, &data, &bytes);
+
+        if (status)
+            return status;
+
+        const struct replay_reply *reply = data;
+        first = first ? first : reply;
+        if (bytes != sizeof(*reply) + token_bytes || reply->digest != first->digest ||
+            memcmp(reply->tokens, first->tokens, token_bytes) != 0) {
+            if (!server->ledger->n_disagreements++)
+                complain("rank %u disagrees with rank 0 on step %" PRIu64, rank, batch->step);
+            result->mismatches++;
+        }
+        result->verified_tokens += reply->tally.verified_tokens;
+        result->mismatches += reply->tally.mismatches;
+        result->upload_bytes = reply->tally.upload_bytes;
+        result->reduced_steps = reply->tally.reduced_steps;
+        memcpy(result->device, reply->device, sizeof(result->device) - 1);
+        *tokens = first->tokens;
+    }
+    return KVSHM_OK;
+}
+
+static void count_drafts(struct replay_result *result, const struct kvshm_batch *batch,
+                         const uint32_t *tokens)
+{
+    result->draft_tokens += batch->n_samples - batch->n_entries;
+    for (uint32_t i = 0; tokens && i < batch->n_entries; tokens += 1 + batch->entries[i++].n_drafts)
+        for (uint32_t draft = 1; draft <= batch->entries[i].n_drafts; draft++)
+            result->accepted_tokens += tokens[draft] != KVSHM_NO_TOKEN;
+}
+
+/* After a restart a request hits its own prefix, which must not count. */
+static void note_first_hits(struct server *server, const struct kvshm_batch *batch)
+{
+    for (uint32_t i = 0; i < batch->n_entries; i++) {
+        const struct kvshm_seq_info *info;
+
+        if (!(batch->entries[i].flags & KVSHM_ENTRY_STARTS) ||
+            kvshm_seq_get(server->leader, batch->seqs[i], &info))
+            continue;
+
+        struct replay_record *record = &server->ledger->records[info->request_id];
+        if (record->state == REPLAY_NEW) {
+            record->hit_tokens = batch->entries[i].computed_tokens;
+            record->state = REPLAY_STARTED;
+        }
+    }
+}
+
+static enum kvshm_status commit(struct server *server)
+{
+    struct replay_result *result = &server->ledger->result;
+    const struct kvshm_batch *batch;
+    const struct kvshm_output *outputs;
+    const uint32_t *tokens = NULL;
+    uint32_t n_outputs = 0;
+    enum kvshm_status status = kvshm_step_wait(server->leader, server->timeout_ms, &batch);
+
+    if (!status)
+        status = read_replies(server, batch, &tokens);
+    if (!status)
+        note_first_hits(server, batch);
+    if (!status)
+        status = kvshm_sched_commit(server->sched, tokens, batch->n_samples, &outputs, &n_outputs);
+    if (status)
+        return status;
+
+    count_drafts(result, batch, tokens);
+    result->copied_blocks += batch->n_copies;
+    result->preemptions =
+        server->inherited_preemptions + kvshm_sched_stats(server->sched)->preemptions;
+    for (const struct kvshm_output *output = outputs; output < outputs + n_outputs; output++) {
+        struct replay_record *record = &server->ledger->records[output->request_id];
+
+        record->output_tokens += output->token != KVSHM_NO_TOKEN;
+        if (output->finish) {
+            record->state = REPLAY_COMPLETED;
+            server->n_open--;
+        }
+    }
+    return KVSHM_OK;
+}
+
+static void show_progress(struct server *server)
+{
+    if (now_s() < server->next_progress_s)
+        return;
+
+    const struct replay_result sum = replay_add_up(server->job);
+    const struct replay_result *result = &sum;
+    server->next_progress_s = now_s() + 0.1;
+    /* Wrapping is off for the line, so that a narrow terminal cuts it short. */
+    fprintf(stderr,
+            "\r\033[?7l%s of %s requests, %s steps, %.1f%% of prompt tokens hit\033[K\033[?7h",
+            grouped(result->completed + result->refused).text,
+            grouped(server->job->trace.n_requests).text,
+            grouped(kvshm_leader_stats(server->leader)->committed).text,
+            result->completed ? 100.0 * (double)result->hit_tokens / (double)result->prompt_tokens
+                              : 0.0);
+}
+
+static bool has_step_in_flight(const struct server *server)
+{
+    const struct kvshm_stats *stats = kvshm_leader_stats(server->leader);
+
+    return stats->published > stats->committed;
+}
+
+/* It ends with an empty step, which tells the ranks of the last releases, so they check those. */
+static enum kvshm_status take_turn(struct server *server, bool *is_last)
+{
+    enum kvshm_status status = feed(server);
+
+    if (!status)
+        status = kvshm_sched_plan(server->sched);
+    if (status == KVSHM_WAIT)
+        return has_step_in_flight(server) ? commit(server)
+                                          : kvshm_transfer_wait(server->leader, server->timeout_ms);
+
+    *is_last = !kvshm_leader_stats(server->leader)->open_transfers && !server->n_open &&
+               server->n_fed == server->job->trace.n_requests;
+    if (!status)
+        status = publish(server);
+    while (!status && *is_last && has_step_in_flight(server))
+        status = commit(server);
+    return status;
+}
+
+static enum kvshm_status serve(struct server *server)
+{
+    bool on_terminal = isatty(STDERR_FILENO);
+    enum kvshm_status status = kvshm_leader_wait_ranks(server->leader, server->timeout_ms);
+
+    if (server->ledger->start_s == 0)
+        server->ledger->start_s = now_s();
+    for (bool is_last = false; !status && !is_last;) {
+        status = take_turn(server, &is_last);
+        if (status == KVSHM_PEER_DEAD && server->job->restarts) {
+            is_last = false;
+            status = kvshm_leader_wait_ranks(server->leader, server->timeout_ms);
+            if (!status)
+                status = kvshm_plan_cancel(server->leader);
+        }
+        if (on_terminal)
+            show_progress(server);
+    }
+    if (on_terminal)
+        fputs("\r\033[K", stderr);
+    return status;
+}
+
+static void close_ledger(struct server *server)
+{
+    struct replay_result *result = &server->ledger->result;
+    const struct kvshm_stats *stats = kvshm_leader_stats(server->leader);
+    uint32_t n_usable = server->job->n_blocks - 1;
+
+    result->seconds = now_s() - server->ledger->start_s;
+    result->steps = stats->committed;
+    result->evictions = stats->evictions;
+    result->loaded_tokens = stats->loaded_tokens;
+    result->saved_blocks = stats->saved_blocks;
+    result->leaked_blocks = n_usable - stats->cached_blocks - stats->empty_blocks;
+    result->peak_blocks = n_usable - stats->min_free_blocks;
+    if (kvshm_leader_audit(server->leader)) {
+        server->ledger->fails_audit = true;
+        complain("the cache fails its audit: %s", kvshm_last_error());
+    }
+    server->ledger->is_final = true;
+}
+
+int member_replay_leader(int argc, char **argv)
+{
+    struct replay_job job;
+    struct replay_opts opts;
+    int exit_status = replay_job_load(&job, argc, argv);
+
+    if (exit_status || job.ledger->is_final)
+        return exit_status;
+    replay_job_opts(&job, &opts);
+
+    struct server server = {
+        .job = &job,
+        .timeout_ms = REPLAY_TIMEOUT_MS + 2 * (uint32_t)job.step_ms,
+        .prompt = must_alloc(job.max_len, sizeof(uint32_t)),
+        .payload = must_alloc(job.batch_tokens + job.max_seqs, sizeof(uint32_t)),
+        .inherited_preemptions = job.ledger->result.preemptions,
+        .ledger = job.ledger,
+    };
+    const struct kvshm_sched_opts sched_opts = {sizeof(sched_opts),
+                                                .lookahead_tokens = job.draft_tokens};
+    enum kvshm_status status = kvshm_leader_create(&opts.leader, &server.leader);
+    if (!status && *kvshm_leader_stats(server.leader)->warning)
+        complain("warning: %s", kvshm_leader_stats(server.leader)->warning);
+    if (!status)
+        status = kvshm_sched_create(server.leader, &sched_opts, &server.sched);
+    if (!status)
+        status = serve(&server);
+    if (!status)
+        close_ledger(&server);
+
+    exit_status = status ? fail_with(status) : EXIT_OK;
+    kvshm_sched_close(server.sched);
+    kvshm_leader_close(server.leader);
+    free(server.prompt);
+    free(server.payload);
+    return exit_status;
+}

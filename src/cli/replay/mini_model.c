@@ -1,0 +1,63 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/cli/replay/mini_model.h"
+
+#include <stdlib.h>
+
+#include "src/trace/trace.h"
+
+void mini_context_restart(struct mini_context *context, uint64_t request_id,
+                          uint32_t encoder_tokens)
+{
+    free(context->fingerprints);
+    *context = (struct mini_context){
+        .request_id = request_id, .chain = 1, .encoder_tokens = encoder_tokens};
+}
+
+static uint64_t next_link(uint64_t chain, uint32_t token)
+{
+    return ((chain << 32 | chain >> 32) + token + 1) * UINT64_C(0x9e3779b97f4a7c15);
+}
+
+void mini_context_append(struct mini_context *context, const uint32_t *tokens, uint32_t n_tokens)
+{
+    uint32_t end = context->n_tokens + n_tokens;
+    uint64_t chain = context->chain;
+
+    if (end >= context->capacity) {
+        context->capacity = end + end / 4 + 64;
+        context->fingerprints =
+            must_resize(context->fingerprints, context->capacity, sizeof(uint32_t));
+    }
+
+    uint32_t *fingerprints = context->fingerprints + context->n_tokens;
+    for (uint32_t i = 0; i < n_tokens; i++) {
+        chain = next_link(chain, tokens[i]);
+        fingerprints[i] = (uint32_t)(chain >> 32);
+    }
+    context->chain = chain;
+    context->n_tokens = end;
+}
+
+void mini_context_peek(struct mini_context *context, uint32_t token)
+{
+    context->fingerprints[context->n_tokens] = (uint32_t)(next_link(context->chain, token) >> 32);
+}
+
+uint32_t mini_context_sample(const struct mini_context *context)
+{
+    return (uint32_t)(scramble(context->chain) >> 33);
+}
+
+/* Three drafts in four are right, which is about what real drafters achieve. */
+void mini_context_decode(struct mini_context *context, uint32_t n_drafts, uint32_t *tokens)
+{
+    uint32_t n = 0;
+
+    for (tokens[0] = mini_context_sample(context); n < n_drafts && tokens[n] % 4 != 0;) {
+        mini_context_append(context, &tokens[n], 1);
+        tokens[++n] = mini_context_sample(context);
+    }
+    mini_context_peek(context, tokens[n]);
+    while (n < n_drafts)
+        tokens[++n] = KVSHM_NO_TOKEN;
+}

@@ -1,0 +1,246 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* kvshm replay: check the options and the trace, then run a group on them. */
+#include "src/cli/replay/replay.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char help[] =
+    "usage: kvshm replay (TRACE | - | --synthetic chat|agent|decode) [OPTION...]\n"
+    "\n"
+    "Serve a request trace on a real group of processes. In place of a model, each\n"
+    "rank keeps a miniature KV cache and verifies all that it reads from it.\n"
+    "TRACE has a JSON object for each request: input_length, output_length, hash_ids.\n"
+    "\n"
+    "  -n, --ranks RANKS     how many ranks (default: 1)\n"
+    "  --name NAME           the group's name (default: a fresh one)\n"
+    "  --json                print the result as one JSON object\n"
+    "  --blocks N            blocks in the pool, the null block included (default: 64k)\n"
+    "  --block-size B        tokens in a block (default: 16)\n"
+    "  --max-len L           longest sequence, prompt and output (default: the trace's)\n"
+    "  --max-seqs S          sequences that hold blocks at once (default: 256)\n"
+    "  --batch-tokens T      tokens in a step (default: 8k)\n"
+    "  --group full|window=W|chunked=C|mamba|cross[=E][,SETTING...]\n"
+    "                        add a cache group (default: one of full attention), with\n"
+    "                        block-size=B, kernel-block-size=K, cp-ranks=C,\n"
+    "                        cp-interleave=I or compact\n"
+    "  --draft-tokens K      verify up to K drafts with each decoded token\n"
+    "  --hash-size H         tokens under one key (default: what divides all blocks)\n"
+    "  --keep-every N|all    cache windows and states at every multiple of this\n"
+    "                        (default: only where prompts end or diverge)\n"
+    "  --no-caching          give no keys and no hits; a cross group implies it\n"
+    "  --host-blocks N       blocks in a second tier, in each rank's host memory\n"
+    "  --events N            keep the last N KV events, for kvshm events\n"
+    "  --eviction adaptive|lru\n"
+    "                        the eviction policy (default: adaptive)\n"
+    "  --limit REQUESTS      read no more than this many requests\n"
+    "  --tokens-per-id N     tokens under one of the hash_ids (default: inferred)\n"
+    "  --prompts-only        end each request with its prompt\n"
+    "  --step-time MS        each rank sleeps this long in each step\n"
+    "  --restart N           start a member that dies again, up to N times in all\n"
+    "  --mpi                 under mpirun, one process on each host: RANKS is per host\n"
+    "  --device auto|host|cuda\n"
+    "                        where ranks keep their tables (default: auto)\n";
+
+struct arguments {
+    const char *path;
+    const char *synthetic;
+    const char *name;
+    const char *eviction;
+    const char *device;
+    const char *keep_every;
+    const char *groups[KVSHM_MAX_GROUPS];
+    uint32_t limit;
+    bool mpi;
+    struct hosts hosts;
+};
+
+static int parse(struct replay_job *job, struct arguments *args, int argc, char **argv)
+{
+    const struct option_spec options[] = {
+        {"ranks", 'n', .count = &job->n_ranks, .least = 1, .most = KVSHM_MAX_RANKS},
+        {"synthetic", .text = &args->synthetic},
+        {"name", .text = &args->name},
+        {"json", .flag = &job->json},
+        {"blocks", .count = &job->n_blocks, .least = 2, .most = KVSHM_MAX_BLOCKS},
+        {"block-size", .count = &job->block_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"max-len", .count = &job->max_len, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"max-seqs", .count = &job->max_seqs, .least = 1, .most = KVSHM_MAX_SEQS},
+        {"batch-tokens", .count = &job->batch_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"group", .text = args->groups, .n_texts = &job->n_groups, .most = KVSHM_MAX_GROUPS},
+        {"draft-tokens", .count = &job->draft_tokens, .most = KVSHM_MAX_DRAFTS},
+        {"hash-size", .count = &job->hash_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"keep-every", .text = &args->keep_every},
+        {"no-caching", .flag = &job->no_caching},
+        {"host-blocks", .count = &job->host_blocks, .most = KVSHM_MAX_BLOCKS - 1},
+        {"events", .count = &job->event_slots, .most = KVSHM_MAX_BLOCKS},
+        {"eviction", .text = &args->eviction},
+        {"limit", .count = &args->limit, .least = 1, .most = UINT32_MAX},
+        {"tokens-per-id", .count = &job->trace.tokens_per_id, .least = 1, .most = UINT32_MAX},
+        {"prompts-only", .flag = &job->prompts_only},
+        {"step-time", .real = &job->step_ms, .most = 3600000},
+        {"restart", .count = &job->restarts, .most = UINT32_MAX},
+        {"mpi", .flag = &args->mpi},
+        {"device", .text = &args->device},
+    };
+    const struct command_line line = {"replay", help, options, COUNT(options), false};
+    int first = parse_options(&line, argc, argv);
+
+    if (argc - first + (args->synthetic != NULL) != 1)
+        return FAIL(EXIT_USAGE, "replay needs one trace: a file, - or --synthetic chat; see "
+                                "kvshm replay --help");
+    if (args->synthetic && job->trace.tokens_per_id)
+        return FAIL(EXIT_USAGE, "--tokens-per-id is for a trace, not for --synthetic");
+    if (strcmp(args->device, "auto") != 0 && strcmp(args->device, "host") != 0 &&
+        strcmp(args->device, "cuda") != 0)
+        return FAIL(EXIT_USAGE, "--device takes auto, host or cuda, not \"%s\"", args->device);
+    if (args->eviction && !*args->eviction)
+        return FAIL(EXIT_USAGE, "--eviction needs a value");
+    if (strcmp(args->keep_every, "all") == 0)
+        job->keep_every_tokens = KVSHM_KEEP_ALL;
+    else if (!parse_count("--keep-every, besides \"all\",", args->keep_every, 0, KVSHM_MAX_TOKENS,
+                          &job->keep_every_tokens))
+        return EXIT_USAGE;
+
+    if (args->mpi && find_hosts(&args->hosts, job->n_ranks, job->restarts))
+        return EXIT_USAGE;
+    job->n_ranks *= args->mpi ? args->hosts.n_hosts : 1;
+    args->path = argv[first];
+    snprintf(job->device, sizeof(job->device), "%s", args->device);
+    snprintf(job->eviction, sizeof(job->eviction), "%s", args->eviction ? args->eviction : "");
+    return EXIT_OK;
+}
+
+static int parse_groups(struct replay_job *job, const struct arguments *args)
+{
+    job->n_groups += !job->n_groups;
+    for (uint32_t g = 0; g < job->n_groups; g++) {
+        const struct replay_group *group = &job->groups[g];
+
+        if (replay_group_parse(&job->groups[g], args->groups[g]))
+            return EXIT_USAGE;
+        if (strcmp(group->kind, "cross") != 0)
+            continue;
+        job->no_caching = true;
+        if (!job->encoder_tokens || group->opts.span_tokens < job->encoder_tokens)
+            job->encoder_tokens = group->opts.span_tokens;
+    }
+    return EXIT_OK;
+}
+
+/* What the pool cannot hold will be refused, so the tables need not be wide enough for it. */
+static void fit_max_len(struct replay_job *job)
+{
+    uint64_t most = KVSHM_MAX_TOKENS;
+
+    for (uint32_t g = 0; g < job->n_groups; g++) {
+        const struct kvshm_group_opts *opts = &job->groups[g].opts;
+        uint64_t holds = (uint64_t)(job->n_blocks - 1) *
+                         (opts->block_tokens ? opts->block_tokens : job->block_tokens);
+
+        if (strcmp(job->groups[g].kind, "full") == 0 && holds < most && opts->cp_ranks <= 1)
+            most = holds;
+    }
+    if (job->max_len) {
+        job->max_len = job->max_len < most ? job->max_len : (uint32_t)most;
+        return;
+    }
+
+    job->max_len = 1;
+    for (uint64_t i = 0; i < job->trace.n_requests; i++) {
+        const struct trace_request *request = &job->trace.requests[i];
+        uint64_t length =
+            (uint64_t)request->input_tokens + (job->prompts_only ? 0 : request->output_tokens);
+
+        if (length <= most && length > job->max_len)
+            job->max_len = (uint32_t)length;
+    }
+}
+
+/* The library judges the configuration here, where a flaw is one message and status 2. */
+static int check_configuration(const struct replay_job *job)
+{
+    struct replay_opts opts;
+    uint64_t bytes;
+
+    replay_job_opts(job, &opts);
+
+    enum kvshm_status status = kvshm_leader_shm_bytes(&opts.leader, &bytes);
+    return status ? fail_with(status) : EXIT_OK;
+}
+
+static int conclude(const struct replay_job *job, uint32_t restarts)
+{
+    struct replay_result result = replay_add_up(job);
+
+    if (!job->ledger->is_final)
+        return FAIL(EXIT_FAILED, "the group ended before the trace did");
+    result.restarts = restarts;
+    signal(SIGPIPE, SIG_IGN); /* a closed pipe is an error of writing, not a death */
+    replay_print(job, &result);
+    if (result.mismatches || result.leaked_blocks)
+        return FAIL(EXIT_FAILED, "the run has %" PRIu64 " mismatches and %u leaked blocks",
+                    result.mismatches, result.leaked_blocks);
+    return job->ledger->fails_audit ? EXIT_FAILED : EXIT_OK;
+}
+
+static int run_group(const struct replay_job *job, const struct arguments *args, int fd)
+{
+    char fd_text[16];
+    char *leader_argv[] = {own_program(), "as-replay-leader", fd_text, NULL};
+    char *rank_argv[] = {own_program(), "as-replay-rank", fd_text, NULL};
+    const struct kvshm_launch_opts opts = {
+        sizeof(opts), job->n_ranks / (args->mpi ? args->hosts.n_hosts : 1),
+        args->name,   rank_argv,
+        leader_argv,  .restarts = job->restarts};
+    struct ending ending;
+
+    snprintf(fd_text, sizeof(fd_text), "%d", fd);
+
+    int status = supervise_host(&opts, &args->hosts, &ending);
+    if (status || (args->hosts.host && !ending.outcome.status))
+        return status;
+    /* A death after the last step has cost nothing. */
+    if (!ending.outcome.status || (job->restarts && job->ledger->is_final)) {
+        if (ending.outcome.has_remains)
+            kvshm_group_remove(ending.name);
+        return conclude(job, ending.outcome.restarts);
+    }
+
+    if (ending.outcome.signo && isatty(STDERR_FILENO))
+        fputc('\n', stderr); /* ends the progress line */
+    if (ending.forwarded_signo && (ending.outcome.signo || ending.outcome.rank == KVSHM_THE_RELAY))
+        return pass_on_interrupt(FAIL(128 + ending.forwarded_signo, "the replay was interrupted"));
+    if (ending.outcome.signo) /* a member that exits has said why */
+        complain_of_member(&ending);
+    point_to_remains(&ending);
+    return EXIT_FAILED;
+}
+
+int cmd_replay(int argc, char **argv)
+{
+    struct replay_job job = {
+        .n_ranks = 1, .n_blocks = 65536, .block_tokens = 16, .max_seqs = 256, .batch_tokens = 8192};
+    struct arguments args = {
+        .device = "auto", .keep_every = "0", .groups = {"full"}, .limit = UINT32_MAX};
+    int fd = -1;
+    int status = parse(&job, &args, argc, argv);
+
+    if (!status)
+        status = parse_groups(&job, &args);
+    if (!status && !args.hosts.host) /* only the leader reads the trace */
+        status = args.synthetic ? trace_synthesize(&job.trace, args.synthetic, args.limit)
+                                : trace_read(&job.trace, args.path, args.limit);
+    if (!status) {
+        fit_max_len(&job);
+        status = check_configuration(&job);
+    }
+    if (!status)
+        status = replay_job_save(&job, &fd);
+    if (!status)
+        status = run_group(&job, &args, fd);
+    trace_free(&job.trace);
+    return status;
+}

@@ -1,0 +1,93 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The built-in workloads. They are the same on every run. */
+#include <string.h>
+
+#include "src/trace/trace.h"
+
+enum {
+    TOKENS_PER_ID = 16,
+    MAX_SESSIONS = 64
+};
+
+/* Sessions take turns at random. Each turn's prompt is the last one's, its answer, and more. */
+struct dialogue {
+    uint32_t n_requests;
+    uint32_t n_sessions; /* open at once */
+    uint32_t n_system_prompts;
+    uint32_t system_ids;
+    uint32_t mean_turns;
+    uint32_t mean_new_ids;
+    uint32_t mean_output_tokens;
+};
+
+struct session {
+    uint64_t number;
+    uint32_t n_own_ids;
+    uint32_t turns_left;
+};
+
+/* From 1 to twice the mean. */
+static uint32_t draw(uint64_t *state, uint32_t mean)
+{
+    return 1 + (uint32_t)(scramble(++*state) % (2 * mean - 1));
+}
+
+static void add_dialogues(struct trace *trace, const struct dialogue *shape, uint32_t limit)
+{
+    struct session sessions[MAX_SESSIONS] = {0};
+    uint64_t n_started = 0;
+    uint64_t random = 0;
+
+    while (trace->n_requests < shape->n_requests && trace->n_requests < limit) {
+        struct session *session = &sessions[scramble(++random) % shape->n_sessions];
+
+        if (!session->turns_left)
+            *session = (struct session){++n_started, 0, draw(&random, shape->mean_turns)};
+        session->turns_left--;
+        session->n_own_ids += draw(&random, shape->mean_new_ids);
+
+        uint64_t system_prompt = session->number % shape->n_system_prompts;
+        uint32_t output_tokens = draw(&random, shape->mean_output_tokens);
+        trace_add_request(trace, (shape->system_ids + session->n_own_ids) * TOKENS_PER_ID,
+                          output_tokens);
+        for (uint32_t i = 0; i < shape->system_ids; i++)
+            trace_add_id(trace, system_prompt * shape->system_ids + i);
+        for (uint32_t i = 0; i < session->n_own_ids; i++)
+            trace_add_id(trace, session->number << 32 | i);
+        session->n_own_ids += output_tokens / TOKENS_PER_ID;
+    }
+}
+
+int trace_synthesize(struct trace *trace, const char *workload, uint32_t limit)
+{
+    static const struct dialogue chat = {
+        .n_requests = 2000,
+        .n_sessions = 64,
+        .n_system_prompts = 4,
+        .system_ids = 32,
+        .mean_turns = 5,
+        .mean_new_ids = 12,
+        .mean_output_tokens = 200,
+    };
+    static const struct dialogue agent = {
+        .n_requests = 1000,
+        .n_sessions = 16,
+        .n_system_prompts = 2,
+        .system_ids = 512,
+        .mean_turns = 25,
+        .mean_new_ids = 64,
+        .mean_output_tokens = 80,
+    };
+
+    trace->tokens_per_id = TOKENS_PER_ID;
+    if (strcmp(workload, "chat") == 0)
+        add_dialogues(trace, &chat, limit);
+    else if (strcmp(workload, "agent") == 0)
+        add_dialogues(trace, &agent, limit);
+    else if (strcmp(workload, "decode") == 0)
+        for (uint32_t i = 0; i < 256 && i < limit; i++)
+            trace_add_request(trace, 2048 + i, 512);
+    else
+        return FAIL(EXIT_USAGE, "--synthetic takes chat, agent or decode, not \"%s\"", workload);
+    return EXIT_OK;
+}

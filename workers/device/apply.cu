@@ -1,0 +1,14 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The one kernel. Each thread block is the team of one item: see packet.h. */
+#include "workers/device/gather.h"
+
+extern "C" __global__ void kvs_apply(const struct kvs_packet *packet, struct kvs_arrays arrays)
+{
+    struct kvs_packet_item item = kvs_packet_get_item(packet, blockIdx.x);
+    struct kvs_team team = {threadIdx.x, blockDim.x};
+
+    kvs_packet_apply_edits(packet, item, arrays, team);
+    __syncthreads(); /* a token's cell may have been written by another thread just now */
+    kvs_packet_map_items(packet, blockIdx.x, blockIdx.x + 1, arrays, team);
+    kvs_gather_item(packet, blockIdx.x, gridDim.x, arrays, team);
+}

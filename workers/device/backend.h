@@ -1,0 +1,55 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A back end keeps the arrays on one sort of device, and applies packets to them. */
+#ifndef KVS_WORKERS_DEVICE_BACKEND_H
+#define KVS_WORKERS_DEVICE_BACKEND_H
+
+#include "workers/device/batch_tables.h"
+#include "workers/device/gpu.h"
+
+struct kvs_device_sizes {
+    size_t cells_bytes;
+    size_t positions_bytes;
+    size_t slots_bytes;
+    size_t tables_bytes;
+    size_t packet_bytes;
+    uint32_t n_slots;
+};
+
+/* `slot` is a step's slot in the ring. Its last step was finished before it comes up again. */
+struct kvs_backend {
+    const char *name;
+    /* Whether this host and this build have such a device at all. */
+    bool (*is_present)(void);
+    enum kvshm_status (*open)(const struct kvshm_worker_opts *opts, uint32_t local_rank,
+                              void **device);
+    /* NULL if it is none. */
+    const struct kvs_gpu *(*gpu)(void *device);
+    void (*close)(void *device);
+    /* May be repeated after a failure. */
+    enum kvshm_status (*allocate)(void *device, const struct kvs_device_sizes *sizes,
+                                  struct kvs_arrays *arrays);
+    /* Where to build the slot's packet. */
+    struct kvs_packet *(*staging)(void *device, uint32_t slot);
+    /* Apply that packet, behind all work of the previous step. */
+    enum kvshm_status (*submit)(void *device, uint32_t slot, const struct kvs_packed *packed,
+                                void *stream);
+    /* KVSHM_WAIT, without a message, while work of the slot's step is running. Never blocks. */
+    enum kvshm_status (*poll)(void *device, uint32_t slot);
+    /* After KVSHM_DEVICE: whether the fault is one after which nothing runs any more. */
+    bool (*has_halted)(void *device);
+    /* KVSHM_WAIT while anything on the last stream is running; then it copies. */
+    enum kvshm_status (*download)(void *device, void *to, const void *from, size_t bytes);
+
+    /* The host tier's memory, which close() frees. May be repeated after a failure. */
+    enum kvshm_status (*allocate_tier)(void *device, size_t bytes, void **memory);
+    /* Queue a copy to or from that memory, beside all steps. */
+    enum kvshm_status (*move)(void *device, void *to, const void *from, size_t bytes);
+    enum kvshm_status (*mark_moves)(void *device);
+    /* KVSHM_WAIT, without a message, while a move from before the last mark is running. */
+    enum kvshm_status (*poll_moves)(void *device);
+};
+
+extern const struct kvs_backend kvs_backend_cuda;
+extern const struct kvs_backend kvs_backend_host;
+
+#endif

@@ -1,0 +1,348 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The CUDA back end: one copy from pinned memory and one launch for each step, on the caller's
+ * stream.
+ *
+ * A step's fence is an event behind all its work. It is recorded as late as possible: when the
+ * next step is uploaded or this one is finished, whichever is first, for by then the caller has
+ * queued its kernels. A step is not done before its fence completes, and its slot is not reused
+ * before it is done, so a staging buffer is never refilled under a copy.
+ */
+#include <stdlib.h>
+
+#include "src/base/error.h"
+#include "workers/device/backend.h"
+
+enum {
+    TEAM_THREADS = 256,
+    DEVICE_ALIGN_BYTES = 256,
+    NO_SLOT = KVSHM_MAX_IN_FLIGHT
+};
+
+struct cuda {
+    struct kvs_gpu gpu;
+    kvs_cu_module module;
+    kvs_cu_function kernel;
+
+    kvs_cu_address memory; /* the arrays, then the packet */
+    kvs_cu_address packet;
+    struct kvs_arrays arrays;
+    void *staging;
+    size_t staging_stride;
+
+    kvs_cu_event fences[KVSHM_MAX_IN_FLIGHT];
+    kvs_cu_stream stream;   /* of the last upload */
+    uint32_t unfenced_slot; /* that upload's, until its fence is recorded */
+
+    void *tier;
+    kvs_cu_stream mover;
+    kvs_cu_event moved;
+};
+
+static void free_buffers(struct cuda *cuda)
+{
+    if (cuda->memory)
+        cuda->gpu.driver.MemFree(cuda->memory);
+    if (cuda->staging)
+        cuda->gpu.driver.MemFreeHost(cuda->staging);
+    cuda->memory = 0;
+    cuda->staging = NULL;
+}
+
+static void free_tier(struct cuda *cuda)
+{
+    if (cuda->tier)
+        cuda->gpu.driver.MemFreeHost(cuda->tier);
+    if (cuda->mover)
+        cuda->gpu.driver.StreamDestroy(cuda->mover);
+    if (cuda->moved)
+        cuda->gpu.driver.EventDestroy(cuda->moved);
+    cuda->tier = cuda->mover = NULL;
+    cuda->moved = NULL;
+}
+
+static bool may_be_busy(const struct cuda *cuda)
+{
+    for (size_t i = 0; cuda->memory && i < KVS_COUNT(cuda->fences); i++)
+        if (cuda->gpu.driver.EventQuery(cuda->fences[i]) == KVS_CU_NOT_READY)
+            return true;
+    return cuda->unfenced_slot != NO_SLOT ||
+           (cuda->mover && cuda->gpu.driver.StreamQuery(cuda->mover) == KVS_CU_NOT_READY);
+}
+
+/*
+ * Freeing waits for the device, and an unfinished step may be a collective that never ends. So what
+ * is in use is left to the process's exit. The message stays, since this also unwinds a failed
+ * open.
+ */
+static void cuda_close(void *device)
+{
+    struct cuda *cuda = device;
+
+    if (cuda->gpu.context && cuda->gpu.driver.CtxPushCurrent(cuda->gpu.context) == 0) {
+        if (may_be_busy(cuda)) {
+            kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
+            free(cuda);
+            return;
+        }
+        free_buffers(cuda);
+        free_tier(cuda);
+        for (size_t i = 0; i < KVS_COUNT(cuda->fences) && cuda->fences[i]; i++)
+            cuda->gpu.driver.EventDestroy(cuda->fences[i]);
+        if (cuda->module)
+            cuda->gpu.driver.ModuleUnload(cuda->module);
+        kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
+    }
+    kvs_gpu_close(&cuda->gpu);
+    free(cuda);
+}
+
+static enum kvshm_status load_kernel(struct cuda *cuda)
+{
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
+
+    if (status)
+        return status;
+    status = CU(&cuda->gpu, ModuleLoadData, &cuda->module, kvs_cuda_image());
+    if (!status)
+        status = CU(&cuda->gpu, ModuleGetFunction, &cuda->kernel, cuda->module, "kvs_apply");
+    for (size_t i = 0; !status && i < KVS_COUNT(cuda->fences); i++)
+        status = CU(&cuda->gpu, EventCreate, &cuda->fences[i], KVS_CU_EVENT_DISABLE_TIMING);
+    return kvs_gpu_leave(&cuda->gpu, status);
+}
+
+static bool cuda_is_present(void)
+{
+    struct kvs_cuda_driver driver;
+    int n_gpus = 0;
+
+    return kvs_cuda_image() && kvs_cuda_load(&driver) == KVSHM_OK &&
+           driver.DeviceGetCount(&n_gpus) == 0 && n_gpus > 0;
+}
+
+static enum kvshm_status cuda_open(const struct kvshm_worker_opts *opts, uint32_t local_rank,
+                                   void **device)
+{
+    if (!kvs_cuda_image())
+        return KVS_FAIL(KVSHM_DEVICE, "this kvshm has no CUDA kernel: it was built without nvcc");
+
+    struct cuda *cuda = calloc(1, sizeof(*cuda));
+    if (!cuda)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    cuda->unfenced_slot = NO_SLOT;
+
+    enum kvshm_status status = kvs_gpu_open(&cuda->gpu, opts->cuda_context, local_rank);
+    if (!status)
+        status = load_kernel(cuda);
+    if (status)
+        cuda_close(cuda);
+    else
+        *device = cuda;
+    return status;
+}
+
+static const struct kvs_gpu *cuda_gpu(void *device)
+{
+    return &((struct cuda *)device)->gpu;
+}
+
+static enum kvshm_status cuda_allocate(void *device, const struct kvs_device_sizes *sizes,
+                                       struct kvs_arrays *arrays)
+{
+    struct cuda *cuda = device;
+    size_t positions_at = kvs_round_up(sizes->cells_bytes, DEVICE_ALIGN_BYTES);
+    size_t slots_at = positions_at + kvs_round_up(sizes->positions_bytes, DEVICE_ALIGN_BYTES);
+    size_t tables_at = slots_at + kvs_round_up(sizes->slots_bytes, DEVICE_ALIGN_BYTES);
+    size_t packet_at = tables_at + kvs_round_up(sizes->tables_bytes, DEVICE_ALIGN_BYTES);
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
+
+    if (status)
+        return status;
+    cuda->staging_stride = kvs_round_up(sizes->packet_bytes, DEVICE_ALIGN_BYTES);
+    status = CU(&cuda->gpu, MemAlloc, &cuda->memory, packet_at + sizes->packet_bytes);
+    if (!status)
+        status =
+            CU(&cuda->gpu, MemHostAlloc, &cuda->staging, sizes->n_slots * cuda->staging_stride, 0);
+    if (status) {
+        free_buffers(cuda);
+        return kvs_gpu_leave(&cuda->gpu, status);
+    }
+
+    cuda->arrays.cells = kvs_gpu_pointer(cuda->memory);
+    cuda->arrays.positions = kvs_gpu_pointer(cuda->memory + positions_at);
+    cuda->arrays.slots = kvs_gpu_pointer(cuda->memory + slots_at);
+    cuda->arrays.tables = kvs_gpu_pointer(cuda->memory + tables_at);
+    cuda->packet = cuda->memory + packet_at;
+    *arrays = cuda->arrays;
+    return kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
+}
+
+static struct kvs_packet *cuda_staging(void *device, uint32_t slot)
+{
+    const struct cuda *cuda = device;
+
+    return (struct kvs_packet *)((char *)cuda->staging + slot * cuda->staging_stride);
+}
+
+static enum kvshm_status record_fence(struct cuda *cuda)
+{
+    enum kvshm_status status =
+        CU(&cuda->gpu, EventRecord, cuda->fences[cuda->unfenced_slot], cuda->stream);
+
+    if (!status)
+        cuda->unfenced_slot = NO_SLOT;
+    return status;
+}
+
+/* The previous step's kernels read the table that this upload is about to edit. */
+static enum kvshm_status queue_behind_last_step(struct cuda *cuda, uint32_t slot,
+                                                kvs_cu_stream stream)
+{
+    enum kvshm_status status = KVSHM_OK;
+
+    if (cuda->unfenced_slot != NO_SLOT)
+        status = record_fence(cuda);
+    /* Waiting for an event that is complete, or was never recorded, does nothing. */
+    for (size_t i = 0; !status && stream != cuda->stream && i < KVS_COUNT(cuda->fences); i++)
+        status = CU(&cuda->gpu, StreamWaitEvent, stream, cuda->fences[i], 0);
+    /* A stream of another context refuses this. Once adopted, it could never be fenced and left. */
+    if (!status && stream != cuda->stream)
+        status = CU(&cuda->gpu, EventRecord, cuda->fences[slot], stream);
+    return status;
+}
+
+static enum kvshm_status cuda_submit(void *device, uint32_t slot, const struct kvs_packed *packed,
+                                     void *stream)
+{
+    struct cuda *cuda = device;
+    void *arguments[] = {&cuda->packet, &cuda->arrays};
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
+
+    if (status)
+        return status;
+    status = queue_behind_last_step(cuda, slot, stream);
+    if (status)
+        return kvs_gpu_leave(&cuda->gpu, status);
+
+    cuda->stream = stream;
+    cuda->unfenced_slot = slot;
+    if (packed->n_items)
+        status = CU(&cuda->gpu, MemcpyHtoDAsync, cuda->packet, cuda_staging(cuda, slot),
+                    packed->bytes, stream);
+    if (packed->n_items && !status)
+        status = CU(&cuda->gpu, LaunchKernel, cuda->kernel, packed->n_items, 1, 1, TEAM_THREADS, 1,
+                    1, 0, stream, arguments, NULL);
+    return kvs_gpu_leave(&cuda->gpu, status);
+}
+
+static enum kvshm_status cuda_poll(void *device, uint32_t slot)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
+
+    if (status)
+        return status;
+    if (cuda->unfenced_slot == slot)
+        status = record_fence(cuda);
+    if (!status)
+        status = kvs_gpu_check_query(&cuda->gpu, "cuEventQuery",
+                                     cuda->gpu.driver.EventQuery(cuda->fences[slot]));
+    return kvs_gpu_leave(&cuda->gpu, status);
+}
+
+/* Such a fault comes back from every later call, so any will do. */
+static bool cuda_has_halted(void *device)
+{
+    struct cuda *cuda = device;
+    kvs_cu_result result = cuda->gpu.driver.CtxPushCurrent(cuda->gpu.context);
+
+    if (result == 0) {
+        result = cuda->gpu.driver.EventQuery(cuda->fences[0]);
+        kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
+    }
+    return kvs_cuda_is_fatal(result);
+}
+
+static enum kvshm_status cuda_download(void *device, void *to, const void *from, size_t bytes)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
+
+    if (status)
+        return status;
+    status = kvs_gpu_check_query(&cuda->gpu, "cuStreamQuery",
+                                 cuda->gpu.driver.StreamQuery(cuda->stream));
+    if (!status)
+        status = CU(&cuda->gpu, MemcpyDtoH, to, (uintptr_t)from, bytes);
+    return kvs_gpu_leave(&cuda->gpu, status);
+}
+
+/* The stream does not block, or the legacy default stream would wait for every move. */
+static enum kvshm_status cuda_allocate_tier(void *device, size_t bytes, void **memory)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
+
+    if (status)
+        return status;
+    status = CU(&cuda->gpu, MemHostAlloc, &cuda->tier, bytes, 0);
+    if (!status)
+        status = CU(&cuda->gpu, StreamCreate, &cuda->mover, KVS_CU_STREAM_NON_BLOCKING);
+    if (!status)
+        status = CU(&cuda->gpu, EventCreate, &cuda->moved, KVS_CU_EVENT_DISABLE_TIMING);
+    if (status)
+        free_tier(cuda);
+    *memory = cuda->tier;
+    return kvs_gpu_leave(&cuda->gpu, status);
+}
+
+/* With unified addressing the driver knows the direction from the addresses. */
+static enum kvshm_status cuda_move(void *device, void *to, const void *from, size_t bytes)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
+
+    if (status)
+        return status;
+    return kvs_gpu_leave(&cuda->gpu, CU(&cuda->gpu, MemcpyAsync, (uintptr_t)to, (uintptr_t)from,
+                                        bytes, cuda->mover));
+}
+
+static enum kvshm_status cuda_mark_moves(void *device)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
+
+    return status
+               ? status
+               : kvs_gpu_leave(&cuda->gpu, CU(&cuda->gpu, EventRecord, cuda->moved, cuda->mover));
+}
+
+static enum kvshm_status cuda_poll_moves(void *device)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
+
+    if (status)
+        return status;
+    return kvs_gpu_leave(&cuda->gpu, kvs_gpu_check_query(&cuda->gpu, "cuEventQuery",
+                                                         cuda->gpu.driver.EventQuery(cuda->moved)));
+}
+
+const struct kvs_backend kvs_backend_cuda = {
+    .name = "cuda",
+    .is_present = cuda_is_present,
+    .open = cuda_open,
+    .gpu = cuda_gpu,
+    .close = cuda_close,
+    .allocate = cuda_allocate,
+    .staging = cuda_staging,
+    .submit = cuda_submit,
+    .poll = cuda_poll,
+    .has_halted = cuda_has_halted,
+    .download = cuda_download,
+    .allocate_tier = cuda_allocate_tier,
+    .move = cuda_move,
+    .mark_moves = cuda_mark_moves,
+    .poll_moves = cuda_poll_moves,
+};

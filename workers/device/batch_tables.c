@@ -1,0 +1,242 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "workers/device/batch_tables.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "src/base/error.h"
+#include "src/base/opts.h"
+
+#define LAYOUTS (KVSHM_TABLES_DENSE | KVSHM_TABLES_COMPRESSED)
+
+/* What a packet's tables are made of: a frame, or else n_entries of the same inert entry. */
+struct batch {
+    const struct kvs_frame *frame;
+    struct kvshm_entry inert;
+    uint32_t n_entries;
+    uint32_t n_tokens;
+};
+
+static bool is_width(uint32_t bytes)
+{
+    return bytes == sizeof(int32_t) || bytes == sizeof(int64_t);
+}
+
+enum kvshm_status kvs_gatherer_open(struct kvs_gatherer *gatherer,
+                                    const struct kvshm_tables_opts *opts)
+{
+    struct kvshm_tables_opts own;
+    enum kvshm_status status = kvs_opts_copy(&own, sizeof(own), opts, "kvshm_tables_opts");
+
+    if (!status)
+        status = kvs_opts_flags(own.flags, LAYOUTS | KVSHM_TABLES_PAD_SLOT_0, "kvshm_tables_opts");
+    if (status || !opts)
+        return status;
+
+    gatherer->head = (struct kvs_gather){own.flags, kvs_or_default(own.id_bytes, sizeof(int32_t)),
+                                         kvs_or_default(own.length_bytes, sizeof(int32_t)),
+                                         .pad_block = own.pad_block, .pad_length = own.pad_length};
+    if (!(own.flags & LAYOUTS))
+        return KVS_FAIL(KVSHM_INVALID,
+                        "its tables need KVSHM_TABLES_DENSE or KVSHM_TABLES_COMPRESSED");
+    if (!is_width(gatherer->head.id_bytes) || !is_width(gatherer->head.length_bytes))
+        return KVS_FAIL(KVSHM_INVALID, "id_bytes and length_bytes are 4 or 8, not %u and %u",
+                        own.id_bytes, own.length_bytes);
+    if (own.pad_length > 1 || (own.pad_length && own.pad_block != KVSHM_NULL_BLOCK))
+        return KVS_FAIL(KVSHM_INVALID,
+                        "pad_length is 0, or 1 with the null block as pad_block; not %u with %d",
+                        own.pad_length, own.pad_block);
+    return KVSHM_OK;
+}
+
+static uint32_t take(size_t *bytes, bool is_wanted, size_t count, uint32_t item_bytes)
+{
+    uint32_t at = (uint32_t)(*bytes / KVS_GATHER_ALIGN_BYTES);
+
+    *bytes += is_wanted ? kvs_round_up(count * item_bytes, KVS_GATHER_ALIGN_BYTES) : 0;
+    return at;
+}
+
+enum kvshm_status kvs_gatherer_lay_out(struct kvs_gatherer *gatherer,
+                                       const struct kvs_packer *packer)
+{
+    struct kvs_gather *head = &gatherer->head;
+    size_t n_rows = packer->shape->pool.max_seqs;
+    uint32_t n_groups = packer->shape->pool.n_groups;
+    bool compresses = head->flags & KVSHM_TABLES_COMPRESSED;
+    size_t *bytes = &gatherer->tables_bytes;
+
+    if (!head->flags || gatherer->old_cells)
+        return KVSHM_OK;
+    gatherer->old_cells = calloc(n_rows * (n_groups + 1), sizeof(uint32_t));
+    if (!gatherer->old_cells)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %zu rows", n_rows);
+    gatherer->encoder_tokens = gatherer->old_cells + n_rows * n_groups;
+
+    head->max_seqs = (uint32_t)n_rows;
+    for (uint32_t g = 0; g < n_groups; g++) {
+        struct kvs_gather_group *group = &gatherer->groups[g];
+        size_t n_cells = n_rows * packer->groups[g].row_width;
+
+        group->query_offsets_at = take(bytes, true, n_rows + 1, head->length_bytes);
+        group->key_offsets_at = take(bytes, true, n_rows + 1, head->length_bytes);
+        group->lengths_at = take(bytes, true, n_rows, head->length_bytes);
+        group->dense_at = take(bytes, head->flags & KVSHM_TABLES_DENSE, n_cells, head->id_bytes);
+        group->indptr_at = take(bytes, compresses, n_rows + 1, head->length_bytes);
+        group->indices_at = take(bytes, compresses, n_cells, head->id_bytes);
+        group->last_lengths_at = take(bytes, compresses, n_rows, head->length_bytes);
+    }
+    gatherer->packet_bytes = sizeof(*head) + n_groups * (sizeof(struct kvs_gather_group) +
+                                                         n_rows * sizeof(struct kvs_gather_row));
+    return KVSHM_OK;
+}
+
+struct kvshm_tables kvs_gatherer_tables(const struct kvs_gatherer *gatherer, uint32_t group,
+                                        const char *memory)
+{
+    const struct kvs_gather_group *at = &gatherer->groups[group];
+    const size_t unit = KVS_GATHER_ALIGN_BYTES;
+    struct kvshm_tables tables = {
+        memory + at->query_offsets_at * unit, memory + at->key_offsets_at * unit,
+        memory + at->lengths_at * unit, .id_bytes = gatherer->head.id_bytes,
+        .length_bytes = gatherer->head.length_bytes};
+
+    if (gatherer->head.flags & KVSHM_TABLES_DENSE)
+        tables.dense = memory + at->dense_at * unit;
+    if (gatherer->head.flags & KVSHM_TABLES_COMPRESSED) {
+        tables.indptr = memory + at->indptr_at * unit;
+        tables.indices = memory + at->indices_at * unit;
+        tables.last_lengths = memory + at->last_lengths_at * unit;
+    }
+    return tables;
+}
+
+void kvs_gatherer_track(struct kvs_gatherer *gatherer, const struct kvshm_step *step)
+{
+    for (uint32_t i = 0; gatherer->encoder_tokens && i < step->n_started; i++)
+        gatherer->encoder_tokens[step->started[i].row] = step->started[i].encoder_tokens;
+}
+
+/* How many of the first n_tokens positions are this rank's. */
+static uint32_t local_tokens(const struct kvs_packet_group *group, uint32_t n_tokens)
+{
+    if (group->cp_ranks == 1)
+        return n_tokens;
+
+    uint64_t cycle = (uint64_t)group->cp_interleave * group->cp_ranks;
+    uint64_t before = (uint64_t)group->cp_interleave * group->cp_rank;
+    uint64_t rest = kvs_max64(n_tokens % cycle, before) - before;
+    return (uint32_t)(n_tokens / cycle * group->cp_interleave +
+                      kvs_min64(rest, group->cp_interleave));
+}
+
+static struct kvs_gather_row measure(const struct kvs_gatherer *gatherer,
+                                     const struct kvs_packer *packer, const struct batch *batch,
+                                     uint32_t g, uint32_t i)
+{
+    const struct kvs_packet_group *group = &packer->groups[g];
+    const struct kvshm_entry entry = batch->frame ? batch->frame->entries[i] : batch->inert;
+    uint32_t n_tokens = batch->frame && group->content == KVSHM_CONTENT_ENCODER
+                            ? gatherer->encoder_tokens[entry.row]
+                            : entry.computed_tokens + entry.n_tokens;
+    uint32_t length = (uint32_t)kvs_min64(local_tokens(group, n_tokens),
+                                          (uint64_t)group->row_width * group->block_tokens);
+    uint32_t n_cells = kvs_gather_pages(*group, length);
+
+    if (batch->frame && (gatherer->head.flags & KVSHM_TABLES_DENSE)) {
+        const struct kvs_group_shape *shape = &packer->shape->groups[g];
+        const int32_t *ids = batch->frame->tables[g] + (size_t)entry.row * shape->row_width;
+
+        n_cells = shape->split == 1 ? n_cells : kvs_ceil_div(n_cells, shape->split);
+        while (n_cells < shape->row_width && ids[n_cells] != KVSHM_NULL_BLOCK)
+            n_cells++;
+        n_cells *= shape->split;
+    }
+    return (struct kvs_gather_row){.length = length, .n_cells = n_cells};
+}
+
+static void pack_rows(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
+                      const struct batch *batch, uint32_t g, struct kvs_gather_row *rows)
+{
+    struct kvs_gather_group *group = &gatherer->groups[g];
+    uint32_t *old_cells = gatherer->old_cells + (size_t)g * gatherer->head.max_seqs;
+    uint32_t width = packer->groups[g].row_width;
+
+    group->old_indices = gatherer->has_landed ? group->n_indices : gatherer->head.max_seqs * width;
+    group->n_keys = group->n_indices = 0;
+    for (uint32_t i = 0; i < gatherer->head.n_rows; i++) {
+        struct kvs_gather_row row = i < batch->n_entries ? measure(gatherer, packer, batch, g, i)
+                                                         : (struct kvs_gather_row){0};
+
+        row.first_key = group->n_keys;
+        group->n_keys += row.length;
+        row.first_index = group->n_indices;
+        row.old_cells = gatherer->has_landed ? old_cells[i] : width;
+        old_cells[i] = row.n_cells;
+        group->n_indices += kvs_gather_pages(packer->groups[g], row.length);
+        rows[i] = row;
+    }
+}
+
+static void append(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
+                   const struct batch *batch, struct kvs_packet *packet, struct kvs_packed *packed)
+{
+    struct kvs_gather *head = &gatherer->head;
+    uint32_t *words = (uint32_t *)packet;
+    struct kvs_packet_item *items = (struct kvs_packet_item *)(words + packet->items_at);
+
+    head->n_rows =
+        gatherer->has_landed ? kvs_max(head->n_entries, batch->n_entries) : head->max_seqs;
+    head->old_tokens = gatherer->has_landed ? head->n_tokens : packet->slots_stride;
+    head->n_entries = batch->n_entries;
+    head->n_tokens = batch->n_tokens;
+    head->is_inert = !batch->frame;
+    while (packed->n_items < head->n_rows) /* for the rows that only need padding */
+        items[packed->n_items++] = (struct kvs_packet_item){.first_edit = KVS_NO_EDIT};
+
+    struct kvs_gather *gather = memcpy(items + packed->n_items, head, sizeof(*head));
+    struct kvs_gather_group *groups = (struct kvs_gather_group *)(gather + 1);
+    struct kvs_gather_row *rows = (struct kvs_gather_row *)(groups + packet->n_groups);
+    packet->gather_at = (uint32_t)((uint32_t *)gather - words);
+    for (uint32_t g = 0; g < packet->n_groups; g++, rows += head->n_rows) {
+        gatherer->groups[g].rows_at = (uint32_t)((uint32_t *)rows - words);
+        pack_rows(gatherer, packer, batch, g, rows);
+        groups[g] = gatherer->groups[g];
+    }
+    packed->bytes = (size_t)((char *)rows - (char *)packet);
+    gatherer->has_landed = false;
+}
+
+void kvs_gatherer_pack(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
+                       const struct kvs_frame *frame, struct kvs_packet *packet,
+                       struct kvs_packed *packed)
+{
+    struct batch batch = {frame, .n_entries = frame->head->n_entries};
+
+    if (!gatherer->head.flags)
+        return;
+    for (uint32_t i = 0; i < batch.n_entries; i++)
+        batch.n_tokens += frame->entries[i].n_tokens;
+    append(gatherer, packer, &batch, packet, packed);
+}
+
+void kvs_gatherer_pack_inert(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
+                             struct kvshm_entry entry, uint32_t n_entries,
+                             struct kvs_packet *packet, struct kvs_packed *packed)
+{
+    const struct batch batch = {NULL, entry, n_entries, n_entries * entry.n_tokens};
+
+    kvs_packer_begin(packer, packet);
+
+    struct kvs_packet_item *items =
+        (struct kvs_packet_item *)((uint32_t *)packet + packet->items_at);
+    for (packed->n_items = 0; packed->n_items < n_entries; packed->n_items++)
+        items[packed->n_items] = (struct kvs_packet_item){
+            .first_token = packed->n_items * entry.n_tokens, .first_edit = KVS_NO_EDIT};
+    append(gatherer, packer, &batch, packet, packed);
+}
+
+void kvs_gatherer_close(struct kvs_gatherer *gatherer)
+{
+    free(gatherer->old_cells);
+}

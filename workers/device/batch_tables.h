@@ -1,0 +1,45 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The host's half of gather.h: laying out the tables, and adding their part to a packet. */
+#ifndef KVS_WORKERS_DEVICE_BATCH_TABLES_H
+#define KVS_WORKERS_DEVICE_BATCH_TABLES_H
+
+#include "workers/device/gather.h"
+#include "workers/device/packer.h"
+
+struct kvs_gatherer {
+    struct kvs_gather head; /* of the last packet; without flags if the rank wants no such tables */
+    struct kvs_gather_group groups[KVSHM_MAX_GROUPS];
+    uint32_t *old_cells;      /* for each group and place in the batch */
+    uint32_t *encoder_tokens; /* for each row */
+    size_t tables_bytes;
+    size_t packet_bytes; /* the most that it adds */
+    bool has_landed;     /* the device got the last packet; or else all is padded afresh */
+};
+
+/* Checks the options, which may be NULL. */
+enum kvshm_status kvs_gatherer_open(struct kvs_gatherer *gatherer,
+                                    const struct kvshm_tables_opts *opts);
+
+/* May be repeated. */
+enum kvshm_status kvs_gatherer_lay_out(struct kvs_gatherer *gatherer,
+                                       const struct kvs_packer *packer);
+
+struct kvshm_tables kvs_gatherer_tables(const struct kvs_gatherer *gatherer, uint32_t group,
+                                        const char *memory);
+
+/* For each step that is taken, uploaded or not. */
+void kvs_gatherer_track(struct kvs_gatherer *gatherer, const struct kvshm_step *step);
+
+/* Add to the packet of a frame. */
+void kvs_gatherer_pack(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
+                       const struct kvs_frame *frame, struct kvs_packet *packet,
+                       struct kvs_packed *packed);
+
+/* Make a whole packet of n_entries like `entry`. The caller has checked that they fit. */
+void kvs_gatherer_pack_inert(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
+                             struct kvshm_entry entry, uint32_t n_entries,
+                             struct kvs_packet *packet, struct kvs_packed *packed);
+
+void kvs_gatherer_close(struct kvs_gatherer *gatherer);
+
+#endif

@@ -1,0 +1,62 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "workers/device/cuda_driver.h"
+
+#include <dlfcn.h>
+#include <string.h>
+
+#include "src/base/arith.h"
+#include "src/base/error.h"
+
+static const struct {
+    const char *symbol;
+    size_t offset;
+} calls[] = {
+#define CALL_ENTRY(name, suffix, ...) {"cu" #name #suffix, offsetof(struct kvs_cuda_driver, name)},
+    KVS_CUDA_CALLS(CALL_ENTRY)};
+
+enum kvshm_status kvs_cuda_load(struct kvs_cuda_driver *driver)
+{
+    /* The driver starts threads, so it must never be unloaded. */
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+
+    if (!library)
+        return KVS_FAIL(KVSHM_DEVICE, "there is no CUDA driver: %s", dlerror());
+
+    size_t i = 0;
+    for (; i < KVS_COUNT(calls); i++) {
+        void *address = dlsym(library, calls[i].symbol);
+
+        if (!address)
+            break;
+        memcpy((char *)driver + calls[i].offset, &address, sizeof(address));
+    }
+    dlclose(library);
+    if (i < KVS_COUNT(calls))
+        return KVS_FAIL(KVSHM_DEVICE, "the CUDA driver is too old: it lacks %s", calls[i].symbol);
+    return KVS_CU(driver, Init, 0);
+}
+
+enum kvshm_status kvs_cuda_check(const struct kvs_cuda_driver *driver, const char *call,
+                                 kvs_cu_result result)
+{
+    const char *name = NULL;
+
+    if (result == 0)
+        return KVSHM_OK;
+    if (driver->GetErrorName(result, &name) != 0 || !name)
+        name = "an unknown error";
+    kvs_set_error("%s failed with %s (%u)", call, name, result);
+    return result == KVS_CU_OUT_OF_MEMORY ? KVSHM_NO_MEMORY : KVSHM_DEVICE;
+}
+
+/* Those after which, by cuda.h, the context or the whole process cannot be used any more. */
+bool kvs_cuda_is_fatal(kvs_cu_result result)
+{
+    static const kvs_cu_result fatal[] = {226, 700, 702, 710, 714, 715, 716,
+                                          717, 718, 719, 721, 810, 911};
+
+    for (size_t i = 0; i < KVS_COUNT(fatal); i++)
+        if (result == fatal[i])
+            return true;
+    return false;
+}

@@ -1,0 +1,231 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "workers/device/packer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "src/base/error.h"
+
+#define WORDS(type) ((uint32_t)(sizeof(type) / sizeof(uint32_t)))
+
+/* The blocks to copy and to clear travel as two more edits, of an item that has no row. */
+enum {
+    N_LISTS = 2
+};
+
+enum kvshm_status kvs_packer_open(struct kvs_packer *packer, const struct kvs_shape *shape,
+                                  uint32_t rank)
+{
+    uint32_t n_rows = shape->pool.max_seqs;
+    uint32_t first_cell = 0;
+
+    packer->shape = shape;
+    packer->edit_of_row = malloc(n_rows * sizeof(*packer->edit_of_row));
+    packer->whole = malloc((size_t)n_rows * shape->pool.n_groups * sizeof(*packer->whole));
+    if (!packer->edit_of_row || !packer->whole) {
+        kvs_packer_close(packer);
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u rows", n_rows);
+    }
+    for (uint32_t row = 0; row < n_rows; row++)
+        packer->edit_of_row[row] = KVS_NO_EDIT;
+
+    for (uint32_t g = 0; g < shape->pool.n_groups; g++) {
+        const struct kvs_group_shape *group = &shape->groups[g];
+        uint32_t tokens = group->kernel_block_tokens;
+
+        packer->groups[g] = (struct kvs_packet_group){
+            .first_cell = first_cell,
+            .row_width = group->row_width * group->split,
+            .block_tokens = tokens,
+            .block_shift = tokens & (tokens - 1) ? KVS_NO_SHIFT : (uint32_t)__builtin_ctz(tokens),
+            .cp_interleave = group->cp_interleave,
+            .cp_ranks = (uint16_t)group->cp_ranks,
+            .cp_rank = (uint8_t)(rank % group->cp_ranks),
+            .content = (uint8_t)group->content,
+        };
+        first_cell += n_rows * packer->groups[g].row_width;
+    }
+    packer->copies_cell = (uint32_t)kvs_round_up(first_cell, WORDS(struct kvshm_copy));
+    packer->clears_cell =
+        packer->copies_cell + kvs_shape_max_copies(shape) * WORDS(struct kvshm_copy);
+    packer->n_cells = packer->clears_cell + shape->max_clears;
+    return KVSHM_OK;
+}
+
+void kvs_packer_close(struct kvs_packer *packer)
+{
+    free(packer->edit_of_row);
+    free(packer->whole);
+    *packer = (struct kvs_packer){0};
+}
+
+/* Twice the rows for the items, which is enough even for a frame that names a row twice. */
+size_t kvs_packer_max_bytes(const struct kvs_packer *packer)
+{
+    const struct kvs_shape *shape = packer->shape;
+
+    return sizeof(struct kvs_packet) + shape->pool.n_groups * sizeof(struct kvs_packet_group) +
+           (kvs_shape_max_edits(shape) + N_LISTS) * sizeof(struct kvs_packet_edit) +
+           packer->n_cells * sizeof(int32_t) +
+           (2 * shape->pool.max_seqs + 1) * sizeof(struct kvs_packet_item);
+}
+
+static uint32_t list_whole_rows(struct kvs_packer *packer, const struct kvs_frame *frame)
+{
+    uint32_t n = 0;
+
+    for (uint32_t g = 0; g < packer->shape->pool.n_groups; g++) {
+        uint32_t width = packer->shape->groups[g].row_width;
+
+        for (uint32_t row = 0; row < packer->shape->pool.max_seqs; row++) {
+            const int32_t *ids = frame->tables[g] + (size_t)row * width;
+            uint32_t n_ids = width;
+
+            while (n_ids && ids[n_ids - 1] == KVSHM_NULL_BLOCK)
+                n_ids--;
+            packer->whole[n++] = (struct kvs_edit){g, row, 0, width, n_ids};
+        }
+    }
+    return n;
+}
+
+/* A null cell stays null in all its parts. Returns the first id that is no block, or zero. */
+static uint32_t split_ids(const struct kvs_group_shape *group, const int32_t *ids, uint32_t n_ids,
+                          uint32_t *words)
+{
+    uint32_t split = group->split;
+
+    for (uint32_t i = 0; i < n_ids; i++) {
+        uint32_t id = (uint32_t)ids[i];
+
+        if (id >= group->n_blocks)
+            return id;
+        for (uint32_t part = 0; part < split; part++)
+            *words++ = id ? id * split + part : KVSHM_NULL_BLOCK;
+    }
+    return 0;
+}
+
+/* Chains each row's edits from edit_of_row, and moves items_at past their ids. */
+static enum kvshm_status pack_edits(struct kvs_packer *packer, const struct kvs_frame *frame,
+                                    const struct kvs_edit *edits, uint32_t n_edits,
+                                    struct kvs_packet *packet)
+{
+    uint32_t *words = (uint32_t *)packet;
+    struct kvs_packet_edit *packed = (struct kvs_packet_edit *)(words + packet->edits_at);
+    enum kvshm_status status = KVSHM_OK;
+
+    for (uint32_t e = 0; e < n_edits; e++) {
+        const struct kvs_edit edit = edits[e];
+        const struct kvs_group_shape *group = &packer->shape->groups[edit.group];
+        uint32_t cell = edit.row * group->row_width + edit.start;
+        uint32_t stray = split_ids(group, frame->tables[edit.group] + cell, edit.n_ids,
+                                   words + packet->items_at);
+
+        /* On a device, such an id would be an illegal address, and that ends the process. */
+        if (stray)
+            status = KVS_FAIL(KVSHM_CORRUPT, "the table of step %" PRIu64 " holds block %d of %u",
+                              frame->head->step, (int32_t)stray, group->n_blocks);
+        packed[e] = (struct kvs_packet_edit){
+            .first_cell = packer->groups[edit.group].first_cell + cell * group->split,
+            .n_cells = edit.n_cells * group->split,
+            .n_ids = edit.n_ids * group->split,
+            .ids_at = packet->items_at,
+            .next = packer->edit_of_row[edit.row],
+        };
+        packer->edit_of_row[edit.row] = e;
+        packet->items_at += packed[e].n_ids;
+    }
+    return status;
+}
+
+/* They become the edits first_edit and first_edit + 1. */
+static void pack_lists(const struct kvs_packer *packer, const struct kvs_frame *frame,
+                       uint32_t first_edit, struct kvs_packet *packet)
+{
+    uint32_t *words = (uint32_t *)packet;
+    struct kvs_packet_edit *packed =
+        (struct kvs_packet_edit *)(words + packet->edits_at) + first_edit;
+    uint32_t copy_words = frame->head->n_copies * WORDS(struct kvshm_copy);
+    uint32_t n_clears = frame->head->n_clears;
+    uint32_t at = packet->items_at;
+
+    packed[0] =
+        (struct kvs_packet_edit){packer->copies_cell, copy_words, copy_words, at, first_edit + 1};
+    packed[1] = (struct kvs_packet_edit){packer->clears_cell, n_clears, n_clears, at + copy_words,
+                                         KVS_NO_EDIT};
+    memcpy(words + at, frame->copies, copy_words * sizeof(*words));
+    memcpy(words + at + copy_words, frame->clears, n_clears * sizeof(*words));
+    packet->items_at += copy_words + n_clears;
+}
+
+static uint32_t take_edits(struct kvs_packer *packer, uint32_t row)
+{
+    uint32_t first = packer->edit_of_row[row];
+
+    packer->edit_of_row[row] = KVS_NO_EDIT;
+    return first;
+}
+
+/* The batch's rows, then the edited rows that it leaves out. */
+static uint32_t pack_items(struct kvs_packer *packer, const struct kvs_frame *frame,
+                           const struct kvs_edit *edits, uint32_t n_edits,
+                           struct kvs_packet_item *items)
+{
+    uint32_t n_items = frame->head->n_entries;
+    const struct kvshm_entry *entries = frame->entries;
+    uint32_t first_token = 0;
+
+    for (uint32_t i = 0; i < n_items; i++) {
+        const struct kvshm_entry entry = entries[i];
+
+        items[i] = (struct kvs_packet_item){(uint16_t)entry.row,   entry.n_drafts,
+                                            entry.computed_tokens, entry.n_tokens,
+                                            first_token,           take_edits(packer, entry.row)};
+        first_token += entry.n_tokens;
+    }
+    for (uint32_t e = 0; e < n_edits; e++) {
+        uint32_t first_edit = take_edits(packer, edits[e].row);
+
+        if (first_edit != KVS_NO_EDIT)
+            items[n_items++] =
+                (struct kvs_packet_item){.row = (uint16_t)edits[e].row, .first_edit = first_edit};
+    }
+    return n_items;
+}
+
+void kvs_packer_begin(const struct kvs_packer *packer, struct kvs_packet *packet)
+{
+    const struct kvshm_pool_info *pool = &packer->shape->pool;
+
+    *packet = (struct kvs_packet){
+        .n_groups = pool->n_groups,
+        .slots_stride = pool->max_step_tokens,
+        .edits_at = WORDS(*packet) + pool->n_groups * WORDS(struct kvs_packet_group),
+    };
+    memcpy(packet + 1, packer->groups, pool->n_groups * sizeof(*packer->groups));
+    packet->items_at = packet->edits_at;
+}
+
+enum kvshm_status kvs_packer_pack(struct kvs_packer *packer, const struct kvs_frame *frame,
+                                  bool whole, struct kvs_packet *packet, struct kvs_packed *packed)
+{
+    const struct kvs_edit *edits = whole ? packer->whole : frame->edits;
+    uint32_t n_edits = whole ? list_whole_rows(packer, frame) : frame->head->n_edits;
+    bool has_lists = frame->head->n_copies || frame->head->n_clears;
+
+    kvs_packer_begin(packer, packet);
+    packet->items_at =
+        packet->edits_at + (n_edits + (has_lists ? N_LISTS : 0)) * WORDS(struct kvs_packet_edit);
+    enum kvshm_status status = pack_edits(packer, frame, edits, n_edits, packet);
+    if (has_lists)
+        pack_lists(packer, frame, n_edits, packet);
+
+    struct kvs_packet_item *items =
+        (struct kvs_packet_item *)((uint32_t *)packet + packet->items_at);
+    packed->n_items = pack_items(packer, frame, edits, n_edits, items);
+    if (has_lists)
+        items[packed->n_items++] = (struct kvs_packet_item){.first_edit = n_edits};
+    packed->bytes = (size_t)((char *)(items + packed->n_items) - (char *)packet);
+    return status;
+}

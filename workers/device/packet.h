@@ -1,0 +1,174 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * A packet is all that a device needs for one step: what changed in the tables, and the batch.
+ * The code that applies it is here too, and is compiled both as C and as CUDA, so the host back
+ * end runs the very arithmetic that the kernel does.
+ *
+ * The work is cut into items, one for each row that is edited or in the batch. A team of threads
+ * takes an item: it applies the row's edits, meets at a barrier, and maps the row's tokens. No item
+ * touches another's row, so one launch does both jobs. On the host a team is one thread.
+ */
+#ifndef KVS_WORKERS_DEVICE_PACKET_H
+#define KVS_WORKERS_DEVICE_PACKET_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <kvshm/kernel.h>
+
+#ifdef __CUDACC__
+#define KVS_PORTABLE static __device__ __forceinline__
+#else
+#define KVS_PORTABLE static inline
+#endif
+
+#define KVS_NO_EDIT  UINT32_MAX
+#define KVS_NO_SHIFT UINT32_MAX
+
+/* The groups follow at once. The other arrays are found by their offsets, in 32-bit words. */
+struct kvs_packet {
+    uint32_t n_groups;
+    uint32_t slots_stride;
+    uint32_t edits_at;
+    uint32_t items_at;
+    uint32_t gather_at; /* see gather.h; zero without it */
+};
+
+/* In terms of kernel blocks: the packer has split the ids. */
+struct kvs_packet_group {
+    uint32_t first_cell; /* of its table, in the one array that holds all tables */
+    uint32_t row_width;
+    uint32_t block_tokens;
+    uint32_t block_shift; /* its logarithm, if it is a power of two */
+    uint32_t cp_interleave;
+    uint16_t cp_ranks;
+    uint8_t cp_rank;
+    uint8_t content;
+};
+
+struct kvs_packet_edit {
+    uint32_t first_cell;
+    uint32_t n_cells;
+    uint32_t n_ids; /* the remaining cells become null */
+    uint32_t ids_at;
+    uint32_t next; /* edit of the same row */
+};
+
+struct kvs_packet_item {
+    uint16_t row;
+    uint16_t n_drafts;
+    uint32_t first_position;
+    uint32_t n_tokens;
+    uint32_t first_token; /* its place in the batch */
+    uint32_t first_edit;
+};
+
+/* The arrays at fixed addresses on the device. */
+struct kvs_arrays {
+    int32_t *cells; /* the tables, then the lists of blocks to copy and to clear */
+    int64_t *positions;
+    int64_t *slots; /* slots_stride for each group */
+    char *tables;   /* those in batch order */
+};
+
+struct kvs_team {
+    uint32_t thread;
+    uint32_t n_threads;
+};
+
+KVS_PORTABLE const uint32_t *kvs_packet_at(const struct kvs_packet *packet, uint32_t word)
+{
+    return (const uint32_t *)packet + word;
+}
+
+KVS_PORTABLE struct kvs_packet_item kvs_packet_get_item(const struct kvs_packet *packet,
+                                                        uint32_t index)
+{
+    return ((const struct kvs_packet_item *)kvs_packet_at(packet, packet->items_at))[index];
+}
+
+KVS_PORTABLE uint32_t kvs_packet_cell(struct kvs_packet_group group, uint32_t position)
+{
+    return group.block_shift == KVS_NO_SHIFT ? position / group.block_tokens
+                                             : position >> group.block_shift;
+}
+
+/* Under context parallelism a rank keeps its own runs of tokens, one right behind the other. */
+KVS_PORTABLE int64_t kvs_packet_token_slot(const int32_t *row, struct kvs_packet_group group,
+                                           uint32_t position)
+{
+    if (group.cp_ranks > 1) {
+        uint32_t run = position / group.cp_interleave;
+
+        if (run % group.cp_ranks != group.cp_rank)
+            return KVSHM_NO_SLOT;
+        position = run / group.cp_ranks * group.cp_interleave + position % group.cp_interleave;
+    }
+
+    uint32_t cell = kvs_packet_cell(group, position);
+    return (int64_t)row[cell] * group.block_tokens + (position - cell * group.block_tokens);
+}
+
+/* The state before any drafts goes to the cell of the item's last token, and theirs follow. */
+KVS_PORTABLE int64_t kvs_packet_state_slot(const int32_t *row, struct kvs_packet_group group,
+                                           struct kvs_packet_item item, uint32_t token)
+{
+    uint32_t first_kept = item.n_tokens - 1 - item.n_drafts;
+
+    if (token < first_kept)
+        return KVSHM_NO_SLOT;
+    return row[kvs_packet_cell(group, item.first_position + item.n_tokens - 1) + token -
+               first_kept];
+}
+
+KVS_PORTABLE void kvs_packet_apply_edits(const struct kvs_packet *packet,
+                                         struct kvs_packet_item item, struct kvs_arrays arrays,
+                                         struct kvs_team team)
+{
+    const struct kvs_packet_edit *edits =
+        (const struct kvs_packet_edit *)kvs_packet_at(packet, packet->edits_at);
+
+    for (uint32_t e = item.first_edit; e != KVS_NO_EDIT; e = edits[e].next) {
+        struct kvs_packet_edit edit = edits[e];
+        const uint32_t *ids = kvs_packet_at(packet, edit.ids_at);
+        int32_t *cells = arrays.cells + edit.first_cell;
+
+        for (uint32_t i = team.thread; i < edit.n_cells; i += team.n_threads)
+            cells[i] = i < edit.n_ids ? (int32_t)ids[i] : 0;
+    }
+}
+
+/* `arrays.slots` is that of the group. */
+KVS_PORTABLE void kvs_packet_map_tokens(struct kvs_packet_group group, struct kvs_packet_item item,
+                                        struct kvs_arrays arrays, struct kvs_team team)
+{
+    const int32_t *row = arrays.cells + group.first_cell + (size_t)item.row * group.row_width;
+    int64_t *slots = arrays.slots + item.first_token;
+
+    for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads) {
+        arrays.positions[item.first_token + i] = item.first_position + i;
+        slots[i] = group.content == KVSHM_CONTENT_TOKENS
+                       ? kvs_packet_token_slot(row, group, item.first_position + i)
+                   : group.content == KVSHM_CONTENT_STATE
+                       ? kvs_packet_state_slot(row, group, item, i)
+                       : KVSHM_NO_SLOT;
+    }
+}
+
+/* Map the tokens of the items from `first` up to `end`, in all groups. */
+KVS_PORTABLE void kvs_packet_map_items(const struct kvs_packet *packet, uint32_t first,
+                                       uint32_t end, struct kvs_arrays arrays, struct kvs_team team)
+{
+    const struct kvs_packet_item *items =
+        (const struct kvs_packet_item *)kvs_packet_at(packet, packet->items_at);
+
+    for (uint32_t g = 0; g < packet->n_groups; g++, arrays.slots += packet->slots_stride) {
+        const struct kvs_packet_group group = ((const struct kvs_packet_group *)(packet + 1))[g];
+
+        for (uint32_t i = first; i < end; i++)
+            kvs_packet_map_tokens(group, items[i], arrays, team);
+    }
+}
+
+#endif

@@ -1,0 +1,86 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The part of NCCL that we use, declared here so that building needs no NCCL. The tests' stand-in
+ * is built on the real nccl.h, and holds every line below against it.
+ */
+#ifndef KVS_WORKERS_NCCL_LIBRARY_H
+#define KVS_WORKERS_NCCL_LIBRARY_H
+
+#include "shm/format.h"
+#include "workers/device/gpu.h"
+
+typedef unsigned kvs_nccl_result;
+typedef struct ncclComm *kvs_nccl_comm;
+
+struct kvs_nccl_id {
+    char bytes[KVS_COMM_ID_BYTES];
+};
+
+/* As NCCL 2.17 has it. Later versions give their further fields the defaults. */
+struct kvs_nccl_config {
+    size_t size;
+    unsigned magic;
+    unsigned version;
+    int blocking;
+    int cluster_size;
+    int min_ctas;
+    int max_ctas;
+    const char *net_name;
+};
+
+#define KVS_NCCL_MAGIC 0xcafebeefU
+
+enum {
+    KVS_NCCL_VERSION = 21700,
+    KVS_NCCL_INVALID_USAGE = 5,
+    KVS_NCCL_IN_PROGRESS = 7,
+    KVS_NCCL_UINT64 = 5,
+    KVS_NCCL_SUM = 0
+};
+
+/* clang-format off */
+#define KVS_NCCL_CALLS(X)                                                                          \
+    X(kvs_nccl_result, GetVersion,         int *)                                                  \
+    X(const char *,    GetErrorString,     kvs_nccl_result)                                        \
+    X(const char *,    GetLastError,       kvs_nccl_comm)                                          \
+    X(kvs_nccl_result, GetUniqueId,        struct kvs_nccl_id *)                                   \
+    X(kvs_nccl_result, CommInitRankConfig, kvs_nccl_comm *, int, struct kvs_nccl_id, int,          \
+                                           struct kvs_nccl_config *)                               \
+    X(kvs_nccl_result, CommGetAsyncError,  kvs_nccl_comm, kvs_nccl_result *)                       \
+    X(kvs_nccl_result, AllReduce,          const void *, void *, size_t, unsigned, unsigned,       \
+                                           kvs_nccl_comm, kvs_cu_stream)                           \
+    X(kvs_nccl_result, CommFinalize,       kvs_nccl_comm)                                          \
+    X(kvs_nccl_result, CommDestroy,        kvs_nccl_comm)                                          \
+    X(kvs_nccl_result, CommAbort,          kvs_nccl_comm)
+/* clang-format on */
+
+struct kvs_nccl {
+#define KVS_NCCL_FIELD(result, name, ...) result (*(name))(__VA_ARGS__);
+    KVS_NCCL_CALLS(KVS_NCCL_FIELD)
+#undef KVS_NCCL_FIELD
+};
+
+/* The NCCL that the process has already, or else libnccl.so.2, which then stays loaded. */
+enum kvshm_status kvs_nccl_load(struct kvs_nccl *nccl);
+
+/* KVSHM_WAIT for a call that is in progress. A failure gives a message that names the call. */
+enum kvshm_status kvs_nccl_check(const struct kvs_nccl *nccl, const char *call,
+                                 kvs_nccl_result result);
+
+/* Begin to make a non-blocking communicator. */
+enum kvshm_status kvs_nccl_init(const struct kvs_nccl *nccl, kvs_nccl_comm *comm, uint32_t n_ranks,
+                                const struct kvs_nccl_id *id, uint32_t rank);
+
+/* Waits a second at most. Its kernels end even if the call itself goes on, as it does for as long
+ * as a CUDA graph holds one. */
+void kvs_nccl_abort(const struct kvs_nccl *nccl, const struct kvs_gpu *gpu, kvs_nccl_comm comm);
+
+/* How the last call on it is getting on. */
+enum kvshm_status kvs_nccl_poll(const struct kvs_nccl *nccl, kvs_nccl_comm comm);
+
+static inline bool kvs_nccl_has_failed(enum kvshm_status status)
+{
+    return status && status != KVSHM_WAIT;
+}
+
+#endif
