@@ -1,5 +1,3 @@
-# Included by the Makefile.am at the top.
-
 unit_tests = \
 	tests/base/job_test \
 	tests/base/opts_test \
@@ -68,7 +66,7 @@ command_tests = \
 TESTS = $(command_tests)
 AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_ZMQ=$(HAVE_ZMQ) CC='$(CC)'; \
 	export HAVE_CUDA_KERNEL HAVE_ZMQ CC;
-EXTRA_DIST += $(command_tests) bench/relay.sh tests/cli/lib.sh tests/cli/network.sh \
+EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/docs/context.h \
 	tests/engines/test_arrays.py \
 	tests/engines/test_example.py \
@@ -90,21 +88,7 @@ EXTRA_DIST += $(command_tests) bench/relay.sh tests/cli/lib.sh tests/cli/network
 	tests/vllm/subscriber.py \
 	tests/vllm/workload.py
 
-check_PROGRAMS = \
-	bench/recovery bench/relay examples/leader examples/planner examples/worker \
-	tests/cli/kvshm-faulty \
-	tests/workers/gpu-check tests/workers/gpu-nccl
-
-bench_recovery_CFLAGS = $(STRICT_CFLAGS)
-bench_recovery_LDADD = libkvshm.la
-bench_relay_CFLAGS = $(STRICT_CFLAGS)
-bench_relay_LDADD = libkvshm.la
-examples_leader_CFLAGS = $(STRICT_CFLAGS)
-examples_leader_LDADD = libkvshm.la
-examples_planner_CFLAGS = $(STRICT_CFLAGS)
-examples_planner_LDADD = libkvshm.la
-examples_worker_CFLAGS = $(STRICT_CFLAGS)
-examples_worker_LDADD = libkvshm.la
+check_PROGRAMS += tests/cli/kvshm-faulty tests/workers/gpu-check tests/workers/gpu-nccl
 
 tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/device/cuda_image.c
 tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS)

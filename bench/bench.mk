@@ -1,0 +1,11 @@
+check_PROGRAMS += bench/recovery bench/relay
+bench_recovery_CFLAGS = $(STRICT_CFLAGS)
+bench_recovery_LDADD = libkvshm.la
+bench_relay_CFLAGS = $(STRICT_CFLAGS)
+bench_relay_LDADD = libkvshm.la
+
+EXTRA_DIST += \
+	bench/compare.py \
+	bench/relay.sh \
+	bench/spread.py \
+	bench/vllm_peer.py

@@ -1,0 +1,17 @@
+dist_doc_DATA += \
+	docs/architecture.md \
+	docs/events.md \
+	docs/eviction.md \
+	docs/gpu.md \
+	docs/hosts.md \
+	docs/integrating.md \
+	docs/kinds.md \
+	docs/limits.md \
+	docs/performance.md \
+	docs/python.md \
+	docs/recovery.md \
+	docs/replay.md \
+	docs/size.svg \
+	docs/transfers.md \
+	docs/troubleshooting.md \
+	docs/vllm.md

@@ -1,0 +1,11 @@
+check_PROGRAMS += examples/leader examples/planner examples/worker
+examples_leader_CFLAGS = $(STRICT_CFLAGS)
+examples_leader_LDADD = libkvshm.la
+examples_planner_CFLAGS = $(STRICT_CFLAGS)
+examples_planner_LDADD = libkvshm.la
+examples_worker_CFLAGS = $(STRICT_CFLAGS)
+examples_worker_LDADD = libkvshm.la
+
+EXTRA_DIST += \
+	examples/llama.py \
+	examples/tp_generate.py

@@ -1,0 +1,13 @@
+pkginclude_HEADERS = \
+	include/kvshm/events.h \
+	include/kvshm/inspect.h \
+	include/kvshm/kernel.h \
+	include/kvshm/kvshm.h \
+	include/kvshm/launch.h \
+	include/kvshm/leader.h \
+	include/kvshm/pool.h \
+	include/kvshm/sched.h \
+	include/kvshm/status.h \
+	include/kvshm/transfer.h \
+	include/kvshm/types.h \
+	include/kvshm/worker.h

@@ -1,0 +1,10 @@
+EXTRA_DIST += \
+	scripts/check \
+	scripts/check-abi \
+	scripts/check-dist \
+	scripts/check-engines \
+	scripts/check-gpu \
+	scripts/check-protocol \
+	scripts/demo \
+	scripts/fuzz \
+	scripts/lib.sh

@@ -1,0 +1,12 @@
+libcore_la_SOURCES += \
+	src/inspect/dump_format.c \
+	src/inspect/dump_format.h \
+	src/inspect/dump_read.c \
+	src/inspect/dump_write.c \
+	src/inspect/events.c \
+	src/inspect/hand_over.c \
+	src/inspect/inspector.c \
+	src/inspect/inspector.h \
+	src/inspect/report.c \
+	src/inspect/snapshot.c \
+	src/inspect/survey.c
