@@ -46,7 +46,7 @@ static void compare_params(struct differences *all, const struct kvs_params *fou
                            const struct kvs_params *wanted)
 {
     COMPARE("n_ranks", n_ranks);
-    COMPARE("steps_in_flight", n_slots);
+    COMPARE("steps_in_flight", steps_in_flight);
     COMPARE("payload_bytes", payload_bytes);
     COMPARE("reply_bytes", reply_bytes);
     COMPARE("message_bytes", message_bytes);
@@ -82,7 +82,7 @@ static void compare_shapes(struct differences *all, const struct kvs_shape *foun
     COMPARE("hash_tokens", pool.hash_tokens);
     COMPARE("draft_tokens", pool.draft_tokens);
     COMPARE("peek_tokens", pool.peek_tokens);
-    COMPARE("event_slots", events.n_slots);
+    COMPARE("event_slots", events.n_ring_entries);
     COMPARE("host_blocks", host_blocks);
     compare_texts(all, "eviction", found->eviction, wanted->eviction);
     compare_switches(all, "caching", found->caching, wanted->caching);
@@ -112,7 +112,7 @@ enum kvshm_status kvs_adoption_compare_pools(const struct kvs_shape *found,
 }
 
 static enum kvshm_status compare_options(struct kvs_segment *found,
-                                         const struct kvs_founding *wanted)
+                                         const struct kvs_segment_spec *wanted)
 {
     struct differences all = {0};
 
@@ -136,7 +136,7 @@ static enum kvshm_status compare_models(const struct kvs_segment *found, const c
 
     kvs_model_read(&found->header->model, &group);
     for (uint32_t r = 0; !*rank.id && r < found->params.n_ranks; r++)
-        if (kvs_life_is_held(found->sync_fd, r))
+        if (kvs_liveness_is_held(found->sync_fd, r))
             kvs_model_read(&kvs_segment_rank(found, r)->model, &rank);
 
     const char *known = *rank.id ? rank.id : group.id;
@@ -145,7 +145,8 @@ static enum kvshm_status compare_models(const struct kvs_segment *found, const c
     return KVS_FAIL(KVSHM_INVALID, "its model is \"%s\", not \"%s\"", known, wanted);
 }
 
-enum kvshm_status kvs_adoption_open(struct kvs_segment *found, const struct kvs_founding *wanted)
+enum kvshm_status kvs_adoption_open(struct kvs_segment *found,
+                                    const struct kvs_segment_spec *wanted)
 {
     if (!kvs_name_has_live_rank(found->name.text))
         return KVSHM_STALE;
@@ -157,7 +158,8 @@ enum kvshm_status kvs_adoption_open(struct kvs_segment *found, const struct kvs_
     const struct kvs_header *header = found->header;
     if (atomic_load(&header->closed) || !kvs_segment_successor_ms(found))
         return KVSHM_STALE;
-    if (atomic_load(&header->published) - atomic_load(&header->committed) > found->params.n_slots)
+    if (atomic_load(&header->published) - atomic_load(&header->committed) >
+        found->params.steps_in_flight)
         return KVS_FAIL(KVSHM_CORRUPT, "its segment counts more steps in flight than it has slots");
     status = wanted->model_id ? compare_models(found, wanted->model_id) : KVSHM_OK;
     return status ? status : compare_options(found, wanted);

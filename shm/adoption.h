@@ -11,7 +11,8 @@
  * KVSHM_OK: it waits for a leader and suits this one. KVSHM_STALE: it waits for none.
  * KVSHM_INVALID names how it differs. Close *found after a failure too.
  */
-enum kvshm_status kvs_adoption_open(struct kvs_segment *found, const struct kvs_founding *wanted);
+enum kvshm_status kvs_adoption_open(struct kvs_segment *found,
+                                    const struct kvs_segment_spec *wanted);
 
 /* KVSHM_INVALID names each option in which two pools differ. */
 enum kvshm_status kvs_adoption_compare_pools(const struct kvs_shape *found,

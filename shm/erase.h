@@ -13,7 +13,7 @@
 void kvs_erase_payload(const struct kvs_segment *segment, uint64_t step);
 
 /* Rank r's reply in that slot, as kvs_layout_reply() counts them. */
-void kvs_erase_reply(const struct kvs_segment *segment, uint32_t r, uint32_t slot);
+void kvs_erase_reply(const struct kvs_segment *segment, uint32_t r, uint32_t ring_entry);
 
 /*
  * What the ranks from first_rank up to end_rank have all read of the message ring, from *erased

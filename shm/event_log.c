@@ -10,69 +10,70 @@ uint64_t kvs_event_log_layout(const struct kvs_event_shape *shape, char *start,
 {
     struct kvs_arena arena = {.base = start};
     struct kvs_event_log carved = {
-        .slot_bytes = kvs_round_up(
-            sizeof(struct kvs_event_slot) + shape->max_tokens * sizeof(uint32_t), sizeof(uint64_t)),
+        .record_bytes =
+            kvs_round_up(sizeof(struct kvs_event_record) + shape->max_tokens * sizeof(uint32_t),
+                         sizeof(uint64_t)),
         .shape = *shape,
     };
 
-    if (!shape->n_slots)
+    if (!shape->n_ring_entries)
         return 0;
     carved.head = kvs_arena_take(&arena, 1, sizeof(*carved.head));
     carved.cleared = kvs_arena_take(&arena, 1, sizeof(*carved.cleared));
-    carved.ring = kvs_arena_take(&arena, shape->n_slots, carved.slot_bytes);
-    carved.catalogue = kvs_arena_take(&arena, shape->n_entries, carved.slot_bytes);
+    carved.ring = kvs_arena_take(&arena, shape->n_ring_entries, carved.record_bytes);
+    carved.catalogue = kvs_arena_take(&arena, shape->n_entries, carved.record_bytes);
     if (start)
         *log = carved;
     return kvs_round_up(arena.used, KVS_REGION_BYTES);
 }
 
-static void write_slot(struct kvs_event_slot *slot, uint64_t number, const struct kvs_event *event,
-                       const uint32_t *tokens)
+static void write_record(struct kvs_event_record *record, uint64_t number,
+                         const struct kvs_event *event, const uint32_t *tokens)
 {
     /* A reader that sees any of the new bytes must then find the old number gone. */
-    kvs_event_log_strike(slot);
+    kvs_event_log_strike(record);
     atomic_thread_fence(memory_order_release);
-    slot->event = *event;
+    record->event = *event;
     if (tokens)
-        memcpy(slot->tokens, tokens, (event->n_tokens + event->n_peeked) * sizeof(*tokens));
-    atomic_store_explicit(&slot->number, number, memory_order_release);
+        memcpy(record->tokens, tokens, (event->n_tokens + event->n_peeked) * sizeof(*tokens));
+    atomic_store_explicit(&record->number, number, memory_order_release);
 }
 
 void kvs_event_log_append(const struct kvs_event_log *log, const struct kvs_event *event,
-                          const uint32_t *tokens, struct kvs_event_slot *entry)
+                          const uint32_t *tokens, struct kvs_event_record *entry)
 {
     uint64_t number = atomic_load_explicit(log->head, memory_order_relaxed) + 1;
 
     if (event->type == KVSHM_EVENT_CLEARED)
         atomic_store_explicit(log->cleared, number, memory_order_relaxed);
     if (entry)
-        write_slot(entry, number, event, tokens);
-    write_slot(kvs_event_log_slot(log, number), number, event, tokens);
+        write_record(entry, number, event, tokens);
+    write_record(kvs_event_log_ring_entry(log, number), number, event, tokens);
     /* A reader that sees the number must see the slot, and the catalogue as the event left it. */
     atomic_store_explicit(log->head, number, memory_order_release);
 }
 
 void kvs_event_log_erase(const struct kvs_event_log *log)
 {
-    if (!log->shape.n_slots)
+    if (!log->shape.n_ring_entries)
         return;
-    memset(log->ring, 0, log->shape.n_slots * log->slot_bytes);
-    memset(log->catalogue, 0, log->shape.n_entries * log->slot_bytes);
+    memset(log->ring, 0, log->shape.n_ring_entries * log->record_bytes);
+    memset(log->catalogue, 0, log->shape.n_entries * log->record_bytes);
 }
 
-bool kvs_event_log_read(const struct kvs_event_log *log, const struct kvs_event_slot *slot,
-                        uint64_t first, uint64_t last, struct kvs_event_slot *copy)
+bool kvs_event_log_read(const struct kvs_event_log *log, const struct kvs_event_record *record,
+                        uint64_t first, uint64_t last, struct kvs_event_record *copy)
 {
-    uint64_t number = atomic_load_explicit(&slot->number, memory_order_acquire);
+    uint64_t number = atomic_load_explicit(&record->number, memory_order_acquire);
 
     if (number < first || number > last)
         return false;
-    copy->event = slot->event;
-    memcpy(copy->tokens, slot->tokens,
+    copy->event = record->event;
+    memcpy(copy->tokens, record->tokens,
            kvs_min(copy->event.n_tokens + copy->event.n_peeked, log->shape.max_tokens) *
-               sizeof(*slot->tokens));
+               sizeof(*record->tokens));
     atomic_init(&copy->number, number);
 
-    atomic_thread_fence(memory_order_acquire); /* pairs with the fence in write_slot() */
-    return atomic_load_explicit(&slot->number, memory_order_relaxed) == number;
+    atomic_thread_fence(memory_order_acquire); /* pairs with the fence in write_record() */
+    return atomic_load_explicit(&record->number, memory_order_relaxed) == number;
 }

@@ -26,7 +26,7 @@ struct kvs_event_log {
     _Atomic uint64_t *cleared; /* the newest KVSHM_EVENT_CLEARED's, or zero; set before `head` */
     char *ring;
     char *catalogue;
-    size_t slot_bytes;
+    size_t record_bytes;
     struct kvs_event_shape shape;
 };
 
@@ -34,23 +34,24 @@ struct kvs_event_log {
 uint64_t kvs_event_log_layout(const struct kvs_event_shape *shape, char *start,
                               struct kvs_event_log *log);
 
-static inline struct kvs_event_slot *kvs_event_log_entry(const struct kvs_event_log *log,
-                                                         uint32_t index)
+static inline struct kvs_event_record *kvs_event_log_entry(const struct kvs_event_log *log,
+                                                           uint32_t index)
 {
-    return (struct kvs_event_slot *)(log->catalogue + index * log->slot_bytes);
+    return (struct kvs_event_record *)(log->catalogue + index * log->record_bytes);
 }
 
-static inline struct kvs_event_slot *kvs_event_log_slot(const struct kvs_event_log *log,
-                                                        uint64_t number)
+static inline struct kvs_event_record *kvs_event_log_ring_entry(const struct kvs_event_log *log,
+                                                                uint64_t number)
 {
-    return (struct kvs_event_slot *)(log->ring + number % log->shape.n_slots * log->slot_bytes);
+    return (struct kvs_event_record *)(log->ring +
+                                       number % log->shape.n_ring_entries * log->record_bytes);
 }
 
 /* Add an event to the ring, and to the catalogue too unless `entry` is NULL. */
 void kvs_event_log_append(const struct kvs_event_log *log, const struct kvs_event *event,
-                          const uint32_t *tokens, struct kvs_event_slot *entry);
+                          const uint32_t *tokens, struct kvs_event_record *entry);
 
-static inline void kvs_event_log_strike(struct kvs_event_slot *entry)
+static inline void kvs_event_log_strike(struct kvs_event_record *entry)
 {
     atomic_store_explicit(&entry->number, 0, memory_order_relaxed);
 }
@@ -59,10 +60,10 @@ static inline void kvs_event_log_strike(struct kvs_event_slot *entry)
 void kvs_event_log_erase(const struct kvs_event_log *log);
 
 /*
- * Copy a slot into slot_bytes at `copy`, if its number is from `first` to `last` throughout. The
+ * Copy a slot into record_bytes at `copy`, if its number is from `first` to `last` throughout. The
  * copy's counts are not checked.
  */
-bool kvs_event_log_read(const struct kvs_event_log *log, const struct kvs_event_slot *slot,
-                        uint64_t first, uint64_t last, struct kvs_event_slot *copy);
+bool kvs_event_log_read(const struct kvs_event_log *log, const struct kvs_event_record *record,
+                        uint64_t first, uint64_t last, struct kvs_event_record *copy);
 
 #endif

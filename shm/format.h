@@ -40,7 +40,7 @@ enum {
 /* Fixed when the group is created. */
 struct kvs_params {
     uint32_t n_ranks;
-    uint32_t n_slots; /* steps in flight; step s uses slot s % n_slots */
+    uint32_t steps_in_flight; /* steps in flight; step s uses slot s % steps_in_flight */
     uint32_t payload_bytes;
     uint32_t reply_bytes;
     uint32_t message_bytes;
@@ -64,9 +64,9 @@ struct kvs_group_shape {
 
 /* See shm/event_log.h. */
 struct kvs_event_shape {
-    uint32_t n_slots;    /* of the ring; zero with events off */
-    uint32_t n_entries;  /* of the catalogue */
-    uint32_t max_tokens; /* in an event */
+    uint32_t n_ring_entries; /* zero with events off */
+    uint32_t n_entries;      /* of the catalogue */
+    uint32_t max_tokens;     /* in an event */
 };
 
 /* Fixed when the pool is reserved. */
@@ -76,7 +76,7 @@ struct kvs_shape {
     uint32_t max_clears;
     uint32_t max_moves; /* zero without a connector */
     uint32_t host_blocks;
-    uint32_t n_tails;
+    uint32_t n_partial_keys;
     uint32_t caching;
     char eviction[16];
     struct kvs_event_shape events;
@@ -140,11 +140,11 @@ struct kvs_header {
     /* All that a waiting rank polls. */
     alignas(64) _Atomic uint64_t published; /* announces a frame and its tables */
     _Atomic uint64_t message_head;          /* announces bytes of the message ring */
-    _Atomic uint64_t doomed;                /* the steps up to this one will be discarded */
+    _Atomic uint64_t aborted;               /* the steps up to this one will be discarded */
     _Atomic uint32_t reserved;              /* announces the shape and the regions after "||" */
     _Atomic uint32_t closed;                /* the counters above are final */
-    _Atomic uint32_t
-        era; /* odd during a recovery, which freezes the first three: see shm/recovery.h */
+    _Atomic uint32_t recovery_generation;   /* odd during a recovery, which freezes the first three:
+                                               see shm/recovery.h */
 
     alignas(64) _Atomic uint64_t committed;
     _Atomic uint64_t changes;                           /* odd while a call is changing the cache */
@@ -163,7 +163,7 @@ struct kvs_header {
     _Atomic uint32_t leader_restarts;
     _Atomic uint32_t has_unadopted_pool;    /* a successor has yet to reserve it */
     _Atomic uint32_t successor_is_starting; /* it has yet to gather its ranks, or to reserve */
-    _Atomic uint32_t n_gatherings; /* calls of kvshm_leader_wait_ranks that have succeeded */
+    _Atomic uint32_t n_rank_waits; /* calls of kvshm_leader_wait_ranks that have succeeded */
     _Atomic uint32_t handed_over;  /* the term of the last leader that left on purpose */
     _Atomic uint32_t is_erased;    /* the group has crashed, and the engine's bytes are gone */
     _Atomic uint32_t
@@ -224,7 +224,7 @@ struct kvs_event {
 };
 
 /* Only the leader writes it. */
-struct kvs_event_slot {
+struct kvs_event_record {
     _Atomic uint64_t number; /* announces the rest; zero while that changes */
     struct kvs_event event;
     uint32_t tokens[];
@@ -276,7 +276,8 @@ struct kvs_rank {
     _Atomic uint64_t n_reports;    /* announces them */
     _Atomic uint32_t capacity;     /* in blocks; zero until the rank has reported */
 
-    _Atomic uint32_t era; /* the last odd one that it has joined; announces the counters above */
+    _Atomic uint32_t
+        recovery_generation; /* the last odd one that it has joined; announces the counters above */
     _Atomic uint32_t n_orphans; /* transfers of an earlier leader that it has yet to report */
 
     /* Read only when something takes long. */
@@ -309,8 +310,8 @@ struct kvs_rank {
 
     alignas(64) char host[KVS_HOST_BYTES]; /* empty unless a relay stands in for the rank */
 
-    alignas(64) struct kvs_bell rank_bell;
-    alignas(64) struct kvs_bell leader_bell;
+    alignas(64) struct kvs_wakeup rank_wakeup;
+    alignas(64) struct kvs_wakeup leader_wakeup;
 
     alignas(64) struct kvs_report reports[KVSHM_MAX_TRANSFERS]; /* a ring */
 };
@@ -341,7 +342,7 @@ _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");
 _Static_assert(sizeof(struct kvshm_copy) == 16, "format");
 _Static_assert(sizeof(struct kvshm_transfer) == 32 && sizeof(struct kvshm_move) == 24, "format");
 _Static_assert(sizeof(struct kvs_edit) == 20, "format");
-_Static_assert(sizeof(struct kvs_event_slot) == 152, "format");
+_Static_assert(sizeof(struct kvs_event_record) == 152, "format");
 _Static_assert(sizeof(struct kvs_piece) == 32, "format");
 _Static_assert(sizeof(struct kvs_rank) == 3200 + 8 * KVSHM_MAX_TRANSFERS, "format");
 _Static_assert(sizeof(struct kvs_reply) == 16, "format");

@@ -33,8 +33,8 @@ bool kvs_health_is_gone(const struct kvs_segment *segment, uint32_t r)
     const struct kvs_rank *rank = kvs_segment_rank(segment, r);
 
     return atomic_load(&rank->phase) != KVS_PHASE_ABSENT &&
-           (!kvs_life_is_held(segment->sync_fd, r) ||
-            kvs_era_is_newcomer(segment->header, rank, r));
+           (!kvs_liveness_is_held(segment->sync_fd, r) ||
+            kvs_recovery_is_replacement(segment->header, rank, r));
 }
 
 void kvs_health_blame(const struct kvs_segment *segment, uint32_t r)
@@ -63,11 +63,11 @@ static bool has_left(const struct kvs_segment *segment, uint32_t r)
     return atomic_load(&kvs_segment_rank(segment, r)->phase) == KVS_PHASE_DETACHED;
 }
 
-void kvs_health_mourn(const struct kvs_segment *segment, uint32_t r)
+void kvs_health_report_dead(const struct kvs_segment *segment, uint32_t r)
 {
     if (has_left(segment, r))
         kvs_set_error("has left the group");
-    else if (kvs_life_is_held(segment->sync_fd, r))
+    else if (kvs_liveness_is_held(segment->sync_fd, r))
         kvs_set_error("replaces a process that died, and waits to be admitted");
     else
         kvs_set_error(*kvs_segment_rank(segment, r)->host ? "is dead, or its host is cut off"
@@ -87,11 +87,13 @@ uint32_t kvs_health_first_dead(const struct kvs_segment *segment, bool or_left)
 
 uint32_t kvs_health_first_unjoined(const struct kvs_segment *segment)
 {
-    uint32_t era = atomic_load(&segment->header->era);
+    uint32_t recovery_generation = atomic_load(&segment->header->recovery_generation);
 
-    for (uint32_t r = 0; kvs_era_is_odd(era) && r < segment->params.n_ranks; r++)
-        if (atomic_load(&kvs_segment_rank(segment, r)->era) != era &&
-            kvs_life_is_held(segment->sync_fd, r))
+    for (uint32_t r = 0;
+         kvs_recovery_is_running(recovery_generation) && r < segment->params.n_ranks; r++)
+        if (atomic_load(&kvs_segment_rank(segment, r)->recovery_generation) !=
+                recovery_generation &&
+            kvs_liveness_is_held(segment->sync_fd, r))
             return r;
     return segment->params.n_ranks;
 }
@@ -112,7 +114,7 @@ enum kvshm_status kvs_health_check_ready(const struct kvs_segment *segment)
         if (phase != KVS_PHASE_REMOTE && !atomic_load(&rank->capacity))
             return KVS_FAIL(KVSHM_WAIT, "rank %u is still starting", r);
     }
-    if (kvs_era_is_odd(atomic_load(&header->era)))
+    if (kvs_recovery_is_running(atomic_load(&header->recovery_generation)))
         return KVS_FAIL(KVSHM_WAIT, "it is in the middle of a restart");
     if (!atomic_load(&header->reserved) || atomic_load(&header->has_unadopted_pool))
         return KVS_FAIL(KVSHM_WAIT, "its leader has not reserved the pool");

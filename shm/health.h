@@ -20,7 +20,7 @@ bool kvs_health_is_gone(const struct kvs_segment *segment, uint32_t r);
 void kvs_health_blame(const struct kvs_segment *segment, uint32_t r);
 
 /* Set the message for a rank that is gone. */
-void kvs_health_mourn(const struct kvs_segment *segment, uint32_t r);
+void kvs_health_report_dead(const struct kvs_segment *segment, uint32_t r);
 
 /* The first that is gone, or n_ranks. One that detached counts only if `or_left`. */
 uint32_t kvs_health_first_dead(const struct kvs_segment *segment, bool or_left);

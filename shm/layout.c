@@ -17,7 +17,7 @@ enum kvshm_status kvs_params_check(const struct kvs_params *params)
 {
     const struct kvs_range ranges[] = {
         {"n_ranks", params->n_ranks, 0, KVSHM_MAX_RANKS},
-        {"steps_in_flight", params->n_slots, 1, KVSHM_MAX_IN_FLIGHT},
+        {"steps_in_flight", params->steps_in_flight, 1, KVSHM_MAX_IN_FLIGHT},
         {"stall_ms", params->stall_ms, 1, UINT32_MAX},
         {"payload_bytes", params->payload_bytes, 1, KVSHM_MAX_BYTES},
         {"reply_bytes", params->reply_bytes, 1, KVSHM_MAX_BYTES},
@@ -76,9 +76,9 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
         {"max_seq_tokens", pool->max_seq_tokens, 1, KVSHM_MAX_TOKENS},
         {"max_step_tokens", pool->max_step_tokens, 1, KVSHM_MAX_TOKENS},
         {"draft_tokens", pool->draft_tokens, 0, KVSHM_MAX_DRAFTS},
-        {"the tails", shape->n_tails, 0, pool->n_blocks},
+        {"the tails", shape->n_partial_keys, 0, pool->n_blocks},
         {"the moves", shape->max_moves, 0, UINT64_C(2) * pool->n_blocks},
-        {"event_slots", shape->events.n_slots, 0, KVSHM_MAX_BLOCKS},
+        {"event_slots", shape->events.n_ring_entries, 0, KVSHM_MAX_BLOCKS},
         {"the keys", shape->events.n_entries, 0, UINT64_C(2) * pool->n_blocks},
         {"an event's tokens", shape->events.max_tokens, 0, KVSHM_MAX_TOKENS + KVSHM_MAX_DRAFTS},
         {"the blocks to clear", shape->max_clears, 0, pool->n_blocks},
@@ -135,27 +135,28 @@ uint64_t kvs_layout_ring(const struct kvs_params *params, const struct kvs_shape
     struct kvs_arena arena = {.base = start};
     struct kvs_frame measured;
 
-    for (uint32_t slot = 0; params->n_ranks && slot < params->n_slots; slot++)
-        carve_frame(start ? &frames[slot] : &measured, &arena, params, shape);
+    for (uint32_t ring_entry = 0; params->n_ranks && ring_entry < params->steps_in_flight;
+         ring_entry++)
+        carve_frame(start ? &frames[ring_entry] : &measured, &arena, params, shape);
     return kvs_round_up(arena.used, KVS_REGION_BYTES);
 }
 
-static uint64_t reply_offset(const struct kvs_params *params, uint32_t slot)
+static uint64_t reply_offset(const struct kvs_params *params, uint32_t ring_entry)
 {
     uint64_t bytes = sizeof(struct kvs_reply) + kvs_layout_reply_room(params);
 
-    return sizeof(struct kvs_rank) + slot * kvs_round_up(bytes, KVS_CACHE_LINE);
+    return sizeof(struct kvs_rank) + ring_entry * kvs_round_up(bytes, KVS_CACHE_LINE);
 }
 
 uint64_t kvs_layout_rank_bytes(const struct kvs_params *params)
 {
-    return kvs_round_up(reply_offset(params, params->n_slots + 1), KVS_REGION_BYTES);
+    return kvs_round_up(reply_offset(params, params->steps_in_flight + 1), KVS_REGION_BYTES);
 }
 
 struct kvs_reply *kvs_layout_reply(const struct kvs_params *params, struct kvs_rank *rank,
-                                   uint32_t slot)
+                                   uint32_t ring_entry)
 {
-    return (struct kvs_reply *)((char *)rank + reply_offset(params, slot));
+    return (struct kvs_reply *)((char *)rank + reply_offset(params, ring_entry));
 }
 
 static bool rows_exist(const struct kvshm_row_event *events, uint32_t n, uint32_t n_rows)

@@ -66,9 +66,9 @@ static inline uint32_t kvs_layout_reply_room(const struct kvs_params *params)
     return kvs_max(params->reply_bytes, KVS_FAILURE_BYTES);
 }
 
-/* The reply to a step in `slot`, or with slot == n_slots the reply to a message. */
+/* The reply to a step in `ring_entry`, or with slot == steps_in_flight the reply to a message. */
 struct kvs_reply *kvs_layout_reply(const struct kvs_params *params, struct kvs_rank *rank,
-                                   uint32_t slot);
+                                   uint32_t ring_entry);
 
 bool kvs_frame_counts_fit(const struct kvs_frame_head *head, const struct kvs_params *params,
                           const struct kvs_shape *shape);

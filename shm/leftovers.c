@@ -9,32 +9,32 @@
 #include "src/base/error.h"
 
 /* A leaderless group, locked and mapped for writing. */
-struct remains {
+struct leftovers {
     struct kvs_segment segment;
     int lock_fd;
 };
 
 /* Close it after a failure too. */
-static bool open_remains(struct remains *remains, const char *name)
+static bool open_leftovers(struct leftovers *leftovers, const char *name)
 {
-    remains->segment = (struct kvs_segment){.fd = -1, .sync_fd = -1};
-    remains->lock_fd = -1;
-    return !kvs_name_choose(name, &remains->segment.name) &&
-           !kvs_name_lock_leaderless(name, &remains->lock_fd) &&
-           !kvs_segment_open(&remains->segment, true);
+    leftovers->segment = (struct kvs_segment){.fd = -1, .sync_fd = -1};
+    leftovers->lock_fd = -1;
+    return !kvs_name_choose(name, &leftovers->segment.name) &&
+           !kvs_name_lock_leaderless(name, &leftovers->lock_fd) &&
+           !kvs_segment_open(&leftovers->segment, true);
 }
 
-static void close_remains(struct remains *remains)
+static void close_leftovers(struct leftovers *leftovers)
 {
-    kvs_segment_close(&remains->segment);
-    if (remains->lock_fd >= 0)
-        close(remains->lock_fd);
+    kvs_segment_close(&leftovers->segment);
+    if (leftovers->lock_fd >= 0)
+        close(leftovers->lock_fd);
 }
 
 /* A reader of events gets the last of them, and erases them as it goes. */
 static void erase(struct kvs_segment *segment)
 {
-    bool has_reader = kvs_life_is_held(segment->fd, KVS_LOCK_READERS);
+    bool has_reader = kvs_liveness_is_held(segment->fd, KVS_LOCK_READERS);
 
     kvs_erase_all_mail_and_replies(segment);
     if (atomic_load(&segment->header->reserved)) {
@@ -48,16 +48,16 @@ static void erase(struct kvs_segment *segment)
     atomic_store(&segment->header->is_erased, !has_reader);
 }
 
-void kvs_remains_erase(const char *name)
+void kvs_leftovers_erase(const char *name)
 {
     struct kvs_error_text callers_error;
-    struct remains remains;
+    struct leftovers leftovers;
 
     kvs_save_error(&callers_error);
     if (kvs_name_may_need_erasing(name)) {
-        if (open_remains(&remains, name) && !kvs_life_any_rank(remains.segment.sync_fd))
-            erase(&remains.segment);
-        close_remains(&remains);
+        if (open_leftovers(&leftovers, name) && !kvs_liveness_any_rank(leftovers.segment.sync_fd))
+            erase(&leftovers.segment);
+        close_leftovers(&leftovers);
     }
     kvs_set_error("%s", callers_error.text);
 }
@@ -68,25 +68,25 @@ static void sweep_one(void *context, const char *name)
     if (kvs_name_is_made_up(name))
         kvs_name_reclaim(name);
     else
-        kvs_remains_erase(name);
+        kvs_leftovers_erase(name);
 }
 
-void kvs_remains_sweep(void)
+void kvs_leftovers_sweep(void)
 {
     kvs_name_list(sweep_one, NULL);
 }
 
-void kvs_remains_close(const char *name, uint64_t instance, uint32_t leader_restarts)
+void kvs_leftovers_close(const char *name, uint64_t instance, uint32_t leader_restarts)
 {
-    struct remains remains;
-    struct kvs_segment *segment = &remains.segment;
+    struct leftovers leftovers;
+    struct kvs_segment *segment = &leftovers.segment;
 
-    if (open_remains(&remains, name) && segment->header->instance == instance &&
+    if (open_leftovers(&leftovers, name) && segment->header->instance == instance &&
         atomic_load(&segment->header->leader_restarts) == leader_restarts) {
         atomic_store(&segment->header->closed, 1);
         for (uint32_t r = 0; r < segment->params.n_ranks; r++)
-            kvs_bell_ring(&kvs_segment_rank(segment, r)->rank_bell);
+            kvs_wakeup_signal(&kvs_segment_rank(segment, r)->rank_wakeup);
         segment->unlinks = true;
     }
-    close_remains(&remains);
+    close_leftovers(&leftovers);
 }

@@ -13,12 +13,12 @@
  * post-mortem. Every member and the launcher call this as they go, so the last of them does it.
  * It leaves kvshm_last_error() alone.
  */
-void kvs_remains_erase(const char *name);
+void kvs_leftovers_erase(const char *name);
 
 /* Remove this user's dead groups whose names were made up, and erase the other dead ones. */
-void kvs_remains_sweep(void);
+void kvs_leftovers_sweep(void);
 
 /* Close the group, unless it is another by now or another leader has adopted it. */
-void kvs_remains_close(const char *name, uint64_t instance, uint32_t leader_restarts);
+void kvs_leftovers_close(const char *name, uint64_t instance, uint32_t leader_restarts);
 
 #endif

@@ -13,7 +13,7 @@ static struct flock one_byte(uint32_t byte)
     return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
 }
 
-int kvs_life_lock(int fd, uint32_t byte)
+int kvs_liveness_lock(int fd, uint32_t byte)
 {
     struct flock lock = one_byte(byte);
 
@@ -22,7 +22,7 @@ int kvs_life_lock(int fd, uint32_t byte)
     return errno == EACCES ? EAGAIN : errno;
 }
 
-int kvs_life_share(int fd, uint32_t byte)
+int kvs_liveness_share(int fd, uint32_t byte)
 {
     struct flock lock = one_byte(byte);
 
@@ -36,17 +36,17 @@ static bool probe(int fd, struct flock lock)
     return fcntl(fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
-bool kvs_life_is_held(int fd, uint32_t byte)
+bool kvs_liveness_is_held(int fd, uint32_t byte)
 {
     return probe(fd, one_byte(byte));
 }
 
-bool kvs_life_any_rank(int sync_fd)
+bool kvs_liveness_any_rank(int sync_fd)
 {
     return probe(sync_fd, (struct flock){.l_type = F_WRLCK, .l_len = KVSHM_MAX_RANKS});
 }
 
-enum kvshm_status kvs_life_anchor(int fd, void **anchor)
+enum kvshm_status kvs_liveness_anchor(int fd, void **anchor)
 {
     struct kvs_mapping mapping = {0};
     enum kvshm_status status = kvs_object_map(fd, 0, 1, PROT_NONE, &mapping);
@@ -56,12 +56,12 @@ enum kvshm_status kvs_life_anchor(int fd, void **anchor)
     return status;
 }
 
-void kvs_life_end(void *anchor)
+void kvs_liveness_end(void *anchor)
 {
     kvs_object_unmap(&(struct kvs_mapping){.start = anchor, .bytes = 1});
 }
 
-void kvs_life_unlock(int fd, uint32_t byte)
+void kvs_liveness_unlock(int fd, uint32_t byte)
 {
     fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK, .l_start = byte, .l_len = 1});
 }

@@ -74,10 +74,10 @@ static enum kvshm_status fail_in_use(int fd)
 /* KVSHM_WAIT asks for another try, with the name opened afresh. */
 static enum kvshm_status try_claim(const char *name, const struct kvs_heir *heir, int fd)
 {
-    int error = kvs_life_lock(fd, KVS_LOCK_NAME);
+    int error = kvs_liveness_lock(fd, KVS_LOCK_NAME);
 
     if (error == EAGAIN) {
-        if (kvs_life_is_held(fd, KVS_LOCK_LEADER))
+        if (kvs_liveness_is_held(fd, KVS_LOCK_LEADER))
             return fail_in_use(fd);
         kvs_sleep_ns(KVS_MS); /* somebody is clearing the name, or is about to lead */
         return KVSHM_WAIT;
@@ -95,7 +95,7 @@ static enum kvshm_status try_claim(const char *name, const struct kvs_heir *heir
     if (status)
         return status;
     if (!error)
-        error = kvs_life_lock(fd, KVS_LOCK_LEADER);
+        error = kvs_liveness_lock(fd, KVS_LOCK_LEADER);
     return error ? KVS_FAIL_OS(error, "cannot lock the name") : KVSHM_OK;
 }
 
@@ -109,7 +109,7 @@ enum kvshm_status kvs_name_claim(const char *name, const struct kvs_heir *heir, 
             return status;
         status = try_claim(name, heir, fd);
         if (status == KVSHM_OK)
-            return kvs_life_anchor(fd, anchor);
+            return kvs_liveness_anchor(fd, anchor);
         close(fd);
         if (status != KVSHM_WAIT)
             return status;
@@ -131,7 +131,7 @@ bool kvs_name_has_live_rank(const char *name)
     if (kvs_object_open(name, KVS_SYNC, O_RDONLY, &fd) != KVSHM_OK || fd < 0)
         return false;
 
-    bool lives = kvs_life_any_rank(fd);
+    bool lives = kvs_liveness_any_rank(fd);
     close(fd);
     return lives;
 }
@@ -145,8 +145,8 @@ enum kvshm_status kvs_name_lock_leaderless(const char *name, int *fd)
         return status;
     if (*fd < 0)
         return KVS_FAIL(KVSHM_STALE, "there is no such group");
-    for (int i = 0; !status && kvs_life_lock(*fd, KVS_LOCK_NAME) != 0; i++) {
-        if (kvs_life_is_held(*fd, KVS_LOCK_LEADER) || i == CLAIM_TRIES)
+    for (int i = 0; !status && kvs_liveness_lock(*fd, KVS_LOCK_NAME) != 0; i++) {
+        if (kvs_liveness_is_held(*fd, KVS_LOCK_LEADER) || i == CLAIM_TRIES)
             status = KVS_FAIL(KVSHM_BUSY, "it is live (its leader is pid %d)", leader_pid(*fd));
         else
             kvs_sleep_ns(KVS_MS);
@@ -206,22 +206,22 @@ bool kvs_name_may_need_erasing(const char *name)
     if (kvs_object_open(name, KVS_MAIN, O_RDONLY, &fd) != KVSHM_OK || fd < 0)
         return false;
 
-    bool may_need = !kvs_life_is_held(fd, KVS_LOCK_LEADER) &&
+    bool may_need = !kvs_liveness_is_held(fd, KVS_LOCK_LEADER) &&
                     !header_word(fd, offsetof(struct kvs_header, is_erased));
     close(fd);
     return may_need && !kvs_name_has_live_rank(name);
 }
 
-enum kvs_remains kvs_name_remains(const char *name)
+enum kvs_leftovers kvs_name_leftovers(const char *name)
 {
     int fd;
 
     if (kvs_object_open(name, KVS_MAIN, O_RDONLY, &fd) != KVSHM_OK || fd < 0)
-        return KVS_REMAINS_NONE;
+        return KVS_LEFTOVERS_NONE;
 
     bool closed = header_word(fd, offsetof(struct kvs_header, closed));
     close(fd);
-    return closed ? KVS_REMAINS_CLOSED : KVS_REMAINS_OPEN;
+    return closed ? KVS_LEFTOVERS_CLOSED : KVS_LEFTOVERS_OPEN;
 }
 
 enum kvshm_status kvs_name_check_free(const char *name)
@@ -231,7 +231,7 @@ enum kvshm_status kvs_name_check_free(const char *name)
 
     if (status || fd < 0)
         return status;
-    if (kvs_life_is_held(fd, KVS_LOCK_LEADER) && leader_pid(fd) != getpid())
+    if (kvs_liveness_is_held(fd, KVS_LOCK_LEADER) && leader_pid(fd) != getpid())
         status = fail_in_use(fd);
     close(fd);
     return status;

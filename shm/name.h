@@ -44,14 +44,14 @@ enum kvshm_status kvs_name_reclaim(const char *name);
 /* Visit the name of each main object, whoever owns it. */
 enum kvshm_status kvs_name_list(void (*visit)(void *context, const char *name), void *context);
 
-enum kvs_remains {
-    KVS_REMAINS_NONE,
-    KVS_REMAINS_CLOSED,
-    KVS_REMAINS_OPEN
+enum kvs_leftovers {
+    KVS_LEFTOVERS_NONE,
+    KVS_LEFTOVERS_CLOSED,
+    KVS_LEFTOVERS_OPEN
 };
 
 /* Whether there is a group of that name, and whether its leader has closed it. */
-enum kvs_remains kvs_name_remains(const char *name);
+enum kvs_leftovers kvs_name_leftovers(const char *name);
 
 /* A first look that locks nothing: whether the group has no member, and has not been erased. */
 bool kvs_name_may_need_erasing(const char *name);

@@ -37,7 +37,7 @@ static bool is_held_by_another(int fd, off_t byte)
  * A directory takes only shared locks, so we lock first and look for others then. Two that come at
  * once both step back, and try again after pauses of different lengths.
  */
-enum kvshm_status kvs_booking_take(const char *name, bool replaces_leader, int *fd)
+enum kvshm_status kvs_name_reserve(const char *name, bool replaces_leader, int *fd)
 {
     struct flock lock = {
         .l_type = F_RDLCK, .l_start = first_byte(name), .l_len = 1 + replaces_leader};
@@ -57,7 +57,7 @@ enum kvshm_status kvs_booking_take(const char *name, bool replaces_leader, int *
     return KVS_FAIL(KVSHM_BUSY, "a live group has that name (another launcher started it)");
 }
 
-bool kvs_booking_replaces_leader(const char *name)
+bool kvs_name_is_reserved_for_successor(const char *name)
 {
     int fd = open_directory();
     bool replaces = is_held_by_another(fd, first_byte(name) + 1);

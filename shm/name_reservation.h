@@ -14,9 +14,9 @@
 #include <kvshm/status.h>
 
 /* It lasts until *fd is closed. KVSHM_BUSY: another launcher has the name. */
-enum kvshm_status kvs_booking_take(const char *name, bool replaces_leader, int *fd);
+enum kvshm_status kvs_name_reserve(const char *name, bool replaces_leader, int *fd);
 
 /* Whether a launcher has the name, and has said that it starts a successor after a hand-over. */
-bool kvs_booking_replaces_leader(const char *name);
+bool kvs_name_is_reserved_for_successor(const char *name);
 
 #endif

@@ -83,7 +83,7 @@ static enum kvshm_status attach_main(struct kvs_segment *segment)
         return status;
     if (segment->fd < 0)
         return KVS_FAIL(KVSHM_WAIT, "there is no such group: no leader has created it");
-    if (!kvs_life_is_held(segment->fd, KVS_LOCK_LEADER))
+    if (!kvs_liveness_is_held(segment->fd, KVS_LOCK_LEADER))
         return KVS_FAIL(KVSHM_WAIT, "its leader is gone");
     if (kvs_object_bytes(segment->fd) < KVS_REGION_BYTES)
         return KVS_FAIL(KVSHM_WAIT, "its leader has not set it up");
@@ -138,9 +138,9 @@ static enum kvshm_status take_rank(struct kvs_segment *segment, uint32_t rank)
     if (status)
         return status;
 
-    int error = kvs_life_lock(fd, rank);
+    int error = kvs_liveness_lock(fd, rank);
     if (!error && (atomic_load(&own->phase) == KVS_PHASE_ABSENT || segment->params.recovery_ms))
-        return kvs_life_anchor(fd, &segment->life);
+        return kvs_liveness_anchor(fd, &segment->liveness);
     close(fd);
     if (error && error != EAGAIN)
         return KVS_FAIL_OS(error, "cannot lock the rank");
@@ -248,7 +248,7 @@ enum kvshm_status kvs_segment_watch(struct kvs_segment *segment)
     if (!status)
         status = kvs_object_open(name.text, KVS_SYNC, O_RDONLY, &segment->sync_fd);
     if (!status)
-        kvs_life_share(segment->fd, KVS_LOCK_READERS);
+        kvs_liveness_share(segment->fd, KVS_LOCK_READERS);
     if (status)
         kvs_segment_close(segment);
     segment->name = name;
@@ -260,7 +260,7 @@ enum kvshm_status kvs_segment_map_events(struct kvs_segment *segment)
     const struct kvs_event_shape *shape = &segment->shape.events;
     enum kvshm_status status = kvs_segment_read_shape(segment);
 
-    if (!status && !shape->n_slots)
+    if (!status && !shape->n_ring_entries)
         return KVS_FAIL(KVSHM_INVALID,
                         "they are off: its pool needs event_slots, or a replay --events");
     if (!status)
@@ -312,20 +312,20 @@ enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment)
 {
     const struct kvs_header *header = segment->header;
     uint32_t restarts = atomic_load(&header->leader_restarts);
-    bool lives = kvs_life_is_held(segment->fd, KVS_LOCK_LEADER);
+    bool lives = kvs_liveness_is_held(segment->fd, KVS_LOCK_LEADER);
 
     /* A leader sets `closed` before it lets go of its lock, so that is the order to look in. */
     if (atomic_load_explicit(&header->closed, memory_order_acquire))
         return KVS_FAIL(KVSHM_CLOSED, "the leader has closed the group");
-    if (lives || !segment->bereft_ns || restarts != segment->bereft_restarts)
-        segment->bereft_ns = lives ? 0 : kvs_now_ns();
-    segment->bereft_restarts = restarts;
+    if (lives || !segment->leader_lost_ns || restarts != segment->leader_lost_restarts)
+        segment->leader_lost_ns = lives ? 0 : kvs_now_ns();
+    segment->leader_lost_restarts = restarts;
     if (lives)
         return KVSHM_OK;
 
     /* A successor may have come since the probe, which ends a hand-over. */
     uint32_t successor_ms = kvs_segment_successor_ms(segment);
-    if ((kvs_now_ns() - segment->bereft_ns < successor_ms * KVS_MS &&
+    if ((kvs_now_ns() - segment->leader_lost_ns < successor_ms * KVS_MS &&
          kvs_object_is_linked(segment->fd)) ||
         restarts != atomic_load(&header->leader_restarts))
         return KVSHM_OK;
@@ -352,6 +352,6 @@ void kvs_segment_close(struct kvs_segment *segment)
         close(segment->sync_fd);
     if (segment->fd >= 0)
         close(segment->fd);
-    kvs_life_end(segment->life);
+    kvs_liveness_end(segment->liveness);
     *segment = (struct kvs_segment){.fd = -1, .sync_fd = -1};
 }

@@ -18,13 +18,13 @@ struct kvs_segment {
     void *cache; /* not in a rank */
 
     struct kvs_name name;
-    struct kvs_placer placer; /* only in a leader or a relay */
-    bool unlinks;             /* closing removes the objects */
-    uint64_t bereft_ns;       /* since when the leader has been missed, or zero */
-    uint32_t bereft_restarts; /* which leader that is */
-    int fd;                   /* read-only in a rank */
+    struct kvs_placer placer;      /* only in a leader or a relay */
+    bool unlinks;                  /* closing removes the objects */
+    uint64_t leader_lost_ns;       /* since when the leader has been missed, or zero */
+    uint32_t leader_lost_restarts; /* which leader that is */
+    int fd;                        /* read-only in a rank */
     int sync_fd;
-    void *life;
+    void *liveness;
     struct kvs_mapping control;
     struct kvs_mapping pool;
     struct kvs_mapping sync; /* in a rank only its own part */
@@ -39,7 +39,7 @@ uint64_t kvs_segment_pool_bytes(const struct kvs_params *params, const struct kv
                                 uint64_t cache_bytes);
 
 /* The group that a leader wants. */
-struct kvs_founding {
+struct kvs_segment_spec {
     struct kvs_params params;
     const struct kvs_shape *shape; /* these three may be NULL */
     const char *model_id;
@@ -54,7 +54,7 @@ struct kvs_founding {
  * see shm/adoption.h.
  */
 enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
-                                     const struct kvs_founding *founding);
+                                     const struct kvs_segment_spec *spec);
 void kvs_segment_announce(struct kvs_segment *segment);
 
 /* Add the step ring and cache_bytes of zeroed memory. Ranks see them once `reserved` is set. */
@@ -124,9 +124,9 @@ static inline struct kvs_requests *kvs_segment_requests(const struct kvs_segment
     return (struct kvs_requests *)kvs_segment_rank(segment, segment->params.n_ranks);
 }
 
-static inline uint32_t kvs_segment_slot(const struct kvs_segment *segment, uint64_t step)
+static inline uint32_t kvs_segment_ring_entry(const struct kvs_segment *segment, uint64_t step)
 {
-    return (uint32_t)(step % segment->params.n_slots);
+    return (uint32_t)(step % segment->params.steps_in_flight);
 }
 
 #endif

@@ -64,22 +64,22 @@ static enum kvshm_status create_sync(struct kvs_segment *segment)
 
         rank->instance = segment->header->instance;
         rank->gpu_node = rank->staging_node = rank->tier_node = KVSHM_NO_NODE;
-        kvs_bell_init(&rank->rank_bell);
-        kvs_bell_init(&rank->leader_bell);
+        kvs_wakeup_init(&rank->rank_wakeup);
+        kvs_wakeup_init(&rank->leader_wakeup);
     }
     return status;
 }
 
 struct claim {
     struct kvs_segment *segment;
-    const struct kvs_founding *founding;
+    const struct kvs_segment_spec *spec;
 };
 
 static enum kvshm_status adopt(void *context)
 {
     const struct claim *claim = context;
     struct kvs_segment found = {.name = claim->segment->name, .fd = -1, .sync_fd = -1};
-    enum kvshm_status status = kvs_adoption_open(&found, claim->founding);
+    enum kvshm_status status = kvs_adoption_open(&found, claim->spec);
 
     if (!status) {
         found.placer = claim->segment->placer;
@@ -89,7 +89,7 @@ static enum kvshm_status adopt(void *context)
     kvs_segment_close(&found);
     if (status != KVSHM_INVALID && status != KVSHM_CORRUPT)
         return status;
-    if (claim->founding->replaces)
+    if (claim->spec->replaces)
         return KVSHM_STALE;
     return KVS_FAIL(status,
                     "a group of that name has live ranks and waits for a leader, but %s (to give "
@@ -98,22 +98,21 @@ static enum kvshm_status adopt(void *context)
 }
 
 enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
-                                     const struct kvs_founding *founding)
+                                     const struct kvs_segment_spec *spec)
 {
-    const struct kvs_heir heir = {adopt, &(struct claim){segment, founding}};
-    void *life = NULL;
+    const struct kvs_heir heir = {adopt, &(struct claim){segment, spec}};
+    void *liveness = NULL;
 
-    *segment =
-        (struct kvs_segment){.name = *name, .params = founding->params, .fd = -1, .sync_fd = -1};
-    kvs_remains_sweep();
+    *segment = (struct kvs_segment){.name = *name, .params = spec->params, .fd = -1, .sync_fd = -1};
+    kvs_leftovers_sweep();
 
-    enum kvshm_status status = kvs_placer_open(&segment->placer, founding->numa);
+    enum kvshm_status status = kvs_placer_open(&segment->placer, spec->numa);
     if (!status)
-        status = kvs_name_claim(name->text, &heir, &life);
-    segment->life = life;
+        status = kvs_name_claim(name->text, &heir, &liveness);
+    segment->liveness = liveness;
     if (!status && !segment->header) {
         segment->unlinks = true;
-        status = create_main(segment, founding->needed_bytes);
+        status = create_main(segment, spec->needed_bytes);
         if (!status)
             status = create_sync(segment);
     }

@@ -90,7 +90,8 @@ static bool find_unfinished_step(const struct kvs_segment *segment, struct debt 
         return false;
 
     uint64_t step = atomic_load(&last->done) + 1;
-    note_time(debt, atomic_load(&segment->header->published_ns[kvs_segment_slot(segment, step)]));
+    note_time(debt,
+              atomic_load(&segment->header->published_ns[kvs_segment_ring_entry(segment, step)]));
     if (listener >= 0)
         return DESCRIBE(debt, "with rank %d waiting for a message, step %" PRIu64 " has not moved",
                         listener, step);
@@ -107,7 +108,7 @@ static bool find_neglected_message(const struct kvs_segment *segment, struct deb
     uint64_t n_questions = atomic_load(&header->n_questions);
     uint64_t oldest_ns = UINT64_MAX;
 
-    if (header->is_relayed || kvs_era_is_odd(atomic_load(&header->era)))
+    if (header->is_relayed || kvs_recovery_is_running(atomic_load(&header->recovery_generation)))
         return false;
     for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
         const struct kvs_rank *rank = kvs_segment_rank(segment, r);
@@ -169,8 +170,8 @@ static bool find_hung_leader(const struct kvs_segment *segment, struct debt *deb
     }
     debt->debtor = KVSHM_THE_LEADER;
     note_time(debt, atomic_load(&header->recovering_ns));
-    note_time(debt, atomic_load(&header->published_ns[kvs_segment_slot(segment, published)]));
-    if (kvs_era_is_odd(atomic_load(&header->era)))
+    note_time(debt, atomic_load(&header->published_ns[kvs_segment_ring_entry(segment, published)]));
+    if (kvs_recovery_is_running(atomic_load(&header->recovery_generation)))
         return DESCRIBE(debt, "a restart has waited for its kvshm_leader_wait_ranks");
     if (listener >= 0)
         return DESCRIBE(debt, "rank %d has waited for a message", listener);

@@ -24,18 +24,18 @@ static void relax_cpu(void)
 #endif
 }
 
-void kvs_bell_init(struct kvs_bell *bell)
+void kvs_wakeup_init(struct kvs_wakeup *wakeup)
 {
-    sem_init(&bell->sem, 1, 0);
+    sem_init(&wakeup->sem, 1, 0);
 }
 
-void kvs_bell_ring(struct kvs_bell *bell)
+void kvs_wakeup_signal(struct kvs_wakeup *wakeup)
 {
     /* Pairs with the fence in doze(): either we see the flag, or the sleeper sees our counter. */
     atomic_thread_fence(memory_order_seq_cst);
-    if (atomic_load_explicit(&bell->sleeping, memory_order_relaxed) &&
-        atomic_exchange_explicit(&bell->sleeping, 0, memory_order_relaxed))
-        sem_post(&bell->sem);
+    if (atomic_load_explicit(&wakeup->sleeping, memory_order_relaxed) &&
+        atomic_exchange_explicit(&wakeup->sleeping, 0, memory_order_relaxed))
+        sem_post(&wakeup->sem);
 }
 
 static bool spin(const struct kvs_wait *wait, uint64_t until_ns)
@@ -50,21 +50,21 @@ static bool spin(const struct kvs_wait *wait, uint64_t until_ns)
     return false;
 }
 
-static void doze(struct kvs_bell *bell, const struct kvs_wait *wait, uint64_t until_ns)
+static void doze(struct kvs_wakeup *wakeup, const struct kvs_wait *wait, uint64_t until_ns)
 {
     struct timespec until = kvs_timespec(until_ns);
 
-    atomic_store_explicit(&bell->sleeping, 1, memory_order_relaxed);
+    atomic_store_explicit(&wakeup->sleeping, 1, memory_order_relaxed);
     atomic_thread_fence(memory_order_seq_cst);
 
     bool rung =
-        !wait->is_over(wait->context) && sem_clockwait(&bell->sem, CLOCK_MONOTONIC, &until) == 0;
+        !wait->is_over(wait->context) && sem_clockwait(&wakeup->sem, CLOCK_MONOTONIC, &until) == 0;
     /* If the ringer took the flag all the same, use up its post, or posts would pile up. */
-    if (!atomic_exchange_explicit(&bell->sleeping, 0, memory_order_relaxed) && !rung)
-        sem_trywait(&bell->sem);
+    if (!atomic_exchange_explicit(&wakeup->sleeping, 0, memory_order_relaxed) && !rung)
+        sem_trywait(&wakeup->sem);
 }
 
-enum kvshm_status kvs_bell_wait(struct kvs_bell *bell, const struct kvs_wait *wait)
+enum kvshm_status kvs_wakeup_wait(struct kvs_wakeup *wakeup, const struct kvs_wait *wait)
 {
     if (wait->is_over(wait->context) ||
         spin(wait, kvs_min64(kvs_now_ns() + wait->spin_ns, wait->deadline_ns)))
@@ -74,7 +74,7 @@ enum kvshm_status kvs_bell_wait(struct kvs_bell *bell, const struct kvs_wait *wa
         uint64_t now_ns = kvs_now_ns();
 
         if (now_ns < deadline_ns)
-            doze(bell, wait, kvs_min64(now_ns + KVS_SLICE_MS * KVS_MS, deadline_ns));
+            doze(wakeup, wait, kvs_min64(now_ns + KVS_SLICE_MS * KVS_MS, deadline_ns));
         /* We were suspended, as by Ctrl-Z, and our peers with us. That time is not theirs. */
         bool was_suspended = kvs_now_ns() - now_ns > SUSPENDED_NS;
         if (was_suspended)

@@ -14,7 +14,7 @@
 #include <kvshm/status.h>
 
 /* One process sleeps on a bell, and one rings it. */
-struct kvs_bell {
+struct kvs_wakeup {
     _Atomic uint64_t sleeping; /* set by the sleeper; cleared by whichever side comes first */
     union {
         sem_t sem;
@@ -22,7 +22,7 @@ struct kvs_bell {
     };
 };
 
-_Static_assert(sizeof(struct kvs_bell) == 64, "format");
+_Static_assert(sizeof(struct kvs_wakeup) == 64, "format");
 
 /* A sleeper looks at its peers this often. */
 #define KVS_SLICE_MS 50U
@@ -37,13 +37,13 @@ struct kvs_wait {
     uint64_t deadline_ns;
 };
 
-void kvs_bell_init(struct kvs_bell *bell);
+void kvs_wakeup_init(struct kvs_wakeup *wakeup);
 
 /* Call after storing the counter. Enters the kernel only if the other side sleeps. */
-void kvs_bell_ring(struct kvs_bell *bell);
+void kvs_wakeup_signal(struct kvs_wakeup *wakeup);
 
 /* KVSHM_TIMED_OUT comes without a message: the caller knows better what it was waiting for. */
-enum kvshm_status kvs_bell_wait(struct kvs_bell *bell, const struct kvs_wait *wait);
+enum kvshm_status kvs_wakeup_wait(struct kvs_wakeup *wakeup, const struct kvs_wait *wait);
 
 /* What the option spin_us means in a group of n_ranks. */
 uint64_t kvs_spin_ns(uint32_t spin_us, uint32_t n_ranks);

@@ -110,7 +110,7 @@ static void state_model(struct kvshm_worker *worker, const char *id)
 static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_name *name,
                                 const struct kvshm_worker_opts *opts, uint32_t timeout_ms)
 {
-    enum kvshm_status status = kvs_gatherer_open(&worker->gatherer, opts->tables);
+    enum kvshm_status status = kvs_batch_tables_open(&worker->batch_tables, opts->tables);
     uint32_t gpu_node;
 
     if (status || (status = open_device(worker, opts)))
@@ -182,13 +182,13 @@ void kvshm_worker_detach(struct kvshm_worker *worker)
     kvs_comm_close(worker);
     kvs_worker_set_phase(worker, KVS_PHASE_DETACHED);
     kvs_segment_close(&worker->segment);
-    kvs_remains_erase(name.text);
+    kvs_leftovers_erase(name.text);
     if (worker->held)
         kvshm_arrays_release(worker->held);
     else
         worker->backend->close(worker->device);
     kvs_packer_close(&worker->packer);
-    kvs_gatherer_close(&worker->gatherer);
+    kvs_batch_tables_close(&worker->batch_tables);
     free(worker->rows);
     free(worker->transfers.buffers);
     free(worker->mail.buffer);
@@ -216,7 +216,7 @@ static void report(struct kvshm_worker *worker, uint32_t capacity_blocks)
     worker->capacity = capacity_blocks;
     kvs_worker_set_phase(worker, KVS_PHASE_IDLE);
     atomic_store_explicit(&worker->own->capacity, capacity_blocks, memory_order_release);
-    kvs_bell_ring(&worker->own->leader_bell);
+    kvs_wakeup_signal(&worker->own->leader_wakeup);
     kvs_rejoin(worker);
 }
 

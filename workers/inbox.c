@@ -41,7 +41,7 @@ static enum kvshm_status read_piece(struct kvshm_worker *worker, struct kvs_piec
     kvs_worker_note_mail(worker);
     /* Our reads are over before the leader may write there again. */
     atomic_store_explicit(&worker->own->message_tail, worker->mail.tail, memory_order_release);
-    kvs_bell_ring(&worker->own->leader_bell);
+    kvs_wakeup_signal(&worker->own->leader_wakeup);
     return KVSHM_OK;
 }
 
@@ -51,7 +51,7 @@ static enum kvshm_status read_pieces(struct kvshm_worker *worker, struct kvs_pie
     enum kvshm_status status;
 
     do {
-        status = kvs_worker_wait(worker, KVS_NEWS_MESSAGE | KVS_NEWS_DOOM, deadline_ns);
+        status = kvs_worker_wait(worker, KVS_NEWS_MESSAGE | KVS_NEWS_ABORT, deadline_ns);
         if (!status && worker->mail.is_cut_short) {
             worker->mail.is_cut_short = false;
             return KVS_FAIL(KVSHM_STEP_FAILED,
@@ -110,8 +110,8 @@ enum kvshm_status kvshm_worker_reply(struct kvshm_worker *worker, const void *da
     kvs_worker_note_mail(worker);
     if (worker->mail.reply_is_void)
         return KVSHM_OK;
-    kvs_worker_write_reply(worker, worker->segment.params.n_slots, data, bytes);
+    kvs_worker_write_reply(worker, worker->segment.params.steps_in_flight, data, bytes);
     atomic_store_explicit(&worker->own->answered, ++worker->mail.n_replies, memory_order_release);
-    kvs_bell_ring(&worker->own->leader_bell);
+    kvs_wakeup_signal(&worker->own->leader_wakeup);
     return KVSHM_OK;
 }

@@ -13,13 +13,14 @@ struct waiting {
 };
 
 /* A recovery waits for us to finish the steps, even those that we have yet to take. */
-static bool is_doomed(const struct kvshm_worker *worker)
+static bool is_aborted(const struct kvshm_worker *worker)
 {
     const struct kvs_header *header = worker->segment.header;
 
     return worker->mail.is_cut_short ||
-           (atomic_load_explicit(&header->doomed, memory_order_acquire) > worker->done &&
-            (worker->done < worker->taken || kvs_era_is_odd(atomic_load(&header->era))));
+           (atomic_load_explicit(&header->aborted, memory_order_acquire) > worker->done &&
+            (worker->done < worker->taken ||
+             kvs_recovery_is_running(atomic_load(&header->recovery_generation))));
 }
 
 /*
@@ -34,7 +35,7 @@ unsigned kvs_worker_news(const struct kvshm_worker *worker, unsigned wanted)
     if (atomic_load_explicit(&header->reserved, memory_order_acquire))
         news |= KVS_NEWS_POOL;
     if (kvs_rejoin_is_due(worker))
-        news |= KVS_NEWS_ERA;
+        news |= KVS_NEWS_RECOVERY;
     if (worker->is_newcomer)
         return news & wanted;
     if (atomic_load_explicit(&header->published, memory_order_acquire) > worker->taken)
@@ -44,8 +45,8 @@ unsigned kvs_worker_news(const struct kvshm_worker *worker, unsigned wanted)
         return news & wanted & ~(unsigned)KVS_NEWS_STEP;
     if (atomic_load_explicit(&header->message_head, memory_order_acquire) != worker->mail.tail)
         news |= KVS_NEWS_MESSAGE;
-    if ((wanted & KVS_NEWS_DOOM) && is_doomed(worker))
-        news |= KVS_NEWS_DOOM;
+    if ((wanted & KVS_NEWS_ABORT) && is_aborted(worker))
+        news |= KVS_NEWS_ABORT;
     return news & wanted;
 }
 
@@ -64,7 +65,7 @@ static bool is_over(void *context)
 {
     const struct waiting *waiting = context;
 
-    return kvs_worker_news(waiting->worker, waiting->wanted | KVS_NEWS_ERA) ||
+    return kvs_worker_news(waiting->worker, waiting->wanted | KVS_NEWS_RECOVERY) ||
            is_closed(waiting->worker);
 }
 
@@ -73,7 +74,7 @@ static enum kvshm_status check_peers(void *context, bool was_suspended)
     struct kvshm_worker *worker = ((const struct waiting *)context)->worker;
 
     if (was_suspended)
-        worker->segment.bereft_ns = 0;
+        worker->segment.leader_lost_ns = 0;
     return kvs_worker_check_leader(worker);
 }
 
@@ -105,7 +106,7 @@ enum kvshm_status kvs_worker_wait(struct kvshm_worker *worker, unsigned wanted,
         if (kvs_worker_news(worker, wanted))
             return KVSHM_OK;
         wait.spin_ns = is_first ? wait.spin_ns : 0;
-        status = kvs_bell_wait(&worker->own->rank_bell, &wait);
+        status = kvs_wakeup_wait(&worker->own->rank_wakeup, &wait);
         if (status ? status != KVSHM_TIMED_OUT || wait.deadline_ns == deadline_ns
                    : is_closed(worker))
             break;
@@ -120,7 +121,8 @@ enum kvshm_status kvs_worker_wait(struct kvshm_worker *worker, unsigned wanted,
         return KVS_FAIL(status, "no %s has come from the leader (pid %d)%s",
                         wanted & KVS_NEWS_POOL ? "pool" : what,
                         atomic_load(&worker->segment.header->leader_pid),
-                        worker->segment.bereft_ns ? ", which is gone and may yet be replaced" : "");
+                        worker->segment.leader_lost_ns ? ", which is gone and may yet be replaced"
+                                                       : "");
     }
     /* Look again: what came before the closing may have come after our last look. */
     if (!status && !kvs_worker_news(worker, wanted))
@@ -193,10 +195,10 @@ enum kvshm_status kvs_worker_check_reply(const struct kvshm_worker *worker, cons
     return KVSHM_OK;
 }
 
-struct kvs_reply *kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t slot,
+struct kvs_reply *kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t ring_entry,
                                          const void *data, size_t bytes)
 {
-    struct kvs_reply *reply = kvs_layout_reply(&worker->segment.params, worker->own, slot);
+    struct kvs_reply *reply = kvs_layout_reply(&worker->segment.params, worker->own, ring_entry);
 
     /* First, so that the leader knows how much to erase if we die in the copy. */
     atomic_store_explicit(&reply->bytes, (uint32_t)bytes, memory_order_relaxed);

@@ -3,7 +3,8 @@
 #include "shm/recovery.h"
 #include "workers/worker.h"
 
-/* `era` goes first: a leader that sees our number must not take the predecessor's word for ours. */
+/* `recovery_generation` goes first: a leader that sees our number must not take the predecessor's
+ * word for ours. */
 void kvs_rejoin_replace(struct kvshm_worker *worker)
 {
     struct kvs_rank *own = worker->own;
@@ -11,13 +12,13 @@ void kvs_rejoin_replace(struct kvshm_worker *worker)
     if (atomic_load(&own->phase) == KVS_PHASE_ABSENT)
         return;
     worker->is_newcomer = true;
-    atomic_store(&own->era, 0);
+    atomic_store(&own->recovery_generation, 0);
     atomic_store(&own->capacity, 0);
     atomic_store(&own->comm_wish, 0);
     atomic_store(&own->comm_failure, 0);
     atomic_store(&own->declared_until_ns, 0);
     atomic_fetch_add(&own->restarts, 1);
-    kvs_bell_ring(&own->leader_bell);
+    kvs_wakeup_signal(&own->leader_wakeup);
 }
 
 static bool has_new_leader(const struct kvshm_worker *worker)
@@ -39,23 +40,24 @@ static bool has_caught_up(const struct kvshm_worker *worker)
 
 static bool is_admitted(const struct kvshm_worker *worker)
 {
-    return !kvs_era_is_newcomer(worker->segment.header, worker->own, worker->info.rank);
+    return !kvs_recovery_is_replacement(worker->segment.header, worker->own, worker->info.rank);
 }
 
-static bool can_join(const struct kvshm_worker *worker, uint32_t era)
+static bool can_join(const struct kvshm_worker *worker, uint32_t recovery_generation)
 {
-    return kvs_era_is_odd(era) && era != worker->era &&
+    return kvs_recovery_is_running(recovery_generation) &&
+           recovery_generation != worker->recovery_generation &&
            (worker->is_newcomer || has_caught_up(worker));
 }
 
 bool kvs_rejoin_is_due(const struct kvshm_worker *worker)
 {
-    return can_join(worker,
-                    atomic_load_explicit(&worker->segment.header->era, memory_order_acquire)) ||
+    return can_join(worker, atomic_load_explicit(&worker->segment.header->recovery_generation,
+                                                 memory_order_acquire)) ||
            (worker->is_newcomer && is_admitted(worker));
 }
 
-static void join(struct kvshm_worker *worker, uint32_t era)
+static void join(struct kvshm_worker *worker, uint32_t recovery_generation)
 {
     const struct kvs_header *header = worker->segment.header;
     struct kvs_rank *own = worker->own;
@@ -64,11 +66,11 @@ static void join(struct kvshm_worker *worker, uint32_t era)
     uint32_t leader_restarts = atomic_load(&header->leader_restarts);
 
     /* The leader may have gone on, on the word of our predecessor. Those would be live counters. */
-    if (atomic_load(&header->era) != era)
+    if (atomic_load(&header->recovery_generation) != recovery_generation)
         return;
     if (leader_restarts != worker->leader_restarts)
         kvs_transfers_orphan(&worker->transfers);
-    worker->era = era;
+    worker->recovery_generation = recovery_generation;
     worker->leader_restarts = leader_restarts;
     worker->is_fresh = true;
     worker->taken = worker->done = worker->transfers.started = published;
@@ -84,19 +86,20 @@ static void join(struct kvshm_worker *worker, uint32_t era)
     atomic_store(&own->answered, 0);
     atomic_store(&own->n_orphans, worker->transfers.n_orphans);
     kvs_worker_set_phase(worker, atomic_load(&own->phase));
-    atomic_store(&own->era, era);
-    kvs_bell_ring(&own->leader_bell);
+    atomic_store(&own->recovery_generation, recovery_generation);
+    kvs_wakeup_signal(&own->leader_wakeup);
 }
 
 void kvs_rejoin(struct kvshm_worker *worker)
 {
-    uint32_t era = atomic_load_explicit(&worker->segment.header->era, memory_order_acquire);
+    uint32_t recovery_generation =
+        atomic_load_explicit(&worker->segment.header->recovery_generation, memory_order_acquire);
 
     /* In this order: once admitted it may owe steps, which only a newcomer can skip. */
     if (worker->is_newcomer && is_admitted(worker))
         worker->is_newcomer = false;
-    if (can_join(worker, era))
-        join(worker, era);
+    if (can_join(worker, recovery_generation))
+        join(worker, recovery_generation);
 }
 
 void kvs_rejoin_track_rows(struct kvshm_worker *worker, struct kvshm_step *step)

@@ -42,11 +42,11 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
 {
     const struct kvs_segment *segment = &worker->segment;
     uint64_t number = worker->taken + 1;
-    uint32_t slot = kvs_segment_slot(segment, number);
-    const struct kvs_frame *frame = &segment->frames[slot];
+    uint32_t ring_entry = kvs_segment_ring_entry(segment, number);
+    const struct kvs_frame *frame = &segment->frames[ring_entry];
     struct kvs_frame_sums sums;
 
-    if (number - worker->done > segment->params.n_slots)
+    if (number - worker->done > segment->params.steps_in_flight)
         return KVS_FAIL(KVSHM_CORRUPT, "step %" PRIu64 " was published into a slot in use", number);
 
     enum kvshm_status status =
@@ -56,7 +56,7 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
     if (status)
         return status;
 
-    worker->steps[slot] = (struct kvshm_step){
+    worker->steps[ring_entry] = (struct kvshm_step){
         .number = number,
         .entries = frame->entries,
         .released = frame->released,
@@ -79,11 +79,11 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
         .n_transfers = frame->head->n_transfers,
         .n_moves = frame->head->n_moves,
     };
-    kvs_rejoin_track_rows(worker, &worker->steps[slot]);
-    *step = &worker->steps[slot];
-    kvs_gatherer_track(&worker->gatherer, *step);
+    kvs_rejoin_track_rows(worker, &worker->steps[ring_entry]);
+    *step = &worker->steps[ring_entry];
+    kvs_batch_tables_track(&worker->batch_tables, *step);
     worker->taken = number;
-    worker->transfers.n_awaited[slot] = 0;
+    worker->transfers.n_awaited[ring_entry] = 0;
     kvs_transfers_take(worker, *step);
     kvs_worker_set_phase(worker, KVS_PHASE_RUNNING);
     return KVSHM_OK;
@@ -124,9 +124,9 @@ enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeou
     return kvs_worker_explain(worker, status);
 }
 
-static enum kvshm_status find_unfinished(const struct kvshm_worker *worker, uint32_t *slot)
+static enum kvshm_status find_unfinished(const struct kvshm_worker *worker, uint32_t *ring_entry)
 {
-    *slot = kvs_segment_slot(&worker->segment, worker->done + 1);
+    *ring_entry = kvs_segment_ring_entry(&worker->segment, worker->done + 1);
     if (worker->done == worker->taken)
         return KVS_FAIL(KVSHM_INVALID, "there is no step to finish: call kvshm_worker_next");
     return KVSHM_OK;
@@ -140,36 +140,36 @@ static void announce_done(struct kvshm_worker *worker)
     atomic_store_explicit(&worker->own->declared_until_ns, 0, memory_order_release);
     /* The leader must see the reply, and may then overwrite all that we read of the step. */
     atomic_store_explicit(&worker->own->done, worker->done, memory_order_release);
-    kvs_bell_ring(&worker->own->leader_bell);
+    kvs_wakeup_signal(&worker->own->leader_wakeup);
 }
 
 enum kvshm_status kvshm_worker_done(struct kvshm_worker *worker, const void *reply,
                                     size_t reply_bytes, uint32_t timeout_ms)
 {
-    uint32_t slot;
+    uint32_t ring_entry;
 
     if (!worker)
         return KVS_FAIL_NULL("worker");
 
-    enum kvshm_status status = find_unfinished(worker, &slot);
+    enum kvshm_status status = find_unfinished(worker, &ring_entry);
     if (!status)
         status = kvs_worker_check_reply(worker, reply, reply_bytes);
     if (!status && worker->failed > worker->done)
         status = KVS_FAIL(KVSHM_INVALID, "it has failed the step: call kvshm_worker_fail again");
-    if (!status && worker->transfers.n_awaited[slot])
+    if (!status && worker->transfers.n_awaited[ring_entry])
         status = KVS_FAIL(KVSHM_INVALID,
                           "the step has %u loads left to report: call kvshm_worker_end_transfer",
-                          worker->transfers.n_awaited[slot]);
+                          worker->transfers.n_awaited[ring_entry]);
     if (!status) {
         kvs_transfers_start(worker, worker->done + 1);
-        status = kvs_vigil_wait_slot(worker, slot, timeout_ms, true);
+        status = kvs_device_wait_step(worker, ring_entry, timeout_ms, true);
     }
     if (!status)
         status = kvs_transfers_poll(worker);
     if (status)
         return kvs_worker_explain(worker, status);
 
-    kvs_worker_write_reply(worker, slot, reply, reply_bytes);
+    kvs_worker_write_reply(worker, ring_entry, reply, reply_bytes);
     announce_done(worker);
     return KVSHM_OK;
 }
@@ -177,30 +177,30 @@ enum kvshm_status kvshm_worker_done(struct kvshm_worker *worker, const void *rep
 enum kvshm_status kvshm_worker_fail(struct kvshm_worker *worker, const char *text,
                                     uint32_t timeout_ms)
 {
-    uint32_t slot;
+    uint32_t ring_entry;
 
     if (!worker || !text)
         return KVS_FAIL_NULL("worker or text");
-    if (find_unfinished(worker, &slot))
+    if (find_unfinished(worker, &ring_entry))
         return kvs_worker_explain(worker, KVSHM_INVALID);
 
     /* The text goes first: a device that is stuck is the commonest thing to report. */
     if (worker->failed <= worker->done) {
         struct kvs_reply *reply =
-            kvs_worker_write_reply(worker, slot, text, strnlen(text, KVS_FAILURE_BYTES));
+            kvs_worker_write_reply(worker, ring_entry, text, strnlen(text, KVS_FAILURE_BYTES));
 
         worker->failed = worker->done + 1;
         snprintf(worker->own->failure, sizeof(worker->own->failure), "%s", text);
         atomic_store_explicit(&worker->own->failed_step, worker->failed, memory_order_release);
         atomic_store_explicit(&reply->failed_step, worker->failed, memory_order_release);
-        kvs_bell_ring(&worker->own->leader_bell);
+        kvs_wakeup_signal(&worker->own->leader_wakeup);
         kvs_comm_fail(worker);
     }
 
     kvs_transfers_start(worker, worker->done + 1);
 
     /* The step's blocks are safe to reuse only once its work has ended, in one way or the other. */
-    enum kvshm_status status = kvs_vigil_wait_slot(worker, slot, timeout_ms, false);
+    enum kvshm_status status = kvs_device_wait_step(worker, ring_entry, timeout_ms, false);
     if (status && !(status == KVSHM_DEVICE && worker->backend->has_halted(worker->device)))
         return kvs_worker_explain(worker, status);
     announce_done(worker);

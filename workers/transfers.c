@@ -15,7 +15,7 @@ void kvs_transfers_take(struct kvshm_worker *worker, const struct kvshm_step *st
 
         transfers->open[t->ticket % KVSHM_MAX_TRANSFERS] =
             (struct kvs_open_transfer){t->ticket, blocks_step ? step->number : 0};
-        transfers->n_awaited[kvs_segment_slot(&worker->segment, step->number)] += blocks_step;
+        transfers->n_awaited[kvs_segment_ring_entry(&worker->segment, step->number)] += blocks_step;
     }
     transfers->n_open += step->n_transfers;
 }
@@ -40,7 +40,7 @@ static bool report_orphan(struct kvshm_worker *worker, uint64_t ticket)
             transfers->orphans[i] = transfers->orphans[--transfers->n_orphans];
             atomic_store_explicit(&worker->own->n_orphans, transfers->n_orphans,
                                   memory_order_release);
-            kvs_bell_ring(&worker->own->leader_bell);
+            kvs_wakeup_signal(&worker->own->leader_wakeup);
             return true;
         }
     }
@@ -54,14 +54,14 @@ static void report(struct kvshm_worker *worker, uint64_t ticket, uint32_t valid_
     uint64_t n_reports = atomic_load_explicit(&worker->own->n_reports, memory_order_relaxed);
 
     if (open->awaited_by > worker->done)
-        worker->transfers.n_awaited[kvs_segment_slot(&worker->segment, open->awaited_by)]--;
+        worker->transfers.n_awaited[kvs_segment_ring_entry(&worker->segment, open->awaited_by)]--;
     open->ticket = 0;
     worker->transfers.n_open--;
     worker->own->reports[n_reports % KVSHM_MAX_TRANSFERS] =
         (struct kvs_report){(uint32_t)ticket, valid_tokens};
     /* The leader must see the report, and may then give the blocks to others. */
     atomic_store_explicit(&worker->own->n_reports, n_reports + 1, memory_order_release);
-    kvs_bell_ring(&worker->own->leader_bell);
+    kvs_wakeup_signal(&worker->own->leader_wakeup);
 }
 
 enum kvshm_status kvshm_worker_end_transfer(struct kvshm_worker *worker, uint64_t ticket,
@@ -199,7 +199,7 @@ void kvs_transfers_start(struct kvshm_worker *worker, uint64_t step_number)
 
     while (worker->segment.shape.host_blocks && transfers->started < step_number) {
         const struct kvshm_step *step =
-            &worker->steps[kvs_segment_slot(&worker->segment, ++transfers->started)];
+            &worker->steps[kvs_segment_ring_entry(&worker->segment, ++transfers->started)];
 
         for (const struct kvshm_transfer *t = step->transfers;
              t < step->transfers + step->n_transfers; t++) {

@@ -26,7 +26,7 @@ static void fill_views(struct kvshm_worker *worker)
             .cp_rank = group->cp_rank,
             .cp_interleave = group->cp_interleave,
         };
-        worker->tables[g] = kvs_gatherer_tables(&worker->gatherer, g, worker->arrays.tables);
+        worker->tables[g] = kvs_batch_tables_get(&worker->batch_tables, g, worker->arrays.tables);
     }
 }
 
@@ -38,14 +38,14 @@ enum kvshm_status kvs_upload_allocate(struct kvshm_worker *worker)
 
     if (status)
         return status;
-    status = kvs_gatherer_lay_out(&worker->gatherer, &worker->packer);
+    status = kvs_batch_tables_lay_out(&worker->batch_tables, &worker->packer);
     worker->sizes = (struct kvs_device_sizes){
         .cells_bytes = worker->packer.n_cells * sizeof(int32_t),
         .positions_bytes = step_tokens * sizeof(int64_t),
         .slots_bytes = step_tokens * shape->pool.n_groups * sizeof(int64_t),
-        .tables_bytes = worker->gatherer.tables_bytes,
-        .packet_bytes = kvs_packer_max_bytes(&worker->packer) + worker->gatherer.packet_bytes,
-        .n_slots = worker->segment.params.n_slots,
+        .tables_bytes = worker->batch_tables.tables_bytes,
+        .packet_bytes = kvs_packer_max_bytes(&worker->packer) + worker->batch_tables.packet_bytes,
+        .steps_in_flight = worker->segment.params.steps_in_flight,
     };
     if (!status)
         status = worker->backend->allocate(worker->device, &worker->sizes, &worker->arrays);
@@ -72,7 +72,7 @@ static enum kvshm_status check_group(const struct kvshm_worker *worker, uint32_t
 
 static enum kvshm_status check_tables(const struct kvshm_worker *worker, uint32_t group)
 {
-    if (!worker->gatherer.head.flags)
+    if (!worker->batch_tables.head.flags)
         return KVS_FAIL(KVSHM_INVALID, "it did not ask for tables as it attached");
     return check_group(worker, group);
 }
@@ -128,28 +128,28 @@ static enum kvshm_status finish_inert(struct kvshm_worker *worker, uint32_t time
     enum kvshm_status status = KVSHM_OK;
 
     if (worker->has_inert)
-        status = kvs_vigil_wait_slot(worker, worker->inert_slot, timeout_ms, false);
+        status = kvs_device_wait_step(worker, worker->inert_ring_entry, timeout_ms, false);
     worker->has_inert = status;
     return status;
 }
 
-static enum kvshm_status submit(struct kvshm_worker *worker, uint32_t slot,
+static enum kvshm_status submit(struct kvshm_worker *worker, uint32_t ring_entry,
                                 const struct kvs_packed *packed, void *stream)
 {
     enum kvshm_status status = kvs_comm_settle(worker);
 
     if (!status)
-        status = worker->backend->submit(worker->device, slot, packed, stream);
+        status = worker->backend->submit(worker->device, ring_entry, packed, stream);
 
-    worker->gatherer.has_landed = !status;
+    worker->batch_tables.has_landed = !status;
     worker->info.upload_bytes += !status && packed->n_items ? packed->bytes : 0;
     return status;
 }
 
 static enum kvshm_status upload(struct kvshm_worker *worker, void *stream)
 {
-    uint32_t slot = kvs_segment_slot(&worker->segment, worker->taken);
-    const struct kvs_frame *frame = &worker->segment.frames[slot];
+    uint32_t ring_entry = kvs_segment_ring_entry(&worker->segment, worker->taken);
+    const struct kvs_frame *frame = &worker->segment.frames[ring_entry];
     bool whole = !worker->uploaded || worker->uploaded + 1 != worker->taken;
     struct kvs_packed packed;
 
@@ -160,14 +160,14 @@ static enum kvshm_status upload(struct kvshm_worker *worker, void *stream)
     if (status)
         return status;
 
-    struct kvs_packet *packet = worker->backend->staging(worker->device, slot);
+    struct kvs_packet *packet = worker->backend->staging(worker->device, ring_entry);
     kvs_transfers_start(worker, worker->taken);
     worker->uploaded = 0;
     status = kvs_packer_pack(&worker->packer, frame, whole, packet, &packed);
     if (status)
         return status;
-    kvs_gatherer_pack(&worker->gatherer, &worker->packer, frame, packet, &packed);
-    status = submit(worker, slot, &packed, stream);
+    kvs_batch_tables_pack(&worker->batch_tables, &worker->packer, frame, packet, &packed);
+    status = submit(worker, ring_entry, &packed, stream);
     worker->uploaded = status ? 0 : worker->taken;
     return status;
 }
@@ -211,13 +211,13 @@ enum kvshm_status kvshm_worker_upload_inert(struct kvshm_worker *worker, uint32_
     if (status)
         return kvs_worker_explain(worker, status);
 
-    worker->inert_slot = kvs_segment_slot(&worker->segment, worker->taken + 1);
+    worker->inert_ring_entry = kvs_segment_ring_entry(&worker->segment, worker->taken + 1);
     worker->has_inert = true;
-    kvs_gatherer_pack_inert(
-        &worker->gatherer, &worker->packer,
+    kvs_batch_tables_pack_inert(
+        &worker->batch_tables, &worker->packer,
         (struct kvshm_entry){.computed_tokens = length - n_tokens, .n_tokens = n_tokens}, n_entries,
-        worker->backend->staging(worker->device, worker->inert_slot), &packed);
-    status = submit(worker, worker->inert_slot, &packed, stream);
+        worker->backend->staging(worker->device, worker->inert_ring_entry), &packed);
+    status = submit(worker, worker->inert_ring_entry, &packed, stream);
     return kvs_worker_explain(worker, status ? status : finish_inert(worker, timeout_ms));
 }
 
@@ -244,10 +244,10 @@ enum kvshm_status kvshm_worker_download(struct kvshm_worker *worker, void *to, c
     if (!bytes)
         return KVSHM_OK;
 
-    struct kvs_vigil vigil = kvs_vigil_begin(timeout_ms);
+    struct kvs_device_wait device_wait = kvs_device_wait_begin(timeout_ms);
     enum kvshm_status status;
     while ((status = worker->backend->download(worker->device, to, from, bytes)) == KVSHM_WAIT)
-        if ((status = kvs_vigil_pause(worker, &vigil)))
+        if ((status = kvs_device_wait_pause(worker, &device_wait)))
             break;
     return kvs_worker_explain(worker, status);
 }

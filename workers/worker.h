@@ -30,7 +30,7 @@ struct kvshm_worker {
     uint32_t model_id_bytes; /* of its statement, which is in `model` */
 
     /* See shm/recovery.h. */
-    uint32_t era;                 /* the last odd one that it has joined */
+    uint32_t recovery_generation; /* the last odd one that it has joined */
     uint32_t leader_restarts;     /* as of then */
     bool is_newcomer;             /* it replaces another process, and has not been admitted yet */
     bool is_fresh;                /* it has taken no step since it joined */
@@ -43,9 +43,9 @@ struct kvshm_worker {
     struct kvs_device_sizes sizes;
     struct kvs_arrays arrays;
     struct kvs_packer packer;
-    struct kvs_gatherer gatherer;
-    bool has_inert; /* such a batch may still be on its way from inert_slot */
-    uint32_t inert_slot;
+    struct kvs_batch_tables batch_tables;
+    bool has_inert; /* such a batch may still be on its way from inert_ring_entry */
+    uint32_t inert_ring_entry;
     void *cuda_context; /* as given */
     uint32_t local_rank;
     struct kvs_placer placer;
@@ -78,8 +78,8 @@ enum {
     KVS_NEWS_POOL = 1,
     KVS_NEWS_STEP = 2,
     KVS_NEWS_MESSAGE = 4,
-    KVS_NEWS_DOOM = 8, /* the message that we wait for will not come */
-    KVS_NEWS_ERA = 16  /* there is one that we can join; every wait sees to that */
+    KVS_NEWS_ABORT = 8,    /* the message that we wait for will not come */
+    KVS_NEWS_RECOVERY = 16 /* there is one that we can join; every wait sees to that */
 };
 
 /* Which of `wanted` are there now. */
@@ -107,7 +107,7 @@ enum kvshm_status kvs_worker_check_reply(const struct kvshm_worker *worker, cons
                                          size_t bytes);
 
 /* Fill a reply slot. The caller then moves the counter that announces it. */
-struct kvs_reply *kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t slot,
+struct kvs_reply *kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t ring_entry,
                                          const void *data, size_t bytes);
 
 /* kvshm_worker_wait_pool(), without the explanation. */
@@ -118,20 +118,21 @@ enum kvshm_status kvs_upload_allocate(struct kvshm_worker *worker);
 
 /* vigil.c */
 
-struct kvs_vigil {
+struct kvs_device_wait {
     uint64_t start_ns;
     uint64_t probed_ns; /* the time waited when the peers were last seen alive */
     uint32_t timeout_ms;
 };
 
-struct kvs_vigil kvs_vigil_begin(uint32_t timeout_ms);
+struct kvs_device_wait kvs_device_wait_begin(uint32_t timeout_ms);
 
 /* Let a little time pass, and watch the peers. Any status but KVSHM_OK ends the wait. */
-enum kvshm_status kvs_vigil_pause(struct kvshm_worker *worker, struct kvs_vigil *vigil);
+enum kvshm_status kvs_device_wait_pause(struct kvshm_worker *worker,
+                                        struct kvs_device_wait *device_wait);
 
 /* Wait for a slot's work. With needs_result, not if the oldest step has lost its communicator. */
-enum kvshm_status kvs_vigil_wait_slot(struct kvshm_worker *worker, uint32_t slot,
-                                      uint32_t timeout_ms, bool needs_result);
+enum kvshm_status kvs_device_wait_step(struct kvshm_worker *worker, uint32_t ring_entry,
+                                       uint32_t timeout_ms, bool needs_result);
 
 /* rejoin.c */
 

@@ -83,7 +83,7 @@ static enum kvshm_status audit_tail_list(const struct kvs_pool *pool, uint32_t o
                                          uint32_t *n_listed)
 {
     for (; tail; tail = pool->blocks[tail].next) {
-        if (tail - pool->n_blocks >= pool->n_tails || ++*n_listed > pool->n_tails)
+        if (tail - pool->n_blocks >= pool->n_partial_keys || ++*n_listed > pool->n_partial_keys)
             return KVS_FAIL(KVSHM_CORRUPT, "the list of block %u's tails is broken", owner);
 
         const struct kvs_block *record = &pool->blocks[tail];
@@ -100,15 +100,16 @@ static enum kvshm_status audit_tails(const struct kvs_pool *pool)
         audit_tail_list(pool, KVSHM_NULL_BLOCK, pool->counters->unused_tail, &n_listed);
 
     for (uint32_t id = 1; !status && id < pool->n_blocks; id++) {
-        uint32_t first = pool->n_tails ? pool->first_tail[id] : 0;
+        uint32_t first = pool->n_partial_keys ? pool->first_tail[id] : 0;
 
         if (!first != !(pool->blocks[id].state & KVS_BLOCK_TAILED))
             return KVS_FAIL(KVSHM_CORRUPT, "block %u has state %u, and its first tail is %u", id,
                             pool->blocks[id].state, first);
         status = audit_tail_list(pool, id, first, &n_listed);
     }
-    if (!status && n_listed != pool->n_tails)
-        return KVS_FAIL(KVSHM_CORRUPT, "%u of the %u tails are listed", n_listed, pool->n_tails);
+    if (!status && n_listed != pool->n_partial_keys)
+        return KVS_FAIL(KVSHM_CORRUPT, "%u of the %u tails are listed", n_listed,
+                        pool->n_partial_keys);
     return status;
 }
 
@@ -130,7 +131,7 @@ static enum kvshm_status audit_twins(const struct kvs_pool *pool, uint32_t oldes
         ++*n_indexed;
         if (!next && id == oldest)
             break;
-        if (!next || next >= pool->n_blocks + pool->n_tails || twins[next].prev != id)
+        if (!next || next >= pool->n_blocks + pool->n_partial_keys || twins[next].prev != id)
             return KVS_FAIL(KVSHM_CORRUPT, "the copies of block %u's key are badly linked", id);
         id = next;
     } while (id != oldest);
@@ -140,7 +141,7 @@ static enum kvshm_status audit_twins(const struct kvs_pool *pool, uint32_t oldes
 static enum kvshm_status audit_index(const struct kvs_pool *pool)
 {
     const struct kvs_index *index = &pool->index;
-    uint32_t n_records = pool->n_blocks + pool->n_tails;
+    uint32_t n_records = pool->n_blocks + pool->n_partial_keys;
     uint32_t n_keyed = 0;
     uint32_t n_used = 0;
     uint32_t n_indexed = 0;
@@ -149,12 +150,12 @@ static enum kvshm_status audit_index(const struct kvs_pool *pool)
         n_keyed += pool->blocks[id].state & KVS_BLOCK_KEYED;
     /* A probe is safe only once every id is known to be in range and some slot to be unused. */
     for (uint32_t at = 0; at <= index->mask; at++) {
-        n_used += index->slots[at].block != KVSHM_NULL_BLOCK;
-        if (index->slots[at].block >= n_records || n_used >= n_records)
+        n_used += index->buckets[at].block != KVSHM_NULL_BLOCK;
+        if (index->buckets[at].block >= n_records || n_used >= n_records)
             return KVS_FAIL(KVSHM_CORRUPT, "index slot %u is beyond the pool's blocks", at);
     }
     for (uint32_t at = 0; at <= index->mask; at++) {
-        uint32_t id = index->slots[at].block;
+        uint32_t id = index->buckets[at].block;
 
         if (id == KVSHM_NULL_BLOCK)
             continue;

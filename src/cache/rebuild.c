@@ -44,10 +44,10 @@ static void reset_blocks(struct kvs_pool *pool, uint64_t committed)
 
 static void relink_tails(struct kvs_pool *pool, uint64_t committed)
 {
-    if (pool->n_tails)
+    if (pool->n_partial_keys)
         memset(pool->first_tail, 0, pool->n_blocks * sizeof(*pool->first_tail));
     pool->counters->unused_tail = 0;
-    for (uint32_t id = pool->n_blocks + pool->n_tails; id-- > pool->n_blocks;) {
+    for (uint32_t id = pool->n_blocks + pool->n_partial_keys; id-- > pool->n_blocks;) {
         struct kvs_block *tail = &pool->blocks[id];
         bool stays =
             has_sound_key(pool, id, committed) && tail->owner && tail->owner < pool->n_blocks;
@@ -64,9 +64,9 @@ static void relink_tails(struct kvs_pool *pool, uint64_t committed)
 static void reindex(struct kvs_pool *pool)
 {
     struct kvs_index *index = &pool->index;
-    uint32_t n_records = pool->n_blocks + pool->n_tails;
+    uint32_t n_records = pool->n_blocks + pool->n_partial_keys;
 
-    memset(index->slots, 0, (index->mask + (size_t)1) * sizeof(*index->slots));
+    memset(index->buckets, 0, (index->mask + (size_t)1) * sizeof(*index->buckets));
     memset(index->twins, 0, n_records * sizeof(*index->twins));
     for (uint32_t id = 1; id < n_records; id++) {
         if (id + AHEAD < n_records)

@@ -23,7 +23,7 @@ struct kvshm_events {
     uint32_t n_in_snapshot;
     uint32_t n_replayed;
 
-    struct kvs_event_slot *copy;
+    struct kvs_event_record *copy;
     struct kvshm_event event;
 };
 
@@ -74,7 +74,7 @@ enum kvshm_status kvshm_events_open(const char *name, uint32_t timeout_ms,
     enum kvshm_status status = kvs_name_choose(name, &made->segment.name);
     if (!status)
         status = poll_until(attach, made, kvs_deadline_ns(timeout_ms));
-    if (!status && !(made->copy = malloc(made->segment.events.slot_bytes)))
+    if (!status && !(made->copy = malloc(made->segment.events.record_bytes)))
         status = KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
     if (status) {
         kvshm_events_close(made);
@@ -94,7 +94,7 @@ void kvshm_events_close(struct kvshm_events *events)
     bool was_attached = events->segment.header;
     kvs_segment_close(&events->segment);
     if (was_attached)
-        kvs_remains_erase(name.text);
+        kvs_leftovers_erase(name.text);
     free(events->snapshot);
     free(events->copy);
     free(events);
@@ -108,16 +108,17 @@ enum kvshm_status kvshm_events_restart(struct kvshm_events *events)
     return KVSHM_OK;
 }
 
-static struct kvs_event_slot *snapshot_slot(const struct kvshm_events *events, uint32_t index)
+static struct kvs_event_record *snapshot_record(const struct kvshm_events *events, uint32_t index)
 {
-    return (struct kvs_event_slot *)(events->snapshot + index * events->segment.events.slot_bytes);
+    return (struct kvs_event_record *)(events->snapshot +
+                                       index * events->segment.events.record_bytes);
 }
 
 /* A parent's tokens come before its child's. */
 static int by_position(const void *left, const void *right)
 {
-    uint32_t a = ((const struct kvs_event_slot *)left)->event.first_token;
-    uint32_t b = ((const struct kvs_event_slot *)right)->event.first_token;
+    uint32_t a = ((const struct kvs_event_record *)left)->event.first_token;
+    uint32_t b = ((const struct kvs_event_record *)right)->event.first_token;
 
     return (a > b) - (a < b);
 }
@@ -134,7 +135,7 @@ static enum kvshm_status take_snapshot(struct kvshm_events *events)
     const struct kvs_event_log *log = &events->segment.events;
 
     drop_snapshot(events);
-    events->snapshot = reallocarray(NULL, log->shape.n_entries, log->slot_bytes);
+    events->snapshot = reallocarray(NULL, log->shape.n_entries, log->record_bytes);
     if (!events->snapshot)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for a snapshot of %u keys",
                         log->shape.n_entries);
@@ -143,8 +144,8 @@ static enum kvshm_status take_snapshot(struct kvshm_events *events)
     uint64_t first = atomic_load_explicit(log->cleared, memory_order_relaxed) + 1;
     for (uint32_t i = 0; i < log->shape.n_entries; i++)
         events->n_in_snapshot += kvs_event_log_read(log, kvs_event_log_entry(log, i), first, head,
-                                                    snapshot_slot(events, events->n_in_snapshot));
-    qsort(events->snapshot, events->n_in_snapshot, log->slot_bytes, by_position);
+                                                    snapshot_record(events, events->n_in_snapshot));
+    qsort(events->snapshot, events->n_in_snapshot, log->record_bytes, by_position);
 
     events->event = (struct kvshm_event){
         .type = KVSHM_EVENT_SNAPSHOT,
@@ -155,17 +156,17 @@ static enum kvshm_status take_snapshot(struct kvshm_events *events)
     return KVSHM_OK;
 }
 
-static enum kvshm_status hand_out(struct kvshm_events *events, struct kvs_event_slot *slot)
+static enum kvshm_status hand_out(struct kvshm_events *events, struct kvs_event_record *record)
 {
     const struct kvs_shape *shape = &events->segment.shape;
-    struct kvs_event *read = &slot->event;
+    struct kvs_event *read = &record->event;
     struct kvshm_event *event = &events->event;
 
     if (read->type < KVSHM_EVENT_STORED || read->type > KVSHM_EVENT_CLEARED ||
         read->group >= shape->pool.n_groups ||
         (uint64_t)read->n_tokens + read->n_peeked > shape->events.max_tokens)
         return KVS_FAIL(KVSHM_CORRUPT, "event %" PRIu64 " is out of bounds",
-                        atomic_load(&slot->number));
+                        atomic_load(&record->number));
 
     *event = (struct kvshm_event){.type = read->type, .group = read->group};
     if (read->type != KVSHM_EVENT_CLEARED)
@@ -176,7 +177,7 @@ static enum kvshm_status hand_out(struct kvshm_events *events, struct kvs_event_
     read->adapter[sizeof(read->adapter) - 1] = '\0';
     kvs_make_printable(read->adapter);
     event->parent = read->first_token ? read->parent : NULL;
-    event->tokens = slot->tokens;
+    event->tokens = record->tokens;
     event->adapter = read->adapter[0] ? read->adapter : NULL;
     event->kind = shape->groups[read->group].kind;
     event->span_tokens = shape->groups[read->group].span_tokens;
@@ -200,7 +201,7 @@ static enum kvshm_status read_next(struct kvshm_events *events)
     if (events->needs_snapshot)
         return take_snapshot(events);
     if (events->n_replayed < events->n_in_snapshot)
-        return hand_out(events, snapshot_slot(events, events->n_replayed++));
+        return hand_out(events, snapshot_record(events, events->n_replayed++));
     if (events->snapshot)
         drop_snapshot(events);
 
@@ -210,7 +211,8 @@ static enum kvshm_status read_next(struct kvshm_events *events)
         if (!has_news(events)) /* or else those were its last words */
             return status ? status : (enum kvshm_status)KVS_FAIL(KVSHM_WAIT, "it has no new event");
     }
-    if (!kvs_event_log_read(log, kvs_event_log_slot(log, number), number, number, events->copy))
+    if (!kvs_event_log_read(log, kvs_event_log_ring_entry(log, number), number, number,
+                            events->copy))
         return take_snapshot(events);
     events->position = number;
     return hand_out(events, events->copy);

@@ -15,13 +15,13 @@ static enum kvshm_status ask(const struct kvs_segment *segment)
         return KVS_FAIL(KVSHM_CLOSED, "its leader has closed it");
     if (kvs_segment_is_handing_over(segment))
         return KVSHM_OK;
-    if (!kvs_life_is_held(segment->fd, KVS_LOCK_LEADER))
+    if (!kvs_liveness_is_held(segment->fd, KVS_LOCK_LEADER))
         return KVS_FAIL(KVSHM_PEER_DEAD, "its leader is dead");
-    if (!kvs_booking_replaces_leader(segment->name.text))
+    if (!kvs_name_is_reserved_for_successor(segment->name.text))
         return KVS_FAIL(KVSHM_INVALID,
                         "no launcher would start a successor: that takes kvshm run with --leader, "
                         "on one host");
-    if (kvs_era_is_odd(atomic_load(&header->era)))
+    if (kvs_recovery_is_running(atomic_load(&header->recovery_generation)))
         return KVS_FAIL(KVSHM_WAIT, "it is in the middle of a restart");
 
     enum kvshm_status status = kvs_health_check_hand_over(segment);

@@ -95,7 +95,7 @@ enum kvshm_status kvs_inspector_find_pool(struct kvshm_inspector *inspector)
     struct kvs_config sizes = {.n_blocks = shape->pool.n_blocks,
                                .n_rows = shape->pool.max_seqs,
                                .n_groups = shape->pool.n_groups,
-                               .has_tails = shape->n_tails};
+                               .has_tails = shape->n_partial_keys};
     for (uint32_t g = 0; g < sizes.n_groups; g++)
         sizes.groups[g] =
             (struct kvs_group){.row_width = shape->groups[g].row_width,
@@ -117,8 +117,8 @@ enum kvshm_status kvs_inspector_judge(const struct kvshm_inspector *inspector, i
     const struct kvs_header *header = segment->header;
     /* Looked at on both sides of the probe, for a hand-over can begin or end in between. */
     bool was_handing_over = kvs_segment_is_handing_over(segment);
-    bool has_leader = kvs_life_is_held(segment->fd, KVS_LOCK_LEADER);
-    bool awaits_successor = !has_leader && kvs_life_any_rank(segment->sync_fd) &&
+    bool has_leader = kvs_liveness_is_held(segment->fd, KVS_LOCK_LEADER);
+    bool awaits_successor = !has_leader && kvs_liveness_any_rank(segment->sync_fd) &&
                             (was_handing_over || kvs_segment_is_handing_over(segment));
     uint32_t r = kvs_health_first_dead(segment, has_leader);
 
@@ -133,13 +133,13 @@ enum kvshm_status kvs_inspector_judge(const struct kvshm_inspector *inspector, i
                         header->trouble);
     if (r < segment->params.n_ranks) {
         *culprit = (int32_t)r;
-        if (!has_leader && !kvs_life_any_rank(segment->sync_fd))
+        if (!has_leader && !kvs_liveness_any_rank(segment->sync_fd))
             return KVS_FAIL(KVSHM_PEER_DEAD, "every member of group \"%s\" is dead; %s%.*s",
                             segment->name.text,
                             *header->trouble ? "the leader had seen that "
                                              : "the launcher has printed which died first",
                             KVS_TROUBLE_BYTES, header->trouble);
-        kvs_health_mourn(segment, r);
+        kvs_health_report_dead(segment, r);
         if (!has_leader)
             kvs_set_error("%s, and so is the leader (pid %d)", kvshm_last_error(),
                           atomic_load(&header->leader_pid));

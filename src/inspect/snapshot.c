@@ -28,7 +28,7 @@ static bool try_copy(struct kvs_snapshot *snapshot, const struct kvs_segment *se
     uint64_t changes = atomic_load_explicit(&header->changes, memory_order_acquire);
     uint32_t restarts = atomic_load(&header->leader_restarts);
 
-    if (changes % 2 && kvs_life_is_held(segment->fd, KVS_LOCK_LEADER))
+    if (changes % 2 && kvs_liveness_is_held(segment->fd, KVS_LOCK_LEADER))
         return false;
     memcpy(&snapshot->header, header, sizeof(*header));
     for (size_t at = 0; at < snapshot->memory.bytes; at += STRIDE_BYTES) {
@@ -57,7 +57,7 @@ static enum kvshm_status ask(struct asker *asker, const struct kvs_segment *segm
     asker->fd = open(path, O_RDWR | O_CLOEXEC);
     if (asker->fd < 0)
         return KVS_FAIL_OS(errno, "cannot ask the leader to pause");
-    if (kvs_life_lock(asker->fd, KVS_LOCK_PAUSE) != 0)
+    if (kvs_liveness_lock(asker->fd, KVS_LOCK_PAUSE) != 0)
         return KVSHM_WAIT;
 
     enum kvshm_status status =

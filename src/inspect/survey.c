@@ -62,7 +62,7 @@ static void survey_members(struct kvshm_report *report, const struct kvshm_inspe
     report->shm_bytes = kvs_object_bytes(segment->fd) + kvs_object_bytes(segment->sync_fd);
     report->format = KVS_FORMAT;
     report->leader_pid = (uint32_t)atomic_load(&segment->header->leader_pid);
-    report->leader_is_alive = kvs_life_is_held(segment->fd, KVS_LOCK_LEADER);
+    report->leader_is_alive = kvs_liveness_is_held(segment->fd, KVS_LOCK_LEADER);
     report->leader_restarts = atomic_load(&segment->header->leader_restarts);
     report->stall_ms = segment->params.stall_ms;
     report->recovery_ms = segment->params.recovery_ms;
@@ -86,7 +86,7 @@ static void survey_members(struct kvshm_report *report, const struct kvshm_inspe
             .failed_step = failed_step,
             .age_ms = activity.age_ns / KVS_MS,
             .pid = (uint32_t)atomic_load(&rank->pid),
-            .is_alive = kvs_life_is_held(segment->sync_fd, r),
+            .is_alive = kvs_liveness_is_held(segment->sync_fd, r),
             .restarts = atomic_load(&rank->restarts),
             .gpu_node = atomic_load(&rank->gpu_node),
             .staging_node = atomic_load(&rank->staging_node),
@@ -206,8 +206,8 @@ static void survey_blocks(struct kvshm_report *report, const struct kvs_pool *po
         const struct kvs_block *block = &pool->blocks[id];
         const struct kvs_block *keyed = block;
 
-        if (block->state == (block->state & KVS_BLOCK_HELD) + KVS_BLOCK_TAILED && pool->n_tails &&
-            pool->first_tail[id] < pool->n_blocks + pool->n_tails)
+        if (block->state == (block->state & KVS_BLOCK_HELD) + KVS_BLOCK_TAILED &&
+            pool->n_partial_keys && pool->first_tail[id] < pool->n_blocks + pool->n_partial_keys)
             keyed = &pool->blocks[pool->first_tail[id]];
         report->blocks[report->n_blocks++] =
             (struct kvshm_block_report){.released_at = block->released_at,
@@ -234,11 +234,11 @@ static void add_finding(void *context, const char *invariant)
 static enum kvshm_status audit_steps(const struct kvshm_report *report,
                                      const struct kvs_segment *segment)
 {
-    if (report->published - report->committed > segment->params.n_slots)
+    if (report->published - report->committed > segment->params.steps_in_flight)
         return KVS_FAIL(KVSHM_CORRUPT,
                         "step %" PRIu64 " is published and step %" PRIu64
                         " committed, with room for %u in flight",
-                        report->published, report->committed, segment->params.n_slots);
+                        report->published, report->committed, segment->params.steps_in_flight);
     for (uint32_t r = 0; r < report->n_ranks; r++)
         if (report->ranks[r].done > atomic_load(&segment->header->published))
             return KVS_FAIL(KVSHM_CORRUPT,

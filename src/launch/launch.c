@@ -26,12 +26,13 @@ struct kvshm_launch {
     struct kvs_name name;
     uint64_t grace_ms;
     int socket;
-    pid_t keeper; /* zero once it is reaped */
-    struct kvs_keeper_report report;
-    bool keeper_died;
+    pid_t supervisor; /* zero once it is reaped */
+    struct kvs_supervisor_report report;
+    bool supervisor_died;
 };
 
-static enum kvshm_status read_crew(struct kvs_crew *crew, const struct kvshm_launch_opts *given)
+static enum kvshm_status read_spec(struct kvs_launch_spec *spec,
+                                   const struct kvshm_launch_opts *given)
 {
     struct kvshm_launch_opts opts;
     enum kvshm_status status = kvs_opts_copy(&opts, sizeof(opts), given, "kvshm_launch_opts");
@@ -42,7 +43,7 @@ static enum kvshm_status read_crew(struct kvs_crew *crew, const struct kvshm_lau
         (opts.relay_argv && !opts.relay_argv[0]))
         return KVS_FAIL(KVSHM_INVALID, "rank_argv, leader_argv or relay_argv names no program");
 
-    *crew = (struct kvs_crew){
+    *spec = (struct kvs_launch_spec){
         .n_ranks = kvs_or_default(opts.n_ranks, 1),
         .rank_argv = opts.rank_argv,
         .leader_argv = opts.first_rank ? opts.relay_argv : opts.leader_argv,
@@ -56,18 +57,19 @@ static enum kvshm_status read_crew(struct kvs_crew *crew, const struct kvshm_lau
         .passes_input = tcgetpgrp(STDIN_FILENO) < 0 || tcgetpgrp(STDIN_FILENO) == getpgrp(),
     };
     const struct kvs_range ranges[] = {
-        {"n_ranks", crew->n_ranks, 1, KVSHM_MAX_RANKS},
-        {"grace_ms", crew->grace_ms, 1, DAY_MS},
-        {"group_ranks", crew->group_ranks, (uint64_t)crew->first_rank + crew->n_ranks,
-         opts.relay_argv ? KVSHM_MAX_RANKS : crew->n_ranks},
+        {"n_ranks", spec->n_ranks, 1, KVSHM_MAX_RANKS},
+        {"grace_ms", spec->grace_ms, 1, DAY_MS},
+        {"group_ranks", spec->group_ranks, (uint64_t)spec->first_rank + spec->n_ranks,
+         opts.relay_argv ? KVSHM_MAX_RANKS : spec->n_ranks},
         {"restarts", opts.restarts, 0, opts.relay_argv ? 0 : UINT32_MAX},
     };
     status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
-    return status ? status : kvs_name_choose(opts.name, &crew->name);
+    return status ? status : kvs_name_choose(opts.name, &spec->name);
 }
 
 /* Signals are blocked across the fork, or the caller's handlers could run in the keeper. */
-static enum kvshm_status fork_keeper(struct kvshm_launch *launch, const struct kvs_crew *crew)
+static enum kvshm_status fork_supervisor(struct kvshm_launch *launch,
+                                         const struct kvs_launch_spec *spec)
 {
     pid_t launcher = getpid();
     sigset_t all;
@@ -79,47 +81,47 @@ static enum kvshm_status fork_keeper(struct kvshm_launch *launch, const struct k
 
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &old);
-    pid_t keeper = fork();
+    pid_t supervisor = fork();
     int error = errno;
-    if (keeper == 0) {
+    if (supervisor == 0) {
         close(ends[0]);
-        kvs_keeper_run(crew, ends[1], launcher);
+        kvs_supervisor_run(spec, ends[1], launcher);
     }
     pthread_sigmask(SIG_SETMASK, &old, NULL);
 
     close(ends[1]);
     launch->socket = ends[0];
-    if (keeper < 0)
+    if (supervisor < 0)
         return KVS_FAIL_OS(error, "cannot fork");
-    launch->keeper = keeper;
+    launch->supervisor = supervisor;
     return KVSHM_OK;
 }
 
-static void reap_keeper(struct kvshm_launch *launch)
+static void reap_supervisor(struct kvshm_launch *launch)
 {
-    while (waitpid(launch->keeper, NULL, 0) < 0 && errno == EINTR)
+    while (waitpid(launch->supervisor, NULL, 0) < 0 && errno == EINTR)
         continue;
-    launch->keeper = 0;
+    launch->supervisor = 0;
 }
 
 /* The kernel kills the members with their keeper. Their children are left to us. */
-static void bury_keeper(struct kvshm_launch *launch)
+static void bury_supervisor(struct kvshm_launch *launch)
 {
     uint64_t deadline_ns = kvs_deadline_ns(1000);
     pid_t pgid = launch->report.pgid;
 
-    reap_keeper(launch);
-    launch->keeper_died = true;
+    reap_supervisor(launch);
+    launch->supervisor_died = true;
     if (pgid)
         kill(-pgid, SIGKILL);
     while ((kvs_name_check_free(launch->name.text) == KVSHM_BUSY ||
             kvs_name_has_live_rank(launch->name.text)) &&
            kvs_now_ns() < deadline_ns)
         kvs_sleep_ns(KVS_MS);
-    kvs_remains_erase(launch->name.text);
+    kvs_leftovers_erase(launch->name.text);
 }
 
-static enum kvshm_status fail_keeper_died(const struct kvshm_launch *launch)
+static enum kvshm_status fail_supervisor_died(const struct kvshm_launch *launch)
 {
     return KVS_FAIL(KVSHM_PEER_DEAD, "the keeper of group \"%s\" was killed, and the group with it",
                     launch->name.text);
@@ -137,8 +139,8 @@ static enum kvshm_status receive_report(struct kvshm_launch *launch, uint64_t ti
         if (got == sizeof(launch->report))
             return KVSHM_OK;
         if (got == 0) {
-            bury_keeper(launch);
-            return fail_keeper_died(launch);
+            bury_supervisor(launch);
+            return fail_supervisor_died(launch);
         }
         /* The keeper exited with signals unread. Its report comes after this error. */
         if (errno == ECONNRESET)
@@ -151,17 +153,18 @@ static enum kvshm_status receive_report(struct kvshm_launch *launch, uint64_t ti
     }
 }
 
-static enum kvshm_status check_started(struct kvshm_launch *launch, const struct kvs_crew *crew)
+static enum kvshm_status check_started(struct kvshm_launch *launch,
+                                       const struct kvs_launch_spec *spec)
 {
-    const struct kvs_keeper_report *report = &launch->report;
+    const struct kvs_supervisor_report *report = &launch->report;
     enum kvshm_status status = receive_report(launch, START_TIMEOUT_MS);
 
     if (status || !report->error)
         return status;
 
-    reap_keeper(launch);
+    reap_supervisor(launch);
     kvs_set_os_error(report->error, "cannot run \"%.200s\"",
-                     kvs_crew_argv(crew, report->outcome.rank)[0]);
+                     kvs_launch_spec_argv(spec, report->outcome.rank)[0]);
     switch (report->error) {
     case EAGAIN:
     case EMFILE:
@@ -176,38 +179,38 @@ static enum kvshm_status check_started(struct kvshm_launch *launch, const struct
 enum kvshm_status kvshm_launch_start(const struct kvshm_launch_opts *opts,
                                      struct kvshm_launch **launch)
 {
-    struct kvs_crew crew;
+    struct kvs_launch_spec spec;
 
     if (!launch)
         return KVS_FAIL_NULL("launch");
     *launch = NULL;
 
-    enum kvshm_status status = read_crew(&crew, opts);
+    enum kvshm_status status = read_spec(&spec, opts);
     if (status)
         return KVS_FAIL(status, "cannot start a group: %s", kvshm_last_error());
     /* Or our ranks might attach to that group. */
-    status = kvs_name_check_free(crew.name.text);
+    status = kvs_name_check_free(spec.name.text);
     if (!status)
-        status = kvs_booking_take(crew.name.text, crew.replaces_leader, &crew.name_fd);
+        status = kvs_name_reserve(spec.name.text, spec.replaces_leader, &spec.name_fd);
     if (status)
-        return KVS_FAIL(status, "cannot start group \"%s\": %s", crew.name.text,
+        return KVS_FAIL(status, "cannot start group \"%s\": %s", spec.name.text,
                         kvshm_last_error());
-    kvs_remains_sweep();
+    kvs_leftovers_sweep();
 
     struct kvshm_launch *made = malloc(sizeof(*made));
     if (!made) {
-        close(crew.name_fd);
+        close(spec.name_fd);
         return KVS_FAIL(KVSHM_NO_MEMORY, "cannot start a group: out of memory");
     }
-    *made = (struct kvshm_launch){.name = crew.name, .grace_ms = crew.grace_ms, .socket = -1};
+    *made = (struct kvshm_launch){.name = spec.name, .grace_ms = spec.grace_ms, .socket = -1};
 
-    status = kvs_crew_make_env(&crew);
+    status = kvs_launch_spec_make_env(&spec);
     if (!status)
-        status = fork_keeper(made, &crew);
+        status = fork_supervisor(made, &spec);
     if (!status)
-        status = check_started(made, &crew);
-    kvs_crew_free_env(&crew);
-    close(crew.name_fd);
+        status = check_started(made, &spec);
+    kvs_launch_spec_free_env(&spec);
+    close(spec.name_fd);
     if (status)
         kvshm_launch_close(made);
     else
@@ -239,16 +242,16 @@ enum kvshm_status kvshm_launch_wait(struct kvshm_launch *launch, uint32_t timeou
 {
     if (!launch || !outcome)
         return KVS_FAIL_NULL("launch or outcome");
-    if (launch->keeper_died)
-        return fail_keeper_died(launch);
+    if (launch->supervisor_died)
+        return fail_supervisor_died(launch);
 
-    if (launch->keeper) {
+    if (launch->supervisor) {
         enum kvshm_status status = receive_report(launch, timeout_ms);
 
         if (status)
             return status;
         if (!launch->report.is_restart)
-            reap_keeper(launch);
+            reap_supervisor(launch);
     }
     *outcome = &launch->report.outcome;
     if (launch->report.is_restart)
@@ -262,7 +265,7 @@ void kvshm_launch_close(struct kvshm_launch *launch)
     if (!launch)
         return;
 
-    if (launch->keeper) {
+    if (launch->supervisor) {
         enum kvshm_status status;
 
         kvshm_launch_signal(launch, SIGTERM);
@@ -271,10 +274,10 @@ void kvshm_launch_close(struct kvshm_launch *launch)
             status = receive_report(launch, 3 * launch->grace_ms + 20000);
         while (!status && launch->report.is_restart);
         if (!status) {
-            reap_keeper(launch);
-        } else if (launch->keeper) {
-            kill(launch->keeper, SIGKILL);
-            bury_keeper(launch);
+            reap_supervisor(launch);
+        } else if (launch->supervisor) {
+            kill(launch->supervisor, SIGKILL);
+            bury_supervisor(launch);
         }
     }
     if (launch->socket >= 0)

@@ -47,41 +47,41 @@ static bool is_ours(const char *entry)
     return false;
 }
 
-char *const *kvs_crew_argv(const struct kvs_crew *crew, int32_t rank)
+char *const *kvs_launch_spec_argv(const struct kvs_launch_spec *spec, int32_t rank)
 {
-    if (rank == KVSHM_THE_RELAY && crew->relay_argv)
-        return crew->relay_argv;
-    return rank < 0 ? crew->leader_argv : crew->rank_argv;
+    if (rank == KVSHM_THE_RELAY && spec->relay_argv)
+        return spec->relay_argv;
+    return rank < 0 ? spec->leader_argv : spec->rank_argv;
 }
 
-enum kvshm_status kvs_crew_make_env(struct kvs_crew *crew)
+enum kvshm_status kvs_launch_spec_make_env(struct kvs_launch_spec *spec)
 {
     static char recovery[] = KVS_ENV_RECOVERY "=300000";
     size_t n = 0;
 
     while (environ && environ[n])
         n++;
-    crew->env = calloc(n + KVS_COUNT(variables) + 2, sizeof(*crew->env));
-    if (!crew->env)
+    spec->env = calloc(n + KVS_COUNT(variables) + 2, sizeof(*spec->env));
+    if (!spec->env)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
     for (size_t i = 0; i < n; i++)
         if (!is_ours(environ[i]))
-            crew->env[crew->n_env++] = environ[i];
-    if (crew->restarts && !getenv(KVS_ENV_RECOVERY))
-        crew->env[crew->n_env++] = recovery;
+            spec->env[spec->n_env++] = environ[i];
+    if (spec->restarts && !getenv(KVS_ENV_RECOVERY))
+        spec->env[spec->n_env++] = recovery;
     return KVSHM_OK;
 }
 
-void kvs_crew_free_env(struct kvs_crew *crew)
+void kvs_launch_spec_free_env(struct kvs_launch_spec *spec)
 {
-    free(crew->env);
-    crew->env = NULL;
+    free(spec->env);
+    spec->env = NULL;
 }
 
 /* Standard input goes to whoever leads. Shared among all, each would get random pieces. */
-static bool set_input(const struct kvs_crew *crew, int32_t rank)
+static bool set_input(const struct kvs_launch_spec *spec, int32_t rank)
 {
-    if (crew->passes_input && rank == (crew->leader_argv ? KVSHM_THE_LEADER : 0))
+    if (spec->passes_input && rank == (spec->leader_argv ? KVSHM_THE_LEADER : 0))
         return true;
 
     int null = open("/dev/null", O_RDONLY);
@@ -90,27 +90,28 @@ static bool set_input(const struct kvs_crew *crew, int32_t rank)
 }
 
 /* Returns only if it fails. */
-static void become_member(const struct kvs_crew *crew, int32_t rank, pid_t pgid, pid_t keeper)
+static void become_member(const struct kvs_launch_spec *spec, int32_t rank, pid_t pgid,
+                          pid_t supervisor)
 {
     char texts[KVS_COUNT(variables)][VARIABLE_BYTES];
-    char *const *argv = kvs_crew_argv(crew, rank);
-    const uint32_t numbers[] = {[RANK_COUNT] = crew->group_ranks,
+    char *const *argv = kvs_launch_spec_argv(spec, rank);
+    const uint32_t numbers[] = {[RANK_COUNT] = spec->group_ranks,
                                 [OWN_RANK] = (uint32_t)rank,
-                                [LOCAL_COUNT] = crew->n_ranks,
-                                [LOCAL_RANK] = (uint32_t)rank - crew->first_rank};
-    char **env = crew->env + crew->n_env;
+                                [LOCAL_COUNT] = spec->n_ranks,
+                                [LOCAL_RANK] = (uint32_t)rank - spec->first_rank};
+    char **env = spec->env + spec->n_env;
     sigset_t none;
 
     /* A keeper that died before the prctl() would have sent nothing. */
     if ((setpgid(0, pgid) != 0 && setpgid(0, 0) != 0) || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 ||
-        getppid() != keeper || !set_input(crew, rank))
+        getppid() != supervisor || !set_input(spec, rank))
         return;
 
     for (size_t i = 0; i < KVS_COUNT(variables); i++) {
         if (variables[i].ranks_only && rank < 0)
             continue;
         if (variables[i].value == GROUP_NAME)
-            snprintf(texts[i], VARIABLE_BYTES, "%s=%s", variables[i].name, crew->name.text);
+            snprintf(texts[i], VARIABLE_BYTES, "%s=%s", variables[i].name, spec->name.text);
         else
             snprintf(texts[i], VARIABLE_BYTES, "%s=%u", variables[i].name,
                      numbers[variables[i].value]);
@@ -122,12 +123,12 @@ static void become_member(const struct kvs_crew *crew, int32_t rank, pid_t pgid,
         signal(signo, SIG_DFL);
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    execvpe(argv[0], argv, crew->env);
+    execvpe(argv[0], argv, spec->env);
 }
 
-int kvs_member_start(const struct kvs_crew *crew, int32_t rank, pid_t pgid, pid_t *pid)
+int kvs_member_start(const struct kvs_launch_spec *spec, int32_t rank, pid_t pgid, pid_t *pid)
 {
-    pid_t keeper = getpid();
+    pid_t supervisor = getpid();
     int failure[2]; /* exec closes it; a failure writes errno into it */
     int error = 0;
 
@@ -136,7 +137,7 @@ int kvs_member_start(const struct kvs_crew *crew, int32_t rank, pid_t pgid, pid_
 
     pid_t child = fork();
     if (child == 0) {
-        become_member(crew, rank, pgid, keeper);
+        become_member(spec, rank, pgid, supervisor);
         error = errno;
         _exit(write(failure[1], &error, sizeof(error)) == sizeof(error) ? 127 : 126);
     }

@@ -62,19 +62,19 @@ static bool proc_is_ours(void)
     return readlink("/proc/self", text, sizeof(text) - 1) > 0 && strtol(text, NULL, 10) == getpid();
 }
 
-struct family {
+struct tree {
     pid_t pids[MAX_FOUND];
     size_t n;
 };
 
 /* They are found first and signalled then, since a death takes its children out of the family. */
-static bool find_descendants(pid_t ancestor, struct family *family)
+static bool find_descendants(pid_t ancestor, struct tree *tree)
 {
     _Alignas(struct dirent64) char entries[8192];
     int fd = proc_is_ours() ? open("/proc", O_RDONLY | O_DIRECTORY) : -1;
     ssize_t bytes;
 
-    family->n = 0;
+    tree->n = 0;
     if (fd < 0)
         return false;
     while ((bytes = getdents64(fd, entries, sizeof(entries))) > 0) {
@@ -82,8 +82,8 @@ static bool find_descendants(pid_t ancestor, struct family *family)
             const struct dirent64 *entry = (const struct dirent64 *)(entries + at);
             pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
 
-            if (pid > 0 && family->n < MAX_FOUND && kvs_descends_from(pid, ancestor))
-                family->pids[family->n++] = pid;
+            if (pid > 0 && tree->n < MAX_FOUND && kvs_descends_from(pid, ancestor))
+                tree->pids[tree->n++] = pid;
             at += entry->d_reclen;
         }
     }
@@ -93,12 +93,12 @@ static bool find_descendants(pid_t ancestor, struct family *family)
 
 bool kvs_signal_descendants(pid_t ancestor, pid_t except_pgid, int signo)
 {
-    struct family family;
-    bool can_tell = find_descendants(ancestor, &family);
+    struct tree tree;
+    bool can_tell = find_descendants(ancestor, &tree);
 
-    for (size_t i = 0; i < family.n; i++)
-        if (getpgid(family.pids[i]) != except_pgid)
-            kill(family.pids[i], signo);
+    for (size_t i = 0; i < tree.n; i++)
+        if (getpgid(tree.pids[i]) != except_pgid)
+            kill(tree.pids[i], signo);
     return can_tell;
 }
 
@@ -117,11 +117,11 @@ static bool is_of_another_member(pid_t pid, int32_t rank)
 
 bool kvs_kill_strays(const pid_t *members, uint32_t n_members, int32_t rank)
 {
-    struct family family;
+    struct tree tree;
     bool found = false;
 
-    find_descendants(getpid(), &family);
-    for (const pid_t *pid = family.pids; pid < family.pids + family.n; pid++) {
+    find_descendants(getpid(), &tree);
+    for (const pid_t *pid = tree.pids; pid < tree.pids + tree.n; pid++) {
         uint32_t i = 0;
 
         while (i < n_members && members[i] != *pid)

@@ -32,8 +32,8 @@ enum stage {
     OVER,
 };
 
-struct keeper {
-    const struct kvs_crew *crew;
+struct supervisor {
+    const struct kvs_launch_spec *spec;
     int socket;
     int signals;
     pid_t launcher;
@@ -51,7 +51,7 @@ struct keeper {
     bool was_open;    /* the group has been seen to exist */
     struct kvshm_exit due[2 + KVSHM_MAX_RANKS]; /* how each ended that is to be started again */
     uint64_t due_ns;                            /* until when they wait for their strays to end */
-    struct kvs_keeper_report report;
+    struct kvs_supervisor_report report;
 
     struct kvs_watch watch;
     uint64_t restarted_at[2 + KVSHM_MAX_RANKS]; /* the watch's `gathering` at each one's restart */
@@ -66,68 +66,70 @@ struct keeper {
     } hand_over;
 };
 
-static int32_t rank_of(const struct keeper *keeper, uint32_t member)
+static int32_t rank_of(const struct supervisor *supervisor, uint32_t member)
 {
-    const struct kvs_crew *crew = keeper->crew;
-    uint32_t index = member - (crew->leader_argv != NULL);
+    const struct kvs_launch_spec *spec = supervisor->spec;
+    uint32_t index = member - (spec->leader_argv != NULL);
 
-    if (index < crew->n_ranks)
-        return (int32_t)(crew->first_rank + index);
-    return member || crew->first_rank ? KVSHM_THE_RELAY : KVSHM_THE_LEADER;
+    if (index < spec->n_ranks)
+        return (int32_t)(spec->first_rank + index);
+    return member || spec->first_rank ? KVSHM_THE_RELAY : KVSHM_THE_LEADER;
 }
 
 /* The process group, and whatever has left it. */
-static void signal_all(const struct keeper *keeper, int signo)
+static void signal_all(const struct supervisor *supervisor, int signo)
 {
-    pid_t pgid = keeper->report.pgid;
+    pid_t pgid = supervisor->report.pgid;
 
     if (!pgid)
         return;
     kill(-pgid, signo);
     if (kvs_signal_descendants(getpid(), pgid, signo))
         return;
-    for (uint32_t i = 0; i < keeper->n_members; i++)
-        if (keeper->pids[i] && getpgid(keeper->pids[i]) != pgid)
-            kill(keeper->pids[i], signo);
+    for (uint32_t i = 0; i < supervisor->n_members; i++)
+        if (supervisor->pids[i] && getpgid(supervisor->pids[i]) != pgid)
+            kill(supervisor->pids[i], signo);
 }
 
 /* The member may be a shell or a wrapper, with the real leader below it. */
-static void signal_leader(const struct keeper *keeper, int signo)
+static void signal_leader(const struct supervisor *supervisor, int signo)
 {
-    kill(keeper->pids[0], SIGSTOP); /* so that it has the signal before it sees a child die of it */
-    kvs_signal_descendants(keeper->pids[0], 0, signo);
-    kill(keeper->pids[0], signo);
-    signal_all(keeper, SIGCONT);
+    kill(supervisor->pids[0],
+         SIGSTOP); /* so that it has the signal before it sees a child die of it */
+    kvs_signal_descendants(supervisor->pids[0], 0, signo);
+    kill(supervisor->pids[0], signo);
+    signal_all(supervisor, SIGCONT);
 }
 
 /* Stages only advance, so a repeated signal never lengthens the wait. */
-static void enter(struct keeper *keeper, enum stage stage)
+static void enter(struct supervisor *supervisor, enum stage stage)
 {
-    if (stage == STOPPING_LEADER && !keeper->pids[0])
+    if (stage == STOPPING_LEADER && !supervisor->pids[0])
         stage = STOPPING_ALL;
-    if (stage <= keeper->stage)
+    if (stage <= supervisor->stage)
         return;
 
     if (stage == STOPPING_LEADER) {
-        signal_leader(keeper, keeper->stop_signo);
+        signal_leader(supervisor, supervisor->stop_signo);
     } else if (stage == STOPPING_ALL) {
-        signal_all(keeper, keeper->stop_signo);
-        signal_all(keeper, SIGCONT);
+        signal_all(supervisor, supervisor->stop_signo);
+        signal_all(supervisor, SIGCONT);
     }
-    keeper->stage = stage;
-    keeper->stage_ends_ns = kvs_deadline_ns(keeper->crew->grace_ms);
+    supervisor->stage = stage;
+    supervisor->stage_ends_ns = kvs_deadline_ns(supervisor->spec->grace_ms);
 }
 
-static struct kvshm_exit exit_of(const struct keeper *keeper, uint32_t member, int status,
+static struct kvshm_exit exit_of(const struct supervisor *supervisor, uint32_t member, int status,
                                  int signo)
 {
-    return (struct kvshm_exit){status, signo, rank_of(keeper, member), .pid = keeper->pids[member],
-                               .has_stalled = member == 0 && keeper->kills_for_stall};
+    return (struct kvshm_exit){status, signo, rank_of(supervisor, member),
+                               .pid = supervisor->pids[member],
+                               .has_stalled = member == 0 && supervisor->kills_for_stall};
 }
 
-static void note_failure(struct keeper *keeper, struct kvshm_exit failure)
+static void note_failure(struct supervisor *supervisor, struct kvshm_exit failure)
 {
-    struct kvshm_exit *outcome = &keeper->report.outcome;
+    struct kvshm_exit *outcome = &supervisor->report.outcome;
 
     failure.overdue = outcome->overdue;
     failure.restarts = outcome->restarts;
@@ -135,318 +137,325 @@ static void note_failure(struct keeper *keeper, struct kvshm_exit failure)
         *outcome = failure;
 }
 
-static uint32_t count_due(const struct keeper *keeper)
+static uint32_t count_due(const struct supervisor *supervisor)
 {
     uint32_t n = 0;
 
-    for (uint32_t i = 0; i < keeper->n_members; i++)
-        n += keeper->due[i].status != 0;
+    for (uint32_t i = 0; i < supervisor->n_members; i++)
+        n += supervisor->due[i].status != 0;
     return n;
 }
 
-static bool is_open(const struct keeper *keeper)
+static bool is_open(const struct supervisor *supervisor)
 {
-    return kvs_name_remains(keeper->crew->name.text) == KVS_REMAINS_OPEN;
+    return kvs_name_leftovers(supervisor->spec->name.text) == KVS_LEFTOVERS_OPEN;
 }
 
 /* Whether anything is left but a relay. */
-static bool has_engine(const struct keeper *keeper)
+static bool has_engine(const struct supervisor *supervisor)
 {
-    return keeper->n_alive > (keeper->crew->relay_argv && keeper->pids[keeper->n_members - 1]);
+    return supervisor->n_alive >
+           (supervisor->spec->relay_argv && supervisor->pids[supervisor->n_members - 1]);
 }
 
 /* A successor that fails before it adopts the group finds the same hand-over, which is served. */
-static bool is_handing_over(const struct keeper *keeper, const struct kvs_watch_news *news)
+static bool is_handing_over(const struct supervisor *supervisor, const struct kvs_watch_news *news)
 {
-    return keeper->crew->replaces_leader && keeper->stage == RUNNING && news->hand_over &&
-           news->hand_over != keeper->hand_over.served;
+    return supervisor->spec->replaces_leader && supervisor->stage == RUNNING && news->hand_over &&
+           news->hand_over != supervisor->hand_over.served;
 }
 
 /* Whatever its status, it was meant to end. */
-static void note_hand_over(struct keeper *keeper, const struct kvs_watch_news *news)
+static void note_hand_over(struct supervisor *supervisor, const struct kvs_watch_news *news)
 {
-    keeper->hand_over.served = news->hand_over;
-    keeper->hand_over.leader_pid = news->leader_pid;
-    keeper->hand_over.successor_is_due = true;
-    keeper->due[0] = exit_of(keeper, 0, 0, 0);
-    keeper->due_ns =
-        kvs_max64(kvs_now_ns(), keeper->hand_over.ending_ns) + keeper->crew->grace_ms * KVS_MS;
-    keeper->pids[0] = 0;
-    keeper->n_alive--;
+    supervisor->hand_over.served = news->hand_over;
+    supervisor->hand_over.leader_pid = news->leader_pid;
+    supervisor->hand_over.successor_is_due = true;
+    supervisor->due[0] = exit_of(supervisor, 0, 0, 0);
+    supervisor->due_ns = kvs_max64(kvs_now_ns(), supervisor->hand_over.ending_ns) +
+                         supervisor->spec->grace_ms * KVS_MS;
+    supervisor->pids[0] = 0;
+    supervisor->n_alive--;
 }
 
 /* Whether the others could not just wait for the failed member's successor. */
-static bool must_start_over(const struct keeper *keeper, uint32_t member, int status,
+static bool must_start_over(const struct supervisor *supervisor, uint32_t member, int status,
                             const struct kvs_watch_news *news)
 {
     /* It gave up before it had rejoined, as when its model or options are refused. So would the
      * next. */
-    if (status < 128 && news->gathering && news->gathering == keeper->restarted_at[member])
+    if (status < 128 && news->gathering && news->gathering == supervisor->restarted_at[member])
         return true;
-    return member == 0 && (!is_open(keeper) || news->has_stalled_rank);
+    return member == 0 && (!is_open(supervisor) || news->has_stalled_rank);
 }
 
-static void note_exit(struct keeper *keeper, uint32_t member, int wait_status)
+static void note_exit(struct supervisor *supervisor, uint32_t member, int wait_status)
 {
     struct kvs_watch_news news = {0};
 
-    if (keeper->stage == RUNNING)
-        news = kvs_watch_look(&keeper->watch, &keeper->crew->name);
-    if (member == 0 && is_handing_over(keeper, &news)) {
-        note_hand_over(keeper, &news);
+    if (supervisor->stage == RUNNING)
+        news = kvs_watch_look(&supervisor->watch, &supervisor->spec->name);
+    if (member == 0 && is_handing_over(supervisor, &news)) {
+        note_hand_over(supervisor, &news);
         return;
     }
 
     int signo = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
     int status = signo ? 128 + signo : WEXITSTATUS(wait_status);
-    bool our_doing = keeper->leader_is_through && keeper->stage >= STOPPING_ALL &&
-                     (status == 128 + keeper->stop_signo || signo == SIGKILL);
-    bool restarts =
-        status && keeper->stage == RUNNING &&
-        (uint64_t)keeper->report.outcome.restarts + count_due(keeper) < keeper->crew->restarts;
+    bool our_doing = supervisor->leader_is_through && supervisor->stage >= STOPPING_ALL &&
+                     (status == 128 + supervisor->stop_signo || signo == SIGKILL);
+    bool restarts = status && supervisor->stage == RUNNING &&
+                    (uint64_t)supervisor->report.outcome.restarts + count_due(supervisor) <
+                        supervisor->spec->restarts;
 
     if (restarts) {
-        keeper->due[member] = exit_of(keeper, member, status, signo);
-        keeper->due_ns = kvs_deadline_ns(keeper->crew->grace_ms);
-        keeper->starts_over = must_start_over(keeper, member, status, &news);
-    } else if (status && !our_doing && !keeper->starts_over) {
-        note_failure(keeper, exit_of(keeper, member, status, signo));
-        keeper->has_crashed |= !keeper->is_stopping;
+        supervisor->due[member] = exit_of(supervisor, member, status, signo);
+        supervisor->due_ns = kvs_deadline_ns(supervisor->spec->grace_ms);
+        supervisor->starts_over = must_start_over(supervisor, member, status, &news);
+    } else if (status && !our_doing && !supervisor->starts_over) {
+        note_failure(supervisor, exit_of(supervisor, member, status, signo));
+        supervisor->has_crashed |= !supervisor->is_stopping;
     }
-    keeper->pids[member] = 0;
-    keeper->n_alive--;
-    if (keeper->starts_over)
-        enter(keeper, STOPPING_ALL);
-    if (restarts || keeper->starts_over)
+    supervisor->pids[member] = 0;
+    supervisor->n_alive--;
+    if (supervisor->starts_over)
+        enter(supervisor, STOPPING_ALL);
+    if (restarts || supervisor->starts_over)
         return;
-    keeper->leader_is_through |=
-        member == 0 && (keeper->crew->leader_argv || keeper->stage != RUNNING);
+    supervisor->leader_is_through |=
+        member == 0 && (supervisor->spec->leader_argv || supervisor->stage != RUNNING);
 
-    if (status || (member == 0 && keeper->stage == STOPPING_LEADER))
-        enter(keeper, STOPPING_LEADER);
-    else if ((member == 0 && keeper->crew->leader_argv) ||
-             (!has_engine(keeper) && !keeper->due[0].status))
-        enter(keeper, LEAVING);
+    if (status || (member == 0 && supervisor->stage == STOPPING_LEADER))
+        enter(supervisor, STOPPING_LEADER);
+    else if ((member == 0 && supervisor->spec->leader_argv) ||
+             (!has_engine(supervisor) && !supervisor->due[0].status))
+        enter(supervisor, LEAVING);
 }
 
 /* Returns whether any child is left. */
-static bool reap(struct keeper *keeper)
+static bool reap(struct supervisor *supervisor)
 {
     int wait_status;
     pid_t pid;
 
     while ((pid = waitpid(-1, &wait_status, WNOHANG)) > 0)
-        for (uint32_t i = 0; i < keeper->n_members; i++)
-            if (keeper->pids[i] == pid)
-                note_exit(keeper, i, wait_status);
+        for (uint32_t i = 0; i < supervisor->n_members; i++)
+            if (supervisor->pids[i] == pid)
+                note_exit(supervisor, i, wait_status);
     return pid == 0;
 }
 
-static void forward(struct keeper *keeper, int signo)
+static void forward(struct supervisor *supervisor, int signo)
 {
     if (signo != SIGHUP && signo != SIGINT && signo != SIGQUIT && signo != SIGTERM) {
         if (signo == SIGSTOP || signo == SIGCONT) {
-            keeper->is_suspended = signo == SIGSTOP;
-            keeper->watch.awake_since_ns = kvs_now_ns();
+            supervisor->is_suspended = signo == SIGSTOP;
+            supervisor->watch.awake_since_ns = kvs_now_ns();
         }
-        signal_all(keeper, signo);
+        signal_all(supervisor, signo);
         return;
     }
-    keeper->is_stopping = true;
-    if (keeper->stage < STOPPING_LEADER) {
-        keeper->stop_signo = signo;
-        enter(keeper, STOPPING_LEADER);
+    supervisor->is_stopping = true;
+    if (supervisor->stage < STOPPING_LEADER) {
+        supervisor->stop_signo = signo;
+        enter(supervisor, STOPPING_LEADER);
     }
 }
 
 /* Nobody is left to wait for an orderly end. */
-static void abandon(struct keeper *keeper)
+static void abandon(struct supervisor *supervisor)
 {
-    close(keeper->socket);
-    keeper->socket = -1;
-    keeper->is_stopping = true;
-    enter(keeper, STOPPING_ALL);
-    keeper->stage_ends_ns = kvs_min64(keeper->stage_ends_ns, kvs_deadline_ns(ORPHANED_GRACE_MS));
+    close(supervisor->socket);
+    supervisor->socket = -1;
+    supervisor->is_stopping = true;
+    enter(supervisor, STOPPING_ALL);
+    supervisor->stage_ends_ns =
+        kvs_min64(supervisor->stage_ends_ns, kvs_deadline_ns(ORPHANED_GRACE_MS));
 }
 
-static void handle_events(struct keeper *keeper, int timeout_ms)
+static void handle_events(struct supervisor *supervisor, int timeout_ms)
 {
-    struct pollfd fds[] = {{keeper->signals, POLLIN, 0}, {keeper->socket, POLLIN, 0}};
+    struct pollfd fds[] = {{supervisor->signals, POLLIN, 0}, {supervisor->socket, POLLIN, 0}};
     struct signalfd_siginfo info;
     int signo;
 
     poll(fds, KVS_COUNT(fds), timeout_ms);
     /* A signal aimed at the keeper as well as the launcher, as by pkill, only stops the group. */
-    while (read(keeper->signals, &info, sizeof(info)) == sizeof(info))
+    while (read(supervisor->signals, &info, sizeof(info)) == sizeof(info))
         if (info.ssi_signo != SIGCHLD)
-            forward(keeper, (int)info.ssi_signo);
-    if (keeper->socket < 0)
+            forward(supervisor, (int)info.ssi_signo);
+    if (supervisor->socket < 0)
         return;
 
-    ssize_t got = fds[1].revents ? recv(keeper->socket, &signo, sizeof(signo), MSG_DONTWAIT) : -1;
+    ssize_t got =
+        fds[1].revents ? recv(supervisor->socket, &signo, sizeof(signo), MSG_DONTWAIT) : -1;
     if (got == sizeof(signo))
-        forward(keeper, signo);
+        forward(supervisor, signo);
     /* A forked child of the launcher can keep the socket open, hence the second test. */
-    else if (got == 0 || getppid() != keeper->launcher)
-        abandon(keeper);
+    else if (got == 0 || getppid() != supervisor->launcher)
+        abandon(supervisor);
 }
 
 /* End a leader that is to hand over, and under --restart one that hangs. Its exit does the rest. */
-static void watch_leader(struct keeper *keeper)
+static void watch_leader(struct supervisor *supervisor)
 {
-    const struct kvs_watch_news news = kvs_watch_look(&keeper->watch, &keeper->crew->name);
-    pid_t pid = keeper->pids[0];
+    const struct kvs_watch_news news = kvs_watch_look(&supervisor->watch, &supervisor->spec->name);
+    pid_t pid = supervisor->pids[0];
 
-    if (!pid || keeper->is_suspended)
+    if (!pid || supervisor->is_suspended)
         return;
-    if (!is_handing_over(keeper, &news)) {
+    if (!is_handing_over(supervisor, &news)) {
         /* The launcher's caller may be the leader, and is not ours to kill. */
-        if (news.is_hung && keeper->crew->restarts &&
+        if (news.is_hung && supervisor->spec->restarts &&
             (news.leader_pid == pid || kvs_descends_from(news.leader_pid, pid))) {
-            keeper->kills_for_stall = true;
-            signal_leader(keeper, SIGKILL);
+            supervisor->kills_for_stall = true;
+            signal_leader(supervisor, SIGKILL);
         }
-    } else if (keeper->hand_over.ending != news.hand_over) {
-        keeper->hand_over.ending = news.hand_over;
-        keeper->hand_over.ending_ns = kvs_deadline_ns(keeper->crew->grace_ms);
+    } else if (supervisor->hand_over.ending != news.hand_over) {
+        supervisor->hand_over.ending = news.hand_over;
+        supervisor->hand_over.ending_ns = kvs_deadline_ns(supervisor->spec->grace_ms);
         if (!news.has_left)
-            signal_leader(keeper, SIGTERM);
-    } else if (kvs_now_ns() >= keeper->hand_over.ending_ns) {
-        signal_leader(keeper, SIGKILL);
+            signal_leader(supervisor, SIGTERM);
+    } else if (kvs_now_ns() >= supervisor->hand_over.ending_ns) {
+        signal_leader(supervisor, SIGKILL);
     }
 }
 
-static bool is_due(const struct keeper *keeper, uint32_t member)
+static bool is_due(const struct supervisor *supervisor, uint32_t member)
 {
-    return keeper->due[member].status || (member == 0 && keeper->hand_over.successor_is_due);
+    return supervisor->due[member].status ||
+           (member == 0 && supervisor->hand_over.successor_is_due);
 }
 
-static void announce_restart(struct keeper *keeper, uint32_t member)
+static void announce_restart(struct supervisor *supervisor, uint32_t member)
 {
-    struct kvs_keeper_report notice = {
-        .pgid = keeper->report.pgid, .is_restart = 1, .outcome = keeper->due[member]};
+    struct kvs_supervisor_report notice = {
+        .pgid = supervisor->report.pgid, .is_restart = 1, .outcome = supervisor->due[member]};
 
-    keeper->report.outcome.restarts += keeper->due[member].status != 0;
-    notice.outcome.restarts = keeper->report.outcome.restarts;
-    send(keeper->socket, &notice, sizeof(notice), MSG_NOSIGNAL | MSG_DONTWAIT);
-    keeper->due[member].status = 0;
+    supervisor->report.outcome.restarts += supervisor->due[member].status != 0;
+    notice.outcome.restarts = supervisor->report.outcome.restarts;
+    send(supervisor->socket, &notice, sizeof(notice), MSG_NOSIGNAL | MSG_DONTWAIT);
+    supervisor->due[member].status = 0;
     if (member == 0)
-        keeper->hand_over.successor_is_due = keeper->kills_for_stall = false;
+        supervisor->hand_over.successor_is_due = supervisor->kills_for_stall = false;
 }
 
 /* A process group lasts only as long as someone is in it, and members may leave it. */
-static int start_member(struct keeper *keeper, uint32_t member)
+static int start_member(struct supervisor *supervisor, uint32_t member)
 {
-    pid_t pgid = keeper->n_alive ? keeper->report.pgid : 0;
+    pid_t pgid = supervisor->n_alive ? supervisor->report.pgid : 0;
 
-    keeper->restarted_at[member] = 0;
-    if (is_due(keeper, member)) {
-        keeper->restarted_at[member] =
-            kvs_watch_look(&keeper->watch, &keeper->crew->name).gathering;
-        announce_restart(keeper, member);
+    supervisor->restarted_at[member] = 0;
+    if (is_due(supervisor, member)) {
+        supervisor->restarted_at[member] =
+            kvs_watch_look(&supervisor->watch, &supervisor->spec->name).gathering;
+        announce_restart(supervisor, member);
     }
 
-    int error =
-        kvs_member_start(keeper->crew, rank_of(keeper, member), pgid, &keeper->pids[member]);
+    int error = kvs_member_start(supervisor->spec, rank_of(supervisor, member), pgid,
+                                 &supervisor->pids[member]);
     if (error) {
-        note_failure(keeper, exit_of(keeper, member, 127, 0));
+        note_failure(supervisor, exit_of(supervisor, member, 127, 0));
         return error;
     }
-    keeper->n_alive++;
+    supervisor->n_alive++;
     if (!pgid || kill(-pgid, 0) != 0)
-        keeper->report.pgid = keeper->pids[member];
+        supervisor->report.pgid = supervisor->pids[member];
     return 0;
 }
 
 /* What the last process left running may hold its place, and a rank needs a group to join. */
-static bool can_restart(struct keeper *keeper, uint32_t member)
+static bool can_restart(struct supervisor *supervisor, uint32_t member)
 {
-    if (keeper->hand_over.successor_is_due && kvs_now_ns() < keeper->hand_over.ending_ns &&
-        kvs_descends_from(keeper->hand_over.leader_pid, getpid()))
+    if (supervisor->hand_over.successor_is_due && kvs_now_ns() < supervisor->hand_over.ending_ns &&
+        kvs_descends_from(supervisor->hand_over.leader_pid, getpid()))
         return false; /* its wrapper has died of the signal, and it is still finishing its requests
                        */
 
-    bool has_strays = kvs_kill_strays(keeper->pids, keeper->n_members, rank_of(keeper, member));
+    bool has_strays =
+        kvs_kill_strays(supervisor->pids, supervisor->n_members, rank_of(supervisor, member));
 
-    if (has_strays && kvs_now_ns() < keeper->due_ns)
+    if (has_strays && kvs_now_ns() < supervisor->due_ns)
         return false;
-    return member == 0 || (keeper->pids[0] && (!keeper->was_open || is_open(keeper)));
+    return member == 0 || (supervisor->pids[0] && (!supervisor->was_open || is_open(supervisor)));
 }
 
 /* Returns whether any child is left. */
-static bool reap_and_restart(struct keeper *keeper)
+static bool reap_and_restart(struct supervisor *supervisor)
 {
-    bool has_children = reap(keeper);
+    bool has_children = reap(supervisor);
 
-    if (keeper->crew->restarts && !keeper->was_open)
-        keeper->was_open = is_open(keeper);
-    for (uint32_t i = 0; keeper->stage == RUNNING && i < keeper->n_members; i++) {
-        if (is_due(keeper, i) && can_restart(keeper, i) && start_member(keeper, i) != 0) {
-            keeper->has_crashed = true;
-            enter(keeper, STOPPING_LEADER);
+    if (supervisor->spec->restarts && !supervisor->was_open)
+        supervisor->was_open = is_open(supervisor);
+    for (uint32_t i = 0; supervisor->stage == RUNNING && i < supervisor->n_members; i++) {
+        if (is_due(supervisor, i) && can_restart(supervisor, i) &&
+            start_member(supervisor, i) != 0) {
+            supervisor->has_crashed = true;
+            enter(supervisor, STOPPING_LEADER);
         }
     }
-    return has_children || keeper->n_alive;
+    return has_children || supervisor->n_alive;
 }
 
-static void watch(struct keeper *keeper)
+static void watch(struct supervisor *supervisor)
 {
-    while (reap_and_restart(keeper) && keeper->stage != OVER) {
+    while (reap_and_restart(supervisor) && supervisor->stage != OVER) {
         uint64_t now_ns = kvs_now_ns();
 
-        if (keeper->stage == RUNNING) {
-            if (keeper->crew->restarts || keeper->crew->replaces_leader)
-                watch_leader(keeper);
-            handle_events(keeper, TICK_MS);
-        } else if (now_ns < keeper->stage_ends_ns) {
-            handle_events(keeper,
-                          (int)kvs_min64(TICK_MS, (keeper->stage_ends_ns - now_ns) / KVS_MS + 1));
+        if (supervisor->stage == RUNNING) {
+            if (supervisor->spec->restarts || supervisor->spec->replaces_leader)
+                watch_leader(supervisor);
+            handle_events(supervisor, TICK_MS);
+        } else if (now_ns < supervisor->stage_ends_ns) {
+            handle_events(
+                supervisor,
+                (int)kvs_min64(TICK_MS, (supervisor->stage_ends_ns - now_ns) / KVS_MS + 1));
         } else {
-            keeper->report.outcome.overdue = 1;
-            enter(keeper, keeper->stage < STOPPING_ALL ? STOPPING_ALL : OVER);
+            supervisor->report.outcome.overdue = 1;
+            enter(supervisor, supervisor->stage < STOPPING_ALL ? STOPPING_ALL : OVER);
         }
     }
 }
 
 /* Gives up on a process that even SIGKILL does not end, as one stuck in a driver. */
-static void kill_the_rest(struct keeper *keeper)
+static void kill_the_rest(struct supervisor *supervisor)
 {
-    uint64_t deadline_ns = kvs_deadline_ns(keeper->crew->grace_ms + 10000);
+    uint64_t deadline_ns = kvs_deadline_ns(supervisor->spec->grace_ms + 10000);
 
-    keeper->stage = OVER;
-    while (reap(keeper) && kvs_now_ns() < deadline_ns) {
-        signal_all(keeper, SIGKILL);
+    supervisor->stage = OVER;
+    while (reap(supervisor) && kvs_now_ns() < deadline_ns) {
+        signal_all(supervisor, SIGKILL);
         kvs_sleep_ns(KVS_MS);
     }
 
-    for (uint32_t i = 0; i < keeper->n_members; i++)
-        if (keeper->pids[i])
-            note_failure(keeper, exit_of(keeper, i, 128 + SIGKILL, SIGKILL));
-    keeper->starts_over &= !keeper->n_alive;
+    for (uint32_t i = 0; i < supervisor->n_members; i++)
+        if (supervisor->pids[i])
+            note_failure(supervisor, exit_of(supervisor, i, 128 + SIGKILL, SIGKILL));
+    supervisor->starts_over &= !supervisor->n_alive;
 }
 
 /*
  * Without an exec we would hold the launcher's sockets and pipes open for the group's life. Those
  * that a restarted member inherits have to stay.
  */
-static void close_inherited(const struct keeper *keeper)
+static void close_inherited(const struct supervisor *supervisor)
 {
-    bool keeps_some = keeper->crew->restarts || keeper->crew->replaces_leader;
-    int name_fd = keeper->crew->name_fd;
-    int top = keeper->socket > keeper->signals ? keeper->socket : keeper->signals;
+    bool keeps_some = supervisor->spec->restarts || supervisor->spec->replaces_leader;
+    int name_fd = supervisor->spec->name_fd;
+    int top = supervisor->socket > supervisor->signals ? supervisor->socket : supervisor->signals;
 
     top = name_fd > top ? name_fd : top;
 
     if (keeps_some || syscall(SYS_close_range, top + 1, ~0U, 0) != 0)
         top = (int)kvs_min64((uint64_t)sysconf(_SC_OPEN_MAX), 1 << 16);
     for (int fd = 0; fd <= top; fd++)
-        if (fd != keeper->socket && fd != keeper->signals && fd != name_fd &&
+        if (fd != supervisor->socket && fd != supervisor->signals && fd != name_fd &&
             !(keeps_some && fcntl(fd, F_GETFD) <= 0))
             close(fd);
 }
 
 /* In a session of its own, the group gets a terminal's Ctrl-C only through the launcher. */
-static int set_up(struct keeper *keeper)
+static int set_up(struct supervisor *supervisor)
 {
     static const int watched[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
     sigset_t set;
@@ -456,63 +465,64 @@ static int set_up(struct keeper *keeper)
         sigaddset(&set, watched[i]);
     signal(SIGCHLD, SIG_DFL);
     prctl(PR_SET_NAME, "kvshm-keeper");
-    keeper->signals = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
-    if (keeper->signals < 0 || setsid() < 0 || prctl(PR_SET_CHILD_SUBREAPER, 1) != 0)
+    supervisor->signals = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
+    if (supervisor->signals < 0 || setsid() < 0 || prctl(PR_SET_CHILD_SUBREAPER, 1) != 0)
         return errno;
     return 0;
 }
 
 /* Nobody is reaped meanwhile, so the process group outlives a first member that exits at once. */
-static int start_members(struct keeper *keeper)
+static int start_members(struct supervisor *supervisor)
 {
     int error = 0;
 
-    keeper->n_members = keeper->crew->n_ranks + (keeper->crew->leader_argv != NULL) +
-                        (keeper->crew->relay_argv != NULL);
-    keeper->stage = RUNNING;
-    keeper->starts_over = keeper->leader_is_through = keeper->was_open = false;
-    for (uint32_t i = 0; !error && i < keeper->n_members; i++)
-        error = start_member(keeper, i);
+    supervisor->n_members = supervisor->spec->n_ranks + (supervisor->spec->leader_argv != NULL) +
+                            (supervisor->spec->relay_argv != NULL);
+    supervisor->stage = RUNNING;
+    supervisor->starts_over = supervisor->leader_is_through = supervisor->was_open = false;
+    for (uint32_t i = 0; !error && i < supervisor->n_members; i++)
+        error = start_member(supervisor, i);
     return error;
 }
 
-static void send_report(const struct keeper *keeper)
+static void send_report(const struct supervisor *supervisor)
 {
-    if (keeper->socket >= 0)
-        send(keeper->socket, &keeper->report, sizeof(keeper->report), MSG_NOSIGNAL);
+    if (supervisor->socket >= 0)
+        send(supervisor->socket, &supervisor->report, sizeof(supervisor->report), MSG_NOSIGNAL);
 }
 
-void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t launcher)
+void kvs_supervisor_run(const struct kvs_launch_spec *spec, int socket, pid_t launcher)
 {
-    struct keeper keeper = {
-        .crew = crew, .socket = socket, .launcher = launcher, .stop_signo = SIGTERM};
+    struct supervisor supervisor = {
+        .spec = spec, .socket = socket, .launcher = launcher, .stop_signo = SIGTERM};
 
-    kvs_watch_init(&keeper.watch);
-    keeper.report.error = set_up(&keeper);
-    if (!keeper.report.error)
-        keeper.report.error = start_members(&keeper);
-    close_inherited(&keeper);
-    if (!keeper.report.error) {
-        send_report(&keeper);
-        watch(&keeper);
+    kvs_watch_init(&supervisor.watch);
+    supervisor.report.error = set_up(&supervisor);
+    if (!supervisor.report.error)
+        supervisor.report.error = start_members(&supervisor);
+    close_inherited(&supervisor);
+    if (!supervisor.report.error) {
+        send_report(&supervisor);
+        watch(&supervisor);
     }
-    kill_the_rest(&keeper);
-    while (keeper.starts_over && !keeper.is_stopping) {
-        if (start_members(&keeper) == 0)
-            watch(&keeper);
-        kill_the_rest(&keeper);
+    kill_the_rest(&supervisor);
+    while (supervisor.starts_over && !supervisor.is_stopping) {
+        if (start_members(&supervisor) == 0)
+            watch(&supervisor);
+        kill_the_rest(&supervisor);
     }
 
-    for (uint32_t i = 0; i < keeper.n_members; i++)
-        if (keeper.due[i].status) /* no restart made up for it */
-            note_failure(&keeper, keeper.due[i]);
-    if (keeper.has_crashed) {
-        kvs_remains_erase(crew->name.text);
-        keeper.report.outcome.has_remains = kvs_name_remains(crew->name.text) != KVS_REMAINS_NONE;
+    for (uint32_t i = 0; i < supervisor.n_members; i++)
+        if (supervisor.due[i].status) /* no restart made up for it */
+            note_failure(&supervisor, supervisor.due[i]);
+    if (supervisor.has_crashed) {
+        kvs_leftovers_erase(spec->name.text);
+        supervisor.report.outcome.has_remains =
+            kvs_name_leftovers(spec->name.text) != KVS_LEFTOVERS_NONE;
     } else {
-        kvs_name_reclaim(crew->name.text);
+        kvs_name_reclaim(spec->name.text);
     }
-    close(crew->name_fd);
-    send_report(&keeper);
+    close(spec->name_fd);
+    send_report(&supervisor);
     _exit(0);
 }

@@ -20,7 +20,7 @@
 #include "shm/name.h"
 
 /* What to start. */
-struct kvs_crew {
+struct kvs_launch_spec {
     struct kvs_name name;
     uint32_t n_ranks;
     char *const *rank_argv;
@@ -39,7 +39,7 @@ struct kvs_crew {
 };
 
 /* The first report follows the start, and the last the end. Those between are of restarts. */
-struct kvs_keeper_report {
+struct kvs_supervisor_report {
     int32_t error; /* the errno value that kept outcome.rank from starting */
     int32_t pgid;
     int32_t is_restart;
@@ -47,7 +47,7 @@ struct kvs_keeper_report {
 };
 
 /* Runs in the forked child, with every signal blocked. */
-_Noreturn void kvs_keeper_run(const struct kvs_crew *crew, int socket, pid_t launcher);
+_Noreturn void kvs_supervisor_run(const struct kvs_launch_spec *spec, int socket, pid_t launcher);
 
 /* family.c */
 
@@ -64,15 +64,15 @@ bool kvs_kill_strays(const pid_t *members, uint32_t n_members, int32_t rank);
 
 /* member.c */
 
-char *const *kvs_crew_argv(const struct kvs_crew *crew, int32_t rank);
+char *const *kvs_launch_spec_argv(const struct kvs_launch_spec *spec, int32_t rank);
 
-enum kvshm_status kvs_crew_make_env(struct kvs_crew *crew);
-void kvs_crew_free_env(struct kvs_crew *crew);
+enum kvshm_status kvs_launch_spec_make_env(struct kvs_launch_spec *spec);
+void kvs_launch_spec_free_env(struct kvs_launch_spec *spec);
 
 /*
  * Start one member in process group pgid, or in a new one if that is zero or gone. Returns zero
  * once its program runs, or an errno value.
  */
-int kvs_member_start(const struct kvs_crew *crew, int32_t rank, pid_t pgid, pid_t *pid);
+int kvs_member_start(const struct kvs_launch_spec *spec, int32_t rank, pid_t pgid, pid_t *pid);
 
 #endif

@@ -54,7 +54,7 @@ struct kvs_watch_news kvs_watch_look(struct kvs_watch *watch, const struct kvs_n
     news.has_left = atomic_load(&header->handed_over) == term;
     if (news.has_left || atomic_load(&kvs_segment_requests(&watch->segment)->hand_over) == term)
         news.hand_over = header->instance << 32 | term;
-    news.gathering = header->instance << 32 | (atomic_load(&header->n_gatherings) + 1);
+    news.gathering = header->instance << 32 | (atomic_load(&header->n_rank_waits) + 1);
     news.leader_pid = atomic_load(&header->leader_pid);
     look_for_stall(watch, &news);
     return news;

@@ -21,7 +21,7 @@ static void let_go(struct kvshm_leader *leader)
     kvs_cache_close(&leader->cache);
     kvs_segment_close(&leader->segment);
     if (leaves_objects)
-        kvs_remains_erase(name.text);
+        kvs_leftovers_erase(name.text);
     free(leader->arrays);
     free(leader);
 }
@@ -84,7 +84,7 @@ static void close_after_success(int exit_status, void *argument)
     struct abandoned *group = argument;
 
     if (exit_status == 0 && group->pid == getpid())
-        kvs_remains_close(group->name.text, group->instance, group->leader_restarts);
+        kvs_leftovers_close(group->name.text, group->instance, group->leader_restarts);
     free(group);
 }
 

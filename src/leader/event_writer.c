@@ -16,8 +16,8 @@ static struct kvs_event event_of(const struct kvshm_leader *leader, enum kvshm_e
 static void announce_arrival(struct kvs_key_watcher *watcher, uint32_t record,
                              const struct kvs_grant *grant)
 {
-    struct kvs_announcer *announcer = (struct kvs_announcer *)watcher;
-    const struct kvshm_leader *leader = announcer->leader;
+    struct kvs_event_writer *event_writer = (struct kvs_event_writer *)watcher;
+    const struct kvshm_leader *leader = event_writer->leader;
     const struct kvs_event_log *log = &leader->segment.events;
     const struct kvs_seq *seq = grant->owner;
     uint32_t first_token = grant->first_token;
@@ -31,84 +31,86 @@ static void announce_arrival(struct kvs_key_watcher *watcher, uint32_t record,
         memcpy(event.parent, &seq->keys[first_token / leader->cache.config.hash_tokens - 1],
                sizeof(event.parent));
 
-    announcer->entry_of[record] = announcer->free_entries[--announcer->n_free_entries];
+    event_writer->entry_of[record] = event_writer->free_entries[--event_writer->n_free_entries];
     kvs_event_log_append(log, &event, seq->tokens + first_token,
-                         kvs_event_log_entry(log, announcer->entry_of[record]));
+                         kvs_event_log_entry(log, event_writer->entry_of[record]));
 }
 
 static void note_copy(struct kvs_key_watcher *watcher, uint32_t record, uint32_t twin)
 {
-    struct kvs_announcer *announcer = (struct kvs_announcer *)watcher;
+    struct kvs_event_writer *event_writer = (struct kvs_event_writer *)watcher;
 
-    announcer->entry_of[record] = announcer->entry_of[twin];
+    event_writer->entry_of[record] = event_writer->entry_of[twin];
 }
 
 static void announce_departure(struct kvs_key_watcher *watcher, uint32_t record)
 {
-    struct kvs_announcer *announcer = (struct kvs_announcer *)watcher;
-    const struct kvs_event_log *log = &announcer->leader->segment.events;
-    uint32_t entry = announcer->entry_of[record];
+    struct kvs_event_writer *event_writer = (struct kvs_event_writer *)watcher;
+    const struct kvs_event_log *log = &event_writer->leader->segment.events;
+    uint32_t entry = event_writer->entry_of[record];
 
     if (entry == UNANNOUNCED)
         return;
 
-    const struct kvs_event event = event_of(announcer->leader, KVSHM_EVENT_REMOVED, record);
-    announcer->free_entries[announcer->n_free_entries++] = entry;
+    const struct kvs_event event = event_of(event_writer->leader, KVSHM_EVENT_REMOVED, record);
+    event_writer->free_entries[event_writer->n_free_entries++] = entry;
     kvs_event_log_strike(kvs_event_log_entry(log, entry));
-    if (!kvs_pool_is_stale(&announcer->leader->cache.pool, record))
+    if (!kvs_pool_is_stale(&event_writer->leader->cache.pool, record))
         kvs_event_log_append(log, &event, NULL, NULL);
 }
 
 /* Whether the entry is whole and of a present key, all of whose copies then point to it. */
-static bool inherit_entry(struct kvs_announcer *announcer, uint32_t entry)
+static bool inherit_entry(struct kvs_event_writer *event_writer, uint32_t entry)
 {
-    const struct kvs_index *index = &announcer->leader->cache.pool.index;
-    const struct kvs_event_slot *slot =
-        kvs_event_log_entry(&announcer->leader->segment.events, entry);
+    const struct kvs_index *index = &event_writer->leader->cache.pool.index;
+    const struct kvs_event_record *record =
+        kvs_event_log_entry(&event_writer->leader->segment.events, entry);
     struct kvs_key key;
 
-    memcpy(&key, slot->event.key, sizeof(key));
+    memcpy(&key, record->event.key, sizeof(key));
 
     bool counts =
-        atomic_load(&slot->number) > atomic_load(announcer->leader->segment.events.cleared);
-    uint32_t oldest = counts ? kvs_index_find(index, &key, slot->event.group) : 0;
-    if (!oldest || announcer->entry_of[oldest] != UNANNOUNCED)
+        atomic_load(&record->number) > atomic_load(event_writer->leader->segment.events.cleared);
+    uint32_t oldest = counts ? kvs_index_find(index, &key, record->event.group) : 0;
+    if (!oldest || event_writer->entry_of[oldest] != UNANNOUNCED)
         return false;
-    for (uint32_t record = oldest; record && announcer->entry_of[record] != entry;
+    for (uint32_t record = oldest; record && event_writer->entry_of[record] != entry;
          record = index->twins[record].next)
-        announcer->entry_of[record] = entry;
+        event_writer->entry_of[record] = entry;
     return true;
 }
 
 /* The last events may be missing, so `head` leaps a whole ring, which sends readers to a snapshot.
  */
-static void inherit_catalogue(struct kvs_announcer *announcer, const struct kvs_event_log *log)
+static void inherit_catalogue(struct kvs_event_writer *event_writer,
+                              const struct kvs_event_log *log)
 {
     for (uint32_t i = 0; i < log->shape.n_entries; i++)
-        announcer->entry_of[i] = UNANNOUNCED;
+        event_writer->entry_of[i] = UNANNOUNCED;
     for (uint32_t i = log->shape.n_entries; i--;) {
-        if (inherit_entry(announcer, i))
+        if (inherit_entry(event_writer, i))
             continue;
         kvs_event_log_strike(kvs_event_log_entry(log, i));
-        announcer->free_entries[announcer->n_free_entries++] = i;
+        event_writer->free_entries[event_writer->n_free_entries++] = i;
     }
-    if (announcer->leader->has_adopted)
-        atomic_fetch_add(log->head, (uint64_t)log->shape.n_slots + 1);
+    if (event_writer->leader->has_adopted)
+        atomic_fetch_add(log->head, (uint64_t)log->shape.n_ring_entries + 1);
 }
 
-void kvs_announcer_start(struct kvshm_leader *leader)
+void kvs_event_writer_start(struct kvshm_leader *leader)
 {
-    struct kvs_announcer *announcer = &leader->announcer;
+    struct kvs_event_writer *event_writer = &leader->event_writer;
 
     if (!leader->cache.config.event_slots)
         return;
-    announcer->watcher = (struct kvs_key_watcher){announce_arrival, note_copy, announce_departure};
-    announcer->leader = leader;
-    inherit_catalogue(announcer, &leader->segment.events);
-    leader->cache.pool.watcher = &announcer->watcher;
+    event_writer->watcher =
+        (struct kvs_key_watcher){announce_arrival, note_copy, announce_departure};
+    event_writer->leader = leader;
+    inherit_catalogue(event_writer, &leader->segment.events);
+    leader->cache.pool.watcher = &event_writer->watcher;
 }
 
-void kvs_announcer_clear(struct kvshm_leader *leader)
+void kvs_event_writer_clear(struct kvshm_leader *leader)
 {
     const struct kvs_event event = {.type = KVSHM_EVENT_CLEARED};
 

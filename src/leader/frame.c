@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Writing a step into its slot of the ring. Each slot has its own version of the tables, last
- * brought up to date n_slots steps ago. The frames in the other slots and the new one name every
- * cell that has changed since, so copying those from the planning table makes the version whole.
+ * brought up to date steps_in_flight steps ago. The frames in the other slots and the new one name
+ * every cell that has changed since, so copying those from the planning table makes the version
+ * whole.
  */
 #include "src/leader/leader.h"
 
@@ -55,7 +56,7 @@ void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t 
 {
     const struct kvs_segment *segment = &leader->segment;
     const struct kvshm_batch *plan = &leader->plan->view;
-    const struct kvs_frame *frame = &segment->frames[kvs_segment_slot(segment, plan->step)];
+    const struct kvs_frame *frame = &segment->frames[kvs_segment_ring_entry(segment, plan->step)];
 
     memcpy(frame->entries, plan->entries, plan->n_entries * sizeof(*plan->entries));
     memcpy(frame->released, leader->released, leader->n_released * sizeof(*leader->released));
@@ -83,6 +84,6 @@ void kvs_frame_write(struct kvshm_leader *leader, const void *payload, uint32_t 
         .payload_bytes = payload_bytes,
         .model_id_bytes = leader->model.id_bytes,
     };
-    for (uint32_t slot = 0; slot < segment->params.n_slots; slot++)
-        copy_edited_cells(&leader->cache, &segment->frames[slot], frame);
+    for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++)
+        copy_edited_cells(&leader->cache, &segment->frames[ring_entry], frame);
 }

@@ -15,7 +15,7 @@ static uint64_t carve_arrays(struct kvshm_leader *leader, const struct kvs_pool_
     uint32_t n_rows = shape->pool.max_seqs;
     uint32_t n_copies = kvs_shape_max_copies(shape);
 
-    for (uint32_t i = 0; i <= leader->segment.params.n_slots; i++) {
+    for (uint32_t i = 0; i <= leader->segment.params.steps_in_flight; i++) {
         struct kvs_batch *batch = &leader->batches[i];
 
         batch->entries = kvs_arena_take(&arena, n_rows, sizeof(*batch->entries));
@@ -29,8 +29,9 @@ static uint64_t carve_arrays(struct kvshm_leader *leader, const struct kvs_pool_
     }
     leader->free_rows = kvs_arena_take(&arena, n_rows, sizeof(*leader->free_rows));
     leader->released = kvs_arena_take(&arena, n_rows, sizeof(*leader->released));
-    leader->announcer.entry_of = kvs_arena_take(&arena, shape->events.n_entries, sizeof(uint32_t));
-    leader->announcer.free_entries =
+    leader->event_writer.entry_of =
+        kvs_arena_take(&arena, shape->events.n_entries, sizeof(uint32_t));
+    leader->event_writer.free_entries =
         kvs_arena_take(&arena, shape->events.n_entries, sizeof(uint32_t));
     kvs_tickets_carve(&leader->tickets, &arena, &spec->config);
     return arena.used;
@@ -83,7 +84,7 @@ static enum kvshm_status add_pool(struct kvshm_leader *leader, const struct kvs_
     while (n_rows--)
         leader->free_rows[leader->n_free_rows++] = n_rows;
     kvs_plan_open(leader);
-    kvs_announcer_start(leader);
+    kvs_event_writer_start(leader);
     atomic_store_explicit(&leader->segment.header->reserved, 1, memory_order_release);
     kvs_ranks_wake(leader);
     kvs_recover_settle(leader);
@@ -116,7 +117,7 @@ enum kvshm_status kvshm_leader_create(const struct kvshm_leader_opts *opts,
     made->stats.warning = made->segment.placer.warning;
     made->stats.model_id = made->model.now.id;
 
-    const struct kvs_founding founding = {
+    const struct kvs_segment_spec wanted = {
         .params = spec.params,
         .shape = spec.opts.pool ? &spec.pool.shape : NULL,
         .model_id = spec.opts.model_id,
@@ -124,7 +125,7 @@ enum kvshm_status kvshm_leader_create(const struct kvshm_leader_opts *opts,
         .needed_bytes = spec.shm_bytes,
         .replaces = spec.opts.flags & KVSHM_LEADER_REPLACE,
     };
-    status = kvs_segment_create(&made->segment, &name, &founding);
+    status = kvs_segment_create(&made->segment, &name, &wanted);
     if (!status)
         made->requests = kvs_segment_requests(&made->segment);
     if (!status && atomic_load(&made->segment.header->magic))
@@ -161,7 +162,7 @@ enum kvshm_status kvshm_leader_wait_ranks(struct kvshm_leader *leader, uint32_t 
     if (!status && leader->plan)
         status = kvs_ranks_check_capacity(leader, leader->cache.config.n_blocks);
     if (!status)
-        atomic_fetch_add(&leader->segment.header->n_gatherings, 1);
+        atomic_fetch_add(&leader->segment.header->n_rank_waits, 1);
     kvs_mail_erase(leader);
     return status;
 }

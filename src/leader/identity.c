@@ -15,7 +15,7 @@ static void derive_origin(struct kvshm_leader *leader)
 
 void kvs_leader_invalidate(struct kvshm_leader *leader)
 {
-    kvs_announcer_clear(leader);
+    kvs_event_writer_clear(leader);
     kvs_pool_invalidate(&leader->cache.pool);
 }
 

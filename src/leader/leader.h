@@ -84,7 +84,7 @@ struct kvs_batch {
 struct kvshm_leader {
     uint64_t published;
     uint64_t committed;
-    uint64_t doomed;
+    uint64_t aborted;
     uint64_t replies_erased; /* the newest step whose replies are gone */
     uint32_t n_changes;      /* how many calls that change the cache we are in */
     bool is_recovering;
@@ -136,7 +136,7 @@ struct kvshm_leader {
     void *arrays; /* one allocation, for all the arrays that are fixed in size */
     struct kvs_batch batches[KVSHM_MAX_IN_FLIGHT + 1];
     struct kvs_tickets tickets;
-    struct kvs_announcer announcer;
+    struct kvs_event_writer event_writer;
     struct kvs_segment segment;
     struct kvs_cache cache;
 };
@@ -154,7 +154,7 @@ static inline enum kvshm_status kvs_leader_check(const struct kvshm_leader *lead
 
 static inline uint32_t kvs_leader_batch_index(const struct kvshm_leader *leader, uint64_t step)
 {
-    return (uint32_t)(step % (leader->segment.params.n_slots + 1));
+    return (uint32_t)(step % (leader->segment.params.steps_in_flight + 1));
 }
 
 /* The record behind a handle that the library itself has kept, stale or not. */
@@ -300,7 +300,7 @@ void kvs_mail_erase(struct kvshm_leader *leader);
 /* step.c */
 
 /* Tell the ranks that no step in flight will commit. */
-void kvs_steps_doom(struct kvshm_leader *leader);
+void kvs_steps_abort(struct kvshm_leader *leader);
 
 /* Drop the plan and those steps, which all ranks are through with. */
 void kvs_steps_drop(struct kvshm_leader *leader);

@@ -39,7 +39,7 @@ static enum kvshm_status send_piece(struct kvshm_leader *leader, const char *dat
     /* Only now, for the message may have been one of the last replies. */
     if (piece->wants_reply && piece->offset + piece->piece_bytes == piece->message_bytes)
         for (uint32_t r = 0; r < segment->params.n_ranks; r++)
-            kvs_erase_reply(segment, r, segment->params.n_slots);
+            kvs_erase_reply(segment, r, segment->params.steps_in_flight);
     atomic_store_explicit(&segment->header->message_head, end, memory_order_release);
     kvs_ranks_wake(leader);
     leader->mail.head = end;
@@ -121,5 +121,5 @@ enum kvshm_status kvshm_message_reply(struct kvshm_leader *leader, uint32_t rank
     if (status)
         return status;
     kvs_mail_erase(leader);
-    return kvs_ranks_reply(leader, rank, leader->segment.params.n_slots, data, bytes);
+    return kvs_ranks_reply(leader, rank, leader->segment.params.steps_in_flight, data, bytes);
 }

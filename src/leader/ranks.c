@@ -22,7 +22,7 @@ static struct kvs_rank *rank_at(const struct kvshm_leader *leader, uint32_t r)
 void kvs_ranks_wake(struct kvshm_leader *leader)
 {
     for (uint32_t r = 0; r < leader->segment.params.n_ranks; r++)
-        kvs_bell_ring(&rank_at(leader, r)->rank_bell);
+        kvs_wakeup_signal(&rank_at(leader, r)->rank_wakeup);
 }
 
 /* Each acquire pairs with the rank's release of that counter. */
@@ -40,7 +40,8 @@ static bool has_reached(const struct kvs_rank *rank, const struct kvs_goal *goal
     case KVS_GOAL_UNFENCED:
         return atomic_load_explicit(&rank->n_orphans, memory_order_acquire) == 0;
     case KVS_GOAL_JOINED:
-        return atomic_load_explicit(&rank->era, memory_order_acquire) == goal->value;
+        return atomic_load_explicit(&rank->recovery_generation, memory_order_acquire) ==
+               goal->value;
     default:
         return atomic_load_explicit(&rank->answered, memory_order_acquire) >= goal->value;
     }
@@ -67,7 +68,7 @@ static enum kvshm_status blame_delay(struct kvshm_leader *leader, uint32_t r,
 
     if (goal->counter == KVS_GOAL_DONE)
         kvs_set_error("has not finished step %" PRIu64, goal->value);
-    else if (goal->counter == KVS_GOAL_JOINED && !kvs_life_is_held(leader->segment.sync_fd, r))
+    else if (goal->counter == KVS_GOAL_JOINED && !kvs_liveness_is_held(leader->segment.sync_fd, r))
         kvs_set_error("is gone, and no process has taken its place");
     else
         kvs_set_error("has not %s", duties[goal->counter]);
@@ -86,8 +87,9 @@ static void note_trouble(struct kvshm_leader *leader, uint32_t r)
 
 static enum kvshm_status check_failure(struct kvshm_leader *leader, uint32_t r, uint64_t step)
 {
-    const struct kvs_reply *reply = kvs_layout_reply(&leader->segment.params, rank_at(leader, r),
-                                                     kvs_segment_slot(&leader->segment, step));
+    const struct kvs_reply *reply =
+        kvs_layout_reply(&leader->segment.params, rank_at(leader, r),
+                         kvs_segment_ring_entry(&leader->segment, step));
 
     if (atomic_load_explicit(&reply->failed_step, memory_order_acquire) != step)
         return KVSHM_OK;
@@ -95,7 +97,7 @@ static enum kvshm_status check_failure(struct kvshm_leader *leader, uint32_t r, 
     /* Survivors fail the step that they shared with a dead rank, and its death is the real news. */
     uint32_t dead = kvs_health_first_dead(&leader->segment, false);
     if (dead < leader->segment.params.n_ranks && dead != r) {
-        kvs_health_mourn(&leader->segment, dead);
+        kvs_health_report_dead(&leader->segment, dead);
         note_trouble(leader, dead);
         return KVSHM_PEER_DEAD;
     }
@@ -170,7 +172,7 @@ static enum kvshm_status check_peers(void *context, bool was_suspended)
 
     status = KVSHM_PEER_DEAD;
     if (r < segment->params.n_ranks)
-        kvs_health_mourn(segment, r);
+        kvs_health_report_dead(segment, r);
     else if ((status = kvs_stall_find(segment, leader->awake_since_ns, true, &stall)))
         r = (uint32_t)stall.culprit;
     if (status)
@@ -204,7 +206,7 @@ enum kvshm_status kvs_ranks_wait(struct kvshm_leader *leader, const struct kvs_g
         struct kvs_rank *rank = rank_at(leader, r);
 
         waiting.rank = rank;
-        enum kvshm_status status = kvs_bell_wait(&rank->leader_bell, &wait);
+        enum kvshm_status status = kvs_wakeup_wait(&rank->leader_wakeup, &wait);
         if (status == KVSHM_TIMED_OUT)
             return blame_delay(leader, r, goal, status);
         if (!status && goal->heed_failure)
@@ -223,11 +225,11 @@ enum kvshm_status kvs_ranks_check_index(const struct kvshm_leader *leader, uint3
     return KVSHM_OK;
 }
 
-enum kvshm_status kvs_ranks_reply(struct kvshm_leader *leader, uint32_t rank, uint32_t slot,
+enum kvshm_status kvs_ranks_reply(struct kvshm_leader *leader, uint32_t rank, uint32_t ring_entry,
                                   const void **data, size_t *bytes)
 {
     const struct kvs_params *params = &leader->segment.params;
-    const struct kvs_reply *reply = kvs_layout_reply(params, rank_at(leader, rank), slot);
+    const struct kvs_reply *reply = kvs_layout_reply(params, rank_at(leader, rank), ring_entry);
     uint32_t claimed = atomic_load_explicit(&reply->bytes, memory_order_relaxed);
 
     if (claimed > params->reply_bytes) {

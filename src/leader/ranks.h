@@ -35,7 +35,7 @@ enum kvshm_status kvs_ranks_wait(struct kvshm_leader *leader, const struct kvs_g
 enum kvshm_status kvs_ranks_poll_step(struct kvshm_leader *leader, uint64_t step);
 
 /* What a rank wrote into a reply slot, once its counter has announced that. */
-enum kvshm_status kvs_ranks_reply(struct kvshm_leader *leader, uint32_t rank, uint32_t slot,
+enum kvshm_status kvs_ranks_reply(struct kvshm_leader *leader, uint32_t rank, uint32_t ring_entry,
                                   const void **data, size_t *bytes);
 
 enum kvshm_status kvs_ranks_check_index(const struct kvshm_leader *leader, uint32_t rank);

@@ -20,18 +20,19 @@ enum kvshm_status kvs_recover_check(const struct kvshm_leader *leader)
 static void begin(struct kvshm_leader *leader)
 {
     struct kvs_header *header = leader->segment.header;
-    uint32_t era = atomic_load(&header->era);
+    uint32_t recovery_generation = atomic_load(&header->recovery_generation);
 
     leader->is_recovering = true;
     leader->model.ranks_agree = false;
     leader->mail.piece.offset = 0;
     leader->mail.n_questions = 0;
-    kvs_steps_doom(leader);
+    kvs_steps_abort(leader);
     atomic_store(&header->n_questions, 0);
     atomic_store(&header->is_sending, 0);
     atomic_store(&header->transfer_wait.first_ns, 0);
     atomic_store(&header->recovering_ns, kvs_now_ns());
-    atomic_store(&header->era, era + 1 + kvs_era_is_odd(era));
+    atomic_store(&header->recovery_generation,
+                 recovery_generation + 1 + kvs_recovery_is_running(recovery_generation));
     kvs_ranks_wake(leader);
 }
 
@@ -73,10 +74,10 @@ static void forget_predecessor(struct kvshm_leader *leader)
     const struct kvs_segment *segment = &leader->segment;
 
     kvs_erase_all_payloads(segment);
-    for (uint32_t slot = 0; slot < segment->params.n_slots; slot++) {
-        segment->frames[slot].head->n_edits = 0;
+    for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++) {
+        segment->frames[ring_entry].head->n_edits = 0;
         for (uint32_t g = 0; g < leader->cache.config.n_groups; g++)
-            memset(segment->frames[slot].tables[g], 0,
+            memset(segment->frames[ring_entry].tables[g], 0,
                    sizeof(int32_t) * leader->cache.config.n_rows * leader->cache.tables[g].width);
     }
     for (uint32_t r = 0; r < segment->params.n_ranks; r++)
@@ -116,13 +117,15 @@ void kvs_recover_settle(struct kvshm_leader *leader)
 }
 
 /* Returns false if a rank that had joined the era has been replaced since, or has died. */
-static bool take_roll(const struct kvs_segment *segment, uint32_t era, uint32_t *restarts)
+static bool take_roll(const struct kvs_segment *segment, uint32_t recovery_generation,
+                      uint32_t *restarts)
 {
     for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
         const struct kvs_rank *rank = kvs_segment_rank(segment, r);
 
         restarts[r] = atomic_load(&rank->restarts);
-        if (atomic_load(&rank->era) != era || !kvs_life_is_held(segment->sync_fd, r))
+        if (atomic_load(&rank->recovery_generation) != recovery_generation ||
+            !kvs_liveness_is_held(segment->sync_fd, r))
             return false;
     }
     return true;
@@ -160,24 +163,24 @@ enum kvshm_status kvs_recover(struct kvshm_leader *leader, uint64_t deadline_ns)
         if (r == n_ranks)
             return KVSHM_OK;
         leader->stats.blamed_rank = (int32_t)r;
-        kvs_health_mourn(segment, r);
+        kvs_health_report_dead(segment, r);
         if (!segment->params.recovery_ms)
             return KVSHM_PEER_DEAD;
         begin(leader);
     }
 
-    uint32_t era = atomic_load(&segment->header->era);
-    while (!take_roll(segment, era, restarts)) {
-        const struct kvs_goal joined = {KVS_GOAL_JOINED, era, .end_rank = n_ranks};
+    uint32_t recovery_generation = atomic_load(&segment->header->recovery_generation);
+    while (!take_roll(segment, recovery_generation, restarts)) {
+        const struct kvs_goal joined = {KVS_GOAL_JOINED, recovery_generation, .end_rank = n_ranks};
         enum kvshm_status status = kvs_ranks_wait(leader, &joined, deadline_ns);
 
         if (status)
             return status;
-        if (take_roll(segment, era, restarts))
+        if (take_roll(segment, recovery_generation, restarts))
             break;
         /* A dead rank's word still stands. A new era makes us wait for its successor's. */
         begin(leader);
-        era = atomic_load(&segment->header->era);
+        recovery_generation = atomic_load(&segment->header->recovery_generation);
     }
 
     enum kvshm_status status = admit_ranks(leader, restarts);
@@ -185,7 +188,7 @@ enum kvshm_status kvs_recover(struct kvshm_leader *leader, uint64_t deadline_ns)
         return status;
     if (leader->has_adopted) /* the ranks have read all, and no reply is to this leader */
         kvs_erase_all_mail_and_replies(segment);
-    atomic_store(&segment->header->era, era + 1);
+    atomic_store(&segment->header->recovery_generation, recovery_generation + 1);
     leader->is_recovering = false;
     kvs_ranks_wake(leader);
     kvs_recover_settle(leader);

@@ -27,7 +27,7 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
 {
     const struct kvs_config *config = &spec->config;
     enum kvshm_status status =
-        kvs_config_read(&spec->config, opts, default_blocks, params->n_slots);
+        kvs_config_read(&spec->config, opts, default_blocks, params->steps_in_flight);
 
     if (status)
         return status;
@@ -37,7 +37,7 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
         .pool.max_seqs = config->n_rows,
         .pool.max_seq_tokens = config->max_seq_tokens,
         .pool.max_step_tokens = config->max_step_tokens,
-        .pool.steps_in_flight = params->n_slots,
+        .pool.steps_in_flight = params->steps_in_flight,
         .pool.hash_tokens = config->hash_tokens,
         .pool.align_tokens = config->align_tokens,
         .pool.draft_tokens = config->draft_tokens,
@@ -46,7 +46,7 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
         .max_clears = kvs_cache_max_clears(config),
         .max_moves = kvs_tickets_max_moves(config),
         .host_blocks = config->host_blocks,
-        .n_tails = kvs_config_tails(config),
+        .n_partial_keys = kvs_config_tails(config),
         .caching = config->caching,
         .events = event_shape(config),
     };
@@ -105,7 +105,7 @@ enum kvshm_status kvs_spec_read_group(struct kvs_group_spec *spec,
     enum kvshm_status status = kvs_opts_copy(opts, sizeof(*opts), given, "kvshm_leader_opts");
 
     spec->params = (struct kvs_params){
-        .n_slots = kvs_or_default(opts->steps_in_flight, 2),
+        .steps_in_flight = kvs_or_default(opts->steps_in_flight, 2),
         .payload_bytes = kvs_or_default(opts->payload_bytes, MIB),
         .reply_bytes = kvs_or_default(opts->reply_bytes, MIB / 16),
         .message_bytes = kvs_or_default(opts->message_bytes, MIB),

@@ -20,13 +20,13 @@ static enum kvshm_status check_in_flight(const struct kvshm_leader *leader)
 }
 
 /* The oldest step is in flight, and can still commit as far as the leader is concerned. */
-static enum kvshm_status check_not_doomed(const struct kvshm_leader *leader)
+static enum kvshm_status check_not_aborted(const struct kvshm_leader *leader)
 {
     enum kvshm_status status = check_in_flight(leader);
 
     if (!status)
         status = kvs_recover_check(leader);
-    if (!status && leader->doomed > leader->committed)
+    if (!status && leader->aborted > leader->committed)
         return KVS_FAIL(KVSHM_STEP_FAILED,
                         "step %" PRIu64 " is being discarded: call kvshm_step_discard again",
                         leader->committed + 1);
@@ -55,10 +55,10 @@ static void erase_replies(struct kvshm_leader *leader)
     const struct kvs_segment *segment = &leader->segment;
 
     while (leader->replies_erased < leader->committed) {
-        uint32_t slot = kvs_segment_slot(segment, ++leader->replies_erased);
+        uint32_t ring_entry = kvs_segment_ring_entry(segment, ++leader->replies_erased);
 
         for (uint32_t r = 0; r < segment->params.n_ranks; r++)
-            kvs_erase_reply(segment, r, slot);
+            kvs_erase_reply(segment, r, ring_entry);
     }
 }
 
@@ -108,7 +108,7 @@ enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *pa
     if (leader->mail.piece.offset)
         return KVS_FAIL(KVSHM_INVALID, "cannot publish step %" PRIu64 ": a message is half sent",
                         step);
-    if (step - leader->committed > params->n_slots) {
+    if (step - leader->committed > params->steps_in_flight) {
         leader->stats.wait_step = leader->committed + 1;
         return KVS_FAIL(KVSHM_WAIT, "cannot publish step %" PRIu64 " until %" PRIu64 " commits",
                         step, leader->committed + 1);
@@ -119,7 +119,7 @@ enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *pa
         kvs_frame_write(leader, payload, (uint32_t)payload_bytes);
         erase_replies(leader); /* only now, for the payload may have been one of them */
         atomic_store_explicit(
-            &leader->segment.header->published_ns[kvs_segment_slot(&leader->segment, step)],
+            &leader->segment.header->published_ns[kvs_segment_ring_entry(&leader->segment, step)],
             kvs_now_ns(), memory_order_relaxed);
     }
     /* A rank that sees the number must see the frame and the tables. */
@@ -136,7 +136,7 @@ enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *pa
 enum kvshm_status kvshm_step_wait(struct kvshm_leader *leader, uint32_t timeout_ms,
                                   const struct kvshm_batch **batch)
 {
-    enum kvshm_status status = check_not_doomed(leader);
+    enum kvshm_status status = check_not_aborted(leader);
 
     if (status)
         return status;
@@ -151,7 +151,7 @@ enum kvshm_status kvshm_step_wait(struct kvshm_leader *leader, uint32_t timeout_
 enum kvshm_status kvshm_step_reply(struct kvshm_leader *leader, uint32_t rank, const void **data,
                                    size_t *bytes)
 {
-    enum kvshm_status status = check_not_doomed(leader);
+    enum kvshm_status status = check_not_aborted(leader);
 
     if (!status && (!data || !bytes))
         status = KVS_FAIL_NULL("data or bytes");
@@ -161,8 +161,8 @@ enum kvshm_status kvshm_step_reply(struct kvshm_leader *leader, uint32_t rank, c
         status = kvs_ranks_poll_step(leader, leader->committed + 1);
     if (status)
         return status;
-    return kvs_ranks_reply(leader, rank, kvs_segment_slot(&leader->segment, leader->committed + 1),
-                           data, bytes);
+    return kvs_ranks_reply(
+        leader, rank, kvs_segment_ring_entry(&leader->segment, leader->committed + 1), data, bytes);
 }
 
 static inline void append_output(struct kvshm_leader *leader, struct kvs_seq *seq,
@@ -284,7 +284,7 @@ enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t 
                                     uint32_t n_tokens)
 {
     KVS_CHANGING(leader);
-    enum kvshm_status status = check_not_doomed(leader);
+    enum kvshm_status status = check_not_aborted(leader);
 
     if (status)
         return status;
@@ -337,10 +337,10 @@ void kvs_steps_drop(struct kvshm_leader *leader)
 }
 
 /* A rank may be waiting in one of these steps for a message that will now never come. */
-void kvs_steps_doom(struct kvshm_leader *leader)
+void kvs_steps_abort(struct kvshm_leader *leader)
 {
-    leader->doomed = leader->published;
-    atomic_store_explicit(&leader->segment.header->doomed, leader->doomed, memory_order_release);
+    leader->aborted = leader->published;
+    atomic_store_explicit(&leader->segment.header->aborted, leader->aborted, memory_order_release);
     kvs_ranks_wake(leader);
 }
 
@@ -351,7 +351,7 @@ enum kvshm_status kvshm_step_discard(struct kvshm_leader *leader, uint32_t timeo
     if (status)
         return status;
 
-    kvs_steps_doom(leader);
+    kvs_steps_abort(leader);
 
     const struct kvs_goal goal = all_done(leader, leader->published);
     status = kvs_ranks_wait(leader, &goal, kvs_deadline_ns(timeout_ms));

@@ -48,7 +48,7 @@ static struct kvs_feed look(const struct kvs_header *header)
 {
     struct kvs_feed now = {.closed = atomic_load(&header->closed)};
 
-    now.doomed = atomic_load(&header->doomed);
+    now.aborted = atomic_load(&header->aborted);
     now.committed = atomic_load(&header->committed);
     do {
         now.published = atomic_load(&header->published);
@@ -73,7 +73,7 @@ bool kvs_feed_has_news(const struct kvs_feed *feed, const struct kvs_segment *se
 static enum kvshm_status write_frame(const struct kvs_segment *segment, uint64_t step,
                                      struct kvs_writer *writer)
 {
-    const struct kvs_frame *frame = &segment->frames[kvs_segment_slot(segment, step)];
+    const struct kvs_frame *frame = &segment->frames[kvs_segment_ring_entry(segment, step)];
     struct span spans[N_SPANS];
     struct kvs_frame_sums sums;
 
@@ -141,11 +141,11 @@ static enum kvshm_status read_shape(struct kvs_feed *feed, struct kvs_segment *s
 /* The slot's tables have missed the edits of the other slots' frames. The last step's have them. */
 static void catch_up(const struct kvs_segment *segment, uint64_t step)
 {
-    const struct kvs_frame *into = &segment->frames[kvs_segment_slot(segment, step)];
-    const struct kvs_frame *last = &segment->frames[kvs_segment_slot(segment, step - 1)];
+    const struct kvs_frame *into = &segment->frames[kvs_segment_ring_entry(segment, step)];
+    const struct kvs_frame *last = &segment->frames[kvs_segment_ring_entry(segment, step - 1)];
 
     for (const struct kvs_frame *frame = segment->frames;
-         frame < segment->frames + segment->params.n_slots; frame++)
+         frame < segment->frames + segment->params.steps_in_flight; frame++)
         for (uint32_t i = 0; frame != into && i < frame->head->n_edits; i++)
             memcpy(cells_of(segment, into, &frame->edits[i]),
                    cells_of(segment, last, &frame->edits[i]),
@@ -156,8 +156,8 @@ static bool read_frame(struct kvs_feed *feed, const struct kvs_segment *segment,
                        struct kvs_reader *content)
 {
     uint64_t step = ++feed->published;
-    uint32_t slot = kvs_segment_slot(segment, step);
-    const struct kvs_frame *frame = &segment->frames[slot];
+    uint32_t ring_entry = kvs_segment_ring_entry(segment, step);
+    const struct kvs_frame *frame = &segment->frames[ring_entry];
     struct span spans[N_SPANS];
     struct kvs_frame_sums sums;
 
@@ -180,7 +180,7 @@ static bool read_frame(struct kvs_feed *feed, const struct kvs_segment *segment,
             return false;
         memset(cells + edit->n_ids, 0, (edit->n_cells - edit->n_ids) * sizeof(*cells));
     }
-    atomic_store(&segment->header->published_ns[slot], kvs_now_ns());
+    atomic_store(&segment->header->published_ns[ring_entry], kvs_now_ns());
     return true;
 }
 
@@ -213,7 +213,7 @@ static bool read_counters(struct kvs_feed *feed, struct kvs_header *header,
     atomic_store(&header->message_head, now.message_head);
     atomic_store(&header->published, now.published);
     atomic_store(&header->committed, now.committed);
-    atomic_store(&header->doomed, now.doomed);
+    atomic_store(&header->aborted, now.aborted);
     atomic_store(&header->closed, now.closed);
     return true;
 }

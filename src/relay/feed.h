@@ -10,7 +10,7 @@
 struct kvs_feed {
     uint64_t published;
     uint64_t message_head;
-    uint64_t doomed;
+    uint64_t aborted;
     uint64_t committed;
     uint32_t reserved;
     uint32_t closed;

@@ -21,7 +21,7 @@ struct change {
 
 struct reply_head {
     uint64_t failed_step;
-    uint32_t slot;
+    uint32_t ring_entry;
     uint32_t bytes;
 };
 
@@ -75,15 +75,16 @@ static void probe_if_new(struct kvs_part *part, const struct kvs_segment *segmen
     if (!part->is_alive && now->rank.phase != KVS_PHASE_ABSENT &&
         !*kvs_segment_rank(segment, r)->host &&
         now->words[WORD_OF(phase)] != part->sent[WORD_OF(phase)])
-        part->is_alive = kvs_life_is_held(segment->sync_fd, r);
+        part->is_alive = kvs_liveness_is_held(segment->sync_fd, r);
 }
 
-static void write_reply(const struct kvs_segment *segment, uint32_t r, uint32_t slot,
+static void write_reply(const struct kvs_segment *segment, uint32_t r, uint32_t ring_entry,
                         struct kvs_writer *writer)
 {
     const struct kvs_params *params = &segment->params;
-    const struct kvs_reply *reply = kvs_layout_reply(params, kvs_segment_rank(segment, r), slot);
-    struct reply_head head = {atomic_load(&reply->failed_step), .slot = slot};
+    const struct kvs_reply *reply =
+        kvs_layout_reply(params, kvs_segment_rank(segment, r), ring_entry);
+    struct reply_head head = {atomic_load(&reply->failed_step), .ring_entry = ring_entry};
 
     head.bytes = kvs_min(atomic_load(&reply->bytes), kvs_layout_reply_room(params));
     kvs_writer_record(writer, KVS_RECORD_REPLY, r);
@@ -102,19 +103,20 @@ void kvs_part_write(struct kvs_part *part, const struct kvs_segment *segment, ui
 
     look(segment, r, &now);
     probe_if_new(part, segment, r, &now);
-    for (uint64_t step = done + 1; step <= done + params->n_slots; step++) {
-        uint32_t slot = kvs_segment_slot(segment, step);
-        uint64_t failed_step = atomic_load(&kvs_layout_reply(params, rank, slot)->failed_step);
+    for (uint64_t step = done + 1; step <= done + params->steps_in_flight; step++) {
+        uint32_t ring_entry = kvs_segment_ring_entry(segment, step);
+        uint64_t failed_step =
+            atomic_load(&kvs_layout_reply(params, rank, ring_entry)->failed_step);
 
-        if (step <= now.rank.done || failed_step != part->failures[slot])
-            write_reply(segment, r, slot, writer);
+        if (step <= now.rank.done || failed_step != part->failures[ring_entry])
+            write_reply(segment, r, ring_entry, writer);
         if (step <= now.rank.done)
-            kvs_erase_reply(segment, r, slot);
-        part->failures[slot] = failed_step;
+            kvs_erase_reply(segment, r, ring_entry);
+        part->failures[ring_entry] = failed_step;
     }
     if (now.rank.answered != part->sent[WORD_OF(answered)]) {
-        write_reply(segment, r, params->n_slots, writer);
-        kvs_erase_reply(segment, r, params->n_slots);
+        write_reply(segment, r, params->steps_in_flight, writer);
+        kvs_erase_reply(segment, r, params->steps_in_flight);
     }
     if (now.rank.n_reports > n_reports) {
         kvs_writer_record(writer, KVS_RECORD_REPORTS, r);
@@ -143,11 +145,12 @@ static bool read_reply(const struct kvs_segment *segment, uint32_t r, struct kvs
     const struct kvs_params *params = &segment->params;
     struct reply_head head;
 
-    if (!kvs_reader_get(content, &head, sizeof(head)) || head.slot > params->n_slots ||
-        head.bytes > kvs_layout_reply_room(params))
+    if (!kvs_reader_get(content, &head, sizeof(head)) ||
+        head.ring_entry > params->steps_in_flight || head.bytes > kvs_layout_reply_room(params))
         return false;
 
-    struct kvs_reply *reply = kvs_layout_reply(params, kvs_segment_rank(segment, r), head.slot);
+    struct kvs_reply *reply =
+        kvs_layout_reply(params, kvs_segment_rank(segment, r), head.ring_entry);
     if (!kvs_reader_get(content, reply->data, head.bytes))
         return false;
     atomic_store(&reply->bytes, head.bytes);
@@ -173,7 +176,7 @@ static enum kvshm_status read_changes(struct kvs_part *part, const struct kvs_se
 
     if (!kvs_reader_get(content, &is_alive, sizeof(is_alive)))
         return KVSHM_CORRUPT;
-    if (is_alive && !part->is_alive && kvs_life_lock(segment->sync_fd, r) != 0)
+    if (is_alive && !part->is_alive && kvs_liveness_lock(segment->sync_fd, r) != 0)
         return KVS_FAIL(KVSHM_BUSY, "a process of this host is rank %u as well", r);
 
     while (content->left) {
@@ -189,7 +192,7 @@ static enum kvshm_status read_changes(struct kvs_part *part, const struct kvs_se
         atomic_store(&words_of(segment, r)[change.word], value);
     }
     if (part->is_alive && !is_alive)
-        kvs_life_unlock(segment->sync_fd, r);
+        kvs_liveness_unlock(segment->sync_fd, r);
     part->is_alive = is_alive;
     return KVSHM_OK;
 }

@@ -115,8 +115,8 @@ static enum kvshm_status find_group(struct relay *relay)
 static enum kvshm_status copy_group(struct relay *relay, uint32_t format,
                                     struct kvs_reader *content)
 {
-    struct kvs_founding founding = {0};
-    struct kvs_params *params = &founding.params;
+    struct kvs_segment_spec spec = {0};
+    struct kvs_params *params = &spec.params;
 
     if (format != KVS_FORMAT)
         return KVS_FAIL(KVSHM_INVALID, "the leader's segment has format %u, and ours would have %u",
@@ -127,8 +127,8 @@ static enum kvshm_status copy_group(struct relay *relay, uint32_t format,
     enum kvshm_status status = check_params(relay, params);
     if (status)
         return status;
-    founding.needed_bytes = kvs_segment_bytes(params, NULL, 0);
-    status = kvs_segment_create(&relay->segment, &relay->opts->name, &founding);
+    spec.needed_bytes = kvs_segment_bytes(params, NULL, 0);
+    status = kvs_segment_create(&relay->segment, &relay->opts->name, &spec);
     if (status)
         return status;
     relay->segment.header->is_relayed = 1;
@@ -143,7 +143,7 @@ static void pass_on_news(const struct relay *relay)
 {
     for (uint32_t r = 0; r < relay->segment.params.n_ranks; r++) {
         if (is_local(relay, r)) {
-            kvs_bell_ring(&rank_at(relay, r)->rank_bell);
+            kvs_wakeup_signal(&rank_at(relay, r)->rank_wakeup);
         } else {
             atomic_store_explicit(&rank_at(relay, r)->done, relay->feed.published,
                                   memory_order_relaxed);
@@ -168,7 +168,7 @@ static enum kvshm_status read_part(struct relay *relay, uint32_t host,
     enum kvshm_status status =
         kvs_part_read(&relay->parts[r], &relay->segment, record, content, skew_ns);
     if (is_hub(relay) && record->type == KVS_RECORD_PART)
-        kvs_bell_ring(&rank_at(relay, r)->leader_bell);
+        kvs_wakeup_signal(&rank_at(relay, r)->leader_wakeup);
     else if (!is_hub(relay))
         atomic_store(&rank_at(relay, r)->worked_ns, kvs_now_ns());
     return status;
@@ -266,7 +266,7 @@ static enum kvshm_status write_news(struct relay *relay, bool surveys)
         surveys && is_hub(relay) ? kvs_segment_check_leader(segment) : KVSHM_OK;
 
     for (uint32_t r = relay->first_rank; surveys && r < relay->end_rank; r++)
-        relay->parts[r].is_alive = kvs_life_is_held(segment->sync_fd, r);
+        relay->parts[r].is_alive = kvs_liveness_is_held(segment->sync_fd, r);
     for (uint32_t r = relay->first_rank; !is_hub(relay) && r < relay->end_rank; r++)
         if (surveys || kvs_part_has_news(&relay->parts[r], segment, r))
             kvs_part_write(&relay->parts[r], segment, r, &relay->writer);
@@ -337,12 +337,12 @@ static void rest(struct relay *relay, uint64_t spin_ns)
     if (!relay->segment.header) {
         kvs_sleep_ns(sleep_ns);
     } else if (is_hub(relay)) {
-        kvs_bell_wait(&rank_at(relay, relay->end_rank)->rank_bell, &wait);
+        kvs_wakeup_wait(&rank_at(relay, relay->end_rank)->rank_wakeup, &wait);
     } else {
         for (uint32_t i = r; i < relay->end_rank; i++)
             r = atomic_load(&rank_at(relay, i)->done) < atomic_load(&rank_at(relay, r)->done) ? i
                                                                                               : r;
-        kvs_bell_wait(&rank_at(relay, r)->leader_bell, &wait);
+        kvs_wakeup_wait(&rank_at(relay, r)->leader_wakeup, &wait);
     }
 }
 
@@ -408,7 +408,7 @@ enum kvshm_status kvs_relay_run(const struct kvs_relay_opts *opts)
         announce_end(relay, status);
     relay->segment.unlinks &= !status || (status == KVSHM_CLOSED && !*opts->stop);
     kvs_segment_close(&relay->segment);
-    kvs_remains_erase(opts->name.text);
+    kvs_leftovers_erase(opts->name.text);
     free(relay->writer.data);
     free(relay);
     return status;

@@ -108,9 +108,9 @@ static uint64_t index_sum(const struct kvshm_leader *leader)
     uint64_t sum = 0;
 
     for (uint32_t at = 0; at <= index->mask; at++) {
-        const struct kvs_block *record = &index->blocks[index->slots[at].block];
+        const struct kvs_block *record = &index->blocks[index->buckets[at].block];
 
-        sum += index->slots[at].block ? name_of(record->key.bytes, record->group) : 0;
+        sum += index->buckets[at].block ? name_of(record->key.bytes, record->group) : 0;
     }
     return sum;
 }
@@ -345,7 +345,7 @@ TEST(events_that_are_off_absent_or_out_of_bounds_are_refused)
 
     struct kvshm_leader *leader = open_followed((struct kvshm_pool_opts){0});
     cache_prompt(leader, 0, 16);
-    kvs_event_log_slot(&leader->segment.events, 1)->event.n_tokens = UINT32_MAX;
+    kvs_event_log_ring_entry(&leader->segment.events, 1)->event.n_tokens = UINT32_MAX;
     assert_status(kvshm_events_next(mirror.events, 0, &event), KVSHM_CORRUPT);
 }
 

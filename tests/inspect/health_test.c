@@ -232,7 +232,7 @@ TEST(garbage_in_a_ranks_part_gives_the_leader_an_error_or_nothing)
         struct kvs_rank *part = kvs_segment_rank(&leader->segment, 0);
         uint32_t *words[] = {(uint32_t *)part, (uint32_t *)part->reports,
                              (uint32_t *)kvs_layout_reply(&leader->segment.params, part, 0)};
-        const uint32_t n_words[] = {offsetof(struct kvs_rank, rank_bell) / 4, 4, 16};
+        const uint32_t n_words[] = {offsetof(struct kvs_rank, rank_wakeup) / 4, 4, 16};
         const void *reply;
         size_t bytes = 0;
 

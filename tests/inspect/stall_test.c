@@ -224,7 +224,8 @@ TEST(a_leader_that_leaves_a_restart_unfinished_is_named)
     let_ranks_join();
     assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_OK);
 
-    atomic_fetch_add(&leader->segment.header->era, 1); /* as if it had stopped just short of that */
+    atomic_fetch_add(&leader->segment.header->recovery_generation,
+                     1); /* as if it had stopped just short of that */
     let_ranks_join();
     assert_stalled(KVSHM_THE_LEADER, "kvshm_leader_wait_ranks");
 }

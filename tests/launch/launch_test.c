@@ -124,7 +124,7 @@ TEST(closing_stops_the_members_and_their_children)
     assert_all_gone(pipe_ends);
 }
 
-TEST(a_killed_keeper_takes_the_group_with_it)
+TEST(a_killed_supervisor_takes_the_group_with_it)
 {
     const struct kvshm_exit *outcome;
     int pipe_ends[2];
@@ -151,7 +151,7 @@ int main(void)
         CASE(ranks_are_not_started_into_another_live_group),
         CASE(a_caller_that_ignores_sigchld_still_gets_the_status),
         CASE(closing_stops_the_members_and_their_children),
-        CASE(a_killed_keeper_takes_the_group_with_it),
+        CASE(a_killed_supervisor_takes_the_group_with_it),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -228,25 +228,25 @@ static bool is_stale[2 * DEVICE_BLOCKS]; /* for each record that is listed */
 /* From the remains, before anyone has touched them. */
 static uint32_t list_committed(struct kvs_block *records)
 {
-    struct kvs_segment remains = {.fd = -1, .sync_fd = -1};
+    struct kvs_segment leftovers = {.fd = -1, .sync_fd = -1};
     struct kvs_config config;
     struct kvs_cache *cache = malloc(sizeof(*cache));
     uint32_t n = 0;
 
-    assert_ok(kvs_name_choose(test_name(), &remains.name));
+    assert_ok(kvs_name_choose(test_name(), &leftovers.name));
     assert_ok(kvs_config_read(&config, &pool, 0, 2));
-    assert_ok(kvs_segment_open(&remains, false));
-    assert_ok(kvs_segment_read_shape(&remains));
-    assert_ok(kvs_segment_map_pool(&remains, kvs_cache_bytes(&config), PROT_READ));
-    kvs_cache_view(cache, &config, remains.cache);
-    for (uint32_t id = 1; id < cache->pool.n_blocks + cache->pool.n_tails; id++) {
+    assert_ok(kvs_segment_open(&leftovers, false));
+    assert_ok(kvs_segment_read_shape(&leftovers));
+    assert_ok(kvs_segment_map_pool(&leftovers, kvs_cache_bytes(&config), PROT_READ));
+    kvs_cache_view(cache, &config, leftovers.cache);
+    for (uint32_t id = 1; id < cache->pool.n_blocks + cache->pool.n_partial_keys; id++) {
         if (!(cache->pool.blocks[id].state & KVS_BLOCK_KEYED) ||
-            cache->pool.blocks[id].written_step > remains.header->committed)
+            cache->pool.blocks[id].written_step > leftovers.header->committed)
             continue;
         records[n] = cache->pool.blocks[id];
         is_stale[n++] = kvs_pool_is_stale(&cache->pool, id);
     }
-    kvs_segment_close(&remains);
+    kvs_segment_close(&leftovers);
     free(cache);
     return n;
 }

@@ -97,12 +97,12 @@ static void plan_at_random(struct kvshm_leader *leader, kvshm_seq seqs[3], uint6
 
 TEST(a_far_rank_sees_the_tables_of_a_near_one_whatever_the_rings_length)
 {
-    for (uint32_t n_slots = 1; n_slots <= 3; n_slots++) {
+    for (uint32_t steps_in_flight = 1; steps_in_flight <= 3; steps_in_flight++) {
         struct kvshm_worker *near;
         struct kvshm_worker *far;
-        struct kvshm_leader *leader = open_hosts(n_slots, &near, &far);
+        struct kvshm_leader *leader = open_hosts(steps_in_flight, &near, &far);
         kvshm_seq seqs[3] = {0};
-        uint64_t random = n_slots;
+        uint64_t random = steps_in_flight;
 
         for (uint64_t i = 0; i < 200; i++) {
             const struct kvshm_step *ours;

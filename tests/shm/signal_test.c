@@ -107,9 +107,9 @@ TEST(idle_ranks_go_to_sleep)
     struct kvshm_leader *leader = start(serve_as_rank, pids);
 
     for (uint32_t r = 0; r < N_RANKS; r++) {
-        struct kvs_bell *bell = &kvs_segment_rank(&leader->segment, r)->rank_bell;
+        struct kvs_wakeup *wakeup = &kvs_segment_rank(&leader->segment, r)->rank_wakeup;
 
-        for (int ms = 0; !atomic_load(&bell->sleeping); ms++) {
+        for (int ms = 0; !atomic_load(&wakeup->sleeping); ms++) {
             assert_true(ms < PATIENCE_MS);
             usleep(1000);
         }

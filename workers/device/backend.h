@@ -12,10 +12,11 @@ struct kvs_device_sizes {
     size_t slots_bytes;
     size_t tables_bytes;
     size_t packet_bytes;
-    uint32_t n_slots;
+    uint32_t steps_in_flight;
 };
 
-/* `slot` is a step's slot in the ring. Its last step was finished before it comes up again. */
+/* `ring_entry` is a step's slot in the ring. Its last step was finished before it comes up again.
+ */
 struct kvs_backend {
     const char *name;
     /* Whether this host and this build have such a device at all. */
@@ -29,12 +30,12 @@ struct kvs_backend {
     enum kvshm_status (*allocate)(void *device, const struct kvs_device_sizes *sizes,
                                   struct kvs_arrays *arrays);
     /* Where to build the slot's packet. */
-    struct kvs_packet *(*staging)(void *device, uint32_t slot);
+    struct kvs_packet *(*staging)(void *device, uint32_t ring_entry);
     /* Apply that packet, behind all work of the previous step. */
-    enum kvshm_status (*submit)(void *device, uint32_t slot, const struct kvs_packed *packed,
+    enum kvshm_status (*submit)(void *device, uint32_t ring_entry, const struct kvs_packed *packed,
                                 void *stream);
     /* KVSHM_WAIT, without a message, while work of the slot's step is running. Never blocks. */
-    enum kvshm_status (*poll)(void *device, uint32_t slot);
+    enum kvshm_status (*poll)(void *device, uint32_t ring_entry);
     /* After KVSHM_DEVICE: whether the fault is one after which nothing runs any more. */
     bool (*has_halted)(void *device);
     /* KVSHM_WAIT while anything on the last stream is running; then it copies. */

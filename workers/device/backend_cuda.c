@@ -161,8 +161,8 @@ static enum kvshm_status cuda_allocate(void *device, const struct kvs_device_siz
     cuda->staging_stride = kvs_round_up(sizes->packet_bytes, DEVICE_ALIGN_BYTES);
     status = CU(&cuda->gpu, MemAlloc, &cuda->memory, packet_at + sizes->packet_bytes);
     if (!status)
-        status =
-            CU(&cuda->gpu, MemHostAlloc, &cuda->staging, sizes->n_slots * cuda->staging_stride, 0);
+        status = CU(&cuda->gpu, MemHostAlloc, &cuda->staging,
+                    sizes->steps_in_flight * cuda->staging_stride, 0);
     if (status) {
         free_buffers(cuda);
         return kvs_gpu_leave(&cuda->gpu, status);
@@ -177,11 +177,11 @@ static enum kvshm_status cuda_allocate(void *device, const struct kvs_device_siz
     return kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
 }
 
-static struct kvs_packet *cuda_staging(void *device, uint32_t slot)
+static struct kvs_packet *cuda_staging(void *device, uint32_t ring_entry)
 {
     const struct cuda *cuda = device;
 
-    return (struct kvs_packet *)((char *)cuda->staging + slot * cuda->staging_stride);
+    return (struct kvs_packet *)((char *)cuda->staging + ring_entry * cuda->staging_stride);
 }
 
 static enum kvshm_status record_fence(struct cuda *cuda)
@@ -195,7 +195,7 @@ static enum kvshm_status record_fence(struct cuda *cuda)
 }
 
 /* The previous step's kernels read the table that this upload is about to edit. */
-static enum kvshm_status queue_behind_last_step(struct cuda *cuda, uint32_t slot,
+static enum kvshm_status queue_behind_last_step(struct cuda *cuda, uint32_t ring_entry,
                                                 kvs_cu_stream stream)
 {
     enum kvshm_status status = KVSHM_OK;
@@ -207,12 +207,12 @@ static enum kvshm_status queue_behind_last_step(struct cuda *cuda, uint32_t slot
         status = CU(&cuda->gpu, StreamWaitEvent, stream, cuda->fences[i], 0);
     /* A stream of another context refuses this. Once adopted, it could never be fenced and left. */
     if (!status && stream != cuda->stream)
-        status = CU(&cuda->gpu, EventRecord, cuda->fences[slot], stream);
+        status = CU(&cuda->gpu, EventRecord, cuda->fences[ring_entry], stream);
     return status;
 }
 
-static enum kvshm_status cuda_submit(void *device, uint32_t slot, const struct kvs_packed *packed,
-                                     void *stream)
+static enum kvshm_status cuda_submit(void *device, uint32_t ring_entry,
+                                     const struct kvs_packed *packed, void *stream)
 {
     struct cuda *cuda = device;
     void *arguments[] = {&cuda->packet, &cuda->arrays};
@@ -220,14 +220,14 @@ static enum kvshm_status cuda_submit(void *device, uint32_t slot, const struct k
 
     if (status)
         return status;
-    status = queue_behind_last_step(cuda, slot, stream);
+    status = queue_behind_last_step(cuda, ring_entry, stream);
     if (status)
         return kvs_gpu_leave(&cuda->gpu, status);
 
     cuda->stream = stream;
-    cuda->unfenced_slot = slot;
+    cuda->unfenced_slot = ring_entry;
     if (packed->n_items)
-        status = CU(&cuda->gpu, MemcpyHtoDAsync, cuda->packet, cuda_staging(cuda, slot),
+        status = CU(&cuda->gpu, MemcpyHtoDAsync, cuda->packet, cuda_staging(cuda, ring_entry),
                     packed->bytes, stream);
     if (packed->n_items && !status)
         status = CU(&cuda->gpu, LaunchKernel, cuda->kernel, packed->n_items, 1, 1, TEAM_THREADS, 1,
@@ -235,18 +235,18 @@ static enum kvshm_status cuda_submit(void *device, uint32_t slot, const struct k
     return kvs_gpu_leave(&cuda->gpu, status);
 }
 
-static enum kvshm_status cuda_poll(void *device, uint32_t slot)
+static enum kvshm_status cuda_poll(void *device, uint32_t ring_entry)
 {
     struct cuda *cuda = device;
     enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
-    if (cuda->unfenced_slot == slot)
+    if (cuda->unfenced_slot == ring_entry)
         status = record_fence(cuda);
     if (!status)
         status = kvs_gpu_check_query(&cuda->gpu, "cuEventQuery",
-                                     cuda->gpu.driver.EventQuery(cuda->fences[slot]));
+                                     cuda->gpu.driver.EventQuery(cuda->fences[ring_entry]));
     return kvs_gpu_leave(&cuda->gpu, status);
 }
 

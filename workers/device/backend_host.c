@@ -70,21 +70,21 @@ static enum kvshm_status host_allocate(void *device, const struct kvs_device_siz
     return KVSHM_OK;
 }
 
-static struct kvs_packet *host_staging(void *device, uint32_t slot)
+static struct kvs_packet *host_staging(void *device, uint32_t ring_entry)
 {
-    (void)slot;
+    (void)ring_entry;
     return ((struct host *)device)->packet;
 }
 
-static enum kvshm_status host_submit(void *device, uint32_t slot, const struct kvs_packed *packed,
-                                     void *stream)
+static enum kvshm_status host_submit(void *device, uint32_t ring_entry,
+                                     const struct kvs_packed *packed, void *stream)
 {
     const struct kvs_packet *packet = ((const struct host *)device)->packet;
     const struct kvs_arrays arrays = ((const struct host *)device)->arrays;
     const uint32_t n_items = packed->n_items;
     const struct kvs_team alone = {.n_threads = 1};
 
-    (void)slot;
+    (void)ring_entry;
     (void)stream;
     for (uint32_t i = 0; i < n_items; i++)
         kvs_packet_apply_edits(packet, kvs_packet_get_item(packet, i), arrays, alone);
@@ -94,10 +94,10 @@ static enum kvshm_status host_submit(void *device, uint32_t slot, const struct k
     return KVSHM_OK;
 }
 
-static enum kvshm_status host_poll(void *device, uint32_t slot)
+static enum kvshm_status host_poll(void *device, uint32_t ring_entry)
 {
     (void)device;
-    (void)slot;
+    (void)ring_entry;
     return KVSHM_OK;
 }
 

@@ -22,8 +22,8 @@ static bool is_width(uint32_t bytes)
     return bytes == sizeof(int32_t) || bytes == sizeof(int64_t);
 }
 
-enum kvshm_status kvs_gatherer_open(struct kvs_gatherer *gatherer,
-                                    const struct kvshm_tables_opts *opts)
+enum kvshm_status kvs_batch_tables_open(struct kvs_batch_tables *batch_tables,
+                                        const struct kvshm_tables_opts *opts)
 {
     struct kvshm_tables_opts own;
     enum kvshm_status status = kvs_opts_copy(&own, sizeof(own), opts, "kvshm_tables_opts");
@@ -33,13 +33,14 @@ enum kvshm_status kvs_gatherer_open(struct kvs_gatherer *gatherer,
     if (status || !opts)
         return status;
 
-    gatherer->head = (struct kvs_gather){own.flags, kvs_or_default(own.id_bytes, sizeof(int32_t)),
-                                         kvs_or_default(own.length_bytes, sizeof(int32_t)),
-                                         .pad_block = own.pad_block, .pad_length = own.pad_length};
+    batch_tables->head =
+        (struct kvs_gather){own.flags, kvs_or_default(own.id_bytes, sizeof(int32_t)),
+                            kvs_or_default(own.length_bytes, sizeof(int32_t)),
+                            .pad_block = own.pad_block, .pad_length = own.pad_length};
     if (!(own.flags & LAYOUTS))
         return KVS_FAIL(KVSHM_INVALID,
                         "its tables need KVSHM_TABLES_DENSE or KVSHM_TABLES_COMPRESSED");
-    if (!is_width(gatherer->head.id_bytes) || !is_width(gatherer->head.length_bytes))
+    if (!is_width(batch_tables->head.id_bytes) || !is_width(batch_tables->head.length_bytes))
         return KVS_FAIL(KVSHM_INVALID, "id_bytes and length_bytes are 4 or 8, not %u and %u",
                         own.id_bytes, own.length_bytes);
     if (own.pad_length > 1 || (own.pad_length && own.pad_block != KVSHM_NULL_BLOCK))
@@ -57,25 +58,25 @@ static uint32_t take(size_t *bytes, bool is_wanted, size_t count, uint32_t item_
     return at;
 }
 
-enum kvshm_status kvs_gatherer_lay_out(struct kvs_gatherer *gatherer,
-                                       const struct kvs_packer *packer)
+enum kvshm_status kvs_batch_tables_lay_out(struct kvs_batch_tables *batch_tables,
+                                           const struct kvs_packer *packer)
 {
-    struct kvs_gather *head = &gatherer->head;
+    struct kvs_gather *head = &batch_tables->head;
     size_t n_rows = packer->shape->pool.max_seqs;
     uint32_t n_groups = packer->shape->pool.n_groups;
     bool compresses = head->flags & KVSHM_TABLES_COMPRESSED;
-    size_t *bytes = &gatherer->tables_bytes;
+    size_t *bytes = &batch_tables->tables_bytes;
 
-    if (!head->flags || gatherer->old_cells)
+    if (!head->flags || batch_tables->old_cells)
         return KVSHM_OK;
-    gatherer->old_cells = calloc(n_rows * (n_groups + 1), sizeof(uint32_t));
-    if (!gatherer->old_cells)
+    batch_tables->old_cells = calloc(n_rows * (n_groups + 1), sizeof(uint32_t));
+    if (!batch_tables->old_cells)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %zu rows", n_rows);
-    gatherer->encoder_tokens = gatherer->old_cells + n_rows * n_groups;
+    batch_tables->encoder_tokens = batch_tables->old_cells + n_rows * n_groups;
 
     head->max_seqs = (uint32_t)n_rows;
     for (uint32_t g = 0; g < n_groups; g++) {
-        struct kvs_gather_group *group = &gatherer->groups[g];
+        struct kvs_gather_group *group = &batch_tables->groups[g];
         size_t n_cells = n_rows * packer->groups[g].row_width;
 
         group->query_offsets_at = take(bytes, true, n_rows + 1, head->length_bytes);
@@ -86,24 +87,25 @@ enum kvshm_status kvs_gatherer_lay_out(struct kvs_gatherer *gatherer,
         group->indices_at = take(bytes, compresses, n_cells, head->id_bytes);
         group->last_lengths_at = take(bytes, compresses, n_rows, head->length_bytes);
     }
-    gatherer->packet_bytes = sizeof(*head) + n_groups * (sizeof(struct kvs_gather_group) +
-                                                         n_rows * sizeof(struct kvs_gather_row));
+    batch_tables->packet_bytes =
+        sizeof(*head) +
+        n_groups * (sizeof(struct kvs_gather_group) + n_rows * sizeof(struct kvs_gather_row));
     return KVSHM_OK;
 }
 
-struct kvshm_tables kvs_gatherer_tables(const struct kvs_gatherer *gatherer, uint32_t group,
-                                        const char *memory)
+struct kvshm_tables kvs_batch_tables_get(const struct kvs_batch_tables *batch_tables,
+                                         uint32_t group, const char *memory)
 {
-    const struct kvs_gather_group *at = &gatherer->groups[group];
+    const struct kvs_gather_group *at = &batch_tables->groups[group];
     const size_t unit = KVS_GATHER_ALIGN_BYTES;
     struct kvshm_tables tables = {
         memory + at->query_offsets_at * unit, memory + at->key_offsets_at * unit,
-        memory + at->lengths_at * unit, .id_bytes = gatherer->head.id_bytes,
-        .length_bytes = gatherer->head.length_bytes};
+        memory + at->lengths_at * unit, .id_bytes = batch_tables->head.id_bytes,
+        .length_bytes = batch_tables->head.length_bytes};
 
-    if (gatherer->head.flags & KVSHM_TABLES_DENSE)
+    if (batch_tables->head.flags & KVSHM_TABLES_DENSE)
         tables.dense = memory + at->dense_at * unit;
-    if (gatherer->head.flags & KVSHM_TABLES_COMPRESSED) {
+    if (batch_tables->head.flags & KVSHM_TABLES_COMPRESSED) {
         tables.indptr = memory + at->indptr_at * unit;
         tables.indices = memory + at->indices_at * unit;
         tables.last_lengths = memory + at->last_lengths_at * unit;
@@ -111,10 +113,10 @@ struct kvshm_tables kvs_gatherer_tables(const struct kvs_gatherer *gatherer, uin
     return tables;
 }
 
-void kvs_gatherer_track(struct kvs_gatherer *gatherer, const struct kvshm_step *step)
+void kvs_batch_tables_track(struct kvs_batch_tables *batch_tables, const struct kvshm_step *step)
 {
-    for (uint32_t i = 0; gatherer->encoder_tokens && i < step->n_started; i++)
-        gatherer->encoder_tokens[step->started[i].row] = step->started[i].encoder_tokens;
+    for (uint32_t i = 0; batch_tables->encoder_tokens && i < step->n_started; i++)
+        batch_tables->encoder_tokens[step->started[i].row] = step->started[i].encoder_tokens;
 }
 
 /* How many of the first n_tokens positions are this rank's. */
@@ -130,20 +132,20 @@ static uint32_t local_tokens(const struct kvs_packet_group *group, uint32_t n_to
                       kvs_min64(rest, group->cp_interleave));
 }
 
-static struct kvs_gather_row measure(const struct kvs_gatherer *gatherer,
+static struct kvs_gather_row measure(const struct kvs_batch_tables *batch_tables,
                                      const struct kvs_packer *packer, const struct batch *batch,
                                      uint32_t g, uint32_t i)
 {
     const struct kvs_packet_group *group = &packer->groups[g];
     const struct kvshm_entry entry = batch->frame ? batch->frame->entries[i] : batch->inert;
     uint32_t n_tokens = batch->frame && group->content == KVSHM_CONTENT_ENCODER
-                            ? gatherer->encoder_tokens[entry.row]
+                            ? batch_tables->encoder_tokens[entry.row]
                             : entry.computed_tokens + entry.n_tokens;
     uint32_t length = (uint32_t)kvs_min64(local_tokens(group, n_tokens),
                                           (uint64_t)group->row_width * group->block_tokens);
     uint32_t n_cells = kvs_gather_pages(*group, length);
 
-    if (batch->frame && (gatherer->head.flags & KVSHM_TABLES_DENSE)) {
+    if (batch->frame && (batch_tables->head.flags & KVSHM_TABLES_DENSE)) {
         const struct kvs_group_shape *shape = &packer->shape->groups[g];
         const int32_t *ids = batch->frame->tables[g] + (size_t)entry.row * shape->row_width;
 
@@ -155,39 +157,41 @@ static struct kvs_gather_row measure(const struct kvs_gatherer *gatherer,
     return (struct kvs_gather_row){.length = length, .n_cells = n_cells};
 }
 
-static void pack_rows(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
+static void pack_rows(struct kvs_batch_tables *batch_tables, const struct kvs_packer *packer,
                       const struct batch *batch, uint32_t g, struct kvs_gather_row *rows)
 {
-    struct kvs_gather_group *group = &gatherer->groups[g];
-    uint32_t *old_cells = gatherer->old_cells + (size_t)g * gatherer->head.max_seqs;
+    struct kvs_gather_group *group = &batch_tables->groups[g];
+    uint32_t *old_cells = batch_tables->old_cells + (size_t)g * batch_tables->head.max_seqs;
     uint32_t width = packer->groups[g].row_width;
 
-    group->old_indices = gatherer->has_landed ? group->n_indices : gatherer->head.max_seqs * width;
+    group->old_indices =
+        batch_tables->has_landed ? group->n_indices : batch_tables->head.max_seqs * width;
     group->n_keys = group->n_indices = 0;
-    for (uint32_t i = 0; i < gatherer->head.n_rows; i++) {
-        struct kvs_gather_row row = i < batch->n_entries ? measure(gatherer, packer, batch, g, i)
-                                                         : (struct kvs_gather_row){0};
+    for (uint32_t i = 0; i < batch_tables->head.n_rows; i++) {
+        struct kvs_gather_row row = i < batch->n_entries
+                                        ? measure(batch_tables, packer, batch, g, i)
+                                        : (struct kvs_gather_row){0};
 
         row.first_key = group->n_keys;
         group->n_keys += row.length;
         row.first_index = group->n_indices;
-        row.old_cells = gatherer->has_landed ? old_cells[i] : width;
+        row.old_cells = batch_tables->has_landed ? old_cells[i] : width;
         old_cells[i] = row.n_cells;
         group->n_indices += kvs_gather_pages(packer->groups[g], row.length);
         rows[i] = row;
     }
 }
 
-static void append(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
+static void append(struct kvs_batch_tables *batch_tables, const struct kvs_packer *packer,
                    const struct batch *batch, struct kvs_packet *packet, struct kvs_packed *packed)
 {
-    struct kvs_gather *head = &gatherer->head;
+    struct kvs_gather *head = &batch_tables->head;
     uint32_t *words = (uint32_t *)packet;
     struct kvs_packet_item *items = (struct kvs_packet_item *)(words + packet->items_at);
 
     head->n_rows =
-        gatherer->has_landed ? kvs_max(head->n_entries, batch->n_entries) : head->max_seqs;
-    head->old_tokens = gatherer->has_landed ? head->n_tokens : packet->slots_stride;
+        batch_tables->has_landed ? kvs_max(head->n_entries, batch->n_entries) : head->max_seqs;
+    head->old_tokens = batch_tables->has_landed ? head->n_tokens : packet->slots_stride;
     head->n_entries = batch->n_entries;
     head->n_tokens = batch->n_tokens;
     head->is_inert = !batch->frame;
@@ -199,30 +203,31 @@ static void append(struct kvs_gatherer *gatherer, const struct kvs_packer *packe
     struct kvs_gather_row *rows = (struct kvs_gather_row *)(groups + packet->n_groups);
     packet->gather_at = (uint32_t)((uint32_t *)gather - words);
     for (uint32_t g = 0; g < packet->n_groups; g++, rows += head->n_rows) {
-        gatherer->groups[g].rows_at = (uint32_t)((uint32_t *)rows - words);
-        pack_rows(gatherer, packer, batch, g, rows);
-        groups[g] = gatherer->groups[g];
+        batch_tables->groups[g].rows_at = (uint32_t)((uint32_t *)rows - words);
+        pack_rows(batch_tables, packer, batch, g, rows);
+        groups[g] = batch_tables->groups[g];
     }
     packed->bytes = (size_t)((char *)rows - (char *)packet);
-    gatherer->has_landed = false;
+    batch_tables->has_landed = false;
 }
 
-void kvs_gatherer_pack(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
-                       const struct kvs_frame *frame, struct kvs_packet *packet,
-                       struct kvs_packed *packed)
+void kvs_batch_tables_pack(struct kvs_batch_tables *batch_tables, const struct kvs_packer *packer,
+                           const struct kvs_frame *frame, struct kvs_packet *packet,
+                           struct kvs_packed *packed)
 {
     struct batch batch = {frame, .n_entries = frame->head->n_entries};
 
-    if (!gatherer->head.flags)
+    if (!batch_tables->head.flags)
         return;
     for (uint32_t i = 0; i < batch.n_entries; i++)
         batch.n_tokens += frame->entries[i].n_tokens;
-    append(gatherer, packer, &batch, packet, packed);
+    append(batch_tables, packer, &batch, packet, packed);
 }
 
-void kvs_gatherer_pack_inert(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
-                             struct kvshm_entry entry, uint32_t n_entries,
-                             struct kvs_packet *packet, struct kvs_packed *packed)
+void kvs_batch_tables_pack_inert(struct kvs_batch_tables *batch_tables,
+                                 const struct kvs_packer *packer, struct kvshm_entry entry,
+                                 uint32_t n_entries, struct kvs_packet *packet,
+                                 struct kvs_packed *packed)
 {
     const struct batch batch = {NULL, entry, n_entries, n_entries * entry.n_tokens};
 
@@ -233,10 +238,10 @@ void kvs_gatherer_pack_inert(struct kvs_gatherer *gatherer, const struct kvs_pac
     for (packed->n_items = 0; packed->n_items < n_entries; packed->n_items++)
         items[packed->n_items] = (struct kvs_packet_item){
             .first_token = packed->n_items * entry.n_tokens, .first_edit = KVS_NO_EDIT};
-    append(gatherer, packer, &batch, packet, packed);
+    append(batch_tables, packer, &batch, packet, packed);
 }
 
-void kvs_gatherer_close(struct kvs_gatherer *gatherer)
+void kvs_batch_tables_close(struct kvs_batch_tables *batch_tables)
 {
-    free(gatherer->old_cells);
+    free(batch_tables->old_cells);
 }

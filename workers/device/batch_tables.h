@@ -6,7 +6,7 @@
 #include "workers/device/gather.h"
 #include "workers/device/packer.h"
 
-struct kvs_gatherer {
+struct kvs_batch_tables {
     struct kvs_gather head; /* of the last packet; without flags if the rank wants no such tables */
     struct kvs_gather_group groups[KVSHM_MAX_GROUPS];
     uint32_t *old_cells;      /* for each group and place in the batch */
@@ -17,29 +17,30 @@ struct kvs_gatherer {
 };
 
 /* Checks the options, which may be NULL. */
-enum kvshm_status kvs_gatherer_open(struct kvs_gatherer *gatherer,
-                                    const struct kvshm_tables_opts *opts);
+enum kvshm_status kvs_batch_tables_open(struct kvs_batch_tables *batch_tables,
+                                        const struct kvshm_tables_opts *opts);
 
 /* May be repeated. */
-enum kvshm_status kvs_gatherer_lay_out(struct kvs_gatherer *gatherer,
-                                       const struct kvs_packer *packer);
+enum kvshm_status kvs_batch_tables_lay_out(struct kvs_batch_tables *batch_tables,
+                                           const struct kvs_packer *packer);
 
-struct kvshm_tables kvs_gatherer_tables(const struct kvs_gatherer *gatherer, uint32_t group,
-                                        const char *memory);
+struct kvshm_tables kvs_batch_tables_get(const struct kvs_batch_tables *batch_tables,
+                                         uint32_t group, const char *memory);
 
 /* For each step that is taken, uploaded or not. */
-void kvs_gatherer_track(struct kvs_gatherer *gatherer, const struct kvshm_step *step);
+void kvs_batch_tables_track(struct kvs_batch_tables *batch_tables, const struct kvshm_step *step);
 
 /* Add to the packet of a frame. */
-void kvs_gatherer_pack(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
-                       const struct kvs_frame *frame, struct kvs_packet *packet,
-                       struct kvs_packed *packed);
+void kvs_batch_tables_pack(struct kvs_batch_tables *batch_tables, const struct kvs_packer *packer,
+                           const struct kvs_frame *frame, struct kvs_packet *packet,
+                           struct kvs_packed *packed);
 
 /* Make a whole packet of n_entries like `entry`. The caller has checked that they fit. */
-void kvs_gatherer_pack_inert(struct kvs_gatherer *gatherer, const struct kvs_packer *packer,
-                             struct kvshm_entry entry, uint32_t n_entries,
-                             struct kvs_packet *packet, struct kvs_packed *packed);
+void kvs_batch_tables_pack_inert(struct kvs_batch_tables *batch_tables,
+                                 const struct kvs_packer *packer, struct kvshm_entry entry,
+                                 uint32_t n_entries, struct kvs_packet *packet,
+                                 struct kvs_packed *packed);
 
-void kvs_gatherer_close(struct kvs_gatherer *gatherer);
+void kvs_batch_tables_close(struct kvs_batch_tables *batch_tables);
 
 #endif

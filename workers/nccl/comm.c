@@ -108,11 +108,11 @@ static bool finds_loss(const struct kvshm_worker *worker)
         const struct kvs_rank *rank = peer(comm, r);
         uint32_t phase = atomic_load(&rank->phase);
 
-        if (phase == KVS_PHASE_ABSENT || kvs_life_is_held(comm->peers->sync_fd, r) ||
+        if (phase == KVS_PHASE_ABSENT || kvs_liveness_is_held(comm->peers->sync_fd, r) ||
             (phase == KVS_PHASE_DETACHED && atomic_load(&rank->comm_wish) == comm->round &&
              atomic_load(&rank->done) >= worker->taken && comm->state != KVS_COMM_MEETING))
             continue;
-        kvs_health_mourn(comm->peers, r);
+        kvs_health_report_dead(comm->peers, r);
         return true;
     }
     return false;
@@ -126,8 +126,8 @@ static bool finds_absentee(const struct kvshm_worker *worker)
         const struct kvs_rank *rank = kvs_segment_rank(peers, r);
         uint64_t failed_step = atomic_load(&rank->failed_step);
 
-        if (kvs_era_is_newcomer(peers->header, rank, r)) {
-            kvs_health_mourn(peers, r);
+        if (kvs_recovery_is_replacement(peers->header, rank, r)) {
+            kvs_health_report_dead(peers, r);
             return true;
         }
         if (failed_step > worker->done) {
@@ -318,7 +318,7 @@ bool kvs_comm_is_coming(const struct kvshm_worker *worker)
 
     return comm->state != KVS_COMM_OFF && comm->state != KVS_COMM_READY &&
            worker->done == worker->taken &&
-           atomic_load(&worker->segment.header->doomed) <= worker->taken &&
+           atomic_load(&worker->segment.header->aborted) <= worker->taken &&
            kvs_health_first_dead(comm->peers, true) == worker->info.n_ranks;
 }
 
@@ -348,10 +348,11 @@ enum kvshm_status kvs_comm_settle(struct kvshm_worker *worker)
 
     if (comm->state != KVS_COMM_READY)
         return KVSHM_OK;
-    for (struct kvs_vigil vigil = kvs_vigil_begin(worker->segment.params.stall_ms);
+    for (struct kvs_device_wait device_wait =
+             kvs_device_wait_begin(worker->segment.params.stall_ms);
          !status && comm->state == KVS_COMM_READY &&
          kvs_nccl_poll(&comm->nccl, comm->handle) == KVSHM_WAIT;)
-        status = kvs_vigil_pause(worker, &vigil);
+        status = kvs_device_wait_pause(worker, &device_wait);
     return status;
 }
 
@@ -368,7 +369,7 @@ enum kvshm_status kvs_comm_check_step(const struct kvs_comm *comm, uint64_t step
 static enum kvshm_status connect_ranks(struct kvshm_worker *worker, uint32_t timeout_ms)
 {
     struct kvs_comm *comm = &worker->comm;
-    struct kvs_vigil vigil = kvs_vigil_begin(timeout_ms);
+    struct kvs_device_wait device_wait = kvs_device_wait_begin(timeout_ms);
     enum kvshm_status status;
 
     if (comm->state == KVS_COMM_OFF) {
@@ -385,7 +386,7 @@ static enum kvshm_status connect_ranks(struct kvshm_worker *worker, uint32_t tim
         if (!worker->segment.params.recovery_ms && finds_loss(worker))
             return KVSHM_PEER_DEAD;
         kvs_rejoin(worker);
-        if ((status = kvs_vigil_pause(worker, &vigil)))
+        if ((status = kvs_device_wait_pause(worker, &device_wait)))
             return status == KVSHM_TIMED_OUT ? fail_late(worker, status) : status;
     }
     return status;
@@ -415,7 +416,7 @@ static enum kvshm_status wait_for(struct kvshm_worker *worker, void *stream, uin
                                   uint32_t timeout_ms)
 {
     struct kvs_comm *comm = &worker->comm;
-    struct kvs_vigil vigil = kvs_vigil_begin(timeout_ms);
+    struct kvs_device_wait device_wait = kvs_device_wait_begin(timeout_ms);
     bool had_comm = comm->state == KVS_COMM_READY;
     enum kvshm_status status;
 
@@ -429,7 +430,7 @@ static enum kvshm_status wait_for(struct kvshm_worker *worker, void *stream, uin
         }
         if (!status)
             status = sum ? poll_sum(comm, sum) : kvs_gpu_poll_stream(comm->gpu, stream);
-    } while (status == KVSHM_WAIT && !(status = kvs_vigil_pause(worker, &vigil)));
+    } while (status == KVSHM_WAIT && !(status = kvs_device_wait_pause(worker, &device_wait)));
     if (had_comm && comm->state != KVS_COMM_READY)
         return fail_aborted(comm);
     return status || worker->done == worker->taken ? status

@@ -4,30 +4,31 @@
 void kvs_index_carve(struct kvs_index *index, struct kvs_arena *arena,
                      const struct kvs_block *blocks, uint32_t n_blocks, uint64_t seed)
 {
-    uint32_t n_slots = 2;
+    uint32_t n_buckets = 2;
 
-    while (n_slots / 4 < n_blocks)
-        n_slots *= 2;
-    index->slots = kvs_arena_take(arena, n_slots, sizeof(*index->slots));
+    while (n_buckets / 4 < n_blocks)
+        n_buckets *= 2;
+    index->buckets = kvs_arena_take(arena, n_buckets, sizeof(*index->buckets));
     index->twins = kvs_arena_take(arena, n_blocks, sizeof(*index->twins));
     index->blocks = blocks;
     index->seed = seed | 1;
-    index->mask = n_slots - 1;
+    index->mask = n_buckets - 1;
 }
 
 uint32_t kvs_index_add(struct kvs_index *index, uint32_t block)
 {
     const struct kvs_block *record = &index->blocks[block];
-    struct kvs_index_slot *slot =
-        &index->slots[kvs_index_probe(index, &record->key, record->group)];
+    struct kvs_index_bucket *bucket =
+        &index->buckets[kvs_index_probe(index, &record->key, record->group)];
     struct kvs_twins *twins = index->twins;
 
-    if (!slot->block) {
-        *slot = (struct kvs_index_slot){kvs_index_tag(index, &record->key, record->group), block};
+    if (!bucket->block) {
+        *bucket =
+            (struct kvs_index_bucket){kvs_index_tag(index, &record->key, record->group), block};
         return 0;
     }
 
-    uint32_t oldest = slot->block;
+    uint32_t oldest = bucket->block;
     uint32_t newest = kvs_index_newest_twin(index, oldest);
     twins[block] = (struct kvs_twins){.prev = newest, .next = oldest};
     twins[newest].next = block;
@@ -38,16 +39,16 @@ uint32_t kvs_index_add(struct kvs_index *index, uint32_t block)
 /* Pull later slots back into the hole, so that no probe ends early and no tombstone is needed. */
 static void vacate(struct kvs_index *index, uint32_t hole)
 {
-    struct kvs_index_slot *slots = index->slots;
+    struct kvs_index_bucket *buckets = index->buckets;
     uint32_t mask = index->mask;
 
-    for (uint32_t at = (hole + 1) & mask; slots[at].block; at = (at + 1) & mask) {
-        if (((at - slots[at].tag) & mask) >= ((at - hole) & mask)) {
-            slots[hole] = slots[at];
+    for (uint32_t at = (hole + 1) & mask; buckets[at].block; at = (at + 1) & mask) {
+        if (((at - buckets[at].tag) & mask) >= ((at - hole) & mask)) {
+            buckets[hole] = buckets[at];
             hole = at;
         }
     }
-    slots[hole] = (struct kvs_index_slot){0};
+    buckets[hole] = (struct kvs_index_bucket){0};
 }
 
 uint32_t kvs_index_remove(struct kvs_index *index, uint32_t block)
@@ -59,15 +60,15 @@ uint32_t kvs_index_remove(struct kvs_index *index, uint32_t block)
     if (!ring.next) {
         uint32_t own = kvs_index_tag(index, &record->key, record->group) & index->mask;
 
-        while (index->slots[own].block != block)
+        while (index->buckets[own].block != block)
             own = (own + 1) & index->mask;
         vacate(index, own);
         return 0;
     }
 
     uint32_t at = kvs_index_probe(index, &record->key, record->group);
-    if (index->slots[at].block == block)
-        index->slots[at].block = ring.next;
+    if (index->buckets[at].block == block)
+        index->buckets[at].block = ring.next;
     if (ring.prev == ring.next) {
         twins[ring.next] = (struct kvs_twins){0};
     } else {

@@ -13,7 +13,7 @@
 #include "src/base/arith.h"
 #include "src/cache/pool/block.h"
 
-struct kvs_index_slot {
+struct kvs_index_bucket {
     uint32_t tag;   /* its low bits are the slot where probing starts */
     uint32_t block; /* the null block in an unused slot */
 };
@@ -24,10 +24,10 @@ struct kvs_twins {
     uint32_t next;
 };
 
-_Static_assert(sizeof(struct kvs_index_slot) == 8 && sizeof(struct kvs_twins) == 8, "format");
+_Static_assert(sizeof(struct kvs_index_bucket) == 8 && sizeof(struct kvs_twins) == 8, "format");
 
 struct kvs_index {
-    struct kvs_index_slot *slots;
+    struct kvs_index_bucket *buckets;
     struct kvs_twins *twins;
     const struct kvs_block *blocks;
     uint64_t seed; /* keys are public, so without it chosen prompts could crowd one slot */
@@ -64,11 +64,11 @@ static inline uint32_t kvs_index_probe(const struct kvs_index *index, const stru
     uint32_t tag = kvs_index_tag(index, key, group);
 
     for (uint32_t at = tag & index->mask;; at = (at + 1) & index->mask) {
-        const struct kvs_index_slot *slot = &index->slots[at];
-        const struct kvs_block *block = &index->blocks[slot->block];
+        const struct kvs_index_bucket *bucket = &index->buckets[at];
+        const struct kvs_block *block = &index->blocks[bucket->block];
 
-        if (!slot->block ||
-            (slot->tag == tag && block->group == group && kvs_key_equal(&block->key, key)))
+        if (!bucket->block ||
+            (bucket->tag == tag && block->group == group && kvs_key_equal(&block->key, key)))
             return at;
     }
 }
@@ -77,7 +77,7 @@ static inline uint32_t kvs_index_probe(const struct kvs_index *index, const stru
 static inline uint32_t kvs_index_find(const struct kvs_index *index, const struct kvs_key *key,
                                       uint32_t group)
 {
-    return index->slots[kvs_index_probe(index, key, group)].block;
+    return index->buckets[kvs_index_probe(index, key, group)].block;
 }
 
 /* How many keys ahead a loop should prefetch. */
@@ -86,7 +86,7 @@ static inline uint32_t kvs_index_find(const struct kvs_index *index, const struc
 static inline void kvs_index_prefetch(const struct kvs_index *index, const struct kvs_key *key,
                                       uint32_t group)
 {
-    __builtin_prefetch(&index->slots[kvs_index_tag(index, key, group) & index->mask]);
+    __builtin_prefetch(&index->buckets[kvs_index_tag(index, key, group) & index->mask]);
 }
 
 /* Once that has arrived: the block that is most likely the key's. */
@@ -94,7 +94,7 @@ static inline void kvs_index_prefetch_block(const struct kvs_index *index,
                                             const struct kvs_key *key, uint32_t group)
 {
     __builtin_prefetch(
-        &index->blocks[index->slots[kvs_index_tag(index, key, group) & index->mask].block], 1);
+        &index->blocks[index->buckets[kvs_index_tag(index, key, group) & index->mask].block], 1);
 }
 
 #endif

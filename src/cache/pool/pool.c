@@ -35,14 +35,15 @@ static void note_low_water(struct kvs_pool *pool)
 }
 
 void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_blocks,
-                    uint32_t n_tails, const struct kvs_eviction *eviction, uint64_t seed)
+                    uint32_t n_partial_keys, const struct kvs_eviction *eviction, uint64_t seed)
 {
     pool->counters = kvs_arena_take(arena, 1, sizeof(*pool->counters));
-    pool->blocks = kvs_arena_take(arena, n_blocks + n_tails, sizeof(*pool->blocks));
-    pool->first_tail = kvs_arena_take(arena, n_tails ? n_blocks : 0, sizeof(*pool->first_tail));
+    pool->blocks = kvs_arena_take(arena, n_blocks + n_partial_keys, sizeof(*pool->blocks));
+    pool->first_tail =
+        kvs_arena_take(arena, n_partial_keys ? n_blocks : 0, sizeof(*pool->first_tail));
     pool->pins = kvs_arena_take(arena, n_blocks, sizeof(*pool->pins));
-    kvs_index_carve(&pool->index, arena, pool->blocks, n_blocks + n_tails, seed);
-    pool->n_tails = n_tails;
+    kvs_index_carve(&pool->index, arena, pool->blocks, n_blocks + n_partial_keys, seed);
+    pool->n_partial_keys = n_partial_keys;
     pool->eviction = eviction;
     pool->n_blocks = n_blocks;
 }
@@ -111,7 +112,7 @@ void kvs_pool_format(struct kvs_pool *pool)
 
     for (uint32_t id = 1; id < pool->n_blocks; id++)
         kvs_pool_enqueue(pool, id, &cursor);
-    for (uint32_t id = pool->n_blocks + pool->n_tails; id-- > pool->n_blocks;) {
+    for (uint32_t id = pool->n_blocks + pool->n_partial_keys; id-- > pool->n_blocks;) {
         pool->blocks[id].next = pool->counters->unused_tail;
         pool->counters->unused_tail = id;
     }

@@ -41,7 +41,7 @@ struct kvs_key_watcher {
 
 struct kvs_pool {
     struct kvs_pool_counters *counters;
-    struct kvs_block *blocks; /* n_blocks, then n_tails */
+    struct kvs_block *blocks; /* n_blocks, then n_partial_keys */
     uint32_t *first_tail;     /* of each block, if there are tails */
     uint32_t
         *pins; /* how many of its holds are by copies, transfers and claims; ground truth too */
@@ -51,12 +51,12 @@ struct kvs_pool {
     struct kvs_retention *retention; /* or NULL */
     struct kvs_key_watcher *watcher; /* or NULL */
     uint32_t n_blocks;
-    uint32_t n_tails;
+    uint32_t n_partial_keys;
     struct kvs_lane lanes[KVS_LANES];
 };
 
 void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_blocks,
-                    uint32_t n_tails, const struct kvs_eviction *eviction, uint64_t seed);
+                    uint32_t n_partial_keys, const struct kvs_eviction *eviction, uint64_t seed);
 
 /* Make and free the private state that only its owner needs. */
 enum kvshm_status kvs_pool_open(struct kvs_pool *pool);

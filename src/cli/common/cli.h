@@ -142,7 +142,7 @@ int pass_on_interrupt(int exit_status);
 void complain_of_member(const struct ending *ending);
 
 /* Say so if the group has crashed and left its objects. */
-void point_to_remains(const struct ending *ending);
+void point_to_leftovers(const struct ending *ending);
 
 /* This program, for starting it again as a member. */
 char *own_program(void);

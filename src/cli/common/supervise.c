@@ -121,7 +121,7 @@ void complain_of_member(const struct ending *ending)
         complain("%s", describe(&ending->outcome).text);
 }
 
-void point_to_remains(const struct ending *ending)
+void point_to_leftovers(const struct ending *ending)
 {
     if (ending->outcome.has_remains)
         complain("the group stays for a post-mortem: kvshm inspect %s, then kvshm rm %s",

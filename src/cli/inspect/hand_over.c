@@ -28,7 +28,7 @@ static int wait_for_successor(struct kvshm_inspector *inspector, const struct kv
             printf("Group \"%s\" has a new leader (pid %u), with %s cached blocks.\n", report->name,
                    report->leader_pid, grouped(report->cached_blocks).text);
             exit_status = EXIT_OK;
-        } else if (report->health == KVSHM_CLOSED || !report_has_life(report)) {
+        } else if (report->health == KVSHM_CLOSED || !report_has_live_member(report)) {
             exit_status = FAIL(EXIT_FAILED, "the hand-over has failed: %s", report->trouble);
         } else if (now_s() >= deadline_s) {
             exit_status =

@@ -31,13 +31,13 @@ enum kvshm_status report_on_group(const char *name, uint32_t flags,
     return status;
 }
 
-bool report_has_life(const struct kvshm_report *report)
+bool report_has_live_member(const struct kvshm_report *report)
 {
-    bool has_life = report->leader_is_alive;
+    bool has_live_member = report->leader_is_alive;
 
     for (uint32_t r = 0; r < report->n_ranks; r++)
-        has_life |= report->ranks[r].is_alive != 0;
-    return has_life;
+        has_live_member |= report->ranks[r].is_alive != 0;
+    return has_live_member;
 }
 
 const char *report_state(const struct kvshm_report *report)
@@ -46,7 +46,7 @@ const char *report_state(const struct kvshm_report *report)
 
     for (uint32_t r = 0; r < report->n_ranks; r++)
         is_whole &= report->ranks[r].is_alive != 0;
-    if (!report_has_life(report))
+    if (!report_has_live_member(report))
         return "dead";
     if (report->health == KVSHM_OK)
         return is_whole ? "healthy" : "starting";

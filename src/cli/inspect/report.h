@@ -18,7 +18,7 @@ enum kvshm_status report_on_group(const char *name, uint32_t flags,
                                   const struct kvshm_report **report);
 
 /* Whether any member lives. */
-bool report_has_life(const struct kvshm_report *report);
+bool report_has_live_member(const struct kvshm_report *report);
 
 /* One word: "starting", "healthy", "stalled", "dead", "broken" or "closed". */
 const char *report_state(const struct kvshm_report *report);

@@ -215,7 +215,7 @@ static int run_group(const struct replay_job *job, const struct arguments *args,
         return pass_on_interrupt(FAIL(128 + ending.forwarded_signo, "the replay was interrupted"));
     if (ending.outcome.signo) /* a member that exits has said why */
         complain_of_member(&ending);
-    point_to_remains(&ending);
+    point_to_leftovers(&ending);
     return EXIT_FAILED;
 }
 

@@ -85,6 +85,6 @@ int cmd_run(int argc, char **argv)
         complain("ended processes that were still running after the grace period (see --grace)");
     if (ending.outcome.status && ending.outcome.status != 128 + ending.forwarded_signo)
         complain_of_member(&ending);
-    point_to_remains(&ending);
+    point_to_leftovers(&ending);
     return pass_on_interrupt(ending.outcome.status);
 }
