@@ -1,6 +1,7 @@
 EXTRA_DIST += \
 	scripts/check \
 	scripts/check-abi \
+	scripts/check-circles \
 	scripts/check-dist \
 	scripts/check-engines \
 	scripts/check-gpu \
