@@ -9,48 +9,50 @@ static bool is_state(const struct kvs_group *group)
 }
 
 /* The part of the last lookup that the row adopts. Loaded tokens can make the rest needless. */
-static struct kvs_cells hit_cells(const struct kvs_group *group, const struct kvs_ask *ask)
+static struct kvs_cells hit_cells(const struct kvs_group *group,
+                                  const struct kvs_alloc_request *request)
 {
-    if (!ask->hit.n_tokens)
+    if (!request->hit.n_tokens)
         return (struct kvs_cells){0};
     if (group->kind->content == KVSHM_CONTENT_ENCODER)
-        return kvs_group_cells(group, &ask->reach);
+        return kvs_group_cells(group, &request->reach);
 
-    uint32_t first = kvs_group_first_cell(group, ask->reach.start_tokens);
-    return (struct kvs_cells){first,
-                              kvs_max(first, kvs_ceil_div(ask->hit.n_tokens, group->block_tokens))};
+    uint32_t first = kvs_group_first_cell(group, request->reach.start_tokens);
+    return (struct kvs_cells){
+        first, kvs_max(first, kvs_ceil_div(request->hit.n_tokens, group->block_tokens))};
 }
 
 /* Whether the row would go on writing in the hit's last block, and so needs a copy of it. */
-static bool hit_needs_copy(const struct kvs_group *group, const struct kvs_ask *ask)
+static bool hit_needs_copy(const struct kvs_group *group, const struct kvs_alloc_request *request)
 {
-    const struct kvs_cells hit = hit_cells(group, ask);
+    const struct kvs_cells hit = hit_cells(group, request);
 
     return hit.start < hit.end && group->kind->content != KVSHM_CONTENT_ENCODER &&
-           ask->hit.n_tokens % group->block_tokens != 0;
+           request->hit.n_tokens % group->block_tokens != 0;
 }
 
 /* The block of a running row's state, if the step would overwrite it though it has a tail. */
 static int32_t endangered_state(const struct kvs_cache *cache, const struct kvs_group *group,
                                 uint32_t row, uint32_t n_tokens)
 {
-    if (!cache->config.has_tails || !is_state(group))
+    if (!cache->config.has_partial_keys || !is_state(group))
         return KVSHM_NULL_BLOCK;
 
     int32_t id =
         kvs_table_row(&cache->tables[group->id], row)[kvs_group_first_cell(group, n_tokens)];
-    return cache->pool.blocks[id].state & KVS_BLOCK_TAILED ? id : KVSHM_NULL_BLOCK;
+    return cache->pool.blocks[id].state & KVS_BLOCK_PARTIAL ? id : KVSHM_NULL_BLOCK;
 }
 
-static bool loads(const struct kvs_ask *ask)
+static bool loads(const struct kvs_alloc_request *request)
 {
-    return ask->reach.start_tokens > ask->local_tokens;
+    return request->reach.start_tokens > request->local_tokens;
 }
 
 /* The cells that receive loaded KV. */
-static struct kvs_cells loaded_cells(const struct kvs_group *group, const struct kvs_ask *ask)
+static struct kvs_cells loaded_cells(const struct kvs_group *group,
+                                     const struct kvs_alloc_request *request)
 {
-    uint32_t n_tokens = ask->reach.start_tokens;
+    uint32_t n_tokens = request->reach.start_tokens;
 
     return kvs_group_cells(group, &(struct kvs_reach){n_tokens, n_tokens, n_tokens, 0});
 }
@@ -87,31 +89,33 @@ static struct growth growth_of(const struct kvs_cache *cache, const struct kvs_g
 
 /* Copies run, and states are read, before the step writes anything. */
 static bool hit_is_too_new(const struct kvs_cache *cache, const struct kvs_group *group,
-                           const struct kvs_ask *ask)
+                           const struct kvs_alloc_request *request)
 {
-    const struct kvs_cells hit = hit_cells(group, ask);
+    const struct kvs_cells hit = hit_cells(group, request);
     const struct kvs_pool *pool = &cache->pool;
 
-    if (ask->hit.forked || hit.start == hit.end || !(is_state(group) || hit_needs_copy(group, ask)))
+    if (request->hit.forked || hit.start == hit.end ||
+        !(is_state(group) || hit_needs_copy(group, request)))
         return false;
-    if (kvs_pool_last_step(pool, (uint32_t)cache->scratch[group->id][hit.end - 1]) >= ask->step)
+    if (kvs_pool_last_step(pool, (uint32_t)cache->scratch[group->id][hit.end - 1]) >= request->step)
         return true;
     if (!is_state(group))
         return false;
 
     /* vLLM also waits when the step writes another copy of the state. */
     const struct kvs_key *key =
-        &ask->prefix->keys[ask->hit.n_tokens / cache->config.hash_tokens - 1];
+        &request->prefix->keys[request->hit.n_tokens / cache->config.hash_tokens - 1];
     uint32_t oldest = kvs_index_find(&pool->index, key, group->id);
-    return pool->blocks[kvs_index_newest_twin(&pool->index, oldest)].written_step >= ask->step;
+    return pool->blocks[kvs_index_newest_duplicate(&pool->index, oldest)].written_step >=
+           request->step;
 }
 
-static uint32_t count_whole(const struct kvs_group *group, const struct kvs_ask *ask,
+static uint32_t count_whole(const struct kvs_group *group, const struct kvs_alloc_request *request,
                             struct growth growth)
 {
-    struct kvs_reach reach = ask->reach;
+    struct kvs_reach reach = request->reach;
 
-    reach.end_tokens = reach.slot_tokens = ask->whole_tokens;
+    reach.end_tokens = reach.slot_tokens = request->whole_tokens;
 
     struct kvs_cells cells = kvs_group_cells(group, &reach);
     if (!is_state(group)) /* whose cells are its footprint as they are */
@@ -120,40 +124,40 @@ static uint32_t count_whole(const struct kvs_group *group, const struct kvs_ask 
 }
 
 static enum kvshm_status measure_group(const struct kvs_cache *cache, const struct kvs_group *group,
-                                       uint32_t row, const struct kvs_ask *ask,
+                                       uint32_t row, const struct kvs_alloc_request *request,
                                        struct kvs_demand *demand)
 {
     const struct kvs_table *table = &cache->tables[group->id];
     const struct kvs_block *blocks = cache->pool_of[group->id]->blocks;
     const int32_t *found = cache->scratch[group->id];
-    const struct kvs_cells hit = hit_cells(group, ask);
+    const struct kvs_cells hit = hit_cells(group, request);
     struct growth growth = growth_of(cache, group, row);
-    uint32_t n =
-        hit_needs_copy(group, ask) || endangered_state(cache, group, row, ask->local_tokens);
+    uint32_t n = hit_needs_copy(group, request) ||
+                 endangered_state(cache, group, row, request->local_tokens);
 
-    if (hit_is_too_new(cache, group, ask))
+    if (hit_is_too_new(cache, group, request))
         return KVS_FAIL(KVSHM_WAIT, "its hit of %u tokens in group %u is not written yet",
-                        ask->hit.n_tokens, group->id);
+                        request->hit.n_tokens, group->id);
     for (uint32_t cell = hit.start; cell < hit.end; cell++)
         n += found[cell] != KVSHM_NULL_BLOCK && !blocks[found[cell]].refs;
     if (hit.end) /* the row is empty, and has no spares yet */
         growth.length = hit.end;
 
-    demand->for_whole = ask->whole_tokens ? n + count_whole(group, ask, growth) : 0;
-    if (loads(ask))
-        n += count_growth(group, &growth, loaded_cells(group, ask));
-    demand->for_step = n + count_growth(group, &growth, kvs_group_cells(group, &ask->reach));
+    demand->for_whole = request->whole_tokens ? n + count_whole(group, request, growth) : 0;
+    if (loads(request))
+        n += count_growth(group, &growth, loaded_cells(group, request));
+    demand->for_step = n + count_growth(group, &growth, kvs_group_cells(group, &request->reach));
     return kvs_table_check_room(table, row, growth.length - table->rows[row].length);
 }
 
 static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
-                                 const struct kvs_ask *ask, struct kvs_demand *sum)
+                                 const struct kvs_alloc_request *request, struct kvs_demand *sum)
 {
     *sum = (struct kvs_demand){0};
     for (uint32_t g = 0; g < cache->config.n_groups; g++) {
         struct kvs_demand demand;
         enum kvshm_status status =
-            measure_group(cache, &cache->config.groups[g], row, ask, &demand);
+            measure_group(cache, &cache->config.groups[g], row, request, &demand);
 
         if (status)
             return status;
@@ -165,24 +169,24 @@ static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
         }
     }
 
-    uint64_t needed = kvs_max64(sum->for_step, sum->for_whole) + ask->kept_blocks;
+    uint64_t needed = kvs_max64(sum->for_step, sum->for_whole) + request->kept_blocks;
     uint32_t n_free = kvs_pool_free_blocks(&cache->pool);
     if (needed <= n_free)
         return KVSHM_OK;
     sum->missing = needed - n_free;
     return KVS_FAIL(KVSHM_NO_ROOM, "needs %" PRIu64 " blocks%s, %u are free", needed,
-                    ask->kept_blocks ? " with the watermark and what loads have reserved" : "",
+                    request->kept_blocks ? " with the watermark and what loads have reserved" : "",
                     n_free);
 }
 
 /* From here on, measure() has shown that nothing will refuse. */
 
 static void adopt_hit(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
-                      const struct kvs_ask *ask)
+                      const struct kvs_alloc_request *request)
 {
     struct kvs_table *table = &cache->tables[group->id];
     struct kvs_row *record = &table->rows[row];
-    const struct kvs_cells hit = hit_cells(group, ask);
+    const struct kvs_cells hit = hit_cells(group, request);
     const int32_t *ids = cache->scratch[group->id] + hit.start;
 
     record->undo_length = record->length;
@@ -190,13 +194,13 @@ static void adopt_hit(struct kvs_cache *cache, const struct kvs_group *group, ui
         kvs_pool_hold(cache->pool_of[group->id], ids, hit.end - hit.start);
         kvs_table_pad(table, row, hit.start);
         kvs_table_append(table, row, ids, hit.end - hit.start);
-        record->keyed = hit.end - hit_needs_copy(group, ask);
+        record->keyed = hit.end - hit_needs_copy(group, request);
     }
     record->undo_keyed = record->keyed;
 }
 
 static void grow(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
-                 struct kvs_orders *orders, struct kvs_cells cells, uint32_t n_spares)
+                 struct kvs_block_ops *ops, struct kvs_cells cells, uint32_t n_spares)
 {
     struct kvs_table *table = &cache->tables[group->id];
     struct growth growth = {table->rows[row].length, n_spares};
@@ -213,9 +217,9 @@ static void grow(struct kvs_cache *cache, const struct kvs_group *group, uint32_
     if (!n_new || kvs_pool_take(cache->pool_of[group->id], n_new, ids))
         return;
     kvs_table_append(table, row, ids, n_new);
-    if (group->clears && orders) {
-        memcpy(orders->clears + orders->n_clears, ids, n_new * sizeof(*ids));
-        orders->n_clears += n_new;
+    if (group->clears && ops) {
+        memcpy(ops->clears + ops->n_clears, ids, n_new * sizeof(*ids));
+        ops->n_clears += n_new;
     }
 }
 
@@ -224,17 +228,17 @@ static void grow(struct kvs_cache *cache, const struct kvs_group *group, uint32_
  * expect it, and the copy takes over the tail. The order holds whichever is not in the row.
  */
 static void copy_on_write(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
-                          const struct kvs_ask *ask)
+                          const struct kvs_alloc_request *request)
 {
     struct kvs_table *table = &cache->tables[group->id];
     struct kvs_pool *pool = cache->pool_of[group->id];
-    uint32_t cell = ask->hit.n_tokens / group->block_tokens;
-    bool for_hit = hit_needs_copy(group, ask);
+    uint32_t cell = request->hit.n_tokens / group->block_tokens;
+    bool for_hit = hit_needs_copy(group, request);
     struct kvshm_copy copy = {
         .group = group->id,
         .row = row,
         .from = for_hit ? kvs_table_row(table, row)[cell]
-                        : endangered_state(cache, group, row, ask->local_tokens),
+                        : endangered_state(cache, group, row, request->local_tokens),
     };
 
     if (copy.from == KVSHM_NULL_BLOCK || kvs_pool_take(pool, 1, &copy.to))
@@ -242,33 +246,33 @@ static void copy_on_write(struct kvs_cache *cache, const struct kvs_group *group
     if (for_hit)
         kvs_table_set(table, row, cell, copy.to);
     else
-        kvs_pool_move_tail(pool, (uint32_t)copy.from, (uint32_t)copy.to, ask->step);
-    ask->orders->held[ask->orders->n_copies] = for_hit ? copy.from : copy.to;
-    pool->pins[ask->orders->held[ask->orders->n_copies]]++;
-    ask->orders->copies[ask->orders->n_copies++] = copy;
+        kvs_pool_move_partial_key(pool, (uint32_t)copy.from, (uint32_t)copy.to, request->step);
+    request->ops->held[request->ops->n_copies] = for_hit ? copy.from : copy.to;
+    pool->pins[request->ops->held[request->ops->n_copies]]++;
+    request->ops->copies[request->ops->n_copies++] = copy;
 }
 
 /* Blocks before the first that is needed are not loaded, so one that was begun stays unfinished. */
 static void make_room_to_load(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
-                              const struct kvs_ask *ask)
+                              const struct kvs_alloc_request *request)
 {
     struct kvs_row *record = &cache->tables[group->id].rows[row];
-    const struct kvs_cells cells = loaded_cells(group, ask);
+    const struct kvs_cells cells = loaded_cells(group, request);
 
-    grow(cache, group, row, ask->transfers ? NULL : ask->orders, cells, 0);
-    if (cells.start > ask->local_tokens / group->block_tokens)
+    grow(cache, group, row, request->transfers ? NULL : request->ops, cells, 0);
+    if (cells.start > request->local_tokens / group->block_tokens)
         record->keyed = kvs_max(record->keyed, cells.start);
 }
 
 /* A state that the step leaves short of its block's end must never get that block's key. */
 static void pass_over_stale_states(struct kvs_cache *cache, const struct kvs_group *group,
-                                   uint32_t row, const struct kvs_ask *ask)
+                                   uint32_t row, const struct kvs_alloc_request *request)
 {
     const int32_t *ids = kvs_table_row(&cache->tables[group->id], row);
     struct kvs_row *record = &cache->tables[group->id].rows[row];
-    uint32_t end = kvs_group_first_cell(group, ask->reach.end_tokens - ask->n_drafts);
+    uint32_t end = kvs_group_first_cell(group, request->reach.end_tokens - request->n_drafts);
 
-    for (uint32_t cell = ask->reach.start_tokens / group->block_tokens; cell < end; cell++)
+    for (uint32_t cell = request->reach.start_tokens / group->block_tokens; cell < end; cell++)
         if (ids[cell] != KVSHM_NULL_BLOCK)
             record->keyed = kvs_max(record->keyed, cell + 1);
 }
@@ -285,32 +289,34 @@ static uint32_t room_tokens(const struct kvs_cache *cache, const struct kvs_grou
     return (uint32_t)kvs_round_up(known_tokens, group->block_tokens);
 }
 
-static void give_due_keys(struct kvs_cache *cache, struct kvs_hold *hold, const struct kvs_ask *ask)
+static void give_due_keys(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                          const struct kvs_alloc_request *request)
 {
-    uint32_t n_tokens = kvs_min(ask->reach.end_tokens - ask->n_drafts, ask->prefix->n_tokens);
+    uint32_t n_tokens =
+        kvs_min(request->reach.end_tokens - request->n_drafts, request->prefix->n_tokens);
 
-    if (!ask->transfers && n_tokens >= hold->due_tokens)
-        kvs_cache_give_keys(cache, hold, ask->prefix, n_tokens, n_tokens == ask->reach.end_tokens,
-                            ask->step);
+    if (!request->transfers && n_tokens >= row_state->due_tokens)
+        kvs_cache_give_keys(cache, row_state, request->prefix, n_tokens,
+                            n_tokens == request->reach.end_tokens, request->step);
 }
 
 /*
  * What follows comes to this for most allocations: a running row, in groups of tokens alone, goes
  * on by one block at most. Returns false, with nothing done, for any other.
  */
-static bool go_on(struct kvs_cache *cache, struct kvs_hold *hold, const struct kvs_ask *ask,
-                  struct kvs_demand *demand)
+static bool go_on(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                  const struct kvs_alloc_request *request, struct kvs_demand *demand)
 {
     const struct kvs_config *config = &cache->config;
-    const uint32_t slot_tokens = ask->reach.slot_tokens;
+    const uint32_t slot_tokens = request->reach.slot_tokens;
     uint32_t n_new = 0;
 
-    if (config->has_state || config->encoder_tokens || ask->hit.n_tokens || ask->whole_tokens ||
-        ask->kept_blocks || loads(ask) || !ask->local_tokens)
+    if (config->has_state || config->encoder_tokens || request->hit.n_tokens ||
+        request->whole_tokens || request->kept_blocks || loads(request) || !request->local_tokens)
         return false;
     for (uint32_t g = 0; g < config->n_groups; g++) {
         const struct kvs_group *group = &config->groups[g];
-        uint32_t length = cache->tables[g].rows[hold->row].length;
+        uint32_t length = cache->tables[g].rows[row_state->row].length;
 
         if (slot_tokens > (length + 1) * group->block_tokens || length == group->row_width ||
             group->clears)
@@ -321,59 +327,60 @@ static bool go_on(struct kvs_cache *cache, struct kvs_hold *hold, const struct k
         return false;
 
     *demand = (struct kvs_demand){.for_step = n_new};
-    hold->room_tokens = UINT32_MAX;
+    row_state->room_tokens = UINT32_MAX;
     for (uint32_t g = 0; g < config->n_groups; g++) {
-        struct kvs_row *record = &cache->tables[g].rows[hold->row];
+        struct kvs_row *record = &cache->tables[g].rows[row_state->row];
         int32_t id;
 
         record->undo_length = record->length;
         record->undo_keyed = record->keyed;
         if (slot_tokens > record->length * config->groups[g].block_tokens &&
             !kvs_pool_take(&cache->pool, 1, &id))
-            kvs_table_append(&cache->tables[g], hold->row, &id, 1);
-        hold->room_tokens =
-            kvs_min(hold->room_tokens, record->length * config->groups[g].block_tokens);
+            kvs_table_append(&cache->tables[g], row_state->row, &id, 1);
+        row_state->room_tokens =
+            kvs_min(row_state->room_tokens, record->length * config->groups[g].block_tokens);
     }
-    give_due_keys(cache, hold, ask);
+    give_due_keys(cache, row_state, request);
     return true;
 }
 
-enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *hold,
-                                     const struct kvs_ask *ask, struct kvs_demand *demand)
+enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                                     const struct kvs_alloc_request *request,
+                                     struct kvs_demand *demand)
 {
     const struct kvs_group *groups = cache->config.groups;
     const struct kvs_group *end = groups + cache->config.n_groups;
     const struct kvs_group *group;
-    uint32_t row = hold->row;
+    uint32_t row = row_state->row;
 
-    if (go_on(cache, hold, ask, demand))
+    if (go_on(cache, row_state, request, demand))
         return KVSHM_OK;
 
-    enum kvshm_status status = measure(cache, row, ask, demand);
+    enum kvshm_status status = measure(cache, row, request, demand);
     if (status)
         return status;
 
     /* Every group holds its hit before any group takes a block, which might evict that hit. */
     for (group = groups; group < end; group++)
-        adopt_hit(cache, group, row, ask);
-    for (group = groups; loads(ask) && group < end; group++)
-        make_room_to_load(cache, group, row, ask);
+        adopt_hit(cache, group, row, request);
+    for (group = groups; loads(request) && group < end; group++)
+        make_room_to_load(cache, group, row, request);
     for (group = groups; group < end; group++) {
         bool was_running = cache->tables[group->id].rows[row].undo_length > 0;
 
-        copy_on_write(cache, group, row, ask);
-        grow(cache, group, row, ask->orders, kvs_group_cells(group, &ask->reach),
-             was_running || loads(ask) ? group->spare_cells : 0);
+        copy_on_write(cache, group, row, request);
+        grow(cache, group, row, request->ops, kvs_group_cells(group, &request->reach),
+             was_running || loads(request) ? group->spare_cells : 0);
         if (is_state(group))
-            pass_over_stale_states(cache, group, row, ask);
+            pass_over_stale_states(cache, group, row, request);
     }
 
-    give_due_keys(cache, hold, ask);
-    hold->room_tokens = UINT32_MAX;
+    give_due_keys(cache, row_state, request);
+    row_state->room_tokens = UINT32_MAX;
     for (group = groups; group < end; group++)
-        hold->room_tokens =
-            kvs_min(hold->room_tokens,
-                    room_tokens(cache, group, row, ask->reach.end_tokens - ask->n_drafts));
+        row_state->room_tokens =
+            kvs_min(row_state->room_tokens,
+                    room_tokens(cache, group, row, request->reach.end_tokens - request->n_drafts));
     return KVSHM_OK;
 }
 
@@ -384,8 +391,9 @@ static void undo_keys(struct kvs_cache *cache, uint32_t group, uint32_t row, uin
 
     for (uint32_t cell = record->undo_keyed; cell < record->keyed; cell++)
         kvs_pool_drop_keys(cache->pool_of[group], (uint32_t)ids[cell], step);
-    for (uint32_t cell = record->first; cache->config.has_tails && cell < record->length; cell++)
-        kvs_pool_drop_tails(&cache->pool, (uint32_t)ids[cell], step);
+    for (uint32_t cell = record->first; cache->config.has_partial_keys && cell < record->length;
+         cell++)
+        kvs_pool_drop_partial_keys(&cache->pool, (uint32_t)ids[cell], step);
     record->keyed = record->undo_keyed;
 }
 
@@ -408,39 +416,39 @@ static void undo_growth(struct kvs_cache *cache, const struct kvs_group *group, 
     kvs_cache_shrink(cache, group->id, row, length);
 }
 
-static void undo_orders(struct kvs_cache *cache, uint32_t row, struct kvs_orders *orders,
-                        uint64_t step)
+static void undo_block_ops(struct kvs_cache *cache, uint32_t row, struct kvs_block_ops *ops,
+                           uint64_t step)
 {
     uint32_t n_copies = 0;
     uint32_t n_clears = 0;
 
     /* Before the copies let go, the only listed blocks that nobody holds are this row's. */
-    for (uint32_t i = 0; i < orders->n_clears; i++)
-        if (cache->pool.blocks[orders->clears[i]].refs)
-            orders->clears[n_clears++] = orders->clears[i];
-    orders->n_clears = n_clears;
+    for (uint32_t i = 0; i < ops->n_clears; i++)
+        if (cache->pool.blocks[ops->clears[i]].refs)
+            ops->clears[n_clears++] = ops->clears[i];
+    ops->n_clears = n_clears;
 
-    for (uint32_t i = 0; i < orders->n_copies; i++) {
-        const struct kvshm_copy copy = orders->copies[i];
+    for (uint32_t i = 0; i < ops->n_copies; i++) {
+        const struct kvshm_copy copy = ops->copies[i];
         struct kvs_pool *pool = cache->pool_of[copy.group];
 
         if (copy.row != row) {
-            orders->held[n_copies] = orders->held[i];
-            orders->copies[n_copies++] = copy;
+            ops->held[n_copies] = ops->held[i];
+            ops->copies[n_copies++] = copy;
             continue;
         }
-        if (orders->held[i] == copy.to) /* see copy_on_write() */
-            kvs_pool_move_tail(pool, (uint32_t)copy.to, (uint32_t)copy.from, step - 1);
-        kvs_pool_unpin(pool, orders->held[i]);
+        if (ops->held[i] == copy.to) /* see copy_on_write() */
+            kvs_pool_move_partial_key(pool, (uint32_t)copy.to, (uint32_t)copy.from, step - 1);
+        kvs_pool_unpin(pool, ops->held[i]);
     }
-    orders->n_copies = n_copies;
+    ops->n_copies = n_copies;
 }
 
-void kvs_cache_undo(struct kvs_cache *cache, uint32_t row, struct kvs_orders *orders, uint64_t step)
+void kvs_cache_undo(struct kvs_cache *cache, uint32_t row, struct kvs_block_ops *ops, uint64_t step)
 {
     for (uint32_t g = 0; g < cache->config.n_groups; g++) {
         undo_keys(cache, g, row, step);
         undo_growth(cache, &cache->config.groups[g], row);
     }
-    undo_orders(cache, row, orders, step);
+    undo_block_ops(cache, row, ops, step);
 }

@@ -36,7 +36,7 @@ static enum kvshm_status audit_counters(const struct kvs_pool *pool)
             return KVS_FAIL(KVSHM_CORRUPT, "%u blocks are %s, %s a key%s, but the counter says %u",
                             in_state[state], state & KVS_BLOCK_HELD ? "held" : "free",
                             state & KVS_BLOCK_KEYED ? "with" : "without",
-                            state & KVS_BLOCK_TAILED ? " and with tails" : "",
+                            state & KVS_BLOCK_PARTIAL ? " and with tails" : "",
                             pool->counters->in_state[state]);
     if (n_stale != pool->counters->stale)
         return KVS_FAIL(KVSHM_CORRUPT, "%u free blocks have a stale key, but the counter says %u",
@@ -79,33 +79,33 @@ static enum kvshm_status audit_free_queue(const struct kvs_pool *pool)
 
 /* Follows a list of tails, and adds its length to *n_listed. The null block owns the unused ones.
  */
-static enum kvshm_status audit_tail_list(const struct kvs_pool *pool, uint32_t owner, uint32_t tail,
-                                         uint32_t *n_listed)
+static enum kvshm_status audit_partial_key_list(const struct kvs_pool *pool, uint32_t owner,
+                                                uint32_t partial, uint32_t *n_listed)
 {
-    for (; tail; tail = pool->blocks[tail].next) {
-        if (tail - pool->n_blocks >= pool->n_partial_keys || ++*n_listed > pool->n_partial_keys)
+    for (; partial; partial = pool->blocks[partial].next) {
+        if (partial - pool->n_blocks >= pool->n_partial_keys || ++*n_listed > pool->n_partial_keys)
             return KVS_FAIL(KVSHM_CORRUPT, "the list of block %u's tails is broken", owner);
 
-        const struct kvs_block *record = &pool->blocks[tail];
+        const struct kvs_block *record = &pool->blocks[partial];
         if (owner ? record->state != KVS_BLOCK_KEYED || record->owner != owner : record->state)
             return KVS_FAIL(KVSHM_CORRUPT, "block %u lists a tail that is not its own", owner);
     }
     return KVSHM_OK;
 }
 
-static enum kvshm_status audit_tails(const struct kvs_pool *pool)
+static enum kvshm_status audit_partial_keys(const struct kvs_pool *pool)
 {
     uint32_t n_listed = 0;
-    enum kvshm_status status =
-        audit_tail_list(pool, KVSHM_NULL_BLOCK, pool->counters->unused_tail, &n_listed);
+    enum kvshm_status status = audit_partial_key_list(
+        pool, KVSHM_NULL_BLOCK, pool->counters->unused_partial_key, &n_listed);
 
     for (uint32_t id = 1; !status && id < pool->n_blocks; id++) {
-        uint32_t first = pool->n_partial_keys ? pool->first_tail[id] : 0;
+        uint32_t first = pool->n_partial_keys ? pool->first_partial_key[id] : 0;
 
-        if (!first != !(pool->blocks[id].state & KVS_BLOCK_TAILED))
+        if (!first != !(pool->blocks[id].state & KVS_BLOCK_PARTIAL))
             return KVS_FAIL(KVSHM_CORRUPT, "block %u has state %u, and its first tail is %u", id,
                             pool->blocks[id].state, first);
-        status = audit_tail_list(pool, id, first, &n_listed);
+        status = audit_partial_key_list(pool, id, first, &n_listed);
     }
     if (!status && n_listed != pool->n_partial_keys)
         return KVS_FAIL(KVSHM_CORRUPT, "%u of the %u tails are listed", n_listed,
@@ -114,16 +114,16 @@ static enum kvshm_status audit_tails(const struct kvs_pool *pool)
 }
 
 /* Adds the blocks that hang from one slot to *n_indexed. */
-static enum kvshm_status audit_twins(const struct kvs_pool *pool, uint32_t oldest,
-                                     uint32_t *n_indexed)
+static enum kvshm_status audit_duplicates(const struct kvs_pool *pool, uint32_t oldest,
+                                          uint32_t *n_indexed)
 {
-    const struct kvs_twins *twins = pool->index.twins;
+    const struct kvs_duplicates *duplicates = pool->index.duplicates;
     const struct kvs_block *first = &pool->blocks[oldest];
     uint32_t id = oldest;
 
     do {
         const struct kvs_block *block = &pool->blocks[id];
-        uint32_t next = twins[id].next;
+        uint32_t next = duplicates[id].next;
 
         if (!(block->state & KVS_BLOCK_KEYED) || block->group != first->group ||
             !kvs_key_equal(&block->key, &first->key))
@@ -131,7 +131,7 @@ static enum kvshm_status audit_twins(const struct kvs_pool *pool, uint32_t oldes
         ++*n_indexed;
         if (!next && id == oldest)
             break;
-        if (!next || next >= pool->n_blocks + pool->n_partial_keys || twins[next].prev != id)
+        if (!next || next >= pool->n_blocks + pool->n_partial_keys || duplicates[next].prev != id)
             return KVS_FAIL(KVSHM_CORRUPT, "the copies of block %u's key are badly linked", id);
         id = next;
     } while (id != oldest);
@@ -162,7 +162,7 @@ static enum kvshm_status audit_index(const struct kvs_pool *pool)
         if (kvs_index_find(index, &pool->blocks[id].key, pool->blocks[id].group) != id)
             return KVS_FAIL(KVSHM_CORRUPT, "a lookup of block %u's key does not find it", id);
 
-        enum kvshm_status status = audit_twins(pool, id, &n_indexed);
+        enum kvshm_status status = audit_duplicates(pool, id, &n_indexed);
         if (status)
             return status;
     }
@@ -177,7 +177,7 @@ static const struct {
     const char *invariant;
     enum kvshm_status (*check)(const struct kvs_pool *pool);
 } pool_checks[] = {
-    {"states", audit_states},         {"counters", audit_counters}, {"tails", audit_tails},
+    {"states", audit_states},         {"counters", audit_counters}, {"tails", audit_partial_keys},
     {"free-queue", audit_free_queue}, {"index", audit_index},
 };
 

@@ -11,7 +11,7 @@ static void carve(struct kvs_cache *cache, const struct kvs_config *config, stru
 {
     kvs_arena_take(arena, 1, sizeof(seed)); /* the memory starts with it */
     cache->owners = kvs_arena_take(arena, config->n_rows, sizeof(*cache->owners));
-    kvs_pool_carve(&cache->pool, arena, config->n_blocks, kvs_config_tails(config),
+    kvs_pool_carve(&cache->pool, arena, config->n_blocks, kvs_config_partial_keys(config),
                    config->eviction, seed);
     for (uint32_t g = 0; g < config->n_groups; g++) {
         const struct kvs_group *group = &config->groups[g];
@@ -120,11 +120,11 @@ static void release_cells(struct kvs_cache *cache, uint32_t group, uint32_t row,
     if (pool->eviction->label && n) {
         const struct kvs_owner *owner = &cache->owners[row];
         uint32_t block_tokens = cache->config.groups[group].block_tokens;
-        const struct kvs_leaving leaving = {
+        const struct kvs_release release = {
             ids, n, kvs_min(n, kvs_excess(owner->hit_tokens / block_tokens, first)),
-            kvs_excess(owner->prompt_tokens / block_tokens, first), owner->trait};
+            kvs_excess(owner->prompt_tokens / block_tokens, first), owner->eviction_class};
 
-        pool->eviction->label(pool, &leaving);
+        pool->eviction->label(pool, &release);
     }
     kvs_pool_release(pool, ids, n);
 }
@@ -189,41 +189,42 @@ static bool ends_in_visible_block(const struct kvs_cache *cache, const struct kv
 }
 
 /* Computing the start of a block again costs less than a copy, and cannot fail for lack of room. */
-uint32_t kvs_cache_roll_back(struct kvs_cache *cache, struct kvs_hold *hold, uint32_t n_tokens)
+uint32_t kvs_cache_roll_back(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                             uint32_t n_tokens)
 {
     const struct kvs_config *config = &cache->config;
 
     for (uint32_t g = 0; g < config->n_groups; g++)
-        if (ends_in_visible_block(cache, &config->groups[g], hold->row, n_tokens))
+        if (ends_in_visible_block(cache, &config->groups[g], row_state->row, n_tokens))
             n_tokens = kvs_round_down(n_tokens, config->common_tokens);
-    if (!n_tokens || !kvs_cache_can_resume(cache, hold->row, n_tokens))
+    if (!n_tokens || !kvs_cache_can_resume(cache, row_state->row, n_tokens))
         return 0;
 
     for (uint32_t g = 0; g < config->n_groups; g++) {
         const struct kvs_group *group = &config->groups[g];
-        struct kvs_row *record = &cache->tables[g].rows[hold->row];
+        struct kvs_row *record = &cache->tables[g].rows[row_state->row];
 
         if (group->kind->content != KVSHM_CONTENT_TOKENS)
             continue;
-        kvs_cache_shrink(cache, g, hold->row, kvs_ceil_div(n_tokens, group->block_tokens));
+        kvs_cache_shrink(cache, g, row_state->row, kvs_ceil_div(n_tokens, group->block_tokens));
         record->keyed = kvs_min(record->keyed, n_tokens / group->block_tokens);
         record->offered = kvs_min(record->offered, record->keyed);
     }
-    *hold = (struct kvs_hold){.row = hold->row};
+    *row_state = (struct kvs_row_state){.row = row_state->row};
     return n_tokens;
 }
 
-void kvs_cache_release(struct kvs_cache *cache, struct kvs_hold *hold)
+void kvs_cache_release(struct kvs_cache *cache, struct kvs_row_state *row_state)
 {
     for (uint32_t g = 0; g < cache->config.n_groups; g++)
-        kvs_cache_shrink(cache, g, hold->row, 0);
-    *hold = (struct kvs_hold){.row = hold->row};
+        kvs_cache_shrink(cache, g, row_state->row, 0);
+    *row_state = (struct kvs_row_state){.row = row_state->row};
 }
 
-void kvs_cache_end_copies(struct kvs_cache *cache, const struct kvs_orders *orders)
+void kvs_cache_end_copies(struct kvs_cache *cache, const struct kvs_block_ops *ops)
 {
-    for (uint32_t g = 0; orders->n_copies && g < cache->config.n_groups; g++)
-        for (uint32_t i = 0; i < orders->n_copies; i++)
-            if (orders->copies[i].group == g)
-                kvs_pool_unpin(cache->pool_of[g], orders->held[i]);
+    for (uint32_t g = 0; ops->n_copies && g < cache->config.n_groups; g++)
+        for (uint32_t i = 0; i < ops->n_copies; i++)
+            if (ops->copies[i].group == g)
+                kvs_pool_unpin(cache->pool_of[g], ops->held[i]);
 }

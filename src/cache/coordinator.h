@@ -15,7 +15,7 @@ struct kvs_owner {
     uint32_t state; /* enum kvshm_seq_state; waiting for a free row */
     uint32_t prompt_tokens;
     uint32_t hit_tokens;
-    uint32_t trait; /* the eviction policy's */
+    uint32_t eviction_class; /* the eviction policy's */
 };
 
 _Static_assert(sizeof(struct kvs_owner) == 32, "format");
@@ -32,14 +32,14 @@ struct kvs_cache {
 };
 
 /* What one sequence holds. The two counts let most decode steps pass the coordinator by. */
-struct kvs_hold {
+struct kvs_row_state {
     uint32_t row;
     uint32_t room_tokens; /* up to this length it needs no allocation */
     uint32_t due_tokens;  /* and below this one no keys */
 };
 
 /* What the ranks must do to blocks before a step runs. */
-struct kvs_orders {
+struct kvs_block_ops {
     struct kvshm_copy *copies; /* at most one for each row of each group */
     int32_t *held;             /* for each copy, its block that is not in the row */
     int32_t *clears;
@@ -54,9 +54,9 @@ struct kvs_hit {
 };
 
 /* An allocation. */
-struct kvs_ask {
+struct kvs_alloc_request {
     const struct kvs_prefix *prefix;
-    struct kvs_orders *orders;
+    struct kvs_block_ops *ops;
     uint64_t step; /* the one that writes the KV */
     struct kvs_reach reach;
     uint32_t local_tokens; /* computed or hit; from here to the reach's start they are loaded */
@@ -110,16 +110,17 @@ bool kvs_cache_can_resume(const struct kvs_cache *cache, uint32_t row, uint32_t 
  * Cut a row without states back to n_tokens, or further if others can see the block that would be
  * written next. Returns the length, or zero, with nothing changed, if it cannot resume there.
  */
-uint32_t kvs_cache_roll_back(struct kvs_cache *cache, struct kvs_hold *hold, uint32_t n_tokens);
+uint32_t kvs_cache_roll_back(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                             uint32_t n_tokens);
 
 /* Release the blocks from `length` on in one group. */
 void kvs_cache_shrink(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t length);
 
 /* Release all the blocks, group 0 first, and null the row. */
-void kvs_cache_release(struct kvs_cache *cache, struct kvs_hold *hold);
+void kvs_cache_release(struct kvs_cache *cache, struct kvs_row_state *row_state);
 
 /* Release what a step's copies hold, now that it is over. */
-void kvs_cache_end_copies(struct kvs_cache *cache, const struct kvs_orders *orders);
+void kvs_cache_end_copies(struct kvs_cache *cache, const struct kvs_block_ops *ops);
 
 /* ---- rebuild.c ---- */
 
@@ -140,11 +141,12 @@ struct kvs_hit kvs_cache_fork(struct kvs_cache *cache, uint32_t row, uint32_t n_
  * Whole or not at all. *demand is set for KVSHM_OK and KVSHM_NO_ROOM.
  * KVSHM_WAIT: the step would have to read, before it runs, what it has yet to write.
  */
-enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_hold *hold,
-                                     const struct kvs_ask *ask, struct kvs_demand *demand);
+enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                                     const struct kvs_alloc_request *request,
+                                     struct kvs_demand *demand);
 
 /* Take back the keys, blocks and orders of the row's last allocation, which was for `step`. */
-void kvs_cache_undo(struct kvs_cache *cache, uint32_t row, struct kvs_orders *orders,
+void kvs_cache_undo(struct kvs_cache *cache, uint32_t row, struct kvs_block_ops *ops,
                     uint64_t step);
 
 /* ---- keying.c ---- */
@@ -153,7 +155,7 @@ void kvs_cache_undo(struct kvs_cache *cache, uint32_t row, struct kvs_orders *or
  * Give keys to the blocks of the first n_tokens that are due them. `exact` says that the row's
  * states are at just that length once `step` has run.
  */
-void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_hold *hold,
+void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_state,
                          const struct kvs_prefix *prefix, uint32_t n_tokens, bool exact,
                          uint64_t step);
 
@@ -166,7 +168,7 @@ bool kvs_cache_keys_were_hit(const struct kvs_cache *cache, uint32_t row, uint32
 
 /* Drop the keys, in a row or on a step's copies, that rest on first_step or a later one. */
 void kvs_cache_drop_unwritten(struct kvs_cache *cache, uint32_t row, uint64_t first_step);
-void kvs_cache_drop_uncopied(struct kvs_cache *cache, const struct kvs_orders *orders,
+void kvs_cache_drop_uncopied(struct kvs_cache *cache, const struct kvs_block_ops *ops,
                              uint64_t first_step);
 
 #endif

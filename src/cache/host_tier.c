@@ -117,8 +117,8 @@ enum kvshm_status kvs_host_tier_open(struct kvs_host_tier **tier, const struct k
 
     own.n_blocks = config->host_blocks + 1;
     own.n_rows = 0;
-    own.eviction = &kvs_eviction_lru;         /* it sees no sequences to learn from */
-    own.partial_hits = own.has_tails = false; /* only whole blocks move */
+    own.eviction = &kvs_eviction_lru;                /* it sees no sequences to learn from */
+    own.partial_hits = own.has_partial_keys = false; /* only whole blocks move */
     own.align_tokens = own.common_tokens;
 
     struct kvs_host_tier *made = calloc(1, sizeof(*made));

@@ -85,45 +85,46 @@ static void key_blocks(struct kvs_cache *cache, const struct kvs_group *group, u
     record->keyed = kvs_max(record->keyed, end);
 }
 
-static void key_tail(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
-                     const struct kvs_keying *keying, uint64_t step)
+static void give_partial_key(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
+                             const struct kvs_keying *keying, uint64_t step)
 {
-    uint32_t tail = group->kind->tail_tokens(group, keying);
+    uint32_t partial = group->kind->partial_key_tokens(group, keying);
 
-    if (tail % group->block_tokens == 0 || tail > keying->prefix->hashed_tokens)
+    if (partial % group->block_tokens == 0 || partial > keying->prefix->hashed_tokens)
         return;
 
-    int32_t id = kvs_table_row(&cache->tables[group->id], row)[tail / group->block_tokens];
-    const struct kvs_grant grant = grant_of(keying, group, tail, keying->config->hash_tokens, step);
-    kvs_pool_give_tail(&cache->pool, (uint32_t)id, &grant);
+    int32_t id = kvs_table_row(&cache->tables[group->id], row)[partial / group->block_tokens];
+    const struct kvs_grant grant =
+        grant_of(keying, group, partial, keying->config->hash_tokens, step);
+    kvs_pool_give_partial_key(&cache->pool, (uint32_t)id, &grant);
 }
 
-void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_hold *hold,
+void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_state,
                          const struct kvs_prefix *prefix, uint32_t n_tokens, bool exact,
                          uint64_t step)
 {
     const struct kvs_config *config = &cache->config;
 
     if (!config->caching || prefix->is_stale)
-        hold->due_tokens = UINT32_MAX;
-    if (n_tokens < hold->due_tokens)
+        row_state->due_tokens = UINT32_MAX;
+    if (n_tokens < row_state->due_tokens)
         return;
 
     for (uint32_t g = 0; g < config->n_groups; g++) {
         const struct kvs_group *group = &config->groups[g];
         const struct kvs_keying keying = {config, prefix, key_limit(config, group, n_tokens)};
 
-        key_blocks(cache, group, hold->row, &keying, step);
+        key_blocks(cache, group, row_state->row, &keying, step);
         /* A block of tokens has the KV of all its prefixes, but a state is of one alone. */
-        if (config->has_tails && group->kind->tail_tokens &&
+        if (config->has_partial_keys && group->kind->partial_key_tokens &&
             (group->kind->content == KVSHM_CONTENT_TOKENS ||
              (exact && keying.limit_tokens == n_tokens)))
-            key_tail(cache, group, hold->row, &keying, step);
+            give_partial_key(cache, group, row_state->row, &keying, step);
     }
 
     uint32_t units = kvs_round_down(n_tokens, config->hash_tokens);
     bool caught_up = prefix->hashed_tokens >= units && n_tokens - units >= unsettled_tokens(config);
-    hold->due_tokens = caught_up ? units + config->hash_tokens : 0;
+    row_state->due_tokens = caught_up ? units + config->hash_tokens : 0;
 }
 
 uint32_t kvs_cache_chunk_end(const struct kvs_cache *cache, const struct kvs_prefix *prefix,
@@ -163,10 +164,10 @@ void kvs_cache_drop_unwritten(struct kvs_cache *cache, uint32_t row, uint64_t fi
     }
 }
 
-void kvs_cache_drop_uncopied(struct kvs_cache *cache, const struct kvs_orders *orders,
+void kvs_cache_drop_uncopied(struct kvs_cache *cache, const struct kvs_block_ops *ops,
                              uint64_t first_step)
 {
-    for (uint32_t i = 0; i < orders->n_copies; i++)
-        kvs_pool_drop_keys(cache->pool_of[orders->copies[i].group], (uint32_t)orders->held[i],
+    for (uint32_t i = 0; i < ops->n_copies; i++)
+        kvs_pool_drop_keys(cache->pool_of[ops->copies[i].group], (uint32_t)ops->held[i],
                            first_step);
 }

@@ -42,22 +42,23 @@ static void reset_blocks(struct kvs_pool *pool, uint64_t committed)
     }
 }
 
-static void relink_tails(struct kvs_pool *pool, uint64_t committed)
+static void relink_partial_keys(struct kvs_pool *pool, uint64_t committed)
 {
     if (pool->n_partial_keys)
-        memset(pool->first_tail, 0, pool->n_blocks * sizeof(*pool->first_tail));
-    pool->counters->unused_tail = 0;
+        memset(pool->first_partial_key, 0, pool->n_blocks * sizeof(*pool->first_partial_key));
+    pool->counters->unused_partial_key = 0;
     for (uint32_t id = pool->n_blocks + pool->n_partial_keys; id-- > pool->n_blocks;) {
-        struct kvs_block *tail = &pool->blocks[id];
+        struct kvs_block *partial = &pool->blocks[id];
         bool stays =
-            has_sound_key(pool, id, committed) && tail->owner && tail->owner < pool->n_blocks;
-        uint32_t *list = stays ? &pool->first_tail[tail->owner] : &pool->counters->unused_tail;
+            has_sound_key(pool, id, committed) && partial->owner && partial->owner < pool->n_blocks;
+        uint32_t *list =
+            stays ? &pool->first_partial_key[partial->owner] : &pool->counters->unused_partial_key;
 
-        tail->state = stays ? KVS_BLOCK_KEYED : KVS_BLOCK_EMPTY;
-        tail->next = *list;
+        partial->state = stays ? KVS_BLOCK_KEYED : KVS_BLOCK_EMPTY;
+        partial->next = *list;
         *list = id;
         if (stays)
-            pool->blocks[tail->owner].state |= KVS_BLOCK_TAILED;
+            pool->blocks[partial->owner].state |= KVS_BLOCK_PARTIAL;
     }
 }
 
@@ -67,7 +68,7 @@ static void reindex(struct kvs_pool *pool)
     uint32_t n_records = pool->n_blocks + pool->n_partial_keys;
 
     memset(index->buckets, 0, (index->mask + (size_t)1) * sizeof(*index->buckets));
-    memset(index->twins, 0, n_records * sizeof(*index->twins));
+    memset(index->duplicates, 0, n_records * sizeof(*index->duplicates));
     for (uint32_t id = 1; id < n_records; id++) {
         if (id + AHEAD < n_records)
             kvs_index_prefetch(index, &pool->blocks[id + AHEAD].key,
@@ -135,7 +136,7 @@ enum kvshm_status kvs_pool_rebuild(struct kvs_pool *pool, uint64_t committed)
     if (!room)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to rebuild %u blocks", pool->n_blocks);
     reset_blocks(pool, committed);
-    relink_tails(pool, committed);
+    relink_partial_keys(pool, committed);
     reindex(pool);
     requeue(pool, room);
     free(room);

@@ -95,7 +95,7 @@ enum kvshm_status kvs_inspector_find_pool(struct kvshm_inspector *inspector)
     struct kvs_config sizes = {.n_blocks = shape->pool.n_blocks,
                                .n_rows = shape->pool.max_seqs,
                                .n_groups = shape->pool.n_groups,
-                               .has_tails = shape->n_partial_keys};
+                               .has_partial_keys = shape->n_partial_keys};
     for (uint32_t g = 0; g < sizes.n_groups; g++)
         sizes.groups[g] =
             (struct kvs_group){.row_width = shape->groups[g].row_width,

@@ -206,9 +206,10 @@ static void survey_blocks(struct kvshm_report *report, const struct kvs_pool *po
         const struct kvs_block *block = &pool->blocks[id];
         const struct kvs_block *keyed = block;
 
-        if (block->state == (block->state & KVS_BLOCK_HELD) + KVS_BLOCK_TAILED &&
-            pool->n_partial_keys && pool->first_tail[id] < pool->n_blocks + pool->n_partial_keys)
-            keyed = &pool->blocks[pool->first_tail[id]];
+        if (block->state == (block->state & KVS_BLOCK_HELD) + KVS_BLOCK_PARTIAL &&
+            pool->n_partial_keys &&
+            pool->first_partial_key[id] < pool->n_blocks + pool->n_partial_keys)
+            keyed = &pool->blocks[pool->first_partial_key[id]];
         report->blocks[report->n_blocks++] =
             (struct kvshm_block_report){.released_at = block->released_at,
                                         .holds = block->refs,

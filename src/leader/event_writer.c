@@ -36,11 +36,11 @@ static void announce_arrival(struct kvs_key_watcher *watcher, uint32_t record,
                          kvs_event_log_entry(log, event_writer->entry_of[record]));
 }
 
-static void note_copy(struct kvs_key_watcher *watcher, uint32_t record, uint32_t twin)
+static void note_copy(struct kvs_key_watcher *watcher, uint32_t record, uint32_t duplicate)
 {
     struct kvs_event_writer *event_writer = (struct kvs_event_writer *)watcher;
 
-    event_writer->entry_of[record] = event_writer->entry_of[twin];
+    event_writer->entry_of[record] = event_writer->entry_of[duplicate];
 }
 
 static void announce_departure(struct kvs_key_watcher *watcher, uint32_t record)
@@ -63,19 +63,19 @@ static void announce_departure(struct kvs_key_watcher *watcher, uint32_t record)
 static bool inherit_entry(struct kvs_event_writer *event_writer, uint32_t entry)
 {
     const struct kvs_index *index = &event_writer->leader->cache.pool.index;
-    const struct kvs_event_record *record =
+    const struct kvs_event_record *stored =
         kvs_event_log_entry(&event_writer->leader->segment.events, entry);
     struct kvs_key key;
 
-    memcpy(&key, record->event.key, sizeof(key));
+    memcpy(&key, stored->event.key, sizeof(key));
 
     bool counts =
-        atomic_load(&record->number) > atomic_load(event_writer->leader->segment.events.cleared);
-    uint32_t oldest = counts ? kvs_index_find(index, &key, record->event.group) : 0;
+        atomic_load(&stored->number) > atomic_load(event_writer->leader->segment.events.cleared);
+    uint32_t oldest = counts ? kvs_index_find(index, &key, stored->event.group) : 0;
     if (!oldest || event_writer->entry_of[oldest] != UNANNOUNCED)
         return false;
     for (uint32_t record = oldest; record && event_writer->entry_of[record] != entry;
-         record = index->twins[record].next)
+         record = index->duplicates[record].next)
         event_writer->entry_of[record] = entry;
     return true;
 }

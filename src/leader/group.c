@@ -20,9 +20,9 @@ static uint64_t carve_arrays(struct kvshm_leader *leader, const struct kvs_pool_
 
         batch->entries = kvs_arena_take(&arena, n_rows, sizeof(*batch->entries));
         batch->seqs = kvs_arena_take(&arena, n_rows, sizeof(*batch->seqs));
-        batch->orders.copies = kvs_arena_take(&arena, n_copies, sizeof(struct kvshm_copy));
-        batch->orders.held = kvs_arena_take(&arena, n_copies, sizeof(int32_t));
-        batch->orders.clears = kvs_arena_take(&arena, shape->max_clears, sizeof(int32_t));
+        batch->ops.copies = kvs_arena_take(&arena, n_copies, sizeof(struct kvshm_copy));
+        batch->ops.held = kvs_arena_take(&arena, n_copies, sizeof(int32_t));
+        batch->ops.clears = kvs_arena_take(&arena, shape->max_clears, sizeof(int32_t));
         batch->transfers =
             kvs_arena_take(&arena, kvs_shape_max_transfers(shape), sizeof(*batch->transfers));
         batch->moves = kvs_arena_take(&arena, shape->max_moves, sizeof(*batch->moves));
@@ -231,7 +231,7 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader)
     /* An idle leader may make no other call. */
     kvs_mail_erase(leader);
     if (leader->cache.pool.retention)
-        kvs_leader_expire_claims(leader);
+        kvs_leader_expire_retention(leader);
     if (leader->plan) {
         const struct kvs_pool_counters *counters = leader->cache.pool.counters;
         uint32_t n_free = kvs_pool_free_blocks(&leader->cache.pool);

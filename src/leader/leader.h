@@ -18,7 +18,7 @@ struct kvs_seq {
     _Alignas(64) struct kvshm_seq_info info; /* so that a decode step touches two cache lines */
     uint64_t last_step;                      /* the newest step, or the open plan, that names it */
     uint32_t *tokens;
-    struct kvs_hold hold;
+    struct kvs_row_state row_state;
     uint32_t generation; /* the upper half of its handle */
     uint32_t max_tokens;
     uint32_t flags;
@@ -31,7 +31,7 @@ struct kvs_seq {
         bool allocated;
         uint32_t planned_tokens;
         uint64_t last_step;
-        struct kvs_hold hold;
+        struct kvs_row_state row_state;
     } undo;
 
     struct {
@@ -43,7 +43,7 @@ struct kvs_seq {
     struct kvs_key *keys;
     char *adapter; /* KVS_ADAPTER_BYTES, for events */
     uint32_t prompt_tokens;
-    uint32_t trait; /* the eviction policy's, once it has met it */
+    uint32_t eviction_class; /* the eviction policy's, once it has met it */
     uint32_t junction_tokens;
     uint32_t encoder_tokens;
     uint32_t parent_tokens;
@@ -75,7 +75,7 @@ struct kvs_batch {
     struct kvshm_batch view;
     struct kvshm_entry *entries;
     kvshm_seq *seqs;
-    struct kvs_orders orders;
+    struct kvs_block_ops ops;
     struct kvshm_transfer *transfers;
     struct kvshm_move *moves;
     uint32_t n_admitted;
@@ -275,7 +275,7 @@ void kvs_leader_invalidate(struct kvshm_leader *leader);
 /* seq_retain.c */
 
 /* End the claims whose time has come. The pool has a `retention`. */
-void kvs_leader_expire_claims(struct kvshm_leader *leader);
+void kvs_leader_expire_retention(struct kvshm_leader *leader);
 
 /* recover.c */
 
@@ -363,10 +363,10 @@ enum kvshm_status kvs_plan_fail_wait(struct kvshm_leader *leader, const struct k
                                      uint64_t step);
 
 /* Show the plan's orders in its public view. */
-static inline void kvs_plan_count_orders(struct kvs_batch *plan)
+static inline void kvs_plan_count_block_ops(struct kvs_batch *plan)
 {
-    plan->view.n_copies = plan->orders.n_copies;
-    plan->view.n_clears = plan->orders.n_clears;
+    plan->view.n_copies = plan->ops.n_copies;
+    plan->view.n_clears = plan->ops.n_clears;
 }
 
 /* frame.c */

@@ -12,13 +12,13 @@ void kvs_plan_open(struct kvshm_leader *leader)
         .step = step,
         .entries = plan->entries,
         .seqs = plan->seqs,
-        .copies = plan->orders.copies,
-        .clears = plan->orders.clears,
+        .copies = plan->ops.copies,
+        .clears = plan->ops.clears,
         .transfers = plan->transfers,
         .moves = plan->moves,
     };
-    plan->orders.n_copies = 0;
-    plan->orders.n_clears = 0;
+    plan->ops.n_copies = 0;
+    plan->ops.n_clears = 0;
     plan->n_admitted = 0;
     leader->plan = plan;
 }
@@ -145,31 +145,31 @@ static enum kvshm_status fail_short(struct kvshm_leader *leader, const struct kv
 
 /* ask comes with the step's reach, and with whatever is particular to an admission. */
 static enum kvshm_status allocate(struct kvshm_leader *leader, struct kvs_seq *seq,
-                                  const struct kvshm_slot_opts *opts, struct kvs_ask *ask,
-                                  struct kvs_demand *demand)
+                                  const struct kvshm_slot_opts *opts,
+                                  struct kvs_alloc_request *request, struct kvs_demand *demand)
 {
-    const struct kvs_hold before = seq->hold;
+    const struct kvs_row_state before = seq->row_state;
 
     if (leader->cache.pool.retention)
-        kvs_leader_expire_claims(leader);
-    ask->orders = &leader->plan->orders;
-    ask->step = leader->plan->view.step;
-    ask->reach.slot_tokens = kvs_min(ask->reach.end_tokens + opts->lookahead_tokens,
-                                     leader->cache.config.max_seq_tokens);
-    ask->reach.encoder_tokens = seq->encoder_tokens;
+        kvs_leader_expire_retention(leader);
+    request->ops = &leader->plan->ops;
+    request->step = leader->plan->view.step;
+    request->reach.slot_tokens = kvs_min(request->reach.end_tokens + opts->lookahead_tokens,
+                                         leader->cache.config.max_seq_tokens);
+    request->reach.encoder_tokens = seq->encoder_tokens;
 
-    enum kvshm_status status = kvs_cache_allocate(&leader->cache, &seq->hold, ask, demand);
+    enum kvshm_status status = kvs_cache_allocate(&leader->cache, &seq->row_state, request, demand);
     if (status == KVSHM_WAIT)
         return kvs_plan_fail_wait(leader, seq,
-                                  leader->plan->view.n_entries ? ask->step : leader->published);
+                                  leader->plan->view.n_entries ? request->step : leader->published);
     if (status == KVSHM_NO_ROOM)
         return fail_short(leader, seq, opts, demand->missing);
     if (status)
         return KVS_FAIL_SEQ(status, seq, "%s", kvshm_last_error());
 
-    seq->undo.hold = before;
+    seq->undo.row_state = before;
     seq->info.load = KVSHM_LOAD_NONE;
-    kvs_plan_count_orders(leader->plan);
+    kvs_plan_count_block_ops(leader->plan);
     return KVSHM_OK;
 }
 
@@ -201,7 +201,8 @@ static enum kvshm_status check_admissible(struct kvshm_leader *leader, const str
                                           uint32_t max_tokens)
 {
     if (seq->info.state == KVSHM_SEQ_RUNNING)
-        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "it is admitted already, in row %u", seq->hold.row);
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "it is admitted already, in row %u",
+                            seq->row_state.row);
     if (seq->info.state == KVSHM_SEQ_DRAINING) {
         kvs_set_error("it was preempted, and its old blocks are still in use");
         return kvs_plan_fail_wait(leader, seq, seq->last_step);
@@ -236,22 +237,21 @@ static void take_row(struct kvshm_leader *leader, struct kvs_seq *seq, struct kv
     struct kvs_pool *pool = &leader->cache.pool;
 
     if (pool->eviction->meet)
-        seq->trait = pool->eviction->meet(pool, seq->keys, seq->info.n_keys,
-                                          leader->cache.config.hash_tokens, seq->trait);
-    leader->cache.owners[seq->hold.row] = (struct kvs_owner){seq->info.request_id,
-                                                             leader->plan->view.step,
-                                                             KVSHM_SEQ_RUNNING,
-                                                             seq->info.n_tokens,
-                                                             start,
-                                                             seq->trait};
+        seq->eviction_class =
+            pool->eviction->meet(pool, seq->keys, seq->info.n_keys,
+                                 leader->cache.config.hash_tokens, seq->eviction_class);
+    leader->cache.owners[seq->row_state.row] = (struct kvs_owner){
+        seq->info.request_id, leader->plan->view.step, KVSHM_SEQ_RUNNING, seq->info.n_tokens, start,
+        seq->eviction_class};
     atomic_store_explicit(&leader->segment.header->totals.used_rows,
                           leader->cache.config.n_rows - --leader->n_free_rows,
                           memory_order_relaxed);
     leader->plan->n_admitted++;
     seq->info.state = KVSHM_SEQ_RUNNING;
-    seq->info.row = seq->hold.row;
+    seq->info.row = seq->row_state.row;
     seq->junction_tokens = hit.junction_tokens;
-    seq->parent_row = hit.forked ? kvs_seq_record(leader, seq->parent)->hold.row : KVSHM_NO_ROW;
+    seq->parent_row =
+        hit.forked ? kvs_seq_record(leader, seq->parent)->row_state.row : KVSHM_NO_ROW;
 }
 
 static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq, kvshm_seq handle,
@@ -283,7 +283,7 @@ static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq,
         return KVS_FAIL_SEQ(KVSHM_NO_MEMORY, seq, "%s", kvshm_last_error());
 
     struct kvs_demand demand;
-    struct kvs_ask ask = {
+    struct kvs_alloc_request request = {
         .prefix = &prefix,
         .reach = {.start_tokens = start, .end_tokens = end},
         .local_tokens = hit.n_tokens,
@@ -293,8 +293,8 @@ static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq,
             (others_run ? config->watermark_blocks : 0) + leader->tickets.reserved_blocks,
         .transfers = load.n_tokens,
     };
-    seq->hold.row = leader->free_rows[leader->n_free_rows - 1];
-    enum kvshm_status status = allocate(leader, seq, opts, &ask, &demand);
+    seq->row_state.row = leader->free_rows[leader->n_free_rows - 1];
+    enum kvshm_status status = allocate(leader, seq, opts, &request, &demand);
     if (status)
         return status;
 
@@ -302,7 +302,8 @@ static enum kvshm_status admit(struct kvshm_leader *leader, struct kvs_seq *seq,
         kvs_seq_memory_grow(leader, seq);
     take_row(leader, seq, hit, start);
     add_entry(leader, seq, handle,
-              (struct kvshm_entry){seq->hold.row, start, end - start, KVSHM_ENTRY_STARTS, 0}, true);
+              (struct kvshm_entry){seq->row_state.row, start, end - start, KVSHM_ENTRY_STARTS, 0},
+              true);
     if (load.n_tokens)
         kvs_seq_begin_load(leader, handle, hit.n_tokens, load);
     if (load.is_async && demand.for_whole > demand.for_step) {
@@ -392,17 +393,18 @@ static enum kvshm_status allocate_entry(struct kvshm_leader *leader, struct kvs_
         entry->n_tokens =
             kvs_cache_chunk_end(&leader->cache, &prefix, start, start + entry->n_tokens) - start;
 
-    struct kvs_ask ask = {
+    struct kvs_alloc_request request = {
         .prefix = &prefix,
         .reach = {.start_tokens = start, .end_tokens = start + entry->n_tokens},
         .local_tokens = seq->info.planned_tokens,
         .n_drafts = entry->n_drafts,
     };
     struct kvs_demand demand;
-    enum kvshm_status status = allocate(leader, seq, opts, &ask, &demand);
+    enum kvshm_status status = allocate(leader, seq, opts, &request, &demand);
     if (!status)
-        kvs_seq_lower_reservation(
-            leader, seq, ask.reach.end_tokens < seq->info.n_tokens ? demand.for_step : UINT64_MAX);
+        kvs_seq_lower_reservation(leader, seq,
+                                  request.reach.end_tokens < seq->info.n_tokens ? demand.for_step
+                                                                                : UINT64_MAX);
     return status;
 }
 
@@ -429,12 +431,12 @@ __attribute__((noinline)) static uint32_t decode_in_place(struct kvshm_leader *l
 
         /* A freed sequence is never running. */
         if (seq->generation != handles[i] >> 32 || seq->info.state != KVSHM_SEQ_RUNNING ||
-            start >= kvs_min(seq->hold.room_tokens, seq->max_tokens) || start + 1 < known ||
-            known >= seq->hold.due_tokens || seq->info.committed_tokens >= known ||
+            start >= kvs_min(seq->row_state.room_tokens, seq->max_tokens) || start + 1 < known ||
+            known >= seq->row_state.due_tokens || seq->info.committed_tokens >= known ||
             seq->info.n_drafts || seq->last_step == step)
             break;
         entries[i] = (struct kvshm_entry){
-            seq->hold.row, start, 1,
+            seq->row_state.row, start, 1,
             KVSHM_ENTRY_SAMPLES | (start >= known ? KVSHM_ENTRY_PENDING : 0), 0};
         planned[i] = handles[i];
         seq->undo.allocated = false;
@@ -464,10 +466,10 @@ static enum kvshm_status extend(struct kvshm_leader *leader, struct kvs_seq *seq
     if (!n_tokens && !opts.external_tokens)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "cannot extend it by %u tokens", n_tokens);
 
-    struct kvshm_entry entry = {seq->hold.row, start, n_tokens + opts.draft_tokens, 0,
+    struct kvshm_entry entry = {seq->row_state.row, start, n_tokens + opts.draft_tokens, 0,
                                 (uint16_t)opts.draft_tokens};
-    bool allocates = start + entry.n_tokens + opts.lookahead_tokens > seq->hold.room_tokens ||
-                     kvs_min(start + n_tokens, seq->info.n_tokens) >= seq->hold.due_tokens;
+    bool allocates = start + entry.n_tokens + opts.lookahead_tokens > seq->row_state.room_tokens ||
+                     kvs_min(start + n_tokens, seq->info.n_tokens) >= seq->row_state.due_tokens;
     if (allocates)
         status = allocate_entry(leader, seq, &opts, &entry);
     if (!status)

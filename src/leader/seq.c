@@ -244,7 +244,8 @@ enum kvshm_status kvshm_seq_blocks(const struct kvshm_leader *leader, kvshm_seq 
         return KVS_FAIL_SEQ(KVSHM_INVALID, record, "there is no cache group %u", group);
 
     const struct kvs_table *table = &leader->cache.tables[group];
-    *blocks = kvs_table_row(table, record->hold.row);
-    *n_blocks = record->info.state == KVSHM_SEQ_WAITING ? 0 : table->rows[record->hold.row].length;
+    *blocks = kvs_table_row(table, record->row_state.row);
+    *n_blocks =
+        record->info.state == KVSHM_SEQ_WAITING ? 0 : table->rows[record->row_state.row].length;
     return KVSHM_OK;
 }

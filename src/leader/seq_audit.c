@@ -14,11 +14,11 @@ static bool is_private(const struct kvshm_leader *leader, const struct kvs_group
     uint32_t n_holds = 1;
 
     for (uint64_t step = leader->committed + 1; step <= leader->published + 1; step++) {
-        const struct kvs_orders *orders =
-            &leader->batches[kvs_leader_batch_index(leader, step)].orders;
+        const struct kvs_block_ops *ops =
+            &leader->batches[kvs_leader_batch_index(leader, step)].ops;
 
-        for (uint32_t i = 0; i < orders->n_copies; i++)
-            n_holds += orders->copies[i].group == group->id && orders->held[i] == id;
+        for (uint32_t i = 0; i < ops->n_copies; i++)
+            n_holds += ops->copies[i].group == group->id && ops->held[i] == id;
     }
     return !(block->state & KVS_BLOCK_KEYED) && block->refs == n_holds;
 }
@@ -29,11 +29,11 @@ static bool has_right_key(const struct kvshm_leader *leader, const struct kvs_se
 {
     const struct kvs_table *table = &leader->cache.tables[group->id];
     const struct kvs_block *block =
-        &leader->cache.pool_of[group->id]->blocks[kvs_table_row(table, seq->hold.row)[cell]];
+        &leader->cache.pool_of[group->id]->blocks[kvs_table_row(table, seq->row_state.row)[cell]];
 
     if (!(block->state & KVS_BLOCK_KEYED))
-        return cell >= table->rows[seq->hold.row].keyed || !group->kind->keeps_all || seq->parent ||
-               kvs_seq_is_stale(leader, seq);
+        return cell >= table->rows[seq->row_state.row].keyed || !group->kind->keeps_all ||
+               seq->parent || kvs_seq_is_stale(leader, seq);
     if ((cell + 1) * group->keys_per_block > seq->info.n_keys)
         return seq->parent;
     return block->group == group->id &&
@@ -44,8 +44,8 @@ static enum kvshm_status audit_row(const struct kvshm_leader *leader, const stru
                                    const struct kvs_group *group)
 {
     const struct kvs_table *table = &leader->cache.tables[group->id];
-    const struct kvs_row *row = &table->rows[seq->hold.row];
-    const int32_t *ids = kvs_table_row(table, seq->hold.row);
+    const struct kvs_row *row = &table->rows[seq->row_state.row];
+    const int32_t *ids = kvs_table_row(table, seq->row_state.row);
     uint32_t planned = seq->info.planned_tokens;
     const struct kvs_cells needed =
         kvs_group_cells(group, &(struct kvs_reach){planned, planned, planned, seq->encoder_tokens});
@@ -78,12 +78,12 @@ static enum kvshm_status audit_seq(const struct kvshm_leader *leader, const stru
                                    bool *claimed)
 {
     const struct kvs_config *config = &leader->cache.config;
-    enum kvshm_status status = claim_row(claimed, seq->hold.row);
+    enum kvshm_status status = claim_row(claimed, seq->row_state.row);
 
     for (uint32_t g = 0; !status && g < config->n_groups; g++)
         status = audit_row(leader, seq, &config->groups[g]);
-    if (!status && leader->cache.owners[seq->hold.row].state != seq->info.state)
-        return KVS_FAIL_SEQ(KVSHM_CORRUPT, seq, "row %u shows another state", seq->hold.row);
+    if (!status && leader->cache.owners[seq->row_state.row].state != seq->info.state)
+        return KVS_FAIL_SEQ(KVSHM_CORRUPT, seq, "row %u shows another state", seq->row_state.row);
     if (!status && seq->info.state == KVSHM_SEQ_DRAINING && seq->last_step <= leader->committed)
         return KVS_FAIL_SEQ(KVSHM_CORRUPT, seq, "it still waits for step %" PRIu64, seq->last_step);
     return status;
@@ -111,7 +111,7 @@ static enum kvshm_status audit_owners(const struct kvshm_leader *leader, bool *c
         n_owned++;
         if (seq->info.state == KVSHM_SEQ_DRAINING) {
             n_draining++;
-            draining_blocks += kvs_cache_held_blocks(&leader->cache, seq->hold.row);
+            draining_blocks += kvs_cache_held_blocks(&leader->cache, seq->row_state.row);
         }
     }
     if (n_owned + leader->n_free_rows != leader->cache.config.n_rows ||
@@ -130,14 +130,14 @@ static enum kvshm_status audit_pins(const struct kvshm_leader *leader)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to audit the pins");
     kvs_tickets_count_holds(leader, pins);
     for (uint32_t id = 1; pool->retention && id < pool->n_blocks; id++)
-        pins[id] += pool->retention->claims[id].level == KVS_PIN_LEVEL;
+        pins[id] += pool->retention->entries[id].level == KVS_PIN_LEVEL;
     for (uint64_t step = leader->committed + 1; step <= leader->published + 1; step++) {
-        const struct kvs_orders *orders =
-            &leader->batches[kvs_leader_batch_index(leader, step)].orders;
+        const struct kvs_block_ops *ops =
+            &leader->batches[kvs_leader_batch_index(leader, step)].ops;
 
-        for (uint32_t i = 0; i < orders->n_copies; i++)
-            if (leader->cache.pool_of[orders->copies[i].group] == pool)
-                pins[orders->held[i]]++;
+        for (uint32_t i = 0; i < ops->n_copies; i++)
+            if (leader->cache.pool_of[ops->copies[i].group] == pool)
+                pins[ops->held[i]]++;
     }
     for (uint32_t id = 1; !status && id < pool->n_blocks; id++)
         if (pins[id] != pool->pins[id])

@@ -11,7 +11,7 @@ enum {
     DEFAULT_EXPIRY_MS = 300000
 };
 
-void kvs_leader_expire_claims(struct kvshm_leader *leader)
+void kvs_leader_expire_retention(struct kvshm_leader *leader)
 {
     uint32_t now_tick = (uint32_t)(kvs_now_ns() / KVS_TICK_NS);
 
@@ -117,7 +117,7 @@ enum kvshm_status kvshm_seq_retain(struct kvshm_leader *leader, kvshm_seq seq,
 
     struct kvs_pool *pool = &leader->cache.pool;
     if (pool->retention)
-        kvs_leader_expire_claims(leader);
+        kvs_leader_expire_retention(leader);
     if (own.flags & KVSHM_RETAIN_END) {
         for (uint32_t i = n; i--;)
             kvs_retention_end(pool, (uint32_t)ids[i]);
@@ -137,11 +137,11 @@ enum kvshm_status kvshm_seq_retain(struct kvshm_leader *leader, kvshm_seq seq,
 static uint32_t forget_key(struct kvs_pool *pool, const struct kvs_key *key, uint32_t group)
 {
     uint32_t record = kvs_index_find(&pool->index, key, group);
-    uint32_t newest = kvs_index_newest_twin(&pool->index, record);
+    uint32_t newest = kvs_index_newest_duplicate(&pool->index, record);
     uint32_t n = 0;
 
     while (record && !kvs_pool_is_stale(pool, record)) {
-        uint32_t next = record == newest ? 0 : pool->index.twins[record].next;
+        uint32_t next = record == newest ? 0 : pool->index.duplicates[record].next;
         uint32_t block = record < pool->n_blocks ? record : pool->blocks[record].owner;
 
         kvs_retention_end(pool, block);

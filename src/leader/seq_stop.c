@@ -4,11 +4,11 @@
 
 void kvs_seq_vacate(struct kvshm_leader *leader, struct kvs_seq *seq)
 {
-    kvs_cache_release(&leader->cache, &seq->hold);
-    leader->free_rows[leader->n_free_rows++] = seq->hold.row;
+    kvs_cache_release(&leader->cache, &seq->row_state);
+    leader->free_rows[leader->n_free_rows++] = seq->row_state.row;
     atomic_store_explicit(&leader->segment.header->totals.used_rows,
                           leader->cache.config.n_rows - leader->n_free_rows, memory_order_relaxed);
-    seq->info.state = leader->cache.owners[seq->hold.row].state = KVSHM_SEQ_WAITING;
+    seq->info.state = leader->cache.owners[seq->row_state.row].state = KVSHM_SEQ_WAITING;
     seq->info.planned_tokens = 0;
     seq->info.committed_tokens = 0;
     seq->info.n_drafts = 0;
@@ -27,7 +27,7 @@ void kvs_seq_drained(struct kvshm_leader *leader, struct kvs_seq *seq)
     leader->draining_blocks -= seq->draining_blocks;
     leader->released[leader->n_released++] = (struct kvshm_row_event){
         .request_id = seq->info.request_id,
-        .row = seq->hold.row,
+        .row = seq->row_state.row,
         .computed_tokens = seq->info.committed_tokens,
         .parent_row = KVSHM_NO_ROW,
     };
@@ -38,10 +38,10 @@ void kvs_seq_drained(struct kvshm_leader *leader, struct kvs_seq *seq)
 
 void kvs_seq_stop(struct kvshm_leader *leader, struct kvs_seq *seq)
 {
-    seq->info.state = leader->cache.owners[seq->hold.row].state = KVSHM_SEQ_DRAINING;
+    seq->info.state = leader->cache.owners[seq->row_state.row].state = KVSHM_SEQ_DRAINING;
     leader->n_draining++;
     seq->draining_blocks = seq->last_step > leader->committed
-                               ? kvs_cache_held_blocks(&leader->cache, seq->hold.row)
+                               ? kvs_cache_held_blocks(&leader->cache, seq->row_state.row)
                                : 0;
     leader->draining_blocks += seq->draining_blocks;
     if (seq->last_step <= leader->committed)
@@ -67,7 +67,7 @@ enum kvshm_status kvshm_seq_preempt(struct kvshm_leader *leader, kvshm_seq seq)
     enum kvshm_status status = find_and_withdraw(leader, seq, &record);
 
     if (!status && record->info.state == KVSHM_SEQ_RUNNING) {
-        leader->cache.owners[record->hold.row].trait |= KVS_TRAIT_PREEMPTED;
+        leader->cache.owners[record->row_state.row].eviction_class |= KVS_CLASS_PREEMPTED;
         kvs_seq_stop(leader, record);
     }
     return status;

@@ -36,7 +36,7 @@ void kvs_seq_key_committed(struct kvshm_leader *leader, struct kvs_seq *seq)
 {
     const struct kvs_prefix prefix = kvs_seq_prefix(leader, seq);
 
-    kvs_cache_give_keys(&leader->cache, &seq->hold, &prefix,
+    kvs_cache_give_keys(&leader->cache, &seq->row_state, &prefix,
                         kvs_min(seq->info.committed_tokens, seq->info.n_tokens), false,
                         leader->committed);
 }
@@ -104,7 +104,7 @@ static uint32_t roll_back(struct kvshm_leader *leader, struct kvs_seq *seq, uint
         return has_state_at(leader, seq, n_tokens) ? n_tokens : 0;
     if (n_tokens == seq->info.committed_tokens)
         return n_tokens;
-    return kvs_cache_roll_back(&leader->cache, &seq->hold, n_tokens);
+    return kvs_cache_roll_back(&leader->cache, &seq->row_state, n_tokens);
 }
 
 static void go_back_or_preempt(struct kvshm_leader *leader, struct kvs_seq *seq, uint32_t n_tokens)
@@ -196,7 +196,7 @@ static uint32_t tokens_in_parent(const struct kvshm_leader *leader, const struct
         kvs_min(unaffected_tokens(leader, parent, n_common), seq->info.n_tokens - 1);
     if (leader->cache.config.has_state && !has_state_at(leader, parent, n_tokens))
         return 0;
-    return kvs_cache_can_resume(&leader->cache, parent->hold.row, n_tokens) ? n_tokens : 0;
+    return kvs_cache_can_resume(&leader->cache, parent->row_state.row, n_tokens) ? n_tokens : 0;
 }
 
 static void renew_keys(const struct kvshm_leader *leader, struct kvs_seq *seq)
@@ -226,7 +226,8 @@ struct kvs_hit kvs_seq_lookup(struct kvshm_leader *leader, struct kvs_seq *seq)
     uint32_t shared = seq->parent ? tokens_in_parent(leader, seq) : 0;
     if (!shared || shared < hit.n_tokens)
         return hit;
-    return kvs_cache_fork(&leader->cache, kvs_seq_record(leader, seq->parent)->hold.row, shared);
+    return kvs_cache_fork(&leader->cache, kvs_seq_record(leader, seq->parent)->row_state.row,
+                          shared);
 }
 
 enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq, uint32_t *hit_tokens,

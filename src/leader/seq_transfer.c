@@ -53,14 +53,14 @@ void kvs_seq_begin_load(struct kvshm_leader *leader, kvshm_seq handle, uint32_t 
         /* No source need have the blocks that a window holds on to without reading them. */
         uint32_t first = kvs_group_first_cell(g, load.n_tokens + g->unread_tokens);
 
-        kvs_cache_trim_group(&leader->cache, g->id, seq->hold.row, first);
+        kvs_cache_trim_group(&leader->cache, g->id, seq->row_state.row, first);
         for (uint32_t cell = kvs_max(first, local_tokens / g->block_tokens);
              cell < load.n_tokens / g->block_tokens; cell++)
-            leader->tickets.scratch[n_moves++] = move_of(leader, g, seq->hold.row, cell);
+            leader->tickets.scratch[n_moves++] = move_of(leader, g, seq->row_state.row, cell);
     }
 
     seq->info.load = KVSHM_LOAD_OPEN;
-    seq->hold.room_tokens = 0;
+    seq->row_state.room_tokens = 0;
     seq->load.is_async = load.is_async;
     seq->load.counts_as_hit = !seq->was_counted;
     seq->load.local_tokens = local_tokens;
@@ -83,7 +83,7 @@ bool kvs_seq_settle_load(struct kvshm_leader *leader, struct kvs_seq *seq)
     if (!is_whole) {
         bool can_go_back = valid && !config->has_state && seq->info.state == KVSHM_SEQ_RUNNING;
 
-        valid = can_go_back ? kvs_cache_roll_back(&leader->cache, &seq->hold, valid) : 0;
+        valid = can_go_back ? kvs_cache_roll_back(&leader->cache, &seq->row_state, valid) : 0;
         seq->info.committed_tokens = seq->info.planned_tokens = valid;
     }
     seq->info.load = is_whole ? KVSHM_LOAD_NONE : KVSHM_LOAD_SHORT;
@@ -92,7 +92,7 @@ bool kvs_seq_settle_load(struct kvshm_leader *leader, struct kvs_seq *seq)
     uint32_t n_loaded = kvs_excess(valid, seq->load.local_tokens);
     kvs_total_add(&totals->loaded_tokens, n_loaded);
     kvs_total_add(&totals->hit_tokens, seq->load.counts_as_hit ? n_loaded : 0);
-    leader->cache.owners[seq->hold.row].hit_tokens = valid;
+    leader->cache.owners[seq->row_state.row].hit_tokens = valid;
 
     if (valid)
         kvs_seq_key_committed(leader, seq);
@@ -113,11 +113,11 @@ void kvs_seq_offer_saves(struct kvshm_leader *leader, kvshm_seq handle)
     if (tickets->n_open >= KVSHM_MAX_TRANSFERS * 3 / 4 || kvs_seq_is_stale(leader, seq))
         return;
     for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
-        struct kvs_row *row = &leader->cache.tables[g->id].rows[seq->hold.row];
+        struct kvs_row *row = &leader->cache.tables[g->id].rows[seq->row_state.row];
         uint32_t n_keyed = kvs_min(row->keyed, seq->info.n_keys / g->keys_per_block);
 
         for (; row->offered < n_keyed && n_moves < most; row->offered++) {
-            const struct kvshm_move move = move_of(leader, g, seq->hold.row, row->offered);
+            const struct kvshm_move move = move_of(leader, g, seq->row_state.row, row->offered);
 
             if (move.end_tokens > seq->info.committed_tokens)
                 break;

@@ -18,7 +18,7 @@ static struct kvs_event_shape event_shape(const struct kvs_config *config)
     for (uint32_t g = 0; g < config->n_groups; g++)
         block_tokens = kvs_max(block_tokens, config->groups[g].block_tokens);
     return (struct kvs_event_shape){config->event_slots,
-                                    config->n_blocks + kvs_config_tails(config),
+                                    config->n_blocks + kvs_config_partial_keys(config),
                                     block_tokens + kvs_config_hashed_peek(config)};
 }
 
@@ -46,7 +46,7 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
         .max_clears = kvs_cache_max_clears(config),
         .max_moves = kvs_tickets_max_moves(config),
         .host_blocks = config->host_blocks,
-        .n_partial_keys = kvs_config_tails(config),
+        .n_partial_keys = kvs_config_partial_keys(config),
         .caching = config->caching,
         .events = event_shape(config),
     };

@@ -205,7 +205,7 @@ __attribute__((noinline)) static uint32_t commit_in_place(struct kvshm_leader *l
         uint32_t end = entries[i].computed_tokens + 1;
 
         if (entries[i].n_tokens != 1 || end != info->n_tokens || *tokens == KVSHM_NO_TOKEN ||
-            end + 1 >= (info->n_keys + 1) * hash_tokens || end >= seq->hold.due_tokens ||
+            end + 1 >= (info->n_keys + 1) * hash_tokens || end >= seq->row_state.due_tokens ||
             info->state != KVSHM_SEQ_RUNNING || (seq->flags & KVSHM_SEQ_OWN_KEYS) || seq->drafted)
             break;
         info->committed_tokens = end;
@@ -249,13 +249,14 @@ static inline void commit_entry(struct kvshm_leader *leader, kvshm_seq handle,
      * open plan it stays so, for a withdrawal takes back every key given since, and then catches
      * up.
      */
-    if (info->committed_tokens >= seq->hold.due_tokens && seq->last_step <= leader->published)
+    if (info->committed_tokens >= seq->row_state.due_tokens && seq->last_step <= leader->published)
         kvs_seq_key_committed(leader, seq);
 
     if (leader->cache.config.has_connector)
         kvs_seq_offer_saves(leader, handle);
     if (info->state == KVSHM_SEQ_RUNNING && leader->cache.config.trims)
-        kvs_cache_trim(&leader->cache, seq->hold.row, info->committed_tokens, leader->committed);
+        kvs_cache_trim(&leader->cache, seq->row_state.row, info->committed_tokens,
+                       leader->committed);
     else if (info->state == KVSHM_SEQ_DRAINING && seq->last_step == leader->committed)
         kvs_seq_drained(leader, seq);
 }
@@ -302,7 +303,7 @@ enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t 
         return status;
 
     set_committed(leader, batch->step);
-    kvs_cache_end_copies(&leader->cache, &batch_of(leader, batch->step)->orders);
+    kvs_cache_end_copies(&leader->cache, &batch_of(leader, batch->step)->ops);
     commit_entries(leader, *batch, tokens);
     return KVSHM_OK;
 }
@@ -318,16 +319,16 @@ void kvs_steps_drop(struct kvshm_leader *leader)
     kvshm_plan_cancel(leader);
     for (uint64_t step = leader->committed + 1; step <= leader->published; step++) {
         const struct kvshm_batch *batch = &batch_of(leader, step)->view;
-        const struct kvs_orders *orders = &batch_of(leader, step)->orders;
+        const struct kvs_block_ops *ops = &batch_of(leader, step)->ops;
 
-        kvs_cache_drop_uncopied(&leader->cache, orders, leader->committed + 1);
-        kvs_cache_end_copies(&leader->cache, orders);
+        kvs_cache_drop_uncopied(&leader->cache, ops, leader->committed + 1);
+        kvs_cache_end_copies(&leader->cache, ops);
         for (uint32_t i = 0; i < batch->n_entries; i++) {
             struct kvs_seq *seq = kvs_seq_record(leader, batch->seqs[i]);
 
             if (seq->last_step != step)
                 continue;
-            kvs_cache_drop_unwritten(&leader->cache, seq->hold.row, leader->committed + 1);
+            kvs_cache_drop_unwritten(&leader->cache, seq->row_state.row, leader->committed + 1);
             if (seq->info.state == KVSHM_SEQ_RUNNING)
                 kvs_seq_stop(leader, seq);
             kvs_seq_drained(leader, seq);

@@ -17,9 +17,9 @@ static void remove_entry(struct kvshm_leader *leader, uint32_t at)
     if (seq->info.load == KVSHM_LOAD_OPEN)
         kvs_tickets_cancel(leader, seq->load.ticket);
     if (seq->undo.allocated) {
-        kvs_cache_undo(&leader->cache, seq->hold.row, &plan->orders, plan->view.step);
-        kvs_plan_count_orders(plan);
-        seq->hold = seq->undo.hold;
+        kvs_cache_undo(&leader->cache, seq->row_state.row, &plan->ops, plan->view.step);
+        kvs_plan_count_block_ops(plan);
+        seq->row_state = seq->undo.row_state;
     }
     seq->info.n_drafts = 0;
     seq->info.planned_tokens = seq->undo.planned_tokens;
@@ -39,7 +39,7 @@ static bool is_relied_on(const struct kvshm_leader *leader, const struct kvs_seq
 
     while (seq->undo.allocated && ++at < plan->n_entries)
         if ((plan->entries[at].flags & KVSHM_ENTRY_STARTS) &&
-            kvs_cache_keys_were_hit(&leader->cache, seq->hold.row, plan->entries[at].row))
+            kvs_cache_keys_were_hit(&leader->cache, seq->row_state.row, plan->entries[at].row))
             return true;
     return false;
 }

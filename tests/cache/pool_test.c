@@ -182,7 +182,7 @@ static const char *plant(struct kvs_cache *cache, int fault)
         kvs_index_remove(&cache->pool.index, 2);
         return "4 blocks have a key, but 3 are indexed";
     case 8:
-        cache->pool.index.twins[1].next = 2;
+        cache->pool.index.duplicates[1].next = 2;
         return "badly linked";
     case 9:
         kvs_pool_drop_keys(&cache->pool, 4, 0);

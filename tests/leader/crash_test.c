@@ -311,7 +311,7 @@ TEST(full_attention_with_events_survives_a_death_at_every_store)
         false);
 }
 
-TEST(so_do_states_with_tails_and_copies)
+TEST(so_do_states_with_partial_keys_and_copies)
 {
     try_each_store(
         (struct kvshm_pool_opts){.n_blocks = 16, .n_groups = 2, .groups = hybrid, .hash_tokens = 2},
@@ -346,7 +346,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(full_attention_with_events_survives_a_death_at_every_store),
-        CASE(so_do_states_with_tails_and_copies),
+        CASE(so_do_states_with_partial_keys_and_copies),
         CASE(so_does_a_window),
         CASE(so_does_a_change_of_the_model),
         CASE(so_does_an_adoption),

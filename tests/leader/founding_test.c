@@ -122,9 +122,10 @@ TEST(the_table_itself_refuses_whatever_its_callers_miss)
         assert_status(kvs_table_append(table, row, ids, 1), KVSHM_ROW_FULL);
         assert_error_has("of group 0 holds 8 of 8 blocks");
         assert_status(kvs_table_append(table, row, ids, (uint32_t)-1), KVSHM_ROW_FULL);
-        assert_status(kvs_cache_allocate(&leader->cache, &kvs_seq_record(leader, seqs[row])->hold,
-                                         &(struct kvs_ask){.reach.slot_tokens = 129}, &demand),
-                      KVSHM_ROW_FULL);
+        assert_status(
+            kvs_cache_allocate(&leader->cache, &kvs_seq_record(leader, seqs[row])->row_state,
+                               &(struct kvs_alloc_request){.reach.slot_tokens = 129}, &demand),
+            KVSHM_ROW_FULL);
     }
     assert_status(kvs_table_append(table, 3, ids, 1), KVSHM_INVALID);
     assert_int_equal(cache_digest(leader), before);

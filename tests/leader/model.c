@@ -53,7 +53,7 @@ uint32_t model_lookup(const struct model *model, const struct model_seq *seq)
     }
 }
 
-static void hold(struct model *model, struct model_seq *seq, uint32_t group, int32_t id)
+static void row_state(struct model *model, struct model_seq *seq, uint32_t group, int32_t id)
 {
     uint32_t n = 0;
 
@@ -70,7 +70,7 @@ static void grow(struct model *model, struct model_seq *seq, uint32_t n_tokens)
     for (uint32_t g = 0; g < model->n_groups; g++) {
         while (seq->now.length[g] < blocks_for(model, g, n_tokens)) {
             model->blocks[model->queue[0]].key = 0;
-            hold(model, seq, g, model->queue[0]);
+            row_state(model, seq, g, model->queue[0]);
         }
     }
 }
@@ -151,7 +151,7 @@ static enum kvshm_status schedule(struct model *model, struct model_entry entry,
     seq->before = seq->now;
     for (uint32_t g = 0; g < model->n_groups; g++)
         for (uint32_t i = 0; i < blocks_for(model, g, hit); i++)
-            hold(model, seq, g, find(model, seq, g, i));
+            row_state(model, seq, g, find(model, seq, g, i));
     grow(model, seq, entry.start);
     grow(model, seq, slots);
     give_keys(model, seq, end, model->published + 1);

@@ -46,9 +46,9 @@ struct kvs_config {
     bool has_connector;               /* that, or the host tier */
     bool caching;
     bool overcommit;
-    bool drops;        /* some group does */
-    bool partial_hits; /* they may end inside blocks */
-    bool has_tails;    /* some group can give them */
+    bool drops;            /* some group does */
+    bool partial_hits;     /* they may end inside blocks */
+    bool has_partial_keys; /* some group can give them */
     bool has_state;
     bool trims;  /* some group lets blocks go while its sequence runs */
     bool clears; /* some group does */
@@ -118,9 +118,9 @@ static inline uint64_t kvs_config_row_cells(const struct kvs_config *config)
     return cells;
 }
 
-static inline uint32_t kvs_config_tails(const struct kvs_config *config)
+static inline uint32_t kvs_config_partial_keys(const struct kvs_config *config)
 {
-    return config->has_tails ? config->n_blocks : 0;
+    return config->has_partial_keys ? config->n_blocks : 0;
 }
 
 /* How many tokens behind a hash unit its key covers. */

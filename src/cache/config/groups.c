@@ -220,7 +220,8 @@ static enum kvshm_status set_up_group(struct kvs_config *config, struct kvs_grou
     group->n_blocks = group->compact
                           ? (uint32_t)kvs_compact_blocks(config->n_rows, config->draft_tokens)
                           : config->n_blocks;
-    config->has_tails |= config->caching && kind->tail_tokens && group->keys_per_block > 1;
+    config->has_partial_keys |=
+        config->caching && kind->partial_key_tokens && group->keys_per_block > 1;
     config->trims |= kind->first_cell != NULL;
 
     enum kvshm_status status = kind->set_up(group, config);

@@ -22,7 +22,7 @@ enum {
 #define MAX_PAGE_BYTES (UINT64_C(1) << 32)
 
 /* Layers that can be in one group. */
-struct tree {
+struct family {
     const struct kvs_kind *kind;
     bool is_compact;
     uint32_t span_tokens;
@@ -47,10 +47,10 @@ struct sizing {
     struct kvshm_layout_opts opts;
     struct kvshm_pool_opts pool;
     struct kvshm_group_opts groups[KVSHM_MAX_GROUPS];
-    struct tree families[KVSHM_MAX_GROUPS];
+    struct family families[KVSHM_MAX_GROUPS];
     uint32_t n_families;
     struct {
-        uint32_t tree;
+        uint32_t family;
         uint32_t flags;
         uint32_t bytes;
     } layers[KVSHM_MAX_LAYERS];
@@ -58,9 +58,9 @@ struct sizing {
     struct kvshm_place places[KVSHM_MAX_LAYERS];
 };
 
-static bool holds_state(const struct tree *tree)
+static bool holds_state(const struct family *family)
 {
-    return tree->kind->content == KVSHM_CONTENT_STATE;
+    return family->kind->content == KVSHM_CONTENT_STATE;
 }
 
 static enum kvshm_status read_layer(struct sizing *sizing, uint32_t index)
@@ -78,20 +78,20 @@ static enum kvshm_status read_layer(struct sizing *sizing, uint32_t index)
         return KVS_FAIL(KVSHM_INVALID, "it has no bytes");
 
     bool is_compact = layer.flags & KVSHM_GROUP_COMPACT;
-    struct tree *tree = sizing->families;
-    struct tree *end = tree + sizing->n_families;
-    while (tree < end && (tree->kind != kind || tree->is_compact != is_compact ||
-                          tree->span_tokens != layer.span_tokens))
-        tree++;
-    if (tree == sizing->families + KVSHM_MAX_GROUPS)
+    struct family *family = sizing->families;
+    struct family *end = family + sizing->n_families;
+    while (family < end && (family->kind != kind || family->is_compact != is_compact ||
+                            family->span_tokens != layer.span_tokens))
+        family++;
+    if (family == sizing->families + KVSHM_MAX_GROUPS)
         return KVS_FAIL(KVSHM_INVALID, "it would need more than %u groups", KVSHM_MAX_GROUPS);
-    if (tree == end)
-        sizing->families[sizing->n_families++] =
-            (struct tree){.kind = kind, .is_compact = is_compact, .span_tokens = layer.span_tokens};
+    if (family == end)
+        sizing->families[sizing->n_families++] = (struct family){
+            .kind = kind, .is_compact = is_compact, .span_tokens = layer.span_tokens};
 
-    tree->most_bytes = kvs_max(tree->most_bytes, layer.bytes);
-    tree->n_layers++;
-    sizing->layers[index].tree = (uint32_t)(tree - sizing->families);
+    family->most_bytes = kvs_max(family->most_bytes, layer.bytes);
+    family->n_layers++;
+    sizing->layers[index].family = (uint32_t)(family - sizing->families);
     sizing->layers[index].flags = layer.flags;
     sizing->layers[index].bytes = layer.bytes;
     return KVSHM_OK;
@@ -134,31 +134,31 @@ static enum kvshm_status read_opts(struct sizing *sizing, const struct kvshm_lay
 /* Block sizes stay the largest attention page's times a whole number, which keeps their lcm low. */
 static enum kvshm_status choose_block_sizes(struct sizing *sizing)
 {
-    struct tree *end = sizing->families + sizing->n_families;
+    struct family *end = sizing->families + sizing->n_families;
     uint32_t token_bytes = 0;
     uint32_t state_bytes = 0;
 
-    for (const struct tree *tree = sizing->families; tree < end; tree++) {
-        if (!holds_state(tree))
-            token_bytes = kvs_max(token_bytes, tree->most_bytes);
-        else if (!tree->is_compact)
-            state_bytes = kvs_max(state_bytes, tree->most_bytes);
+    for (const struct family *family = sizing->families; family < end; family++) {
+        if (!holds_state(family))
+            token_bytes = kvs_max(token_bytes, family->most_bytes);
+        else if (!family->is_compact)
+            state_bytes = kvs_max(state_bytes, family->most_bytes);
     }
 
     uint64_t tokens = sizing->pool.block_tokens;
     if (token_bytes && state_bytes)
         tokens = kvs_round_up(kvs_ceil_div(state_bytes, token_bytes), tokens);
-    for (struct tree *tree = sizing->families; tree < end; tree++) {
-        uint32_t ratio = token_bytes / kvs_max(tree->most_bytes, 1);
-        bool scales = !holds_state(tree) && ratio * tree->most_bytes == token_bytes;
+    for (struct family *family = sizing->families; family < end; family++) {
+        uint32_t ratio = token_bytes / kvs_max(family->most_bytes, 1);
+        bool scales = !holds_state(family) && ratio * family->most_bytes == token_bytes;
         uint64_t own_tokens = scales ? tokens * ratio : tokens;
 
         if (tokens > KVSHM_MAX_TOKENS || own_tokens > KVSHM_MAX_TOKENS ||
             tokens * token_bytes > MAX_PAGE_BYTES)
             return KVS_FAIL(KVSHM_INVALID,
                             "a page would have %" PRIu64 " tokens of %u bytes, which is too large",
-                            own_tokens, tree->most_bytes);
-        tree->block_tokens = (uint32_t)own_tokens;
+                            own_tokens, family->most_bytes);
+        family->block_tokens = (uint32_t)own_tokens;
     }
     return KVSHM_OK;
 }
@@ -167,7 +167,7 @@ static uint32_t deal_groups(struct sizing *sizing, uint32_t group_layers)
 {
     uint32_t n_groups = 0;
 
-    for (struct tree *f = sizing->families; f < sizing->families + sizing->n_families; f++) {
+    for (struct family *f = sizing->families; f < sizing->families + sizing->n_families; f++) {
         f->first_group = n_groups;
         f->n_groups = f->is_compact ? 1 : kvs_ceil_div(f->n_layers, group_layers);
         n_groups += f->n_groups;
@@ -181,7 +181,7 @@ static uint32_t choose_group_layers(struct sizing *sizing)
     uint32_t least = UINT32_MAX;
     uint32_t most = 0;
 
-    for (struct tree *f = sizing->families; f < sizing->families + sizing->n_families; f++) {
+    for (struct family *f = sizing->families; f < sizing->families + sizing->n_families; f++) {
         least = f->is_compact ? least : kvs_min(least, f->n_layers);
         most = f->is_compact ? most : kvs_max(most, f->n_layers);
     }
@@ -193,9 +193,9 @@ static uint32_t choose_group_layers(struct sizing *sizing)
     return group_layers;
 }
 
-static uint64_t page_bytes(const struct tree *tree, uint32_t bytes)
+static uint64_t page_bytes(const struct family *family, uint32_t bytes)
 {
-    return holds_state(tree) ? bytes : (uint64_t)tree->block_tokens * bytes;
+    return holds_state(family) ? bytes : (uint64_t)family->block_tokens * bytes;
 }
 
 /* A family's layers go to its groups in turn, so that a run of layers is spread over all. */
@@ -204,22 +204,22 @@ static void place_layers(struct sizing *sizing)
     uint32_t n_buffers = choose_group_layers(sizing);
 
     for (uint32_t i = 0; i < sizing->opts.n_layers; i++) {
-        struct tree *tree = &sizing->families[sizing->layers[i].tree];
-        uint32_t turn = tree->n_placed++;
+        struct family *family = &sizing->families[sizing->layers[i].family];
+        uint32_t turn = family->n_placed++;
 
-        if (tree->is_compact && !turn) {
-            tree->first_buffer = n_buffers;
-            n_buffers += tree->n_layers;
+        if (family->is_compact && !turn) {
+            family->first_buffer = n_buffers;
+            n_buffers += family->n_layers;
         }
         sizing->places[i] = (struct kvshm_place){
-            .group = tree->first_group + turn % tree->n_groups,
-            .buffer = tree->first_buffer + turn / tree->n_groups,
-            .block_tokens = tree->block_tokens,
+            .group = family->first_group + turn % family->n_groups,
+            .buffer = family->first_buffer + turn / family->n_groups,
+            .block_tokens = family->block_tokens,
         };
 
         struct buffer *buffer = &sizing->buffers[sizing->places[i].buffer];
-        buffer->stride = kvs_max64(buffer->stride, page_bytes(tree, sizing->layers[i].bytes));
-        if (tree->is_compact)
+        buffer->stride = kvs_max64(buffer->stride, page_bytes(family, sizing->layers[i].bytes));
+        if (family->is_compact)
             buffer->own_blocks =
                 (uint32_t)kvs_compact_blocks(sizing->pool.max_seqs, sizing->pool.draft_tokens);
     }
@@ -231,26 +231,26 @@ static void describe_groups(struct sizing *sizing)
     const struct kvshm_layout_opts *opts = &sizing->opts;
 
     for (uint32_t i = 0; i < opts->n_layers; i++) {
-        const struct tree *tree = &sizing->families[sizing->layers[i].tree];
+        const struct family *family = &sizing->families[sizing->layers[i].family];
         struct kvshm_group_opts *group = &sizing->groups[sizing->places[i].group];
         uint64_t stride = sizing->buffers[sizing->places[i].buffer].stride;
-        bool is_shared_out = tree->kind == &kvs_kind_full;
+        bool is_shared_out = family->kind == &kvs_kind_full;
 
         if (!group->size)
             *group = (struct kvshm_group_opts){
                 .size = sizeof(*group),
 
-                .kind = tree->kind->name,
-                .span_tokens = tree->span_tokens,
-                .block_tokens = tree->block_tokens,
+                .kind = family->kind->name,
+                .span_tokens = family->span_tokens,
+                .block_tokens = family->block_tokens,
                 .kernel_block_tokens = sizing->pool.block_tokens,
                 .cp_ranks = is_shared_out ? opts->cp_ranks : 0,
                 .cp_interleave = is_shared_out ? opts->cp_interleave : 0,
             };
         group->flags |= sizing->layers[i].flags;
         /* Kernel blocks lie at even distances only in pages without padding. */
-        if (holds_state(tree) || stride != page_bytes(tree, sizing->layers[i].bytes))
-            group->kernel_block_tokens = tree->block_tokens;
+        if (holds_state(family) || stride != page_bytes(family, sizing->layers[i].bytes))
+            group->kernel_block_tokens = family->block_tokens;
         if (opts->int32_element_bytes)
             group->int32_stride = kvs_max(
                 group->int32_stride,

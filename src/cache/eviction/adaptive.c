@@ -20,8 +20,8 @@ enum {
     MOST_USES = 15, /* and turns, that a memory counts */
     N_SIZES = 8,    /* octaves of a sequence's new tokens, from SMALL_TOKENS on */
     SMALL_TOKENS = 512,
-    N_TURNS = 5,                           /* octaves: 0, 1, 2 to 3, 4 to 7, and more */
-    TRAIT_MET = (MOST_USES + 1) * N_SIZES, /* the bits below it are the turn and the size */
+    N_TURNS = 5,                            /* octaves: 0, 1, 2 to 3, 4 to 7, and more */
+    CLASSIFIED = (MOST_USES + 1) * N_SIZES, /* the bits below it are the turn and the size */
 
     CLASS_UNKNOWN = 0, /* as after an adoption */
     CLASS_PREEMPTED,
@@ -43,13 +43,13 @@ struct adaptive {
     struct kvs_reuse reuse;
     uint32_t victim; /* the next block of the run that is being given up, or the null block */
     struct mark *marks;
-    _Alignas(KVS_CACHE_LINE) struct kvs_memory history[];
+    _Alignas(KVS_CACHE_LINE) struct kvs_history_entry history[];
 };
 
 static void *adaptive_make_state(uint32_t n_blocks)
 {
-    size_t bytes =
-        sizeof(struct adaptive) + kvs_reuse_memories(n_blocks) * sizeof(struct kvs_memory);
+    size_t bytes = sizeof(struct adaptive) +
+                   kvs_reuse_history_entries(n_blocks) * sizeof(struct kvs_history_entry);
     size_t all_bytes = kvs_round_up(bytes + n_blocks * sizeof(struct mark), KVS_CACHE_LINE);
     struct adaptive *state = aligned_alloc(KVS_CACHE_LINE, all_bytes);
 
@@ -68,7 +68,7 @@ static unsigned octave(uint64_t value, unsigned n_octaves)
 
 /* It goes on with a conversation if the last of its keys that is known was new the last time. */
 static uint32_t adaptive_meet(struct kvs_pool *pool, const struct kvs_key *keys, uint32_t n_keys,
-                              uint32_t hash_tokens, uint32_t trait)
+                              uint32_t hash_tokens, uint32_t eviction_class)
 {
     struct kvs_reuse *reuse = &((struct adaptive *)pool->policy)->reuse;
     uint32_t n_sampled = 0;
@@ -81,41 +81,41 @@ static uint32_t adaptive_meet(struct kvs_pool *pool, const struct kvs_key *keys,
                                       sampled);
 
         for (uint32_t i = 0; i < n; i++) {
-            struct kvs_memory *memory =
+            struct kvs_history_entry *entry =
                 kvs_reuse_find(reuse, kvs_reuse_hash(&keys[first + sampled[i]]));
 
-            if (!memory)
+            if (!entry)
                 continue;
-            kvs_reuse_note_return(reuse, memory);
-            turn = memory->uses == 1 ? kvs_min(memory->turn + 1U, MOST_USES) : 0;
-            memory->uses = kvs_min(memory->uses + (trait ? 0U : 1U), MOST_USES) & MOST_USES;
+            kvs_reuse_note_return(reuse, entry);
+            turn = entry->uses == 1 ? kvs_min(entry->turn + 1U, MOST_USES) : 0;
+            entry->uses = kvs_min(entry->uses + (eviction_class ? 0U : 1U), MOST_USES) & MOST_USES;
             n_known = first + sampled[i] + 1;
         }
         n_sampled += n;
     }
-    if (trait)
-        return trait;
+    if (eviction_class)
+        return eviction_class;
     kvs_reuse_note_sequence(reuse, n_sampled);
-    return TRAIT_MET + turn * N_SIZES +
+    return CLASSIFIED + turn * N_SIZES +
            octave((uint64_t)(n_keys - n_known) * hash_tokens / SMALL_TOKENS, N_SIZES);
 }
 
-static uint32_t turn_of(uint32_t trait)
+static uint32_t turn_of(uint32_t eviction_class)
 {
-    return trait / N_SIZES & MOST_USES;
+    return eviction_class / N_SIZES & MOST_USES;
 }
 
-static unsigned class_of(uint32_t trait, uint32_t uses, bool is_output)
+static unsigned class_of(uint32_t eviction_class, uint32_t uses, bool is_output)
 {
-    uint32_t turn = turn_of(trait);
+    uint32_t turn = turn_of(eviction_class);
 
     if (uses > turn + 1)
         return CLASS_SHARED + octave(uses - 1, N_TURNS);
-    if (trait & KVS_TRAIT_PREEMPTED)
+    if (eviction_class & KVS_CLASS_PREEMPTED)
         return CLASS_PREEMPTED;
     if (is_output)
         return CLASS_OUTPUT + octave(turn, N_TURNS);
-    return CLASS_PROMPT + octave(turn, N_TURNS) * N_SIZES + trait % N_SIZES;
+    return CLASS_PROMPT + octave(turn, N_TURNS) * N_SIZES + eviction_class % N_SIZES;
 }
 
 static bool is_sampled(const struct kvs_reuse *reuse, const struct kvs_block *block)
@@ -132,10 +132,10 @@ static uint32_t first_uses(const struct kvs_pool *pool, const int32_t *ids, uint
 
     for (const int32_t *id = ids; id < ids + n; id++) {
         if (is_sampled(reuse, &pool->blocks[*id])) {
-            const struct kvs_memory *memory =
+            const struct kvs_history_entry *entry =
                 kvs_reuse_find(reuse, kvs_reuse_hash(&pool->blocks[*id].key));
 
-            return memory ? memory->uses : guess;
+            return entry ? entry->uses : guess;
         }
     }
     return guess;
@@ -146,38 +146,38 @@ static uint32_t first_uses(const struct kvs_pool *pool, const int32_t *ids, uint
  * those that were not. It is useless without the blocks before it, so it never joins a class that
  * is worth more than theirs.
  */
-static void adaptive_label(struct kvs_pool *pool, const struct kvs_leaving *leaving)
+static void adaptive_label(struct kvs_pool *pool, const struct kvs_release *release)
 {
     struct adaptive *state = pool->policy;
     struct kvs_reuse *reuse = &state->reuse;
-    const int32_t *ids = leaving->ids;
-    uint32_t uses = first_uses(pool, ids, leaving->n_hit_ids, MOST_USES);
+    const int32_t *ids = release->ids;
+    uint32_t uses = first_uses(pool, ids, release->n_hit_ids, MOST_USES);
     uint32_t now = reuse->now;
     uint32_t n_alike = 0;
     unsigned sampled_class = N_CLASSES;
     unsigned joined = N_CLASSES;
     unsigned class = N_CLASSES; /* until it is worked out again */
 
-    for (uint32_t i = 0; i < leaving->n_ids; i++) {
+    for (uint32_t i = 0; i < release->n_ids; i++) {
         struct kvs_block *block = &pool->blocks[ids[i]];
-        struct kvs_memory *memory = NULL;
+        struct kvs_history_entry *entry = NULL;
 
-        if (i == leaving->n_hit_ids)
-            uses = first_uses(pool, ids + i, leaving->n_ids - i, 1);
+        if (i == release->n_hit_ids)
+            uses = first_uses(pool, ids + i, release->n_ids - i, 1);
         if (is_sampled(reuse, block)) {
-            memory = kvs_reuse_remember(reuse, kvs_reuse_hash(&block->key));
-            uses = memory->uses;
+            entry = kvs_reuse_remember(reuse, kvs_reuse_hash(&block->key));
+            uses = entry->uses;
         }
-        if (memory || !i || i == leaving->n_hit_ids || i == leaving->n_prompt_ids) {
-            class = class_of(leaving->trait, uses, i >= leaving->n_prompt_ids);
+        if (entry || !i || i == release->n_hit_ids || i == release->n_prompt_ids) {
+            class = class_of(release->eviction_class, uses, i >= release->n_prompt_ids);
             if (!i || reuse->worth[class][0] <= reuse->worth[joined][0])
                 joined = class;
         }
-        if (memory) {
-            memory->turn = turn_of(leaving->trait) & MOST_USES;
+        if (entry) {
+            entry->turn = turn_of(release->eviction_class) & MOST_USES;
             n_alike = class == sampled_class ? n_alike + 1 : 1;
             sampled_class = class;
-            kvs_reuse_note_release(reuse, memory, class, n_alike);
+            kvs_reuse_note_release(reuse, entry, class, n_alike);
         }
         if (kvs_block_has_key(block)) {
             block->lane = (uint8_t)(KVS_LANE_POLICY + joined);

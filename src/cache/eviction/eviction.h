@@ -8,16 +8,16 @@
 struct kvs_pool;
 
 /* A sequence's blocks in one group, as it lets go of them. Null entries are passed over. */
-struct kvs_leaving {
+struct kvs_release {
     const int32_t *ids;
     uint32_t n_ids;
     uint32_t n_hit_ids;    /* the first so many were hits */
     uint32_t n_prompt_ids; /* the rest hold its output */
-    uint32_t trait;
+    uint32_t eviction_class;
 };
 
 /* In a trait: it is being preempted, and so will be back. */
-#define KVS_TRAIT_PREEMPTED 0x80000000U
+#define KVS_CLASS_PREEMPTED 0x80000000U
 
 struct kvs_eviction {
     const char *name;
@@ -34,9 +34,9 @@ struct kvs_eviction {
     void (*clear)(struct kvs_pool *pool);
     /* A sequence has been admitted. Returns its trait, which is zero the first time. */
     uint32_t (*meet)(struct kvs_pool *pool, const struct kvs_key *keys, uint32_t n_keys,
-                     uint32_t hash_tokens, uint32_t trait);
+                     uint32_t hash_tokens, uint32_t eviction_class);
     /* Comes before add(), which others' holds may put off. */
-    void (*label)(struct kvs_pool *pool, const struct kvs_leaving *leaving);
+    void (*label)(struct kvs_pool *pool, const struct kvs_release *release);
 };
 
 extern const struct kvs_eviction kvs_eviction_adaptive;

@@ -4,8 +4,8 @@
 #include "src/base/arith.h"
 
 enum {
-    LEAST_MEMORIES = 1 << 14,
-    MOST_MEMORIES = 1 << 17, /* 1 MiB; a larger pool has fewer of its keys sampled */
+    LEAST_ENTRIES = 1 << 14,
+    MOST_ENTRIES = 1 << 17, /* 1 MiB; a larger pool has fewer of its keys sampled */
     POOLS_REMEMBERED = 16,
     AGES_IN_POOL = 64, /* the finest step of age is this part of the pool, or less */
     VISITS_PER_TICK = 4,
@@ -65,7 +65,7 @@ static void refresh_common_rates(struct kvs_reuse *reuse)
             visits += reuse->visits[class][age];
         }
         elapsed += ticks_in_age(reuse, age);
-        rate = blend(events, visits * (float)reuse->n_memories,
+        rate = blend(events, visits * (float)reuse->n_entries,
                      age ? rate * earlier / elapsed : FIRST_RETURNS / elapsed,
                      COMMON_PRIOR * reuse->run_ticks);
         reuse->common_rates[age] = rate;
@@ -86,13 +86,13 @@ static void estimate_rates(struct kvs_reuse *reuse, unsigned class, float rates[
 
     for (uint32_t age = 0; age < KVS_REUSE_AGES; age++) {
         seen += events[age];
-        expected += visits[age] * (float)reuse->n_memories * reuse->common_rates[age];
+        expected += visits[age] * (float)reuse->n_entries * reuse->common_rates[age];
     }
 
     float factor = blend(seen, expected, 1, FACTOR_PRIOR * together);
     reuse->doubt[class] = 1 + DOUBT_PRIOR / (DOUBT_PRIOR + (seen + expected) / 2 / together);
     for (uint32_t age = 0; age < KVS_REUSE_AGES; age++)
-        rates[age] = blend(events[age], visits[age] * (float)reuse->n_memories,
+        rates[age] = blend(events[age], visits[age] * (float)reuse->n_entries,
                            factor * reuse->common_rates[age], SHAPE_PRIOR * together);
 }
 
@@ -133,37 +133,37 @@ static void refresh_class(struct kvs_reuse *reuse, unsigned class)
     }
 }
 
-uint32_t kvs_reuse_memories(uint32_t n_blocks)
+uint32_t kvs_reuse_history_entries(uint32_t n_blocks)
 {
-    uint32_t n = LEAST_MEMORIES;
+    uint32_t n = LEAST_ENTRIES;
 
-    while (n < MOST_MEMORIES && n / POOLS_REMEMBERED < n_blocks)
+    while (n < MOST_ENTRIES && n / POOLS_REMEMBERED < n_blocks)
         n *= 2;
     return n;
 }
 
-void kvs_reuse_init(struct kvs_reuse *reuse, struct kvs_memory *history, uint32_t n_blocks)
+void kvs_reuse_init(struct kvs_reuse *reuse, struct kvs_history_entry *history, uint32_t n_blocks)
 {
     uint32_t n_sampled = n_blocks;
 
     reuse->history = history;
-    reuse->n_memories = kvs_reuse_memories(n_blocks);
-    for (; n_sampled > reuse->n_memories / POOLS_REMEMBERED; n_sampled /= 2)
+    reuse->n_entries = kvs_reuse_history_entries(n_blocks);
+    for (; n_sampled > reuse->n_entries / POOLS_REMEMBERED; n_sampled /= 2)
         reuse->sample_mask = 2 * reuse->sample_mask + 1;
     while (n_sampled >> reuse->age_shift >= 2 * AGES_IN_POOL)
         reuse->age_shift++;
-    reuse->refresh_ticks = reuse->n_memories < MOST_MEMORIES ? 8 : 32;
+    reuse->refresh_ticks = reuse->n_entries < MOST_ENTRIES ? 8 : 32;
     reuse->decay = 1 - (float)(reuse->refresh_ticks * KVS_REUSE_CLASSES) /
-                           (float)(HISTORIES_COUNTED * reuse->n_memories);
+                           (float)(HISTORIES_COUNTED * reuse->n_entries);
     reuse->run_ticks = 1;
     refresh_common_rates(reuse);
     for (unsigned class = 0; class < KVS_REUSE_CLASSES; class ++)
         refresh_class(reuse, class);
 }
 
-static struct kvs_memory *set_of(const struct kvs_reuse *reuse, uint64_t hash)
+static struct kvs_history_entry *set_of(const struct kvs_reuse *reuse, uint64_t hash)
 {
-    return &reuse->history[hash & (reuse->n_memories - KVS_REUSE_WAYS)];
+    return &reuse->history[hash & (reuse->n_entries - KVS_REUSE_WAYS)];
 }
 
 static uint32_t tag_of(uint64_t hash)
@@ -186,20 +186,20 @@ uint32_t kvs_reuse_sample(const struct kvs_reuse *reuse, const struct kvs_key *k
     return n;
 }
 
-struct kvs_memory *kvs_reuse_find(const struct kvs_reuse *reuse, uint64_t hash)
+struct kvs_history_entry *kvs_reuse_find(const struct kvs_reuse *reuse, uint64_t hash)
 {
-    struct kvs_memory *set = set_of(reuse, hash);
-    struct kvs_memory *found = NULL;
+    struct kvs_history_entry *set = set_of(reuse, hash);
+    struct kvs_history_entry *found = NULL;
 
-    for (struct kvs_memory *memory = set; memory < set + KVS_REUSE_WAYS; memory++)
-        found = memory->tag == tag_of(hash) ? memory : found;
+    for (struct kvs_history_entry *entry = set; entry < set + KVS_REUSE_WAYS; entry++)
+        found = entry->tag == tag_of(hash) ? entry : found;
     return found;
 }
 
-struct kvs_memory *kvs_reuse_remember(struct kvs_reuse *reuse, uint64_t hash)
+struct kvs_history_entry *kvs_reuse_remember(struct kvs_reuse *reuse, uint64_t hash)
 {
-    struct kvs_memory *set = set_of(reuse, hash);
-    struct kvs_memory *known = kvs_reuse_find(reuse, hash);
+    struct kvs_history_entry *set = set_of(reuse, hash);
+    struct kvs_history_entry *known = kvs_reuse_find(reuse, hash);
     uint32_t oldest = 0; /* its ticks, and below them its way */
 
     if (known)
@@ -210,7 +210,7 @@ struct kvs_memory *kvs_reuse_remember(struct kvs_reuse *reuse, uint64_t hash)
                                     KVS_REUSE_WAYS +
                                 way);
     set += oldest % KVS_REUSE_WAYS;
-    *set = (struct kvs_memory){.tag = tag_of(hash) & TAG_MASK, .uses = 1};
+    *set = (struct kvs_history_entry){.tag = tag_of(hash) & TAG_MASK, .uses = 1};
     return set;
 }
 
@@ -219,20 +219,21 @@ void kvs_reuse_note_sequence(struct kvs_reuse *reuse, uint32_t n_sampled)
     reuse->run_ticks += ((float)n_sampled + 1 - reuse->run_ticks) / 64;
 }
 
-void kvs_reuse_note_release(struct kvs_reuse *reuse, struct kvs_memory *memory, unsigned class,
-                            uint32_t nth)
+void kvs_reuse_note_release(struct kvs_reuse *reuse, struct kvs_history_entry *entry,
+                            unsigned class, uint32_t nth)
 {
-    const struct kvs_memory *hand =
-        &reuse->history[reuse->now * VISITS_PER_TICK & (reuse->n_memories - 1)];
+    const struct kvs_history_entry *hand =
+        &reuse->history[reuse->now * VISITS_PER_TICK & (reuse->n_entries - 1)];
 
-    for (const struct kvs_memory *visited = hand; visited < hand + VISITS_PER_TICK; visited++)
+    for (const struct kvs_history_entry *visited = hand; visited < hand + VISITS_PER_TICK;
+         visited++)
         if (visited->away_as)
             reuse->visits[visited->away_as - 1][age_of(reuse, visited->released_at)] +=
                 1.0F / VISITS_PER_TICK;
     reuse->releases[class]++;
     reuse->company[class] += (float)(2 * nth - 1); /* n of them add n * n */
-    memory->released_at = ++reuse->now & TICK_MASK;
-    memory->away_as = (1 + class) & KVS_REUSE_CLASSES;
+    entry->released_at = ++reuse->now & TICK_MASK;
+    entry->away_as = (1 + class) & KVS_REUSE_CLASSES;
     if (reuse->now & (reuse->refresh_ticks - 1))
         return;
     if (!reuse->next_class)
@@ -241,12 +242,12 @@ void kvs_reuse_note_release(struct kvs_reuse *reuse, struct kvs_memory *memory, 
     reuse->next_class = (reuse->next_class + 1) % KVS_REUSE_CLASSES;
 }
 
-void kvs_reuse_note_return(struct kvs_reuse *reuse, struct kvs_memory *memory)
+void kvs_reuse_note_return(struct kvs_reuse *reuse, struct kvs_history_entry *entry)
 {
-    if (memory->away_as)
-        reuse->events[memory->away_as - 1][age_of(reuse, memory->released_at)]++;
-    memory->released_at = reuse->now & TICK_MASK;
-    memory->away_as = 0;
+    if (entry->away_as)
+        reuse->events[entry->away_as - 1][age_of(reuse, entry->released_at)]++;
+    entry->released_at = reuse->now & TICK_MASK;
+    entry->away_as = 0;
 }
 
 float kvs_reuse_worth(const struct kvs_reuse *reuse, unsigned class, uint32_t released_at)

@@ -23,7 +23,7 @@ enum {
     KVS_REUSE_BATCH = 256
 };
 
-struct kvs_memory {
+struct kvs_history_entry {
     unsigned released_at : 24; /* which wraps long after the oldest age */
     unsigned uses : 4;         /* by different sequences */
     unsigned turn : 4;         /* of the last one, in its conversation */
@@ -32,8 +32,8 @@ struct kvs_memory {
 };
 
 struct kvs_reuse {
-    struct kvs_memory *history;
-    uint32_t n_memories; /* a power of two */
+    struct kvs_history_entry *history;
+    uint32_t n_entries; /* a power of two */
     uint32_t sample_mask;
     uint32_t age_shift;
     uint32_t now;
@@ -50,10 +50,10 @@ struct kvs_reuse {
     float worth[KVS_REUSE_CLASSES][KVS_REUSE_AGES];
 };
 
-uint32_t kvs_reuse_memories(uint32_t n_blocks);
+uint32_t kvs_reuse_history_entries(uint32_t n_blocks);
 
 /* Both are zeroed, and the history has that many memories. */
-void kvs_reuse_init(struct kvs_reuse *reuse, struct kvs_memory *history, uint32_t n_blocks);
+void kvs_reuse_init(struct kvs_reuse *reuse, struct kvs_history_entry *history, uint32_t n_blocks);
 
 /* Callers' digests may be short, so only the first 8 bytes are used. */
 static inline uint64_t kvs_reuse_hash(const struct kvs_key *key)
@@ -75,16 +75,16 @@ uint32_t kvs_reuse_sample(const struct kvs_reuse *reuse, const struct kvs_key *k
                           uint32_t n_keys, uint8_t *sampled);
 
 /* The memory of a sampled key, or NULL. */
-struct kvs_memory *kvs_reuse_find(const struct kvs_reuse *reuse, uint64_t hash);
+struct kvs_history_entry *kvs_reuse_find(const struct kvs_reuse *reuse, uint64_t hash);
 
 /* The same, but it makes one of a single use, in place of an old one. */
-struct kvs_memory *kvs_reuse_remember(struct kvs_reuse *reuse, uint64_t hash);
+struct kvs_history_entry *kvs_reuse_remember(struct kvs_reuse *reuse, uint64_t hash);
 
 void kvs_reuse_note_sequence(struct kvs_reuse *reuse, uint32_t n_sampled);
 /* It is the nth key in a row of its class in this release. */
-void kvs_reuse_note_release(struct kvs_reuse *reuse, struct kvs_memory *memory, unsigned class,
-                            uint32_t nth);
-void kvs_reuse_note_return(struct kvs_reuse *reuse, struct kvs_memory *memory);
+void kvs_reuse_note_release(struct kvs_reuse *reuse, struct kvs_history_entry *entry,
+                            unsigned class, uint32_t nth);
+void kvs_reuse_note_return(struct kvs_reuse *reuse, struct kvs_history_entry *entry);
 
 float kvs_reuse_worth(const struct kvs_reuse *reuse, unsigned class, uint32_t released_at);
 

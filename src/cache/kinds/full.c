@@ -28,14 +28,15 @@ static uint32_t full_find_hit(const struct kvs_search *search, uint32_t limit_to
 }
 
 /* As far as the same prompt would be looked up, if it came again. */
-static uint32_t full_tail_tokens(const struct kvs_group *group, const struct kvs_keying *keying)
+static uint32_t full_partial_key_tokens(const struct kvs_group *group,
+                                        const struct kvs_keying *keying)
 {
     const struct kvs_prefix *prefix = keying->prefix;
     uint32_t sought = group->drops ? prefix->prompt_tokens : prefix->prompt_tokens - 1;
-    uint32_t tail =
+    uint32_t partial =
         kvs_min(kvs_round_down(sought, keying->config->hash_tokens), prefix->hashed_tokens);
 
-    return tail <= keying->limit_tokens ? tail : 0;
+    return partial <= keying->limit_tokens ? partial : 0;
 }
 
 const struct kvs_kind kvs_kind_full = {
@@ -45,5 +46,5 @@ const struct kvs_kind kvs_kind_full = {
     .hits_in_block = true,
     .set_up = full_set_up,
     .find_hit = full_find_hit,
-    .tail_tokens = full_tail_tokens,
+    .partial_key_tokens = full_partial_key_tokens,
 };

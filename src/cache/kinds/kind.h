@@ -66,7 +66,7 @@ struct kvs_kind {
     bool (*keeps)(const struct kvs_group *group, const struct kvs_keying *keying, uint32_t cell);
     /* The length of a prefix that gets a key though it ends inside a block: a tail. Default: none.
      */
-    uint32_t (*tail_tokens)(const struct kvs_group *group, const struct kvs_keying *keying);
+    uint32_t (*partial_key_tokens)(const struct kvs_group *group, const struct kvs_keying *keying);
     /* Where a chunk had better end, after `start` and at the latest at `end`. Default: there. */
     uint32_t (*chunk_end)(const struct kvs_group *group, const struct kvs_config *config,
                           const struct kvs_prefix *prefix, uint32_t start, uint32_t end);

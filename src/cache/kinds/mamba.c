@@ -59,13 +59,14 @@ static uint32_t longest_hit(const struct kvs_config *config, uint32_t n_tokens, 
     return kvs_round_down(kvs_excess(n_tokens, kvs_max(config->peek_tokens, 1)), unit);
 }
 
-static uint32_t mamba_tail_tokens(const struct kvs_group *group, const struct kvs_keying *keying)
+static uint32_t mamba_partial_key_tokens(const struct kvs_group *group,
+                                         const struct kvs_keying *keying)
 {
     const struct kvs_config *config = keying->config;
-    uint32_t tail = longest_hit(config, keying->prefix->prompt_tokens, config->hash_tokens);
+    uint32_t partial = longest_hit(config, keying->prefix->prompt_tokens, config->hash_tokens);
 
     (void)group;
-    return tail == keying->limit_tokens ? tail : 0;
+    return partial == keying->limit_tokens ? partial : 0;
 }
 
 static bool mamba_keeps(const struct kvs_group *group, const struct kvs_keying *keying,
@@ -80,7 +81,7 @@ static bool mamba_keeps(const struct kvs_group *group, const struct kvs_keying *
     for (uint32_t i = kvs_keying_resumes(keying, group, resumes); i--;)
         if (kvs_round_down(resumes[i], group->block_tokens) == end)
             return true;
-    return mamba_tail_tokens(group, keying) == end;
+    return mamba_partial_key_tokens(group, keying) == end;
 }
 
 /* A state exists only where a step ended, so the prompt's chunks end where one is wanted. */
@@ -96,11 +97,11 @@ static uint32_t mamba_chunk_end(const struct kvs_group *group, const struct kvs_
         end = kvs_round_down(end, unit);
 
     uint32_t last_block = longest_hit(config, prefix->n_tokens, unit);
-    uint32_t tail = longest_hit(config, prefix->prompt_tokens, config->align_tokens);
+    uint32_t partial = longest_hit(config, prefix->prompt_tokens, config->align_tokens);
     const uint32_t stops[] = {
         (uint32_t)kvs_round_up(start, unit),
         last_block,
-        tail > last_block ? tail : 0,
+        partial > last_block ? partial : 0,
         prefix->junction_tokens < end ? kvs_round_down(prefix->junction_tokens, unit) : 0,
     };
     for (size_t i = 0; i < KVS_COUNT(stops); i++)
@@ -118,6 +119,6 @@ const struct kvs_kind kvs_kind_mamba = {
     .cells = mamba_cells,
     .find_hit = mamba_find_hit,
     .keeps = mamba_keeps,
-    .tail_tokens = mamba_tail_tokens,
+    .partial_key_tokens = mamba_partial_key_tokens,
     .chunk_end = mamba_chunk_end,
 };

@@ -10,7 +10,7 @@ enum {
     KVS_BLOCK_EMPTY = 0,
     KVS_BLOCK_KEYED = 1, /* it has the key of the prefix that ends with it */
     KVS_BLOCK_HELD = 2,
-    KVS_BLOCK_TAILED = 4, /* it has tails: keys of prefixes that end inside it */
+    KVS_BLOCK_PARTIAL = 4, /* it has tails: keys of prefixes that end inside it */
     KVS_BLOCK_STATES = 8,
 };
 
@@ -43,7 +43,7 @@ struct kvs_block {
 
 static inline bool kvs_block_has_key(const struct kvs_block *block)
 {
-    return block->state & (KVS_BLOCK_KEYED | KVS_BLOCK_TAILED);
+    return block->state & (KVS_BLOCK_KEYED | KVS_BLOCK_PARTIAL);
 }
 
 _Static_assert(sizeof(struct kvs_block) == 64, "a block is one cache line");

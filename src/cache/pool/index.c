@@ -9,7 +9,7 @@ void kvs_index_carve(struct kvs_index *index, struct kvs_arena *arena,
     while (n_buckets / 4 < n_blocks)
         n_buckets *= 2;
     index->buckets = kvs_arena_take(arena, n_buckets, sizeof(*index->buckets));
-    index->twins = kvs_arena_take(arena, n_blocks, sizeof(*index->twins));
+    index->duplicates = kvs_arena_take(arena, n_blocks, sizeof(*index->duplicates));
     index->blocks = blocks;
     index->seed = seed | 1;
     index->mask = n_buckets - 1;
@@ -20,7 +20,7 @@ uint32_t kvs_index_add(struct kvs_index *index, uint32_t block)
     const struct kvs_block *record = &index->blocks[block];
     struct kvs_index_bucket *bucket =
         &index->buckets[kvs_index_probe(index, &record->key, record->group)];
-    struct kvs_twins *twins = index->twins;
+    struct kvs_duplicates *duplicates = index->duplicates;
 
     if (!bucket->block) {
         *bucket =
@@ -29,10 +29,10 @@ uint32_t kvs_index_add(struct kvs_index *index, uint32_t block)
     }
 
     uint32_t oldest = bucket->block;
-    uint32_t newest = kvs_index_newest_twin(index, oldest);
-    twins[block] = (struct kvs_twins){.prev = newest, .next = oldest};
-    twins[newest].next = block;
-    twins[oldest].prev = block;
+    uint32_t newest = kvs_index_newest_duplicate(index, oldest);
+    duplicates[block] = (struct kvs_duplicates){.prev = newest, .next = oldest};
+    duplicates[newest].next = block;
+    duplicates[oldest].prev = block;
     return oldest;
 }
 
@@ -54,8 +54,8 @@ static void vacate(struct kvs_index *index, uint32_t hole)
 uint32_t kvs_index_remove(struct kvs_index *index, uint32_t block)
 {
     const struct kvs_block *record = &index->blocks[block];
-    struct kvs_twins *twins = index->twins;
-    struct kvs_twins ring = twins[block];
+    struct kvs_duplicates *duplicates = index->duplicates;
+    struct kvs_duplicates ring = duplicates[block];
 
     if (!ring.next) {
         uint32_t own = kvs_index_tag(index, &record->key, record->group) & index->mask;
@@ -70,11 +70,11 @@ uint32_t kvs_index_remove(struct kvs_index *index, uint32_t block)
     if (index->buckets[at].block == block)
         index->buckets[at].block = ring.next;
     if (ring.prev == ring.next) {
-        twins[ring.next] = (struct kvs_twins){0};
+        duplicates[ring.next] = (struct kvs_duplicates){0};
     } else {
-        twins[ring.prev].next = ring.next;
-        twins[ring.next].prev = ring.prev;
+        duplicates[ring.prev].next = ring.next;
+        duplicates[ring.next].prev = ring.prev;
     }
-    twins[block] = (struct kvs_twins){0};
+    duplicates[block] = (struct kvs_duplicates){0};
     return ring.next;
 }

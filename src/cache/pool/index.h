@@ -19,16 +19,17 @@ struct kvs_index_bucket {
 };
 
 /* Both zero while a block has no twin. */
-struct kvs_twins {
+struct kvs_duplicates {
     uint32_t prev;
     uint32_t next;
 };
 
-_Static_assert(sizeof(struct kvs_index_bucket) == 8 && sizeof(struct kvs_twins) == 8, "format");
+_Static_assert(sizeof(struct kvs_index_bucket) == 8 && sizeof(struct kvs_duplicates) == 8,
+               "format");
 
 struct kvs_index {
     struct kvs_index_bucket *buckets;
-    struct kvs_twins *twins;
+    struct kvs_duplicates *duplicates;
     const struct kvs_block *blocks;
     uint64_t seed; /* keys are public, so without it chosen prompts could crowd one slot */
     uint32_t mask;
@@ -39,9 +40,9 @@ void kvs_index_carve(struct kvs_index *index, struct kvs_arena *arena,
                      const struct kvs_block *blocks, uint32_t n_blocks, uint64_t seed);
 
 /* The one that got it last. */
-static inline uint32_t kvs_index_newest_twin(const struct kvs_index *index, uint32_t oldest)
+static inline uint32_t kvs_index_newest_duplicate(const struct kvs_index *index, uint32_t oldest)
 {
-    return index->twins[oldest].prev ? index->twins[oldest].prev : oldest;
+    return index->duplicates[oldest].prev ? index->duplicates[oldest].prev : oldest;
 }
 
 /* Both go by the key and group in the block's record, and return a twin of it, or zero. */

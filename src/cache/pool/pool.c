@@ -39,8 +39,8 @@ void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_b
 {
     pool->counters = kvs_arena_take(arena, 1, sizeof(*pool->counters));
     pool->blocks = kvs_arena_take(arena, n_blocks + n_partial_keys, sizeof(*pool->blocks));
-    pool->first_tail =
-        kvs_arena_take(arena, n_partial_keys ? n_blocks : 0, sizeof(*pool->first_tail));
+    pool->first_partial_key =
+        kvs_arena_take(arena, n_partial_keys ? n_blocks : 0, sizeof(*pool->first_partial_key));
     pool->pins = kvs_arena_take(arena, n_blocks, sizeof(*pool->pins));
     kvs_index_carve(&pool->index, arena, pool->blocks, n_blocks + n_partial_keys, seed);
     pool->n_partial_keys = n_partial_keys;
@@ -65,7 +65,7 @@ void kvs_pool_close(struct kvs_pool *pool)
 /* A block without a key goes to the front, as in vLLM. */
 void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor)
 {
-    unsigned level = pool->retention ? pool->retention->claims[block].level : 0;
+    unsigned level = pool->retention ? pool->retention->entries[block].level : 0;
 
     if (!kvs_block_has_key(&pool->blocks[block])) {
         kvs_queue_insert(pool->blocks, pool->lanes, KVS_LANE_EMPTY, *cursor, block);
@@ -113,8 +113,8 @@ void kvs_pool_format(struct kvs_pool *pool)
     for (uint32_t id = 1; id < pool->n_blocks; id++)
         kvs_pool_enqueue(pool, id, &cursor);
     for (uint32_t id = pool->n_blocks + pool->n_partial_keys; id-- > pool->n_blocks;) {
-        pool->blocks[id].next = pool->counters->unused_tail;
-        pool->counters->unused_tail = id;
+        pool->blocks[id].next = pool->counters->unused_partial_key;
+        pool->counters->unused_partial_key = id;
     }
     pool->counters->in_state[KVS_BLOCK_EMPTY] = pool->n_blocks - 1;
     pool->counters->min_free = pool->n_blocks - 1;
@@ -129,7 +129,7 @@ static int32_t take_free(struct kvs_pool *pool)
     __builtin_prefetch(&pool->blocks[pool->blocks[block->next].next], 1);
     if (block->state & KVS_BLOCK_KEYED) {
         kvs_index_prefetch(&pool->index, &block->key, block->group);
-        __builtin_prefetch(&pool->index.twins[id]);
+        __builtin_prefetch(&pool->index.duplicates[id]);
     }
     dequeue(pool, id);
     block->lane = KVS_LANE_EMPTY; /* it is not held yet, and no policy may take it for its own */
@@ -223,9 +223,9 @@ enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, ui
     return KVSHM_OK;
 }
 
-static uint32_t first_tail(const struct kvs_pool *pool, uint32_t block)
+static uint32_t first_partial_key(const struct kvs_pool *pool, uint32_t block)
 {
-    return pool->blocks[block].state & KVS_BLOCK_TAILED ? pool->first_tail[block] : 0;
+    return pool->blocks[block].state & KVS_BLOCK_PARTIAL ? pool->first_partial_key[block] : 0;
 }
 
 uint64_t kvs_pool_last_step(const struct kvs_pool *pool, uint32_t block)
@@ -233,8 +233,9 @@ uint64_t kvs_pool_last_step(const struct kvs_pool *pool, uint32_t block)
     const struct kvs_block *records = pool->blocks;
     uint64_t step = records[block].state & KVS_BLOCK_KEYED ? records[block].written_step : 0;
 
-    for (uint32_t tail = first_tail(pool, block); tail; tail = records[tail].next)
-        step = kvs_max64(step, records[tail].written_step);
+    for (uint32_t partial = first_partial_key(pool, block); partial;
+         partial = records[partial].next)
+        step = kvs_max64(step, records[partial].written_step);
     return step;
 }
 
@@ -253,26 +254,27 @@ static void write_key(const struct kvs_pool *pool, struct kvs_block *record,
 }
 
 /* The index has a key either as stale or not, so all its stale copies make way for a new one. */
-__attribute__((cold)) static void replace_stale_twins(struct kvs_pool *pool, uint32_t record)
+__attribute__((cold)) static void replace_stale_duplicates(struct kvs_pool *pool, uint32_t record)
 {
     const struct kvs_block *added = &pool->blocks[record];
 
     kvs_index_remove(&pool->index, record);
-    for (uint32_t twin; (twin = kvs_index_find(&pool->index, &added->key, added->group));)
-        kvs_pool_drop_keys(pool, twin < pool->n_blocks ? twin : pool->blocks[twin].owner, 0);
+    for (uint32_t duplicate; (duplicate = kvs_index_find(&pool->index, &added->key, added->group));)
+        kvs_pool_drop_keys(
+            pool, duplicate < pool->n_blocks ? duplicate : pool->blocks[duplicate].owner, 0);
     kvs_index_add(&pool->index, record);
 }
 
 static void add_to_index(struct kvs_pool *pool, uint32_t record, const struct kvs_grant *grant)
 {
-    uint32_t twin = kvs_index_add(&pool->index, record);
+    uint32_t duplicate = kvs_index_add(&pool->index, record);
 
-    if (twin && kvs_pool_is_stale(pool, twin)) {
-        replace_stale_twins(pool, record);
-        twin = 0;
+    if (duplicate && kvs_pool_is_stale(pool, duplicate)) {
+        replace_stale_duplicates(pool, record);
+        duplicate = 0;
     }
-    if (pool->watcher && twin)
-        pool->watcher->copied(pool->watcher, record, twin);
+    if (pool->watcher && duplicate)
+        pool->watcher->copied(pool->watcher, record, duplicate);
     else if (pool->watcher)
         pool->watcher->arrived(pool->watcher, record, grant);
 }
@@ -292,62 +294,63 @@ void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_g
     add_to_index(pool, block, grant);
 }
 
-void kvs_pool_give_tail(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant)
+void kvs_pool_give_partial_key(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant)
 {
     struct kvs_block *records = pool->blocks;
-    uint32_t tail;
+    uint32_t partial;
 
-    for (tail = first_tail(pool, block); tail; tail = records[tail].next)
-        if (kvs_key_equal(&records[tail].key, grant->key))
+    for (partial = first_partial_key(pool, block); partial; partial = records[partial].next)
+        if (kvs_key_equal(&records[partial].key, grant->key))
             return;
     if (!(records[block].state & KVS_BLOCK_KEYED))
-        kvs_pool_drop_tails(pool, block, 0);
+        kvs_pool_drop_partial_keys(pool, block, 0);
 
-    tail = pool->counters->unused_tail;
-    if (!tail)
+    partial = pool->counters->unused_partial_key;
+    if (!partial)
         return;
-    pool->counters->unused_tail = records[tail].next;
-    records[tail].owner = block;
-    records[tail].next = pool->first_tail[block];
-    pool->first_tail[block] = tail;
+    pool->counters->unused_partial_key = records[partial].next;
+    records[partial].owner = block;
+    records[partial].next = pool->first_partial_key[block];
+    pool->first_partial_key[block] = partial;
     freshen(pool, &records[block]);
-    write_key(pool, &records[tail], grant);
-    store_state(&records[tail], KVS_BLOCK_KEYED);
-    change_state(pool, &records[block], KVS_BLOCK_TAILED, 0);
-    add_to_index(pool, tail, grant);
+    write_key(pool, &records[partial], grant);
+    store_state(&records[partial], KVS_BLOCK_KEYED);
+    change_state(pool, &records[block], KVS_BLOCK_PARTIAL, 0);
+    add_to_index(pool, partial, grant);
 }
 
 /* The new copy comes first, so that the key is never absent. */
-void kvs_pool_move_tail(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step)
+void kvs_pool_move_partial_key(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step)
 {
-    const struct kvs_block *tail = &pool->blocks[first_tail(pool, from)];
+    const struct kvs_block *partial = &pool->blocks[first_partial_key(pool, from)];
 
-    if ((tail->state & KVS_BLOCK_KEYED) && !kvs_pool_is_stale(pool, from))
-        kvs_pool_give_tail(pool, to, &(struct kvs_grant){&tail->key, step, .group = tail->group});
-    kvs_pool_drop_tails(pool, from, 0);
+    if ((partial->state & KVS_BLOCK_KEYED) && !kvs_pool_is_stale(pool, from))
+        kvs_pool_give_partial_key(
+            pool, to, &(struct kvs_grant){&partial->key, step, .group = partial->group});
+    kvs_pool_drop_partial_keys(pool, from, 0);
 }
 
-void kvs_pool_drop_tails(struct kvs_pool *pool, uint32_t block, uint64_t first_step)
+void kvs_pool_drop_partial_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step)
 {
-    if (!first_tail(pool, block))
+    if (!first_partial_key(pool, block))
         return;
 
-    for (uint32_t *link = &pool->first_tail[block]; *link;) {
+    for (uint32_t *link = &pool->first_partial_key[block]; *link;) {
         uint32_t id = *link;
-        struct kvs_block *tail = &pool->blocks[id];
+        struct kvs_block *partial = &pool->blocks[id];
 
-        if (tail->written_step < first_step) {
-            link = &tail->next;
+        if (partial->written_step < first_step) {
+            link = &partial->next;
             continue;
         }
-        store_state(tail, KVS_BLOCK_EMPTY);
+        store_state(partial, KVS_BLOCK_EMPTY);
         remove_from_index(pool, id);
-        *link = tail->next;
-        tail->next = pool->counters->unused_tail;
-        pool->counters->unused_tail = id;
+        *link = partial->next;
+        partial->next = pool->counters->unused_partial_key;
+        pool->counters->unused_partial_key = id;
     }
-    if (!pool->first_tail[block])
-        change_state(pool, &pool->blocks[block], 0, KVS_BLOCK_TAILED);
+    if (!pool->first_partial_key[block])
+        change_state(pool, &pool->blocks[block], 0, KVS_BLOCK_PARTIAL);
 }
 
 void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step)
@@ -360,8 +363,8 @@ void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_st
         change_state(pool, record, 0, KVS_BLOCK_KEYED);
         remove_from_index(pool, block);
     }
-    if (record->state & KVS_BLOCK_TAILED)
-        kvs_pool_drop_tails(pool, block, first_step);
+    if (record->state & KVS_BLOCK_PARTIAL)
+        kvs_pool_drop_partial_keys(pool, block, first_step);
     if (was_counted && !kvs_block_has_key(record))
         pool->counters->stale--;
 }

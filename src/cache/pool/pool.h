@@ -13,9 +13,9 @@ struct kvs_pool_counters {
     uint64_t evictions;
     uint64_t invalidated_at; /* `releases` at the last invalidation; ground truth too */
     uint32_t min_free;
-    uint32_t unused_tail; /* heads their list */
-    uint32_t pinned;      /* by claims */
-    uint32_t stale;       /* free blocks that in_state has with keys, but whose keys are stale */
+    uint32_t unused_partial_key; /* heads their list */
+    uint32_t pinned;             /* by claims */
+    uint32_t stale; /* free blocks that in_state has with keys, but whose keys are stale */
 };
 
 _Static_assert(sizeof(struct kvs_pool_counters) == 72, "format");
@@ -35,14 +35,14 @@ struct kvs_grant {
 struct kvs_key_watcher {
     void (*arrived)(struct kvs_key_watcher *watcher, uint32_t record,
                     const struct kvs_grant *grant);
-    void (*copied)(struct kvs_key_watcher *watcher, uint32_t record, uint32_t twin);
+    void (*copied)(struct kvs_key_watcher *watcher, uint32_t record, uint32_t duplicate);
     void (*left)(struct kvs_key_watcher *watcher, uint32_t record); /* the last copy */
 };
 
 struct kvs_pool {
     struct kvs_pool_counters *counters;
-    struct kvs_block *blocks; /* n_blocks, then n_partial_keys */
-    uint32_t *first_tail;     /* of each block, if there are tails */
+    struct kvs_block *blocks;    /* n_blocks, then n_partial_keys */
+    uint32_t *first_partial_key; /* of each block, if there are tails */
     uint32_t
         *pins; /* how many of its holds are by copies, transfers and claims; ground truth too */
     struct kvs_index index;
@@ -69,8 +69,8 @@ static inline uint32_t kvs_pool_free_blocks(const struct kvs_pool *pool)
 {
     const uint32_t *in_state = pool->counters->in_state;
 
-    return in_state[KVS_BLOCK_EMPTY] + in_state[KVS_BLOCK_KEYED] + in_state[KVS_BLOCK_TAILED] +
-           in_state[KVS_BLOCK_KEYED | KVS_BLOCK_TAILED];
+    return in_state[KVS_BLOCK_EMPTY] + in_state[KVS_BLOCK_KEYED] + in_state[KVS_BLOCK_PARTIAL] +
+           in_state[KVS_BLOCK_KEYED | KVS_BLOCK_PARTIAL];
 }
 
 /* Those of them that nobody can hit. */
@@ -144,16 +144,17 @@ void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_g
  * Give a held block a tail, unless it has that one or the records have run out. On a block that is
  * still being filled it replaces the earlier tail.
  */
-void kvs_pool_give_tail(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant);
+void kvs_pool_give_partial_key(struct kvs_pool *pool, uint32_t block,
+                               const struct kvs_grant *grant);
 
 /* Hand a block's one tail to another block, whose KV is there once `step` has committed. */
-void kvs_pool_move_tail(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step);
+void kvs_pool_move_partial_key(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step);
 
 /*
  * Take those of a block's tails, or of all its keys, that rest on first_step or a later one. Its
  * holds and its place in the eviction order stay.
  */
-void kvs_pool_drop_tails(struct kvs_pool *pool, uint32_t block, uint64_t first_step);
+void kvs_pool_drop_partial_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step);
 void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step);
 
 /*

@@ -16,57 +16,58 @@ static enum kvshm_status make_state(struct kvs_pool *pool)
 {
     uint32_t n = pool->n_blocks + N_RINGS;
 
-    pool->retention = calloc(1, sizeof(struct kvs_retention) + n * sizeof(struct kvs_claims));
+    pool->retention =
+        calloc(1, sizeof(struct kvs_retention) + n * sizeof(struct kvs_retention_entry));
     if (!pool->retention)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to retain blocks");
     for (uint32_t head = pool->n_blocks; head < n; head++)
-        pool->retention->claims[head] = (struct kvs_claims){.prev = head, .next = head};
+        pool->retention->entries[head] = (struct kvs_retention_entry){.prev = head, .next = head};
     return KVSHM_OK;
 }
 
-static void unhang(struct kvs_claims *claims, uint32_t block)
+static void unhang(struct kvs_retention_entry *entries, uint32_t block)
 {
-    claims[claims[block].prev].next = claims[block].next;
-    claims[claims[block].next].prev = claims[block].prev;
+    entries[entries[block].prev].next = entries[block].next;
+    entries[entries[block].next].prev = entries[block].prev;
 }
 
 static void hang(struct kvs_pool *pool, uint32_t block)
 {
-    struct kvs_claims *claims = pool->retention->claims;
-    uint32_t level = claims[block].level;
-    uint32_t until_tick = claims[block].until_tick[level - 1];
+    struct kvs_retention_entry *entries = pool->retention->entries;
+    uint32_t level = entries[block].level;
+    uint32_t until_tick = entries[block].until_tick[level - 1];
     uint32_t ring = (level == KVS_PIN_LEVEL ? FIRST_PIN_RING : 0) + until_tick % WHEEL_TICKS;
     uint32_t head = pool->n_blocks + (until_tick == KVS_NEVER ? ENDLESS_RING : ring);
 
-    claims[block].prev = claims[head].prev;
-    claims[block].next = head;
-    claims[claims[head].prev].next = block;
-    claims[head].prev = block;
+    entries[block].prev = entries[head].prev;
+    entries[block].next = head;
+    entries[entries[head].prev].next = block;
+    entries[head].prev = block;
 }
 
 void kvs_retention_erase(struct kvs_retention *retention, uint32_t block)
 {
-    if (!retention->claims[block].level)
+    if (!retention->entries[block].level)
         return;
-    unhang(retention->claims, block);
-    retention->claims[block] = (struct kvs_claims){0};
+    unhang(retention->entries, block);
+    retention->entries[block] = (struct kvs_retention_entry){0};
 }
 
 /* Bring a block's level, its ring, its pin and its lane into line with its expiry times. */
 static void settle(struct kvs_pool *pool, uint32_t block)
 {
-    struct kvs_claims *claims = &pool->retention->claims[block];
-    bool was_pinned = claims->level == KVS_PIN_LEVEL;
+    struct kvs_retention_entry *entries = &pool->retention->entries[block];
+    bool was_pinned = entries->level == KVS_PIN_LEVEL;
 
-    if (claims->level)
-        unhang(pool->retention->claims, block);
-    claims->level = KVS_PIN_LEVEL;
-    while (claims->level && claims->until_tick[claims->level - 1] <= pool->retention->now_tick)
-        claims->level--;
-    if (claims->level)
+    if (entries->level)
+        unhang(pool->retention->entries, block);
+    entries->level = KVS_PIN_LEVEL;
+    while (entries->level && entries->until_tick[entries->level - 1] <= pool->retention->now_tick)
+        entries->level--;
+    if (entries->level)
         hang(pool, block);
 
-    if (was_pinned == (claims->level == KVS_PIN_LEVEL)) {
+    if (was_pinned == (entries->level == KVS_PIN_LEVEL)) {
         kvs_pool_requeue(pool, block);
     } else if (was_pinned) {
         pool->counters->pinned--;
@@ -85,16 +86,16 @@ enum kvshm_status kvs_retain(struct kvs_pool *pool, const int32_t *ids, uint32_t
     if (!pool->retention && make_state(pool))
         return KVSHM_NO_MEMORY;
 
-    struct kvs_claims *claims = pool->retention->claims;
+    struct kvs_retention_entry *entries = pool->retention->entries;
     uint64_t n_pinned = pool->counters->pinned;
     for (uint32_t i = 0; level == KVS_PIN_LEVEL && i < n; i++)
-        n_pinned += claims[ids[i]].level != KVS_PIN_LEVEL;
+        n_pinned += entries[ids[i]].level != KVS_PIN_LEVEL;
     if (n_pinned > max_pinned)
         return KVS_FAIL(KVSHM_TOO_LARGE,
                         "that would pin %" PRIu64 " blocks, and the pool's max_pinned_blocks is %u",
                         n_pinned, max_pinned);
     while (n--) {
-        uint32_t *until = &claims[ids[n]].until_tick[level - 1];
+        uint32_t *until = &entries[ids[n]].until_tick[level - 1];
 
         *until = kvs_max(*until, until_tick);
         settle(pool, (uint32_t)ids[n]);
@@ -104,18 +105,18 @@ enum kvshm_status kvs_retain(struct kvs_pool *pool, const int32_t *ids, uint32_t
 
 void kvs_retention_end(struct kvs_pool *pool, uint32_t block)
 {
-    if (!pool->retention || !pool->retention->claims[block].level)
+    if (!pool->retention || !pool->retention->entries[block].level)
         return;
 
-    struct kvs_claims *claims = &pool->retention->claims[block];
-    memset(claims->until_tick, 0, sizeof(claims->until_tick));
+    struct kvs_retention_entry *entries = &pool->retention->entries[block];
+    memset(entries->until_tick, 0, sizeof(entries->until_tick));
     settle(pool, block);
 }
 
 void kvs_retention_end_pins(struct kvs_pool *pool)
 {
     for (uint32_t ring = FIRST_PIN_RING; pool->retention && ring < N_RINGS; ring++) {
-        const struct kvs_claims *head = &pool->retention->claims[pool->n_blocks + ring];
+        const struct kvs_retention_entry *head = &pool->retention->entries[pool->n_blocks + ring];
 
         while (head->next < pool->n_blocks)
             kvs_retention_end(pool, head->next);
@@ -125,12 +126,12 @@ void kvs_retention_end_pins(struct kvs_pool *pool)
 /* A ring also has the blocks that expire in later turns of the wheel. */
 static void expire_in_ring(struct kvs_pool *pool, uint32_t ring)
 {
-    const struct kvs_claims *claims = pool->retention->claims;
+    const struct kvs_retention_entry *entries = pool->retention->entries;
     uint32_t head = pool->n_blocks + ring;
 
-    for (uint32_t block = claims[head].next, next; block != head; block = next) {
-        next = claims[block].next;
-        if (claims[block].until_tick[claims[block].level - 1] <= pool->retention->now_tick)
+    for (uint32_t block = entries[head].next, next; block != head; block = next) {
+        next = entries[block].next;
+        if (entries[block].until_tick[entries[block].level - 1] <= pool->retention->now_tick)
             settle(pool, block);
     }
 }

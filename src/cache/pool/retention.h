@@ -21,7 +21,7 @@
 #define KVS_NEVER     UINT32_MAX
 #define KVS_PIN_LEVEL (KVSHM_MAX_LEVEL + 1)
 
-struct kvs_claims {
+struct kvs_retention_entry {
     uint32_t level; /* the highest that has not expired, or zero */
     uint32_t prev;
     uint32_t next;
@@ -29,8 +29,8 @@ struct kvs_claims {
 };
 
 struct kvs_retention {
-    uint32_t now_tick;          /* no level is left that expires by then */
-    struct kvs_claims claims[]; /* for each block, and then the rings' heads */
+    uint32_t now_tick;                    /* no level is left that expires by then */
+    struct kvs_retention_entry entries[]; /* for each block, and then the rings' heads */
 };
 
 /*
