@@ -2,21 +2,18 @@ libcore_la_SOURCES += \
 	src/cache/allocate.c \
 	src/cache/audit.c \
 	src/cache/audit.h \
-	src/cache/config/config.c \
 	src/cache/config/config.h \
 	src/cache/config/groups.c \
+	src/cache/config/options.c \
 	src/cache/config/sizing.c \
 	src/cache/coordinator.c \
 	src/cache/coordinator.h \
 	src/cache/eviction/adaptive.c \
-	src/cache/eviction/eviction.h \
 	src/cache/eviction/lru.c \
 	src/cache/eviction/reuse.c \
 	src/cache/eviction/reuse.h \
 	src/cache/host_tier.c \
 	src/cache/host_tier.h \
-	src/cache/key.c \
-	src/cache/key.h \
 	src/cache/keying.c \
 	src/cache/kinds/chunked.c \
 	src/cache/kinds/cross.c \
@@ -29,10 +26,13 @@ libcore_la_SOURCES += \
 	src/cache/pool/free_queue.h \
 	src/cache/pool/index.c \
 	src/cache/pool/index.h \
+	src/cache/pool/key.c \
+	src/cache/pool/key.h \
+	src/cache/pool/policy.h \
 	src/cache/pool/pool.c \
 	src/cache/pool/pool.h \
 	src/cache/pool/retention.c \
 	src/cache/pool/retention.h \
-	src/cache/rebuild.c \
-	src/cache/table.c \
-	src/cache/table.h
+	src/cache/pool/table.c \
+	src/cache/pool/table.h \
+	src/cache/rebuild.c

@@ -2,7 +2,7 @@
 /* Which weights the cache is of, and invalidating it when they change or on request. */
 #include "shm/model.h"
 
-#include "src/leader/ranks.h"
+#include "src/leader/peers/ranks.h"
 
 static void derive_origin(struct kvshm_leader *leader)
 {

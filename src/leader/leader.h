@@ -9,7 +9,7 @@
 #include "src/base/error.h"
 #include "src/cache/coordinator.h"
 #include "src/leader/event_writer.h"
-#include "src/leader/tickets.h"
+#include "src/leader/transfer/tickets.h"
 
 #define KVS_NO_INDEX UINT32_MAX
 

@@ -1,27 +1,27 @@
 libcore_la_SOURCES += \
-	src/leader/ending.c \
+	src/leader/close.c \
+	src/leader/create.c \
 	src/leader/event_writer.c \
 	src/leader/event_writer.h \
-	src/leader/frame.c \
-	src/leader/group.c \
 	src/leader/identity.c \
 	src/leader/leader.h \
-	src/leader/message.c \
-	src/leader/pause.c \
-	src/leader/plan.c \
-	src/leader/ranks.c \
-	src/leader/ranks.h \
+	src/leader/peers/changes.c \
+	src/leader/peers/mail.c \
+	src/leader/peers/ranks.c \
+	src/leader/peers/ranks.h \
 	src/leader/recover.c \
-	src/leader/seq.c \
-	src/leader/seq_audit.c \
-	src/leader/seq_memory.c \
-	src/leader/seq_retain.c \
-	src/leader/seq_stop.c \
-	src/leader/seq_text.c \
-	src/leader/seq_transfer.c \
+	src/leader/seq/audit.c \
+	src/leader/seq/create.c \
+	src/leader/seq/keys.c \
+	src/leader/seq/memory.c \
+	src/leader/seq/retain.c \
+	src/leader/seq/rows.c \
 	src/leader/spec.c \
 	src/leader/spec.h \
-	src/leader/step.c \
-	src/leader/tickets.c \
-	src/leader/tickets.h \
-	src/leader/withdraw.c
+	src/leader/step/flight.c \
+	src/leader/step/frame.c \
+	src/leader/step/plan.c \
+	src/leader/step/withdraw.c \
+	src/leader/transfer/moves.c \
+	src/leader/transfer/tickets.c \
+	src/leader/transfer/tickets.h

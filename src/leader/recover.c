@@ -7,7 +7,7 @@
 #include "shm/liveness.h"
 #include "shm/recovery.h"
 #include "src/base/clock.h"
-#include "src/leader/ranks.h"
+#include "src/leader/peers/ranks.h"
 
 enum kvshm_status kvs_recover_check(const struct kvshm_leader *leader)
 {

@@ -4,7 +4,7 @@
 #define KVS_CACHE_CONFIG_CONFIG_H
 
 #include "src/base/arith.h"
-#include "src/cache/eviction/eviction.h"
+#include "src/cache/pool/policy.h"
 
 #define KVS_DEFAULT_BLOCK_TOKENS 16U
 #define KVS_DEFAULT_SEQS         256U

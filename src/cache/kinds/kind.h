@@ -5,7 +5,7 @@
 
 #include "src/cache/config/config.h"
 #include "src/cache/pool/pool.h"
-#include "src/cache/table.h"
+#include "src/cache/pool/table.h"
 
 /* How far a step takes a sequence. All are lengths from the sequence's start. */
 struct kvs_reach {

@@ -3,7 +3,7 @@
 #ifndef KVS_CACHE_POOL_BLOCK_H
 #define KVS_CACHE_POOL_BLOCK_H
 
-#include "src/cache/key.h"
+#include "src/cache/pool/key.h"
 
 /* The bits of a state. A block that is not held is "empty" without a key, or else "cached". */
 enum {

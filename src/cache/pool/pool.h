@@ -3,8 +3,8 @@
 #ifndef KVS_CACHE_POOL_POOL_H
 #define KVS_CACHE_POOL_POOL_H
 
-#include "src/cache/eviction/eviction.h"
 #include "src/cache/pool/index.h"
+#include "src/cache/pool/policy.h"
 
 /* Only the leader writes these. */
 struct kvs_pool_counters {

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* An eviction policy orders the free blocks that have a key and are not retained. */
-#ifndef KVS_CACHE_EVICTION_EVICTION_H
-#define KVS_CACHE_EVICTION_EVICTION_H
+#ifndef KVS_CACHE_POOL_POLICY_H
+#define KVS_CACHE_POOL_POLICY_H
 
 #include "src/cache/pool/free_queue.h"
 

@@ -4,7 +4,7 @@
 
 #include "src/base/clock.h"
 #include "src/base/opts.h"
-#include "src/leader/ranks.h"
+#include "src/leader/peers/ranks.h"
 #include "src/leader/spec.h"
 
 /* Everything that a step needs in private memory, so that none allocates. */

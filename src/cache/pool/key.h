@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Keys: a SHA-256 chain that names a whole prefix. docs/architecture.md gives the encoding. */
-#ifndef KVS_CACHE_KEY_H
-#define KVS_CACHE_KEY_H
+#ifndef KVS_CACHE_POOL_KEY_H
+#define KVS_CACHE_POOL_KEY_H
 
 #include <stdbool.h>
 #include <string.h>

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/cache/table.h"
+#include "src/cache/pool/table.h"
 
 #include <string.h>
 

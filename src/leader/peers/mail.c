@@ -4,7 +4,7 @@
 #include "shm/mailbox.h"
 #include "src/base/clock.h"
 #include "src/base/opts.h"
-#include "src/leader/ranks.h"
+#include "src/leader/peers/ranks.h"
 
 void kvs_mail_erase(struct kvshm_leader *leader)
 {

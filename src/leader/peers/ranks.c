@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/leader/ranks.h"
+#include "src/leader/peers/ranks.h"
 
 #include <stdio.h>
 

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/base/clock.h"
-#include "src/leader/ranks.h"
+#include "src/leader/peers/ranks.h"
 
 /* How long a wait heeds one rank alone, though another's report may be the last that is missing. */
 #define SLICE_NS (5 * KVS_MS)

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The leader's view of its ranks: waking them, waiting for them, and saying which one is wrong. */
-#ifndef KVS_LEADER_RANKS_H
-#define KVS_LEADER_RANKS_H
+#ifndef KVS_LEADER_PEERS_RANKS_H
+#define KVS_LEADER_PEERS_RANKS_H
 
 #include "src/leader/leader.h"
 

@@ -2,7 +2,7 @@
 /* Steps in flight: publishing, waiting, committing and discarding. */
 #include "shm/erase.h"
 #include "src/base/clock.h"
-#include "src/leader/ranks.h"
+#include "src/leader/peers/ranks.h"
 
 static struct kvs_batch *batch_of(struct kvshm_leader *leader, uint64_t step)
 {

@@ -3,8 +3,8 @@
  * One group's block table as the leader plans it. It guards the width of its rows, keeps every
  * cell past a row's length null, and remembers which cells have changed.
  */
-#ifndef KVS_CACHE_TABLE_H
-#define KVS_CACHE_TABLE_H
+#ifndef KVS_CACHE_POOL_TABLE_H
+#define KVS_CACHE_POOL_TABLE_H
 
 #include <stdbool.h>
 

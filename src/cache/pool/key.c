@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/cache/key.h"
+#include "src/cache/pool/key.h"
 
 #include <endian.h>
 

@@ -5,7 +5,7 @@
 
 #include "shm/health.h"
 #include "shm/leftovers.h"
-#include "src/leader/ranks.h"
+#include "src/leader/peers/ranks.h"
 
 /*
  * To a successor, a leader that leaves is like one that has died between two calls. So nothing in

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Open transfers: from the connector's first word on each, through the ranks, to its last. */
-#ifndef KVS_LEADER_TICKETS_H
-#define KVS_LEADER_TICKETS_H
+#ifndef KVS_LEADER_TRANSFER_TICKETS_H
+#define KVS_LEADER_TRANSFER_TICKETS_H
 
 #include "src/cache/host_tier.h"
 
