@@ -1,46 +1,27 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Giving a row the blocks for a step: measured in all groups first, then done, and undone. */
+/*
+ * An allocation has two passes. The first measures what it needs in every cache group and changes
+ * nothing. The second takes the blocks and cannot fail. So a refusal leaves the cache as it was.
+ */
+#include "src/cache/allocate.h"
+
 #include "src/base/error.h"
-#include "src/cache/coordinator.h"
+#include "src/cache/keying.h"
 
-static bool is_state(const struct kvs_group *group)
+/* ---- What both passes must agree on ---- */
+
+static struct kvs_shared shared_of(const struct kvs_group *group,
+                                   const struct kvs_alloc_request *request)
 {
-    return group->kind->content == KVSHM_CONTENT_STATE;
+    return kvs_group_shared(group, &request->reach, request->hit.n_tokens);
 }
 
-/* The part of the last lookup that the row adopts. Loaded tokens can make the rest needless. */
-static struct kvs_cells hit_cells(const struct kvs_group *group,
-                                  const struct kvs_alloc_request *request)
+static int32_t block_to_preserve(const struct kvs_cache *cache, const struct kvs_group *group,
+                                 uint32_t row, const struct kvs_alloc_request *request)
 {
-    if (!request->hit.n_tokens)
-        return (struct kvs_cells){0};
-    if (group->kind->content == KVSHM_CONTENT_ENCODER)
-        return kvs_group_cells(group, &request->reach);
+    const struct kvs_row_view view = kvs_cache_row_view(cache, group->id, row);
 
-    uint32_t first = kvs_group_first_cell(group, request->reach.start_tokens);
-    return (struct kvs_cells){
-        first, kvs_max(first, kvs_ceil_div(request->hit.n_tokens, group->block_tokens))};
-}
-
-/* Whether the row would go on writing in the hit's last block, and so needs a copy of it. */
-static bool hit_needs_copy(const struct kvs_group *group, const struct kvs_alloc_request *request)
-{
-    const struct kvs_cells hit = hit_cells(group, request);
-
-    return hit.start < hit.end && group->kind->content != KVSHM_CONTENT_ENCODER &&
-           request->hit.n_tokens % group->block_tokens != 0;
-}
-
-/* The block of a running row's state, if the step would overwrite it though it has a tail. */
-static int32_t endangered_state(const struct kvs_cache *cache, const struct kvs_group *group,
-                                uint32_t row, uint32_t n_tokens)
-{
-    if (!cache->config.has_partial_keys || !is_state(group))
-        return KVSHM_NULL_BLOCK;
-
-    int32_t id =
-        kvs_table_row(&cache->tables[group->id], row)[kvs_group_first_cell(group, n_tokens)];
-    return cache->pool.blocks[id].state & KVS_BLOCK_PARTIAL ? id : KVSHM_NULL_BLOCK;
+    return kvs_group_block_to_preserve(group, &view, request->local_tokens);
 }
 
 static bool loads(const struct kvs_alloc_request *request)
@@ -48,7 +29,7 @@ static bool loads(const struct kvs_alloc_request *request)
     return request->reach.start_tokens > request->local_tokens;
 }
 
-/* The cells that receive loaded KV. */
+/* The cells that receive loaded KV: those that a sequence of the loaded length still reads. */
 static struct kvs_cells loaded_cells(const struct kvs_group *group,
                                      const struct kvs_alloc_request *request)
 {
@@ -57,70 +38,62 @@ static struct kvs_cells loaded_cells(const struct kvs_group *group,
     return kvs_group_cells(group, &(struct kvs_reach){n_tokens, n_tokens, n_tokens, 0});
 }
 
-/* How a row grows. Its end has spare blocks once it has grown for the first time. */
-struct growth {
+/*
+ * The end of a row, as it grows. Once a row has grown for the first time, its last spare_cells
+ * cells hold spare blocks. A spare that the next step no longer needs where it is moves to the
+ * row's new end, in place of a block from the pool.
+ */
+struct row_end {
     uint32_t length;
     uint32_t n_spares;
 };
 
-/* The spare blocks that the new cells leave behind. They move to the end of the row. */
-static uint32_t count_moved(const struct growth *growth, struct kvs_cells cells)
+/* How many of the spares lie before `cells`, and so move. */
+static uint32_t count_moved(const struct row_end *end, struct kvs_cells cells)
 {
-    return kvs_min(growth->n_spares, kvs_excess(cells.start + growth->n_spares, growth->length));
+    return kvs_min(end->n_spares, kvs_excess(cells.start + end->n_spares, end->length));
 }
 
-/* Returns the blocks that it takes from the pool. */
-static uint32_t count_growth(const struct kvs_group *group, struct growth *growth,
+/* Advance *end to cover `cells`. Returns how many blocks that takes from the pool. */
+static uint32_t count_growth(const struct kvs_group *group, struct row_end *end,
                              struct kvs_cells cells)
 {
-    uint32_t filled = kvs_max(growth->length, cells.start) + count_moved(growth, cells);
+    uint32_t filled = kvs_max(end->length, cells.start) + count_moved(end, cells);
 
-    *growth = (struct growth){kvs_max(growth->length, cells.end), group->spare_cells};
+    *end = (struct row_end){kvs_max(end->length, cells.end), group->spare_cells};
     return kvs_excess(cells.end, filled);
 }
 
-static struct growth growth_of(const struct kvs_cache *cache, const struct kvs_group *group,
-                               uint32_t row)
-{
-    uint32_t length = cache->tables[group->id].rows[row].length;
+/* ---- The first pass: measuring ---- */
 
-    return (struct growth){length, length ? group->spare_cells : 0};
-}
-
-/* Copies run, and states are read, before the step writes anything. */
+/*
+ * Attention can read a block that its own step writes, so most hits need not wait. But the ranks
+ * make a step's copies before that step runs, and some kinds read their hit that early too.
+ */
 static bool hit_is_too_new(const struct kvs_cache *cache, const struct kvs_group *group,
-                           const struct kvs_alloc_request *request)
+                           const struct kvs_alloc_request *request, struct kvs_shared shared)
 {
-    const struct kvs_cells hit = hit_cells(group, request);
-    const struct kvs_pool *pool = &cache->pool;
-
-    if (request->hit.forked || hit.start == hit.end ||
-        !(is_state(group) || hit_needs_copy(group, request)))
+    if (request->hit.forked || shared.cells.start == shared.cells.end)
         return false;
-    if (kvs_pool_last_step(pool, (uint32_t)cache->scratch[group->id][hit.end - 1]) >= request->step)
+
+    uint32_t last = (uint32_t)cache->scratch[group->id][shared.cells.end - 1];
+    if (shared.copies_last && kvs_pool_last_step(&cache->pool, last) >= request->step)
         return true;
-    if (!is_state(group))
+    if (!group->kind->hit_needs_step)
         return false;
 
-    /* vLLM also waits when the step writes another copy of the state. */
     const struct kvs_key *key =
         &request->prefix->keys[request->hit.n_tokens / cache->config.hash_tokens - 1];
-    uint32_t oldest = kvs_index_find(&pool->index, key, group->id);
-    return pool->blocks[kvs_index_newest_duplicate(&pool->index, oldest)].written_step >=
-           request->step;
+    return group->kind->hit_needs_step(group, &cache->pool, last, key) >= request->step;
 }
 
 static uint32_t count_whole(const struct kvs_group *group, const struct kvs_alloc_request *request,
-                            struct growth growth)
+                            struct row_end end)
 {
     struct kvs_reach reach = request->reach;
 
     reach.end_tokens = reach.slot_tokens = request->whole_tokens;
-
-    struct kvs_cells cells = kvs_group_cells(group, &reach);
-    if (!is_state(group)) /* whose cells are its footprint as they are */
-        cells.end = kvs_min(cells.end, kvs_group_footprint(group, reach.end_tokens));
-    return count_growth(group, &growth, cells);
+    return count_growth(group, &end, kvs_group_whole_cells(group, &reach));
 }
 
 static enum kvshm_status measure_group(const struct kvs_cache *cache, const struct kvs_group *group,
@@ -130,24 +103,24 @@ static enum kvshm_status measure_group(const struct kvs_cache *cache, const stru
     const struct kvs_table *table = &cache->tables[group->id];
     const struct kvs_block *blocks = cache->pool_of[group->id]->blocks;
     const int32_t *found = cache->scratch[group->id];
-    const struct kvs_cells hit = hit_cells(group, request);
-    struct growth growth = growth_of(cache, group, row);
-    uint32_t n = hit_needs_copy(group, request) ||
-                 endangered_state(cache, group, row, request->local_tokens);
+    const struct kvs_shared shared = shared_of(group, request);
+    uint32_t length = table->rows[row].length;
+    struct row_end end = {length, length ? group->spare_cells : 0};
+    uint32_t n = shared.copies_last || block_to_preserve(cache, group, row, request);
 
-    if (hit_is_too_new(cache, group, request))
+    if (hit_is_too_new(cache, group, request, shared))
         return KVS_FAIL(KVSHM_WAIT, "its hit of %u tokens in group %u is not written yet",
                         request->hit.n_tokens, group->id);
-    for (uint32_t cell = hit.start; cell < hit.end; cell++)
+    for (uint32_t cell = shared.cells.start; cell < shared.cells.end; cell++)
         n += found[cell] != KVSHM_NULL_BLOCK && !blocks[found[cell]].refs;
-    if (hit.end) /* the row is empty, and has no spares yet */
-        growth.length = hit.end;
+    if (shared.cells.end) /* only an admission has a hit, so the row has no spares yet */
+        end.length = shared.cells.end;
 
-    demand->for_whole = request->whole_tokens ? n + count_whole(group, request, growth) : 0;
+    demand->for_whole = request->whole_tokens ? n + count_whole(group, request, end) : 0;
     if (loads(request))
-        n += count_growth(group, &growth, loaded_cells(group, request));
-    demand->for_step = n + count_growth(group, &growth, kvs_group_cells(group, &request->reach));
-    return kvs_table_check_room(table, row, growth.length - table->rows[row].length);
+        n += count_growth(group, &end, loaded_cells(group, request));
+    demand->for_step = n + count_growth(group, &end, kvs_group_cells(group, &request->reach));
+    return kvs_table_check_room(table, row, end.length - length);
 }
 
 static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
@@ -165,6 +138,7 @@ static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
             sum->for_step += demand.for_step;
             sum->for_whole += demand.for_whole;
         } else if (demand.for_step > kvs_pool_free_blocks(cache->pool_of[g])) {
+            /* A compact pool has blocks for every row, so only copies can make it run short. */
             return KVS_FAIL(KVSHM_WAIT, "the last states of group %u are being copied", g);
         }
     }
@@ -179,34 +153,37 @@ static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
                     n_free);
 }
 
-/* From here on, measure() has shown that nothing will refuse. */
+/* ---- The second pass: measure() has shown that neither a pool nor a table will refuse ---- */
 
+/* This also notes the two numbers that kvs_cache_undo() goes back to. */
 static void adopt_hit(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
                       const struct kvs_alloc_request *request)
 {
     struct kvs_table *table = &cache->tables[group->id];
     struct kvs_row *record = &table->rows[row];
-    const struct kvs_cells hit = hit_cells(group, request);
-    const int32_t *ids = cache->scratch[group->id] + hit.start;
+    const struct kvs_shared shared = shared_of(group, request);
+    const int32_t *ids = cache->scratch[group->id] + shared.cells.start;
+    uint32_t n_ids = shared.cells.end - shared.cells.start;
 
     record->undo_length = record->length;
-    if (hit.end) {
-        kvs_pool_hold(cache->pool_of[group->id], ids, hit.end - hit.start);
-        kvs_table_pad(table, row, hit.start);
-        kvs_table_append(table, row, ids, hit.end - hit.start);
-        record->keyed = hit.end - hit_needs_copy(group, request);
+    if (shared.cells.end) {
+        kvs_pool_hold(cache->pool_of[group->id], ids, n_ids);
+        kvs_table_pad(table, row, shared.cells.start);
+        kvs_table_append(table, row, ids, n_ids);
+        record->keyed = shared.cells.end - shared.copies_last;
     }
     record->undo_keyed = record->keyed;
 }
 
+/* Give the row blocks for `cells`. If ops is NULL, the new blocks are not listed to be cleared. */
 static void grow(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
                  struct kvs_block_ops *ops, struct kvs_cells cells, uint32_t n_spares)
 {
     struct kvs_table *table = &cache->tables[group->id];
-    struct growth growth = {table->rows[row].length, n_spares};
-    uint32_t spare = growth.length - n_spares;
-    uint32_t n_moved = count_moved(&growth, cells);
-    uint32_t n_new = count_growth(group, &growth, cells);
+    struct row_end end = {table->rows[row].length, n_spares};
+    uint32_t spare = end.length - n_spares;
+    uint32_t n_moved = count_moved(&end, cells);
+    uint32_t n_new = count_growth(group, &end, cells);
     int32_t *ids = cache->scratch[group->id];
 
     kvs_table_pad(table, row, cells.start);
@@ -223,72 +200,77 @@ static void grow(struct kvs_cache *cache, const struct kvs_group *group, uint32_
     }
 }
 
+/* The row's hold on `pinned`, or the one from taking it, becomes the copy's pin. */
+static void add_copy(struct kvs_pool *pool, struct kvs_block_ops *ops, struct kvshm_copy copy,
+                     int32_t pinned)
+{
+    kvs_pool_turn_hold_into_pin(pool, pinned);
+    ops->pinned[ops->n_copies] = pinned;
+    ops->copies[ops->n_copies++] = copy;
+}
+
 /*
- * A hit gives up the shared block for a copy. A running state keeps its block, where the ranks
- * expect it, and the copy takes over the tail. The order holds whichever is not in the row.
+ * No step may write into a block that others can hit. There are two ways to avoid that:
+ *
+ * - A new row whose hit ends inside a block gets a copy in place of that block.
+ * - A running row keeps its block, since the ranks expect it there. The copy takes over its key.
  */
 static void copy_on_write(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
                           const struct kvs_alloc_request *request)
 {
     struct kvs_table *table = &cache->tables[group->id];
     struct kvs_pool *pool = cache->pool_of[group->id];
-    uint32_t cell = request->hit.n_tokens / group->block_tokens;
-    bool for_hit = hit_needs_copy(group, request);
+    const struct kvs_shared shared = shared_of(group, request);
     struct kvshm_copy copy = {
         .group = group->id,
         .row = row,
-        .from = for_hit ? kvs_table_row(table, row)[cell]
-                        : endangered_state(cache, group, row, request->local_tokens),
+        .from = shared.copies_last ? kvs_table_row(table, row)[shared.cells.end - 1]
+                                   : block_to_preserve(cache, group, row, request),
     };
 
     if (copy.from == KVSHM_NULL_BLOCK || kvs_pool_take(pool, 1, &copy.to))
         return;
-    if (for_hit)
-        kvs_table_set(table, row, cell, copy.to);
-    else
+    if (shared.copies_last) {
+        kvs_table_set(table, row, shared.cells.end - 1, copy.to);
+        add_copy(pool, request->ops, copy, copy.from);
+    } else {
         kvs_pool_move_partial_key(pool, (uint32_t)copy.from, (uint32_t)copy.to, request->step);
-    request->ops->held[request->ops->n_copies] = for_hit ? copy.from : copy.to;
-    pool->pins[request->ops->held[request->ops->n_copies]]++;
-    request->ops->copies[request->ops->n_copies++] = copy;
+        add_copy(pool, request->ops, copy, copy.to);
+    }
 }
 
-/* Blocks before the first that is needed are not loaded, so one that was begun stays unfinished. */
-static void make_room_to_load(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
-                              const struct kvs_alloc_request *request)
+static void grow_for_load(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
+                          const struct kvs_alloc_request *request)
 {
     struct kvs_row *record = &cache->tables[group->id].rows[row];
     const struct kvs_cells cells = loaded_cells(group, request);
 
     grow(cache, group, row, request->transfers ? NULL : request->ops, cells, 0);
+    /* A half-written block before the loaded ones will never be finished, so it gets no key. */
     if (cells.start > request->local_tokens / group->block_tokens)
         record->keyed = kvs_max(record->keyed, cells.start);
 }
 
-/* A state that the step leaves short of its block's end must never get that block's key. */
-static void pass_over_stale_states(struct kvs_cache *cache, const struct kvs_group *group,
-                                   uint32_t row, const struct kvs_alloc_request *request)
+static void grow_for_step(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
+                          const struct kvs_alloc_request *request)
 {
-    const int32_t *ids = kvs_table_row(&cache->tables[group->id], row);
     struct kvs_row *record = &cache->tables[group->id].rows[row];
-    uint32_t end = kvs_group_first_cell(group, request->reach.end_tokens - request->n_drafts);
+    bool has_grown = record->undo_length > 0 || loads(request);
 
-    for (uint32_t cell = request->reach.start_tokens / group->block_tokens; cell < end; cell++)
-        if (ids[cell] != KVSHM_NULL_BLOCK)
-            record->keyed = kvs_max(record->keyed, cell + 1);
+    copy_on_write(cache, group, row, request);
+    grow(cache, group, row, request->ops, kvs_group_cells(group, &request->reach),
+         has_grown ? group->spare_cells : 0);
+    if (group->kind->first_keyable_cell) {
+        const struct kvs_row_view view = kvs_cache_row_view(cache, group->id, row);
+        uint32_t first =
+            group->kind->first_keyable_cell(group, &view, request->reach.start_tokens,
+                                            request->reach.end_tokens - request->n_drafts);
+
+        record->keyed = kvs_max(record->keyed, first);
+    }
 }
 
-static uint32_t room_tokens(const struct kvs_cache *cache, const struct kvs_group *group,
-                            uint32_t row, uint32_t known_tokens)
-{
-    if (group->kind->content == KVSHM_CONTENT_ENCODER)
-        return UINT32_MAX;
-    if (!is_state(group))
-        return cache->tables[group->id].rows[row].length * group->block_tokens;
-    if (endangered_state(cache, group, row, known_tokens))
-        return known_tokens;
-    return (uint32_t)kvs_round_up(known_tokens, group->block_tokens);
-}
-
+/* Drafts, and a token that is still being sampled, are not known yet, so no key can cover them. */
 static void give_due_keys(struct kvs_cache *cache, struct kvs_row_state *row_state,
                           const struct kvs_alloc_request *request)
 {
@@ -300,19 +282,32 @@ static void give_due_keys(struct kvs_cache *cache, struct kvs_row_state *row_sta
                             n_tokens == request->reach.end_tokens, request->step);
 }
 
+static uint32_t room_tokens(const struct kvs_cache *cache, uint32_t row, uint32_t n_tokens)
+{
+    uint32_t room = UINT32_MAX;
+
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        const struct kvs_row_view view = kvs_cache_row_view(cache, g, row);
+
+        room = kvs_min(room, kvs_group_room_tokens(&cache->config.groups[g], &view, n_tokens));
+    }
+    return room;
+}
+
 /*
- * What follows comes to this for most allocations: a running row, in groups of tokens alone, goes
- * on by one block at most. Returns false, with nothing done, for any other.
+ * A short cut with the same result as the two passes, for the commonest allocation: all kinds are
+ * paged, and a running row grows by at most one block in each group. Returns false, with nothing
+ * changed, for any other allocation.
  */
-static bool go_on(struct kvs_cache *cache, struct kvs_row_state *row_state,
-                  const struct kvs_alloc_request *request, struct kvs_demand *demand)
+static bool grow_by_one_block(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                              const struct kvs_alloc_request *request, struct kvs_demand *demand)
 {
     const struct kvs_config *config = &cache->config;
     const uint32_t slot_tokens = request->reach.slot_tokens;
     uint32_t n_new = 0;
 
-    if (config->has_state || config->encoder_tokens || request->hit.n_tokens ||
-        request->whole_tokens || request->kept_blocks || loads(request) || !request->local_tokens)
+    if (!config->is_paged || request->hit.n_tokens || request->whole_tokens ||
+        request->kept_blocks || loads(request) || !request->local_tokens)
         return false;
     for (uint32_t g = 0; g < config->n_groups; g++) {
         const struct kvs_group *group = &config->groups[g];
@@ -353,7 +348,7 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_row_sta
     const struct kvs_group *group;
     uint32_t row = row_state->row;
 
-    if (go_on(cache, row_state, request, demand))
+    if (grow_by_one_block(cache, row_state, request, demand))
         return KVSHM_OK;
 
     enum kvshm_status status = measure(cache, row, request, demand);
@@ -364,91 +359,11 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_row_sta
     for (group = groups; group < end; group++)
         adopt_hit(cache, group, row, request);
     for (group = groups; loads(request) && group < end; group++)
-        make_room_to_load(cache, group, row, request);
-    for (group = groups; group < end; group++) {
-        bool was_running = cache->tables[group->id].rows[row].undo_length > 0;
-
-        copy_on_write(cache, group, row, request);
-        grow(cache, group, row, request->ops, kvs_group_cells(group, &request->reach),
-             was_running || loads(request) ? group->spare_cells : 0);
-        if (is_state(group))
-            pass_over_stale_states(cache, group, row, request);
-    }
+        grow_for_load(cache, group, row, request);
+    for (group = groups; group < end; group++)
+        grow_for_step(cache, group, row, request);
 
     give_due_keys(cache, row_state, request);
-    row_state->room_tokens = UINT32_MAX;
-    for (group = groups; group < end; group++)
-        row_state->room_tokens =
-            kvs_min(row_state->room_tokens,
-                    room_tokens(cache, group, row, request->reach.end_tokens - request->n_drafts));
+    row_state->room_tokens = room_tokens(cache, row, request->reach.end_tokens - request->n_drafts);
     return KVSHM_OK;
-}
-
-static void undo_keys(struct kvs_cache *cache, uint32_t group, uint32_t row, uint64_t step)
-{
-    struct kvs_row *record = &cache->tables[group].rows[row];
-    const int32_t *ids = kvs_table_row(&cache->tables[group], row);
-
-    for (uint32_t cell = record->undo_keyed; cell < record->keyed; cell++)
-        kvs_pool_drop_keys(cache->pool_of[group], (uint32_t)ids[cell], step);
-    for (uint32_t cell = record->first; cache->config.has_partial_keys && cell < record->length;
-         cell++)
-        kvs_pool_drop_partial_keys(&cache->pool, (uint32_t)ids[cell], step);
-    record->keyed = record->undo_keyed;
-}
-
-/* The spare blocks that moved are the first blocks behind the old end, in their old order. */
-static void undo_growth(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row)
-{
-    struct kvs_table *table = &cache->tables[group->id];
-    const int32_t *ids = kvs_table_row(table, row);
-    uint32_t length = table->rows[row].undo_length;
-    uint32_t moved = length;
-
-    for (uint32_t cell = kvs_excess(length, group->spare_cells); cell < length; cell++) {
-        if (ids[cell] != KVSHM_NULL_BLOCK)
-            break;
-        while (ids[moved] == KVSHM_NULL_BLOCK)
-            moved++;
-        kvs_table_set(table, row, cell, ids[moved]);
-        kvs_table_set(table, row, moved, KVSHM_NULL_BLOCK);
-    }
-    kvs_cache_shrink(cache, group->id, row, length);
-}
-
-static void undo_block_ops(struct kvs_cache *cache, uint32_t row, struct kvs_block_ops *ops,
-                           uint64_t step)
-{
-    uint32_t n_copies = 0;
-    uint32_t n_clears = 0;
-
-    /* Before the copies let go, the only listed blocks that nobody holds are this row's. */
-    for (uint32_t i = 0; i < ops->n_clears; i++)
-        if (cache->pool.blocks[ops->clears[i]].refs)
-            ops->clears[n_clears++] = ops->clears[i];
-    ops->n_clears = n_clears;
-
-    for (uint32_t i = 0; i < ops->n_copies; i++) {
-        const struct kvshm_copy copy = ops->copies[i];
-        struct kvs_pool *pool = cache->pool_of[copy.group];
-
-        if (copy.row != row) {
-            ops->held[n_copies] = ops->held[i];
-            ops->copies[n_copies++] = copy;
-            continue;
-        }
-        if (ops->held[i] == copy.to) /* see copy_on_write() */
-            kvs_pool_move_partial_key(pool, (uint32_t)copy.to, (uint32_t)copy.from, step - 1);
-        kvs_pool_unpin(pool, ops->held[i]);
-    }
-    ops->n_copies = n_copies;
-}
-
-void kvs_cache_undo(struct kvs_cache *cache, uint32_t row, struct kvs_block_ops *ops, uint64_t step)
-{
-    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
-        undo_keys(cache, g, row, step);
-        undo_growth(cache, &cache->config.groups[g], row);
-    }
-    undo_block_ops(cache, row, ops, step);
 }

@@ -1,27 +1,43 @@
 libcore_la_SOURCES += \
 	src/cache/allocate.c \
+	src/cache/allocate.h \
 	src/cache/audit.c \
 	src/cache/audit.h \
+	src/cache/block_ops.c \
+	src/cache/block_ops.h \
 	src/cache/config/config.h \
 	src/cache/config/groups.c \
+	src/cache/config/groups.h \
 	src/cache/config/options.c \
+	src/cache/config/options.h \
 	src/cache/config/sizing.c \
 	src/cache/coordinator.c \
 	src/cache/coordinator.h \
 	src/cache/eviction/adaptive.c \
 	src/cache/eviction/lru.c \
+	src/cache/eviction/policies.c \
+	src/cache/eviction/policies.h \
 	src/cache/eviction/reuse.c \
 	src/cache/eviction/reuse.h \
 	src/cache/host_tier.c \
 	src/cache/host_tier.h \
 	src/cache/keying.c \
+	src/cache/keying.h \
 	src/cache/kinds/chunked.c \
 	src/cache/kinds/cross.c \
 	src/cache/kinds/full.c \
 	src/cache/kinds/kind.h \
+	src/cache/kinds/kinds.c \
 	src/cache/kinds/mamba.c \
+	src/cache/kinds/prefix.c \
+	src/cache/kinds/prefix.h \
+	src/cache/kinds/search.c \
+	src/cache/kinds/search.h \
 	src/cache/kinds/window.c \
 	src/cache/lookup.c \
+	src/cache/lookup.h \
+	src/cache/moves.c \
+	src/cache/moves.h \
 	src/cache/pool/block.h \
 	src/cache/pool/free_queue.h \
 	src/cache/pool/index.c \
@@ -31,8 +47,20 @@ libcore_la_SOURCES += \
 	src/cache/pool/policy.h \
 	src/cache/pool/pool.c \
 	src/cache/pool/pool.h \
+	src/cache/pool/pool_audit.c \
+	src/cache/pool/pool_audit.h \
+	src/cache/pool/pool_rebuild.c \
+	src/cache/pool/pool_rebuild.h \
 	src/cache/pool/retention.c \
 	src/cache/pool/retention.h \
 	src/cache/pool/table.c \
 	src/cache/pool/table.h \
-	src/cache/rebuild.c
+	src/cache/pool/wheel.c \
+	src/cache/pool/wheel.h \
+	src/cache/rebuild.c \
+	src/cache/rebuild.h \
+	src/cache/retain.c \
+	src/cache/retain.h \
+	src/cache/row.c \
+	src/cache/row.h \
+	src/cache/undo.c

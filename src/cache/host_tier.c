@@ -1,16 +1,18 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Every cached block is written through to the host, which evicts by its own order. So the device
- * evicts without waiting for anything, and the host holds about what a pool of its size would.
+ * Every cached block is written through to the host, which evicts in its own order. So the device
+ * can evict without waiting for a copy, and the host holds about what a pool of its size would.
  *
- * A transfer holds its host blocks as it holds its device blocks. A block that is being saved has
- * its key under a group of its own, where no lookup finds it but a second save of that key does.
+ * A transfer holds its host blocks until it ends. While a block is being saved, its key is filed
+ * under a made-up cache group. Lookups miss it there, but a second save of that key finds it.
  */
 #include "src/cache/host_tier.h"
 
 #include <stdlib.h>
 
 #include "src/base/error.h"
+#include "src/cache/lookup.h"
+#include "src/cache/pool/pool_audit.h"
 
 static uint32_t while_saving(uint32_t group)
 {
@@ -67,7 +69,8 @@ static uint64_t place_to_save(struct kvs_host_tier *tier, const struct kvs_key *
     return place_of(id);
 }
 
-/* An offer of a block that is here already counts as a use, so what the device hits stays here. */
+/* Offering a block that the tier has already counts as a use, so what the device hits stays here.
+ */
 static void host_begin(void *context, const struct kvshm_transfer *transfer,
                        const struct kvshm_seq_info *seq, struct kvshm_move *moves)
 {
@@ -137,6 +140,11 @@ enum kvshm_status kvs_host_tier_open(struct kvs_host_tier **tier, const struct k
     *connector = (struct kvshm_connector){sizeof(*connector), 0,        made,      host_match,
                                           host_begin,         host_end, host_reset};
     return KVSHM_OK;
+}
+
+enum kvshm_status kvs_host_tier_audit(const struct kvs_host_tier *tier)
+{
+    return tier ? kvs_pool_audit(&tier->cache.pool, NULL) : KVSHM_OK;
 }
 
 void kvs_host_tier_close(struct kvs_host_tier *tier)

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The index of the host-memory tier, as a connector. The bytes are the ranks' business. */
+/*
+ * The leader's side of the host tier: a connector that decides which KV lies in which host block.
+ * Each rank keeps the bytes in its own memory, and copies them as the transfers say.
+ */
 #ifndef KVS_CACHE_HOST_TIER_H
 #define KVS_CACHE_HOST_TIER_H
 
@@ -7,18 +10,19 @@
 
 #include "src/cache/coordinator.h"
 
-/* A second cache of the same groups, in private memory. It never has a row. */
+/* A second cache with the same cache groups, in private memory. It has blocks but no rows. */
 struct kvs_host_tier {
     struct kvs_cache cache;
     void *memory;
     int32_t *ids; /* scratch, for the blocks of one transfer */
 };
 
-/* *connector serves until the tier is closed. */
+/* Fills in *connector, which can be used until the tier is closed. */
 enum kvshm_status kvs_host_tier_open(struct kvs_host_tier **tier, const struct kvs_config *config,
                                      uint64_t seed, struct kvshm_connector *connector);
 
-/* Accepts NULL. */
+/* Both accept NULL. */
+enum kvshm_status kvs_host_tier_audit(const struct kvs_host_tier *tier);
 void kvs_host_tier_close(struct kvs_host_tier *tier);
 
 #endif

@@ -1,37 +1,16 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Which blocks get keys, and when; and taking keys back. */
-#include "src/cache/coordinator.h"
+#include "src/cache/keying.h"
 
-uint32_t kvs_keying_resumes(const struct kvs_keying *keying, const struct kvs_group *group,
-                            uint32_t resumes[KVS_MAX_RESUMES])
-{
-    const struct kvs_config *config = keying->config;
-    const struct kvs_prefix *prefix = keying->prefix;
-    uint32_t common = config->common_tokens;
-    uint32_t n = 0;
-
-    if (config->drops) { /* for the same prompt, and for one that goes on from it */
-        resumes[n++] = kvs_excess(kvs_round_down(prefix->prompt_tokens - 1, common), common);
-        resumes[n++] = kvs_excess(kvs_round_down(prefix->prompt_tokens, common), common);
-    } else {
-        resumes[n++] = prefix->prompt_tokens - 1;
-    }
-    if (prefix->junction_tokens)
-        resumes[n++] = prefix->junction_tokens;
-    if (group->drops && prefix->junction_tokens >= group->block_tokens)
-        resumes[n++] = prefix->junction_tokens - group->block_tokens;
-    for (uint32_t i = 0; i < n; i++)
-        resumes[i] = kvs_round_down(resumes[i], config->align_tokens);
-    return n;
-}
-
-/* A drafter that peeks further than one token will write this many positions again. */
+/* A drafter that peeks n tokens ahead writes the last n - 1 positions again in the next step. */
 static uint32_t unsettled_tokens(const struct kvs_config *config)
 {
     return kvs_excess(config->peek_tokens, 1);
 }
 
-/* No hit could use a block beyond the last alignment, but for one that it is going to drop. */
+/*
+ * How many of n_tokens may get keys. A hit ends at a multiple of align_tokens, so blocks after the
+ * last such multiple are of no use yet, except for the one block that a drafter's group drops.
+ */
 static uint32_t key_limit(const struct kvs_config *config, const struct kvs_group *group,
                           uint32_t n_tokens)
 {
@@ -48,7 +27,7 @@ static uint32_t key_limit(const struct kvs_config *config, const struct kvs_grou
     return kvs_min(settled, kvs_round_down(settled, config->align_tokens) + group->block_tokens);
 }
 
-/* The key of the prefix that ends at `end`, for its last n_tokens. */
+/* The key of the prefix that ends at `end`. Its event will list the last n_tokens of that. */
 static struct kvs_grant grant_of(const struct kvs_keying *keying, const struct kvs_group *group,
                                  uint32_t end, uint32_t n_tokens, uint64_t step)
 {
@@ -100,7 +79,7 @@ static void give_partial_key(struct kvs_cache *cache, const struct kvs_group *gr
 }
 
 void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_state,
-                         const struct kvs_prefix *prefix, uint32_t n_tokens, bool exact,
+                         const struct kvs_prefix *prefix, uint32_t n_tokens, bool ends_step,
                          uint64_t step)
 {
     const struct kvs_config *config = &cache->config;
@@ -112,16 +91,15 @@ void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_stat
 
     for (uint32_t g = 0; g < config->n_groups; g++) {
         const struct kvs_group *group = &config->groups[g];
-        const struct kvs_keying keying = {config, prefix, key_limit(config, group, n_tokens)};
+        uint32_t limit = key_limit(config, group, n_tokens);
+        const struct kvs_keying keying = {config, prefix, limit, ends_step && limit == n_tokens};
 
         key_blocks(cache, group, row_state->row, &keying, step);
-        /* A block of tokens has the KV of all its prefixes, but a state is of one alone. */
-        if (config->has_partial_keys && group->kind->partial_key_tokens &&
-            (group->kind->content == KVSHM_CONTENT_TOKENS ||
-             (exact && keying.limit_tokens == n_tokens)))
+        if (config->has_partial_keys && group->kind->partial_key_tokens)
             give_partial_key(cache, group, row_state->row, &keying, step);
     }
 
+    /* Nothing is due before the next hash unit is full, unless some keys could not be given yet. */
     uint32_t units = kvs_round_down(n_tokens, config->hash_tokens);
     bool caught_up = prefix->hashed_tokens >= units && n_tokens - units >= unsettled_tokens(config);
     row_state->due_tokens = caught_up ? units + config->hash_tokens : 0;
@@ -162,12 +140,4 @@ void kvs_cache_drop_unwritten(struct kvs_cache *cache, uint32_t row, uint64_t fi
         for (uint32_t cell = table->rows[row].first; cell < table->rows[row].length; cell++)
             kvs_pool_drop_keys(cache->pool_of[g], (uint32_t)ids[cell], first_step);
     }
-}
-
-void kvs_cache_drop_uncopied(struct kvs_cache *cache, const struct kvs_block_ops *ops,
-                             uint64_t first_step)
-{
-    for (uint32_t i = 0; i < ops->n_copies; i++)
-        kvs_pool_drop_keys(cache->pool_of[ops->copies[i].group], (uint32_t)ops->held[i],
-                           first_step);
 }

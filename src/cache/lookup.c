@@ -1,44 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Finding the longest prefix that every group can resume from. */
-#include "src/cache/coordinator.h"
-
-uint32_t kvs_search_run(const struct kvs_search *search, struct kvs_cells cells)
-{
-    const struct kvs_group *group = search->group;
-    const struct kvs_index *index = &search->pool->index;
-    uint32_t cell = cells.start;
-
-    cells.end = kvs_min(cells.end, search->n_keys / group->keys_per_block);
-    for (; cell < cells.end; cell++) {
-        if (cell + 2 * KVS_INDEX_AHEAD < cells.end) {
-            kvs_index_prefetch(
-                index, kvs_group_key(group, search->keys, cell + 2 * KVS_INDEX_AHEAD), group->id);
-            kvs_index_prefetch_block(
-                index, kvs_group_key(group, search->keys, cell + KVS_INDEX_AHEAD), group->id);
-        }
-        if (!kvs_search_probe(search, kvs_group_key(group, search->keys, cell), cell))
-            break;
-    }
-    return cell;
-}
-
-void kvs_search_skip(const struct kvs_search *search, uint32_t n_cells)
-{
-    uint32_t g = search->group->id;
-
-    do {
-        memset(search->rows[g], 0, n_cells * sizeof(int32_t));
-        g = search->config->groups[g].next_alike;
-    } while (g);
-}
+#include "src/cache/lookup.h"
 
 /* What one lookup has learnt so far. */
 struct agreement {
     struct kvs_cache *cache;
     const struct kvs_prefix *prefix;
-    uint32_t length;  /* no hit is longer */
-    uint32_t longest; /* that any search found */
-    uint64_t dropped; /* a bit for each search that has seen a block behind `length` */
+    uint32_t length;  /* the common hit is no longer than this */
+    uint32_t longest; /* the longest hit that any one search found */
+    uint64_t dropped; /* a bit for each search that has dropped its last block at this length */
 };
 
 static void search_once(struct agreement *agreement, uint32_t s)
@@ -58,8 +27,8 @@ static void search_once(struct agreement *agreement, uint32_t s)
     };
     uint32_t limit = agreement->length;
 
-    /* It may look as much further as it will drop, or each group would shorten the hit again. */
-    if (search.drops && config->n_groups > 1 && group->kind->content == KVSHM_CONTENT_TOKENS)
+    /* Let it look as far past `length` as it will drop, or each group would drop one more block. */
+    if (search.drops && config->n_groups > 1 && group->kind->is_paged)
         limit = kvs_min(limit + kvs_min(config->align_tokens, group->block_tokens),
                         kvs_min(agreement->prefix->n_tokens, config->model_tokens));
 
@@ -92,7 +61,7 @@ struct kvs_hit kvs_cache_lookup(struct kvs_cache *cache, const struct kvs_prefix
             search_once(&agreement, s);
             n_settled += config->groups[config->searches[s]].kind->keeps_all;
         }
-        /* A lone search agrees with itself, and so does one behind a lone search that keeps all. */
+        /* One round is enough for a single search, or for one that keeps all and one other. */
     } while (agreement.length < before && config->n_searches > (n_settled ? 2 : 1));
 
     return (struct kvs_hit){

@@ -21,7 +21,7 @@ static uint64_t carve_arrays(struct kvshm_leader *leader, const struct kvs_pool_
         batch->entries = kvs_arena_take(&arena, n_rows, sizeof(*batch->entries));
         batch->seqs = kvs_arena_take(&arena, n_rows, sizeof(*batch->seqs));
         batch->ops.copies = kvs_arena_take(&arena, n_copies, sizeof(struct kvshm_copy));
-        batch->ops.held = kvs_arena_take(&arena, n_copies, sizeof(int32_t));
+        batch->ops.pinned = kvs_arena_take(&arena, n_copies, sizeof(int32_t));
         batch->ops.clears = kvs_arena_take(&arena, shape->max_clears, sizeof(int32_t));
         batch->transfers =
             kvs_arena_take(&arena, kvs_shape_max_transfers(shape), sizeof(*batch->transfers));

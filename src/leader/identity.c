@@ -16,7 +16,7 @@ static void derive_origin(struct kvshm_leader *leader)
 void kvs_leader_invalidate(struct kvshm_leader *leader)
 {
     kvs_event_writer_clear(leader);
-    kvs_pool_invalidate(&leader->cache.pool);
+    kvs_cache_invalidate(&leader->cache);
 }
 
 /* The keys go first, so that a successor never finds old keys under a new model. */

@@ -7,7 +7,10 @@
 
 #include "shm/segment.h"
 #include "src/base/error.h"
-#include "src/cache/coordinator.h"
+#include "src/cache/allocate.h"
+#include "src/cache/config/options.h"
+#include "src/cache/keying.h"
+#include "src/cache/rebuild.h"
 #include "src/leader/event_writer.h"
 #include "src/leader/transfer/tickets.h"
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/cache/audit.h"
+#include "src/cache/pool/pool_audit.h"
 #include "src/leader/leader.h"
 #include "tests/support/support.h"
 
@@ -25,7 +25,7 @@ static uint32_t find(const struct kvs_pool *pool, uint8_t number)
 {
     struct kvs_key key = crowded_key(number);
 
-    assert_ok(kvs_pool_audit(pool));
+    assert_ok(kvs_pool_audit(pool, NULL));
     return kvs_index_find(&pool->index, &key, 0);
 }
 
@@ -71,7 +71,7 @@ TEST(two_holds_released_in_one_call_free_one_block)
     assert_ok(kvs_pool_release(pool, twice, 2));
     assert_int_equal(kvs_pool_free_blocks(pool), 8);
     assert_status(kvs_pool_release(pool, twice, 1), KVSHM_INVALID);
-    assert_ok(kvs_pool_audit(pool));
+    assert_ok(kvs_pool_audit(pool, NULL));
 
     assert_ok(kvs_pool_take(pool, 8, ids));
     for (size_t i = 0; i < 8; i++)

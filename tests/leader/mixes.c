@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "tests/leader/mixes.h"
 
-#include "src/cache/config/config.h"
+#include "src/cache/config/options.h"
 
 #define DRAW(below) next_random(random, below)
 

@@ -1,43 +1,25 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Reading the groups' options, and settling what they must agree on. */
+#include "src/cache/config/groups.h"
+
 #include "src/base/error.h"
 #include "src/base/opts.h"
 #include "src/cache/kinds/kind.h"
 
-/* The first is the default. */
-static const struct kvs_kind *const kinds[] = {&kvs_kind_full, &kvs_kind_window, &kvs_kind_chunked,
-                                               &kvs_kind_mamba, &kvs_kind_cross};
-
-enum kvshm_status kvs_kind_find(const char *name, const struct kvs_kind **kind)
-{
-    for (size_t i = 0; i < KVS_COUNT(kinds); i++) {
-        *kind = kinds[i];
-        if (!name || strcmp(name, kinds[i]->name) == 0)
-            return KVSHM_OK;
-    }
-    kvs_set_error("there is no cache kind \"%.40s\"; choose from:", name);
-    for (size_t i = 0; i < KVS_COUNT(kinds); i++)
-        kvs_set_error("%s %s", kvshm_last_error(), kinds[i]->name);
-    return KVSHM_INVALID;
-}
-
 static enum kvshm_status check_fit_for_kind(const struct kvs_group *group, bool caching)
 {
     const struct kvs_kind *kind = group->kind;
-    bool is_state = kind->content == KVSHM_CONTENT_STATE;
 
     if (kind->span && !group->span_tokens)
         return KVS_FAIL(KVSHM_INVALID, "span_tokens must give %s", kind->span);
     if (!kind->span && group->span_tokens)
         return KVS_FAIL(KVSHM_INVALID, "span_tokens is %u, but %s takes none", group->span_tokens,
                         kind->name);
-    if (group->cp_ranks > 1 && !(kind->keeps_all && kind->content == KVSHM_CONTENT_TOKENS))
+    if (group->cp_ranks > 1 && !kind->can_be_sharded)
         return KVS_FAIL(KVSHM_INVALID, "cp_ranks is %u, but %s cannot be shared out over ranks",
                         group->cp_ranks, kind->name);
-    if (is_state && group->kernel_block_tokens != group->block_tokens)
-        return KVS_FAIL(KVSHM_INVALID, "kernel_block_tokens is %u, but a state cannot be split",
-                        group->kernel_block_tokens);
-    if (group->compact && (!is_state || caching))
+    if (kind->check && kind->check(group))
+        return KVSHM_INVALID;
+    if (group->compact && (!kind->can_be_compact || caching))
         return KVS_FAIL(KVSHM_INVALID, "only states can be compact, and only without caching");
     return KVSHM_OK;
 }
@@ -89,10 +71,10 @@ static enum kvshm_status read_group(struct kvs_group *group, const struct kvs_co
     return status ? status : check_fit_for_kind(group, config->caching);
 }
 
-/* Whether the group's blocks line up with the sequence's tokens. */
+/* Whether the group's block size matters to the others. Without caching, a state's does not. */
 static bool follows_tokens(const struct kvs_group *group, const struct kvs_config *config)
 {
-    return group->kind->content == KVSHM_CONTENT_TOKENS || config->caching;
+    return group->kind->is_paged || config->caching;
 }
 
 static enum kvshm_status add_block_size(struct kvs_config *config, const struct kvs_group *group,
@@ -121,8 +103,8 @@ static bool hits_may_end_in_blocks(const struct kvs_config *config)
     for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
         if (!g->kind->hits_in_block && g->block_tokens > config->hash_tokens)
             return false;
-        coarse |= g->cp_ranks > 1 || (g->kind->content == KVSHM_CONTENT_STATE &&
-                                      g->block_tokens > config->hash_tokens);
+        coarse |=
+            g->cp_ranks > 1 || (g->kind->is_recurrent && g->block_tokens > config->hash_tokens);
     }
     return coarse && config->has_state;
 }
@@ -171,7 +153,10 @@ static void join_search(struct kvs_config *config, struct kvs_group *group)
     config->searches[config->n_searches++] = (uint8_t)group->id;
 }
 
-/* Those that keep all go first: their one scan bounds the others' searches. */
+/*
+ * Groups that keep all their blocks are searched first, since their one scan bounds the others'
+ * searches. If no group is marked as the drafter's, all of them drop their last block.
+ */
 static void order_searches(struct kvs_config *config)
 {
     struct kvs_group *end = config->groups + config->n_groups;
@@ -213,7 +198,7 @@ static enum kvshm_status set_up_group(struct kvs_config *config, struct kvs_grou
                         dropped_tokens, config->peek_tokens);
 
     group->keys_per_block = group->block_tokens / config->hash_tokens;
-    group->clears = config->clears && kind->content != KVSHM_CONTENT_STATE;
+    group->clears = config->clears && !kind->is_recurrent;
     group->most_blocks = UINT32_MAX;
     /* A hit that ends inside a block holds that block until it has been copied. */
     group->extra_blocks = config->caching && config->align_tokens < group->block_tokens;
@@ -225,9 +210,9 @@ static enum kvshm_status set_up_group(struct kvs_config *config, struct kvs_grou
     config->trims |= kind->first_cell != NULL;
 
     enum kvshm_status status = kind->set_up(group, config);
-    if (kind->content == KVSHM_CONTENT_ENCODER)
+    if (group->encoder_tokens)
         config->encoder_tokens =
-            kvs_min(kvs_or_default(config->encoder_tokens, UINT32_MAX), group->span_tokens);
+            kvs_min(kvs_or_default(config->encoder_tokens, UINT32_MAX), group->encoder_tokens);
     return status ? status : check_ids_fit(group);
 }
 
@@ -243,6 +228,7 @@ enum kvshm_status kvs_config_read_groups(struct kvs_config *config,
         return KVS_FAIL(KVSHM_INVALID, "give both n_groups and groups, or neither");
 
     config->common_tokens = 1;
+    config->is_paged = true;
     for (uint32_t g = 0; g < config->n_groups; g++) {
         struct kvs_group *group = &config->groups[g];
 
@@ -251,10 +237,10 @@ enum kvshm_status kvs_config_read_groups(struct kvs_config *config,
             (follows_tokens(group, config) && add_block_size(config, group, opts->hash_tokens)))
             return blame(group);
 
-        /* What a state leaves in a block can read as NaN, which no attention mask hides. */
-        bool is_state = group->kind->content == KVSHM_CONTENT_STATE;
-        config->has_state |= is_state;
-        config->clears |= is_state && !group->compact;
+        config->is_paged &= group->kind->is_paged;
+        config->has_state |= group->kind->is_recurrent;
+        /* A block that held a state can read as NaN when it is reused for KV, mask or no mask. */
+        config->clears |= group->kind->is_recurrent && !group->compact;
     }
     if (settle_units(config, opts->hash_tokens))
         return KVSHM_INVALID;

@@ -1,28 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/cache/config/config.h"
+#include "src/cache/config/options.h"
 
 #include "src/base/error.h"
 #include "src/base/opts.h"
+#include "src/cache/config/groups.h"
+#include "src/cache/eviction/policies.h"
 #include "src/cache/kinds/kind.h"
 
 #define POOL_FLAGS                                                                                 \
     (KVSHM_POOL_NO_CACHING | KVSHM_POOL_OVERCOMMIT | KVSHM_POOL_CLEAR_BLOCKS | KVSHM_POOL_DROP_LAST)
-
-/* The first is the default. */
-static const struct kvs_eviction *const evictions[] = {&kvs_eviction_adaptive, &kvs_eviction_lru};
-
-enum kvshm_status kvs_eviction_find(const char *name, const struct kvs_eviction **eviction)
-{
-    for (size_t i = 0; i < KVS_COUNT(evictions); i++) {
-        *eviction = evictions[i];
-        if (!name || strcmp(name, evictions[i]->name) == 0)
-            return KVSHM_OK;
-    }
-    kvs_set_error("there is no eviction policy \"%.40s\"; choose from:", name);
-    for (size_t i = 0; i < KVS_COUNT(evictions); i++)
-        kvs_set_error("%s %s", kvshm_last_error(), evictions[i]->name);
-    return KVSHM_INVALID;
-}
 
 static uint64_t pool_blocks(const struct kvs_group *group, uint32_t n_tokens)
 {
@@ -39,7 +25,7 @@ uint64_t kvs_config_footprint(const struct kvs_config *config, uint32_t n_tokens
     return blocks;
 }
 
-/* Bisects the footprint, so that what is advertised is exactly what admission accepts. */
+/* A binary search over the footprint, so that max_seq_tokens is exactly what admission accepts. */
 static uint32_t longest_that_fits(const struct kvs_config *config)
 {
     uint32_t fits = 0;

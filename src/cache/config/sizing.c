@@ -2,15 +2,16 @@
 /*
  * From a model's layers to groups, a pool size and a place for each layer.
  *
- * A block serves one group at a time, so the groups can share memory: the j-th layer of each uses
- * buffer j. Little is wasted if the groups have about as many layers, and their pages are about
- * as large. So each family of layers is dealt into groups of a common size, and takes as many
- * tokens into a block as fill the largest page.
+ * A block belongs to one cache group at a time, so the groups can share memory: the j-th layer of
+ * each group uses buffer j. Little is wasted if the groups have about as many layers, and their
+ * pages are about as large. So the layers of each family are dealt into groups of a common size,
+ * and each family puts as many tokens into a block as it takes to fill the largest page.
  */
 #include <stdlib.h>
 
 #include "src/base/error.h"
 #include "src/base/opts.h"
+#include "src/cache/config/options.h"
 #include "src/cache/kinds/kind.h"
 
 enum {
@@ -21,7 +22,7 @@ enum {
 
 #define MAX_PAGE_BYTES (UINT64_C(1) << 32)
 
-/* Layers that can be in one group. */
+/* A family of layers: those of one kind and span, which can therefore share a cache group. */
 struct family {
     const struct kvs_kind *kind;
     bool is_compact;
@@ -60,7 +61,7 @@ struct sizing {
 
 static bool holds_state(const struct family *family)
 {
-    return family->kind->content == KVSHM_CONTENT_STATE;
+    return family->kind->is_recurrent;
 }
 
 static enum kvshm_status read_layer(struct sizing *sizing, uint32_t index)
@@ -131,7 +132,10 @@ static enum kvshm_status read_opts(struct sizing *sizing, const struct kvshm_lay
     return status;
 }
 
-/* Block sizes stay the largest attention page's times a whole number, which keeps their lcm low. */
+/*
+ * Every block size is a multiple of that of the attention layers with the most bytes a token. That
+ * keeps the least common multiple of the sizes low, and hits must be multiples of it.
+ */
 static enum kvshm_status choose_block_sizes(struct sizing *sizing)
 {
     struct family *end = sizing->families + sizing->n_families;
@@ -234,12 +238,11 @@ static void describe_groups(struct sizing *sizing)
         const struct family *family = &sizing->families[sizing->layers[i].family];
         struct kvshm_group_opts *group = &sizing->groups[sizing->places[i].group];
         uint64_t stride = sizing->buffers[sizing->places[i].buffer].stride;
-        bool is_shared_out = family->kind == &kvs_kind_full;
+        bool is_shared_out = family->kind->can_be_sharded;
 
         if (!group->size)
             *group = (struct kvshm_group_opts){
                 .size = sizeof(*group),
-
                 .kind = family->kind->name,
                 .span_tokens = family->span_tokens,
                 .block_tokens = family->block_tokens,

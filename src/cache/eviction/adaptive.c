@@ -1,27 +1,28 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Give up the block that promises the fewest hits for the time that it would take up room. This is
- * hit density, after Beckmann, Chen and Cidon's LHD (NSDI 2018); src/cache/eviction/reuse.h learns
- * it.
+ * Evict the block that promises the fewest hits for the time that it would take up room. That ratio
+ * is the block's worth, or hit density, after Beckmann, Chen and Cidon's LHD (NSDI 2018). reuse.h
+ * learns it from the traffic.
  *
- * Blocks are sorted into classes by what is known of their sequence, one lane for each. The blocks
- * of one class that a sequence releases together are a run, and a run always goes from its end
- * towards its prefix. Worth can rise with age before it falls, as while a person reads an answer,
- * so both the oldest and the newest run of each lane are candidates. Estimates are noisy and
- * traffic changes, so LRU's choice stands unless another is worth less by a wide margin.
+ * Blocks are sorted into classes by what is known of their sequence, with one lane for each class.
+ * The blocks of one class that a sequence releases together are a run, and a run is always evicted
+ * from its end towards its start. Worth can rise with age before it falls, as while a person reads
+ * an answer, so both the oldest and the newest run of each lane are candidates. Estimates are noisy
+ * and traffic changes, so LRU's choice stands unless another block is worth MARGIN times less.
  */
 #include <stdlib.h>
 
+#include "src/cache/eviction/policies.h"
 #include "src/cache/eviction/reuse.h"
 #include "src/cache/pool/pool.h"
 
 enum {
     MARGIN = 2,
-    MOST_USES = 15, /* and turns, that a memory counts */
+    MOST_USES = 15, /* a history entry counts uses and turns up to this */
     N_SIZES = 8,    /* octaves of a sequence's new tokens, from SMALL_TOKENS on */
     SMALL_TOKENS = 512,
     N_TURNS = 5,                            /* octaves: 0, 1, 2 to 3, 4 to 7, and more */
-    CLASSIFIED = (MOST_USES + 1) * N_SIZES, /* the bits below it are the turn and the size */
+    CLASSIFIED = (MOST_USES + 1) * N_SIZES, /* in an eviction class, above its turn and size */
 
     CLASS_UNKNOWN = 0, /* as after an adoption */
     CLASS_PREEMPTED,
@@ -33,7 +34,7 @@ enum {
 
 _Static_assert((int)N_CLASSES <= (int)KVS_REUSE_CLASSES, "each class has a lane");
 
-/* From its label until it is added, a block's `lane` is its class. */
+/* What the policy notes of each block. Between label() and add(), its class is in its `lane`. */
 struct mark {
     uint32_t released_at; /* the same in all of a run */
     uint32_t run_start;   /* in a run's newest block: its oldest */
@@ -66,7 +67,11 @@ static unsigned octave(uint64_t value, unsigned n_octaves)
     return kvs_min(value ? 64 - (unsigned)__builtin_clzll(value) : 0, n_octaves - 1);
 }
 
-/* It goes on with a conversation if the last of its keys that is known was new the last time. */
+/*
+ * Guess the sequence's turn in its conversation from the last of its keys that the history knows.
+ * If only one sequence has used that key, this is the next turn after that one. If several have,
+ * the key is of a shared prefix, and this is a first turn.
+ */
 static uint32_t adaptive_meet(struct kvs_pool *pool, const struct kvs_key *keys, uint32_t n_keys,
                               uint32_t hash_tokens, uint32_t eviction_class)
 {
@@ -142,9 +147,9 @@ static uint32_t first_uses(const struct kvs_pool *pool, const int32_t *ids, uint
 }
 
 /*
- * A block is taken to have the uses of the sampled key before it, among those that were hit or
- * those that were not. It is useless without the blocks before it, so it never joins a class that
- * is worth more than theirs.
+ * Only sampled keys have a count of uses. Any other block takes the count of the sampled key before
+ * it, or at the start of the hit or of the new blocks, that of the first one after it. A block is
+ * useless without the blocks before it, so it never joins a class that is worth more than theirs.
  */
 static void adaptive_label(struct kvs_pool *pool, const struct kvs_release *release)
 {
@@ -195,7 +200,7 @@ static bool are_one_run(const struct kvs_pool *pool, uint32_t block, uint32_t ot
            marks[other].released_at == marks[block].released_at;
 }
 
-/* One without a class, as when a claim on it ends, starts its age afresh. */
+/* A block without a class, such as one whose retention has just ended, starts at age zero. */
 static void adaptive_add(struct kvs_pool *pool, uint32_t block)
 {
     struct adaptive *state = pool->policy;
@@ -232,7 +237,7 @@ static void adaptive_clear(struct kvs_pool *pool)
     ((struct adaptive *)pool->policy)->victim = KVSHM_NULL_BLOCK;
 }
 
-/* The most that it may be worth, or else the least. */
+/* The upper bound of a block's estimated worth if at_most is set, and otherwise the lower bound. */
 static float worth_of(const struct kvs_pool *pool, uint32_t block, bool at_most)
 {
     const struct adaptive *state = pool->policy;

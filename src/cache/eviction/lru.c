@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* vLLM's order: the block that was released longest ago goes first. */
+#include "src/cache/eviction/policies.h"
 #include "src/cache/pool/pool.h"
 
 static void lru_add(struct kvs_pool *pool, uint32_t block)

@@ -9,12 +9,15 @@ enum {
     POOLS_REMEMBERED = 16,
     AGES_IN_POOL = 64, /* the finest step of age is this part of the pool, or less */
     VISITS_PER_TICK = 4,
-    HISTORIES_COUNTED = 8, /* counts fade over so many ticks for each memory */
+    HISTORIES_COUNTED = 8, /* counts fade over so many ticks for each entry */
     TICK_MASK = (1 << 24) - 1,
     TAG_MASK = (1 << 26) - 1
 };
 
-/* What each prior counts for, in sequences that returned. Shape is the hardest to learn alone. */
+/*
+ * The weight of each prior, in sequences that returned. How a class's rate varies with age takes
+ * the most evidence to learn, so that prior weighs the most.
+ */
 #define COMMON_PRIOR  0.25F
 #define FACTOR_PRIOR  2.0F
 #define DOUBT_PRIOR   4.0F
@@ -73,7 +76,7 @@ static void refresh_common_rates(struct kvs_reuse *reuse)
 }
 
 /*
- * A class is first taken to be as all others are, but for one factor. Keys that are released
+ * The prior for a class is the rates of all classes times one factor. Keys that are released
  * together return together, so in a class of long prompts many events are little evidence.
  */
 static void estimate_rates(struct kvs_reuse *reuse, unsigned class, float rates[KVS_REUSE_AGES])
@@ -103,7 +106,9 @@ struct stretch {
     float stays; /* the chance to get through without a hit */
 };
 
-/* The best stretch from an age on takes in the best ones behind it, for as long as they are better.
+/*
+ * Find, for each age, the stretch of further ages with the most hits per tick. Going from the
+ * oldest age down, each stretch absorbs the ones after it for as long as they raise that ratio.
  */
 static void refresh_class(struct kvs_reuse *reuse, unsigned class)
 {

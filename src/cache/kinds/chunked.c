@@ -10,6 +10,8 @@ static enum kvshm_status chunked_set_up(struct kvs_group *group, const struct kv
                                        "the drafter's groups, or leave out KVSHM_POOL_DROP_LAST");
 
     group->row_width = kvs_tiled_row_width(group, config->model_tokens);
+    /* A sequence holds its current chunk and the steps in flight. A chunk can start in mid-block.
+     */
     group->most_blocks =
         kvs_ceil_div(group->span_tokens + config->flight_tokens, group->block_tokens) +
         (group->span_tokens % group->block_tokens != 0);
@@ -38,7 +40,7 @@ static uint32_t chunked_find_hit(const struct kvs_search *search, uint32_t limit
             kvs_search_skip(search, first);
             return hit;
         }
-        limit_tokens = hit; /* it ends in an earlier chunk, which then has to be there */
+        limit_tokens = hit; /* the hit ends in an earlier chunk, so that chunk must be cached */
     }
 }
 
@@ -46,6 +48,7 @@ const struct kvs_kind kvs_kind_chunked = {
     .name = "chunked",
     .span = "the chunk",
     .content = KVSHM_CONTENT_TOKENS,
+    .is_paged = true,
     .set_up = chunked_set_up,
     .first_cell = chunked_first_cell,
     .find_hit = chunked_find_hit,

@@ -10,6 +10,7 @@ static enum kvshm_status cross_set_up(struct kvs_group *group, const struct kvs_
                                        "decoder's KV depends on more than its tokens");
 
     group->row_width = kvs_tiled_row_width(group, group->span_tokens);
+    group->encoder_tokens = group->span_tokens;
     group->least_blocks = kvs_ceil_div(group->span_tokens, group->block_tokens);
     group->most_blocks = group->least_blocks;
     return KVSHM_OK;
@@ -20,6 +21,24 @@ static struct kvs_cells cross_cells(const struct kvs_group *group, const struct 
     return (struct kvs_cells){0, kvs_ceil_div(reach->encoder_tokens, group->block_tokens)};
 }
 
+/* A fork shares all of its parent's encoder output, wherever it forks, and never writes to it. */
+static struct kvs_shared cross_shared(const struct kvs_group *group, const struct kvs_reach *reach,
+                                      uint32_t hit_tokens)
+{
+    (void)hit_tokens;
+    return (struct kvs_shared){.cells = cross_cells(group, reach)};
+}
+
+/* The row gets all its blocks at admission, so decoding never needs another. */
+static uint32_t cross_room_tokens(const struct kvs_group *group, const struct kvs_row_view *row,
+                                  uint32_t n_tokens)
+{
+    (void)group;
+    (void)row;
+    (void)n_tokens;
+    return UINT32_MAX;
+}
+
 const struct kvs_kind kvs_kind_cross = {
     .name = "cross",
     .span = "the longest output of the encoder",
@@ -27,4 +46,6 @@ const struct kvs_kind kvs_kind_cross = {
     .keeps_all = true,
     .set_up = cross_set_up,
     .cells = cross_cells,
+    .shared = cross_shared,
+    .room_tokens = cross_room_tokens,
 };

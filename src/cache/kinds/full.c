@@ -8,7 +8,7 @@ static enum kvshm_status full_set_up(struct kvs_group *group, const struct kvs_c
     return KVSHM_OK;
 }
 
-/* Whole blocks up to the first miss, then the longest tail inside that one. */
+/* Whole blocks up to the first miss, and then the longest partial key inside the missed block. */
 static uint32_t full_find_hit(const struct kvs_search *search, uint32_t limit_tokens)
 {
     uint32_t block_tokens = search->group->block_tokens;
@@ -27,7 +27,7 @@ static uint32_t full_find_hit(const struct kvs_search *search, uint32_t limit_to
     return kvs_round_down(hit, align);
 }
 
-/* As far as the same prompt would be looked up, if it came again. */
+/* The longest prefix that the same prompt would look up if it came again. */
 static uint32_t full_partial_key_tokens(const struct kvs_group *group,
                                         const struct kvs_keying *keying)
 {
@@ -42,7 +42,9 @@ static uint32_t full_partial_key_tokens(const struct kvs_group *group,
 const struct kvs_kind kvs_kind_full = {
     .name = "full",
     .content = KVSHM_CONTENT_TOKENS,
+    .is_paged = true,
     .keeps_all = true,
+    .can_be_sharded = true,
     .hits_in_block = true,
     .set_up = full_set_up,
     .find_hit = full_find_hit,

@@ -1,82 +1,133 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A cache kind holds the rules in which one sort of layer differs from the others. */
+/*
+ * A cache kind holds the rules in which one sort of layer differs from the others: full attention,
+ * a sliding window, a recurrent state and so on. Code outside this folder never asks which kind a
+ * cache group has. It reads the properties and calls the hooks below.
+ *
+ * A sequence has one row in the block table of each cache group. A cell is one position in that
+ * row, and holds a block id or the null block.
+ */
 #ifndef KVS_CACHE_KINDS_KIND_H
 #define KVS_CACHE_KINDS_KIND_H
 
-#include "src/cache/config/config.h"
-#include "src/cache/pool/pool.h"
-#include "src/cache/pool/table.h"
+#include "src/cache/kinds/prefix.h"
+#include "src/cache/kinds/search.h"
 
-/* How far a step takes a sequence. All are lengths from the sequence's start. */
+/* How far a step takes a sequence. Each length counts from the sequence's start. */
 struct kvs_reach {
-    uint32_t start_tokens; /* computed before the step */
-    uint32_t end_tokens;   /* after it, with the drafts */
-    uint32_t slot_tokens;  /* that and the lookahead */
-    uint32_t encoder_tokens;
+    uint32_t start_tokens;   /* computed, hit or loaded before the step */
+    uint32_t end_tokens;     /* computed after the step, drafts included */
+    uint32_t slot_tokens;    /* end_tokens and the lookahead: these need slots */
+    uint32_t encoder_tokens; /* the length of the sequence's encoder output, if it has one */
 };
 
-/* A sequence, as far as its keys go. */
-struct kvs_prefix {
-    const void *owner;          /* for the pool's watcher */
-    const struct kvs_key *keys; /* one for each hash unit */
-    uint32_t hashed_tokens;     /* what they cover */
-    uint32_t n_tokens;
-    uint32_t prompt_tokens;
-    uint32_t given_tokens;    /* a lookup takes the blocks of this many as present, elsewhere */
-    uint32_t junction_tokens; /* some group had a hit this long, but not all; or zero */
-    bool is_stale;            /* its KV is from before an invalidation, so its blocks get no keys */
+/* What a hook may read of a sequence's row. */
+struct kvs_row_view {
+    const struct kvs_pool *pool; /* that the ids belong to */
+    const int32_t *ids;
+    uint32_t length;
 };
 
-/* A lookup in a group and in those alike to it. */
-struct kvs_search {
-    const struct kvs_config *config;
-    const struct kvs_group *group;
-    const struct kvs_pool *pool;
-    const struct kvs_key *keys;
-    uint32_t n_keys;      /* the last tokens may have none yet, and then miss */
-    uint32_t n_given;     /* the first so many hit without a block */
-    int32_t *const *rows; /* for each group; they receive the hit */
-    bool drops;           /* the hit must leave out a last block that is there too */
+/* The blocks of a hit that a new row takes over. */
+struct kvs_shared {
+    struct kvs_cells cells;
+    bool copies_last; /* the row will write into the last of them, so it needs a copy of that one */
 };
 
-/* The giving of keys to the blocks of the first limit_tokens. */
-struct kvs_keying {
-    const struct kvs_config *config;
-    const struct kvs_prefix *prefix;
-    uint32_t limit_tokens;
-};
-
-/* A hook that is NULL does what its comment gives as the default. */
 struct kvs_kind {
     const char *name;
-    const char *span; /* what span_tokens means; NULL if it takes none */
-    enum kvshm_content content;
-    bool keeps_all;     /* it lets no block go, so any prefix of a hit is a hit too */
-    bool hits_in_block; /* a hit may end inside a block, which is then copied */
+    const char *span;           /* what span_tokens means, for messages; NULL if it takes none */
+    enum kvshm_content content; /* tells the ranks how to compute the slot mapping */
 
-    /* Set the row's width and the group's limits, or refuse the configuration. */
-    enum kvshm_status (*set_up)(struct kvs_group *group, const struct kvs_config *config);
-    /* The first cell that is still read once n_tokens are computed. Default: zero. */
-    uint32_t (*first_cell)(const struct kvs_group *group, uint32_t n_tokens);
-    /* The cells that need blocks for a step. Default: from first_cell to the last slot. */
-    struct kvs_cells (*cells)(const struct kvs_group *group, const struct kvs_reach *reach);
-    /* The longest hit of at most limit_tokens. It is a multiple of align_tokens. */
-    uint32_t (*find_hit)(const struct kvs_search *search, uint32_t limit_tokens);
-    /* Whether a complete block is worth a key. Default: every one is. */
-    bool (*keeps)(const struct kvs_group *group, const struct kvs_keying *keying, uint32_t cell);
-    /* The length of a prefix that gets a key though it ends inside a block: a tail. Default: none.
+    /*
+     * Cell i holds the KV of the tokens from i * block_tokens on, as in paged attention. Such a
+     * kind leaves all hooks under "Allocating" NULL but first_cell, and gets a faster allocator.
      */
+    bool is_paged;
+    /*
+     * A block is one state of a fixed size, which each step overwrites. So a sequence cannot be
+     * rolled back, and can be forked only at the length where its last step ended.
+     */
+    bool is_recurrent;
+    bool keeps_all;      /* a running sequence releases no block, so any prefix of a hit is a hit */
+    bool hits_in_block;  /* a hit may end inside a block */
+    bool can_be_sharded; /* over ranks, by cp_ranks */
+    bool can_be_compact; /* see KVSHM_GROUP_COMPACT */
+
+    /* ---- Configuring. Here and below, a hook that has a default may be NULL. ---- */
+
+    /* Refuse options of the group that this kind cannot serve. Default: accept all. */
+    enum kvshm_status (*check)(const struct kvs_group *group);
+    /* Set the fields that struct kvs_group lists as the kind's, or refuse the configuration. */
+    enum kvshm_status (*set_up)(struct kvs_group *group, const struct kvs_config *config);
+
+    /* ---- Allocating ---- */
+
+    /* The first cell that is still read once n_tokens are computed. Default: cell 0. */
+    uint32_t (*first_cell)(const struct kvs_group *group, uint32_t n_tokens);
+    /* The cells that need blocks for a step. Default: from first_cell to that of the last slot. */
+    struct kvs_cells (*cells)(const struct kvs_group *group, const struct kvs_reach *reach);
+    /*
+     * The cells that admission must find room for, if the sequence is to get as far as `reach` in
+     * several steps. Default: those of cells(), but none beyond the group's footprint.
+     */
+    struct kvs_cells (*whole_cells)(const struct kvs_group *group, const struct kvs_reach *reach);
+    /*
+     * What a new row takes over from a hit of hit_tokens, which is not zero. Default: the cells
+     * from first_cell to the end of the hit, with a copy of the last one if the hit ends inside it.
+     */
+    struct kvs_shared (*shared)(const struct kvs_group *group, const struct kvs_reach *reach,
+                                uint32_t hit_tokens);
+    /*
+     * For a kind that reads a hit's last block before the step writes anything: the step that must
+     * have run by then. `key` is that of the hit. Default: zero, which is no step.
+     */
+    uint64_t (*hit_needs_step)(const struct kvs_group *group, const struct kvs_pool *pool,
+                               uint32_t block, const struct kvs_key *key);
+    /*
+     * A block of a running row that has a partial key, and that a step from n_tokens on would
+     * overwrite. The allocator first copies it, and moves the key to the copy. Default: none.
+     */
+    int32_t (*block_to_preserve)(const struct kvs_group *group, const struct kvs_row_view *row,
+                                 uint32_t n_tokens);
+    /*
+     * After a step from start_tokens to end_tokens has been allocated: the first cell whose block
+     * may still get its key. Default: cell 0, which passes over none.
+     */
+    uint32_t (*first_keyable_cell)(const struct kvs_group *group, const struct kvs_row_view *row,
+                                   uint32_t start_tokens, uint32_t end_tokens);
+    /*
+     * The length up to which a row with n_tokens planned can go on without another allocation.
+     * Default: as many tokens as its cells hold.
+     */
+    uint32_t (*room_tokens)(const struct kvs_group *group, const struct kvs_row_view *row,
+                            uint32_t n_tokens);
+
+    /* ---- Caching. A kind whose set_up() refuses caching needs none of these. ---- */
+
+    /* The longest hit of at most limit_tokens. It must be a multiple of align_tokens. */
+    uint32_t (*find_hit)(const struct kvs_search *search, uint32_t limit_tokens);
+    /* Whether the full block in that cell gets a key. Default: every one does. */
+    bool (*keeps)(const struct kvs_group *group, const struct kvs_keying *keying, uint32_t cell);
+    /* The length of a prefix that ends inside a block and gets a partial key. Default: none. */
     uint32_t (*partial_key_tokens)(const struct kvs_group *group, const struct kvs_keying *keying);
-    /* Where a chunk had better end, after `start` and at the latest at `end`. Default: there. */
+    /* Where a prefill chunk from `start` should end, at `end` or before. Default: at `end`. */
     uint32_t (*chunk_end)(const struct kvs_group *group, const struct kvs_config *config,
                           const struct kvs_prefix *prefix, uint32_t start, uint32_t end);
 };
 
-extern const struct kvs_kind kvs_kind_full;
-extern const struct kvs_kind kvs_kind_window;
-extern const struct kvs_kind kvs_kind_chunked;
-extern const struct kvs_kind kvs_kind_mamba;
-extern const struct kvs_kind kvs_kind_cross;
+/* Find a kind by its name, or the default one for NULL. KVSHM_INVALID lists the names. */
+enum kvshm_status kvs_kind_find(const char *name, const struct kvs_kind **kind);
+
+/* For set_up(): the cells for n_tokens, rounded up because kernels read 128 tokens at a time. */
+static inline uint32_t kvs_tiled_row_width(const struct kvs_group *group, uint32_t n_tokens)
+{
+    uint32_t tile_cells = 128 / kvs_gcd(128, group->block_tokens / group->cp_ranks);
+
+    return (uint32_t)kvs_round_up(kvs_ceil_div(n_tokens, group->block_tokens), tile_cells);
+}
+
+/* Each of the following calls the hook of its name, or does the default. */
 
 static inline uint32_t kvs_group_first_cell(const struct kvs_group *group, uint32_t n_tokens)
 {
@@ -92,53 +143,43 @@ static inline struct kvs_cells kvs_group_cells(const struct kvs_group *group,
                               kvs_ceil_div(reach->slot_tokens, group->block_tokens)};
 }
 
-/* A block goes by the key of its last hash unit. */
-static inline const struct kvs_key *kvs_group_key(const struct kvs_group *group,
-                                                  const struct kvs_key *keys, uint32_t cell)
+static inline struct kvs_cells kvs_group_whole_cells(const struct kvs_group *group,
+                                                     const struct kvs_reach *reach)
 {
-    return &keys[(size_t)(cell + 1) * group->keys_per_block - 1];
+    if (group->kind->whole_cells)
+        return group->kind->whole_cells(group, reach);
+
+    struct kvs_cells cells = kvs_group_cells(group, reach);
+    cells.end = kvs_min(cells.end, kvs_group_footprint(group, reach->end_tokens));
+    return cells;
 }
 
-/* The cells for n_tokens, rounded up since attention kernels read a row in tiles of 128 tokens. */
-static inline uint32_t kvs_tiled_row_width(const struct kvs_group *group, uint32_t n_tokens)
+/* It also takes a hit of zero tokens. A load behind the hit can move first_cell past the hit. */
+static inline struct kvs_shared kvs_group_shared(const struct kvs_group *group,
+                                                 const struct kvs_reach *reach, uint32_t hit_tokens)
 {
-    uint32_t tile_cells = 128 / kvs_gcd(128, group->block_tokens / group->cp_ranks);
+    if (!hit_tokens)
+        return (struct kvs_shared){0};
+    if (group->kind->shared)
+        return group->kind->shared(group, reach, hit_tokens);
 
-    return (uint32_t)kvs_round_up(kvs_ceil_div(n_tokens, group->block_tokens), tile_cells);
+    uint32_t first = kvs_group_first_cell(group, reach->start_tokens);
+    uint32_t end = kvs_max(first, kvs_ceil_div(hit_tokens, group->block_tokens));
+    return (struct kvs_shared){{first, end}, first < end && hit_tokens % group->block_tokens != 0};
 }
 
-/* Whether every group of the search has the key. Puts their blocks into the cell. */
-static inline bool kvs_search_probe(const struct kvs_search *search, const struct kvs_key *key,
-                                    uint32_t cell)
+static inline int32_t kvs_group_block_to_preserve(const struct kvs_group *group,
+                                                  const struct kvs_row_view *row, uint32_t n_tokens)
 {
-    uint32_t g = search->group->id;
-
-    if (key >= search->keys + search->n_keys)
-        return false;
-    if (key < search->keys + search->n_given)
-        return true;
-    do {
-        search->rows[g][cell] = (int32_t)kvs_pool_find(search->pool, key, g);
-        if (search->rows[g][cell] == KVSHM_NULL_BLOCK)
-            return false;
-        g = search->config->groups[g].next_alike;
-    } while (g);
-    return true;
+    return group->kind->block_to_preserve ? group->kind->block_to_preserve(group, row, n_tokens)
+                                          : KVSHM_NULL_BLOCK;
 }
 
-/* Probe whole blocks from cells.start on. Returns the first cell that misses, or cells.end. */
-uint32_t kvs_search_run(const struct kvs_search *search, struct kvs_cells cells);
-
-/* Make the hit's first n_cells null. */
-void kvs_search_skip(const struct kvs_search *search, uint32_t n_cells);
-
-#define KVS_MAX_RESUMES 4
-
-/*
- * The lengths at which a later request is likely to resume: where the prompt would be hit if it
- * came again, and where this one parted from the cache. Returns their count.
- */
-uint32_t kvs_keying_resumes(const struct kvs_keying *keying, const struct kvs_group *group,
-                            uint32_t resumes[KVS_MAX_RESUMES]);
+static inline uint32_t kvs_group_room_tokens(const struct kvs_group *group,
+                                             const struct kvs_row_view *row, uint32_t n_tokens)
+{
+    return group->kind->room_tokens ? group->kind->room_tokens(group, row, n_tokens)
+                                    : row->length * group->block_tokens;
+}
 
 #endif

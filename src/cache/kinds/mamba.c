@@ -2,13 +2,24 @@
 /*
  * Mamba and other recurrent layers. A block holds one state, which a step advances in place.
  *
- * With caching (vLLM's mode "align") the running state is in the cell of the step's last token, so
- * it moves on to a new block now and then and leaves an old state behind to be cached. Without
- * (mode "none") a block spans the longest sequence, and the same rules keep the state in cell 0.
- * Either way a spare block follows for the state after each draft.
+ * With caching (vLLM's mode "align"), the running state is in the cell of the step's last token.
+ * When a step ends in a later cell, the state moves to a new block, and the old one stays behind to
+ * be cached. Without caching (mode "none"), a block spans the longest sequence, so the same rules
+ * keep the state in cell 0.
+ *
+ * In both modes, draft_tokens spare blocks follow the running state. They receive the state after
+ * each draft token.
  */
 #include "src/base/error.h"
 #include "src/cache/kinds/kind.h"
+
+static enum kvshm_status mamba_check(const struct kvs_group *group)
+{
+    if (group->kernel_block_tokens != group->block_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "kernel_block_tokens is %u, but a state cannot be split",
+                        group->kernel_block_tokens);
+    return KVSHM_OK;
+}
 
 static enum kvshm_status mamba_set_up(struct kvs_group *group, const struct kvs_config *config)
 {
@@ -21,7 +32,8 @@ static enum kvshm_status mamba_set_up(struct kvs_group *group, const struct kvs_
     group->spare_cells = config->draft_tokens;
     group->row_width = kvs_ceil_div(config->model_tokens, group->block_tokens) + group->spare_cells;
     group->least_blocks = group->most_blocks = 1 + group->spare_cells;
-    /* The state that a step moves on from, and the copy that takes over its tail. */
+    /* A step also holds the state that it starts from, and a copy of it if that has a partial key.
+     */
     if (config->caching)
         group->extra_blocks = 1 + (group->keys_per_block > 1);
     return KVSHM_OK;
@@ -39,6 +51,56 @@ static struct kvs_cells mamba_cells(const struct kvs_group *group, const struct 
     return (struct kvs_cells){running, running + 1 + group->spare_cells};
 }
 
+/* A step reads its initial state before it writes anything, so the same step cannot supply it. */
+static uint64_t mamba_hit_needs_step(const struct kvs_group *group, const struct kvs_pool *pool,
+                                     uint32_t block, const struct kvs_key *key)
+{
+    uint32_t oldest = kvs_index_find(&pool->index, key, group->id);
+
+    /* vLLM also waits for the step that writes the newest duplicate of the state. */
+    return kvs_max64(kvs_pool_last_step(pool, block),
+                     pool->blocks[kvs_index_newest_duplicate(&pool->index, oldest)].written_step);
+}
+
+/* The next step advances the running state in place, which would make its partial key wrong. */
+static int32_t mamba_block_to_preserve(const struct kvs_group *group,
+                                       const struct kvs_row_view *row, uint32_t n_tokens)
+{
+    if (!row->pool->n_partial_keys)
+        return KVSHM_NULL_BLOCK;
+
+    int32_t id = row->ids[mamba_first_cell(group, n_tokens)];
+    return row->pool->blocks[id].state & KVS_BLOCK_PARTIAL ? id : KVSHM_NULL_BLOCK;
+}
+
+/*
+ * If a step starts in mid-block and ends in a later block, the old block keeps the state from the
+ * step's start. That is not the state at the block's end, so the block must never get that key.
+ */
+static uint32_t mamba_first_keyable_cell(const struct kvs_group *group,
+                                         const struct kvs_row_view *row, uint32_t start_tokens,
+                                         uint32_t end_tokens)
+{
+    uint32_t running = mamba_first_cell(group, end_tokens);
+    uint32_t first = 0;
+
+    for (uint32_t cell = start_tokens / group->block_tokens; cell < running; cell++)
+        if (row->ids[cell] != KVSHM_NULL_BLOCK)
+            first = cell + 1;
+    return first;
+}
+
+/* The spare cells do not count: the running state can stay in its block only to that block's end.
+ */
+static uint32_t mamba_room_tokens(const struct kvs_group *group, const struct kvs_row_view *row,
+                                  uint32_t n_tokens)
+{
+    if (mamba_block_to_preserve(group, row, n_tokens))
+        return n_tokens;
+    return (uint32_t)kvs_round_up(n_tokens, group->block_tokens);
+}
+
+/* One state is all that it takes to resume, so search backwards for the last one that is cached. */
 static uint32_t mamba_find_hit(const struct kvs_search *search, uint32_t limit_tokens)
 {
     const struct kvs_config *config = search->config;
@@ -59,16 +121,24 @@ static uint32_t longest_hit(const struct kvs_config *config, uint32_t n_tokens, 
     return kvs_round_down(kvs_excess(n_tokens, kvs_max(config->peek_tokens, 1)), unit);
 }
 
+/* limit_tokens, if the same prompt would resume there when it came again. Otherwise zero. */
+static uint32_t limit_if_prompt_resumes(const struct kvs_keying *keying)
+{
+    const struct kvs_config *config = keying->config;
+    uint32_t resume = longest_hit(config, keying->prefix->prompt_tokens, config->hash_tokens);
+
+    return resume == keying->limit_tokens ? resume : 0;
+}
+
+/* A state is of one length only, so it can have a partial key only where a step ends. */
 static uint32_t mamba_partial_key_tokens(const struct kvs_group *group,
                                          const struct kvs_keying *keying)
 {
-    const struct kvs_config *config = keying->config;
-    uint32_t partial = longest_hit(config, keying->prefix->prompt_tokens, config->hash_tokens);
-
     (void)group;
-    return partial == keying->limit_tokens ? partial : 0;
+    return keying->ends_step ? limit_if_prompt_resumes(keying) : 0;
 }
 
+/* Keep a state at each multiple of keep_every_tokens, and where a request is likely to resume. */
 static bool mamba_keeps(const struct kvs_group *group, const struct kvs_keying *keying,
                         uint32_t cell)
 {
@@ -81,7 +151,7 @@ static bool mamba_keeps(const struct kvs_group *group, const struct kvs_keying *
     for (uint32_t i = kvs_keying_resumes(keying, group, resumes); i--;)
         if (kvs_round_down(resumes[i], group->block_tokens) == end)
             return true;
-    return mamba_partial_key_tokens(group, keying) == end;
+    return limit_if_prompt_resumes(keying) == end;
 }
 
 /* A state exists only where a step ended, so the prompt's chunks end where one is wanted. */
@@ -113,10 +183,19 @@ static uint32_t mamba_chunk_end(const struct kvs_group *group, const struct kvs_
 const struct kvs_kind kvs_kind_mamba = {
     .name = "mamba",
     .content = KVSHM_CONTENT_STATE,
+    .is_recurrent = true,
     .hits_in_block = true,
+    .can_be_compact = true,
+    .check = mamba_check,
     .set_up = mamba_set_up,
     .first_cell = mamba_first_cell,
     .cells = mamba_cells,
+    .whole_cells =
+        mamba_cells, /* however long a sequence gets, it holds one state and its spares */
+    .hit_needs_step = mamba_hit_needs_step,
+    .block_to_preserve = mamba_block_to_preserve,
+    .first_keyable_cell = mamba_first_keyable_cell,
+    .room_tokens = mamba_room_tokens,
     .find_hit = mamba_find_hit,
     .keeps = mamba_keeps,
     .partial_key_tokens = mamba_partial_key_tokens,

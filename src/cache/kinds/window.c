@@ -8,7 +8,7 @@ static enum kvshm_status window_set_up(struct kvs_group *group, const struct kvs
     if (group->span_tokens < 2)
         return KVS_FAIL(KVSHM_INVALID, "a window of 1 token reads nothing from a cache");
 
-    /* A drafter that peeks further than one token computes as many positions again. */
+    /* A drafter that peeks n tokens ahead computes the last n - 1 positions a second time. */
     group->unread_tokens = kvs_excess(config->peek_tokens, 1);
     group->held_tokens = group->span_tokens - 1 + group->unread_tokens;
     group->row_width = kvs_tiled_row_width(group, config->model_tokens);
@@ -25,13 +25,16 @@ static uint32_t window_first_cell(const struct kvs_group *group, uint32_t n_toke
     return kvs_excess(n_tokens, group->held_tokens) / group->block_tokens;
 }
 
-/* How many blocks in a row it takes to resume behind them. */
+/* How many consecutive blocks must be cached for a sequence to resume at their end. */
 static uint32_t run_cells(const struct kvs_group *group, bool drops)
 {
     return kvs_ceil_div(group->span_tokens - 1, group->block_tokens) + drops;
 }
 
-/* The last such run that ends on the alignment, or else a shorter one from the very start. */
+/*
+ * Search backwards for the last such run that ends at a multiple of align_tokens. A shorter run
+ * will do if it begins at cell 0, since the window then covers the whole prefix.
+ */
 static uint32_t window_find_hit(const struct kvs_search *search, uint32_t limit_tokens)
 {
     const struct kvs_group *group = search->group;
@@ -58,7 +61,10 @@ static uint32_t window_find_hit(const struct kvs_search *search, uint32_t limit_
     return kvs_round_down(kvs_excess(hit, search->drops ? group->block_tokens : 0), align);
 }
 
-/* Only the runs that end where a hit can, or is likely to. The rest would only crowd the cache. */
+/*
+ * A block gets a key only if it is in a run that ends at a multiple of keep_every_tokens, or where
+ * a later request is likely to resume. Other blocks would take room and hardly ever be hit.
+ */
 static bool window_keeps(const struct kvs_group *group, const struct kvs_keying *keying,
                          uint32_t cell)
 {
@@ -86,6 +92,7 @@ const struct kvs_kind kvs_kind_window = {
     .name = "window",
     .span = "the window",
     .content = KVSHM_CONTENT_TOKENS,
+    .is_paged = true,
     .set_up = window_set_up,
     .first_cell = window_first_cell,
     .find_hit = window_find_hit,

@@ -1,8 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The free blocks. They are linked in one ring through the null block, which is all that an audit
- * needs to know. The ring is cut into lanes, each a stretch of it in the order of arrival; where
- * those begin and end is the leader's private knowledge.
+ * The queue of free blocks. It is divided into lanes, which are sub-queues that each keep their
+ * blocks in the order of arrival. The pool takes from the empty lane first, then from the eviction
+ * policy's lanes, and last from those of the retained blocks.
+ *
+ * In shared memory all free blocks form one ring through the null block, which an inspector can
+ * check. Each lane is a stretch of that ring, and only the leader knows where it begins and ends.
  */
 #ifndef KVS_CACHE_POOL_FREE_QUEUE_H
 #define KVS_CACHE_POOL_FREE_QUEUE_H
@@ -17,13 +20,13 @@ enum {
     KVS_LANES = KVS_LANE_RETAINED + KVSHM_MAX_LEVEL
 };
 
-/* The null block while a lane is empty. */
+/* Both are the null block while the lane is empty. */
 struct kvs_lane {
     uint32_t first;
     uint32_t last;
 };
 
-/* Behind `prev`, which is in the lane; or at its front if that is the null block. */
+/* Insert a block after `prev`, which is in the lane; or at the front if prev is the null block. */
 static inline void kvs_queue_insert(struct kvs_block *blocks, struct kvs_lane *lanes, unsigned lane,
                                     uint32_t prev, uint32_t block)
 {

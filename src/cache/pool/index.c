@@ -36,7 +36,7 @@ uint32_t kvs_index_add(struct kvs_index *index, uint32_t block)
     return oldest;
 }
 
-/* Pull later slots back into the hole, so that no probe ends early and no tombstone is needed. */
+/* Pull later buckets back into the hole, so that no probe ends early and no tombstone is needed. */
 static void vacate(struct kvs_index *index, uint32_t hole)
 {
     struct kvs_index_bucket *buckets = index->buckets;

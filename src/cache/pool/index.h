@@ -1,11 +1,15 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The prefix index: from a key and a group to a block.
+ * The prefix index: from a key and a cache group to a record, which is a block or a partial key.
  *
- * Open addressing with linear probing, at most a quarter full, since each extra probe is a
- * branch that cannot be predicted. A slot holds a tag and a block id; the
- * key itself stays in the block. Blocks that carry the same key are twins. They share one slot and
- * hang from it in a ring, oldest first, so a pool full of copies lengthens no probe.
+ * It is a hash table with linear probing, at most a quarter full, since each extra probe is a
+ * branch that cannot be predicted. A bucket holds a tag and a record's id, and the key stays in the
+ * record. Records with the same key are duplicates. They share one bucket and form a ring, oldest
+ * first, so a pool full of duplicates makes no probe longer.
+ *
+ * The index is in shared memory only so that inspectors can check it, which they do on a copy and
+ * with every id bounded. Only the leader writes it or looks keys up in it. A leader that dies can
+ * leave it half updated, so a successor clears it unread and fills it again from the blocks.
  */
 #ifndef KVS_CACHE_POOL_INDEX_H
 #define KVS_CACHE_POOL_INDEX_H
@@ -14,11 +18,11 @@
 #include "src/cache/pool/block.h"
 
 struct kvs_index_bucket {
-    uint32_t tag;   /* its low bits are the slot where probing starts */
-    uint32_t block; /* the null block in an unused slot */
+    uint32_t tag;   /* its low bits are the bucket where probing starts */
+    uint32_t block; /* the null block in an unused bucket */
 };
 
-/* Both zero while a block has no twin. */
+/* Both zero while a block has no duplicate. */
 struct kvs_duplicates {
     uint32_t prev;
     uint32_t next;
@@ -31,7 +35,7 @@ struct kvs_index {
     struct kvs_index_bucket *buckets;
     struct kvs_duplicates *duplicates;
     const struct kvs_block *blocks;
-    uint64_t seed; /* keys are public, so without it chosen prompts could crowd one slot */
+    uint64_t seed; /* keys are public, so without it chosen prompts could crowd one bucket */
     uint32_t mask;
 };
 
@@ -39,13 +43,19 @@ struct kvs_index {
 void kvs_index_carve(struct kvs_index *index, struct kvs_arena *arena,
                      const struct kvs_block *blocks, uint32_t n_blocks, uint64_t seed);
 
-/* The one that got it last. */
+/* The next newer duplicate. After the newest comes the oldest; for a lone record it is zero. */
+static inline uint32_t kvs_index_next_duplicate(const struct kvs_index *index, uint32_t record)
+{
+    return index->duplicates[record].next;
+}
+
+/* The duplicate that got the key last. */
 static inline uint32_t kvs_index_newest_duplicate(const struct kvs_index *index, uint32_t oldest)
 {
     return index->duplicates[oldest].prev ? index->duplicates[oldest].prev : oldest;
 }
 
-/* Both go by the key and group in the block's record, and return a twin of it, or zero. */
+/* Both go by the key and group in the block's record, and return a duplicate of it, or zero. */
 uint32_t kvs_index_add(struct kvs_index *index, uint32_t block);
 uint32_t kvs_index_remove(struct kvs_index *index, uint32_t block);
 
@@ -58,7 +68,7 @@ static inline uint32_t kvs_index_tag(const struct kvs_index *index, const struct
     return (uint32_t)(((word + group) * index->seed) >> 32);
 }
 
-/* The slot that has the key, or else the unused one where it would go. */
+/* The bucket that has the key, or else the unused one where it would go. */
 static inline uint32_t kvs_index_probe(const struct kvs_index *index, const struct kvs_key *key,
                                        uint32_t group)
 {
@@ -90,7 +100,8 @@ static inline void kvs_index_prefetch(const struct kvs_index *index, const struc
     __builtin_prefetch(&index->buckets[kvs_index_tag(index, key, group) & index->mask]);
 }
 
-/* Once that has arrived: the block that is most likely the key's. */
+/* Once the bucket has arrived, prefetch the record that it names, which is most likely the key's.
+ */
 static inline void kvs_index_prefetch_block(const struct kvs_index *index,
                                             const struct kvs_key *key, uint32_t group)
 {

@@ -124,7 +124,7 @@ void kvs_key_origin_init(struct kvs_key_origin *origin, const char *model_id, ui
         digest_id(model_id, &origin->model);
 }
 
-/* What holds for a whole sequence enters once, as its first unit's parent. The chain carries it. */
+/* The root is hashed only into the first key. Each later key depends on it through its parent. */
 void kvs_key_context_set_origin(struct kvs_key_context *context,
                                 const struct kvs_key_origin *origin)
 {

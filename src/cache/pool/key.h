@@ -39,7 +39,7 @@ struct kvs_key_context {
     struct kvs_key scope;          /* the salt and the adapter; zero without either */
     const struct kvs_media *media; /* in order, and disjoint */
     uint32_t n_media;
-    uint32_t peek_tokens; /* a unit's key also covers this many tokens behind it */
+    uint32_t peek_tokens; /* a unit's key also covers this many tokens after the unit */
 };
 
 /* Copy and check a caller's options, which may be NULL, for a prompt of n_tokens. */

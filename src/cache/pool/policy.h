@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* An eviction policy orders the free blocks that have a key and are not retained. */
+/*
+ * The hooks through which the pool asks an eviction policy. A policy orders the free blocks that
+ * have a key and are not retained. The policies themselves are in src/cache/eviction/.
+ */
 #ifndef KVS_CACHE_POOL_POLICY_H
 #define KVS_CACHE_POOL_POLICY_H
 
@@ -7,16 +10,16 @@
 
 struct kvs_pool;
 
-/* A sequence's blocks in one group, as it lets go of them. Null entries are passed over. */
+/* The blocks that a sequence is about to release in one cache group. Some may be the null block. */
 struct kvs_release {
     const int32_t *ids;
     uint32_t n_ids;
-    uint32_t n_hit_ids;    /* the first so many were hits */
-    uint32_t n_prompt_ids; /* the rest hold its output */
+    uint32_t n_hit_ids;    /* this many at the start were hits */
+    uint32_t n_prompt_ids; /* this many hold its prompt, and the rest its output */
     uint32_t eviction_class;
 };
 
-/* In a trait: it is being preempted, and so will be back. */
+/* A bit of an eviction class: the sequence is being preempted, and so will be back. */
 #define KVS_CLASS_PREEMPTED 0x80000000U
 
 struct kvs_eviction {
@@ -32,14 +35,16 @@ struct kvs_eviction {
     void (*remove)(struct kvs_pool *pool, uint32_t block);
     /* All of its lanes have been emptied at once, without remove(). */
     void (*clear)(struct kvs_pool *pool);
-    /* A sequence has been admitted. Returns its trait, which is zero the first time. */
+    /*
+     * A sequence has been admitted. Returns its eviction class: a number of the policy's choice,
+     * which comes back in label() and at the sequence's next admission. At its first, zero comes
+     * in.
+     */
     uint32_t (*meet)(struct kvs_pool *pool, const struct kvs_key *keys, uint32_t n_keys,
                      uint32_t hash_tokens, uint32_t eviction_class);
-    /* Comes before add(), which others' holds may put off. */
+    /* A sequence is releasing blocks. add() follows for each of them, once its last hold is gone.
+     */
     void (*label)(struct kvs_pool *pool, const struct kvs_release *release);
 };
-
-extern const struct kvs_eviction kvs_eviction_adaptive;
-extern const struct kvs_eviction kvs_eviction_lru;
 
 #endif

@@ -5,12 +5,11 @@
 #include <stdlib.h>
 
 #include "src/base/error.h"
-#include "src/cache/pool/retention.h"
 
 /*
- * The one place where a state changes. The fences order the ground truth for whoever finds it
- * after this process has died. Only the compiler needs telling: a dead process has no stores left
- * in flight.
+ * The one place where a block's state changes. The fences keep the stores of the ground truth in
+ * the order that block.h relies on. They need only bind the compiler: a successor reads the memory
+ * after this process has died, and by then all of its stores have arrived.
  */
 static void store_state(struct kvs_block *record, unsigned state)
 {
@@ -59,13 +58,14 @@ void kvs_pool_close(struct kvs_pool *pool)
 {
     free(pool->policy);
     free(pool->retention);
-    pool->policy = pool->retention = NULL;
+    pool->policy = NULL;
+    pool->retention = NULL;
 }
 
 /* A block without a key goes to the front, as in vLLM. */
 void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor)
 {
-    unsigned level = pool->retention ? pool->retention->entries[block].level : 0;
+    unsigned level = kvs_wheel_level(pool->retention, block);
 
     if (!kvs_block_has_key(&pool->blocks[block])) {
         kvs_queue_insert(pool->blocks, pool->lanes, KVS_LANE_EMPTY, *cursor, block);
@@ -94,7 +94,7 @@ void kvs_pool_requeue(struct kvs_pool *pool, uint32_t block)
     kvs_pool_enqueue(pool, block, &(uint32_t){0});
 }
 
-/* There is a free block. */
+/* The free block to reuse next. The caller knows that there is one. */
 static uint32_t choose(struct kvs_pool *pool)
 {
     uint32_t block = pool->lanes[KVS_LANE_EMPTY].first;
@@ -125,14 +125,16 @@ static int32_t take_free(struct kvs_pool *pool)
     uint32_t id = choose(pool);
     struct kvs_block *block = &pool->blocks[id];
 
-    /* Unlinking the next one will touch the one behind it. */
+    /* The next call will probably unlink the next block, and so write to the one after that. */
     __builtin_prefetch(&pool->blocks[pool->blocks[block->next].next], 1);
     if (block->state & KVS_BLOCK_KEYED) {
         kvs_index_prefetch(&pool->index, &block->key, block->group);
         __builtin_prefetch(&pool->index.duplicates[id]);
     }
     dequeue(pool, id);
-    block->lane = KVS_LANE_EMPTY; /* it is not held yet, and no policy may take it for its own */
+    /* It is not marked as held until later, and meanwhile the policy must not count it as its own.
+     */
+    block->lane = KVS_LANE_EMPTY;
     return (int32_t)id;
 }
 
@@ -141,7 +143,7 @@ static inline void clear_and_hold(struct kvs_pool *pool, uint32_t id)
     struct kvs_block *block = &pool->blocks[id];
 
     if (pool->retention)
-        kvs_retention_erase(pool->retention, id);
+        kvs_wheel_erase(pool->retention, id);
     if (kvs_block_has_key(block)) {
         pool->counters->evictions += !kvs_pool_is_stale(pool, id);
         kvs_pool_drop_keys(pool, id, 0);
@@ -156,7 +158,8 @@ enum kvshm_status kvs_pool_take(struct kvs_pool *pool, uint32_t n, int32_t *ids)
         return KVS_FAIL(KVSHM_NO_ROOM, "needs %u blocks, %u are free", n,
                         kvs_pool_free_blocks(pool));
 
-    /* A key is dropped a few blocks later, by when its part of the index has been fetched. */
+    /* Dropping the old keys lags a few blocks behind, so that their buckets have been prefetched.
+     */
     uint32_t n_held = 0;
     for (uint32_t i = 0; i < n; i++) {
         ids[i] = take_free(pool);
@@ -211,7 +214,7 @@ enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, ui
     while (n--) {
         struct kvs_block *block = &pool->blocks[ids[n]];
 
-        /* The state passes over the null block, and over an id that was already queued. */
+        /* The test of the state skips the null block, and the second mention of an id. */
         if (block->refs == 0 && (block->state & KVS_BLOCK_HELD)) {
             if (kvs_pool_is_stale(pool, (uint32_t)ids[n]))
                 kvs_pool_drop_keys(pool, (uint32_t)ids[n], 0);
@@ -239,6 +242,7 @@ uint64_t kvs_pool_last_step(const struct kvs_pool *pool, uint32_t block)
     return step;
 }
 
+/* Make a record count as newer than the last invalidation, before it gets a key. */
 static void freshen(const struct kvs_pool *pool, struct kvs_block *record)
 {
     record->released_at = kvs_max64(record->released_at, pool->counters->invalidated_at);
@@ -253,7 +257,7 @@ static void write_key(const struct kvs_pool *pool, struct kvs_block *record,
     record->group = (uint16_t)grant->group;
 }
 
-/* The index has a key either as stale or not, so all its stale copies make way for a new one. */
+/* A lookup sees only a key's oldest record, so stale duplicates must go when a fresh one comes. */
 __attribute__((cold)) static void replace_stale_duplicates(struct kvs_pool *pool, uint32_t record)
 {
     const struct kvs_block *added = &pool->blocks[record];
@@ -319,7 +323,7 @@ void kvs_pool_give_partial_key(struct kvs_pool *pool, uint32_t block, const stru
     add_to_index(pool, partial, grant);
 }
 
-/* The new copy comes first, so that the key is never absent. */
+/* Give the key before dropping it, so that it is never absent and no event is written. */
 void kvs_pool_move_partial_key(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step)
 {
     const struct kvs_block *partial = &pool->blocks[first_partial_key(pool, from)];
@@ -373,7 +377,10 @@ void kvs_pool_invalidate(struct kvs_pool *pool)
 {
     struct kvs_pool_counters *counters = pool->counters;
 
-    /* One store makes all keys stale, for a successor too. No later release may come out below. */
+    /*
+     * The one store to invalidated_at makes all keys stale, for a successor too. `releases` goes up
+     * first, so that no block that is released after a crash here can look stale.
+     */
     counters->releases++;
     atomic_signal_fence(memory_order_seq_cst);
     counters->invalidated_at = counters->releases;
@@ -385,5 +392,4 @@ void kvs_pool_invalidate(struct kvs_pool *pool)
         kvs_queue_splice(pool->blocks, pool->lanes, lane, KVS_LANE_EMPTY);
     if (pool->eviction->clear)
         pool->eviction->clear(pool);
-    kvs_retention_end_pins(pool);
 }

@@ -1,21 +1,33 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The block pool: which blocks are held, which carry a key, and which are free. */
+/*
+ * The block pool: which blocks are held, which have a key, and which are free.
+ *
+ * A hold is one reference to a block, counted in its `refs`. A row has one hold on each of its
+ * blocks. A pin is a hold by anything else: a copy, a transfer or the engine's KVSHM_RETAIN_PIN. A
+ * block with no hold is free, and keeps its key until it is reused.
+ */
 #ifndef KVS_CACHE_POOL_POOL_H
 #define KVS_CACHE_POOL_POOL_H
 
 #include "src/cache/pool/index.h"
 #include "src/cache/pool/policy.h"
+#include "src/cache/pool/wheel.h"
 
-/* Only the leader writes these. */
+/*
+ * In shared memory, where only the leader writes them. Inspectors read them without a lock, and
+ * clamp what they find, so a torn read can at worst put a wrong figure into one report. A successor
+ * trusts `releases` and invalidated_at, each of which changes by a single store. It keeps the
+ * statistics, and counts the rest again.
+ */
 struct kvs_pool_counters {
-    uint32_t in_state[KVS_BLOCK_STATES]; /* without the null block */
+    uint32_t in_state[KVS_BLOCK_STATES]; /* how many blocks have each state, without the null one */
     uint64_t releases;
     uint64_t evictions;
-    uint64_t invalidated_at; /* `releases` at the last invalidation; ground truth too */
+    uint64_t invalidated_at; /* the value of `releases` at the last invalidation */
     uint32_t min_free;
-    uint32_t unused_partial_key; /* heads their list */
-    uint32_t pinned;             /* by claims */
-    uint32_t stale; /* free blocks that in_state has with keys, but whose keys are stale */
+    uint32_t unused_partial_key; /* the first in the list of unused records */
+    uint32_t pinned;             /* blocks under KVSHM_RETAIN_PIN */
+    uint32_t stale;              /* free blocks that in_state counts as keyed, but that are stale */
 };
 
 _Static_assert(sizeof(struct kvs_pool_counters) == 72, "format");
@@ -31,24 +43,27 @@ struct kvs_grant {
     const void *owner;
 };
 
-/* Is told how the set of keys changes. A record is a block's or a tail's. */
+/* Is told how the set of keys changes. `record` is a block or a partial key: see block.h. */
 struct kvs_key_watcher {
+    /* The key was not in the pool before. */
     void (*arrived)(struct kvs_key_watcher *watcher, uint32_t record,
                     const struct kvs_grant *grant);
+    /* The key is in the pool already, in the record `duplicate`. */
     void (*copied)(struct kvs_key_watcher *watcher, uint32_t record, uint32_t duplicate);
-    void (*left)(struct kvs_key_watcher *watcher, uint32_t record); /* the last copy */
+    /* The last record with the key has lost it. */
+    void (*left)(struct kvs_key_watcher *watcher, uint32_t record);
 };
 
+/* One process's handle on a pool. The first five fields point into shared memory. */
 struct kvs_pool {
     struct kvs_pool_counters *counters;
-    struct kvs_block *blocks;    /* n_blocks, then n_partial_keys */
-    uint32_t *first_partial_key; /* of each block, if there are tails */
-    uint32_t
-        *pins; /* how many of its holds are by copies, transfers and claims; ground truth too */
+    struct kvs_block *blocks;    /* n_blocks records, and then those of n_partial_keys */
+    uint32_t *first_partial_key; /* of each block, if the pool has partial keys */
+    uint32_t *pins;              /* for each block; this is ground truth too */
     struct kvs_index index;
     const struct kvs_eviction *eviction;
-    void *policy;                    /* its state */
-    struct kvs_retention *retention; /* or NULL */
+    void *policy;                    /* the eviction policy's state */
+    struct kvs_wheel *retention;     /* NULL until a block is retained */
     struct kvs_key_watcher *watcher; /* or NULL */
     uint32_t n_blocks;
     uint32_t n_partial_keys;
@@ -58,7 +73,7 @@ struct kvs_pool {
 void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_blocks,
                     uint32_t n_partial_keys, const struct kvs_eviction *eviction, uint64_t seed);
 
-/* Make and free the private state that only its owner needs. */
+/* Make and free the private state, which the leader needs and an inspector does not. */
 enum kvshm_status kvs_pool_open(struct kvs_pool *pool);
 void kvs_pool_close(struct kvs_pool *pool);
 
@@ -73,13 +88,13 @@ static inline uint32_t kvs_pool_free_blocks(const struct kvs_pool *pool)
            in_state[KVS_BLOCK_KEYED | KVS_BLOCK_PARTIAL];
 }
 
-/* Those of them that nobody can hit. */
+/* The free blocks that nobody can hit. */
 static inline uint32_t kvs_pool_empty_blocks(const struct kvs_pool *pool)
 {
     return pool->counters->in_state[KVS_BLOCK_EMPTY] + pool->counters->stale;
 }
 
-/* Whether the keys of a block or a tail, if it has any, are from before an invalidation. */
+/* Whether the keys of a record, if it has any, are from before an invalidation. */
 static inline bool kvs_pool_is_stale(const struct kvs_pool *pool, uint32_t record)
 {
     return pool->blocks[record].released_at < pool->counters->invalidated_at;
@@ -91,15 +106,19 @@ static inline unsigned kvs_pool_lane(const struct kvs_pool *pool, uint32_t block
     return kvs_pool_is_stale(pool, block) ? KVS_LANE_EMPTY : pool->blocks[block].lane;
 }
 
-/* The block that has carried the key longest, as its own or as a tail; or the null block. */
+/* The block that a record of the index stands for: itself, or the owner of a partial key. */
+static inline uint32_t kvs_pool_block_of(const struct kvs_pool *pool, uint32_t record)
+{
+    return record < pool->n_blocks ? record : pool->blocks[record].owner;
+}
+
+/* The block that has had the key longest, as its own or as a partial key; or the null block. */
 static inline uint32_t kvs_pool_find(const struct kvs_pool *pool, const struct kvs_key *key,
                                      uint32_t group)
 {
     uint32_t record = kvs_index_find(&pool->index, key, group);
 
-    if (kvs_pool_is_stale(pool, record))
-        return KVSHM_NULL_BLOCK;
-    return record < pool->n_blocks ? record : pool->blocks[record].owner;
+    return kvs_pool_is_stale(pool, record) ? KVSHM_NULL_BLOCK : kvs_pool_block_of(pool, record);
 }
 
 /* The latest written_step among a block's keys, or zero. */
@@ -117,20 +136,36 @@ void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
  */
 enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
 
-/* Queue a block that has become free. *cursor is zero as a release begins, and keeps its order. */
+/*
+ * Put a block that has become free into its lane. Pass the same cursor, zero at first, for all
+ * blocks of one release: it keeps those without a key in their order.
+ */
 void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor);
 
-/* If it is free, queue it afresh, now that its keys or its claim have changed. */
+/* If it is free, queue it afresh, now that its keys or its retention have changed. */
 void kvs_pool_requeue(struct kvs_pool *pool, uint32_t block);
 
-/* Add a hold that is counted in `pins`. */
-static inline void kvs_pool_pin(struct kvs_pool *pool, int32_t id)
+static inline bool kvs_pool_is_pinned(const struct kvs_pool *pool, int32_t id)
 {
-    kvs_pool_hold(pool, &id, 1);
+    return pool->pins[id];
+}
+
+static inline bool kvs_pool_is_in_a_row(const struct kvs_pool *pool, int32_t id)
+{
+    return pool->blocks[id].refs > pool->pins[id];
+}
+
+static inline void kvs_pool_turn_hold_into_pin(struct kvs_pool *pool, int32_t id)
+{
     pool->pins[id]++;
 }
 
-/* Drop a hold that was counted in `pins`. */
+static inline void kvs_pool_pin(struct kvs_pool *pool, int32_t id)
+{
+    kvs_pool_hold(pool, &id, 1);
+    kvs_pool_turn_hold_into_pin(pool, id);
+}
+
 static inline void kvs_pool_unpin(struct kvs_pool *pool, int32_t id)
 {
     pool->pins[id]--;
@@ -141,36 +176,33 @@ static inline void kvs_pool_unpin(struct kvs_pool *pool, int32_t id)
 void kvs_pool_give_key(struct kvs_pool *pool, uint32_t block, const struct kvs_grant *grant);
 
 /*
- * Give a held block a tail, unless it has that one or the records have run out. On a block that is
- * still being filled it replaces the earlier tail.
+ * Give a held block a partial key, unless it has that one or the records have run out. On a block
+ * that is still being filled, it replaces the earlier partial key.
  */
 void kvs_pool_give_partial_key(struct kvs_pool *pool, uint32_t block,
                                const struct kvs_grant *grant);
 
-/* Hand a block's one tail to another block, whose KV is there once `step` has committed. */
+/* Move a block's only partial key to a block whose KV is there once `step` has committed. */
 void kvs_pool_move_partial_key(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step);
 
 /*
- * Take those of a block's tails, or of all its keys, that rest on first_step or a later one. Its
- * holds and its place in the eviction order stay.
+ * Drop those of a block's partial keys, or of all its keys, whose written_step is first_step or
+ * later. Its holds and its place in the eviction order stay.
  */
 void kvs_pool_drop_partial_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step);
 void kvs_pool_drop_keys(struct kvs_pool *pool, uint32_t block, uint64_t first_step);
 
 /*
- * Make every present key stale, and end all pins, without visiting the other blocks. A stale key
- * cannot be hit, and its block counts as empty. The key leaves the index when the block is released
- * or reused, or when the same key is given again. Give no key to a block that has a stale one.
+ * Make every present key stale, without visiting any block. A stale key cannot be hit, and its
+ * block counts as empty. The key leaves the index when the block is released or reused, or when the
+ * same key is given again. The caller must not give a key to a held block that has a stale one.
  */
 void kvs_pool_invalidate(struct kvs_pool *pool);
 
-/* ---- rebuild.c ---- */
-
-/*
- * Derive all else from the ground truth, keeping the keys that rest on no later step than that.
- * Each pinned block is left with one hold and one pin, and no other is held. It can be cut short
- * and repeated.
- */
-enum kvshm_status kvs_pool_rebuild(struct kvs_pool *pool, uint64_t committed);
+/* From now on, tell the watcher of each key that comes or goes. */
+static inline void kvs_pool_watch(struct kvs_pool *pool, struct kvs_key_watcher *watcher)
+{
+    pool->watcher = watcher;
+}
 
 #endif

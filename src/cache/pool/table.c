@@ -20,7 +20,7 @@ static void widen(struct kvs_cells *range, struct kvs_cells more)
     range->end = kvs_max(range->end, more.end);
 }
 
-/* `range` is one of the row's two. */
+/* Note a change in `range`, which is the row's `dirty` or its `trimmed`. */
 static void mark(struct kvs_table *table, uint32_t row, struct kvs_cells *range,
                  struct kvs_cells changed)
 {
@@ -114,7 +114,10 @@ bool kvs_table_pop_change(struct kvs_table *table, struct kvs_change *change)
     struct kvs_cells cells = record->trimmed;
     uint32_t ids_end = 0;
 
-    /* A trimmed cell that has been filled again is dirty too, so apart from those all are null. */
+    /*
+     * If the two ranges overlap, they go out as one change. Otherwise the trimmed one goes first,
+     * with no ids: a cell that was filled again would be dirty too, so all its cells are null.
+     */
     if (!cells.end || (cells.start < record->dirty.end && record->dirty.start < cells.end)) {
         widen(&cells, record->dirty);
         ids_end = kvs_min(cells.end, record->length);

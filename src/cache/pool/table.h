@@ -1,7 +1,12 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * One group's block table as the leader plans it. It guards the width of its rows, keeps every
- * cell past a row's length null, and remembers which cells have changed.
+ * One cache group's block table, as the leader plans it. It refuses to overfill a row, keeps every
+ * cell past a row's length null, and remembers which cells have changed since the last step.
+ *
+ * It is in shared memory, where only the leader writes it. Ranks never read this table: each step
+ * has a copy that stays unchanged while they use it. Inspectors bound every length and id that they
+ * read, and a successor uses the ids only for the order of eviction. So it needs no lock, and a
+ * half-written row harms nobody.
  */
 #ifndef KVS_CACHE_POOL_TABLE_H
 #define KVS_CACHE_POOL_TABLE_H
@@ -18,13 +23,12 @@ struct kvs_cells {
     uint32_t end;
 };
 
-/* Only the leader writes it. */
 struct kvs_row {
     uint32_t length;
     uint32_t first;       /* the cells before this one are null */
     uint32_t keyed;       /* those before this one have their keys, or will get none */
     uint32_t offered;     /* those before this one were offered to the connector */
-    uint32_t undo_length; /* both from before the row's last allocation */
+    uint32_t undo_length; /* `length` and `keyed` from before the row's last allocation */
     uint32_t undo_keyed;
     /* Changes since the last kvs_table_pop_change(). A window changes at both of its ends. */
     struct kvs_cells dirty;
@@ -79,7 +83,7 @@ void kvs_table_trim(struct kvs_table *table, uint32_t row, uint32_t first);
 /* Shorten the row to `length` cells, if it is longer. */
 void kvs_table_cut(struct kvs_table *table, uint32_t row, uint32_t length);
 
-/* Take a change, of at most two a row, or return false. No cell is named twice. */
+/* Take the next change, or return false. A row has at most two, and they do not overlap. */
 bool kvs_table_pop_change(struct kvs_table *table, struct kvs_change *change);
 
 #endif

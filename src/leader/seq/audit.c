@@ -18,7 +18,7 @@ static bool is_private(const struct kvshm_leader *leader, const struct kvs_group
             &leader->batches[kvs_leader_batch_index(leader, step)].ops;
 
         for (uint32_t i = 0; i < ops->n_copies; i++)
-            n_holds += ops->copies[i].group == group->id && ops->held[i] == id;
+            n_holds += ops->copies[i].group == group->id && ops->pinned[i] == id;
     }
     return !(block->state & KVS_BLOCK_KEYED) && block->refs == n_holds;
 }
@@ -137,7 +137,7 @@ static enum kvshm_status audit_pins(const struct kvshm_leader *leader)
 
         for (uint32_t i = 0; i < ops->n_copies; i++)
             if (leader->cache.pool_of[ops->copies[i].group] == pool)
-                pins[ops->held[i]]++;
+                pins[ops->pinned[i]]++;
     }
     for (uint32_t id = 1; !status && id < pool->n_blocks; id++)
         if (pins[id] != pool->pins[id])
@@ -159,7 +159,7 @@ enum kvshm_status kvshm_leader_audit(const struct kvshm_leader *leader)
     if (!status)
         status = audit_pins(leader);
     if (!status && leader->tickets.host_tier)
-        status = kvs_pool_audit(&leader->tickets.host_tier->cache.pool);
+        status = kvs_host_tier_audit(leader->tickets.host_tier);
     if (status)
         return status;
 

@@ -74,10 +74,10 @@ static enum kvshm_status claim(struct kvshm_leader *leader, const int32_t *ids, 
     uint64_t until_ns = kvs_deadline_ns(kvs_or_default(opts->expiry_ms, DEFAULT_EXPIRY_MS));
     bool pins = opts->flags & KVSHM_RETAIN_PIN;
 
-    return kvs_retain(&leader->cache.pool, ids, n,
-                      pins ? KVS_PIN_LEVEL : kvs_or_default(opts->level, 1),
-                      pins && !opts->expiry_ms ? KVS_NEVER : (uint32_t)(until_ns / KVS_TICK_NS + 1),
-                      leader->cache.config.max_pinned_blocks);
+    return kvs_retention_extend(
+        &leader->cache.pool, ids, n, pins ? KVS_PIN_LEVEL : kvs_or_default(opts->level, 1),
+        pins && !opts->expiry_ms ? KVS_NEVER : (uint32_t)(until_ns / KVS_TICK_NS + 1),
+        leader->cache.config.max_pinned_blocks);
 }
 
 static enum kvshm_status read_opts(struct kvshm_retain_opts *opts,

@@ -1,0 +1,26 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Giving keys to a row's blocks, so that others can hit them, and taking keys back. */
+#ifndef KVS_CACHE_KEYING_H
+#define KVS_CACHE_KEYING_H
+
+#include "src/cache/row.h"
+
+/*
+ * Give keys to those blocks of the first n_tokens that are due them. Their KV is there once `step`
+ * has committed. ends_step says that the step ends at exactly n_tokens, with no drafts behind them.
+ */
+void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                         const struct kvs_prefix *prefix, uint32_t n_tokens, bool ends_step,
+                         uint64_t step);
+
+/* Where a prefill chunk from `start` should end, at `end` or before, for the most to be cached. */
+uint32_t kvs_cache_chunk_end(const struct kvs_cache *cache, const struct kvs_prefix *prefix,
+                             uint32_t start, uint32_t end);
+
+/* Whether other_row has hit a block that got its key in `row`'s last allocation. */
+bool kvs_cache_keys_were_hit(const struct kvs_cache *cache, uint32_t row, uint32_t other_row);
+
+/* A step was discarded: drop the row's keys that first_step or a later step was to write. */
+void kvs_cache_drop_unwritten(struct kvs_cache *cache, uint32_t row, uint64_t first_step);
+
+#endif

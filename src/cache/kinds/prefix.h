@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* What the cache knows of a sequence when it looks up its blocks or gives them keys. */
+#ifndef KVS_CACHE_KINDS_PREFIX_H
+#define KVS_CACHE_KINDS_PREFIX_H
+
+#include "src/cache/config/config.h"
+
+/* A sequence's keys and lengths. */
+struct kvs_prefix {
+    const void *owner;          /* the sequence, which is passed on to the pool's watcher */
+    const struct kvs_key *keys; /* one for each hash unit */
+    uint32_t hashed_tokens;     /* how many tokens those keys cover */
+    uint32_t n_tokens;
+    uint32_t prompt_tokens;
+    uint32_t given_tokens;    /* a lookup counts this many as hits, since another tier has them */
+    uint32_t junction_tokens; /* some cache groups hit this many tokens, but not all; or zero */
+    bool is_stale; /* it was admitted before the model changed, so its blocks get no keys */
+};
+
+/* One round of giving keys to a row's blocks. */
+struct kvs_keying {
+    const struct kvs_config *config;
+    const struct kvs_prefix *prefix;
+    uint32_t limit_tokens; /* only prefixes up to this length get keys */
+    bool ends_step;        /* a step ends at exactly limit_tokens, with no drafts behind them */
+};
+
+#define KVS_MAX_RESUMES 4
+
+/*
+ * List the lengths at which a later request is likely to resume this sequence, and return their
+ * count. They are where the same prompt would hit if it came again, and the junction.
+ */
+uint32_t kvs_keying_resumes(const struct kvs_keying *keying, const struct kvs_group *group,
+                            uint32_t resumes[KVS_MAX_RESUMES]);
+
+#endif

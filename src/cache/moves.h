@@ -1,0 +1,25 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Choosing which of a row's blocks a connector loads or saves. A move names one such block. */
+#ifndef KVS_CACHE_MOVES_H
+#define KVS_CACHE_MOVES_H
+
+#include <kvshm/transfer.h>
+
+#include "src/cache/coordinator.h"
+
+/*
+ * List the blocks that must be loaded to take a row from local_tokens to n_tokens, and return their
+ * count. `moves` has room for kvs_config_row_cells(). Releases the blocks that need no load.
+ */
+uint32_t kvs_cache_list_loads(struct kvs_cache *cache, uint32_t row, uint32_t local_tokens,
+                              uint32_t n_tokens, struct kvshm_move *moves);
+
+/*
+ * List up to max_moves blocks that have a key, lie within committed_tokens and the sequence's
+ * n_keys, and were not listed before. Returns their count.
+ */
+uint32_t kvs_cache_list_saves(struct kvs_cache *cache, uint32_t row, uint32_t n_keys,
+                              uint32_t committed_tokens, struct kvshm_move *moves,
+                              uint32_t max_moves);
+
+#endif
