@@ -29,7 +29,7 @@ libcore_la_SOURCES += \
 	shm/recovery.h \
 	shm/segment.c \
 	shm/segment.h \
-	shm/segment_lead.c \
+	shm/segment_leader.c \
 	shm/stall.c \
 	shm/stall.h \
 	shm/wakeup.c \
