@@ -6,6 +6,16 @@
 
 #include "shm/segment.h"
 
+/* The worker group that a leader wants, whether it creates one or adopts one. */
+struct kvs_segment_spec {
+    struct kvs_params params;
+    const struct kvs_shape *shape; /* NULL if the pool comes later */
+    const char *model_id;          /* may be NULL */
+    const char *numa;              /* may be NULL */
+    uint64_t needed_bytes;         /* its final size, so that a lack of room shows at once */
+    bool replaces;                 /* remove a worker group that waits for a different leader */
+};
+
 /*
  * Open the leaderless group whose name is set in *found, and which the caller has locked.
  * KVSHM_OK: it waits for a leader and suits this one. KVSHM_STALE: it waits for none.

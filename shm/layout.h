@@ -22,12 +22,16 @@ struct kvs_frame {
     int32_t *tables[KVSHM_MAX_GROUPS];
 };
 
-/* KVSHM_INVALID names a size outside the limits. All else here takes checked sizes. */
-enum kvshm_status kvs_params_check(const struct kvs_params *params);
-enum kvshm_status kvs_shape_check(const struct kvs_shape *shape);
+/* The cells in the tables of all cache groups, counted in kernel blocks. */
+static inline uint64_t kvs_shape_cells(const struct kvs_shape *shape)
+{
+    uint64_t cells = 0;
 
-/* In the tables of all groups, once their blocks are split. */
-uint64_t kvs_shape_cells(const struct kvs_shape *shape);
+    for (uint32_t g = 0; g < shape->pool.n_groups; g++)
+        cells +=
+            (uint64_t)shape->pool.max_seqs * shape->groups[g].row_width * shape->groups[g].split;
+    return cells;
+}
 
 static inline uint32_t kvs_shape_max_copies(const struct kvs_shape *shape)
 {
@@ -52,6 +56,12 @@ uint64_t kvs_layout_control_bytes(const struct kvs_params *params);
 uint64_t kvs_layout_ring(const struct kvs_params *params, const struct kvs_shape *shape,
                          char *start, struct kvs_frame *frames);
 
+static inline uint64_t kvs_layout_ring_bytes(const struct kvs_params *params,
+                                             const struct kvs_shape *shape)
+{
+    return kvs_layout_ring(params, shape, NULL, NULL);
+}
+
 /* One rank's part of the sync object. */
 uint64_t kvs_layout_rank_bytes(const struct kvs_params *params);
 
@@ -69,19 +79,5 @@ static inline uint32_t kvs_layout_reply_room(const struct kvs_params *params)
 /* The reply to a step in `ring_entry`, or with slot == steps_in_flight the reply to a message. */
 struct kvs_reply *kvs_layout_reply(const struct kvs_params *params, struct kvs_rank *rank,
                                    uint32_t ring_entry);
-
-bool kvs_frame_counts_fit(const struct kvs_frame_head *head, const struct kvs_params *params,
-                          const struct kvs_shape *shape);
-
-struct kvs_frame_sums {
-    uint32_t n_tokens;
-    uint32_t max_query_tokens;
-    uint32_t max_seq_tokens;
-};
-
-/* KVSHM_CORRUPT unless the frame is that of `step` and within bounds. */
-enum kvshm_status kvs_frame_check(const struct kvs_frame *frame, const struct kvs_params *params,
-                                  const struct kvs_shape *shape, uint64_t step,
-                                  struct kvs_frame_sums *sums);
 
 #endif

@@ -1,22 +1,19 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "shm/segment.h"
 
-#include <errno.h>
 #include <fcntl.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "shm/limits.h"
 #include "shm/liveness.h"
-#include "shm/model.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
 
 uint64_t kvs_segment_pool_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
                                 uint64_t cache_bytes)
 {
-    return kvs_layout_ring(params, shape, NULL, NULL) +
-           kvs_event_log_layout(&shape->events, NULL, NULL) +
+    return kvs_layout_ring_bytes(params, shape) + kvs_event_log_layout(&shape->events, NULL, NULL) +
            kvs_round_up(cache_bytes, KVS_REGION_BYTES);
 }
 
@@ -27,9 +24,8 @@ uint64_t kvs_segment_bytes(const struct kvs_params *params, const struct kvs_sha
            (shape ? kvs_segment_pool_bytes(params, shape, cache_bytes) : 0);
 }
 
-/* Touching a mapping past its object's end is a SIGBUS, so measure first. */
-static enum kvshm_status map_existing(int fd, uint64_t offset, uint64_t bytes, int protection,
-                                      struct kvs_mapping *mapping)
+enum kvshm_status kvs_segment_map_range(int fd, uint64_t offset, uint64_t bytes, int protection,
+                                        struct kvs_mapping *mapping)
 {
     uint64_t object_bytes = kvs_object_bytes(fd);
 
@@ -64,17 +60,17 @@ static enum kvshm_status map_main(struct kvs_segment *segment, int protection)
         return KVS_FAIL(KVSHM_WAIT, "its leader has not set it up");
 
     enum kvshm_status status =
-        map_existing(segment->fd, 0, KVS_REGION_BYTES, PROT_READ, &segment->control);
+        kvs_segment_map_range(segment->fd, 0, KVS_REGION_BYTES, PROT_READ, &segment->control);
     if (!status)
         status = read_header(segment);
     if (!status)
-        status = map_existing(segment->fd, 0, kvs_layout_control_bytes(&segment->params),
-                              protection, &segment->control);
+        status = kvs_segment_map_range(segment->fd, 0, kvs_layout_control_bytes(&segment->params),
+                                       protection, &segment->control);
     segment->header = (struct kvs_header *)segment->control.start;
     return status;
 }
 
-static enum kvshm_status attach_main(struct kvs_segment *segment)
+enum kvshm_status kvs_segment_open_live(struct kvs_segment *segment)
 {
     enum kvshm_status status =
         kvs_object_open(segment->name.text, KVS_MAIN, O_RDONLY, &segment->fd);
@@ -106,113 +102,12 @@ enum kvshm_status kvs_segment_open(struct kvs_segment *segment, bool writes)
     if (!status && segment->sync_fd < 0)
         return KVS_FAIL(KVSHM_CORRUPT, "its sync object is gone");
     if (!status)
-        status = map_existing(segment->sync_fd, 0, kvs_layout_sync_bytes(&segment->params),
-                              protection, &segment->sync);
+        status = kvs_segment_map_range(segment->sync_fd, 0, kvs_layout_sync_bytes(&segment->params),
+                                       protection, &segment->sync);
     if (!status && segment->params.n_ranks &&
         kvs_segment_rank(segment, 0)->instance != segment->header->instance)
         return KVS_FAIL(KVSHM_CORRUPT, "its sync object belongs to another group");
     return status;
-}
-
-static enum kvshm_status open_sync(const struct kvs_segment *segment, int *fd)
-{
-    enum kvshm_status status = kvs_object_open(segment->name.text, KVS_SYNC, O_RDWR, fd);
-
-    /* The sync object is removed first, so if the main one is still there, this one is its own. */
-    if (!status && (*fd < 0 || !kvs_object_is_linked(segment->fd))) {
-        if (*fd >= 0)
-            close(*fd);
-        *fd = -1;
-        return KVS_FAIL(KVSHM_WAIT, "its objects are being removed");
-    }
-    return status;
-}
-
-/* The lock needs a description of its own, since a forked child inherits sync_fd. */
-static enum kvshm_status take_rank(struct kvs_segment *segment, uint32_t rank)
-{
-    const struct kvs_rank *own = kvs_segment_rank(segment, 0);
-    int fd;
-    enum kvshm_status status = open_sync(segment, &fd);
-
-    if (status)
-        return status;
-
-    int error = kvs_liveness_lock(fd, rank);
-    if (!error && (atomic_load(&own->phase) == KVS_PHASE_ABSENT || segment->params.recovery_ms))
-        return kvs_liveness_anchor(fd, &segment->liveness);
-    close(fd);
-    if (error && error != EAGAIN)
-        return KVS_FAIL_OS(error, "cannot lock the rank");
-    return KVS_FAIL(KVSHM_BUSY, "pid %d %s", atomic_load(&own->pid),
-                    error ? "is that rank" : "was that rank, and the group has no recovery_ms");
-}
-
-static enum kvshm_status attach_sync(struct kvs_segment *segment, uint32_t rank)
-{
-    uint64_t bytes = kvs_layout_rank_bytes(&segment->params);
-
-    if (rank >= segment->params.n_ranks)
-        return KVS_FAIL(KVSHM_INVALID, "it has %u ranks", segment->params.n_ranks);
-
-    enum kvshm_status status = open_sync(segment, &segment->sync_fd);
-    if (!status)
-        status = map_existing(segment->sync_fd, rank * bytes, bytes, PROT_READ | PROT_WRITE,
-                              &segment->sync);
-    if (!status && *kvs_segment_rank(segment, 0)->host)
-        status = KVS_FAIL(KVSHM_BUSY, "that rank is on %.*s", KVS_HOST_BYTES,
-                          kvs_segment_rank(segment, 0)->host);
-    if (!status && kvs_segment_rank(segment, 0)->instance != segment->header->instance)
-        status = KVS_FAIL(KVSHM_CORRUPT, "its sync object belongs to another group");
-    return status ? status : take_rank(segment, rank);
-}
-
-static enum kvshm_status check_model(const struct kvs_segment *segment, const char *model_id)
-{
-    struct kvs_model model;
-
-    kvs_model_read(&segment->header->model, &model);
-    if (*model.id && strcmp(model.id, model_id) != 0)
-        return KVS_FAIL(KVSHM_INVALID, "its model is \"%s\", not \"%s\"", model.id, model_id);
-    return KVSHM_OK;
-}
-
-/* The model is checked first, so that a process with the wrong one never counts as the rank. */
-enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct kvs_name *name,
-                                     uint32_t rank, const char *model_id)
-{
-    *segment = (struct kvs_segment){.name = *name, .fd = -1, .sync_fd = -1};
-
-    enum kvshm_status status = attach_main(segment);
-    if (!status && model_id)
-        status = check_model(segment, model_id);
-    if (!status)
-        status = attach_sync(segment, rank);
-    if (status)
-        kvs_segment_close(segment);
-    return status;
-}
-
-enum kvshm_status kvs_segment_stand_in(struct kvs_segment *segment, const struct kvs_name *name)
-{
-    *segment = (struct kvs_segment){.name = *name, .fd = -1, .sync_fd = -1};
-
-    enum kvshm_status status = attach_main(segment);
-    if (!status)
-        status = open_sync(segment, &segment->sync_fd);
-    if (!status)
-        status = map_existing(segment->sync_fd, 0, kvs_layout_sync_bytes(&segment->params),
-                              PROT_READ | PROT_WRITE, &segment->sync);
-    if (status)
-        kvs_segment_close(segment);
-    return status;
-}
-
-enum kvshm_status kvs_segment_map_peers(struct kvs_segment *copy)
-{
-    copy->sync = (struct kvs_mapping){0};
-    return map_existing(copy->sync_fd, 0, kvs_layout_sync_bytes(&copy->params), PROT_READ,
-                        &copy->sync);
 }
 
 enum kvshm_status kvs_segment_read_shape(struct kvs_segment *segment)
@@ -223,59 +118,11 @@ enum kvshm_status kvs_segment_read_shape(struct kvs_segment *segment)
     return KVSHM_OK;
 }
 
-static uint64_t ring_bytes(const struct kvs_segment *segment)
-{
-    return kvs_layout_ring(&segment->params, &segment->shape, NULL, NULL);
-}
-
-enum kvshm_status kvs_segment_map_ring(struct kvs_segment *segment)
-{
-    enum kvshm_status status = kvs_segment_read_shape(segment);
-
-    if (!status)
-        status = map_existing(segment->fd, segment->control.bytes, ring_bytes(segment), PROT_READ,
-                              &segment->pool);
-    if (!status)
-        kvs_layout_ring(&segment->params, &segment->shape, segment->pool.start, segment->frames);
-    return status;
-}
-
-enum kvshm_status kvs_segment_watch(struct kvs_segment *segment)
-{
-    const struct kvs_name name = segment->name;
-    enum kvshm_status status = attach_main(segment);
-
-    if (!status)
-        status = kvs_object_open(name.text, KVS_SYNC, O_RDONLY, &segment->sync_fd);
-    if (!status)
-        kvs_liveness_share(segment->fd, KVS_LOCK_READERS);
-    if (status)
-        kvs_segment_close(segment);
-    segment->name = name;
-    return status;
-}
-
-enum kvshm_status kvs_segment_map_events(struct kvs_segment *segment)
-{
-    const struct kvs_event_shape *shape = &segment->shape.events;
-    enum kvshm_status status = kvs_segment_read_shape(segment);
-
-    if (!status && !shape->n_ring_entries)
-        return KVS_FAIL(KVSHM_INVALID,
-                        "they are off: its pool needs event_slots, or a replay --events");
-    if (!status)
-        status = map_existing(segment->fd, segment->control.bytes + ring_bytes(segment),
-                              kvs_event_log_layout(shape, NULL, NULL), PROT_READ, &segment->pool);
-    if (!status)
-        kvs_event_log_layout(shape, segment->pool.start, &segment->events);
-    return status;
-}
-
 enum kvshm_status kvs_segment_map_pool(struct kvs_segment *segment, uint64_t cache_bytes,
                                        int protection)
 {
     const struct kvs_shape *shape = &segment->shape;
-    enum kvshm_status status = map_existing(
+    enum kvshm_status status = kvs_segment_map_range(
         segment->fd, segment->control.bytes,
         kvs_segment_pool_bytes(&segment->params, shape, cache_bytes), protection, &segment->pool);
 

@@ -1,5 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* One process's hold on a group's objects, as their leader, as a rank or as a reader. */
+/*
+ * A segment is one process's view of a worker group's two shared objects: its descriptors, its
+ * mappings, and checked private copies of the sizes. This file has what every role needs. Each role
+ * gets its segment in its own way:
+ *
+ *   leader             kvs_segment_create()   shm/segment_leader.h
+ *   rank               kvs_segment_attach()   shm/segment_rank.h
+ *   reader of events   kvs_segment_watch()    shm/segment_reader.h
+ *   inspector          kvs_segment_open()     below; works on a dead worker group too
+ */
 #ifndef KVS_SHM_SEGMENT_H
 #define KVS_SHM_SEGMENT_H
 
@@ -11,119 +20,90 @@
 
 struct kvs_segment {
     struct kvs_header *header;
-    struct kvs_params params; /* private copies, checked once */
+    /* Copied from the header and then checked, so a later write there cannot move any bound. */
+    struct kvs_params params;
     struct kvs_shape shape;
     struct kvs_frame frames[KVSHM_MAX_IN_FLIGHT];
     struct kvs_event_log events;
-    void *cache; /* not in a rank */
+    void *cache; /* not mapped in a rank or a reader of events */
 
     struct kvs_name name;
-    struct kvs_placer placer;      /* only in a leader or a relay */
+    struct kvs_placer placer;      /* only in the process that writes the main object */
     bool unlinks;                  /* closing removes the objects */
-    uint64_t leader_lost_ns;       /* since when the leader has been missed, or zero */
-    uint32_t leader_lost_restarts; /* which leader that is */
-    int fd;                        /* read-only in a rank */
+    uint64_t leader_lost_ns;       /* when the leader was first found gone, or zero */
+    uint32_t leader_lost_restarts; /* the header's leader_restarts at that time */
+    int fd;                        /* of the main object; read-only in a rank */
     int sync_fd;
-    void *liveness;
-    struct kvs_mapping control;
-    struct kvs_mapping pool;
-    struct kvs_mapping sync; /* in a rank only its own part */
+    void *liveness;             /* keeps this process's locks: see shm/liveness.h */
+    struct kvs_mapping control; /* the header and the message ring */
+    struct kvs_mapping pool;    /* as much of the rest of the main object as this role needs */
+    struct kvs_mapping sync;    /* in a rank, only its own part */
 };
 
-/* Both objects together. shape is NULL for a group that has no pool yet. */
+/* The size of both objects together. shape is NULL for a worker group that has no pool yet. */
 uint64_t kvs_segment_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
                            uint64_t cache_bytes);
 
-/* What the pool adds to that. */
+/* The part of that size which is added with the pool. */
 uint64_t kvs_segment_pool_bytes(const struct kvs_params *params, const struct kvs_shape *shape,
                                 uint64_t cache_bytes);
 
-/* The group that a leader wants. */
-struct kvs_segment_spec {
-    struct kvs_params params;
-    const struct kvs_shape *shape; /* these three may be NULL */
-    const char *model_id;
-    const char *numa;
-    uint64_t needed_bytes; /* what it will take in the end, so that a lack of room shows at once */
-    bool replaces;         /* a group that cannot be adopted */
-};
-
 /*
- * Claim the name and make the objects. Ranks can attach once kvs_segment_announce() has run.
- * The objects of a group that waits for a leader are adopted unchanged, and so with their magic:
- * see shm/adoption.h.
- */
-enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
-                                     const struct kvs_segment_spec *spec);
-void kvs_segment_announce(struct kvs_segment *segment);
-
-/* Add the step ring and cache_bytes of zeroed memory. Ranks see them once `reserved` is set. */
-enum kvshm_status kvs_segment_add_pool(struct kvs_segment *segment, const struct kvs_shape *shape,
-                                       uint64_t cache_bytes);
-
-/* Map the pool that an adopted group has. KVSHM_INVALID: it is of another shape. */
-enum kvshm_status kvs_segment_adopt_pool(struct kvs_segment *segment, const struct kvs_shape *shape,
-                                         uint64_t cache_bytes);
-
-/*
- * Map the header and the sync object of the group, live or dead, whose name is set. Close the
- * segment after a failure too. KVSHM_STALE: there is none. KVSHM_WAIT: it is not set up.
+ * Map the header and the whole sync object of the worker group that segment->name names, live or
+ * dead. Set both descriptors to -1 first, and close the segment after a failure too.
+ * KVSHM_STALE: there is no such worker group. KVSHM_WAIT: its leader has not set it up.
  */
 enum kvshm_status kvs_segment_open(struct kvs_segment *segment, bool writes);
 
-/* Both follow `reserved`. The first checks the shape and takes a copy, which the second needs. */
+/*
+ * The first step of attaching, for ranks and readers: map only the header and the message ring,
+ * read-only. KVSHM_WAIT unless a live leader has set the worker group up.
+ */
+enum kvshm_status kvs_segment_open_live(struct kvs_segment *segment);
+
+/*
+ * Replace one of a segment's mappings by a range of the object `fd`. KVSHM_CORRUPT if the object is
+ * too short, since touching a mapping past its object's end is a SIGBUS.
+ */
+enum kvshm_status kvs_segment_map_range(int fd, uint64_t offset, uint64_t bytes, int protection,
+                                        struct kvs_mapping *mapping);
+
+/* Copy the pool's shape from the header, and check it. Call it after seeing `reserved`. */
 enum kvshm_status kvs_segment_read_shape(struct kvs_segment *segment);
+
+/* Map the step ring, the events and cache_bytes of the cache. The shape must have been read. */
 enum kvshm_status kvs_segment_map_pool(struct kvs_segment *segment, uint64_t cache_bytes,
                                        int protection);
 
 /* Whether the present or last leader has left on purpose, or has been asked to. */
 bool kvs_segment_is_handing_over(const struct kvs_segment *segment);
 
-/* How long the group waits for another leader once this one is gone. Zero if not at all. */
+/* How long the ranks wait for a new leader once this one is gone. Zero if they do not wait. */
 uint32_t kvs_segment_successor_ms(const struct kvs_segment *segment);
 
 /*
- * KVSHM_OK while the leader lives, or another may still adopt the group. After KVSHM_CLOSED or
- * KVSHM_PEER_DEAD, all that the leader wrote is visible.
+ * KVSHM_OK while the leader lives, or while a new one may still adopt the worker group. After
+ * KVSHM_CLOSED or KVSHM_PEER_DEAD, all that the leader wrote is visible. It makes a system call.
  */
 enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment);
 
-/* One attempt. model_id may be NULL. KVSHM_WAIT: there is no live group of that name yet. */
-enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct kvs_name *name,
-                                     uint32_t rank, const char *model_id);
-
-/* Likewise for a relay, which maps all ranks' parts. */
-enum kvshm_status kvs_segment_stand_in(struct kvs_segment *segment, const struct kvs_name *name);
-
-/* In a copy of a rank's segment: map all parts, read-only. Afterwards unmap only `sync`. */
-enum kvshm_status kvs_segment_map_peers(struct kvs_segment *copy);
-
-/* A rank maps the step ring, after it has seen `reserved`. */
-enum kvshm_status kvs_segment_map_ring(struct kvs_segment *segment);
-
-/*
- * One attempt to attach as a reader, which the group does not notice, to the name that is set.
- * KVSHM_WAIT as above.
- */
-enum kvshm_status kvs_segment_watch(struct kvs_segment *segment);
-
-/* A reader maps the events, after it has seen `reserved`. KVSHM_INVALID: they are off. */
-enum kvshm_status kvs_segment_map_events(struct kvs_segment *segment);
-
+/* Unmap everything and give up this process's locks. With `unlinks`, remove the objects first. */
 void kvs_segment_close(struct kvs_segment *segment);
 
-/* In a rank, index 0 is its own part. */
+/* A rank's part of the sync object. A rank maps only its own, which is then at index 0. */
 static inline struct kvs_rank *kvs_segment_rank(const struct kvs_segment *segment, uint32_t index)
 {
     return (struct kvs_rank *)(segment->sync.start +
                                index * kvs_layout_rank_bytes(&segment->params));
 }
 
+/* The inspectors' part, which follows the last rank's. It needs the whole sync object mapped. */
 static inline struct kvs_requests *kvs_segment_requests(const struct kvs_segment *segment)
 {
     return (struct kvs_requests *)kvs_segment_rank(segment, segment->params.n_ranks);
 }
 
+/* The entry of the step ring that holds a step's frame, its tables and its replies. */
 static inline uint32_t kvs_segment_ring_entry(const struct kvs_segment *segment, uint64_t step)
 {
     return (uint32_t)(step % segment->params.steps_in_flight);

@@ -1,14 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The leader's half of shm/segment.h: making a group's objects, or adopting them. */
+#include "shm/segment_leader.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "shm/adoption.h"
 #include "shm/leftovers.h"
-#include "shm/segment.h"
 #include "src/base/error.h"
 
 #define READ_WRITE (PROT_READ | PROT_WRITE)

@@ -6,12 +6,16 @@ libcore_la_SOURCES += \
 	shm/event_log.c \
 	shm/event_log.h \
 	shm/format.h \
+	shm/frame_check.c \
+	shm/frame_check.h \
 	shm/health.c \
 	shm/health.h \
 	shm/layout.c \
 	shm/layout.h \
 	shm/leftovers.c \
 	shm/leftovers.h \
+	shm/limits.c \
+	shm/limits.h \
 	shm/liveness.c \
 	shm/liveness.h \
 	shm/mailbox.c \
@@ -30,6 +34,11 @@ libcore_la_SOURCES += \
 	shm/segment.c \
 	shm/segment.h \
 	shm/segment_leader.c \
+	shm/segment_leader.h \
+	shm/segment_rank.c \
+	shm/segment_rank.h \
+	shm/segment_reader.c \
+	shm/segment_reader.h \
 	shm/stall.c \
 	shm/stall.h \
 	shm/wakeup.c \

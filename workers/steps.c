@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "shm/frame_check.h"
 #include "shm/mailbox.h"
 #include "src/base/clock.h"
 #include "workers/worker.h"

@@ -4,7 +4,7 @@
 #define KVS_WORKERS_WORKER_H
 
 #include "shm/recovery.h"
-#include "shm/segment.h"
+#include "shm/segment_rank.h"
 #include "src/base/error.h"
 #include "src/base/opts.h"
 #include "workers/device/backend.h"

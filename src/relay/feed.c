@@ -3,7 +3,11 @@
 
 #include <string.h>
 
+#include "shm/frame_check.h"
+#include "shm/limits.h"
 #include "shm/mailbox.h"
+#include "shm/segment_leader.h"
+#include "shm/segment_rank.h"
 #include "src/base/clock.h"
 
 struct span {

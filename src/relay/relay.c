@@ -9,7 +9,10 @@
 
 #include "shm/erase.h"
 #include "shm/leftovers.h"
+#include "shm/limits.h"
 #include "shm/liveness.h"
+#include "shm/segment_leader.h"
+#include "shm/segment_rank.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
 #include "src/relay/feed.h"
