@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "shm/leftovers.h"
-#include "shm/segment.h"
+#include "shm/segment_reader.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
 #include "src/base/text.h"

@@ -2,6 +2,7 @@
 /* A group's start: its creation, the wait for its ranks, and the reservation of its pool. */
 #include <stdlib.h>
 
+#include "shm/segment_leader.h"
 #include "src/base/clock.h"
 #include "src/base/opts.h"
 #include "src/leader/peers/ranks.h"

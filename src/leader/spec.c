@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/leader/spec.h"
 
+#include "shm/limits.h"
 #include "shm/model.h"
 #include "src/base/opts.h"
 
