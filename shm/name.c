@@ -17,8 +17,7 @@
 #include "src/base/opts.h"
 
 enum {
-    AUTO_DIGITS = 16,
-    CLAIM_TRIES = 1000
+    AUTO_DIGITS = 16
 };
 
 uint64_t kvs_random(void)
@@ -71,8 +70,7 @@ static enum kvshm_status fail_in_use(int fd)
                     leader_pid(fd));
 }
 
-/* KVSHM_WAIT asks for another try, with the name opened afresh. */
-static enum kvshm_status try_claim(const char *name, const struct kvs_heir *heir, int fd)
+static enum kvshm_status lock_if_linked(int fd)
 {
     int error = kvs_liveness_lock(fd, KVS_LOCK_NAME);
 
@@ -82,39 +80,31 @@ static enum kvshm_status try_claim(const char *name, const struct kvs_heir *heir
         kvs_sleep_ns(KVS_MS); /* somebody is clearing the name, or is about to lead */
         return KVSHM_WAIT;
     }
-    if (!error && !kvs_object_is_linked(fd))
-        return KVSHM_WAIT;
-
-    enum kvshm_status status =
-        !error && kvs_object_bytes(fd) ? heir->adopt(heir->context) : KVSHM_OK;
-    if (status == KVSHM_STALE) {
-        /* A dead group's. Its ranks may still have it mapped, so it is replaced, not reused. */
-        kvs_name_unlink(name);
-        return KVSHM_WAIT;
-    }
-    if (status)
-        return status;
-    if (!error)
-        error = kvs_liveness_lock(fd, KVS_LOCK_LEADER);
-    return error ? KVS_FAIL_OS(error, "cannot lock the name") : KVSHM_OK;
+    if (error)
+        return KVS_FAIL_OS(error, "cannot lock the name");
+    return kvs_object_is_linked(fd) ? KVSHM_OK : KVSHM_WAIT;
 }
 
-enum kvshm_status kvs_name_claim(const char *name, const struct kvs_heir *heir, void **anchor)
+enum kvshm_status kvs_name_try_lock(const char *name, int *fd)
 {
-    for (int i = 0; i < CLAIM_TRIES; i++) {
-        int fd;
-        enum kvshm_status status = kvs_object_open(name, KVS_MAIN, O_RDWR | O_CREAT, &fd);
+    enum kvshm_status status = kvs_object_open(name, KVS_MAIN, O_RDWR | O_CREAT, fd);
 
-        if (status)
-            return status;
-        status = try_claim(name, heir, fd);
-        if (status == KVSHM_OK)
-            return kvs_liveness_anchor(fd, anchor);
-        close(fd);
-        if (status != KVSHM_WAIT)
-            return status;
+    if (!status && (status = lock_if_linked(*fd))) {
+        close(*fd);
+        *fd = -1;
     }
-    return KVS_FAIL(KVSHM_BUSY, "another process keeps the name locked");
+    return status;
+}
+
+enum kvshm_status kvs_name_become_leader(int fd, void **anchor)
+{
+    int error = kvs_liveness_lock(fd, KVS_LOCK_LEADER);
+
+    if (error) {
+        close(fd);
+        return KVS_FAIL_OS(error, "cannot lock the name");
+    }
+    return kvs_liveness_anchor(fd, anchor);
 }
 
 /* The main object goes last: while it stays, a later start can find and finish the job. */
@@ -146,7 +136,7 @@ enum kvshm_status kvs_name_lock_leaderless(const char *name, int *fd)
     if (*fd < 0)
         return KVS_FAIL(KVSHM_STALE, "there is no such group");
     for (int i = 0; !status && kvs_liveness_lock(*fd, KVS_LOCK_NAME) != 0; i++) {
-        if (kvs_liveness_is_held(*fd, KVS_LOCK_LEADER) || i == CLAIM_TRIES)
+        if (kvs_liveness_is_held(*fd, KVS_LOCK_LEADER) || i == KVS_NAME_TRIES)
             status = KVS_FAIL(KVSHM_BUSY, "it is live (its leader is pid %d)", leader_pid(*fd));
         else
             kvs_sleep_ns(KVS_MS);

@@ -17,18 +17,21 @@ struct kvs_name {
 /* Check the caller's name. For NULL, make one that no live group has. */
 enum kvshm_status kvs_name_choose(const char *given, struct kvs_name *name);
 
-/* Decides, with the name locked, what becomes of the objects that an earlier leader has left. */
-struct kvs_heir {
-    /* KVSHM_OK keeps them, KVSHM_STALE replaces them, and any other status ends the claim. */
-    enum kvshm_status (*adopt)(void *context);
-    void *context;
-};
+/* How often a caller tries for the name's lock, a millisecond apart, before it gives up. */
+#define KVS_NAME_TRIES 1000
 
 /*
- * Own the name and count as its live leader until *anchor ends. The main object is then empty,
- * unless the heir has adopted it.
+ * Try once to own the name, creating an empty main object if there is none. The caller owns the
+ * name until it closes *fd or passes it to kvs_name_become_leader(). KVSHM_BUSY: the name has a
+ * live leader. KVSHM_WAIT, without a message: another process is at work on the name, so try again.
  */
-enum kvshm_status kvs_name_claim(const char *name, const struct kvs_heir *heir, void **anchor);
+enum kvshm_status kvs_name_try_lock(const char *name, int *fd);
+
+/*
+ * Count as the name's live leader until kvs_liveness_end(*anchor). fd is from kvs_name_try_lock(),
+ * and is closed whatever the outcome.
+ */
+enum kvshm_status kvs_name_become_leader(int fd, void **anchor);
 
 /* Remove both objects. The caller owns the name. */
 void kvs_name_unlink(const char *name);

@@ -69,26 +69,21 @@ static enum kvshm_status create_sync(struct kvs_segment *segment)
     return status;
 }
 
-struct claim {
-    struct kvs_segment *segment;
-    const struct kvs_segment_spec *spec;
-};
-
-static enum kvshm_status adopt(void *context)
+/* KVSHM_STALE: the objects under the name are of no use to anyone, and may be removed. */
+static enum kvshm_status adopt(struct kvs_segment *segment, const struct kvs_segment_spec *spec)
 {
-    const struct claim *claim = context;
-    struct kvs_segment found = {.name = claim->segment->name, .fd = -1, .sync_fd = -1};
-    enum kvshm_status status = kvs_adoption_open(&found, claim->spec);
+    struct kvs_segment found = {.name = segment->name, .fd = -1, .sync_fd = -1};
+    enum kvshm_status status = kvs_adoption_open(&found, spec);
 
     if (!status) {
-        found.placer = claim->segment->placer;
-        *claim->segment = found;
+        found.placer = segment->placer;
+        *segment = found;
         return KVSHM_OK;
     }
     kvs_segment_close(&found);
     if (status != KVSHM_INVALID && status != KVSHM_CORRUPT)
         return status;
-    if (claim->spec->replaces)
+    if (spec->replaces)
         return KVSHM_STALE;
     return KVS_FAIL(status,
                     "a group of that name has live ranks and waits for a leader, but %s (to give "
@@ -96,19 +91,47 @@ static enum kvshm_status adopt(void *context)
                     kvshm_last_error());
 }
 
+/* On success the main object is empty, or has been adopted. KVSHM_WAIT asks for another try. */
+static enum kvshm_status try_to_lead(struct kvs_segment *segment,
+                                     const struct kvs_segment_spec *spec)
+{
+    int fd;
+    enum kvshm_status status = kvs_name_try_lock(segment->name.text, &fd);
+
+    if (status)
+        return status;
+    status = kvs_object_bytes(fd) ? adopt(segment, spec) : KVSHM_OK;
+    if (!status)
+        return kvs_name_become_leader(fd, &segment->liveness);
+    if (status == KVSHM_STALE) {
+        /* Its ranks may still have the dead worker group mapped, so it is replaced, not reused. */
+        kvs_name_unlink(segment->name.text);
+        status = KVSHM_WAIT;
+    }
+    close(fd);
+    return status;
+}
+
+static enum kvshm_status lead(struct kvs_segment *segment, const struct kvs_segment_spec *spec)
+{
+    for (int i = 0; i < KVS_NAME_TRIES; i++) {
+        enum kvshm_status status = try_to_lead(segment, spec);
+
+        if (status != KVSHM_WAIT)
+            return status;
+    }
+    return KVS_FAIL(KVSHM_BUSY, "another process keeps the name locked");
+}
+
 enum kvshm_status kvs_segment_create(struct kvs_segment *segment, const struct kvs_name *name,
                                      const struct kvs_segment_spec *spec)
 {
-    const struct kvs_heir heir = {adopt, &(struct claim){segment, spec}};
-    void *liveness = NULL;
-
     *segment = (struct kvs_segment){.name = *name, .params = spec->params, .fd = -1, .sync_fd = -1};
     kvs_leftovers_sweep();
 
     enum kvshm_status status = kvs_placer_open(&segment->placer, spec->numa);
     if (!status)
-        status = kvs_name_claim(name->text, &heir, &liveness);
-    segment->liveness = liveness;
+        status = lead(segment, spec);
     if (!status && !segment->header) {
         segment->unlinks = true;
         status = create_main(segment, spec->needed_bytes);
