@@ -9,7 +9,7 @@
 #include "src/base/opts.h"
 #include "workers/device/backend.h"
 #include "workers/nccl/comm.h"
-#include "workers/transfers.h"
+#include "workers/link/reporter.h"
 
 /* The back end's device is closed by the last to let go of it. */
 struct kvshm_arrays {

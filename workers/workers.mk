@@ -14,16 +14,16 @@ libcore_la_SOURCES += \
 	workers/device/packer.h \
 	workers/device/packet.h \
 	workers/device_wait.c \
-	workers/inbox.c \
-	workers/link.c \
+	workers/link/inbox.c \
+	workers/link/link.c \
+	workers/link/reporter.c \
+	workers/link/reporter.h \
+	workers/link/step_reader.c \
 	workers/nccl/comm.c \
 	workers/nccl/comm.h \
 	workers/nccl/library.c \
 	workers/nccl/library.h \
 	workers/rejoin.c \
-	workers/steps.c \
-	workers/transfers.c \
-	workers/transfers.h \
 	workers/upload.c \
 	workers/worker.h
 

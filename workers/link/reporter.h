@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#ifndef KVS_WORKERS_TRANSFERS_H
-#define KVS_WORKERS_TRANSFERS_H
+#ifndef KVS_WORKERS_LINK_REPORTER_H
+#define KVS_WORKERS_LINK_REPORTER_H
 
 #include <stdbool.h>
 
