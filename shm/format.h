@@ -303,7 +303,7 @@ struct kvs_rank {
     alignas(64) struct kvs_model_record model;
 
     /* The other ranks read these: see workers/nccl/comm.h. */
-    alignas(64) _Atomic uint32_t comm_wish;
+    alignas(64) _Atomic uint32_t comm_request;
     _Atomic uint32_t comm_failure; /* the status with which it gave up its first */
     _Atomic uint32_t comm_round;   /* rank 0's; announces the id */
     char comm_id[KVS_COMM_ID_BYTES];

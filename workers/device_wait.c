@@ -1,53 +1,78 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Waiting for a busy device, which has no bell to ring. */
+#include "workers/device_wait.h"
+
 #include "src/base/clock.h"
-#include "workers/worker.h"
 
 struct kvs_device_wait kvs_device_wait_begin(uint32_t timeout_ms)
 {
     return (struct kvs_device_wait){.start_ns = kvs_now_ns(), .timeout_ms = timeout_ms};
 }
 
-/* After the spin, each sleep is a small part of the time waited, which bounds the delay it adds. */
-enum kvshm_status kvs_device_wait_pause(struct kvshm_worker *worker,
-                                        struct kvs_device_wait *device_wait)
+enum kvshm_status kvs_device_wait_pause(struct kvshm_worker *worker, struct kvs_device_wait *wait)
 {
-    uint64_t waited_ns = kvs_now_ns() - device_wait->start_ns;
-    bool timed_out = waited_ns >= device_wait->timeout_ms * KVS_MS;
+    uint64_t waited_ns = kvs_now_ns() - wait->start_ns;
+    bool timed_out = waited_ns >= wait->timeout_ms * KVS_MS;
 
-    if (timed_out || waited_ns - device_wait->probed_ns >= KVS_SLICE_MS * KVS_MS) {
-        device_wait->probed_ns = waited_ns;
-        kvs_comm_watch(worker);
-        if (kvs_worker_check_leader(worker))
+    if (timed_out || waited_ns - wait->checked_ns >= KVS_SLICE_MS * KVS_MS) {
+        wait->checked_ns = waited_ns;
+        kvs_comm_watch(&worker->comm);
+        if (kvs_link_check_leader(&worker->link))
             return KVSHM_PEER_DEAD;
     }
     if (timed_out)
-        return KVS_FAIL(KVSHM_TIMED_OUT, "its device is still busy after %u ms",
-                        device_wait->timeout_ms);
+        return KVS_FAIL(KVSHM_TIMED_OUT, "its device is still busy after %u ms", wait->timeout_ms);
+    /* A sleep of 1/32 of the time waited makes a long wait about 3% longer at most. */
     if (waited_ns >= worker->spin_ns)
         kvs_sleep_ns(kvs_min64(20 * KVS_US + waited_ns / 32, 5 * KVS_MS));
     return KVSHM_OK;
 }
 
-enum kvshm_status kvs_device_wait_step(struct kvshm_worker *worker, uint32_t ring_entry,
-                                       uint32_t timeout_ms, bool needs_result)
+/* NCCL is asked first, since it may have kernels of the step that it has yet to queue. */
+static enum kvshm_status poll_step(struct kvshm_worker *worker, uint32_t ring_entry)
 {
-    struct kvs_device_wait device_wait = kvs_device_wait_begin(timeout_ms);
-    const struct kvs_comm *comm = &worker->comm;
+    enum kvshm_status status = kvs_comm_poll(&worker->comm);
+
+    if (!status)
+        return kvs_device_poll(&worker->device, ring_entry);
+    if (status != KVSHM_WAIT)
+        kvs_comm_watch(&worker->comm);
+    return KVSHM_WAIT;
+}
+
+enum kvshm_status kvs_device_wait_idle(struct kvshm_worker *worker, uint32_t ring_entry,
+                                       uint32_t timeout_ms)
+{
+    struct kvs_device_wait wait = kvs_device_wait_begin(timeout_ms);
+    enum kvshm_status status;
+
+    do
+        status = poll_step(worker, ring_entry);
+    while (status == KVSHM_WAIT && !(status = kvs_device_wait_pause(worker, &wait)));
+    return status;
+}
+
+enum kvshm_status kvs_device_wait_result(struct kvshm_worker *worker, uint32_t ring_entry,
+                                         uint32_t timeout_ms)
+{
+    struct kvs_device_wait wait = kvs_device_wait_begin(timeout_ms);
     enum kvshm_status status;
 
     do {
-        if (needs_result && (status = kvs_comm_check_step(comm, worker->done + 1)))
-            return status;
-        /* Until then NCCL may have kernels of the step left to queue. */
-        status =
-            comm->state == KVS_COMM_READY ? kvs_nccl_poll(&comm->nccl, comm->handle) : KVSHM_OK;
-        if (kvs_nccl_has_failed(status)) {
-            kvs_comm_watch(worker);
-            status = KVSHM_WAIT;
-        } else if (!status) {
-            status = worker->backend->poll(worker->device, ring_entry);
-        }
-    } while (status == KVSHM_WAIT && !(status = kvs_device_wait_pause(worker, &device_wait)));
+        status = kvs_comm_check_step(&worker->comm, kvs_worker_cursor(worker)->done + 1);
+        if (!status)
+            status = poll_step(worker, ring_entry);
+    } while (status == KVSHM_WAIT && !(status = kvs_device_wait_pause(worker, &wait)));
+    return status;
+}
+
+enum kvshm_status kvs_device_wait_nccl(struct kvshm_worker *worker)
+{
+    if (!kvs_comm_is_ready(&worker->comm))
+        return KVSHM_OK;
+
+    struct kvs_device_wait wait = kvs_device_wait_begin(kvs_link_params(&worker->link)->stall_ms);
+    enum kvshm_status status = KVSHM_OK;
+    while (!status && kvs_comm_poll(&worker->comm) == KVSHM_WAIT)
+        status = kvs_device_wait_pause(worker, &wait);
     return status;
 }

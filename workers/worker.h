@@ -1,150 +1,84 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A rank's private state, shared by the files of this folder. */
+/*
+ * A rank. The engine runs this loop, and the files of this folder implement its calls:
+ *
+ *   kvshm_worker_attach                       attach.c
+ *   kvshm_worker_wait_pool                    pool.c
+ *   for each step:
+ *       kvshm_worker_next                     step.c
+ *       kvshm_worker_upload                   upload.c
+ *       (the engine queues its kernels)
+ *       kvshm_worker_done                     step.c
+ *   as needed: messages, KV transfers, NCCL   message.c, transfer.c, collective.c
+ *
+ * The work is done by parts that each own their state and never see a struct kvshm_worker:
+ *
+ *   link/     the protocols with the leader, over shared memory
+ *   device/   the arrays on the device, and copies to and from the host tier
+ *   nccl/     the communicator; it uses device/
+ *
+ * This folder calls the parts in the right order, and does the waiting (leader_wait.c and
+ * device_wait.c). A rank has no thread of its own, so a wait must also keep the communicator going,
+ * and a wait for the leader must join any recovery (rejoin.c).
+ */
 #ifndef KVS_WORKERS_WORKER_H
 #define KVS_WORKERS_WORKER_H
 
-#include "shm/recovery.h"
-#include "shm/segment_rank.h"
 #include "src/base/error.h"
-#include "src/base/opts.h"
-#include "workers/device/backend.h"
-#include "workers/nccl/comm.h"
+#include "workers/device/offload.h"
+#include "workers/device/views.h"
+#include "workers/link/inbox.h"
+#include "workers/link/membership.h"
 #include "workers/link/reporter.h"
-
-/* The back end's device is closed by the last to let go of it. */
-struct kvshm_arrays {
-    _Atomic uint64_t n_holds;
-    const struct kvs_backend *backend;
-    void *device;
-};
+#include "workers/link/step_reader.h"
+#include "workers/nccl/comm.h"
 
 struct kvshm_worker {
-    uint64_t taken;    /* the newest step handed to the caller */
-    uint64_t done;     /* the newest one finished */
-    uint64_t uploaded; /* the one that the device's tables are at; zero if they are at none */
-    uint64_t failed;   /* the newest one whose failure the leader was told of */
-    struct kvs_rank *own;
-    uint64_t spin_ns;
-    uint32_t capacity; /* as reported, or zero */
-    bool has_pool;
-    uint32_t model_id_bytes; /* of its statement, which is in `model` */
-
-    /* See shm/recovery.h. */
-    uint32_t recovery_generation; /* the last odd one that it has joined */
-    uint32_t leader_restarts;     /* as of then */
-    bool is_newcomer;             /* it replaces another process, and has not been admitted yet */
-    bool is_fresh;                /* it has taken no step since it joined */
-    struct kvshm_row_event *rows; /* how to release each row; KVSHM_NO_ROW unless it is started */
-    struct kvshm_row_event *abandoned; /* those that a fresh step releases */
-
-    const struct kvs_backend *backend;
-    void *device;
-    struct kvshm_arrays *held; /* NULL until someone asks for a hold */
-    struct kvs_device_sizes sizes;
-    struct kvs_arrays arrays;
-    struct kvs_packer packer;
-    struct kvs_batch_tables batch_tables;
-    bool has_inert; /* such a batch may still be on its way from inert_ring_entry */
-    uint32_t inert_ring_entry;
-    void *cuda_context; /* as given */
-    uint32_t local_rank;
-    struct kvs_placer placer;
-    struct kvs_comm comm;
-    bool awaits_comm; /* and so sees no step */
-
-    struct {
-        uint64_t tail;
-        char *buffer;
-        size_t buffer_bytes;
-        uint32_t received_bytes; /* of the message that is coming in */
-        bool owes_reply;
-        bool is_cut_short;  /* a recovery has dropped the message that was coming in */
-        bool reply_is_void; /* the question is from before a recovery */
-        uint64_t n_replies;
-        struct kvshm_message message;
-    } mail;
-
-    struct kvs_model model;
     struct kvshm_worker_info info;
-    struct kvshm_step steps[KVSHM_MAX_IN_FLIGHT];
-    struct kvshm_view views[KVSHM_MAX_GROUPS];
-    struct kvshm_tables tables[KVSHM_MAX_GROUPS];
-    struct kvs_segment segment;
-    struct kvs_transfers transfers;
+    uint64_t spin_ns; /* how long a wait spins before it sleeps */
+    bool awaits_comm; /* leader_wait.c: steps are held back until the communicator is ready */
+    uint64_t offloaded_step; /* transfer.c: the newest step whose host-tier copies are queued */
+    struct {
+        bool is_pending;
+        uint32_t ring_entry;
+    } inert; /* upload.c: an inert batch whose staging buffer the device may still be reading */
+
+    struct kvs_step_reader steps;
+    struct kvs_inbox inbox;
+    struct kvs_membership membership;
+    struct kvs_link link;
+    struct kvs_reporter reporter;
+
+    struct kvs_device device;
+    struct kvs_views views;
+    struct kvs_offload offload;
+
+    struct kvs_comm comm;
 };
 
-/* What a rank can wait for. It may wait for several. */
-enum {
-    KVS_NEWS_POOL = 1,
-    KVS_NEWS_STEP = 2,
-    KVS_NEWS_MESSAGE = 4,
-    KVS_NEWS_ABORT = 8,    /* the message that we wait for will not come */
-    KVS_NEWS_RECOVERY = 16 /* there is one that we can join; every wait sees to that */
-};
+static inline const struct kvs_step_cursor *kvs_worker_cursor(const struct kvshm_worker *worker)
+{
+    return &worker->steps.cursor;
+}
 
-/* Which of `wanted` are there now. */
-unsigned kvs_worker_news(const struct kvshm_worker *worker, unsigned wanted);
+/* Whether a step has been taken and not finished. */
+static inline bool kvs_worker_is_in_step(const struct kvshm_worker *worker)
+{
+    return kvs_cursor_is_in_step(kvs_worker_cursor(worker));
+}
 
-/* Wait for any of `wanted`. KVSHM_CLOSED if the group closed without one. */
-enum kvshm_status kvs_worker_wait(struct kvshm_worker *worker, unsigned wanted,
-                                  uint64_t deadline_ns);
-
-/* KVSHM_PEER_DEAD unless the leader lives, has closed the group, or may yet be replaced. */
-enum kvshm_status kvs_worker_check_leader(struct kvshm_worker *worker);
-
-/* Say who and where we are, in front of the message. Passes KVSHM_OK through. */
-enum kvshm_status kvs_worker_explain(const struct kvshm_worker *worker, enum kvshm_status status);
-
-/* Either counts as progress, but the second only while this rank owes something: shm/stall.h. */
-void kvs_worker_set_phase(struct kvshm_worker *worker, enum kvs_phase phase);
-void kvs_worker_note_mail(struct kvshm_worker *worker);
-
-/* Show a wait for a message in mid-step, or its end. Neither is progress. */
-void kvs_worker_set_listening(struct kvshm_worker *worker, bool is_listening);
-
-/* KVSHM_TOO_LARGE or KVSHM_INVALID unless the caller's reply can be sent. */
-enum kvshm_status kvs_worker_check_reply(const struct kvshm_worker *worker, const void *data,
-                                         size_t bytes);
-
-/* Fill a reply slot. The caller then moves the counter that announces it. */
-struct kvs_reply *kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t ring_entry,
-                                         const void *data, size_t bytes);
-
-/* kvshm_worker_wait_pool(), without the explanation. */
-enum kvshm_status kvs_worker_join_pool(struct kvshm_worker *worker, uint64_t deadline_ns);
-
-/* upload.c: allocate the device's arrays for the pool. May be repeated after a failure. */
-enum kvshm_status kvs_upload_allocate(struct kvshm_worker *worker);
-
-/* vigil.c */
-
-struct kvs_device_wait {
-    uint64_t start_ns;
-    uint64_t probed_ns; /* the time waited when the peers were last seen alive */
-    uint32_t timeout_ms;
-};
-
-struct kvs_device_wait kvs_device_wait_begin(uint32_t timeout_ms);
-
-/* Let a little time pass, and watch the peers. Any status but KVSHM_OK ends the wait. */
-enum kvshm_status kvs_device_wait_pause(struct kvshm_worker *worker,
-                                        struct kvs_device_wait *device_wait);
-
-/* Wait for a slot's work. With needs_result, not if the oldest step has lost its communicator. */
-enum kvshm_status kvs_device_wait_step(struct kvshm_worker *worker, uint32_t ring_entry,
-                                       uint32_t timeout_ms, bool needs_result);
-
-/* rejoin.c */
-
-/* Take the place of a process that was this rank before, if there was one. */
-void kvs_rejoin_replace(struct kvshm_worker *worker);
-
-bool kvs_rejoin_is_due(const struct kvshm_worker *worker);
-
-/* Join an era if that is due, and notice our admission. */
-void kvs_rejoin(struct kvshm_worker *worker);
-
-/* Follow the rows of a step that has just been taken. A fresh one is made to release them all. */
-void kvs_rejoin_track_rows(struct kvshm_worker *worker, struct kvshm_step *step);
+/*
+ * Return `status`. If it is a failure, first put the rank's context in front of the message:
+ * rank 1 of group "chat" (step 7, running): ...
+ */
+static inline enum kvshm_status kvs_worker_explain(const struct kvshm_worker *worker,
+                                                   enum kvshm_status status)
+{
+    if (status)
+        kvs_set_error("rank %u of group \"%s\" (step %" PRIu64 ", %s): %s", worker->info.rank,
+                      worker->info.name, kvs_worker_cursor(worker)->taken,
+                      kvs_link_activity(&worker->link).name, kvshm_last_error());
+    return status;
+}
 
 #endif

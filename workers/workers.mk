@@ -1,5 +1,6 @@
 libcore_la_SOURCES += \
 	workers/attach.c \
+	workers/collective.c \
 	workers/device/backend.h \
 	workers/device/backend_cuda.c \
 	workers/device/backend_host.c \
@@ -7,23 +8,48 @@ libcore_la_SOURCES += \
 	workers/device/batch_tables.h \
 	workers/device/cuda_driver.c \
 	workers/device/cuda_driver.h \
+	workers/device/device.c \
+	workers/device/device.h \
 	workers/device/gather.h \
 	workers/device/gpu.c \
 	workers/device/gpu.h \
+	workers/device/offload.c \
+	workers/device/offload.h \
 	workers/device/packer.c \
 	workers/device/packer.h \
 	workers/device/packet.h \
+	workers/device/views.c \
+	workers/device/views.h \
 	workers/device_wait.c \
+	workers/device_wait.h \
+	workers/leader_wait.c \
+	workers/leader_wait.h \
 	workers/link/inbox.c \
+	workers/link/inbox.h \
 	workers/link/link.c \
+	workers/link/link.h \
+	workers/link/membership.c \
+	workers/link/membership.h \
 	workers/link/reporter.c \
 	workers/link/reporter.h \
 	workers/link/step_reader.c \
+	workers/link/step_reader.h \
+	workers/message.c \
 	workers/nccl/comm.c \
 	workers/nccl/comm.h \
 	workers/nccl/library.c \
 	workers/nccl/library.h \
+	workers/nccl/rendezvous.c \
+	workers/nccl/rendezvous.h \
+	workers/nccl/sum.c \
+	workers/nccl/sum.h \
+	workers/pool.c \
+	workers/pool.h \
 	workers/rejoin.c \
+	workers/rejoin.h \
+	workers/step.c \
+	workers/transfer.c \
+	workers/transfer.h \
 	workers/upload.c \
 	workers/worker.h
 

@@ -41,6 +41,12 @@ void kvs_batch_tables_pack_inert(struct kvs_batch_tables *batch_tables,
                                  uint32_t n_entries, struct kvs_packet *packet,
                                  struct kvs_packed *packed);
 
+/* The device has accepted the last packet, so the next need only pad what that one wrote. */
+static inline void kvs_batch_tables_note_submitted(struct kvs_batch_tables *batch_tables)
+{
+    batch_tables->has_landed = true;
+}
+
 void kvs_batch_tables_close(struct kvs_batch_tables *batch_tables);
 
 #endif

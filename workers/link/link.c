@@ -1,181 +1,129 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A rank's dealings with its leader: waiting for news, and writing to its own part. */
+#include "workers/link/link.h"
+
 #include <string.h>
+#include <unistd.h>
 
-#include "shm/health.h"
-#include "shm/recovery.h"
+#include "shm/leftovers.h"
+#include "shm/model.h"
 #include "src/base/clock.h"
-#include "workers/worker.h"
+#include "src/base/error.h"
 
-struct waiting {
-    struct kvshm_worker *worker;
-    unsigned wanted;
-};
-
-/* A recovery waits for us to finish the steps, even those that we have yet to take. */
-static bool is_aborted(const struct kvshm_worker *worker)
+/* There is nothing to sleep on before the objects exist, so this polls at growing intervals. */
+enum kvshm_status kvs_link_attach(struct kvs_link *link, const struct kvs_name *name, uint32_t rank,
+                                  const char *model_id, uint64_t deadline_ns)
 {
-    const struct kvs_header *header = worker->segment.header;
-
-    return worker->mail.is_cut_short ||
-           (atomic_load_explicit(&header->aborted, memory_order_acquire) > worker->done &&
-            (worker->done < worker->taken ||
-             kvs_recovery_is_running(atomic_load(&header->recovery_generation))));
-}
-
-/*
- * Each acquire pairs with the leader's release of that counter. `published` is read before
- * `message_head`, so whoever sees a step also sees every message that was sent before it.
- */
-unsigned kvs_worker_news(const struct kvshm_worker *worker, unsigned wanted)
-{
-    const struct kvs_header *header = worker->segment.header;
-    unsigned news = 0;
-
-    if (atomic_load_explicit(&header->reserved, memory_order_acquire))
-        news |= KVS_NEWS_POOL;
-    if (kvs_rejoin_is_due(worker))
-        news |= KVS_NEWS_RECOVERY;
-    if (worker->is_newcomer)
-        return news & wanted;
-    if (atomic_load_explicit(&header->published, memory_order_acquire) > worker->taken)
-        news |= KVS_NEWS_STEP;
-    if (worker->awaits_comm &&
-        (news & wanted & KVS_NEWS_STEP)) /* nor a message, which would let it in */
-        return news & wanted & ~(unsigned)KVS_NEWS_STEP;
-    if (atomic_load_explicit(&header->message_head, memory_order_acquire) != worker->mail.tail)
-        news |= KVS_NEWS_MESSAGE;
-    if ((wanted & KVS_NEWS_ABORT) && is_aborted(worker))
-        news |= KVS_NEWS_ABORT;
-    return news & wanted;
-}
-
-static bool is_closed(const struct kvshm_worker *worker)
-{
-    return atomic_load_explicit(&worker->segment.header->closed, memory_order_acquire);
-}
-
-enum kvshm_status kvs_worker_check_leader(struct kvshm_worker *worker)
-{
-    return kvs_segment_check_leader(&worker->segment) == KVSHM_PEER_DEAD ? KVSHM_PEER_DEAD
-                                                                         : KVSHM_OK;
-}
-
-static bool is_over(void *context)
-{
-    const struct waiting *waiting = context;
-
-    return kvs_worker_news(waiting->worker, waiting->wanted | KVS_NEWS_RECOVERY) ||
-           is_closed(waiting->worker);
-}
-
-static enum kvshm_status check_peers(void *context, bool was_suspended)
-{
-    struct kvshm_worker *worker = ((const struct waiting *)context)->worker;
-
-    if (was_suspended)
-        worker->segment.leader_lost_ns = 0;
-    return kvs_worker_check_leader(worker);
-}
-
-/* Other ranks ring no bell of ours, so with a communicator a wait is cut into slices. */
-static enum kvshm_status tend_comm(struct kvshm_worker *worker, struct kvs_wait *wait,
-                                   uint64_t deadline_ns)
-{
-    enum kvshm_status status = kvs_comm_tend(worker);
-    bool is_ready = worker->comm.state == KVS_COMM_READY;
-
-    worker->awaits_comm = !is_closed(worker) && kvs_comm_is_coming(worker);
-    wait->deadline_ns = kvs_min64(deadline_ns, kvs_deadline_ns(is_ready ? KVS_SLICE_MS : 2));
-    return status;
-}
-
-enum kvshm_status kvs_worker_wait(struct kvshm_worker *worker, unsigned wanted,
-                                  uint64_t deadline_ns)
-{
-    struct waiting waiting = {worker, wanted};
-    struct kvs_wait wait = {is_over, check_peers, &waiting, worker->spin_ns, deadline_ns};
+    uint64_t pause_ns = KVS_MS / 2;
     enum kvshm_status status;
 
-    /* The communicator is tended last before a step is handed out, since a peer may have left it.
-     */
-    for (bool is_first = true;; is_first = false) {
-        kvs_rejoin(worker);
-        if (worker->comm.state != KVS_COMM_OFF && (status = tend_comm(worker, &wait, deadline_ns)))
-            return status;
-        if (kvs_worker_news(worker, wanted))
-            return KVSHM_OK;
-        wait.spin_ns = is_first ? wait.spin_ns : 0;
-        status = kvs_wakeup_wait(&worker->own->rank_wakeup, &wait);
-        if (status ? status != KVSHM_TIMED_OUT || wait.deadline_ns == deadline_ns
-                   : is_closed(worker))
-            break;
+    while ((status = kvs_segment_attach(&link->segment, name, rank, model_id)) == KVSHM_WAIT) {
+        uint64_t now_ns = kvs_now_ns();
+
+        if (now_ns >= deadline_ns)
+            return KVSHM_TIMED_OUT;
+        kvs_sleep_ns(kvs_min64(pause_ns, deadline_ns - now_ns));
+        pause_ns = kvs_min64(2 * pause_ns, 20 * KVS_MS);
     }
-
-    if (status == KVSHM_TIMED_OUT) {
-        const char *what = wanted & KVS_NEWS_STEP ? "step" : "message";
-
-        if (worker->awaits_comm)
-            return KVS_FAIL(status, "its communicator is being made again");
-
-        return KVS_FAIL(status, "no %s has come from the leader (pid %d)%s",
-                        wanted & KVS_NEWS_POOL ? "pool" : what,
-                        atomic_load(&worker->segment.header->leader_pid),
-                        worker->segment.leader_lost_ns ? ", which is gone and may yet be replaced"
-                                                       : "");
-    }
-    /* Look again: what came before the closing may have come after our last look. */
-    if (!status && !kvs_worker_news(worker, wanted))
-        return KVS_FAIL(KVSHM_CLOSED, "the leader has closed the group");
-    return status;
-}
-
-enum kvshm_status kvs_worker_explain(const struct kvshm_worker *worker, enum kvshm_status status)
-{
     if (status)
-        kvs_set_error("rank %u of group \"%s\" (step %" PRIu64 ", %s): %s", worker->info.rank,
-                      worker->info.name, worker->taken, kvs_health_activity(worker->own).name,
-                      kvshm_last_error());
+        return status;
+    link->own = kvs_segment_rank(&link->segment, 0);
+    link->rank = rank;
+    return KVSHM_OK;
+}
+
+void kvs_link_announce(struct kvs_link *link, uint32_t gpu_node, const struct kvs_placer *placer)
+{
+    struct kvs_rank *own = link->own;
+    cpu_set_t cpus;
+
+    if (sched_getaffinity(0, sizeof(cpus), &cpus) == 0)
+        kvs_cpus_format(&cpus, own->cpus, sizeof(own->cpus));
+    memcpy(own->warning, placer->warning, sizeof(own->warning));
+    atomic_store(&own->gpu_node, gpu_node);
+    atomic_store(&own->pid, getpid());
+    atomic_store(&own->step, 0); /* an earlier process of this rank may have left its own */
+    kvs_link_set_phase(link, KVS_PHASE_STARTING);
+}
+
+void kvs_link_detach(struct kvs_link *link)
+{
+    const struct kvs_name name = link->segment.name;
+
+    kvs_link_set_phase(link, KVS_PHASE_DETACHED);
+    kvs_segment_close(&link->segment);
+    kvs_leftovers_erase(name.text);
+}
+
+void kvs_link_set_model(struct kvs_link *link, const char *id)
+{
+    link->model = (struct kvs_model){0};
+    link->model_id_bytes = (uint32_t)strlen(id);
+    memcpy(link->model.id, id, link->model_id_bytes);
+    kvs_model_write(&link->own->model, &link->model);
+}
+
+void kvs_link_report_capacity(struct kvs_link *link, uint32_t n_blocks)
+{
+    link->capacity = n_blocks;
+    kvs_link_set_phase(link, KVS_PHASE_IDLE);
+    atomic_store_explicit(&link->own->capacity, n_blocks, memory_order_release);
+    kvs_link_wake_leader(link);
+}
+
+enum kvshm_status kvs_link_map_pool(struct kvs_link *link)
+{
+    const struct kvshm_pool_info *pool = &link->segment.shape.pool;
+    enum kvshm_status status = kvs_segment_map_ring(&link->segment);
+
+    if (!status && link->capacity < pool->n_blocks)
+        return KVS_FAIL(KVSHM_NEVER_FITS, "it has room for %u blocks, not for a pool of %u",
+                        link->capacity, pool->n_blocks);
     return status;
 }
 
-static void show_phase(struct kvshm_worker *worker, enum kvs_phase phase, uint64_t now_ns)
+void kvs_link_show_staging_node(struct kvs_link *link, uint32_t node)
 {
-    atomic_store_explicit(&worker->own->step, worker->taken, memory_order_relaxed);
-    atomic_store_explicit(&worker->own->phase_since_ns, now_ns, memory_order_relaxed);
-    atomic_store_explicit(&worker->own->phase, phase, memory_order_release);
+    atomic_store(&link->own->staging_node, node);
 }
 
-void kvs_worker_set_phase(struct kvshm_worker *worker, enum kvs_phase phase)
+void kvs_link_show_tier_node(struct kvs_link *link, uint32_t node)
+{
+    atomic_store(&link->own->tier_node, node);
+}
+
+static void show_phase(struct kvs_link *link, enum kvs_phase phase, uint64_t now_ns)
+{
+    atomic_store_explicit(&link->own->phase_since_ns, now_ns, memory_order_relaxed);
+    atomic_store_explicit(&link->own->phase, phase, memory_order_release);
+}
+
+void kvs_link_set_phase(struct kvs_link *link, enum kvs_phase phase)
 {
     uint64_t now_ns = kvs_now_ns();
 
-    atomic_store_explicit(&worker->own->worked_ns, now_ns, memory_order_relaxed);
-    show_phase(worker, phase, now_ns);
+    atomic_store_explicit(&link->own->worked_ns, now_ns, memory_order_relaxed);
+    show_phase(link, phase, now_ns);
 }
 
-void kvs_worker_note_mail(struct kvshm_worker *worker)
+void kvs_link_note_progress(struct kvs_link *link)
 {
-    atomic_store_explicit(&worker->own->mailed_ns, kvs_now_ns(), memory_order_relaxed);
+    kvs_link_set_phase(link, atomic_load(&link->own->phase));
 }
 
-void kvs_worker_set_listening(struct kvshm_worker *worker, bool is_listening)
+void kvs_link_set_listening(struct kvs_link *link, bool is_listening)
 {
-    show_phase(worker, is_listening ? KVS_PHASE_LISTENING : KVS_PHASE_RUNNING, kvs_now_ns());
+    show_phase(link, is_listening ? KVS_PHASE_LISTENING : KVS_PHASE_RUNNING, kvs_now_ns());
 }
 
-enum kvshm_status kvshm_worker_declare(struct kvshm_worker *worker, const char *phase,
-                                       uint32_t limit_ms)
+enum kvshm_status kvs_link_declare(struct kvs_link *link, const char *phase, uint32_t limit_ms)
 {
-    if (!worker)
-        return KVS_FAIL_NULL("worker");
+    struct kvs_rank *own = link->own;
+
     if (phase && (!*phase || strlen(phase) >= KVS_PHASE_BYTES))
-        return kvs_worker_explain(worker, KVS_FAIL(KVSHM_INVALID,
-                                                   "a phase's name has 1 to %u bytes, not %zu",
-                                                   KVS_PHASE_BYTES - 1, strlen(phase)));
+        return KVS_FAIL(KVSHM_INVALID, "a phase's name has 1 to %u bytes, not %zu",
+                        KVS_PHASE_BYTES - 1, strlen(phase));
 
-    struct kvs_rank *own = worker->own;
-    kvs_worker_set_phase(worker, atomic_load(&own->phase)); /* either way it is progress */
+    kvs_link_note_progress(link); /* whether the phase begins or ends */
     if (phase) {
         memcpy(own->declared, phase, strlen(phase) + 1);
         atomic_store(&own->declared_since_ns, kvs_now_ns());
@@ -184,26 +132,47 @@ enum kvshm_status kvshm_worker_declare(struct kvshm_worker *worker, const char *
     return KVSHM_OK;
 }
 
-enum kvshm_status kvs_worker_check_reply(const struct kvshm_worker *worker, const void *data,
-                                         size_t bytes)
+struct kvs_activity kvs_link_activity(const struct kvs_link *link)
+{
+    return kvs_health_activity(link->own);
+}
+
+enum kvshm_status kvs_link_check_reply(const struct kvs_link *link, const void *data, size_t bytes)
 {
     if (bytes && !data)
         return KVS_FAIL(KVSHM_INVALID, "a reply of %zu bytes is NULL", bytes);
-    if (bytes > worker->segment.params.reply_bytes)
+    if (bytes > link->segment.params.reply_bytes)
         return KVS_FAIL(KVSHM_TOO_LARGE, "a reply has %zu bytes, and the group's reply_bytes is %u",
-                        bytes, worker->segment.params.reply_bytes);
+                        bytes, link->segment.params.reply_bytes);
     return KVSHM_OK;
 }
 
-struct kvs_reply *kvs_worker_write_reply(struct kvshm_worker *worker, uint32_t ring_entry,
-                                         const void *data, size_t bytes)
+struct kvs_reply *kvs_link_write_reply(struct kvs_link *link, uint32_t ring_entry, const void *data,
+                                       size_t bytes)
 {
-    struct kvs_reply *reply = kvs_layout_reply(&worker->segment.params, worker->own, ring_entry);
+    struct kvs_reply *reply = kvs_layout_reply(&link->segment.params, link->own, ring_entry);
 
-    /* First, so that the leader knows how much to erase if we die in the copy. */
+    /* The size goes first, so that the leader knows how much to erase if we die in the copy. */
     atomic_store_explicit(&reply->bytes, (uint32_t)bytes, memory_order_relaxed);
     atomic_signal_fence(memory_order_seq_cst);
     if (bytes)
         memcpy(reply->data, data, bytes);
     return reply;
+}
+
+enum kvshm_status kvs_link_check_leader(struct kvs_link *link)
+{
+    return kvs_segment_check_leader(&link->segment) == KVSHM_PEER_DEAD ? KVSHM_PEER_DEAD : KVSHM_OK;
+}
+
+void kvs_link_restart_leader_timeout(struct kvs_link *link)
+{
+    link->segment.leader_lost_ns = 0;
+}
+
+enum kvshm_status kvs_link_fail_timed_out(const struct kvs_link *link, const char *what)
+{
+    return KVS_FAIL(KVSHM_TIMED_OUT, "no %s has come from the leader (pid %d)%s", what,
+                    atomic_load(&link->segment.header->leader_pid),
+                    link->segment.leader_lost_ns ? ", which is gone and may yet be replaced" : "");
 }

@@ -1,56 +1,53 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Reports finished KV transfers to the leader. A transfer is open from the step that carries it
+ * until the rank reports it, and the leader keeps its blocks pinned for that long.
+ *
+ * A new leader does not know the tickets of the one before it. Transfers that are open when the
+ * leader changes become "old": the rank shows only how many there are, and the new leader unpins
+ * their blocks once every rank's count is zero.
+ */
 #ifndef KVS_WORKERS_LINK_REPORTER_H
 #define KVS_WORKERS_LINK_REPORTER_H
 
-#include <stdbool.h>
-
-#include <kvshm/worker.h>
+#include "workers/link/link.h"
 
 struct kvs_open_transfer {
-    uint64_t ticket;
-    uint64_t awaited_by; /* the step that cannot be done before it, or zero */
+    uint64_t ticket;     /* zero if there is none */
+    uint64_t awaited_by; /* the step that cannot finish before this load, or zero */
 };
 
-struct kvs_queued_transfer {
-    uint64_t ticket;
-    uint32_t valid_tokens;
-};
-
-struct kvs_transfers {
-    struct kvs_open_transfer open[KVSHM_MAX_TRANSFERS];
-    uint32_t n_awaited[KVSHM_MAX_IN_FLIGHT]; /* for each step's slot */
+struct kvs_reporter {
+    struct kvs_open_transfer open[KVSHM_MAX_TRANSFERS]; /* at ticket % KVSHM_MAX_TRANSFERS */
     uint32_t n_open;
-
-    /* Tickets of earlier leaders. Their reports only lower a count. */
-    uint64_t orphans[KVSHM_MAX_TRANSFERS];
-    uint32_t n_orphans;
-
-    /* The host tier. The counters run freely. */
-    struct kvshm_buffer *buffers;
-    uint32_t n_buffers;
-    void *tier;
-    uint64_t started; /* the newest step whose transfers are queued */
-    uint64_t n_queued;
-    uint64_t n_marked;
-    uint64_t n_reported;
-    struct kvs_queued_transfer queued[KVSHM_MAX_TRANSFERS];
+    uint32_t n_awaited[KVSHM_MAX_IN_FLIGHT]; /* for each ring entry, its step's open loads */
+    uint64_t old_tickets[KVSHM_MAX_TRANSFERS];
+    uint32_t n_old;
 };
 
-/* Note the transfers of a step that has just been taken. */
-void kvs_transfers_take(struct kvshm_worker *worker, const struct kvshm_step *step);
+/* Open the transfers of a step that has just been taken. */
+void kvs_reporter_add_step(struct kvs_reporter *reporter, const struct kvs_link *link,
+                           const struct kvshm_step *step);
 
-/* The leader is a new one. There is room for all that are open to become orphans. */
-void kvs_transfers_orphan(struct kvs_transfers *transfers);
+/* Report an open or an old transfer. KVSHM_STALE: the ticket is neither. */
+enum kvshm_status kvs_reporter_report(struct kvs_reporter *reporter, struct kvs_link *link,
+                                      const struct kvs_step_cursor *cursor, uint64_t ticket,
+                                      uint32_t valid_tokens);
 
-/* Queue the host tier's copies, for the steps up to this one. Without buffers they all fail. */
-void kvs_transfers_start(struct kvshm_worker *worker, uint64_t step_number);
+/* For a recovery. With a new leader, kvs_reporter_can_change_leader() must be true. */
+void kvs_reporter_rejoin(struct kvs_reporter *reporter, struct kvs_link *link, bool has_new_leader);
 
-/* Report those that have completed. Never blocks. */
-enum kvshm_status kvs_transfers_poll(struct kvshm_worker *worker);
-
-static inline bool kvs_transfers_are_moving(const struct kvs_transfers *transfers)
+/* Whether there is room for all open transfers to become old ones. */
+static inline bool kvs_reporter_can_change_leader(const struct kvs_reporter *reporter)
 {
-    return transfers->n_reported < transfers->n_queued;
+    return reporter->n_open + reporter->n_old <= KVSHM_MAX_TRANSFERS;
+}
+
+/* How many loads must be reported before the step in that ring entry can finish. */
+static inline uint32_t kvs_reporter_n_awaited(const struct kvs_reporter *reporter,
+                                              uint32_t ring_entry)
+{
+    return reporter->n_awaited[ring_entry];
 }
 
 #endif

@@ -1,63 +1,53 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A rank's steps: taking and finishing them. */
+#include "workers/link/step_reader.h"
+
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "shm/frame_check.h"
-#include "shm/mailbox.h"
-#include "src/base/clock.h"
-#include "workers/worker.h"
+#include "shm/recovery.h"
+#include "src/base/error.h"
 
-static enum kvshm_status check_no_message_first(const struct kvshm_worker *worker)
+enum kvshm_status kvs_step_reader_allocate(struct kvs_step_reader *reader,
+                                           const struct kvs_link *link)
 {
-    const struct kvs_segment *segment = &worker->segment;
-    uint64_t head = atomic_load_explicit(&segment->header->message_head, memory_order_acquire);
-    struct kvs_piece piece;
+    uint32_t n_rows = link->segment.shape.pool.max_seqs;
 
-    if (head == worker->mail.tail)
-        return KVSHM_OK;
-
-    enum kvshm_status status = kvs_mailbox_peek(segment, worker->mail.tail, head, &piece);
-    if (!status && piece.after_step <= worker->taken)
-        return KVS_FAIL(KVSHM_MESSAGE, "a message comes next: call kvshm_worker_recv");
-    return status;
+    if (!reader->started_rows)
+        reader->started_rows = calloc(2 * (size_t)n_rows, sizeof(*reader->started_rows));
+    if (!reader->started_rows)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u rows", n_rows);
+    reader->released_rows = reader->started_rows + n_rows;
+    for (uint32_t row = 0; row < n_rows; row++)
+        reader->started_rows[row].row = KVSHM_NO_ROW;
+    return KVSHM_OK;
 }
 
-static enum kvshm_status check_model(const struct kvshm_worker *worker,
-                                     const struct kvs_frame *frame)
+void kvs_step_reader_close(struct kvs_step_reader *reader)
+{
+    free(reader->started_rows);
+}
+
+static enum kvshm_status check_model(const struct kvs_link *link, const struct kvs_frame *frame)
 {
     uint32_t bytes = frame->head->model_id_bytes;
 
-    if (bytes == worker->model_id_bytes && memcmp(frame->model_id, worker->model.id, bytes) == 0)
+    if (bytes == link->model_id_bytes && memcmp(frame->model_id, link->model.id, bytes) == 0)
         return KVSHM_OK;
     if (!bytes)
         return KVS_FAIL(KVSHM_INVALID,
                         "it has model \"%s\", but step %" PRIu64 " names none: the leader must "
                         "state a model_id too, or take the ranks' in kvshm_leader_wait_ranks",
-                        worker->model.id, frame->head->step);
+                        link->model.id, frame->head->step);
     return KVS_FAIL(KVSHM_INVALID, "it has model \"%s\", but step %" PRIu64 " is for \"%.*s\"",
-                    worker->model.id, frame->head->step, (int)bytes, frame->model_id);
+                    link->model.id, frame->head->step, (int)bytes, frame->model_id);
 }
 
-static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_step **step)
+static void describe(struct kvshm_step *step, uint64_t number, const struct kvs_frame *frame,
+                     const struct kvs_frame_sums *sums)
 {
-    const struct kvs_segment *segment = &worker->segment;
-    uint64_t number = worker->taken + 1;
-    uint32_t ring_entry = kvs_segment_ring_entry(segment, number);
-    const struct kvs_frame *frame = &segment->frames[ring_entry];
-    struct kvs_frame_sums sums;
-
-    if (number - worker->done > segment->params.steps_in_flight)
-        return KVS_FAIL(KVSHM_CORRUPT, "step %" PRIu64 " was published into a slot in use", number);
-
-    enum kvshm_status status =
-        kvs_frame_check(frame, &segment->params, &segment->shape, number, &sums);
-    if (!status && worker->model_id_bytes)
-        status = check_model(worker, frame);
-    if (status)
-        return status;
-
-    worker->steps[ring_entry] = (struct kvshm_step){
+    *step = (struct kvshm_step){
         .number = number,
         .entries = frame->entries,
         .released = frame->released,
@@ -70,9 +60,9 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
         .transfers = frame->transfers,
         .moves = frame->moves,
         .n_entries = frame->head->n_entries,
-        .n_tokens = sums.n_tokens,
-        .max_query_tokens = sums.max_query_tokens,
-        .max_key_tokens = sums.max_seq_tokens,
+        .n_tokens = sums->n_tokens,
+        .max_query_tokens = sums->max_query_tokens,
+        .max_key_tokens = sums->max_seq_tokens,
         .n_released = frame->head->n_released,
         .n_started = frame->head->n_started,
         .n_copies = frame->head->n_copies,
@@ -80,130 +70,108 @@ static enum kvshm_status take(struct kvshm_worker *worker, const struct kvshm_st
         .n_transfers = frame->head->n_transfers,
         .n_moves = frame->head->n_moves,
     };
-    kvs_rejoin_track_rows(worker, &worker->steps[ring_entry]);
-    *step = &worker->steps[ring_entry];
-    kvs_batch_tables_track(&worker->batch_tables, *step);
-    worker->taken = number;
-    worker->transfers.n_awaited[ring_entry] = 0;
-    kvs_transfers_take(worker, *step);
-    kvs_worker_set_phase(worker, KVS_PHASE_RUNNING);
-    return KVSHM_OK;
 }
 
-/* Copies to and from the host tier ring no bell, so while they run the wait is cut into slices. */
-static enum kvshm_status wait_for_news(struct kvshm_worker *worker, uint64_t deadline_ns)
+static void release_all_rows(struct kvs_step_reader *reader, struct kvshm_step *step,
+                             uint32_t n_rows)
 {
-    for (;;) {
-        enum kvshm_status status = kvs_transfers_poll(worker);
-        uint64_t until_ns = deadline_ns;
-
-        if (kvs_transfers_are_moving(&worker->transfers))
-            until_ns = kvs_min64(deadline_ns, kvs_now_ns() + KVS_MS / 2);
-        if (!status)
-            status = kvs_worker_wait(worker, KVS_NEWS_STEP | KVS_NEWS_MESSAGE, until_ns);
-        if (status != KVSHM_TIMED_OUT || until_ns == deadline_ns)
-            return status;
-    }
+    step->is_fresh = 1;
+    step->released = reader->released_rows;
+    step->n_released = 0;
+    for (uint32_t row = 0; row < n_rows; row++)
+        if (reader->started_rows[row].row == row)
+            reader->released_rows[step->n_released++] = reader->started_rows[row];
 }
 
-enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeout_ms,
-                                    const struct kvshm_step **step)
+static void track_rows(struct kvs_step_reader *reader, const struct kvshm_step *step)
 {
-    if (!worker || !step)
-        return KVS_FAIL_NULL("worker or step");
-
-    uint64_t deadline_ns = kvs_deadline_ns(timeout_ms);
-    enum kvshm_status status = kvs_worker_join_pool(worker, deadline_ns);
-    if (!status)
-        status = wait_for_news(worker, deadline_ns);
-    worker->mail.is_cut_short = false; /* the caller is not waiting for it */
-    /* A message that is not first was sent after a step that we have yet to take. */
-    if (!status)
-        status = check_no_message_first(worker);
-    if (!status)
-        status = take(worker, step);
-    return kvs_worker_explain(worker, status);
+    for (uint32_t i = 0; i < step->n_released; i++)
+        reader->started_rows[step->released[i].row].row = KVSHM_NO_ROW;
+    for (const struct kvshm_row_event *e = step->started; e < step->started + step->n_started; e++)
+        reader->started_rows[e->row] =
+            (struct kvshm_row_event){e->request_id, e->row, .parent_row = KVSHM_NO_ROW};
 }
 
-static enum kvshm_status find_unfinished(const struct kvshm_worker *worker, uint32_t *ring_entry)
+static void set_taken(struct kvs_step_reader *reader, struct kvs_link *link, uint64_t step)
 {
-    *ring_entry = kvs_segment_ring_entry(&worker->segment, worker->done + 1);
-    if (worker->done == worker->taken)
-        return KVS_FAIL(KVSHM_INVALID, "there is no step to finish: call kvshm_worker_next");
-    return KVSHM_OK;
+    reader->cursor.taken = step;
+    atomic_store_explicit(&link->own->step, step, memory_order_relaxed);
 }
 
-static void announce_done(struct kvshm_worker *worker)
+enum kvshm_status kvs_step_reader_take(struct kvs_step_reader *reader, struct kvs_link *link,
+                                       const struct kvshm_step **step)
 {
-    /* Before `done`, so that nobody finds a long step finished and this rank's clock still old. */
-    kvs_worker_set_phase(worker,
-                         ++worker->done == worker->taken ? KVS_PHASE_IDLE : KVS_PHASE_RUNNING);
-    atomic_store_explicit(&worker->own->declared_until_ns, 0, memory_order_release);
-    /* The leader must see the reply, and may then overwrite all that we read of the step. */
-    atomic_store_explicit(&worker->own->done, worker->done, memory_order_release);
-    kvs_wakeup_signal(&worker->own->leader_wakeup);
-}
+    const struct kvs_segment *segment = &link->segment;
+    uint64_t number = reader->cursor.taken + 1;
+    uint32_t ring_entry = kvs_segment_ring_entry(segment, number);
+    const struct kvs_frame *frame = &segment->frames[ring_entry];
+    struct kvshm_step *taken = &reader->steps[ring_entry];
+    struct kvs_frame_sums sums;
 
-enum kvshm_status kvshm_worker_done(struct kvshm_worker *worker, const void *reply,
-                                    size_t reply_bytes, uint32_t timeout_ms)
-{
-    uint32_t ring_entry;
+    if (number - reader->cursor.done > segment->params.steps_in_flight)
+        return KVS_FAIL(KVSHM_CORRUPT, "step %" PRIu64 " was published into a slot in use", number);
 
-    if (!worker)
-        return KVS_FAIL_NULL("worker");
-
-    enum kvshm_status status = find_unfinished(worker, &ring_entry);
-    if (!status)
-        status = kvs_worker_check_reply(worker, reply, reply_bytes);
-    if (!status && worker->failed > worker->done)
-        status = KVS_FAIL(KVSHM_INVALID, "it has failed the step: call kvshm_worker_fail again");
-    if (!status && worker->transfers.n_awaited[ring_entry])
-        status = KVS_FAIL(KVSHM_INVALID,
-                          "the step has %u loads left to report: call kvshm_worker_end_transfer",
-                          worker->transfers.n_awaited[ring_entry]);
-    if (!status) {
-        kvs_transfers_start(worker, worker->done + 1);
-        status = kvs_device_wait_step(worker, ring_entry, timeout_ms, true);
-    }
-    if (!status)
-        status = kvs_transfers_poll(worker);
+    enum kvshm_status status =
+        kvs_frame_check(frame, &segment->params, &segment->shape, number, &sums);
+    if (!status && link->model_id_bytes)
+        status = check_model(link, frame);
     if (status)
-        return kvs_worker_explain(worker, status);
+        return status;
 
-    kvs_worker_write_reply(worker, ring_entry, reply, reply_bytes);
-    announce_done(worker);
+    describe(taken, number, frame, &sums);
+    if (reader->has_rejoined)
+        release_all_rows(reader, taken, segment->shape.pool.max_seqs);
+    reader->has_rejoined = false;
+    track_rows(reader, taken);
+    set_taken(reader, link, number);
+    kvs_link_set_phase(link, KVS_PHASE_RUNNING);
+    *step = taken;
     return KVSHM_OK;
 }
 
-enum kvshm_status kvshm_worker_fail(struct kvshm_worker *worker, const char *text,
-                                    uint32_t timeout_ms)
+void kvs_step_reader_report_failure(struct kvs_step_reader *reader, struct kvs_link *link,
+                                    const char *text)
 {
-    uint32_t ring_entry;
+    uint64_t step = reader->cursor.done + 1;
+    struct kvs_reply *reply = kvs_link_write_reply(link, kvs_link_ring_entry(link, step), text,
+                                                   strnlen(text, KVS_FAILURE_BYTES));
 
-    if (!worker || !text)
-        return KVS_FAIL_NULL("worker or text");
-    if (find_unfinished(worker, &ring_entry))
-        return kvs_worker_explain(worker, KVSHM_INVALID);
+    reader->failed = step;
+    snprintf(link->own->failure, sizeof(link->own->failure), "%s", text);
+    /* Inspectors read the text in the rank's part, and the leader the one in the reply. */
+    atomic_store_explicit(&link->own->failed_step, step, memory_order_release);
+    atomic_store_explicit(&reply->failed_step, step, memory_order_release);
+    kvs_link_wake_leader(link);
+}
 
-    /* The text goes first: a device that is stuck is the commonest thing to report. */
-    if (worker->failed <= worker->done) {
-        struct kvs_reply *reply =
-            kvs_worker_write_reply(worker, ring_entry, text, strnlen(text, KVS_FAILURE_BYTES));
+void kvs_step_reader_finish(struct kvs_step_reader *reader, struct kvs_link *link)
+{
+    struct kvs_step_cursor *cursor = &reader->cursor;
 
-        worker->failed = worker->done + 1;
-        snprintf(worker->own->failure, sizeof(worker->own->failure), "%s", text);
-        atomic_store_explicit(&worker->own->failed_step, worker->failed, memory_order_release);
-        atomic_store_explicit(&reply->failed_step, worker->failed, memory_order_release);
-        kvs_wakeup_signal(&worker->own->leader_wakeup);
-        kvs_comm_fail(worker);
-    }
+    cursor->done++;
+    /* Before `done`, so that nobody sees a long step finished while the rank still looks stalled.
+     */
+    kvs_link_set_phase(link, kvs_cursor_is_in_step(cursor) ? KVS_PHASE_RUNNING : KVS_PHASE_IDLE);
+    atomic_store_explicit(&link->own->declared_until_ns, 0, memory_order_release);
+    /* The leader must see the reply, and may then overwrite all that we read of the step. */
+    atomic_store_explicit(&link->own->done, cursor->done, memory_order_release);
+    kvs_link_wake_leader(link);
+}
 
-    kvs_transfers_start(worker, worker->done + 1);
+void kvs_step_reader_rejoin(struct kvs_step_reader *reader, struct kvs_link *link,
+                            uint64_t published)
+{
+    reader->has_rejoined = true;
+    reader->cursor.done = published;
+    set_taken(reader, link, published);
+    atomic_store(&link->own->done, published);
+}
 
-    /* The step's blocks are safe to reuse only once its work has ended, in one way or the other. */
-    enum kvshm_status status = kvs_device_wait_step(worker, ring_entry, timeout_ms, false);
-    if (status && !(status == KVSHM_DEVICE && worker->backend->has_halted(worker->device)))
-        return kvs_worker_explain(worker, status);
-    announce_done(worker);
-    return KVSHM_OK;
+bool kvs_step_reader_is_aborted(const struct kvs_step_reader *reader, const struct kvs_link *link)
+{
+    const struct kvs_header *header = link->segment.header;
+
+    return atomic_load_explicit(&header->aborted, memory_order_acquire) > reader->cursor.done &&
+           (kvs_cursor_is_in_step(&reader->cursor) ||
+            kvs_recovery_is_running(atomic_load(&header->recovery_generation)));
 }

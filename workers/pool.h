@@ -1,0 +1,12 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* A rank's start-up: reporting its capacity, waiting for the leader's pool, and allocating for it.
+ */
+#ifndef KVS_WORKERS_POOL_H
+#define KVS_WORKERS_POOL_H
+
+#include "workers/worker.h"
+
+/* kvshm_worker_wait_pool(), without the rank's context in the message. After a success, a no-op. */
+enum kvshm_status kvs_worker_join_pool(struct kvshm_worker *worker, uint64_t deadline_ns);
+
+#endif
