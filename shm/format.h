@@ -254,6 +254,7 @@ enum kvs_phase {
 #define KVS_FAILURE_BYTES 255U
 #define KVS_COMM_ID_BYTES 128U
 #define KVS_HOST_BYTES    64U
+#define KVS_CPUS_BYTES    64U
 
 #define KVS_UNLIMITED UINT32_MAX
 
@@ -297,7 +298,7 @@ struct kvs_rank {
     _Atomic uint32_t gpu_node;
     _Atomic uint32_t staging_node;
     _Atomic uint32_t tier_node;
-    char cpus[64];
+    char cpus[KVS_CPUS_BYTES];
     char warning[KVS_WARNING_BYTES];
 
     alignas(64) struct kvs_model_record model;

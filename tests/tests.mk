@@ -34,6 +34,7 @@ unit_tests = \
 	tests/leader/retain_test \
 	tests/leader/step_test \
 	tests/leader/transfer_test \
+	tests/relay/records_test \
 	tests/relay/relay_test \
 	tests/sched/sched_test \
 	tests/shm/placement_test \
@@ -172,6 +173,7 @@ tests_leader_connector_test_SOURCES = $(device_sources) tests/leader/connector_t
 tests_leader_crash_test_SOURCES = $(device_sources) tests/leader/crash_test.c
 tests_leader_crash_test_LDFLAGS = -Wl,--wrap=kvs_segment_adopt_pool
 tests_leader_hybrid_test_SOURCES = $(device_sources) tests/leader/hybrid_test.c
+tests_relay_records_test_LDADD = librelay.la $(LDADD)
 tests_relay_relay_test_LDADD = librelay.la $(LDADD)
 tests_shm_placement_test_LDFLAGS = \
 	-Wl,--wrap=mbind,--wrap=set_mempolicy,--wrap=sched_getaffinity,--wrap=sched_setaffinity

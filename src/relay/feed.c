@@ -10,33 +10,33 @@
 #include "shm/segment_rank.h"
 #include "src/base/clock.h"
 
-struct span {
-    void *start;
-    uint64_t bytes;
-};
-
 enum {
-    N_SPANS = 10,
-    MAIL_RECORD_BYTES = 4096
+    N_ARRAYS = 9
 };
 
-static void list_spans(const struct kvs_frame *frame, struct span spans[N_SPANS])
+/* The arrays of a frame that travel as they are: public structs, block ids and bytes. */
+struct frame_arrays {
+    struct {
+        void *start;
+        uint64_t bytes;
+    } list[N_ARRAYS];
+};
+
+static struct frame_arrays arrays_of(const struct kvs_frame *frame)
 {
     const struct kvs_frame_head *head = frame->head;
-    const struct span all[N_SPANS] = {
+
+    return (struct frame_arrays){{
         {frame->entries, head->n_entries * sizeof(*frame->entries)},
         {frame->released, head->n_released * sizeof(*frame->released)},
         {frame->started, head->n_started * sizeof(*frame->started)},
-        {frame->edits, head->n_edits * sizeof(*frame->edits)},
         {frame->copies, head->n_copies * sizeof(*frame->copies)},
         {frame->clears, head->n_clears * sizeof(*frame->clears)},
         {frame->transfers, head->n_transfers * sizeof(*frame->transfers)},
         {frame->moves, head->n_moves * sizeof(*frame->moves)},
         {frame->model_id, head->model_id_bytes},
         {frame->payload, head->payload_bytes},
-    };
-
-    memcpy(spans, all, sizeof(all));
+    }};
 }
 
 static int32_t *cells_of(const struct kvs_segment *segment, const struct kvs_frame *frame,
@@ -46,11 +46,15 @@ static int32_t *cells_of(const struct kvs_segment *segment, const struct kvs_fra
            (size_t)edit->row * segment->shape.groups[edit->group].row_width + edit->start;
 }
 
-/* A rank that sees a message takes the steps before it as published, so these must be of one
- * moment. */
-static struct kvs_feed look(const struct kvs_header *header)
+/* ---- On the hub ---- */
+
+/*
+ * A rank that sees a message assumes that the steps before it are published, and the other way
+ * round. So `published` and `message_head` must be read as of one moment.
+ */
+static struct kvs_counters load_counters(const struct kvs_header *header)
 {
-    struct kvs_feed now = {.closed = atomic_load(&header->closed)};
+    struct kvs_counters now = {.closed = atomic_load(&header->closed)};
 
     now.aborted = atomic_load(&header->aborted);
     now.committed = atomic_load(&header->committed);
@@ -62,88 +66,118 @@ static struct kvs_feed look(const struct kvs_header *header)
     return now;
 }
 
-/* `committed` only rides along, for inspectors. */
-static bool differs(struct kvs_feed now, const struct kvs_feed *feed)
+/* No rank waits for `committed`, so a change of that alone is not worth a message. */
+static bool has_moved(const struct kvs_counters *now, const struct kvs_counters *sent)
 {
-    now.committed = feed->committed;
-    return memcmp(&now, feed, sizeof(now)) != 0;
+    return now->published != sent->published || now->message_head != sent->message_head ||
+           now->aborted != sent->aborted || now->reserved != sent->reserved ||
+           now->closed != sent->closed;
 }
 
-bool kvs_feed_has_news(const struct kvs_feed *feed, const struct kvs_segment *segment)
+bool kvs_feed_is_behind(const struct kvs_feed *feed, const struct kvs_segment *segment)
 {
-    return differs(look(segment->header), feed);
+    const struct kvs_counters now = load_counters(segment->header);
+
+    return has_moved(&now, &feed->position);
+}
+
+static enum kvshm_status write_shape(struct kvs_segment *segment, struct kvs_writer *writer)
+{
+    const struct kvs_shape *shape = &segment->shape;
+    enum kvshm_status status = kvs_segment_map_ring(segment);
+
+    if (status)
+        return status;
+    kvs_writer_record(writer, KVS_RECORD_SHAPE, 0);
+    kvs_writer_put_structs(writer, &kvs_shape_fields, shape, 1);
+    kvs_writer_put_structs(writer, &kvs_group_shape_fields, shape->groups, shape->pool.n_groups);
+    return KVSHM_OK;
 }
 
 static enum kvshm_status write_frame(const struct kvs_segment *segment, uint64_t step,
                                      struct kvs_writer *writer)
 {
     const struct kvs_frame *frame = &segment->frames[kvs_segment_ring_entry(segment, step)];
-    struct span spans[N_SPANS];
     struct kvs_frame_sums sums;
 
     if (kvs_frame_check(frame, &segment->params, &segment->shape, step, &sums))
         return KVSHM_CORRUPT;
+
+    const struct frame_arrays arrays = arrays_of(frame);
+    const struct kvs_edit *edits = frame->edits;
+    uint32_t n_edits = frame->head->n_edits;
     kvs_writer_record(writer, KVS_RECORD_FRAME, 0);
-    kvs_writer_put(writer, frame->head, sizeof(*frame->head));
-    list_spans(frame, spans);
-    for (size_t i = 0; i < N_SPANS; i++)
-        kvs_writer_put(writer, spans[i].start, spans[i].bytes);
-    for (const struct kvs_edit *edit = frame->edits; edit < frame->edits + frame->head->n_edits;
-         edit++)
+    kvs_writer_put_structs(writer, &kvs_frame_head_fields, frame->head, 1);
+    for (size_t i = 0; i < N_ARRAYS; i++)
+        kvs_writer_put(writer, arrays.list[i].start, arrays.list[i].bytes);
+    kvs_writer_put_structs(writer, &kvs_edit_fields, edits, n_edits);
+    for (const struct kvs_edit *edit = edits; edit < edits + n_edits; edit++)
         kvs_writer_put(writer, cells_of(segment, frame, edit), edit->n_ids * sizeof(int32_t));
     return KVSHM_OK;
 }
 
-static void write_mail(const struct kvs_segment *segment, uint64_t position, uint64_t end,
-                       struct kvs_writer *writer)
+static enum kvshm_status write_pieces(const struct kvs_segment *segment, uint64_t position,
+                                      uint64_t end, struct kvs_writer *writer)
 {
-    char buffer[MAIL_RECORD_BYTES];
+    struct kvs_piece piece;
 
-    for (size_t bytes; position < end; position += bytes) {
-        bytes = kvs_min64(end - position, sizeof(buffer));
-        kvs_mailbox_read(segment, position, buffer, bytes);
-        kvs_writer_record(writer, KVS_RECORD_MAIL, 0);
-        kvs_writer_put(writer, &(uint32_t){(uint32_t)bytes}, sizeof(uint32_t));
-        kvs_writer_put(writer, buffer, bytes);
+    for (; position < end; position += sizeof(piece) + piece.piece_bytes) {
+        if (kvs_mailbox_peek(segment, position, end, &piece))
+            return KVSHM_CORRUPT;
+        kvs_writer_record(writer, KVS_RECORD_PIECE, 0);
+        kvs_writer_put_structs(writer, &kvs_piece_fields, &piece, 1);
+
+        void *bytes = kvs_writer_reserve(writer, piece.piece_bytes);
+        if (bytes)
+            kvs_mailbox_read(segment, position + sizeof(piece), bytes, piece.piece_bytes);
     }
+    return KVSHM_OK;
 }
 
 enum kvshm_status kvs_feed_write(struct kvs_feed *feed, struct kvs_segment *segment,
                                  struct kvs_writer *writer)
 {
-    const struct kvs_feed now = look(segment->header);
+    const struct kvs_counters now = load_counters(segment->header);
+    struct kvs_counters *sent = &feed->position;
     enum kvshm_status status = KVSHM_OK;
 
-    if (!differs(now, feed))
+    if (!has_moved(&now, sent))
         return KVSHM_OK;
-    if (now.reserved && !feed->reserved && !(status = kvs_segment_map_ring(segment))) {
-        kvs_writer_record(writer, KVS_RECORD_SHAPE, 0);
-        kvs_writer_put(writer, &segment->shape, sizeof(segment->shape));
-    }
-    for (uint64_t step = feed->published + 1; !status && step <= now.published; step++)
+    if (now.reserved && !sent->reserved)
+        status = write_shape(segment, writer);
+    for (uint64_t step = sent->published + 1; !status && step <= now.published; step++)
         status = write_frame(segment, step, writer);
-    write_mail(segment, feed->message_head, now.message_head, writer);
+    if (!status)
+        status = write_pieces(segment, sent->message_head, now.message_head, writer);
     kvs_writer_record(writer, KVS_RECORD_COUNTERS, 0);
-    kvs_writer_put(writer, &now, sizeof(now));
-    *feed = now;
+    kvs_writer_put_structs(writer, &kvs_counters_fields, &now, 1);
+    *sent = now;
     return status;
 }
 
-static enum kvshm_status read_shape(struct kvs_feed *feed, struct kvs_segment *segment,
+/* ---- On the other hosts ---- */
+
+/* This host's pool has the step ring only: no events, and no cache. */
+static enum kvshm_status read_shape(struct kvs_counters *received, struct kvs_segment *segment,
                                     struct kvs_reader *content)
 {
-    struct kvs_shape shape;
+    struct kvs_shape shape = {0};
 
-    if (feed->reserved || !kvs_reader_get(content, &shape, sizeof(shape)) ||
+    if (received->reserved || !kvs_reader_get_structs(content, &kvs_shape_fields, &shape, 1) ||
+        shape.pool.n_groups > KVSHM_MAX_GROUPS ||
+        !kvs_reader_get_structs(content, &kvs_group_shape_fields, shape.groups,
+                                shape.pool.n_groups) ||
         kvs_shape_check(&shape))
         return KVSHM_CORRUPT;
-    shape.events = (struct kvs_event_shape){0};
-    feed->reserved = 1;
+    received->reserved = 1;
     return kvs_segment_add_pool(segment, &shape, 0);
 }
 
-/* The slot's tables have missed the edits of the other slots' frames. The last step's have them. */
-static void catch_up(const struct kvs_segment *segment, uint64_t step)
+/*
+ * The tables in this step's ring entry are steps_in_flight steps old. The frames in the other
+ * entries name the cells that have changed since, and the previous step's tables have their values.
+ */
+static void catch_up_tables(const struct kvs_segment *segment, uint64_t step)
 {
     const struct kvs_frame *into = &segment->frames[kvs_segment_ring_entry(segment, step)];
     const struct kvs_frame *last = &segment->frames[kvs_segment_ring_entry(segment, step - 1)];
@@ -156,26 +190,9 @@ static void catch_up(const struct kvs_segment *segment, uint64_t step)
                    frame->edits[i].n_cells * sizeof(int32_t));
 }
 
-static bool read_frame(struct kvs_feed *feed, const struct kvs_segment *segment,
-                       struct kvs_reader *content)
+static bool apply_edits(const struct kvs_segment *segment, const struct kvs_frame *frame,
+                        struct kvs_reader *content)
 {
-    uint64_t step = ++feed->published;
-    uint32_t ring_entry = kvs_segment_ring_entry(segment, step);
-    const struct kvs_frame *frame = &segment->frames[ring_entry];
-    struct span spans[N_SPANS];
-    struct kvs_frame_sums sums;
-
-    if (!feed->reserved || !kvs_reader_get(content, frame->head, sizeof(*frame->head)) ||
-        !kvs_frame_counts_fit(frame->head, &segment->params, &segment->shape))
-        return false;
-    list_spans(frame, spans);
-    for (size_t i = 0; i < N_SPANS; i++)
-        if (!kvs_reader_get(content, spans[i].start, spans[i].bytes))
-            return false;
-    if (kvs_frame_check(frame, &segment->params, &segment->shape, step, &sums))
-        return false;
-
-    catch_up(segment, step);
     for (const struct kvs_edit *edit = frame->edits; edit < frame->edits + frame->head->n_edits;
          edit++) {
         int32_t *cells = cells_of(segment, frame, edit);
@@ -184,36 +201,67 @@ static bool read_frame(struct kvs_feed *feed, const struct kvs_segment *segment,
             return false;
         memset(cells + edit->n_ids, 0, (edit->n_cells - edit->n_ids) * sizeof(*cells));
     }
+    return true;
+}
+
+static bool read_frame(struct kvs_counters *received, const struct kvs_segment *segment,
+                       struct kvs_reader *content)
+{
+    uint64_t step = ++received->published;
+    uint32_t ring_entry = kvs_segment_ring_entry(segment, step);
+    const struct kvs_frame *frame = &segment->frames[ring_entry];
+    struct kvs_frame_sums sums;
+
+    if (!received->reserved ||
+        !kvs_reader_get_structs(content, &kvs_frame_head_fields, frame->head, 1) ||
+        !kvs_frame_counts_fit(frame->head, &segment->params, &segment->shape))
+        return false;
+
+    const struct frame_arrays arrays = arrays_of(frame);
+    for (size_t i = 0; i < N_ARRAYS; i++)
+        if (!kvs_reader_get(content, arrays.list[i].start, arrays.list[i].bytes))
+            return false;
+    if (!kvs_reader_get_structs(content, &kvs_edit_fields, frame->edits, frame->head->n_edits) ||
+        kvs_frame_check(frame, &segment->params, &segment->shape, step, &sums))
+        return false;
+
+    catch_up_tables(segment, step);
+    if (!apply_edits(segment, frame, content))
+        return false;
     atomic_store(&segment->header->published_ns[ring_entry], kvs_now_ns());
     return true;
 }
 
-static bool read_mail(struct kvs_feed *feed, const struct kvs_segment *segment,
-                      struct kvs_reader *content)
+static bool read_piece(struct kvs_counters *received, const struct kvs_segment *segment,
+                       struct kvs_reader *content)
 {
-    uint32_t bytes;
+    uint64_t position = received->message_head;
+    struct kvs_piece piece;
 
-    if (!kvs_reader_get(content, &bytes, sizeof(bytes)) || bytes > content->left ||
-        bytes > segment->params.message_bytes)
+    if (!kvs_reader_get_structs(content, &kvs_piece_fields, &piece, 1) ||
+        piece.piece_bytes > content->left ||
+        sizeof(piece) + piece.piece_bytes > segment->params.message_bytes)
         return false;
-    kvs_mailbox_write(segment, feed->message_head, content->at, bytes);
-    feed->message_head += bytes;
+    kvs_mailbox_write(segment, position, &piece, sizeof(piece));
+    kvs_mailbox_write(segment, position + sizeof(piece), content->at, piece.piece_bytes);
+    received->message_head += sizeof(piece) + piece.piece_bytes;
     atomic_store(&segment->header->mailed_ns, kvs_now_ns());
     return true;
 }
 
-/* All the data is in place. Whoever sees a step must see the messages before it, so they go first.
- */
-static bool read_counters(struct kvs_feed *feed, struct kvs_header *header,
+/* The counters must announce exactly the records that have come. */
+static bool read_counters(struct kvs_counters *received, struct kvs_header *header,
                           struct kvs_reader *content)
 {
-    struct kvs_feed now;
+    struct kvs_counters now;
 
-    if (!kvs_reader_get(content, &now, sizeof(now)) || now.published != feed->published ||
-        now.message_head != feed->message_head || now.reserved != feed->reserved)
+    if (!kvs_reader_get_structs(content, &kvs_counters_fields, &now, 1) ||
+        now.published != received->published || now.message_head != received->message_head ||
+        now.reserved != received->reserved)
         return false;
-    *feed = now;
+    *received = now;
     atomic_store(&header->reserved, now.reserved);
+    /* A rank that sees a step must see the messages before it, so those are announced first. */
     atomic_store(&header->message_head, now.message_head);
     atomic_store(&header->published, now.published);
     atomic_store(&header->committed, now.committed);
@@ -225,12 +273,18 @@ static bool read_counters(struct kvs_feed *feed, struct kvs_header *header,
 enum kvshm_status kvs_feed_read(struct kvs_feed *feed, struct kvs_segment *segment,
                                 enum kvs_record_type type, struct kvs_reader *content)
 {
-    if (type == KVS_RECORD_SHAPE)
-        return read_shape(feed, segment, content);
+    struct kvs_counters *received = &feed->position;
 
-    bool is_sound = type == KVS_RECORD_FRAME  ? read_frame(feed, segment, content)
-                    : type == KVS_RECORD_MAIL ? read_mail(feed, segment, content)
-                                              : type == KVS_RECORD_COUNTERS &&
-                                                    read_counters(feed, segment->header, content);
-    return is_sound ? KVSHM_OK : KVSHM_CORRUPT;
+    switch (type) {
+    case KVS_RECORD_SHAPE:
+        return read_shape(received, segment, content);
+    case KVS_RECORD_FRAME:
+        return read_frame(received, segment, content) ? KVSHM_OK : KVSHM_CORRUPT;
+    case KVS_RECORD_PIECE:
+        return read_piece(received, segment, content) ? KVSHM_OK : KVSHM_CORRUPT;
+    case KVS_RECORD_COUNTERS:
+        return read_counters(received, segment->header, content) ? KVSHM_OK : KVSHM_CORRUPT;
+    default:
+        return KVSHM_CORRUPT;
+    }
 }

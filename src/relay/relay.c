@@ -10,7 +10,6 @@
 #include "shm/erase.h"
 #include "shm/leftovers.h"
 #include "shm/limits.h"
-#include "shm/liveness.h"
 #include "shm/segment_leader.h"
 #include "shm/segment_rank.h"
 #include "src/base/clock.h"
@@ -111,7 +110,8 @@ static enum kvshm_status find_group(struct relay *relay)
         return status == KVSHM_WAIT ? KVSHM_OK : status;
     name_hosts(relay);
     kvs_writer_record(&relay->writer, KVS_RECORD_GROUP, KVS_FORMAT);
-    kvs_writer_put(&relay->writer, &segment->params, sizeof(segment->params));
+    kvs_writer_put(&relay->writer, &(uint32_t){KVS_WIRE_VERSION}, sizeof(uint32_t));
+    kvs_writer_put_structs(&relay->writer, &kvs_params_fields, &segment->params, 1);
     return KVSHM_OK;
 }
 
@@ -120,11 +120,19 @@ static enum kvshm_status copy_group(struct relay *relay, uint32_t format,
 {
     struct kvs_segment_spec spec = {0};
     struct kvs_params *params = &spec.params;
+    uint32_t version;
 
     if (format != KVS_FORMAT)
         return KVS_FAIL(KVSHM_INVALID, "the leader's segment has format %u, and ours would have %u",
                         format, KVS_FORMAT);
-    if (relay->segment.header || !kvs_reader_get(content, params, sizeof(*params)))
+    if (relay->segment.header || !kvs_reader_get(content, &version, sizeof(version)))
+        return KVSHM_CORRUPT;
+    if (version != KVS_WIRE_VERSION)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "the leader's relay has protocol version %u, and ours has %u: install the "
+                        "same kvshm on every host",
+                        version, KVS_WIRE_VERSION);
+    if (!kvs_reader_get_structs(content, &kvs_params_fields, params, 1))
         return KVSHM_CORRUPT;
 
     enum kvshm_status status = check_params(relay, params);
@@ -148,9 +156,9 @@ static void pass_on_news(const struct relay *relay)
         if (is_local(relay, r)) {
             kvs_wakeup_signal(&rank_at(relay, r)->rank_wakeup);
         } else {
-            atomic_store_explicit(&rank_at(relay, r)->done, relay->feed.published,
+            atomic_store_explicit(&rank_at(relay, r)->done, kvs_feed_published(&relay->feed),
                                   memory_order_relaxed);
-            atomic_store_explicit(&rank_at(relay, r)->step, relay->feed.published,
+            atomic_store_explicit(&rank_at(relay, r)->step, kvs_feed_published(&relay->feed),
                                   memory_order_relaxed);
         }
     }
@@ -163,14 +171,14 @@ static enum kvshm_status read_part(struct relay *relay, uint32_t host,
     uint32_t r = record->index;
 
     if (r >= relay->segment.params.n_ranks ||
-        (is_hub(relay) ? r / relay->opts->host_ranks != host : record->type != KVS_RECORD_PART))
+        (is_hub(relay) ? r / relay->opts->host_ranks != host : record->type != KVS_RECORD_RANK))
         return KVSHM_CORRUPT;
     if (is_local(relay, r)) /* all hosts get the same message */
         return KVSHM_OK;
 
     enum kvshm_status status =
         kvs_part_read(&relay->parts[r], &relay->segment, record, content, skew_ns);
-    if (is_hub(relay) && record->type == KVS_RECORD_PART)
+    if (is_hub(relay) && record->type == KVS_RECORD_RANK)
         kvs_wakeup_signal(&rank_at(relay, r)->leader_wakeup);
     else if (!is_hub(relay))
         atomic_store(&rank_at(relay, r)->worked_ns, kvs_now_ns());
@@ -191,12 +199,13 @@ static enum kvshm_status read_record(struct relay *relay, uint32_t host,
         return copy_group(relay, record->index, content);
     if (!relay->segment.header)
         return KVSHM_CORRUPT;
-    if (record->type == KVS_RECORD_PART || record->type == KVS_RECORD_REPLY ||
+    if (record->type == KVS_RECORD_RANK || record->type == KVS_RECORD_REPLY ||
         record->type == KVS_RECORD_REPORTS)
         return read_part(relay, host, record, content, skew_ns);
     if (is_hub(relay)) {
         relay->heard_ns[host] = 0;
-        return record->type == KVS_RECORD_BYE && relay->feed.closed ? KVSHM_OK : KVSHM_CORRUPT;
+        return record->type == KVS_RECORD_BYE && kvs_feed_is_closed(&relay->feed) ? KVSHM_OK
+                                                                                  : KVSHM_CORRUPT;
     }
 
     enum kvshm_status status = kvs_feed_read(&relay->feed, &relay->segment, record->type, content);
@@ -252,7 +261,7 @@ static enum kvshm_status receive(struct relay *relay, uint32_t host)
 /* After the ranks' progress was read for the leader, so before anything can replace those bytes. */
 static void erase_used(struct relay *relay)
 {
-    uint64_t done = relay->feed.published;
+    uint64_t done = kvs_feed_published(&relay->feed);
 
     for (uint32_t r = relay->first_rank; r < relay->end_rank; r++)
         done = kvs_min64(done, atomic_load(&rank_at(relay, r)->done));
@@ -269,9 +278,9 @@ static enum kvshm_status write_news(struct relay *relay, bool surveys)
         surveys && is_hub(relay) ? kvs_segment_check_leader(segment) : KVSHM_OK;
 
     for (uint32_t r = relay->first_rank; surveys && r < relay->end_rank; r++)
-        relay->parts[r].is_alive = kvs_liveness_is_held(segment->sync_fd, r);
+        kvs_part_probe(&relay->parts[r], segment, r);
     for (uint32_t r = relay->first_rank; !is_hub(relay) && r < relay->end_rank; r++)
-        if (surveys || kvs_part_has_news(&relay->parts[r], segment, r))
+        if (surveys || kvs_part_is_behind(&relay->parts[r], segment, r))
             kvs_part_write(&relay->parts[r], segment, r, &relay->writer);
     if (!is_hub(relay))
         erase_used(relay);
@@ -280,7 +289,8 @@ static enum kvshm_status write_news(struct relay *relay, bool surveys)
 
     /* Once the group has closed ranks are right to be gone, so that is heard of first. */
     status = kvs_feed_write(&relay->feed, segment, &relay->writer);
-    for (uint32_t r = 0; surveys && !relay->feed.closed && r < segment->params.n_ranks; r++)
+    for (uint32_t r = 0;
+         surveys && !kvs_feed_is_closed(&relay->feed) && r < segment->params.n_ranks; r++)
         kvs_part_write_outline(&relay->parts[r], segment, r, &relay->writer);
     return status;
 }
@@ -297,11 +307,11 @@ static enum kvshm_status send_news(struct relay *relay)
         status = find_group(relay);
     if (!status && relay->segment.header)
         status = write_news(relay, surveys);
-    if (!is_hub(relay) && relay->feed.closed)
+    if (!is_hub(relay) && kvs_feed_is_closed(&relay->feed))
         kvs_writer_record(&relay->writer, KVS_RECORD_BYE, 0);
     if (!kvs_writer_is_empty(&relay->writer))
         relay->active_ns = now_ns;
-    else if (now_ns - relay->sent_ns < HEARTBEAT_MS * KVS_MS || relay->feed.closed)
+    else if (now_ns - relay->sent_ns < HEARTBEAT_MS * KVS_MS || kvs_feed_is_closed(&relay->feed))
         return status;
     return status ? status : flush(relay);
 }
@@ -311,9 +321,9 @@ static bool has_news(void *context)
     const struct relay *relay = context;
 
     for (uint32_t r = relay->first_rank; !is_hub(relay) && r < relay->end_rank; r++)
-        if (kvs_part_has_news(&relay->parts[r], &relay->segment, r))
+        if (kvs_part_is_behind(&relay->parts[r], &relay->segment, r))
             return true;
-    return is_hub(relay) && kvs_feed_has_news(&relay->feed, &relay->segment);
+    return is_hub(relay) && kvs_feed_is_behind(&relay->feed, &relay->segment);
 }
 
 static enum kvshm_status watch_nobody(void *context, bool was_suspended)
@@ -354,7 +364,7 @@ static bool is_through(const struct relay *relay)
     for (uint32_t host = 1; is_hub(relay) && host < relay->end_peer; host++)
         if (relay->heard_ns[host])
             return false;
-    return relay->feed.closed;
+    return kvs_feed_is_closed(&relay->feed);
 }
 
 static enum kvshm_status serve(struct relay *relay)

@@ -6,6 +6,10 @@ librelay_la_SOURCES = \
 	src/relay/feed.h \
 	src/relay/part.c \
 	src/relay/part.h \
+	src/relay/rank_state.c \
+	src/relay/rank_state.h \
+	src/relay/records.c \
+	src/relay/records.h \
 	src/relay/relay.c \
 	src/relay/relay.h \
 	src/relay/wire.c \

@@ -3,11 +3,13 @@
 #include <signal.h>
 #include <sys/socket.h>
 
+#include "src/relay/records.h"
 #include "src/relay/relay.h"
 #include "tests/support/support.h"
 
 static int sockets[2];
 static uint64_t damage_seed; /* zero for none */
+static bool raises_version;  /* of the protocol, in the hub's first record */
 static pid_t relays[2];
 
 static const char *far_name(void)
@@ -33,6 +35,8 @@ static enum kvshm_status receive_message(void *context, uint32_t host, struct kv
     (void)context;
     if (bytes <= 0)
         return KVSHM_WAIT;
+    if (raises_version && bytes > 16 && buffer[8] == KVS_RECORD_GROUP)
+        buffer[16]++;
     if (damage_seed && bytes > 16 &&
         (buffer[8] == KVS_RECORD_FRAME || buffer[8] == KVS_RECORD_REPLY) &&
         !next_random(&damage_seed, 3))
@@ -57,26 +61,9 @@ static void run_relay(const void *host)
     _exit(kvs_relay_run(&opts));
 }
 
-static struct kvshm_leader *open_hosts(uint32_t steps_in_flight, struct kvshm_worker **near,
-                                       struct kvshm_worker **far)
+static void start_relays(void)
 {
-    struct kvshm_leader *leader =
-        open_group((struct kvshm_leader_opts){.n_ranks = 2,
-                                              .steps_in_flight = steps_in_flight,
-                                              .message_bytes = 256,
-                                              .payload_bytes = 64,
-                                              .name = test_name()},
-                   (struct kvshm_pool_opts){.n_blocks = 64,
-                                            .block_tokens = 2,
-                                            .max_seqs = 4,
-                                            .max_seq_tokens = 32,
-                                            GROUPS(GROUP("window", .span_tokens = 4))});
-
-    assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets), 0);
-    relays[0] = spawn(run_relay, NULL);
-    relays[1] = spawn(run_relay, "far");
-    close(sockets[0]);
-    close(sockets[1]);
+    start_relays();
     *near = attach(leader, 0, NULL);
     assert_ok(kvshm_worker_attach(far_name(), 1, NULL, PATIENCE_MS, far));
     return leader;
@@ -240,6 +227,18 @@ TEST(neither_host_keeps_a_payload_a_message_or_a_reply_that_has_had_its_use)
     assert_int_equal(join(relays[0]) + join(relays[1]), 0);
 }
 
+TEST(a_relay_of_another_protocol_version_is_refused_and_both_relays_end)
+{
+    open_group((struct kvshm_leader_opts){.n_ranks = 2, .name = test_name()},
+               (struct kvshm_pool_opts){.n_blocks = 64, .max_seq_tokens = 32});
+    raises_version = true;
+    start_relays();
+    raises_version = false;
+    assert_int_equal(join(relays[1]), KVSHM_INVALID);
+    assert_int_equal(join(relays[0]), KVSHM_PEER_DEAD);
+    assert_false(object_exists(far_name(), ""));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -247,6 +246,7 @@ int main(void)
         CASE(messages_replies_failures_and_a_departure_cross_the_link),
         CASE(damage_on_the_link_ends_a_relay_with_an_error_and_crashes_nobody),
         CASE(neither_host_keeps_a_payload_a_message_or_a_reply_that_has_had_its_use),
+        CASE(a_relay_of_another_protocol_version_is_refused_and_both_relays_end),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
