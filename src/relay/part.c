@@ -6,6 +6,15 @@
 #include "src/base/error.h"
 #include "src/relay/rank_state.h"
 
+/* Only changes are sent, so both ends start from what the part of a new segment holds. */
+void kvs_part_init(struct kvs_part *part)
+{
+    const struct kvs_rank_state unused = {
+        .gpu_node = KVSHM_NO_NODE, .staging_node = KVSHM_NO_NODE, .tier_node = KVSHM_NO_NODE};
+
+    *part = (struct kvs_part){.sent = unused, .received = unused};
+}
+
 /* ---- Sending ---- */
 
 void kvs_part_probe(struct kvs_part *part, const struct kvs_segment *segment, uint32_t r)

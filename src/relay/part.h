@@ -20,6 +20,8 @@ struct kvs_part {
     uint64_t sent_failures[KVSHM_MAX_IN_FLIGHT]; /* the failed_step of each ring entry's reply */
 };
 
+void kvs_part_init(struct kvs_part *part);
+
 /*
  * Probe the lock of rank r, which is on this host. Call it before writing the part, so that what
  * the rank stored before it died is sent with its death. It makes a system call.

@@ -415,6 +415,8 @@ enum kvshm_status kvs_relay_run(const struct kvs_relay_opts *opts)
     relay->active_ns = kvs_now_ns();
     for (uint32_t host = relay->first_peer; host < relay->end_peer; host++)
         relay->heard_ns[host] = relay->active_ns;
+    for (uint32_t r = 0; r < KVSHM_MAX_RANKS; r++)
+        kvs_part_init(&relay->parts[r]);
 
     enum kvshm_status status = opts->n_hosts > 1 ? serve(relay) : KVSHM_OK;
     if (status)

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "shm/model.h"
+#include "src/relay/part.h"
 #include "src/relay/rank_state.h"
 #include "tests/support/support.h"
 
@@ -183,6 +184,33 @@ TEST(only_the_changed_fields_of_a_rank_are_sent_and_an_unknown_field_is_refused)
     assert_false(kvs_reader_get_changes(&content, fields, &received));
 }
 
+/* Rank 0's part plays the rank's own host, and rank 1's the leader's host. */
+TEST(numa_node_0_is_sent_though_the_rank_attached_before_the_relays_first_look)
+{
+    static struct kvs_part sender;
+    static struct kvs_part receiver;
+    struct kvs_segment segment = {.fd = -1, .sync_fd = -1};
+
+    open_group((struct kvshm_leader_opts){.n_ranks = 2, .name = test_name()},
+               (struct kvshm_pool_opts){.n_blocks = 64, .max_seq_tokens = 32});
+    assert_ok(kvs_name_choose(test_name(), &segment.name));
+    assert_ok(kvs_segment_open(&segment, true));
+    kvs_part_init(&sender);
+    kvs_part_init(&receiver);
+
+    kvs_segment_rank(&segment, 0)->pid = 1;
+    kvs_segment_rank(&segment, 0)->gpu_node = 0;
+    kvs_writer_reset(&writer);
+    kvs_part_write(&sender, &segment, 0, &writer);
+
+    const struct kvs_record record = {.type = KVS_RECORD_RANK, .index = 1};
+    struct kvs_reader content = record_content();
+    assert_ok(kvs_part_read(&receiver, &segment, &record, &content, 0));
+    assert_int_equal(kvs_segment_rank(&segment, 1)->gpu_node, 0);
+    assert_int_equal(kvs_segment_rank(&segment, 1)->tier_node, KVSHM_NO_NODE);
+    kvs_segment_close(&segment);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -190,6 +218,7 @@ int main(void)
         CASE(a_shape_goes_whole_but_for_its_events_and_cache_groups),
         CASE(every_field_of_a_rank_is_loaded_sent_and_stored_and_its_times_are_shifted),
         CASE(only_the_changed_fields_of_a_rank_are_sent_and_an_unknown_field_is_refused),
+        CASE(numa_node_0_is_sent_though_the_rank_attached_before_the_relays_first_look),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
