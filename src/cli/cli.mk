@@ -13,8 +13,8 @@ kvshm_SOURCES = \
 	src/cli/common/hosts.c \
 	src/cli/common/options.c \
 	src/cli/common/output.c \
-	src/cli/common/signals.c \
-	src/cli/common/supervise.c \
+	src/cli/common/stop_signals.c \
+	src/cli/common/launch.c \
 	src/cli/events/events.c \
 	src/cli/events/events.h \
 	src/cli/inspect/groups.c \
@@ -27,23 +27,23 @@ kvshm_SOURCES = \
 	src/cli/inspect/report_text.c \
 	src/cli/inspect/top.c \
 	src/cli/main.c \
-	src/cli/replay/groups.c \
+	src/cli/replay/cache_group.c \
 	src/cli/replay/job.c \
 	src/cli/replay/leader.c \
-	src/cli/replay/mini_kv.c \
-	src/cli/replay/mini_kv.h \
-	src/cli/replay/mini_model.c \
-	src/cli/replay/mini_model.h \
-	src/cli/replay/mini_read.c \
+	src/cli/replay/mini_kv/pages.c \
+	src/cli/replay/mini_kv/pages.h \
+	src/cli/replay/mini_kv/model.c \
+	src/cli/replay/mini_kv/model.h \
+	src/cli/replay/mini_kv/read.c \
 	src/cli/replay/rank.c \
 	src/cli/replay/replay.c \
 	src/cli/replay/replay.h \
 	src/cli/replay/summary.c \
 	src/cli/run/run.c \
-	src/cli/size/bound.c \
+	src/cli/size/clairvoyant.c \
 	src/cli/size/plot.c \
 	src/cli/size/size.c \
 	src/cli/size/size.h
 if HAVE_ZMQ
-kvshm_SOURCES += src/cli/events/wire.c src/cli/events/wire.h src/cli/events/zmq.c
+kvshm_SOURCES += src/cli/events/wire.c src/cli/events/wire.h src/cli/events/publish.c
 endif

@@ -1,4 +1,5 @@
 libcore_la_SOURCES += \
+	src/inspect/collect.c \
 	src/inspect/dump_format.c \
 	src/inspect/dump_format.h \
 	src/inspect/dump_read.c \
@@ -8,5 +9,4 @@ libcore_la_SOURCES += \
 	src/inspect/inspector.c \
 	src/inspect/inspector.h \
 	src/inspect/report.c \
-	src/inspect/snapshot.c \
-	src/inspect/survey.c
+	src/inspect/snapshot.c

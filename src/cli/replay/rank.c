@@ -4,7 +4,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "src/cli/replay/mini_kv.h"
+#include "src/cli/replay/mini_kv/pages.h"
 #include "src/cli/replay/replay.h"
 
 struct rank {

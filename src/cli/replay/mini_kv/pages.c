@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The miniature cache's pages, and all that writes to them. */
-#include "src/cli/replay/mini_kv.h"
+#include "src/cli/replay/mini_kv/pages.h"
 
 #include <stdlib.h>
 #include <string.h>

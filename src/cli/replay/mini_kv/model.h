@@ -3,8 +3,8 @@
  * What stands in for a model in a replay. A token's KV depends on all tokens before it, and so does
  * its fingerprint here. Sampling is greedy: the same tokens give the same next one.
  */
-#ifndef KVS_CLI_REPLAY_MINI_MODEL_H
-#define KVS_CLI_REPLAY_MINI_MODEL_H
+#ifndef KVS_CLI_REPLAY_MINI_KV_MODEL_H
+#define KVS_CLI_REPLAY_MINI_KV_MODEL_H
 
 #include "src/cli/common/cli.h"
 

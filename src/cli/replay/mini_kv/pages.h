@@ -7,10 +7,10 @@
  * tokens imply. A wrong hit, a block reused too early, a missing copy and a stale row all end as a
  * slot with another fingerprint. Each group reads what a layer of its kind would.
  */
-#ifndef KVS_CLI_REPLAY_MINI_KV_H
-#define KVS_CLI_REPLAY_MINI_KV_H
+#ifndef KVS_CLI_REPLAY_MINI_KV_PAGES_H
+#define KVS_CLI_REPLAY_MINI_KV_PAGES_H
 
-#include "src/cli/replay/mini_model.h"
+#include "src/cli/replay/mini_kv/model.h"
 #include "src/cli/replay/replay.h"
 
 /* Fills a state's page behind its fingerprint. To attention it is what NaN would be. */

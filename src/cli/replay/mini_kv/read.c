@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Reading the miniature cache as each kind of layer would, by its own arithmetic. */
-#include "src/cli/replay/mini_kv.h"
+#include "src/cli/replay/mini_kv/pages.h"
 
 static uint32_t least(uint32_t a, uint32_t b)
 {

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/cli/replay/mini_model.h"
+#include "src/cli/replay/mini_kv/model.h"
 
 #include <stdlib.h>
 
