@@ -37,7 +37,7 @@ static uint32_t find_node(const struct kvs_mapping *mapping)
     return node;
 }
 
-static void survey_members(struct kvshm_report *report, const struct kvshm_inspector *inspector)
+static void collect_members(struct kvshm_report *report, const struct kvshm_inspector *inspector)
 {
     const struct kvs_segment *segment = &inspector->segment;
     struct timespec now;
@@ -52,7 +52,7 @@ static void survey_members(struct kvshm_report *report, const struct kvshm_inspe
     report->time_ms = (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / KVS_MS;
     report->name = copy_text(report, segment->name.text);
     report->version = copy_text(report, kvshm_version());
-    report->health = kvs_inspector_judge(inspector, &culprit, &due_ns);
+    report->health = kvs_inspector_check_health(inspector, &culprit, &due_ns);
     report->trouble = copy_text(report, report->health ? kvshm_last_error() : "");
     report->culprit = report->health && report->health != KVSHM_CLOSED ? culprit : KVSHM_NOBODY;
     report->is_ready = !report->health && !kvs_health_check_ready(segment);
@@ -98,7 +98,7 @@ static void survey_members(struct kvshm_report *report, const struct kvshm_inspe
     }
 }
 
-static void survey_shape(struct kvshm_report *report, const struct kvs_shape *shape)
+static void collect_shape(struct kvshm_report *report, const struct kvs_shape *shape)
 {
     report->pool = kvs_report_alloc(report, 1, sizeof(*report->pool));
     report->groups = kvs_report_alloc(report, shape->pool.n_groups, sizeof(*report->groups));
@@ -114,8 +114,8 @@ static void survey_shape(struct kvshm_report *report, const struct kvs_shape *sh
             g->kernel_block_tokens * g->split * g->cp_ranks, g->row_width};
 }
 
-static void survey_counters(struct kvshm_report *report, const struct kvs_header *header,
-                            const struct kvs_pool *pool)
+static void collect_counters(struct kvshm_report *report, const struct kvs_header *header,
+                             const struct kvs_pool *pool)
 {
     const struct kvs_totals *totals = &header->totals;
     struct kvs_pool_counters counters = *pool->counters;
@@ -147,7 +147,7 @@ static bool can_be_hit(const struct kvs_pool *pool, uint32_t id)
     return kvs_block_has_key(&pool->blocks[id]) && !kvs_pool_is_stale(pool, id);
 }
 
-static void survey_map(struct kvshm_report *report, const struct kvs_pool *pool)
+static void collect_map(struct kvshm_report *report, const struct kvs_pool *pool)
 {
     uint64_t n_usable = pool->n_blocks - 1;
     uint32_t n_cells = kvs_min(pool->n_blocks - 1, MAP_CELLS);
@@ -168,7 +168,7 @@ static void survey_map(struct kvshm_report *report, const struct kvs_pool *pool)
     }
 }
 
-static void survey_rows(struct kvshm_report *report, const struct kvs_cache *cache)
+static void collect_rows(struct kvshm_report *report, const struct kvs_cache *cache)
 {
     const struct kvs_config *config = &cache->config;
 
@@ -199,7 +199,7 @@ static void survey_rows(struct kvshm_report *report, const struct kvs_cache *cac
     }
 }
 
-static void survey_blocks(struct kvshm_report *report, const struct kvs_pool *pool)
+static void collect_blocks(struct kvshm_report *report, const struct kvs_pool *pool)
 {
     report->blocks = kvs_report_alloc(report, pool->n_blocks, sizeof(*report->blocks));
     for (uint32_t id = 0; report->blocks && id < pool->n_blocks; id++) {
@@ -268,8 +268,9 @@ static enum kvshm_status audit(struct kvshm_report *report, const struct kvs_sna
     return status;
 }
 
-static enum kvshm_status survey_whole(struct kvshm_report *report,
-                                      const struct kvshm_inspector *inspector, uint64_t deadline_ns)
+static enum kvshm_status collect_whole(struct kvshm_report *report,
+                                       const struct kvshm_inspector *inspector,
+                                       uint64_t deadline_ns)
 {
     struct kvs_snapshot *snapshot = aligned_alloc(_Alignof(struct kvs_snapshot), sizeof(*snapshot));
 
@@ -279,10 +280,10 @@ static enum kvshm_status survey_whole(struct kvshm_report *report,
 
     enum kvshm_status status = kvs_snapshot_take(snapshot, inspector, deadline_ns);
     if (!status) {
-        survey_members(report, inspector);
-        survey_counters(report, &snapshot->header, &snapshot->cache.pool);
-        survey_rows(report, &snapshot->cache);
-        survey_blocks(report, &snapshot->cache.pool);
+        collect_members(report, inspector);
+        collect_counters(report, &snapshot->header, &snapshot->cache.pool);
+        collect_rows(report, &snapshot->cache);
+        collect_blocks(report, &snapshot->cache.pool);
         status = audit(report, snapshot, &inspector->segment);
     }
     kvs_object_unmap(&snapshot->memory);
@@ -290,25 +291,25 @@ static enum kvshm_status survey_whole(struct kvshm_report *report,
     return status;
 }
 
-static enum kvshm_status survey(struct kvshm_report *report, struct kvshm_inspector *inspector,
-                                uint64_t deadline_ns)
+static enum kvshm_status collect(struct kvshm_report *report, struct kvshm_inspector *inspector,
+                                 uint64_t deadline_ns)
 {
     const struct kvs_segment *segment = &inspector->segment;
-    enum kvshm_status status = kvs_inspector_find_pool(inspector);
+    enum kvshm_status status = kvs_inspector_map_pool(inspector);
 
     if (status)
         return status;
     if (segment->cache && (report->flags & KVSHM_REPORT_WHOLE)) {
-        status = survey_whole(report, inspector, deadline_ns);
+        status = collect_whole(report, inspector, deadline_ns);
     } else {
-        survey_members(report, inspector);
+        collect_members(report, inspector);
         if (segment->cache)
-            survey_counters(report, segment->header, &inspector->cache.pool);
+            collect_counters(report, segment->header, &inspector->cache.pool);
     }
     if (segment->cache)
-        survey_shape(report, &segment->shape);
+        collect_shape(report, &segment->shape);
     if (segment->cache && (report->flags & KVSHM_REPORT_MAP))
-        survey_map(report, &inspector->cache.pool);
+        collect_map(report, &inspector->cache.pool);
     return status ? status : kvs_report_status(report);
 }
 
@@ -325,7 +326,7 @@ enum kvshm_status kvshm_inspector_report(struct kvshm_inspector *inspector, uint
     enum kvshm_status status = kvs_report_status(made);
     if (!status) {
         made->flags = flags;
-        status = survey(made, inspector, kvs_deadline_ns(timeout_ms));
+        status = collect(made, inspector, kvs_deadline_ns(timeout_ms));
     }
     if (status) {
         kvshm_report_free(made);

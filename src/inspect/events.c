@@ -156,7 +156,7 @@ static enum kvshm_status take_snapshot(struct kvshm_events *events)
     return KVSHM_OK;
 }
 
-static enum kvshm_status hand_out(struct kvshm_events *events, struct kvs_event_record *record)
+static enum kvshm_status decode_record(struct kvshm_events *events, struct kvs_event_record *record)
 {
     const struct kvs_shape *shape = &events->segment.shape;
     struct kvs_event *read = &record->event;
@@ -187,7 +187,7 @@ static enum kvshm_status hand_out(struct kvshm_events *events, struct kvs_event_
     return KVSHM_OK;
 }
 
-static bool has_news(const struct kvshm_events *events)
+static bool has_new_events(const struct kvshm_events *events)
 {
     return atomic_load_explicit(events->segment.events.head, memory_order_acquire) >
            events->position;
@@ -201,21 +201,21 @@ static enum kvshm_status read_next(struct kvshm_events *events)
     if (events->needs_snapshot)
         return take_snapshot(events);
     if (events->n_replayed < events->n_in_snapshot)
-        return hand_out(events, snapshot_record(events, events->n_replayed++));
+        return decode_record(events, snapshot_record(events, events->n_replayed++));
     if (events->snapshot)
         drop_snapshot(events);
 
-    if (!has_news(events)) {
+    if (!has_new_events(events)) {
         enum kvshm_status status = kvs_segment_check_leader(&events->segment);
 
-        if (!has_news(events)) /* or else those were its last words */
+        if (!has_new_events(events)) /* or else those were its last words */
             return status ? status : (enum kvshm_status)KVS_FAIL(KVSHM_WAIT, "it has no new event");
     }
     if (!kvs_event_log_read(log, kvs_event_log_ring_entry(log, number), number, number,
                             events->copy))
         return take_snapshot(events);
     events->position = number;
-    return hand_out(events, events->copy);
+    return decode_record(events, events->copy);
 }
 
 enum kvshm_status kvshm_events_next(struct kvshm_events *events, uint32_t timeout_ms,

@@ -6,7 +6,7 @@
 #include "shm/recovery.h"
 #include "src/inspect/inspector.h"
 
-static enum kvshm_status ask(const struct kvs_segment *segment)
+static enum kvshm_status request_hand_over(const struct kvs_segment *segment)
 {
     const struct kvs_header *header = segment->header;
     uint32_t term = kvs_header_term(header);
@@ -43,7 +43,7 @@ enum kvshm_status kvshm_group_hand_over(const char *name)
     if (!status)
         status = kvs_segment_open(&segment, true);
     if (!status)
-        status = ask(&segment);
+        status = request_hand_over(&segment);
     kvs_segment_close(&segment);
     if (status)
         kvs_set_error("cannot hand over group \"%.64s\": %s", name, kvshm_last_error());

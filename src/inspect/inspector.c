@@ -79,7 +79,7 @@ void kvshm_inspector_close(struct kvshm_inspector *inspector)
     free(inspector);
 }
 
-enum kvshm_status kvs_inspector_find_pool(struct kvshm_inspector *inspector)
+enum kvshm_status kvs_inspector_map_pool(struct kvshm_inspector *inspector)
 {
     struct kvs_segment *segment = &inspector->segment;
     const struct kvs_shape *shape = &segment->shape;
@@ -110,8 +110,8 @@ enum kvshm_status kvs_inspector_find_pool(struct kvshm_inspector *inspector)
     return status;
 }
 
-enum kvshm_status kvs_inspector_judge(const struct kvshm_inspector *inspector, int32_t *culprit,
-                                      uint64_t *due_ns)
+enum kvshm_status kvs_inspector_check_health(const struct kvshm_inspector *inspector,
+                                             int32_t *culprit, uint64_t *due_ns)
 {
     const struct kvs_segment *segment = &inspector->segment;
     const struct kvs_header *header = segment->header;
@@ -180,7 +180,7 @@ enum kvshm_status kvshm_inspector_health(struct kvshm_inspector *inspector, int3
     while (inspector->notifier >= 0 && read(inspector->notifier, events, sizeof(events)) > 0)
         was_notified = true;
 
-    enum kvshm_status status = kvs_inspector_judge(inspector, &found, &due_ns);
+    enum kvshm_status status = kvs_inspector_check_health(inspector, &found, &due_ns);
     /* The kernel tells of a closing just before it drops the locks, so look again soon. */
     if (was_notified)
         inspector->notified_ns = kvs_now_ns();

@@ -21,11 +21,11 @@ struct kvshm_inspector {
 /* inspector.c */
 
 /* kvshm_inspector_health(), which leaves the descriptor alone. *due_ns is when to look again. */
-enum kvshm_status kvs_inspector_judge(const struct kvshm_inspector *inspector, int32_t *culprit,
-                                      uint64_t *due_ns);
+enum kvshm_status kvs_inspector_check_health(const struct kvshm_inspector *inspector,
+                                             int32_t *culprit, uint64_t *due_ns);
 
 /* Map the pool, unless that is done or there is none yet. */
-enum kvshm_status kvs_inspector_find_pool(struct kvshm_inspector *inspector);
+enum kvshm_status kvs_inspector_map_pool(struct kvshm_inspector *inspector);
 
 /* report.c */
 

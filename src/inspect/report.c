@@ -5,15 +5,15 @@
 #include "src/base/text.h"
 #include "src/inspect/inspector.h"
 
-struct piece {
-    struct piece *next;
+struct allocation {
+    struct allocation *next;
     max_align_t data[];
 };
 
 struct owned_report {
     struct kvshm_report report; /* first, so that its address is this one's */
-    struct piece *pieces;
-    bool has_run_out;
+    struct allocation *allocations;
+    bool is_out_of_memory;
 };
 
 struct kvshm_report *kvs_report_create(void)
@@ -32,11 +32,11 @@ void kvshm_report_free(const struct kvshm_report *report)
 {
     struct owned_report *owned = (struct owned_report *)report;
 
-    while (owned && owned->pieces) {
-        struct piece *piece = owned->pieces;
+    while (owned && owned->allocations) {
+        struct allocation *allocation = owned->allocations;
 
-        owned->pieces = piece->next;
-        free(piece);
+        owned->allocations = allocation->next;
+        free(allocation);
     }
     free(owned);
 }
@@ -44,20 +44,21 @@ void kvshm_report_free(const struct kvshm_report *report)
 void *kvs_report_alloc(struct kvshm_report *report, size_t count, size_t item_bytes)
 {
     struct owned_report *owned = (struct owned_report *)report;
-    struct piece *piece =
-        count <= SIZE_MAX / 2 / item_bytes ? calloc(1, sizeof(*piece) + count * item_bytes) : NULL;
+    struct allocation *allocation = count <= SIZE_MAX / 2 / item_bytes
+                                        ? calloc(1, sizeof(*allocation) + count * item_bytes)
+                                        : NULL;
 
-    owned->has_run_out |= !piece;
-    if (!piece)
+    owned->is_out_of_memory |= !allocation;
+    if (!allocation)
         return NULL;
-    piece->next = owned->pieces;
-    owned->pieces = piece;
-    return piece->data;
+    allocation->next = owned->allocations;
+    owned->allocations = allocation;
+    return allocation->data;
 }
 
 enum kvshm_status kvs_report_status(const struct kvshm_report *report)
 {
-    if (!report || ((const struct owned_report *)report)->has_run_out)
+    if (!report || ((const struct owned_report *)report)->is_out_of_memory)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for a report");
     return KVSHM_OK;
 }

@@ -14,11 +14,11 @@
 #include "src/base/clock.h"
 #include "src/inspect/inspector.h"
 
-#define NAP_NS (100 * KVS_US)
+#define POLL_NS (100 * KVS_US)
 
 enum {
     STRIDE_BYTES = 1 << 18,
-    ASK_AGAIN_MS = 1000
+    PAUSE_RETRY_MS = 1000
 };
 
 /* It gives up at the first sign of a change. A dead leader's copy is as good as it will get. */
@@ -41,64 +41,65 @@ static bool try_copy(struct kvs_snapshot *snapshot, const struct kvs_segment *se
     return restarts == atomic_load(&header->leader_restarts);
 }
 
-struct asker {
+struct pause_request {
     int fd;
     struct kvs_mapping part;
     uint64_t request;
 };
 
 /* Inspectors take turns by a lock. KVSHM_WAIT: it is another's. */
-static enum kvshm_status ask(struct asker *asker, const struct kvs_segment *segment)
+static enum kvshm_status request_pause(struct pause_request *pause,
+                                       const struct kvs_segment *segment)
 {
     char path[32];
 
     /* Not by its name, which may be another group's by now. */
     snprintf(path, sizeof(path), "/proc/self/fd/%d", segment->sync_fd);
-    asker->fd = open(path, O_RDWR | O_CLOEXEC);
-    if (asker->fd < 0)
+    pause->fd = open(path, O_RDWR | O_CLOEXEC);
+    if (pause->fd < 0)
         return KVS_FAIL_OS(errno, "cannot ask the leader to pause");
-    if (kvs_liveness_lock(asker->fd, KVS_LOCK_PAUSE) != 0)
+    if (kvs_liveness_lock(pause->fd, KVS_LOCK_PAUSE) != 0)
         return KVSHM_WAIT;
 
     enum kvshm_status status =
-        kvs_object_map(asker->fd, segment->sync.bytes - KVS_REGION_BYTES,
-                       sizeof(struct kvs_requests), PROT_READ | PROT_WRITE, &asker->part);
+        kvs_object_map(pause->fd, segment->sync.bytes - KVS_REGION_BYTES,
+                       sizeof(struct kvs_requests), PROT_READ | PROT_WRITE, &pause->part);
     if (status)
         return status;
 
-    struct kvs_requests *requests = (struct kvs_requests *)asker->part.start;
-    asker->request = (atomic_load(&requests->pause) + 1) | 1;
-    atomic_store(&requests->pause, asker->request);
+    struct kvs_requests *requests = (struct kvs_requests *)pause->part.start;
+    pause->request = (atomic_load(&requests->pause) + 1) | 1;
+    atomic_store(&requests->pause, pause->request);
     return KVSHM_OK;
 }
 
-static void release(struct asker *asker)
+static void end_pause(struct pause_request *pause)
 {
-    if (asker->request)
-        atomic_store(&((struct kvs_requests *)asker->part.start)->pause, asker->request + 1);
-    kvs_object_unmap(&asker->part);
-    if (asker->fd >= 0)
-        close(asker->fd);
+    if (pause->request)
+        atomic_store(&((struct kvs_requests *)pause->part.start)->pause, pause->request + 1);
+    kvs_object_unmap(&pause->part);
+    if (pause->fd >= 0)
+        close(pause->fd);
 }
 
 /* KVSHM_WAIT: it was not our turn. KVSHM_TIMED_OUT: the pause was too short, or never came. */
 static enum kvshm_status copy_in_pause(struct kvs_snapshot *snapshot,
                                        const struct kvs_segment *segment, uint64_t deadline_ns)
 {
-    struct asker asker = {.fd = -1};
-    enum kvshm_status status = ask(&asker, segment);
+    struct pause_request pause = {.fd = -1};
+    enum kvshm_status status = request_pause(&pause, segment);
 
     while (!status) {
-        bool has_paused = atomic_load(&segment->header->paused_for) == asker.request;
+        bool has_paused = atomic_load(&segment->header->paused_for) == pause.request;
 
         if (try_copy(snapshot, segment))
             break;
         if (has_paused || kvs_now_ns() >= deadline_ns)
             status = KVSHM_TIMED_OUT;
         else
-            kvs_sleep_ns(NAP_NS);
+            kvs_sleep_ns(POLL_NS);
     }
-    release(&asker);
+    end_pause(&pause);
     return status;
 }
 
@@ -106,14 +107,14 @@ static enum kvshm_status copy_in_pause(struct kvs_snapshot *snapshot,
 static enum kvshm_status copy(struct kvs_snapshot *snapshot, const struct kvs_segment *segment,
                               uint64_t deadline_ns)
 {
-    for (uint64_t ask_ns = 0; !try_copy(snapshot, segment); kvs_sleep_ns(KVS_MS)) {
+    for (uint64_t retry_ns = 0; !try_copy(snapshot, segment); kvs_sleep_ns(KVS_MS)) {
         enum kvshm_status status =
-            kvs_now_ns() < ask_ns ? KVSHM_WAIT : copy_in_pause(snapshot, segment, deadline_ns);
+            kvs_now_ns() < retry_ns ? KVSHM_WAIT : copy_in_pause(snapshot, segment, deadline_ns);
 
         if (status != KVSHM_WAIT && status != KVSHM_TIMED_OUT)
             return status;
         if (status == KVSHM_TIMED_OUT)
-            ask_ns = kvs_deadline_ns(ASK_AGAIN_MS);
+            retry_ns = kvs_deadline_ns(PAUSE_RETRY_MS);
         if (kvs_now_ns() >= deadline_ns)
             return KVS_FAIL(KVSHM_TIMED_OUT,
                             "its leader (pid %d) is stuck in a call, or %.0f MiB cannot be copied "

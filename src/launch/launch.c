@@ -105,7 +105,7 @@ static void reap_supervisor(struct kvshm_launch *launch)
 }
 
 /* The kernel kills the members with their keeper. Their children are left to us. */
-static void bury_supervisor(struct kvshm_launch *launch)
+static void clean_up_after_supervisor(struct kvshm_launch *launch)
 {
     uint64_t deadline_ns = kvs_deadline_ns(1000);
     pid_t pgid = launch->report.pgid;
@@ -139,7 +139,7 @@ static enum kvshm_status receive_report(struct kvshm_launch *launch, uint64_t ti
         if (got == sizeof(launch->report))
             return KVSHM_OK;
         if (got == 0) {
-            bury_supervisor(launch);
+            clean_up_after_supervisor(launch);
             return fail_supervisor_died(launch);
         }
         /* The keeper exited with signals unread. Its report comes after this error. */
@@ -277,7 +277,7 @@ void kvshm_launch_close(struct kvshm_launch *launch)
             reap_supervisor(launch);
         } else if (launch->supervisor) {
             kill(launch->supervisor, SIGKILL);
-            bury_supervisor(launch);
+            clean_up_after_supervisor(launch);
         }
     }
     if (launch->socket >= 0)

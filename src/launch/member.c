@@ -36,7 +36,7 @@ static const struct {
     {"LOCAL_WORLD_SIZE", LOCAL_COUNT, true},
 };
 
-static bool is_ours(const char *entry)
+static bool is_set_by_launcher(const char *entry)
 {
     for (size_t i = 0; i < KVS_COUNT(variables); i++) {
         size_t length = strlen(variables[i].name);
@@ -65,7 +65,7 @@ enum kvshm_status kvs_launch_spec_make_env(struct kvs_launch_spec *spec)
     if (!spec->env)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
     for (size_t i = 0; i < n; i++)
-        if (!is_ours(environ[i]))
+        if (!is_set_by_launcher(environ[i]))
             spec->env[spec->n_env++] = environ[i];
     if (spec->restarts && !getenv(KVS_ENV_RECOVERY))
         spec->env[spec->n_env++] = recovery;

@@ -115,7 +115,7 @@ static bool is_of_another_member(pid_t pid, int32_t rank)
     return rank != KVSHM_THE_LEADER && memmem(text, bytes, name_entry, sizeof(name_entry) - 1);
 }
 
-bool kvs_kill_strays(const pid_t *members, uint32_t n_members, int32_t rank)
+bool kvs_kill_orphans(const pid_t *members, uint32_t n_members, int32_t rank)
 {
     struct tree tree;
     bool found = false;

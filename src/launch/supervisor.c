@@ -54,7 +54,7 @@ struct supervisor {
     struct kvs_supervisor_report report;
 
     struct kvs_watch watch;
-    uint64_t restarted_at[2 + KVSHM_MAX_RANKS]; /* the watch's `gathering` at each one's restart */
+    uint64_t restarted_at[2 + KVSHM_MAX_RANKS]; /* the watch's `rank_wait` at each one's restart */
     bool is_suspended; /* the members are, so their standing still is no stall */
     bool kills_for_stall;
     struct {
@@ -159,17 +159,18 @@ static bool has_engine(const struct supervisor *supervisor)
 }
 
 /* A successor that fails before it adopts the group finds the same hand-over, which is served. */
-static bool is_handing_over(const struct supervisor *supervisor, const struct kvs_watch_news *news)
+static bool is_handing_over(const struct supervisor *supervisor,
+                            const struct kvs_group_state *state)
 {
-    return supervisor->spec->replaces_leader && supervisor->stage == RUNNING && news->hand_over &&
-           news->hand_over != supervisor->hand_over.served;
+    return supervisor->spec->replaces_leader && supervisor->stage == RUNNING && state->hand_over &&
+           state->hand_over != supervisor->hand_over.served;
 }
 
 /* Whatever its status, it was meant to end. */
-static void note_hand_over(struct supervisor *supervisor, const struct kvs_watch_news *news)
+static void note_hand_over(struct supervisor *supervisor, const struct kvs_group_state *state)
 {
-    supervisor->hand_over.served = news->hand_over;
-    supervisor->hand_over.leader_pid = news->leader_pid;
+    supervisor->hand_over.served = state->hand_over;
+    supervisor->hand_over.leader_pid = state->leader_pid;
     supervisor->hand_over.successor_is_due = true;
     supervisor->due[0] = exit_of(supervisor, 0, 0, 0);
     supervisor->due_ns = kvs_max64(kvs_now_ns(), supervisor->hand_over.ending_ns) +
@@ -180,23 +181,23 @@ static void note_hand_over(struct supervisor *supervisor, const struct kvs_watch
 
 /* Whether the others could not just wait for the failed member's successor. */
 static bool must_start_over(const struct supervisor *supervisor, uint32_t member, int status,
-                            const struct kvs_watch_news *news)
+                            const struct kvs_group_state *state)
 {
     /* It gave up before it had rejoined, as when its model or options are refused. So would the
      * next. */
-    if (status < 128 && news->gathering && news->gathering == supervisor->restarted_at[member])
+    if (status < 128 && state->rank_wait && state->rank_wait == supervisor->restarted_at[member])
         return true;
-    return member == 0 && (!is_open(supervisor) || news->has_stalled_rank);
+    return member == 0 && (!is_open(supervisor) || state->has_stalled_rank);
 }
 
 static void note_exit(struct supervisor *supervisor, uint32_t member, int wait_status)
 {
-    struct kvs_watch_news news = {0};
+    struct kvs_group_state state = {0};
 
     if (supervisor->stage == RUNNING)
-        news = kvs_watch_look(&supervisor->watch, &supervisor->spec->name);
-    if (member == 0 && is_handing_over(supervisor, &news)) {
-        note_hand_over(supervisor, &news);
+        state = kvs_watch_poll(&supervisor->watch, &supervisor->spec->name);
+    if (member == 0 && is_handing_over(supervisor, &state)) {
+        note_hand_over(supervisor, &state);
         return;
     }
 
@@ -211,7 +212,7 @@ static void note_exit(struct supervisor *supervisor, uint32_t member, int wait_s
     if (restarts) {
         supervisor->due[member] = exit_of(supervisor, member, status, signo);
         supervisor->due_ns = kvs_deadline_ns(supervisor->spec->grace_ms);
-        supervisor->starts_over = must_start_over(supervisor, member, status, &news);
+        supervisor->starts_over = must_start_over(supervisor, member, status, &state);
     } else if (status && !our_doing && !supervisor->starts_over) {
         note_failure(supervisor, exit_of(supervisor, member, status, signo));
         supervisor->has_crashed |= !supervisor->is_stopping;
@@ -299,22 +300,23 @@ static void handle_events(struct supervisor *supervisor, int timeout_ms)
 /* End a leader that is to hand over, and under --restart one that hangs. Its exit does the rest. */
 static void watch_leader(struct supervisor *supervisor)
 {
-    const struct kvs_watch_news news = kvs_watch_look(&supervisor->watch, &supervisor->spec->name);
+    const struct kvs_group_state state =
+        kvs_watch_poll(&supervisor->watch, &supervisor->spec->name);
     pid_t pid = supervisor->pids[0];
 
     if (!pid || supervisor->is_suspended)
         return;
-    if (!is_handing_over(supervisor, &news)) {
+    if (!is_handing_over(supervisor, &state)) {
         /* The launcher's caller may be the leader, and is not ours to kill. */
-        if (news.is_hung && supervisor->spec->restarts &&
-            (news.leader_pid == pid || kvs_descends_from(news.leader_pid, pid))) {
+        if (state.is_hung && supervisor->spec->restarts &&
+            (state.leader_pid == pid || kvs_descends_from(state.leader_pid, pid))) {
             supervisor->kills_for_stall = true;
             signal_leader(supervisor, SIGKILL);
         }
-    } else if (supervisor->hand_over.ending != news.hand_over) {
-        supervisor->hand_over.ending = news.hand_over;
+    } else if (supervisor->hand_over.ending != state.hand_over) {
+        supervisor->hand_over.ending = state.hand_over;
         supervisor->hand_over.ending_ns = kvs_deadline_ns(supervisor->spec->grace_ms);
-        if (!news.has_left)
+        if (!state.leader_has_left)
             signal_leader(supervisor, SIGTERM);
     } else if (kvs_now_ns() >= supervisor->hand_over.ending_ns) {
         signal_leader(supervisor, SIGKILL);
@@ -348,7 +350,7 @@ static int start_member(struct supervisor *supervisor, uint32_t member)
     supervisor->restarted_at[member] = 0;
     if (is_due(supervisor, member)) {
         supervisor->restarted_at[member] =
-            kvs_watch_look(&supervisor->watch, &supervisor->spec->name).gathering;
+            kvs_watch_poll(&supervisor->watch, &supervisor->spec->name).rank_wait;
         announce_restart(supervisor, member);
     }
 
@@ -372,10 +374,10 @@ static bool can_restart(struct supervisor *supervisor, uint32_t member)
         return false; /* its wrapper has died of the signal, and it is still finishing its requests
                        */
 
-    bool has_strays =
-        kvs_kill_strays(supervisor->pids, supervisor->n_members, rank_of(supervisor, member));
+    bool has_orphans =
+        kvs_kill_orphans(supervisor->pids, supervisor->n_members, rank_of(supervisor, member));
 
-    if (has_strays && kvs_now_ns() < supervisor->due_ns)
+    if (has_orphans && kvs_now_ns() < supervisor->due_ns)
         return false;
     return member == 0 || (supervisor->pids[0] && (!supervisor->was_open || is_open(supervisor)));
 }
@@ -464,7 +466,7 @@ static int set_up(struct supervisor *supervisor)
     for (size_t i = 0; i < KVS_COUNT(watched); i++)
         sigaddset(&set, watched[i]);
     signal(SIGCHLD, SIG_DFL);
-    prctl(PR_SET_NAME, "kvshm-keeper");
+    prctl(PR_SET_NAME, "kvshm-supervise");
     supervisor->signals = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
     if (supervisor->signals < 0 || setsid() < 0 || prctl(PR_SET_CHILD_SUBREAPER, 1) != 0)
         return errno;

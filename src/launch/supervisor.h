@@ -60,7 +60,7 @@ bool kvs_signal_descendants(pid_t ancestor, pid_t except_pgid, int signo);
  * Kill what a dead member may have left to us: each child that is no member, unless its environment
  * is that of another. Returns whether there was any. Their children come to us in turn.
  */
-bool kvs_kill_strays(const pid_t *members, uint32_t n_members, int32_t rank);
+bool kvs_kill_orphans(const pid_t *members, uint32_t n_members, int32_t rank);
 
 /* member.c */
 

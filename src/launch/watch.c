@@ -23,39 +23,40 @@ static bool find_group(struct kvs_segment *segment, const struct kvs_name *name)
 }
 
 /* The leader's waits have told it of a rank's stall, so it gets time to deal with that itself. */
-static void look_for_stall(struct kvs_watch *watch, struct kvs_watch_news *news)
+static void check_for_stall(struct kvs_watch *watch, struct kvs_group_state *state)
 {
     const struct kvs_segment *segment = &watch->segment;
     struct kvs_stall stall;
     bool has_stalled = kvs_stall_find(segment, watch->awake_since_ns, false, &stall) &&
                        kvs_health_first_dead(segment, true) == segment->params.n_ranks;
 
-    news->has_stalled_rank = has_stalled && stall.culprit != KVSHM_THE_LEADER;
-    if (!news->has_stalled_rank || !watch->rank_stalled_ns)
-        watch->rank_stalled_ns = news->has_stalled_rank ? watch->looked_ns : 0;
-    news->is_hung =
-        has_stalled && (!news->has_stalled_rank || watch->looked_ns - watch->rank_stalled_ns >=
-                                                       segment->params.stall_ms * KVS_MS);
+    state->has_stalled_rank = has_stalled && stall.culprit != KVSHM_THE_LEADER;
+    if (!state->has_stalled_rank || !watch->rank_stalled_ns)
+        watch->rank_stalled_ns = state->has_stalled_rank ? watch->polled_ns : 0;
+    state->is_hung =
+        has_stalled && (!state->has_stalled_rank || watch->polled_ns - watch->rank_stalled_ns >=
+                                                        segment->params.stall_ms * KVS_MS);
 }
 
-struct kvs_watch_news kvs_watch_look(struct kvs_watch *watch, const struct kvs_name *name)
+struct kvs_group_state kvs_watch_poll(struct kvs_watch *watch, const struct kvs_name *name)
 {
-    struct kvs_watch_news news = {0};
+    struct kvs_group_state state = {0};
     uint64_t now_ns = kvs_now_ns();
 
-    if (now_ns - watch->looked_ns > KVS_S)
+    if (now_ns - watch->polled_ns > KVS_S)
         watch->awake_since_ns = now_ns;
-    watch->looked_ns = now_ns;
+    watch->polled_ns = now_ns;
     if (!find_group(&watch->segment, name) || atomic_load(&watch->segment.header->closed))
-        return news;
+        return state;
 
     const struct kvs_header *header = watch->segment.header;
     uint32_t term = kvs_header_term(header);
-    news.has_left = atomic_load(&header->handed_over) == term;
-    if (news.has_left || atomic_load(&kvs_segment_requests(&watch->segment)->hand_over) == term)
-        news.hand_over = header->instance << 32 | term;
-    news.gathering = header->instance << 32 | (atomic_load(&header->n_rank_waits) + 1);
-    news.leader_pid = atomic_load(&header->leader_pid);
-    look_for_stall(watch, &news);
-    return news;
+    state.leader_has_left = atomic_load(&header->handed_over) == term;
+    if (state.leader_has_left ||
+        atomic_load(&kvs_segment_requests(&watch->segment)->hand_over) == term)
+        state.hand_over = header->instance << 32 | term;
+    state.rank_wait = header->instance << 32 | (atomic_load(&header->n_rank_waits) + 1);
+    state.leader_pid = atomic_load(&header->leader_pid);
+    check_for_stall(watch, &state);
+    return state;
 }

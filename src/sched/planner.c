@@ -63,7 +63,7 @@ struct batch {
 };
 
 /* The longest batch from `first` on. It is empty if that request no longer runs. */
-static struct batch gather(struct kvshm_sched *sched, uint32_t first, uint32_t budget)
+static struct batch find_batch(struct kvshm_sched *sched, uint32_t first, uint32_t budget)
 {
     struct batch batch = {.first = first};
 
@@ -153,7 +153,8 @@ static enum kvshm_status plan_running(struct kvshm_sched *sched, const struct kv
 
     for (uint32_t i = 0; !status && i < sched->running.n;) {
         struct kvs_request *request = sched->running.items[i];
-        const struct batch batch = gather(sched, i, sched->pool->max_step_tokens - plan->n_tokens);
+        const struct batch batch =
+            find_batch(sched, i, sched->pool->max_step_tokens - plan->n_tokens);
 
         if (batch.n_requests)
             status = plan_batch(sched, &batch, starved);

@@ -15,7 +15,7 @@ static void put(struct kvs_queue *heap, uint32_t at, struct kvs_request *request
 }
 
 /* Move the hole at `at` up or down to where the request belongs. */
-static void settle(struct kvs_queue *heap, uint32_t at, struct kvs_request *request)
+static void sift(struct kvs_queue *heap, uint32_t at, struct kvs_request *request)
 {
     for (; at > 0 && is_before(request, heap->items[(at - 1) / 2]); at = (at - 1) / 2)
         put(heap, at, heap->items[(at - 1) / 2]);
@@ -32,7 +32,7 @@ static void settle(struct kvs_queue *heap, uint32_t at, struct kvs_request *requ
 
 void kvs_heap_add(struct kvs_queue *heap, struct kvs_request *request)
 {
-    settle(heap, heap->n++, request);
+    sift(heap, heap->n++, request);
 }
 
 void kvs_heap_remove(struct kvs_queue *heap, struct kvs_request *request)
@@ -40,7 +40,7 @@ void kvs_heap_remove(struct kvs_queue *heap, struct kvs_request *request)
     struct kvs_request *last = heap->items[--heap->n];
 
     if (last != request)
-        settle(heap, request->heap_index, last);
+        sift(heap, request->heap_index, last);
 }
 
 void kvs_list_add(struct kvs_queue *list, struct kvs_request *request)

@@ -7,10 +7,10 @@
 
 #include "src/cli/common/cli.h"
 
-#define ROWS_MAX_MIB   16U
-#define ROWS_MAX_DEPTH 64
+#define JSON_ROWS_MAX_MIB   16U
+#define JSON_ROWS_MAX_DEPTH 64
 
-struct rows {
+struct json_rows {
     const char *name;
     uint64_t row_line; /* where the last row began */
 
@@ -18,14 +18,14 @@ struct rows {
     int read_error;
     bool ended; /* a terminal would go on after its end of file */
     enum {
-        ROWS_UTF8,
-        ROWS_UTF16_LE,
-        ROWS_UTF16_BE
+        JSON_ROWS_UTF8,
+        JSON_ROWS_UTF16_LE,
+        JSON_ROWS_UTF16_BE
     } encoding;
     enum {
-        ROWS_START,
-        ROWS_LINES,
-        ROWS_ARRAY
+        JSON_ROWS_START,
+        JSON_ROWS_LINES,
+        JSON_ROWS_ARRAY
     } form;
     json_tokener *tokener;
     uint64_t line;
@@ -35,13 +35,13 @@ struct rows {
 };
 
 /* "-" is standard input. Both calls complain of what is wrong, and return the exit status. */
-int rows_open(struct rows *rows, const char *path);
+int json_rows_open(struct json_rows *rows, const char *path);
 
 /* *row is the caller's to put, or NULL at the end. */
-int rows_next(struct rows *rows, json_object **row);
+int json_rows_next(struct json_rows *rows, json_object **row);
 
 /* Also after a failed open. */
-void rows_close(struct rows *rows);
+void json_rows_close(struct json_rows *rows);
 
 #define ROW_FAIL(rows, format, ...)                                                                \
     FAIL(EXIT_USAGE, "%s:%" PRIu64 ": " format, (rows)->name, (rows)->row_line, __VA_ARGS__)

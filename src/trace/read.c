@@ -17,7 +17,7 @@ struct reader {
     /* The tokens per id that fit every row so far, from least to most. */
     uint32_t least;
     uint32_t most;
-    struct rows rows;
+    struct json_rows rows;
 };
 
 static const char *shown(json_object *value)
@@ -54,7 +54,7 @@ static bool read_id(json_object *value, uint64_t *id)
 }
 
 /* A length has two names. A null counts as absent. */
-static int read_length(const struct rows *rows, json_object *row, const char *const keys[2],
+static int read_length(const struct json_rows *rows, json_object *row, const char *const keys[2],
                        uint32_t least, uint32_t *length)
 {
     bool found = false;
@@ -171,7 +171,7 @@ static int infer_tokens_per_id(const struct reader *reader)
 int trace_read(struct trace *trace, const char *path, uint32_t limit)
 {
     struct reader *reader = must_alloc(1, sizeof(*reader));
-    int status = rows_open(&reader->rows, path);
+    int status = json_rows_open(&reader->rows, path);
     uint64_t last_line = 1;
 
     reader->trace = trace;
@@ -180,7 +180,7 @@ int trace_read(struct trace *trace, const char *path, uint32_t limit)
     while (!status && trace->n_requests < limit) {
         json_object *row;
 
-        status = rows_next(&reader->rows, &row);
+        status = json_rows_next(&reader->rows, &row);
         if (status || !row)
             break;
         last_line = reader->rows.row_line;
@@ -192,7 +192,7 @@ int trace_read(struct trace *trace, const char *path, uint32_t limit)
         status = ROW_FAIL(&reader->rows, "%s", "the trace has no requests");
     if (!status && !trace->tokens_per_id)
         status = infer_tokens_per_id(reader);
-    rows_close(&reader->rows);
+    json_rows_close(&reader->rows);
     free(reader);
     return status;
 }

@@ -71,22 +71,22 @@ static void print_result(const struct bench *bench, struct admissions *result)
     const struct spread cold = spread_of(result->cold_us, N_ROUNDS);
     const struct spread warm = spread_of(result->warm_us, N_ROUNDS);
     const struct spread hash = spread_of(result->hash_us, N_ROUNDS);
-    const struct figure figures[] = {
+    const struct field fields[] = {
         {"blocks", .count = bench->n_blocks},
-        {"cold_us", FIGURE_REAL, .real = cold.median},
-        {"cold_p99_us", FIGURE_REAL, .real = cold.p99},
-        {"warm_us", FIGURE_REAL, .real = warm.median},
-        {"warm_p99_us", FIGURE_REAL, .real = warm.p99},
+        {"cold_us", FIELD_REAL, .real = cold.median},
+        {"cold_p99_us", FIELD_REAL, .real = cold.p99},
+        {"warm_us", FIELD_REAL, .real = warm.median},
+        {"warm_p99_us", FIELD_REAL, .real = warm.p99},
         {"warm_hit_tokens", .count = result->warm_hit_tokens},
-        {"hash_only_us", FIGURE_REAL, .real = hash.median},
+        {"hash_only_us", FIELD_REAL, .real = hash.median},
     };
 
     if (bench->json) {
-        print_json(figures, COUNT(figures));
+        print_json(fields, COUNT(fields));
         return;
     }
     printf("A prompt of %s tokens into a full pool of %s blocks: medians of %d\n\n",
-           grouped(PROMPT_TOKENS).text, grouped(bench->n_blocks).text, N_ROUNDS);
+           with_commas(PROMPT_TOKENS).text, with_commas(bench->n_blocks).text, N_ROUNDS);
     printf("  Cold                  %8.1f us (p99 %.1f)\n", cold.median, cold.p99);
     printf("  Warm                  %8.1f us (p99 %.1f)\n", warm.median, warm.p99);
     printf("  The bare hash chain   %8.1f us\n", hash.median);

@@ -5,7 +5,7 @@
 #include "src/cli/bench/bench.h"
 #include "src/trace/trace.h"
 
-static enum kvshm_status run_empty_handed(struct kvshm_leader *leader)
+static enum kvshm_status run_without_payload(struct kvshm_leader *leader)
 {
     enum kvshm_status status = kvshm_step_publish(leader, NULL, 0);
 
@@ -30,7 +30,7 @@ static enum kvshm_status serve_short(struct kvshm_leader *leader, const uint32_t
             status = kvshm_seq_admit(leader, seqs[i], opts.n_tokens, NULL, NULL);
     }
     if (!status)
-        status = run_empty_handed(leader);
+        status = run_without_payload(leader);
     for (uint32_t i = 0; !status && i < n; i++)
         status = kvshm_seq_free(leader, seqs[i]);
     return status;

@@ -86,9 +86,9 @@ int cmd_bench(int argc, char **argv)
     if (!bench.n_blocks)
         bench.n_blocks = run == bench_admit ? 65536 : least_blocks > 262144 ? least_blocks : 262144;
 
-    hold_stop_signals();
+    block_stop_signals();
 
     enum kvshm_status status = run(&bench);
-    release_stop_signals();
+    unblock_stop_signals();
     return status ? fail_with(status) : EXIT_OK;
 }

@@ -180,32 +180,32 @@ enum kvshm_status bench_decode(const struct bench *bench)
         return status;
 
     double hash_us = time_bare_hashes(bench);
-    const struct figure figures[] = {
+    const struct field fields[] = {
         {"seqs", .count = bench->n_seqs},
         {"max_seq_tokens", .count = bench->max_len},
         {"blocks", .count = bench->n_blocks},
         {"ranks", .count = bench->n_ranks},
-        {"manager_us", FIGURE_REAL, .real = manager.us.median},
-        {"manager_p99_us", FIGURE_REAL, .real = manager.us.p99},
-        {"step_us", FIGURE_REAL, .real = step.us.median},
-        {"step_p99_us", FIGURE_REAL, .real = step.us.p99},
-        {"scheduled_us", FIGURE_REAL, .real = scheduled.us.median},
-        {"scheduled_p99_us", FIGURE_REAL, .real = scheduled.us.p99},
-        {"hash_only_us", FIGURE_REAL, .real = hash_us},
+        {"manager_us", FIELD_REAL, .real = manager.us.median},
+        {"manager_p99_us", FIELD_REAL, .real = manager.us.p99},
+        {"step_us", FIELD_REAL, .real = step.us.median},
+        {"step_p99_us", FIELD_REAL, .real = step.us.p99},
+        {"scheduled_us", FIELD_REAL, .real = scheduled.us.median},
+        {"scheduled_p99_us", FIELD_REAL, .real = scheduled.us.p99},
+        {"hash_only_us", FIELD_REAL, .real = hash_us},
         {"upload_bytes", .count = (uint64_t)step.upload_bytes.median},
     };
     if (bench->json) {
-        print_json(figures, COUNT(figures));
+        print_json(fields, COUNT(fields));
         return KVSHM_OK;
     }
     printf("Decode, %u sequences, maximum length %s: medians of %d steps\n\n", bench->n_seqs,
-           grouped(bench->max_len).text, BENCH_STEPS);
+           with_commas(bench->max_len).text, BENCH_STEPS);
     printf("  Manager alone          %8.1f us (p99 %.1f)\n", manager.us.median, manager.us.p99);
     printf("  Whole step with ranks  %8.1f us (p99 %.1f)\n", step.us.median, step.us.p99);
     printf("  Through the scheduler  %8.1f us (p99 %.1f)\n", scheduled.us.median, scheduled.us.p99);
     printf("  Its bare hashes        %8.1f us\n", hash_us);
     printf("  Uploaded per step      %8s bytes\n",
-           grouped((uint64_t)step.upload_bytes.median).text);
+           with_commas((uint64_t)step.upload_bytes.median).text);
     return KVSHM_OK;
 }
 
@@ -217,23 +217,23 @@ enum kvshm_status bench_handoff(const struct bench *bench)
 
     if (status)
         return status;
-    release_stop_signals(); /* nothing is left to clean up */
+    unblock_stop_signals(); /* nothing is left to clean up */
 
     const struct spread floor = time_bare_exchange(bench, out_bytes, reply_bytes(bench->n_seqs));
-    const struct figure figures[] = {
+    const struct field fields[] = {
         {"seqs", .count = bench->n_seqs},
         {"ranks", .count = bench->n_ranks},
-        {"round_trip_us", FIGURE_REAL, .real = handoff.us.median},
-        {"round_trip_p99_us", FIGURE_REAL, .real = handoff.us.p99},
-        {"floor_us", FIGURE_REAL, .real = floor.median},
-        {"floor_p99_us", FIGURE_REAL, .real = floor.p99},
+        {"round_trip_us", FIELD_REAL, .real = handoff.us.median},
+        {"round_trip_p99_us", FIELD_REAL, .real = handoff.us.p99},
+        {"floor_us", FIELD_REAL, .real = floor.median},
+        {"floor_p99_us", FIELD_REAL, .real = floor.p99},
     };
     if (bench->json) {
-        print_json(figures, COUNT(figures));
+        print_json(fields, COUNT(fields));
         return KVSHM_OK;
     }
-    printf("Hand-off of %s bytes, and %s back: medians of %d steps\n\n", grouped(out_bytes).text,
-           grouped(reply_bytes(bench->n_seqs)).text, BENCH_STEPS);
+    printf("Hand-off of %s bytes, and %s back: medians of %d steps\n\n",
+           with_commas(out_bytes).text, with_commas(reply_bytes(bench->n_seqs)).text, BENCH_STEPS);
     printf("  Round trip     %8.2f us (p99 %.2f)\n", handoff.us.median, handoff.us.p99);
     printf("  Bare exchange  %8.2f us (p99 %.2f)\n", floor.median, floor.p99);
     return KVSHM_OK;

@@ -19,7 +19,7 @@
 enum {
     MOST_BYTES = BENCH_MAX_SEQS * 32,
     SPINS_PER_YIELD = 4096, /* in case there are fewer cores than processes */
-    PATIENCE_S = 60
+    TIMEOUT_S = 60
 };
 
 double time_bare_chain(const uint32_t *tokens, uint32_t n_blocks)
@@ -50,8 +50,8 @@ struct signal {
 struct exchange {
     _Alignas(64) char out[MOST_BYTES];
     struct {
-        struct signal asked;
-        struct signal answered;
+        struct signal request;
+        struct signal reply;
         _Alignas(64) char back[MOST_BYTES];
     } ranks[];
 };
@@ -70,7 +70,7 @@ static void post(const struct bench *bench, struct signal *signal, uint32_t step
 
 static void await(const struct bench *bench, struct signal *signal, uint32_t step)
 {
-    time_t deadline_s = time(NULL) + PATIENCE_S;
+    time_t deadline_s = time(NULL) + TIMEOUT_S;
 
     if (bench->pace_ms > 0)
         sem_timedwait(&signal->semaphore, &(struct timespec){deadline_s, 0});
@@ -98,18 +98,18 @@ struct spread time_bare_exchange(const struct bench *bench, size_t out_bytes, si
     if (shared == MAP_FAILED)
         give_up("map its memory");
     for (uint32_t r = 0; r < bench->n_ranks; r++) {
-        sem_init(&shared->ranks[r].asked.semaphore, 1, 0);
-        sem_init(&shared->ranks[r].answered.semaphore, 1, 0);
+        sem_init(&shared->ranks[r].request.semaphore, 1, 0);
+        sem_init(&shared->ranks[r].reply.semaphore, 1, 0);
         if ((pids[r] = fork()) < 0)
             give_up("fork");
         if (pids[r])
             continue;
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         for (uint32_t step = 1; step <= BENCH_STEPS; step++) {
-            await(bench, &shared->ranks[r].asked, step);
+            await(bench, &shared->ranks[r].request, step);
             memcpy(own, shared->out, out_bytes);
             memcpy(shared->ranks[r].back, own, back_bytes);
-            post(bench, &shared->ranks[r].answered, step);
+            post(bench, &shared->ranks[r].reply, step);
         }
         _exit(EXIT_OK);
     }
@@ -118,9 +118,9 @@ struct spread time_bare_exchange(const struct bench *bench, size_t out_bytes, si
 
         memcpy(shared->out, own, out_bytes);
         for (uint32_t r = 0; r < bench->n_ranks; r++)
-            post(bench, &shared->ranks[r].asked, step);
+            post(bench, &shared->ranks[r].request, step);
         for (uint32_t r = 0; r < bench->n_ranks; r++)
-            await(bench, &shared->ranks[r].answered, step);
+            await(bench, &shared->ranks[r].reply, step);
         memcpy(own, shared->ranks[0].back, back_bytes);
         times[step - 1] = (now_s() - start_s) * 1e6;
     }

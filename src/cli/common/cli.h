@@ -54,14 +54,14 @@ int flush_output(int exit_status);
 void *must_alloc(size_t count, size_t item_bytes);
 void *must_resize(void *items, size_t count, size_t item_bytes);
 
-struct figure {
+struct field {
     const char *key;
     enum {
-        FIGURE_COUNT,
-        FIGURE_REAL,
-        FIGURE_TEXT,
-        FIGURE_TRUTH, /* of `count` */
-        FIGURE_JSON
+        FIELD_COUNT,
+        FIELD_REAL,
+        FIELD_TEXT,
+        FIELD_BOOL, /* of `count` */
+        FIELD_JSON
     } type;
     uint64_t count;
     double real;
@@ -69,17 +69,17 @@ struct figure {
     struct json_object *json; /* which is given away */
 };
 
-struct json_object *figures_to_json(const struct figure *figures, size_t n_figures);
+struct json_object *fields_to_json(const struct field *fields, size_t n_fields);
 
 /* One JSON object on one line of standard output. The first frees it. */
 void print_object(struct json_object *object);
-void print_json(const struct figure *figures, size_t n_figures);
+void print_json(const struct field *fields, size_t n_fields);
 
 /* 1234567 as "1,234,567". */
-struct grouped {
+struct with_commas {
     char text[32];
 };
-struct grouped grouped(uint64_t value);
+struct with_commas with_commas(uint64_t value);
 
 double percent(uint64_t part, uint64_t whole);
 
@@ -122,7 +122,7 @@ struct hosts {
     uint32_t host;
 };
 
-struct ending {
+struct group_result {
     struct hosts hosts;
     struct kvshm_exit outcome;
     int forwarded_signo; /* the first signal that told the group to stop, or zero */
@@ -130,7 +130,7 @@ struct ending {
 };
 
 /* Run a group to its end, forwarding our signals. Returns EXIT_OK if it could be run at all. */
-int supervise(const struct kvshm_launch_opts *opts, struct ending *ending);
+int run_to_end(const struct kvshm_launch_opts *opts, struct group_result *result);
 
 /*
  * Returns the status, unless it stands for a Ctrl-C at our terminal. Then we die of that signal,
@@ -139,10 +139,10 @@ int supervise(const struct kvshm_launch_opts *opts, struct ending *ending);
 int pass_on_interrupt(int exit_status);
 
 /* Say which member failed, and how. */
-void complain_of_member(const struct ending *ending);
+void complain_of_member(const struct group_result *result);
 
 /* Say so if the group has crashed and left its objects. */
-void point_to_leftovers(const struct ending *ending);
+void point_to_leftovers(const struct group_result *result);
 
 /* This program, for starting it again as a member. */
 char *own_program(void);
@@ -150,8 +150,8 @@ char *own_program(void);
 /* ---- signals.c ---- */
 
 /* Between these two, a signal to stop waits. */
-void hold_stop_signals(void);
-void release_stop_signals(void);
+void block_stop_signals(void);
+void unblock_stop_signals(void);
 
 /* If one is waiting, close the group and die of it. */
 void stop_if_signalled(struct kvshm_leader *leader);
@@ -162,7 +162,7 @@ void stop_if_signalled(struct kvshm_leader *leader);
 int find_hosts(struct hosts *hosts, uint32_t host_ranks, uint32_t restarts);
 
 /* As supervise(), for this host's share of the group. */
-int supervise_host(const struct kvshm_launch_opts *opts, const struct hosts *hosts,
-                   struct ending *ending);
+int run_group(const struct kvshm_launch_opts *opts, const struct hosts *hosts,
+              struct group_result *result);
 
 #endif

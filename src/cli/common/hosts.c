@@ -42,8 +42,8 @@ static bool find_relay(char path[PATH_MAX])
     return access(path, X_OK) == 0;
 }
 
-int supervise_host(const struct kvshm_launch_opts *opts, const struct hosts *hosts,
-                   struct ending *ending)
+int run_group(const struct kvshm_launch_opts *opts, const struct hosts *hosts,
+              struct group_result *result)
 {
     struct kvshm_launch_opts own = *opts;
     char name[2 * KVSHM_MAX_NAME];
@@ -51,7 +51,7 @@ int supervise_host(const struct kvshm_launch_opts *opts, const struct hosts *hos
     char host_ranks[16];
 
     if (!hosts->n_hosts)
-        return supervise(opts, ending);
+        return run_to_end(opts, result);
     if (!find_relay(path))
         return FAIL(EXIT_USAGE,
                     "--mpi needs %s, which is built where there is MPI (Debian: libopenmpi-dev)",
@@ -67,8 +67,8 @@ int supervise_host(const struct kvshm_launch_opts *opts, const struct hosts *hos
         own.name = name;
     }
 
-    int status = supervise(&own, ending);
+    int status = run_to_end(&own, result);
     if (!status)
-        ending->hosts = *hosts;
+        result->hosts = *hosts;
     return status;
 }

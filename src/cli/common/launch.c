@@ -7,7 +7,7 @@
 
 #include "src/cli/common/cli.h"
 
-static struct kvshm_launch *_Atomic supervised;
+static struct kvshm_launch *_Atomic running_launch;
 static volatile sig_atomic_t stop_signo;
 static volatile sig_atomic_t interrupted_at_terminal;
 
@@ -16,14 +16,14 @@ static void forward(int signo, siginfo_t *info, void *context)
 {
     (void)context;
     if (signo == SIGTSTP) {
-        kvshm_launch_signal(supervised, SIGSTOP);
+        kvshm_launch_signal(running_launch, SIGSTOP);
         raise(SIGSTOP);
         signo = SIGCONT;
     } else if (!stop_signo && signo != SIGUSR1 && signo != SIGUSR2) {
         stop_signo = signo;
         interrupted_at_terminal = signo == SIGINT && info->si_code == SI_KERNEL;
     }
-    kvshm_launch_signal(supervised, signo);
+    kvshm_launch_signal(running_launch, signo);
 }
 
 /* Leaves the signals blocked, until there is a group to forward them to. */
@@ -78,7 +78,7 @@ static struct description describe(const struct kvshm_exit *outcome)
     return made;
 }
 
-int supervise(const struct kvshm_launch_opts *opts, struct ending *ending)
+int run_to_end(const struct kvshm_launch_opts *opts, struct group_result *result)
 {
     const struct kvshm_exit *outcome;
     struct kvshm_launch *launch;
@@ -89,7 +89,7 @@ int supervise(const struct kvshm_launch_opts *opts, struct ending *ending)
     enum kvshm_status status = kvshm_launch_start(opts, &launch);
     if (status)
         return fail_with(status);
-    supervised = launch;
+    running_launch = launch;
     sigprocmask(SIG_UNBLOCK, &caught, NULL);
     do {
         status = kvshm_launch_wait(launch, UINT32_MAX, &outcome);
@@ -99,33 +99,33 @@ int supervise(const struct kvshm_launch_opts *opts, struct ending *ending)
             complain("%s; restart %u of %" PRIu64, describe(outcome).text, outcome->restarts,
                      opts->restarts);
     } while (status == KVSHM_TIMED_OUT || status == KVSHM_WAIT);
-    supervised = NULL;
+    running_launch = NULL;
 
     int exit_status = status ? fail_with(status) : EXIT_OK;
     if (!status) {
-        *ending = (struct ending){.outcome = *outcome, .forwarded_signo = stop_signo};
-        snprintf(ending->name, sizeof(ending->name), "%s", kvshm_launch_name(launch));
+        *result = (struct group_result){.outcome = *outcome, .forwarded_signo = stop_signo};
+        snprintf(result->name, sizeof(result->name), "%s", kvshm_launch_name(launch));
     }
     kvshm_launch_close(launch);
     return exit_status;
 }
 
-void complain_of_member(const struct ending *ending)
+void complain_of_member(const struct group_result *result)
 {
     char node[64] = "";
 
     gethostname(node, sizeof(node) - 1);
-    if (ending->hosts.n_hosts)
-        complain("host %u (%s): %s", ending->hosts.host, node, describe(&ending->outcome).text);
+    if (result->hosts.n_hosts)
+        complain("host %u (%s): %s", result->hosts.host, node, describe(&result->outcome).text);
     else
-        complain("%s", describe(&ending->outcome).text);
+        complain("%s", describe(&result->outcome).text);
 }
 
-void point_to_leftovers(const struct ending *ending)
+void point_to_leftovers(const struct group_result *result)
 {
-    if (ending->outcome.has_remains)
+    if (result->outcome.has_remains)
         complain("the group stays for a post-mortem: kvshm inspect %s, then kvshm rm %s",
-                 ending->name, ending->name);
+                 result->name, result->name);
 }
 
 /* The link itself would do, but process lists would then show members as "exe". */

@@ -56,31 +56,31 @@ void *must_resize(void *items, size_t count, size_t item_bytes)
     return must(reallocarray(items, count ? count : 1, item_bytes), count, item_bytes);
 }
 
-static json_object *to_json(const struct figure *figure)
+static json_object *to_json(const struct field *field)
 {
     char digits[64];
 
-    switch (figure->type) {
-    case FIGURE_COUNT:
-        return json_object_new_uint64(figure->count);
-    case FIGURE_REAL:
-        snprintf(digits, sizeof(digits), "%.3f", figure->real);
-        return json_object_new_double_s(figure->real, digits);
-    case FIGURE_TRUTH:
-        return json_object_new_boolean(figure->count != 0);
+    switch (field->type) {
+    case FIELD_COUNT:
+        return json_object_new_uint64(field->count);
+    case FIELD_REAL:
+        snprintf(digits, sizeof(digits), "%.3f", field->real);
+        return json_object_new_double_s(field->real, digits);
+    case FIELD_BOOL:
+        return json_object_new_boolean(field->count != 0);
     default:
-        return json_object_new_string(figure->text);
+        return json_object_new_string(field->text);
     }
 }
 
-json_object *figures_to_json(const struct figure *figures, size_t n_figures)
+json_object *fields_to_json(const struct field *fields, size_t n_fields)
 {
     json_object *object = must(json_object_new_object(), 1, 1);
 
-    for (const struct figure *figure = figures; figure < figures + n_figures; figure++)
-        json_object_object_add(object, figure->key,
-                               figure->type == FIGURE_JSON ? figure->json
-                                                           : must(to_json(figure), 1, 1));
+    for (const struct field *field = fields; field < fields + n_fields; field++)
+        json_object_object_add(object, field->key,
+                               field->type == FIELD_JSON ? field->json
+                                                         : must(to_json(field), 1, 1));
     return object;
 }
 
@@ -92,14 +92,14 @@ void print_object(json_object *object)
     json_object_put(object);
 }
 
-void print_json(const struct figure *figures, size_t n_figures)
+void print_json(const struct field *fields, size_t n_fields)
 {
-    print_object(figures_to_json(figures, n_figures));
+    print_object(fields_to_json(fields, n_fields));
 }
 
-struct grouped grouped(uint64_t value)
+struct with_commas with_commas(uint64_t value)
 {
-    struct grouped result;
+    struct with_commas result;
     char digits[24];
     int n = snprintf(digits, sizeof(digits), "%" PRIu64, value);
     char *at = result.text;

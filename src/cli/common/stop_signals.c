@@ -17,13 +17,13 @@ static void mask_stop_signals(int how)
     sigprocmask(how, &set, NULL);
 }
 
-void hold_stop_signals(void)
+void block_stop_signals(void)
 {
     mask_stop_signals(SIG_BLOCK);
     unsetenv("KVSHM_NAME"); /* our groups are our own, even under kvshm run */
 }
 
-void release_stop_signals(void)
+void unblock_stop_signals(void)
 {
     mask_stop_signals(SIG_UNBLOCK);
 }

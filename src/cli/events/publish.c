@@ -28,7 +28,7 @@ struct publisher {
     void *replays;
     struct wire_batch batch;
     uint64_t n_sent;
-    uint64_t fresh_start; /* the latest batch that told subscribers to forget all keys */
+    uint64_t last_clearing_batch; /* the latest batch that told subscribers to forget all keys */
     zmq_msg_t kept[KEPT_BATCHES];
 };
 
@@ -86,7 +86,7 @@ static void flush(struct publisher *publisher)
 static void add(struct publisher *publisher, const struct kvshm_event *event)
 {
     if (event->type == KVSHM_EVENT_SNAPSHOT || event->type == KVSHM_EVENT_CLEARED)
-        publisher->fresh_start = publisher->n_sent;
+        publisher->last_clearing_batch = publisher->n_sent;
     wire_batch_add(&publisher->batch, event);
 }
 
@@ -145,7 +145,7 @@ static void serve_replay(struct publisher *publisher)
 
     if (!receive(publisher->replays, &request))
         return;
-    if (request.first < oldest && publisher->fresh_start < oldest)
+    if (request.first < oldest && publisher->last_clearing_batch < oldest)
         kvshm_events_restart(publisher->events);
     for (uint64_t n = request.first > oldest ? request.first : oldest; n < publisher->n_sent; n++)
         answer(publisher, &request, n);

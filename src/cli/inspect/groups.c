@@ -43,11 +43,11 @@ static int by_name(const void *left, const void *right)
 static void print_line(const struct kvshm_report *report, int width)
 {
     printf("%-*s  %-10s %8u %5u %12s %9.1f", width, report->name, report_state(report),
-           report->leader_pid, report->n_ranks, grouped(report->published).text,
+           report->leader_pid, report->n_ranks, with_commas(report->published).text,
            (double)report->shm_bytes / (1 << 20));
     if (report->pool)
         printf("  %.0f%% of %s", percent(report->active_blocks, report->pool->n_blocks - 1),
-               grouped(report->pool->n_blocks - 1).text);
+               with_commas(report->pool->n_blocks - 1).text);
     putchar('\n');
 }
 
@@ -56,16 +56,16 @@ static void list_group(const char *name, json_object *groups, int width)
 {
     const struct kvshm_report *report = NULL;
     enum kvshm_status status = report_on_group(name, 0, &report);
-    const struct figure unreadable[] = {
-        {"name", FIGURE_TEXT, .text = name},
-        {"state", FIGURE_TEXT, .text = "unreadable"},
-        {"trouble", FIGURE_TEXT, .text = kvshm_last_error()},
+    const struct field unreadable[] = {
+        {"name", FIELD_TEXT, .text = name},
+        {"state", FIELD_TEXT, .text = "unreadable"},
+        {"trouble", FIELD_TEXT, .text = kvshm_last_error()},
     };
 
     if (status == KVSHM_STALE) /* it has gone since */
         return;
     if (groups)
-        json_object_array_add(groups, status ? figures_to_json(unreadable, COUNT(unreadable))
+        json_object_array_add(groups, status ? fields_to_json(unreadable, COUNT(unreadable))
                                              : report_to_json(report));
     else if (status)
         printf("%-*s  unreadable %s\n", width, name, kvshm_last_error());
@@ -99,7 +99,7 @@ int cmd_ls(int argc, char **argv)
     for (size_t i = 0; i < names.n; i++)
         list_group(names.items[i], groups, width);
     if (json)
-        print_json(&(struct figure){"groups", FIGURE_JSON, .json = groups}, 1);
+        print_json(&(struct field){"groups", FIELD_JSON, .json = groups}, 1);
     free(names.items);
     return EXIT_OK;
 }
@@ -131,10 +131,10 @@ int cmd_health(int argc, char **argv)
     if (!exit_status)
         printf("Group \"%s\" is %s.\n", name, asks_ready ? "ready" : report_state(report));
 
-    int32_t laggard = exit_status ? -1 : report_laggard(report);
-    if (laggard >= 0 && report->ranks[laggard].age_ms >= 1000)
-        printf("Rank %d is behind, and has been %s for %.1f s. A stall takes %g s.\n", laggard,
-               report->ranks[laggard].phase, (double)report->ranks[laggard].age_ms / 1000,
+    int32_t lagging = exit_status ? -1 : report_lagging_rank(report);
+    if (lagging >= 0 && report->ranks[lagging].age_ms >= 1000)
+        printf("Rank %d is behind, and has been %s for %.1f s. A stall takes %g s.\n", lagging,
+               report->ranks[lagging].phase, (double)report->ranks[lagging].age_ms / 1000,
                report->stall_ms / 1000.0);
     kvshm_report_free(report);
     return exit_status;

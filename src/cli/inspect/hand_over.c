@@ -26,7 +26,7 @@ static int wait_for_successor(struct kvshm_inspector *inspector, const struct kv
             return fail_with(status);
         if (report->leader_restarts != before->leader_restarts && report->is_ready) {
             printf("Group \"%s\" has a new leader (pid %u), with %s cached blocks.\n", report->name,
-                   report->leader_pid, grouped(report->cached_blocks).text);
+                   report->leader_pid, with_commas(report->cached_blocks).text);
             exit_status = EXIT_OK;
         } else if (report->health == KVSHM_CLOSED || !report_has_live_member(report)) {
             exit_status = FAIL(EXIT_FAILED, "the hand-over has failed: %s", report->trouble);

@@ -77,8 +77,7 @@ static int show_request(const struct kvshm_report *report, uint64_t id, bool jso
         return FAIL(EXIT_FAILED, "request %" PRIu64 " has no row in group \"%s\"", id,
                     report->name);
     if (json)
-        print_json(&(struct figure){"sequences", FIGURE_JSON, .json = rows_to_json(report, &id)},
-                   1);
+        print_json(&(struct field){"sequences", FIELD_JSON, .json = rows_to_json(report, &id)}, 1);
     else
         print_rows(report, &id);
     return EXIT_OK;
@@ -151,11 +150,11 @@ static void print_verdict(const struct kvshm_report *report)
 {
     if (report->n_findings)
         printf("Group \"%s\" breaks these invariants at step %s:\n", report->name,
-               grouped(report->published).text);
+               with_commas(report->published).text);
     else if (report->pool)
         printf("Group \"%s\" passes its audit at step %s: %s blocks, %s rows in use.\n",
-               report->name, grouped(report->published).text, grouped(report->n_blocks - 1).text,
-               grouped(report->used_rows).text);
+               report->name, with_commas(report->published).text,
+               with_commas(report->n_blocks - 1).text, with_commas(report->used_rows).text);
     else
         printf("Group \"%s\" has no pool yet, so there is nothing to audit.\n", report->name);
     print_findings(report);
@@ -174,13 +173,13 @@ int cmd_check(int argc, char **argv)
         return status;
     status = refuse_brief_dump(report, operand);
     if (!status && json) {
-        const struct figure figures[] = {
-            {"name", FIGURE_TEXT, .text = report->name},
+        const struct field fields[] = {
+            {"name", FIELD_TEXT, .text = report->name},
             {"step", .count = report->published},
-            {"findings", FIGURE_JSON, .json = findings_to_json(report)},
+            {"findings", FIELD_JSON, .json = findings_to_json(report)},
         };
 
-        print_json(figures, COUNT(figures));
+        print_json(fields, COUNT(fields));
     } else if (!status) {
         print_verdict(report);
     }

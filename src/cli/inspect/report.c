@@ -55,22 +55,22 @@ const char *report_state(const struct kvshm_report *report)
     return report->health == KVSHM_CLOSED ? "closed" : "broken";
 }
 
-int32_t report_laggard(const struct kvshm_report *report)
+int32_t report_lagging_rank(const struct kvshm_report *report)
 {
     uint64_t least = UINT64_MAX;
     uint64_t most = 0;
-    int32_t laggard = -1;
+    int32_t lagging = -1;
 
     if (report->health == KVSHM_STALLED && report->culprit != KVSHM_NOBODY)
         return report->culprit < 0 ? -1 : report->culprit;
     for (uint32_t r = 0; r < report->n_ranks; r++) {
         uint64_t progress = report->ranks[r].step + report->ranks[r].done;
 
-        laggard = progress < least ? (int32_t)r : laggard;
+        lagging = progress < least ? (int32_t)r : lagging;
         least = progress < least ? progress : least;
         most = progress > most ? progress : most;
     }
-    return least < most || report->health == KVSHM_STALLED ? laggard : -1;
+    return least < most || report->health == KVSHM_STALLED ? lagging : -1;
 }
 
 const char *block_state(const struct kvshm_block_report *block)

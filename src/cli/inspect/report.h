@@ -24,7 +24,7 @@ bool report_has_live_member(const struct kvshm_report *report);
 const char *report_state(const struct kvshm_report *report);
 
 /* The rank that holds the others up, or -1. */
-int32_t report_laggard(const struct kvshm_report *report);
+int32_t report_lagging_rank(const struct kvshm_report *report);
 
 /* "active", "cached" or "empty". */
 const char *block_state(const struct kvshm_block_report *block);

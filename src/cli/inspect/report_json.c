@@ -3,12 +3,12 @@
 #include "src/cli/inspect/report.h"
 
 #define OBJECT(...)                                                                                \
-    figures_to_json((const struct figure[]){__VA_ARGS__},                                          \
-                    sizeof((const struct figure[]){__VA_ARGS__}) / sizeof(struct figure))
+    fields_to_json((const struct field[]){__VA_ARGS__},                                            \
+                   sizeof((const struct field[]){__VA_ARGS__}) / sizeof(struct field))
 
-static struct figure node_figure(const char *key, uint32_t node)
+static struct field node_field(const char *key, uint32_t node)
 {
-    return (struct figure){key, node == KVSHM_NO_NODE ? FIGURE_JSON : FIGURE_COUNT, .count = node};
+    return (struct field){key, node == KVSHM_NO_NODE ? FIELD_JSON : FIELD_COUNT, .count = node};
 }
 
 static json_object *ranks_to_json(const struct kvshm_report *report)
@@ -20,16 +20,15 @@ static json_object *ranks_to_json(const struct kvshm_report *report)
         json_object_array_add(
             ranks,
             OBJECT({"rank", .count = (uint64_t)(r - report->ranks)}, {"pid", .count = r->pid},
-                   {"alive", FIGURE_TRUTH, .count = r->is_alive}, {"step", .count = r->step},
-                   {"done", .count = r->done}, {"phase", FIGURE_TEXT, .text = r->phase},
+                   {"alive", FIELD_BOOL, .count = r->is_alive}, {"step", .count = r->step},
+                   {"done", .count = r->done}, {"phase", FIELD_TEXT, .text = r->phase},
                    {"age_ms", .count = r->age_ms}, {"restarts", .count = r->restarts},
                    {"failed_step", .count = r->failed_step},
-                   {"failure", FIGURE_TEXT, .text = r->failure},
-                   {"host", FIGURE_TEXT, .text = r->host}, {"cpus", FIGURE_TEXT, .text = r->cpus},
-                   node_figure("gpu_node", r->gpu_node),
-                   node_figure("staging_node", r->staging_node),
-                   node_figure("tier_node", r->tier_node),
-                   {"warning", FIGURE_TEXT, .text = r->warning}));
+                   {"failure", FIELD_TEXT, .text = r->failure},
+                   {"host", FIELD_TEXT, .text = r->host}, {"cpus", FIELD_TEXT, .text = r->cpus},
+                   node_field("gpu_node", r->gpu_node), node_field("staging_node", r->staging_node),
+                   node_field("tier_node", r->tier_node),
+                   {"warning", FIELD_TEXT, .text = r->warning}));
     return ranks;
 }
 
@@ -45,22 +44,22 @@ static json_object *pool_to_json(const struct kvshm_report *report)
          g++)
         json_object_array_add(
             groups,
-            OBJECT({"kind", FIGURE_TEXT, .text = g->kind}, {"span_tokens", .count = g->span_tokens},
+            OBJECT({"kind", FIELD_TEXT, .text = g->kind}, {"span_tokens", .count = g->span_tokens},
                    {"block_tokens", .count = g->block_tokens}, {"row_width", .count = g->row_width},
-                   {"compact", FIGURE_TRUTH, .count = g->flags & KVSHM_GROUP_COMPACT}));
+                   {"compact", FIELD_BOOL, .count = g->flags & KVSHM_GROUP_COMPACT}));
     return OBJECT(
-        {"eviction", FIGURE_TEXT, .text = report->eviction}, {"max_seqs", .count = pool->max_seqs},
+        {"eviction", FIELD_TEXT, .text = report->eviction}, {"max_seqs", .count = pool->max_seqs},
         {"max_seq_tokens", .count = pool->max_seq_tokens},
         {"max_step_tokens", .count = pool->max_step_tokens},
         {"steps_in_flight", .count = pool->steps_in_flight},
         {"hash_tokens", .count = pool->hash_tokens}, {"draft_tokens", .count = pool->draft_tokens},
-        {"host_blocks", .count = report->host_blocks}, {"groups", FIGURE_JSON, .json = groups});
+        {"host_blocks", .count = report->host_blocks}, {"groups", FIELD_JSON, .json = groups});
 }
 
 json_object *report_to_json(const struct kvshm_report *report)
 {
     json_object *leader = OBJECT({"pid", .count = report->leader_pid},
-                                 {"alive", FIGURE_TRUTH, .count = report->leader_is_alive},
+                                 {"alive", FIELD_BOOL, .count = report->leader_is_alive},
                                  {"restarts", .count = report->leader_restarts});
     json_object *blocks = OBJECT(
         {"total", .count = report->pool ? report->pool->n_blocks - 1 : 0},
@@ -69,18 +68,17 @@ json_object *report_to_json(const struct kvshm_report *report)
         {"min_free", .count = report->min_free_blocks});
 
     return OBJECT(
-        {"name", FIGURE_TEXT, .text = report->name}, {"format", .count = report->format},
-        {"version", FIGURE_TEXT, .text = report->version}, {"time_ms", .count = report->time_ms},
-        {"state", FIGURE_TEXT, .text = report_state(report)},
-        {"ready", FIGURE_TRUTH, .count = report->is_ready},
-        {"trouble", FIGURE_TEXT, .text = report->trouble}, {"step", .count = report->published},
-        {"committed", .count = report->committed}, {"leader", FIGURE_JSON, .json = leader},
-        {"ranks", FIGURE_JSON, .json = ranks_to_json(report)},
-        {"blocks", FIGURE_JSON, .json = blocks},
-        {"pool", FIGURE_JSON, .json = pool_to_json(report)},
+        {"name", FIELD_TEXT, .text = report->name}, {"format", .count = report->format},
+        {"version", FIELD_TEXT, .text = report->version}, {"time_ms", .count = report->time_ms},
+        {"state", FIELD_TEXT, .text = report_state(report)},
+        {"ready", FIELD_BOOL, .count = report->is_ready},
+        {"trouble", FIELD_TEXT, .text = report->trouble}, {"step", .count = report->published},
+        {"committed", .count = report->committed}, {"leader", FIELD_JSON, .json = leader},
+        {"ranks", FIELD_JSON, .json = ranks_to_json(report)},
+        {"blocks", FIELD_JSON, .json = blocks}, {"pool", FIELD_JSON, .json = pool_to_json(report)},
         {"shm_bytes", .count = report->shm_bytes}, {"stall_ms", .count = report->stall_ms},
         {"recovery_ms", .count = report->recovery_ms},
-        {"model_id", FIGURE_TEXT, .text = report->model_id}, {"epoch", .count = report->epoch},
+        {"model_id", FIELD_TEXT, .text = report->model_id}, {"epoch", .count = report->epoch},
         {"used_rows", .count = report->used_rows}, {"admissions", .count = report->admissions},
         {"readmissions", .count = report->readmissions},
         {"prompt_tokens", .count = report->prompt_tokens},
@@ -88,8 +86,8 @@ json_object *report_to_json(const struct kvshm_report *report)
         {"loaded_tokens", .count = report->loaded_tokens},
         {"saved_blocks", .count = report->saved_blocks},
         {"open_transfers", .count = report->open_transfers}, {"pauses", .count = report->pauses},
-        node_figure("node", report->node), {"warning", FIGURE_TEXT, .text = report->warning},
-        {"relayed", FIGURE_TRUTH, .count = report->is_relayed});
+        node_field("node", report->node), {"warning", FIELD_TEXT, .text = report->warning},
+        {"relayed", FIELD_BOOL, .count = report->is_relayed});
 }
 
 json_object *rows_to_json(const struct kvshm_report *report, const uint64_t *request_id)
@@ -105,11 +103,11 @@ json_object *rows_to_json(const struct kvshm_report *report, const uint64_t *req
             rows = json_object_new_array();
             json_object_array_add(seqs, OBJECT({"request_id", .count = row->request_id},
                                                {"row", .count = row->row},
-                                               {"state", FIGURE_TEXT, .text = row_state(row)},
+                                               {"state", FIELD_TEXT, .text = row_state(row)},
                                                {"step", .count = row->step},
                                                {"prompt_tokens", .count = row->prompt_tokens},
                                                {"hit_tokens", .count = row->hit_tokens},
-                                               {"blocks", FIGURE_JSON, .json = rows}));
+                                               {"blocks", FIELD_JSON, .json = rows}));
         }
 
         json_object *ids = json_object_new_array();
@@ -126,8 +124,8 @@ json_object *findings_to_json(const struct kvshm_report *report)
 
     for (const struct kvshm_finding *f = report->findings;
          f < report->findings + report->n_findings; f++)
-        json_object_array_add(findings, OBJECT({"invariant", FIGURE_TEXT, .text = f->invariant},
-                                               {"text", FIGURE_TEXT, .text = f->text}));
+        json_object_array_add(findings, OBJECT({"invariant", FIELD_TEXT, .text = f->invariant},
+                                               {"text", FIELD_TEXT, .text = f->text}));
     return findings;
 }
 
@@ -144,9 +142,9 @@ json_object *block_to_json(const struct kvshm_report *report, uint32_t id)
                                                       {"row", .count = row->row},
                                                       {"group", .count = row->group},
                                                       {"cell", .count = cell}));
-    return OBJECT({"id", .count = id}, {"state", FIGURE_TEXT, .text = block_state(block)},
-                  {"has_key", FIGURE_TRUTH, .count = block->has_key},
+    return OBJECT({"id", .count = id}, {"state", FIELD_TEXT, .text = block_state(block)},
+                  {"has_key", FIELD_BOOL, .count = block->has_key},
                   {"group", .count = block->group}, {"written_step", .count = block->written_step},
                   {"released_at", .count = block->released_at}, {"holds", .count = block->holds},
-                  {"pins", .count = block->pins}, {"holders", FIGURE_JSON, .json = holders});
+                  {"pins", .count = block->pins}, {"holders", FIELD_JSON, .json = holders});
 }

@@ -11,17 +11,17 @@ enum {
 
 void print_ranks(FILE *out, const struct kvshm_report *report, uint32_t most)
 {
-    int32_t laggard = report_laggard(report);
+    int32_t lagging = report_lagging_rank(report);
 
     if (report->n_ranks)
         fputs("  Rank      Pid         Step         Done  Phase\n", out);
     for (uint32_t r = 0; r < report->n_ranks; r++) {
         const struct kvshm_rank_report *rank = &report->ranks[r];
 
-        if (r >= most && (int32_t)r != laggard)
+        if (r >= most && (int32_t)r != lagging)
             continue;
-        fprintf(out, "%c %4u %8u %12s %12s  %s", (int32_t)r == laggard ? '>' : ' ', r, rank->pid,
-                grouped(rank->step).text, grouped(rank->done).text, rank->phase);
+        fprintf(out, "%c %4u %8u %12s %12s  %s", (int32_t)r == lagging ? '>' : ' ', r, rank->pid,
+                with_commas(rank->step).text, with_commas(rank->done).text, rank->phase);
         if (rank->pid)
             fprintf(out, " for %.1f s%s", (double)rank->age_ms / 1000,
                     rank->is_alive || strcmp(rank->phase, "detached") == 0 ? "" : ", DEAD");
@@ -29,7 +29,7 @@ void print_ranks(FILE *out, const struct kvshm_report *report, uint32_t most)
             fprintf(out, ", on %s", rank->host);
         if (rank->restarts)
             fprintf(out, ", restart %u", rank->restarts);
-        fputs((int32_t)r == laggard ? "  <- behind\n" : "\n", out);
+        fputs((int32_t)r == lagging ? "  <- behind\n" : "\n", out);
     }
 }
 
@@ -38,43 +38,43 @@ void print_use(FILE *out, const struct kvshm_report *report)
     uint32_t total = report->pool->n_blocks - 1;
 
     fprintf(out, "  Blocks    %s active (%.0f%%), %s cached, %s empty; fewest free: %s",
-            grouped(report->active_blocks).text, percent(report->active_blocks, total),
-            grouped(report->cached_blocks).text, grouped(report->empty_blocks).text,
-            grouped(report->min_free_blocks).text);
+            with_commas(report->active_blocks).text, percent(report->active_blocks, total),
+            with_commas(report->cached_blocks).text, with_commas(report->empty_blocks).text,
+            with_commas(report->min_free_blocks).text);
     fprintf(out, report->pinned_blocks ? "; %s pinned\n" : "\n",
-            grouped(report->pinned_blocks).text);
+            with_commas(report->pinned_blocks).text);
     fprintf(out, "  Rows      %s of %s in use; %s admitted, %s admitted again\n",
-            grouped(report->used_rows).text, grouped(report->pool->max_seqs).text,
-            grouped(report->admissions).text, grouped(report->readmissions).text);
+            with_commas(report->used_rows).text, with_commas(report->pool->max_seqs).text,
+            with_commas(report->admissions).text, with_commas(report->readmissions).text);
     fprintf(out, "  Hits      %.1f%% of %s prompt tokens; %s blocks evicted\n",
-            percent(report->hit_tokens, report->prompt_tokens), grouped(report->prompt_tokens).text,
-            grouped(report->evictions).text);
+            percent(report->hit_tokens, report->prompt_tokens),
+            with_commas(report->prompt_tokens).text, with_commas(report->evictions).text);
     if (report->host_blocks || report->open_transfers || report->saved_blocks ||
         report->loaded_tokens)
         fprintf(out, "  Transfers %s open; %s tokens loaded, %s blocks saved\n",
-                grouped(report->open_transfers).text, grouped(report->loaded_tokens).text,
-                grouped(report->saved_blocks).text);
+                with_commas(report->open_transfers).text, with_commas(report->loaded_tokens).text,
+                with_commas(report->saved_blocks).text);
 }
 
 static void print_configuration(const struct kvshm_report *report)
 {
     const struct kvshm_pool_info *pool = report->pool;
 
-    printf("  Pool      %s blocks, %s eviction, epoch %" PRIu64, grouped(pool->n_blocks - 1).text,
-           report->eviction, report->epoch);
+    printf("  Pool      %s blocks, %s eviction, epoch %" PRIu64,
+           with_commas(pool->n_blocks - 1).text, report->eviction, report->epoch);
     if (report->host_blocks)
-        printf("; %s host blocks", grouped(report->host_blocks).text);
+        printf("; %s host blocks", with_commas(report->host_blocks).text);
     printf("\n  Limits    %s tokens in a sequence, %s in a step; %u steps in flight\n",
-           grouped(pool->max_seq_tokens).text, grouped(pool->max_step_tokens).text,
+           with_commas(pool->max_seq_tokens).text, with_commas(pool->max_step_tokens).text,
            pool->steps_in_flight);
     for (uint32_t g = 0; g < report->n_groups; g++) {
         const struct kvshm_group_report *group = &report->groups[g];
 
         printf("  Group %-3u %s", g, group->kind);
         if (group->span_tokens)
-            printf(" of %s tokens", grouped(group->span_tokens).text);
-        printf(", %s tokens in a block, %s blocks in a row%s\n", grouped(group->block_tokens).text,
-               grouped(group->row_width).text,
+            printf(" of %s tokens", with_commas(group->span_tokens).text);
+        printf(", %s tokens in a block, %s blocks in a row%s\n",
+               with_commas(group->block_tokens).text, with_commas(group->row_width).text,
                group->flags & KVSHM_GROUP_COMPACT ? ", compact" : "");
     }
 }
@@ -123,8 +123,8 @@ void print_report(const struct kvshm_report *report)
                                    : "handing over");
     if (report->leader_restarts)
         printf(", restart %u", report->leader_restarts);
-    printf("; step %s published, %s committed\n", grouped(report->published).text,
-           grouped(report->committed).text);
+    printf("; step %s published, %s committed\n", with_commas(report->published).text,
+           with_commas(report->committed).text);
     printf("  Segment   %.1f MiB; a stall takes %g s; ", (double)report->shm_bytes / (1 << 20),
            report->stall_ms / 1000.0);
     if (report->recovery_ms)
@@ -146,8 +146,8 @@ void print_report(const struct kvshm_report *report)
     print_ranks(stdout, report, UINT32_MAX);
     for (uint32_t r = 0; r < report->n_ranks; r++)
         if (report->ranks[r].failed_step)
-            printf("  Rank %u failed step %s: %s\n", r, grouped(report->ranks[r].failed_step).text,
-                   report->ranks[r].failure);
+            printf("  Rank %u failed step %s: %s\n", r,
+                   with_commas(report->ranks[r].failed_step).text, report->ranks[r].failure);
     print_placement(report);
 }
 
@@ -210,7 +210,7 @@ void print_block(const struct kvshm_report *report, uint32_t id)
     printf("Block %u is %s", id, block_state(block));
     if (block->has_key)
         printf(", with a key in group %u from step %s", block->group,
-               grouped(block->written_step).text);
+               with_commas(block->written_step).text);
     printf(". It has %u hold%s%s\n", block->holds, block->holds == 1 ? "" : "s",
            block->holds ? ":" : ".");
     for (const struct kvshm_row_report *row = report->rows; row < report->rows + report->n_rows;

@@ -85,7 +85,7 @@ static void draw(FILE *out, const struct kvshm_report *report, const struct kvsh
     fprintf(out, "Group \"%s\" is %s. Leader: pid %u%s. Step %s, %s committed.\n", report->name,
             report_state(report), report->leader_pid,
             report->leader_is_alive || !report->health ? "" : ", DEAD",
-            grouped(report->published).text, grouped(report->committed).text);
+            with_commas(report->published).text, with_commas(report->committed).text);
     draw_trouble(out, report->trouble, screen);
     if (report->pool)
         print_use(out, report);

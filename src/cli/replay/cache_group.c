@@ -51,15 +51,15 @@ static bool parse_kind(struct replay_group *group, const char *kind, const char 
 int replay_group_parse(struct replay_group *group, const char *text)
 {
     char *copy = memcpy(must_alloc(strlen(text) + 1, 1), text, strlen(text));
-    bool sound = true;
+    bool is_valid = true;
 
-    for (char *rest = copy; sound && rest;) {
+    for (char *rest = copy; is_valid && rest;) {
         char *value = strsep(&rest, ",");
         const char *name = strsep(&value, "=");
 
-        sound = name == copy ? parse_kind(group, name, value)
-                             : parse_setting(&group->opts, name, value);
+        is_valid = name == copy ? parse_kind(group, name, value)
+                                : parse_setting(&group->opts, name, value);
     }
     free(copy);
-    return sound ? EXIT_OK : EXIT_USAGE;
+    return is_valid ? EXIT_OK : EXIT_USAGE;
 }

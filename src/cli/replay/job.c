@@ -70,8 +70,8 @@ static size_t input_bytes(const struct replay_job *job)
 
 static size_t file_bytes(const struct replay_job *job)
 {
-    return input_bytes(job) + sizeof(*job->ledger) +
-           job->trace.n_requests * sizeof(*job->ledger->records);
+    return input_bytes(job) + sizeof(*job->progress) +
+           job->trace.n_requests * sizeof(*job->progress->records);
 }
 
 /* NULL if it fails. */
@@ -81,7 +81,7 @@ static char *map_file(struct replay_job *job, int fd)
 
     if (start == MAP_FAILED)
         return NULL;
-    job->ledger = (struct replay_ledger *)(start + input_bytes(job));
+    job->progress = (struct replay_progress *)(start + input_bytes(job));
     return start;
 }
 

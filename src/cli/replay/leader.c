@@ -18,11 +18,11 @@ struct server {
     uint32_t timeout_ms;
     uint32_t *prompt;
     uint32_t *payload;
-    uint64_t n_fed;
+    uint64_t n_submitted;
     uint64_t n_open; /* submitted, and not finished */
     uint64_t inherited_preemptions;
     double next_progress_s;
-    struct replay_ledger *ledger;
+    struct replay_progress *progress;
 };
 
 /* A trace has no encoder lengths, so they are spread over all that fit. */
@@ -31,34 +31,34 @@ static uint32_t encoder_tokens(const struct replay_job *job, uint64_t request)
     return job->encoder_tokens ? 1 + (uint32_t)(scramble(request) % job->encoder_tokens) : 0;
 }
 
-static enum kvshm_status feed(struct server *server)
+static enum kvshm_status submit_requests(struct server *server)
 {
     const struct replay_job *job = server->job;
 
-    for (; server->n_fed < job->trace.n_requests; server->n_fed++) {
+    for (; server->n_submitted < job->trace.n_requests; server->n_submitted++) {
         const struct kvshm_sched_stats *queue = kvshm_sched_stats(server->sched);
-        const struct trace_request *request = &job->trace.requests[server->n_fed];
+        const struct trace_request *request = &job->trace.requests[server->n_submitted];
         const struct kvshm_request_opts opts = {
             .size = sizeof(opts),
-            .request_id = server->n_fed,
+            .request_id = server->n_submitted,
             .tokens = server->prompt,
             .n_tokens = request->input_tokens,
             .output_tokens = job->prompts_only ? 0 : request->output_tokens,
-            .encoder_tokens = encoder_tokens(job, server->n_fed),
+            .encoder_tokens = encoder_tokens(job, server->n_submitted),
         };
         enum kvshm_status status = KVSHM_NEVER_FITS;
 
         if (queue->n_waiting >= job->max_seqs || queue->waiting_tokens >= MAX_WAITING_TOKENS)
             break;
-        if (server->ledger->records[server->n_fed].state >= REPLAY_COMPLETED)
+        if (server->progress->records[server->n_submitted].state >= REPLAY_COMPLETED)
             continue;
         if (opts.n_tokens <= job->max_len) {
-            server->ledger->records[server->n_fed].output_tokens = 0;
-            trace_prompt(&job->trace, server->n_fed, server->prompt);
+            server->progress->records[server->n_submitted].output_tokens = 0;
+            trace_prompt(&job->trace, server->n_submitted, server->prompt);
             status = kvshm_sched_submit(server->sched, &opts, NULL);
         }
         if (status == KVSHM_NEVER_FITS)
-            server->ledger->records[server->n_fed].state = REPLAY_REFUSED;
+            server->progress->records[server->n_submitted].state = REPLAY_REFUSED;
         else if (status)
             return status;
         server->n_open += !status;
@@ -115,12 +115,12 @@ static enum kvshm_status publish(struct server *server)
 static enum kvshm_status read_replies(struct server *server, const struct kvshm_batch *batch,
                                       const uint32_t **tokens)
 {
-    struct replay_result *result = &server->ledger->result;
+    struct replay_result *result = &server->progress->result;
     size_t token_bytes = batch->n_samples * sizeof(**tokens);
     const struct replay_reply *first = NULL;
 
     result->verified_tokens = 0;
-    result->mismatches = server->ledger->n_disagreements;
+    result->mismatches = server->progress->n_disagreements;
     for (uint32_t rank = 0; rank < server->job->n_ranks; rank++) {
         const void *data;
         size_t bytes;
@@ -133,14 +133,14 @@ static enum kvshm_status read_replies(struct server *server, const struct kvshm_
         first = first ? first : reply;
         if (bytes != sizeof(*reply) + token_bytes || reply->digest != first->digest ||
             memcmp(reply->tokens, first->tokens, token_bytes) != 0) {
-            if (!server->ledger->n_disagreements++)
+            if (!server->progress->n_disagreements++)
                 complain("rank %u disagrees with rank 0 on step %" PRIu64, rank, batch->step);
             result->mismatches++;
         }
-        result->verified_tokens += reply->tally.verified_tokens;
-        result->mismatches += reply->tally.mismatches;
-        result->upload_bytes = reply->tally.upload_bytes;
-        result->reduced_steps = reply->tally.reduced_steps;
+        result->verified_tokens += reply->totals.verified_tokens;
+        result->mismatches += reply->totals.mismatches;
+        result->upload_bytes = reply->totals.upload_bytes;
+        result->reduced_steps = reply->totals.reduced_steps;
         memcpy(result->device, reply->device, sizeof(result->device) - 1);
         *tokens = first->tokens;
     }
@@ -166,7 +166,7 @@ static void note_first_hits(struct server *server, const struct kvshm_batch *bat
             kvshm_seq_get(server->leader, batch->seqs[i], &info))
             continue;
 
-        struct replay_record *record = &server->ledger->records[info->request_id];
+        struct replay_record *record = &server->progress->records[info->request_id];
         if (record->state == REPLAY_NEW) {
             record->hit_tokens = batch->entries[i].computed_tokens;
             record->state = REPLAY_STARTED;
@@ -176,7 +176,7 @@ static void note_first_hits(struct server *server, const struct kvshm_batch *bat
 
 static enum kvshm_status commit(struct server *server)
 {
-    struct replay_result *result = &server->ledger->result;
+    struct replay_result *result = &server->progress->result;
     const struct kvshm_batch *batch;
     const struct kvshm_output *outputs;
     const uint32_t *tokens = NULL;
@@ -197,7 +197,7 @@ static enum kvshm_status commit(struct server *server)
     result->preemptions =
         server->inherited_preemptions + kvshm_sched_stats(server->sched)->preemptions;
     for (const struct kvshm_output *output = outputs; output < outputs + n_outputs; output++) {
-        struct replay_record *record = &server->ledger->records[output->request_id];
+        struct replay_record *record = &server->progress->records[output->request_id];
 
         record->output_tokens += output->token != KVSHM_NO_TOKEN;
         if (output->finish) {
@@ -213,15 +213,15 @@ static void show_progress(struct server *server)
     if (now_s() < server->next_progress_s)
         return;
 
-    const struct replay_result sum = replay_add_up(server->job);
+    const struct replay_result sum = replay_progress_sum(server->job);
     const struct replay_result *result = &sum;
     server->next_progress_s = now_s() + 0.1;
     /* Wrapping is off for the line, so that a narrow terminal cuts it short. */
     fprintf(stderr,
             "\r\033[?7l%s of %s requests, %s steps, %.1f%% of prompt tokens hit\033[K\033[?7h",
-            grouped(result->completed + result->refused).text,
-            grouped(server->job->trace.n_requests).text,
-            grouped(kvshm_leader_stats(server->leader)->committed).text,
+            with_commas(result->completed + result->refused).text,
+            with_commas(server->job->trace.n_requests).text,
+            with_commas(kvshm_leader_stats(server->leader)->committed).text,
             result->completed ? 100.0 * (double)result->hit_tokens / (double)result->prompt_tokens
                               : 0.0);
 }
@@ -234,9 +234,9 @@ static bool has_step_in_flight(const struct server *server)
 }
 
 /* It ends with an empty step, which tells the ranks of the last releases, so they check those. */
-static enum kvshm_status take_turn(struct server *server, bool *is_last)
+static enum kvshm_status run_iteration(struct server *server, bool *is_last)
 {
-    enum kvshm_status status = feed(server);
+    enum kvshm_status status = submit_requests(server);
 
     if (!status)
         status = kvshm_sched_plan(server->sched);
@@ -245,7 +245,7 @@ static enum kvshm_status take_turn(struct server *server, bool *is_last)
                                           : kvshm_transfer_wait(server->leader, server->timeout_ms);
 
     *is_last = !kvshm_leader_stats(server->leader)->open_transfers && !server->n_open &&
-               server->n_fed == server->job->trace.n_requests;
+               server->n_submitted == server->job->trace.n_requests;
     if (!status)
         status = publish(server);
     while (!status && *is_last && has_step_in_flight(server))
@@ -258,10 +258,10 @@ static enum kvshm_status serve(struct server *server)
     bool on_terminal = isatty(STDERR_FILENO);
     enum kvshm_status status = kvshm_leader_wait_ranks(server->leader, server->timeout_ms);
 
-    if (server->ledger->start_s == 0)
-        server->ledger->start_s = now_s();
+    if (server->progress->start_s == 0)
+        server->progress->start_s = now_s();
     for (bool is_last = false; !status && !is_last;) {
-        status = take_turn(server, &is_last);
+        status = run_iteration(server, &is_last);
         if (status == KVSHM_PEER_DEAD && server->job->restarts) {
             is_last = false;
             status = kvshm_leader_wait_ranks(server->leader, server->timeout_ms);
@@ -276,13 +276,13 @@ static enum kvshm_status serve(struct server *server)
     return status;
 }
 
-static void close_ledger(struct server *server)
+static void finish_progress(struct server *server)
 {
-    struct replay_result *result = &server->ledger->result;
+    struct replay_result *result = &server->progress->result;
     const struct kvshm_stats *stats = kvshm_leader_stats(server->leader);
     uint32_t n_usable = server->job->n_blocks - 1;
 
-    result->seconds = now_s() - server->ledger->start_s;
+    result->seconds = now_s() - server->progress->start_s;
     result->steps = stats->committed;
     result->evictions = stats->evictions;
     result->loaded_tokens = stats->loaded_tokens;
@@ -290,10 +290,10 @@ static void close_ledger(struct server *server)
     result->leaked_blocks = n_usable - stats->cached_blocks - stats->empty_blocks;
     result->peak_blocks = n_usable - stats->min_free_blocks;
     if (kvshm_leader_audit(server->leader)) {
-        server->ledger->fails_audit = true;
+        server->progress->fails_audit = true;
         complain("the cache fails its audit: %s", kvshm_last_error());
     }
-    server->ledger->is_final = true;
+    server->progress->is_final = true;
 }
 
 int member_replay_leader(int argc, char **argv)
@@ -302,7 +302,7 @@ int member_replay_leader(int argc, char **argv)
     struct replay_opts opts;
     int exit_status = replay_job_load(&job, argc, argv);
 
-    if (exit_status || job.ledger->is_final)
+    if (exit_status || job.progress->is_final)
         return exit_status;
     replay_job_opts(&job, &opts);
 
@@ -311,8 +311,8 @@ int member_replay_leader(int argc, char **argv)
         .timeout_ms = REPLAY_TIMEOUT_MS + 2 * (uint32_t)job.step_ms,
         .prompt = must_alloc(job.max_len, sizeof(uint32_t)),
         .payload = must_alloc(job.batch_tokens + job.max_seqs, sizeof(uint32_t)),
-        .inherited_preemptions = job.ledger->result.preemptions,
-        .ledger = job.ledger,
+        .inherited_preemptions = job.progress->result.preemptions,
+        .progress = job.progress,
     };
     const struct kvshm_sched_opts sched_opts = {sizeof(sched_opts),
                                                 .lookahead_tokens = job.draft_tokens};
@@ -324,7 +324,7 @@ int member_replay_leader(int argc, char **argv)
     if (!status)
         status = serve(&server);
     if (!status)
-        close_ledger(&server);
+        finish_progress(&server);
 
     exit_status = status ? fail_with(status) : EXIT_OK;
     kvshm_sched_close(server.sched);

@@ -10,11 +10,11 @@
 struct rank {
     struct kvshm_worker *worker;
     double step_ms;
-    struct mini_kv kv;
+    struct mini_pages kv;
     struct replay_reply *reply;
-    struct replay_tally *tally; /* in the ledger */
-    bool reduces;               /* it has a communicator */
-    uint64_t inherited_bytes;   /* uploaded by its predecessors */
+    struct replay_rank_totals *totals; /* in the ledger */
+    bool reduces;                      /* it has a communicator */
+    uint64_t inherited_bytes;          /* uploaded by its predecessors */
 };
 
 /* Before the upload, while the device's table still has the rows and nothing is overwritten. */
@@ -29,11 +29,11 @@ static void release_rows(struct rank *rank, const struct kvshm_step *step)
             continue;
         }
         if (event->request_id != context->request_id || event->computed_tokens != context->n_tokens)
-            mini_kv_mismatch(&rank->kv, event->row, context->n_tokens, 1,
-                             "the leader releases another request or length");
+            mini_mismatch(&rank->kv, event->row, context->n_tokens, 1,
+                          "the leader releases another request or length");
         if (context->has_run) {
-            mini_kv_read_states(&rank->kv, event->row, context->n_tokens);
-            mini_kv_read_context(&rank->kv, event->row, context->n_tokens);
+            mini_read_states(&rank->kv, event->row, context->n_tokens);
+            mini_read_context(&rank->kv, event->row, context->n_tokens);
         }
         mini_context_restart(context, 0, 0);
     }
@@ -45,7 +45,7 @@ static enum kvshm_status start_row(struct rank *rank, const struct kvshm_row_eve
     const struct kvshm_message *hit;
 
     if (context->n_tokens)
-        mini_kv_mismatch(&rank->kv, event->row, 0, 1, "its row is reused before its release");
+        mini_mismatch(&rank->kv, event->row, 0, 1, "its row is reused before its release");
     mini_context_restart(context, event->request_id, event->encoder_tokens);
     if (!event->computed_tokens)
         return KVSHM_OK;
@@ -73,10 +73,10 @@ static uint32_t run_model(struct rank *rank, const struct kvshm_step *step)
         uint32_t own_sample = mini_context_sample(context);
 
         if (entry->computed_tokens != context->n_tokens)
-            mini_kv_mismatch(&rank->kv, entry->row, context->n_tokens, 1,
-                             "the step goes on from another position");
+            mini_mismatch(&rank->kv, entry->row, context->n_tokens, 1,
+                          "the step goes on from another position");
         if (entry->n_tokens)
-            mini_kv_read_states(&rank->kv, entry->row, context->n_tokens);
+            mini_read_states(&rank->kv, entry->row, context->n_tokens);
         mini_context_append(context, entry->flags & KVSHM_ENTRY_PENDING ? &own_sample : tokens,
                             entry->n_tokens - entry->n_drafts);
         *samples = KVSHM_NO_TOKEN;
@@ -106,8 +106,8 @@ static enum kvshm_status compare_digests(struct rank *rank)
     enum kvshm_status status = kvshm_worker_sum(rank->worker, &sum, REPLAY_TIMEOUT_MS);
 
     if (!status && sum != rank->reply->digest * kvshm_worker_get(rank->worker)->n_ranks)
-        mini_kv_mismatch(&rank->kv, 0, 0, 1, "the all-reduce shows that the ranks' tables differ");
-    rank->tally->reduced_steps += !status;
+        mini_mismatch(&rank->kv, 0, 0, 1, "the all-reduce shows that the ranks' tables differ");
+    rank->totals->reduced_steps += !status;
     return status;
 }
 
@@ -126,28 +126,28 @@ static enum kvshm_status run_step(struct rank *rank, const struct kvshm_step *st
     if (status)
         return status;
 
-    mini_kv_prepare(&rank->kv, step);
+    mini_clear_and_copy(&rank->kv, step);
 
     uint32_t n_samples = run_model(rank, step);
     reply->digest = step->number;
-    mini_kv_write(&rank->kv, step, &reply->digest);
+    mini_write(&rank->kv, step, &reply->digest);
     for (const struct kvshm_entry *e = step->entries; e < step->entries + step->n_entries; e++) {
         struct mini_context *context = &rank->kv.contexts[e->row];
 
         if (!e->n_tokens)
             continue;
         if (!context->has_run && e->computed_tokens <= context->n_tokens)
-            mini_kv_read_context(&rank->kv, e->row, e->computed_tokens);
+            mini_read_context(&rank->kv, e->row, e->computed_tokens);
         context->has_run = true;
-        mini_kv_read_passing(&rank->kv, e);
+        mini_read_passing(&rank->kv, e);
     }
     if ((status = rank->kv.status) || (rank->reduces && (status = compare_digests(rank))))
         return status;
 
-    *rank->tally = reply->tally =
-        (struct replay_tally){rank->kv.verified_tokens, rank->kv.mismatches,
-                              rank->inherited_bytes + kvshm_worker_get(rank->worker)->upload_bytes,
-                              rank->tally->reduced_steps};
+    *rank->totals = reply->totals = (struct replay_rank_totals){
+        rank->kv.verified_tokens, rank->kv.mismatches,
+        rank->inherited_bytes + kvshm_worker_get(rank->worker)->upload_bytes,
+        rank->totals->reduced_steps};
     sleep_ms(rank->step_ms);
     return kvshm_worker_done(rank->worker, reply,
                              sizeof(*reply) + n_samples * sizeof(*reply->tokens),
@@ -192,11 +192,11 @@ static enum kvshm_status skip_message(struct rank *rank)
 static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_info *pool,
                                    const struct replay_job *job)
 {
-    mini_kv_open(&rank->kv, rank->worker, pool, job);
-    rank->tally = &job->ledger->tallies[kvshm_worker_get(rank->worker)->rank];
-    rank->kv.verified_tokens = rank->tally->verified_tokens;
-    rank->kv.mismatches = rank->tally->mismatches;
-    rank->inherited_bytes = rank->tally->upload_bytes;
+    mini_pages_create(&rank->kv, rank->worker, pool, job);
+    rank->totals = &job->progress->rank_totals[kvshm_worker_get(rank->worker)->rank];
+    rank->kv.verified_tokens = rank->totals->verified_tokens;
+    rank->kv.mismatches = rank->totals->mismatches;
+    rank->inherited_bytes = rank->totals->upload_bytes;
     rank->reply = must_alloc(1, sizeof(*rank->reply) +
                                     sizeof(uint32_t) * pool->max_seqs * (1 + pool->draft_tokens));
     snprintf(rank->reply->device, sizeof(rank->reply->device), "%s",
@@ -224,7 +224,7 @@ static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_in
         if (is_lost)
             status = give_up_step(rank);
     }
-    mini_kv_close(&rank->kv);
+    mini_pages_free(&rank->kv);
     free(rank->reply);
     return status;
 }
@@ -234,7 +234,7 @@ int member_replay_rank(int argc, char **argv)
     struct replay_job job;
     int exit_status = replay_job_load(&job, argc, argv);
 
-    if (exit_status || job.ledger->is_final)
+    if (exit_status || job.progress->is_final)
         return exit_status;
 
     const struct kvshm_worker_opts opts = {.size = sizeof(opts), .device = job.device};

@@ -171,11 +171,11 @@ static int check_configuration(const struct replay_job *job)
     return status ? fail_with(status) : EXIT_OK;
 }
 
-static int conclude(const struct replay_job *job, uint32_t restarts)
+static int report_result(const struct replay_job *job, uint32_t restarts)
 {
-    struct replay_result result = replay_add_up(job);
+    struct replay_result result = replay_progress_sum(job);
 
-    if (!job->ledger->is_final)
+    if (!job->progress->is_final)
         return FAIL(EXIT_FAILED, "the group ended before the trace did");
     result.restarts = restarts;
     signal(SIGPIPE, SIG_IGN); /* a closed pipe is an error of writing, not a death */
@@ -183,10 +183,10 @@ static int conclude(const struct replay_job *job, uint32_t restarts)
     if (result.mismatches || result.leaked_blocks)
         return FAIL(EXIT_FAILED, "the run has %" PRIu64 " mismatches and %u leaked blocks",
                     result.mismatches, result.leaked_blocks);
-    return job->ledger->fails_audit ? EXIT_FAILED : EXIT_OK;
+    return job->progress->fails_audit ? EXIT_FAILED : EXIT_OK;
 }
 
-static int run_group(const struct replay_job *job, const struct arguments *args, int fd)
+static int run_job(const struct replay_job *job, const struct arguments *args, int fd)
 {
     char fd_text[16];
     char *leader_argv[] = {own_program(), "as-replay-leader", fd_text, NULL};
@@ -195,27 +195,27 @@ static int run_group(const struct replay_job *job, const struct arguments *args,
         sizeof(opts), job->n_ranks / (args->mpi ? args->hosts.n_hosts : 1),
         args->name,   rank_argv,
         leader_argv,  .restarts = job->restarts};
-    struct ending ending;
+    struct group_result group;
 
     snprintf(fd_text, sizeof(fd_text), "%d", fd);
 
-    int status = supervise_host(&opts, &args->hosts, &ending);
-    if (status || (args->hosts.host && !ending.outcome.status))
+    int status = run_group(&opts, &args->hosts, &group);
+    if (status || (args->hosts.host && !group.outcome.status))
         return status;
     /* A death after the last step has cost nothing. */
-    if (!ending.outcome.status || (job->restarts && job->ledger->is_final)) {
-        if (ending.outcome.has_remains)
-            kvshm_group_remove(ending.name);
-        return conclude(job, ending.outcome.restarts);
+    if (!group.outcome.status || (job->restarts && job->progress->is_final)) {
+        if (group.outcome.has_remains)
+            kvshm_group_remove(group.name);
+        return report_result(job, group.outcome.restarts);
     }
 
-    if (ending.outcome.signo && isatty(STDERR_FILENO))
+    if (group.outcome.signo && isatty(STDERR_FILENO))
         fputc('\n', stderr); /* ends the progress line */
-    if (ending.forwarded_signo && (ending.outcome.signo || ending.outcome.rank == KVSHM_THE_RELAY))
-        return pass_on_interrupt(FAIL(128 + ending.forwarded_signo, "the replay was interrupted"));
-    if (ending.outcome.signo) /* a member that exits has said why */
-        complain_of_member(&ending);
-    point_to_leftovers(&ending);
+    if (group.forwarded_signo && (group.outcome.signo || group.outcome.rank == KVSHM_THE_RELAY))
+        return pass_on_interrupt(FAIL(128 + group.forwarded_signo, "the replay was interrupted"));
+    if (group.outcome.signo) /* a member that exits has said why */
+        complain_of_member(&group);
+    point_to_leftovers(&group);
     return EXIT_FAILED;
 }
 
@@ -240,7 +240,7 @@ int cmd_replay(int argc, char **argv)
     if (!status)
         status = replay_job_save(&job, &fd);
     if (!status)
-        status = run_group(&job, &args, fd);
+        status = run_job(&job, &args, fd);
     trace_free(&job.trace);
     return status;
 }

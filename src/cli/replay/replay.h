@@ -51,7 +51,7 @@ struct replay_job {
     bool no_caching;
     bool json;
     struct trace trace;
-    struct replay_ledger *ledger;
+    struct replay_progress *progress;
 };
 
 /* The library's options for a job. They point into each other, and into the job. */
@@ -69,7 +69,7 @@ int replay_job_save(struct replay_job *job, int *fd);
 int replay_job_load(struct replay_job *job, int argc, char **argv);
 
 /* Totals so far, of all processes that were one rank. */
-struct replay_tally {
+struct replay_rank_totals {
     uint64_t verified_tokens;
     uint64_t mismatches;
     uint64_t upload_bytes;
@@ -78,7 +78,7 @@ struct replay_tally {
 
 /* A rank's reply to a step. */
 struct replay_reply {
-    struct replay_tally tally;
+    struct replay_rank_totals totals;
     uint64_t digest; /* of the step as the rank saw it; the same on all */
     char device[8];
     uint32_t tokens[]; /* as the commit takes them */
@@ -121,9 +121,9 @@ struct replay_record {
     } state;
 };
 
-struct replay_ledger {
+struct replay_progress {
     struct replay_result result; /* but for what the records add up to */
-    struct replay_tally tallies[KVSHM_MAX_RANKS];
+    struct replay_rank_totals rank_totals[KVSHM_MAX_RANKS];
     uint64_t n_disagreements;
     double start_s;
     bool fails_audit;
@@ -132,7 +132,7 @@ struct replay_ledger {
 };
 
 /* The ledger's result, with the records added up. */
-struct replay_result replay_add_up(const struct replay_job *job);
+struct replay_result replay_progress_sum(const struct replay_job *job);
 
 void replay_print(const struct replay_job *job, const struct replay_result *result);
 

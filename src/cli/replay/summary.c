@@ -2,12 +2,12 @@
 /* A replay's result, for people and for programs. */
 #include "src/cli/replay/replay.h"
 
-struct replay_result replay_add_up(const struct replay_job *job)
+struct replay_result replay_progress_sum(const struct replay_job *job)
 {
-    struct replay_result result = job->ledger->result;
+    struct replay_result result = job->progress->result;
 
     for (uint64_t i = 0; i < job->trace.n_requests; i++) {
-        const struct replay_record *record = &job->ledger->records[i];
+        const struct replay_record *record = &job->progress->records[i];
 
         result.refused += record->state == REPLAY_REFUSED;
         if (record->state != REPLAY_COMPLETED)
@@ -20,9 +20,9 @@ struct replay_result replay_add_up(const struct replay_job *job)
     return result;
 }
 
-static void print_figures(const struct replay_job *job, const struct replay_result *result)
+static void print_as_json(const struct replay_job *job, const struct replay_result *result)
 {
-    const struct figure figures[] = {
+    const struct field fields[] = {
         {"ranks", .count = job->n_ranks},
         {"requests", .count = job->trace.n_requests},
         {"completed", .count = result->completed},
@@ -37,7 +37,7 @@ static void print_figures(const struct replay_job *job, const struct replay_resu
         {"mismatches", .count = result->mismatches},
         {"leaked_blocks", .count = result->leaked_blocks},
         {"upload_bytes", .count = result->upload_bytes},
-        {"device", FIGURE_TEXT, .text = result->device},
+        {"device", FIELD_TEXT, .text = result->device},
         {"reduced_steps", .count = result->reduced_steps},
         {"evictions", .count = result->evictions},
         {"peak_blocks", .count = result->peak_blocks},
@@ -47,56 +47,57 @@ static void print_figures(const struct replay_job *job, const struct replay_resu
         {"loaded_tokens", .count = result->loaded_tokens},
         {"saved_blocks", .count = result->saved_blocks},
         {"tokens_per_id", .count = job->trace.tokens_per_id},
-        {"seconds", FIGURE_REAL, .real = result->seconds},
+        {"seconds", FIELD_REAL, .real = result->seconds},
     };
 
-    print_json(figures, COUNT(figures));
+    print_json(fields, COUNT(fields));
 }
 
 static void print_summary(const struct replay_job *job, const struct replay_result *result)
 {
     printf("Served %s of %s requests on %u rank%s in %.1f s (device: %s).\n\n",
-           grouped(result->completed).text, grouped(job->trace.n_requests).text, job->n_ranks,
-           job->n_ranks == 1 ? "" : "s", result->seconds, result->device);
+           with_commas(result->completed).text, with_commas(job->trace.n_requests).text,
+           job->n_ranks, job->n_ranks == 1 ? "" : "s", result->seconds, result->device);
     if (result->refused)
         printf("  Refused   %s, longer than --blocks or --max-len allow\n",
-               grouped(result->refused).text);
-    printf("  Prompts   %s tokens", grouped(result->prompt_tokens).text);
+               with_commas(result->refused).text);
+    printf("  Prompts   %s tokens", with_commas(result->prompt_tokens).text);
     if (job->trace.n_ids)
         printf(", at %u for each of the trace's ids\n", job->trace.tokens_per_id);
     else
         printf(", all distinct, since the trace has no hash_ids\n");
     printf("  Hits      %s tokens (%.1f%%) came from the cache, not from the model\n",
-           grouped(result->hit_tokens).text, percent(result->hit_tokens, result->prompt_tokens));
+           with_commas(result->hit_tokens).text,
+           percent(result->hit_tokens, result->prompt_tokens));
     if (job->host_blocks)
         printf("  Host tier %s tokens loaded, %s blocks saved\n",
-               grouped(result->loaded_tokens).text, grouped(result->saved_blocks).text);
-    printf("  Output    %s tokens in %s steps\n", grouped(result->output_tokens).text,
-           grouped(result->steps).text);
+               with_commas(result->loaded_tokens).text, with_commas(result->saved_blocks).text);
+    printf("  Output    %s tokens in %s steps\n", with_commas(result->output_tokens).text,
+           with_commas(result->steps).text);
     if (job->draft_tokens)
         printf("  Drafts    %s verified, %s (%.1f%%) accepted\n",
-               grouped(result->draft_tokens).text, grouped(result->accepted_tokens).text,
+               with_commas(result->draft_tokens).text, with_commas(result->accepted_tokens).text,
                percent(result->accepted_tokens, result->draft_tokens));
     printf("  Pool      %s blocks, at most %.0f%% in use; %s evicted, %s leaked\n",
-           grouped(job->n_blocks - 1).text, percent(result->peak_blocks, job->n_blocks - 1),
-           grouped(result->evictions).text, grouped(result->leaked_blocks).text);
+           with_commas(job->n_blocks - 1).text, percent(result->peak_blocks, job->n_blocks - 1),
+           with_commas(result->evictions).text, with_commas(result->leaked_blocks).text);
     printf("  Preempted %s times, when running requests ran out of blocks\n",
-           grouped(result->preemptions).text);
+           with_commas(result->preemptions).text);
     if (job->restarts)
-        printf("  Restarts  %s\n", grouped(result->restarts).text);
+        printf("  Restarts  %s\n", with_commas(result->restarts).text);
     printf("  Uploads   %s bytes a step to each rank's device\n",
-           grouped(result->upload_bytes / result->steps).text);
+           with_commas(result->upload_bytes / result->steps).text);
     if (result->reduced_steps)
         printf("  NCCL      %s steps had their digest all-reduced\n",
-               grouped(result->reduced_steps).text);
+               with_commas(result->reduced_steps).text);
     printf("  Verified  %s tokens that ranks read back from their KV: %s mismatches\n",
-           grouped(result->verified_tokens).text, grouped(result->mismatches).text);
+           with_commas(result->verified_tokens).text, with_commas(result->mismatches).text);
 }
 
 void replay_print(const struct replay_job *job, const struct replay_result *result)
 {
     if (job->json)
-        print_figures(job, result);
+        print_as_json(job, result);
     else
         print_summary(job, result);
 }

@@ -76,15 +76,15 @@ int cmd_run(int argc, char **argv)
     if (grace_s >= 0)
         opts.grace_ms = grace_s < 0.001 ? 1 : (uint64_t)(grace_s * 1000);
 
-    struct ending ending;
-    int status = supervise_host(&opts, &hosts, &ending);
+    struct group_result result;
+    int status = run_group(&opts, &hosts, &result);
     free(leader_argv[2]);
     if (status)
         return status;
-    if (ending.outcome.overdue)
+    if (result.outcome.overdue)
         complain("ended processes that were still running after the grace period (see --grace)");
-    if (ending.outcome.status && ending.outcome.status != 128 + ending.forwarded_signo)
-        complain_of_member(&ending);
-    point_to_leftovers(&ending);
-    return pass_on_interrupt(ending.outcome.status);
+    if (result.outcome.status && result.outcome.status != 128 + result.forwarded_signo)
+        complain_of_member(&result);
+    point_to_leftovers(&result);
+    return pass_on_interrupt(result.outcome.status);
 }

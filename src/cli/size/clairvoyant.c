@@ -30,7 +30,7 @@ int size_number_prefixes(struct sizing *sizing)
         return FAIL(
             EXIT_USAGE,
             "the prompts have %s blocks, and the most is %s: raise --block-size or set --limit",
-            grouped(sizing->n_uses).text, grouped(MAX_USES).text);
+            with_commas(sizing->n_uses).text, with_commas(MAX_USES).text);
 
     uint32_t *prompt = must_alloc(sizing->longest, sizeof(*prompt));
     struct use *uses = must_alloc(sizing->n_uses + 1, sizeof(*uses));
@@ -58,17 +58,17 @@ int size_number_prefixes(struct sizing *sizing)
 }
 
 /* The future uses that cached blocks wait for, as a set of bits with a summary over each word. */
-struct awaited {
+struct use_set {
     uint64_t *levels[5];
     uint32_t n;
 };
 
-static bool is_awaited(const struct awaited *set, uint32_t use)
+static bool use_set_has(const struct use_set *set, uint32_t use)
 {
     return set->levels[0][use / 64] >> use % 64 & 1;
 }
 
-static void set_awaited(struct awaited *set, uint32_t use, bool is_set)
+static void use_set_put(struct use_set *set, uint32_t use, bool is_set)
 {
     set->n = is_set ? set->n + 1 : set->n - 1;
     for (size_t level = 0; level < COUNT(set->levels); level++, use /= 64) {
@@ -79,7 +79,7 @@ static void set_awaited(struct awaited *set, uint32_t use, bool is_set)
     }
 }
 
-static uint32_t farthest(const struct awaited *set)
+static uint32_t use_set_last(const struct use_set *set)
 {
     uint32_t use = 0;
 
@@ -118,7 +118,7 @@ static uint32_t *find_next_uses(const struct sizing *sizing, uint32_t n_blocks)
 uint64_t size_clairvoyant(const struct sizing *sizing, uint32_t n_blocks)
 {
     uint32_t *next_uses = find_next_uses(sizing, n_blocks);
-    struct awaited cached = {0};
+    struct use_set cached = {0};
     uint64_t hit_tokens = 0;
 
     for (size_t level = 0; level < COUNT(cached.levels); level++)
@@ -131,17 +131,17 @@ uint64_t size_clairvoyant(const struct sizing *sizing, uint32_t n_blocks)
         end = first + n_tokens / sizing->block_tokens;
         if (blocks_for(sizing, n_tokens) >= n_blocks)
             continue;
-        for (; use < end && is_awaited(&cached, use); use++) {
-            set_awaited(&cached, use, false);
+        for (; use < end && use_set_has(&cached, use); use++) {
+            use_set_put(&cached, use, false);
             /* The last token is always computed, for its logits. */
             hit_tokens +=
                 (use - first + 1) * sizing->block_tokens < n_tokens ? sizing->block_tokens : 0;
         }
         while (cached.n + blocks_for(sizing, n_tokens) >= n_blocks)
-            set_awaited(&cached, farthest(&cached), false);
+            use_set_put(&cached, use_set_last(&cached), false);
         for (use = first; use < end; use++)
             if (next_uses[use] != NEVER)
-                set_awaited(&cached, next_uses[use], true);
+                use_set_put(&cached, next_uses[use], true);
     }
     for (size_t level = 0; level < COUNT(cached.levels); level++)
         free(cached.levels[level]);

@@ -59,7 +59,7 @@ static void draw_axes(FILE *out, const struct sizing *sizing, int top_share, int
             continue;
         last_x = x;
         fprintf(out, "<text x='%.1f' y='%d' text-anchor='middle'>%s</text>\n", x, BOTTOM + 20,
-                grouped(p->n_blocks).text);
+                with_commas(p->n_blocks).text);
         if (sizing->token_bytes)
             fprintf(out, "<text x='%.1f' y='%d' text-anchor='middle' fill='#666'>%.3g %s</text>\n",
                     x, BOTTOM + 35, gib < 1000 ? gib : gib / 1024, gib < 1000 ? "GiB" : "TiB");

@@ -127,19 +127,19 @@ static enum kvshm_status measure(const struct sizing *sizing, struct size_point 
 static void print_table(const struct sizing *sizing)
 {
     printf("Hits among %s prompt tokens of %s requests, in blocks of %u tokens:\n\n%12s%16s%s",
-           grouped(sizing->prompt_tokens).text, grouped(sizing->trace.n_requests).text,
+           with_commas(sizing->prompt_tokens).text, with_commas(sizing->trace.n_requests).text,
            sizing->block_tokens, "Blocks", "Tokens", sizing->token_bytes ? "         GiB" : "");
     for (int curve = 0; curve < SIZE_CURVES; curve++)
         printf(" %12s", size_names[curve]);
     for (const struct size_point *p = sizing->points; p < sizing->points + sizing->n_points; p++) {
-        printf("\n%12s%16s", grouped(p->n_blocks).text,
-               grouped((uint64_t)p->n_blocks * sizing->block_tokens).text);
+        printf("\n%12s%16s", with_commas(p->n_blocks).text,
+               with_commas((uint64_t)p->n_blocks * sizing->block_tokens).text);
         if (sizing->token_bytes)
             printf("%12.2f", size_gib(sizing, p->n_blocks));
         for (int curve = 0; curve < SIZE_CURVES; curve++)
             printf(" %11.1f%%", percent(p->hit_tokens[curve], sizing->prompt_tokens));
         if (p->refused)
-            printf("   (%s prompts do not fit)", grouped(p->refused).text);
+            printf("   (%s prompts do not fit)", with_commas(p->refused).text);
     }
     putchar('\n');
     if (sizing->n_prefixes == sizing->n_uses)
@@ -151,28 +151,28 @@ static void print_points(const struct sizing *sizing)
     json_object *points = json_object_new_array();
 
     for (const struct size_point *p = sizing->points; p < sizing->points + sizing->n_points; p++) {
-        const struct figure hits[] = {
+        const struct field hits[] = {
             {size_names[SIZE_LRU], .count = p->hit_tokens[SIZE_LRU]},
             {size_names[SIZE_ADAPTIVE], .count = p->hit_tokens[SIZE_ADAPTIVE]},
             {size_names[SIZE_CLAIRVOYANT], .count = p->hit_tokens[SIZE_CLAIRVOYANT]},
         };
-        const struct figure figures[] = {
+        const struct field fields[] = {
             {"blocks", .count = p->n_blocks},
             {"tokens", .count = (uint64_t)p->n_blocks * sizing->block_tokens},
-            {"gib", sizing->token_bytes ? FIGURE_REAL : FIGURE_JSON,
+            {"gib", sizing->token_bytes ? FIELD_REAL : FIELD_JSON,
              .real = size_gib(sizing, p->n_blocks)},
             {"refused", .count = p->refused},
-            {"hit_tokens", FIGURE_JSON, .json = figures_to_json(hits, COUNT(hits))},
+            {"hit_tokens", FIELD_JSON, .json = fields_to_json(hits, COUNT(hits))},
         };
 
-        json_object_array_add(points, figures_to_json(figures, COUNT(figures)));
+        json_object_array_add(points, fields_to_json(fields, COUNT(fields)));
     }
 
-    const struct figure figures[] = {{"requests", .count = sizing->trace.n_requests},
-                                     {"prompt_tokens", .count = sizing->prompt_tokens},
-                                     {"block_tokens", .count = sizing->block_tokens},
-                                     {"sizes", FIGURE_JSON, .json = points}};
-    print_json(figures, COUNT(figures));
+    const struct field fields[] = {{"requests", .count = sizing->trace.n_requests},
+                                   {"prompt_tokens", .count = sizing->prompt_tokens},
+                                   {"block_tokens", .count = sizing->block_tokens},
+                                   {"sizes", FIELD_JSON, .json = points}};
+    print_json(fields, COUNT(fields));
 }
 
 static int measure_all(struct sizing *sizing)
@@ -195,12 +195,12 @@ static int measure_all(struct sizing *sizing)
         choose_sizes(sizing);
 
     for (struct size_point *p = sizing->points; p < sizing->points + sizing->n_points; p++) {
-        hold_stop_signals();
+        block_stop_signals();
 
         enum kvshm_status status = measure(sizing, p, SIZE_LRU);
         if (!status)
             status = measure(sizing, p, SIZE_ADAPTIVE);
-        release_stop_signals();
+        unblock_stop_signals();
         if (status) { /* as when /dev/shm is too small for it; the smaller ones stand */
             sizing->n_points = (uint32_t)(p - sizing->points);
             return fail_with(status);

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static uint32_t *alloc_pages(const struct mini_kv *kv, uint32_t n_blocks)
+static uint32_t *alloc_pages(const struct mini_pages *kv, uint32_t n_blocks)
 {
     uint32_t *pages = calloc(n_blocks, kv->page_tokens * sizeof(*pages));
 
@@ -17,7 +17,7 @@ static uint32_t *alloc_pages(const struct mini_kv *kv, uint32_t n_blocks)
     return pages;
 }
 
-static void open_group(struct mini_kv *kv, uint32_t g, const struct replay_group *spec)
+static void open_group(struct mini_pages *kv, uint32_t g, const struct replay_group *spec)
 {
     struct mini_group *group = &kv->groups[g];
 
@@ -31,15 +31,15 @@ static void open_group(struct mini_kv *kv, uint32_t g, const struct replay_group
     group->salt = (uint32_t)scramble(1 + kvshm_worker_get(kv->worker)->rank * KVSHM_MAX_GROUPS + g);
 }
 
-void mini_kv_open(struct mini_kv *kv, struct kvshm_worker *worker,
-                  const struct kvshm_pool_info *pool, const struct replay_job *job)
+void mini_pages_create(struct mini_pages *kv, struct kvshm_worker *worker,
+                       const struct kvshm_pool_info *pool, const struct replay_job *job)
 {
     /* Enough for the slots, either list, or a row. */
     size_t scratch_items = (size_t)pool->max_step_tokens + pool->n_blocks +
                            (size_t)2 * pool->max_seqs * pool->n_groups;
     bool needs_drafter = pool->peek_tokens;
 
-    *kv = (struct mini_kv){.worker = worker, .pool = pool, .page_tokens = 1};
+    *kv = (struct mini_pages){.worker = worker, .pool = pool, .page_tokens = 1};
     for (uint32_t g = 0; g < pool->n_groups; g++) {
         struct mini_group *group = &kv->groups[g];
 
@@ -60,7 +60,7 @@ void mini_kv_open(struct mini_kv *kv, struct kvshm_worker *worker,
         kv->scratch = must_alloc(scratch_items, sizeof(int64_t));
 }
 
-void mini_kv_close(struct mini_kv *kv)
+void mini_pages_free(struct mini_pages *kv)
 {
     for (uint32_t row = 0; row < kv->pool->max_seqs; row++)
         free(kv->contexts[row].fingerprints);
@@ -72,8 +72,8 @@ void mini_kv_close(struct mini_kv *kv)
     free(kv->scratch);
 }
 
-void mini_kv_mismatch(struct mini_kv *kv, uint32_t row, uint32_t position, uint64_t count,
-                      const char *what)
+void mini_mismatch(struct mini_pages *kv, uint32_t row, uint32_t position, uint64_t count,
+                   const char *what)
 {
     if (!kv->mismatches && !kv->status)
         complain("rank %u: request %" PRIu64 ", row %u, near position %u: %s",
@@ -82,7 +82,7 @@ void mini_kv_mismatch(struct mini_kv *kv, uint32_t row, uint32_t position, uint6
     kv->mismatches += count;
 }
 
-const void *mini_kv_fetch(struct mini_kv *kv, const void *array, size_t bytes)
+const void *mini_fetch(struct mini_pages *kv, const void *array, size_t bytes)
 {
     if (!kv->scratch)
         return array;
@@ -94,14 +94,14 @@ const void *mini_kv_fetch(struct mini_kv *kv, const void *array, size_t bytes)
     return kv->scratch;
 }
 
-const int32_t *mini_kv_cells(struct mini_kv *kv, const struct mini_group *group, uint32_t row,
-                             uint32_t first, uint32_t end)
+const int32_t *mini_cells(struct mini_pages *kv, const struct mini_group *group, uint32_t row,
+                          uint32_t first, uint32_t end)
 {
-    return mini_kv_fetch(kv, group->view->table + (size_t)row * group->view->row_width + first,
-                         (end - first) * sizeof(int32_t));
+    return mini_fetch(kv, group->view->table + (size_t)row * group->view->row_width + first,
+                      (end - first) * sizeof(int32_t));
 }
 
-uint32_t *mini_kv_block(const struct mini_kv *kv, const struct mini_group *group, int64_t id)
+uint32_t *mini_block(const struct mini_pages *kv, const struct mini_group *group, int64_t id)
 {
     const struct kvshm_view *view = group->view;
     int64_t page = view->split == 1 ? id : id / view->split;
@@ -111,22 +111,22 @@ uint32_t *mini_kv_block(const struct mini_kv *kv, const struct mini_group *group
     return group->pages + page * kv->page_tokens + (id - page * view->split) * view->block_tokens;
 }
 
-uint32_t mini_kv_encoded(const struct mini_context *context, uint32_t position)
+uint32_t mini_encoded(const struct mini_context *context, uint32_t position)
 {
     return (uint32_t)scramble(context->request_id << 32 | position);
 }
 
-void mini_kv_prepare(struct mini_kv *kv, const struct kvshm_step *step)
+void mini_clear_and_copy(struct mini_pages *kv, const struct kvshm_step *step)
 {
     const struct kvshm_view *view = kv->groups[0].view;
     size_t page_bytes = kv->page_tokens * sizeof(*kv->pages);
 
-    const int32_t *clears = mini_kv_fetch(kv, view->clears, step->n_clears * sizeof(*clears));
+    const int32_t *clears = mini_fetch(kv, view->clears, step->n_clears * sizeof(*clears));
     if (memcmp(clears, step->clears, step->n_clears * sizeof(*clears)) != 0)
-        mini_kv_mismatch(kv, 0, 0, 1, "the device has other blocks to clear");
-    const void *copies = mini_kv_fetch(kv, view->copies, step->n_copies * sizeof(*step->copies));
+        mini_mismatch(kv, 0, 0, 1, "the device has other blocks to clear");
+    const void *copies = mini_fetch(kv, view->copies, step->n_copies * sizeof(*step->copies));
     if (memcmp(copies, step->copies, step->n_copies * sizeof(*step->copies)) != 0)
-        mini_kv_mismatch(kv, 0, 0, 1, "the device has other blocks to copy");
+        mini_mismatch(kv, 0, 0, 1, "the device has other blocks to copy");
 
     for (uint32_t i = 0; i < step->n_clears; i++)
         memset(kv->pages + (size_t)step->clears[i] * kv->page_tokens, 0, page_bytes);
@@ -138,10 +138,10 @@ void mini_kv_prepare(struct mini_kv *kv, const struct kvshm_step *step)
     }
 }
 
-static void check_positions(struct mini_kv *kv, const struct kvshm_step *step)
+static void check_positions(struct mini_pages *kv, const struct kvshm_step *step)
 {
     const int64_t *positions =
-        mini_kv_fetch(kv, kv->groups[0].view->positions, step->n_tokens * sizeof(int64_t));
+        mini_fetch(kv, kv->groups[0].view->positions, step->n_tokens * sizeof(int64_t));
 
     for (const struct kvshm_entry *e = step->entries; e < step->entries + step->n_entries; e++) {
         uint32_t n_wrong = 0;
@@ -149,7 +149,7 @@ static void check_positions(struct mini_kv *kv, const struct kvshm_step *step)
         for (uint32_t i = 0; i < e->n_tokens; i++)
             n_wrong += *positions++ != e->computed_tokens + i;
         if (n_wrong)
-            mini_kv_mismatch(kv, e->row, e->computed_tokens, n_wrong, "the positions are wrong");
+            mini_mismatch(kv, e->row, e->computed_tokens, n_wrong, "the positions are wrong");
     }
 }
 
@@ -161,7 +161,7 @@ static uint32_t value_at(const struct mini_group *group, const struct mini_conte
            group->salt;
 }
 
-static void write_tokens(struct mini_kv *kv, const struct mini_group *group,
+static void write_tokens(struct mini_pages *kv, const struct mini_group *group,
                          const struct kvshm_entry *entry, const int64_t *slots)
 {
     const struct mini_context *context = &kv->contexts[entry->row];
@@ -177,17 +177,17 @@ static void write_tokens(struct mini_kv *kv, const struct mini_group *group,
             group->pages[padding ? slot + slot / block_tokens * padding : slot] =
                 value_at(group, context, position);
         else if (slots[i] != KVSHM_NO_SLOT || group->view->cp_ranks == 1)
-            mini_kv_mismatch(kv, entry->row, position, 1, "its slot is in no usable block");
+            mini_mismatch(kv, entry->row, position, 1, "its slot is in no usable block");
     }
 }
 
-static void write_state(struct mini_kv *kv, const struct mini_group *group, uint32_t row,
+static void write_state(struct mini_pages *kv, const struct mini_group *group, uint32_t row,
                         int64_t id, uint32_t position)
 {
-    uint32_t *page = mini_kv_block(kv, group, id);
+    uint32_t *page = mini_block(kv, group, id);
 
     if (!page) {
-        mini_kv_mismatch(kv, row, position, 1, "its state has no usable block");
+        mini_mismatch(kv, row, position, 1, "its state has no usable block");
         return;
     }
     page[0] = value_at(group, &kv->contexts[row], position);
@@ -195,7 +195,7 @@ static void write_state(struct mini_kv *kv, const struct mini_group *group, uint
         page[i] = MINI_POISON;
 }
 
-static void write_states(struct mini_kv *kv, const struct mini_group *group,
+static void write_states(struct mini_pages *kv, const struct mini_group *group,
                          const struct kvshm_entry *entry, const int64_t *slots)
 {
     for (uint32_t i = 0; i < entry->n_tokens; i++)
@@ -204,7 +204,7 @@ static void write_states(struct mini_kv *kv, const struct mini_group *group,
 }
 
 /* An engine's part in speculative decoding: see "Mamba" in docs/kinds.md. */
-static void settle_state(struct mini_kv *kv, const struct mini_group *group,
+static void settle_state(struct mini_pages *kv, const struct mini_group *group,
                          const struct kvshm_entry *entry)
 {
     struct mini_context *context = &kv->contexts[entry->row];
@@ -217,32 +217,31 @@ static void settle_state(struct mini_kv *kv, const struct mini_group *group,
         return;
     context->state_cells[group->id] = (end - 1) / block_tokens + n_accepted;
     if (entry->n_drafts && n_full * block_tokens > entry->computed_tokens)
-        write_state(kv, group, entry->row,
-                    *mini_kv_cells(kv, group, entry->row, n_full - 1, n_full),
+        write_state(kv, group, entry->row, *mini_cells(kv, group, entry->row, n_full - 1, n_full),
                     n_full * block_tokens - 1);
 }
 
-static void write_encoder(struct mini_kv *kv, const struct mini_group *group, uint32_t row)
+static void write_encoder(struct mini_pages *kv, const struct mini_group *group, uint32_t row)
 {
     const struct mini_context *context = &kv->contexts[row];
     uint32_t block_tokens = group->view->block_tokens;
-    const int32_t *ids = mini_kv_cells(kv, group, row, 0,
-                                       (context->encoder_tokens + block_tokens - 1) / block_tokens);
+    const int32_t *ids =
+        mini_cells(kv, group, row, 0, (context->encoder_tokens + block_tokens - 1) / block_tokens);
 
     for (uint32_t position = 0; position < context->encoder_tokens; position++) {
-        uint32_t *slots = mini_kv_block(kv, group, ids[position / block_tokens]);
+        uint32_t *slots = mini_block(kv, group, ids[position / block_tokens]);
 
         if (slots) /* or else reading it will fail */
-            slots[position % block_tokens] = mini_kv_encoded(context, position) ^ group->salt;
+            slots[position % block_tokens] = mini_encoded(context, position) ^ group->salt;
     }
 }
 
 /* Returns a sum of the slots, if they are the same on all ranks. */
-static uint64_t write_group(struct mini_kv *kv, const struct mini_group *group,
+static uint64_t write_group(struct mini_pages *kv, const struct mini_group *group,
                             const struct kvshm_step *step)
 {
     const struct kvshm_entry *end = step->entries + step->n_entries;
-    const int64_t *slots = mini_kv_fetch(kv, group->view->slots, step->n_tokens * sizeof(*slots));
+    const int64_t *slots = mini_fetch(kv, group->view->slots, step->n_tokens * sizeof(*slots));
     uint32_t content = group->view->content;
     uint64_t sum = 0;
 
@@ -263,7 +262,7 @@ static uint64_t write_group(struct mini_kv *kv, const struct mini_group *group,
     return sum;
 }
 
-void mini_kv_write(struct mini_kv *kv, const struct kvshm_step *step, uint64_t *digest)
+void mini_write(struct mini_pages *kv, const struct kvshm_step *step, uint64_t *digest)
 {
     check_positions(kv, step);
     for (uint32_t g = 0; g < kv->pool->n_groups; g++)

@@ -27,7 +27,7 @@ struct mini_group {
     bool peeks; /* its KV is a drafter's, and depends on the next token too */
 };
 
-struct mini_kv {
+struct mini_pages {
     struct kvshm_worker *worker;
     const struct kvshm_pool_info *pool;
     struct mini_group groups[KVSHM_MAX_GROUPS];
@@ -43,45 +43,45 @@ struct mini_kv {
 /* ---- mini_kv.c ---- */
 
 /* The worker has its pool. */
-void mini_kv_open(struct mini_kv *kv, struct kvshm_worker *worker,
-                  const struct kvshm_pool_info *pool, const struct replay_job *job);
-void mini_kv_close(struct mini_kv *kv);
+void mini_pages_create(struct mini_pages *kv, struct kvshm_worker *worker,
+                       const struct kvshm_pool_info *pool, const struct replay_job *job);
+void mini_pages_free(struct mini_pages *kv);
 
 /* Part of a view in host memory, until the next call. */
-const void *mini_kv_fetch(struct mini_kv *kv, const void *array, size_t bytes);
+const void *mini_fetch(struct mini_pages *kv, const void *array, size_t bytes);
 
 /* Likewise for the cells [first, end) of a row. */
-const int32_t *mini_kv_cells(struct mini_kv *kv, const struct mini_group *group, uint32_t row,
-                             uint32_t first, uint32_t end);
+const int32_t *mini_cells(struct mini_pages *kv, const struct mini_group *group, uint32_t row,
+                          uint32_t first, uint32_t end);
 
 /* The slots of a kernel block, or NULL if the id is of no usable block. */
-uint32_t *mini_kv_block(const struct mini_kv *kv, const struct mini_group *group, int64_t id);
+uint32_t *mini_block(const struct mini_pages *kv, const struct mini_group *group, int64_t id);
 
 /* What the encoder gives for a position. */
-uint32_t mini_kv_encoded(const struct mini_context *context, uint32_t position);
+uint32_t mini_encoded(const struct mini_context *context, uint32_t position);
 
 /* Clear and copy the blocks that an uploaded step lists. */
-void mini_kv_prepare(struct mini_kv *kv, const struct kvshm_step *step);
+void mini_clear_and_copy(struct mini_pages *kv, const struct kvshm_step *step);
 
 /*
  * Write the step's KV, once its tokens have been appended as far as they were accepted. Mixes what
  * all ranks must agree on into *digest.
  */
-void mini_kv_write(struct mini_kv *kv, const struct kvshm_step *step, uint64_t *digest);
+void mini_write(struct mini_pages *kv, const struct kvshm_step *step, uint64_t *digest);
 
 /* Count mismatches, and explain the first. */
-void mini_kv_mismatch(struct mini_kv *kv, uint32_t row, uint32_t position, uint64_t count,
-                      const char *what);
+void mini_mismatch(struct mini_pages *kv, uint32_t row, uint32_t position, uint64_t count,
+                   const char *what);
 
 /* ---- mini_read.c ---- */
 
 /* Read the row's recurrent states, which must be those after n_tokens. */
-void mini_kv_read_states(struct mini_kv *kv, uint32_t row, uint32_t n_tokens);
+void mini_read_states(struct mini_pages *kv, uint32_t row, uint32_t n_tokens);
 
 /* Read all the KV that the token at `position` attends to, but for its own. */
-void mini_kv_read_context(struct mini_kv *kv, uint32_t row, uint32_t position);
+void mini_read_context(struct mini_pages *kv, uint32_t row, uint32_t position);
 
 /* Read the KV that the entry is the last to attend to, as a window or a chunk moves past it. */
-void mini_kv_read_passing(struct mini_kv *kv, const struct kvshm_entry *entry);
+void mini_read_passing(struct mini_pages *kv, const struct kvshm_entry *entry);
 
 #endif

@@ -40,7 +40,7 @@ static uint32_t count_wrong(const struct mini_group *group, const struct mini_co
 
     if (group->view->content == KVSHM_CONTENT_ENCODER)
         for (uint32_t i = 0; i < n; i++)
-            n_wrong += slots[i] != (mini_kv_encoded(context, own + i) ^ group->salt);
+            n_wrong += slots[i] != (mini_encoded(context, own + i) ^ group->salt);
     else if (group->view->cp_ranks > 1)
         for (uint32_t i = 0; i < n; i++)
             n_wrong += slots[i] != (expected[position_of(group->view, own + i)] ^ group->salt);
@@ -56,7 +56,7 @@ static bool has_poison(const uint32_t *slots, uint32_t n)
     return n >= 2 && slots[n - 1] == MINI_POISON && slots[n - 2] == MINI_POISON;
 }
 
-static void read_span(struct mini_kv *kv, const struct mini_group *group, uint32_t row,
+static void read_span(struct mini_pages *kv, const struct mini_group *group, uint32_t row,
                       uint32_t first_position, uint32_t end_position)
 {
     uint32_t block_tokens = group->view->block_tokens;
@@ -67,24 +67,24 @@ static void read_span(struct mini_kv *kv, const struct mini_group *group, uint32
         return;
 
     const int32_t *ids =
-        mini_kv_cells(kv, group, row, own / block_tokens, (end - 1) / block_tokens + 1);
+        mini_cells(kv, group, row, own / block_tokens, (end - 1) / block_tokens + 1);
     for (uint32_t offset = own % block_tokens; own < end; offset = 0) {
-        const uint32_t *slots = mini_kv_block(kv, group, *ids++);
+        const uint32_t *slots = mini_block(kv, group, *ids++);
         uint32_t n = least(end - own, block_tokens - offset);
         uint32_t n_wrong =
             slots ? count_wrong(group, &kv->contexts[row], slots + offset, own, n) : n;
 
         if (n_wrong)
-            mini_kv_mismatch(kv, row, position_of(group->view, own), n_wrong,
-                             "its block holds other KV than its own");
+            mini_mismatch(kv, row, position_of(group->view, own), n_wrong,
+                          "its block holds other KV than its own");
         else if (slots && has_poison(slots, block_tokens))
-            mini_kv_mismatch(kv, row, position_of(group->view, own), 1,
-                             "its block still holds part of a state");
+            mini_mismatch(kv, row, position_of(group->view, own), 1,
+                          "its block still holds part of a state");
         own += n;
     }
 }
 
-void mini_kv_read_states(struct mini_kv *kv, uint32_t row, uint32_t n_tokens)
+void mini_read_states(struct mini_pages *kv, uint32_t row, uint32_t n_tokens)
 {
     const struct mini_context *context = &kv->contexts[row];
 
@@ -93,14 +93,14 @@ void mini_kv_read_states(struct mini_kv *kv, uint32_t row, uint32_t n_tokens)
             continue;
 
         uint32_t cell = context->state_cells[g->id];
-        const uint32_t *state = mini_kv_block(kv, g, *mini_kv_cells(kv, g, row, cell, cell + 1));
+        const uint32_t *state = mini_block(kv, g, *mini_cells(kv, g, row, cell, cell + 1));
         if (!state || *state != (context->fingerprints[n_tokens - 1] ^ g->salt))
-            mini_kv_mismatch(kv, row, n_tokens, 1, "its state is of other tokens than its own");
+            mini_mismatch(kv, row, n_tokens, 1, "its state is of other tokens than its own");
         kv->verified_tokens++;
     }
 }
 
-void mini_kv_read_context(struct mini_kv *kv, uint32_t row, uint32_t position)
+void mini_read_context(struct mini_pages *kv, uint32_t row, uint32_t position)
 {
     uint32_t first = position;
 
@@ -117,7 +117,7 @@ void mini_kv_read_context(struct mini_kv *kv, uint32_t row, uint32_t position)
 }
 
 /* A block that is given away too early is the oldest one, so that is read in every step. */
-void mini_kv_read_passing(struct mini_kv *kv, const struct kvshm_entry *entry)
+void mini_read_passing(struct mini_pages *kv, const struct kvshm_entry *entry)
 {
     uint32_t n_tokens = kv->contexts[entry->row].n_tokens;
 
