@@ -162,9 +162,8 @@ tests_leader_recovery_test_SOURCES = \
 
 tests_leader_property_test_SOURCES = \
 	tests/leader/model.c tests/leader/model.h tests/leader/property_test.c
-tests_cli_options_test_SOURCES = tests/cli/options_test.c src/cli/common/options.c src/cli/common/output.c
-tests_cli_options_test_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS)
-tests_cli_options_test_LDADD = $(LDADD) $(JSON_C_LIBS)
+tests_cli_options_test_SOURCES = tests/cli/options_test.c \
+	src/cli/common/errors.c src/cli/common/memory.c src/cli/common/options.c
 tests_cli_publish_test_CFLAGS = $(AM_CFLAGS) $(ZMQ_CFLAGS)
 tests_cli_publish_test_LDADD = $(LDADD) $(ZMQ_LIBS)
 device_sources = \

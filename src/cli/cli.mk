@@ -3,47 +3,106 @@ kvshm_CFLAGS = $(STRICT_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS)
 kvshm_LDADD = libkvshm.la $(NETTLE_LIBS) $(JSON_C_LIBS) $(ZMQ_LIBS) -lm
 kvshm_SOURCES = \
 	src/cli/bench/admit.c \
+	src/cli/bench/admit.h \
 	src/cli/bench/age.c \
+	src/cli/bench/age.h \
 	src/cli/bench/bench.c \
 	src/cli/bench/bench.h \
 	src/cli/bench/decode.c \
+	src/cli/bench/decode.h \
 	src/cli/bench/floor.c \
+	src/cli/bench/floor.h \
 	src/cli/bench/rank.c \
-	src/cli/common/cli.h \
+	src/cli/bench/rank.h \
+	src/cli/bench/spread.c \
+	src/cli/bench/spread.h \
+	src/cli/bench/workload.c \
+	src/cli/bench/workload.h \
+	src/cli/common/clock.c \
+	src/cli/common/clock.h \
+	src/cli/common/errors.c \
+	src/cli/common/errors.h \
 	src/cli/common/hosts.c \
-	src/cli/common/options.c \
-	src/cli/common/output.c \
-	src/cli/common/stop_signals.c \
+	src/cli/common/hosts.h \
+	src/cli/common/json_output.c \
+	src/cli/common/json_output.h \
 	src/cli/common/launch.c \
+	src/cli/common/launch.h \
+	src/cli/common/memory.c \
+	src/cli/common/memory.h \
+	src/cli/common/numbers.c \
+	src/cli/common/numbers.h \
+	src/cli/common/options.c \
+	src/cli/common/options.h \
+	src/cli/common/programs.c \
+	src/cli/common/programs.h \
+	src/cli/common/stop_signals.c \
+	src/cli/common/stop_signals.h \
+	src/cli/common/trace_input.c \
+	src/cli/common/trace_input.h \
 	src/cli/events/events.c \
 	src/cli/events/events.h \
+	src/cli/events/interrupt.c \
+	src/cli/events/interrupt.h \
+	src/cli/events/print.c \
+	src/cli/events/print.h \
+	src/cli/events/publish.h \
 	src/cli/inspect/groups.c \
+	src/cli/inspect/groups.h \
 	src/cli/inspect/hand_over.c \
+	src/cli/inspect/hand_over.h \
 	src/cli/inspect/inspect.c \
+	src/cli/inspect/inspect.h \
 	src/cli/inspect/metrics.c \
+	src/cli/inspect/metrics.h \
 	src/cli/inspect/report.c \
 	src/cli/inspect/report.h \
 	src/cli/inspect/report_json.c \
+	src/cli/inspect/report_json.h \
 	src/cli/inspect/report_text.c \
+	src/cli/inspect/report_text.h \
 	src/cli/inspect/top.c \
+	src/cli/inspect/top.h \
 	src/cli/main.c \
 	src/cli/replay/cache_group.c \
+	src/cli/replay/cache_group.h \
 	src/cli/replay/job.c \
+	src/cli/replay/job.h \
 	src/cli/replay/leader.c \
-	src/cli/replay/mini_kv/pages.c \
-	src/cli/replay/mini_kv/pages.h \
+	src/cli/replay/leader.h \
+	src/cli/replay/mini_kv/mini_kv.c \
+	src/cli/replay/mini_kv/mini_kv.h \
 	src/cli/replay/mini_kv/model.c \
 	src/cli/replay/mini_kv/model.h \
+	src/cli/replay/mini_kv/pages.c \
+	src/cli/replay/mini_kv/pages.h \
 	src/cli/replay/mini_kv/read.c \
+	src/cli/replay/mini_kv/read.h \
+	src/cli/replay/mini_kv/write.c \
+	src/cli/replay/mini_kv/write.h \
+	src/cli/replay/progress.c \
+	src/cli/replay/progress.h \
+	src/cli/replay/protocol.h \
 	src/cli/replay/rank.c \
+	src/cli/replay/rank.h \
 	src/cli/replay/replay.c \
 	src/cli/replay/replay.h \
 	src/cli/replay/summary.c \
+	src/cli/replay/summary.h \
 	src/cli/run/run.c \
+	src/cli/run/run.h \
 	src/cli/size/clairvoyant.c \
+	src/cli/size/clairvoyant.h \
+	src/cli/size/curves.c \
+	src/cli/size/curves.h \
+	src/cli/size/measure.c \
+	src/cli/size/measure.h \
 	src/cli/size/plot.c \
+	src/cli/size/plot.h \
+	src/cli/size/prompts.c \
+	src/cli/size/prompts.h \
 	src/cli/size/size.c \
 	src/cli/size/size.h
 if HAVE_ZMQ
-kvshm_SOURCES += src/cli/events/wire.c src/cli/events/wire.h src/cli/events/publish.c
+kvshm_SOURCES += src/cli/events/publish.c src/cli/events/wire.c src/cli/events/wire.h
 endif

@@ -1,7 +1,24 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+#include <stdio.h>
 #include <string.h>
 
-#include "src/cli/common/cli.h"
+#include <kvshm/kvshm.h>
+
+#include "src/cli/bench/bench.h"
+#include "src/cli/bench/rank.h"
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/events/events.h"
+#include "src/cli/inspect/groups.h"
+#include "src/cli/inspect/hand_over.h"
+#include "src/cli/inspect/inspect.h"
+#include "src/cli/inspect/metrics.h"
+#include "src/cli/inspect/top.h"
+#include "src/cli/replay/leader.h"
+#include "src/cli/replay/rank.h"
+#include "src/cli/replay/replay.h"
+#include "src/cli/run/run.h"
+#include "src/cli/size/size.h"
 
 static const char help[] =
     "usage: kvshm COMMAND [OPTION...]\n"

@@ -1,49 +1,37 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A stream of JSON objects: one after another, or in one array. It holds one object at a time. */
+/*
+ * Reading JSON objects ("rows") one at a time, from JSON Lines or from one JSON array. The input
+ * can be a pipe, and UTF-8 or UTF-16.
+ */
 #ifndef KVS_TRACE_JSON_ROWS_H
 #define KVS_TRACE_JSON_ROWS_H
 
 #include <json.h>
+#include <stdio.h>
 
-#include "src/cli/common/cli.h"
+#include <kvshm/status.h>
 
-#define JSON_ROWS_MAX_MIB   16U
-#define JSON_ROWS_MAX_DEPTH 64
+#include "src/trace/error.h"
 
-struct json_rows {
-    const char *name;
-    uint64_t row_line; /* where the last row began */
+struct json_rows;
 
-    int fd;
-    int read_error;
-    bool ended; /* a terminal would go on after its end of file */
-    enum {
-        JSON_ROWS_UTF8,
-        JSON_ROWS_UTF16_LE,
-        JSON_ROWS_UTF16_BE
-    } encoding;
-    enum {
-        JSON_ROWS_START,
-        JSON_ROWS_LINES,
-        JSON_ROWS_ARRAY
-    } form;
-    json_tokener *tokener;
-    uint64_t line;
-    size_t at;
-    size_t end;
-    char buffer[1 << 16];
-};
+/*
+ * Open a file, or standard input for "-". This and all later calls leave their messages in *error,
+ * which must outlive *rows. Call json_rows_close() after a failure too.
+ */
+enum kvshm_status json_rows_open(const char *path, struct trace_error *error,
+                                 struct json_rows **rows);
 
-/* "-" is standard input. Both calls complain of what is wrong, and return the exit status. */
-int json_rows_open(struct json_rows *rows, const char *path);
+/* Parse the next row, which the caller frees with json_object_put(). At the end, *row is NULL. */
+enum kvshm_status json_rows_next(struct json_rows *rows, json_object **row);
 
-/* *row is the caller's to put, or NULL at the end. */
-int json_rows_next(struct json_rows *rows, json_object **row);
-
-/* Also after a failed open. */
+/* Accepts NULL. */
 void json_rows_close(struct json_rows *rows);
 
-#define ROW_FAIL(rows, format, ...)                                                                \
-    FAIL(EXIT_USAGE, "%s:%" PRIu64 ": " format, (rows)->name, (rows)->row_line, __VA_ARGS__)
+/* Set the message to "FILE:LINE: ...", with the line on which the latest row began. */
+void json_rows_set_error(const struct json_rows *rows, const char *format, ...)
+    __attribute__((cold, format(printf, 2, 3)));
+
+#define ROW_FAIL(rows, ...) (json_rows_set_error(rows, __VA_ARGS__), KVSHM_INVALID)
 
 #endif

@@ -1,8 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The Mooncake trace format and its dialects. docs/replay.md describes them. */
+#include "src/trace/read.h"
+
+#include <json.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/trace/error.h"
 #include "src/trace/json_rows.h"
 #include "src/trace/trace.h"
 
@@ -14,10 +19,11 @@ enum {
 
 struct reader {
     struct trace *trace;
+    struct json_rows *rows;
+    struct trace_error *error;
     /* The tokens per id that fit every row so far, from least to most. */
     uint32_t least;
     uint32_t most;
-    struct json_rows rows;
 };
 
 static const char *shown(json_object *value)
@@ -54,8 +60,8 @@ static bool read_id(json_object *value, uint64_t *id)
 }
 
 /* A length has two names. A null counts as absent. */
-static int read_length(const struct json_rows *rows, json_object *row, const char *const keys[2],
-                       uint32_t least, uint32_t *length)
+static enum kvshm_status read_length(const struct json_rows *rows, json_object *row,
+                                     const char *const keys[2], uint32_t least, uint32_t *length)
 {
     bool found = false;
 
@@ -74,7 +80,7 @@ static int read_length(const struct json_rows *rows, json_object *row, const cha
         found = true;
     }
     if (found)
-        return EXIT_OK;
+        return KVSHM_OK;
     if (json_object_object_get(row, "messages"))
         return ROW_FAIL(rows, "the row has messages in place of %s, and replay has no tokenizer",
                         keys[0]);
@@ -82,20 +88,20 @@ static int read_length(const struct json_rows *rows, json_object *row, const cha
 }
 
 /* n ids of T tokens cover a length above (n - 1) T and up to n T. */
-static int narrow_tokens_per_id(struct reader *reader, uint32_t length, size_t n_ids)
+static enum kvshm_status narrow_tokens_per_id(struct reader *reader, uint32_t length, size_t n_ids)
 {
     uint32_t least = (uint32_t)((length + n_ids - 1) / n_ids);
     uint32_t most = n_ids > 1 ? (uint32_t)((length - 1) / (n_ids - 1)) : UINT32_MAX;
     uint32_t given = reader->trace->tokens_per_id;
 
     if (given && (given < least || given > most))
-        return ROW_FAIL(&reader->rows, "%u tokens at --tokens-per-id %u need %u hash_ids, not %zu",
+        return ROW_FAIL(reader->rows, "%u tokens at --tokens-per-id %u need %u hash_ids, not %zu",
                         length, given, (length - 1) / given + 1, n_ids);
     if (least > most)
-        return ROW_FAIL(&reader->rows, "%u tokens cannot be split evenly over %zu hash_ids", length,
+        return ROW_FAIL(reader->rows, "%u tokens cannot be split evenly over %zu hash_ids", length,
                         n_ids);
     if (least > reader->most || most < reader->least)
-        return ROW_FAIL(&reader->rows,
+        return ROW_FAIL(reader->rows,
                         "%zu hash_ids for %u tokens mean %s %u tokens per id, but the rows before "
                         "mean %s %u",
                         n_ids, length, least > reader->most ? "at least" : "at most",
@@ -104,13 +110,13 @@ static int narrow_tokens_per_id(struct reader *reader, uint32_t length, size_t n
                         least > reader->most ? reader->most : reader->least);
     reader->least = least > reader->least ? least : reader->least;
     reader->most = most < reader->most ? most : reader->most;
-    return EXIT_OK;
+    return KVSHM_OK;
 }
 
-static int read_ids(struct reader *reader, json_object *ids, uint32_t length)
+static enum kvshm_status read_ids(struct reader *reader, json_object *ids, uint32_t length)
 {
     if (!json_object_is_type(ids, json_type_array))
-        return ROW_FAIL(&reader->rows, "hash_ids is %.40s, not an array", shown(ids));
+        return ROW_FAIL(reader->rows, "hash_ids is %.40s, not an array", shown(ids));
 
     size_t n_ids = json_object_array_length(ids);
     for (size_t i = 0; i < n_ids; i++) {
@@ -118,16 +124,17 @@ static int read_ids(struct reader *reader, json_object *ids, uint32_t length)
         uint64_t id;
 
         if (!read_id(value, &id))
-            return ROW_FAIL(&reader->rows,
+            return ROW_FAIL(reader->rows,
                             "hash_ids[%zu] is %.40s, neither a whole number from 0 to 2^64 - 2 nor "
                             "16 hexadecimal digits",
                             i, shown(value));
-        trace_add_id(reader->trace, id);
+        if (trace_add_id(reader->trace, id, reader->error))
+            return KVSHM_NO_MEMORY;
     }
-    return n_ids ? narrow_tokens_per_id(reader, length, n_ids) : EXIT_OK;
+    return n_ids ? narrow_tokens_per_id(reader, length, n_ids) : KVSHM_OK;
 }
 
-static int read_row(struct reader *reader, json_object *row)
+static enum kvshm_status read_row(struct reader *reader, json_object *row)
 {
     static const char *const input_keys[] = {"input_length", "input_tokens"};
     static const char *const output_keys[] = {"output_length", "output_tokens"};
@@ -136,22 +143,23 @@ static int read_row(struct reader *reader, json_object *row)
     uint32_t input_tokens = 0;
     uint32_t output_tokens = 0;
 
-    if (read_length(&reader->rows, row, input_keys, 1, &input_tokens) ||
-        read_length(&reader->rows, row, output_keys, 0, &output_tokens))
-        return EXIT_USAGE;
+    if (read_length(reader->rows, row, input_keys, 1, &input_tokens) ||
+        read_length(reader->rows, row, output_keys, 0, &output_tokens))
+        return KVSHM_INVALID;
     if (timestamp && !json_object_is_type(timestamp, json_type_int) &&
         !json_object_is_type(timestamp, json_type_double))
-        return ROW_FAIL(&reader->rows, "timestamp is %.40s, not a number", shown(timestamp));
+        return ROW_FAIL(reader->rows, "timestamp is %.40s, not a number", shown(timestamp));
 
-    trace_add_request(reader->trace, input_tokens, output_tokens);
-    return ids ? read_ids(reader, ids, input_tokens) : EXIT_OK;
+    if (trace_add_request(reader->trace, input_tokens, output_tokens, reader->error))
+        return KVSHM_NO_MEMORY;
+    return ids ? read_ids(reader, ids, input_tokens) : KVSHM_OK;
 }
 
 /*
  * A row of two ids or more leaves a range of less than a factor of two, so at most one power of
  * two, and producers use nothing else. Without such a row, every value gives the same prompts.
  */
-static int infer_tokens_per_id(const struct reader *reader)
+static enum kvshm_status infer_tokens_per_id(const struct reader *reader)
 {
     uint64_t power = 1;
 
@@ -162,37 +170,31 @@ static int infer_tokens_per_id(const struct reader *reader)
     else if (reader->least == reader->most || reader->most == UINT32_MAX)
         reader->trace->tokens_per_id = reader->least;
     else
-        return ROW_FAIL(&reader->rows,
+        return ROW_FAIL(reader->rows,
                         "an id could stand for %u to %u tokens; say how many with --tokens-per-id",
                         reader->least, reader->most);
-    return EXIT_OK;
+    return KVSHM_OK;
 }
 
-int trace_read(struct trace *trace, const char *path, uint32_t limit)
+enum kvshm_status trace_read(struct trace *trace, const char *path, uint32_t limit,
+                             struct trace_error *error)
 {
-    struct reader *reader = must_alloc(1, sizeof(*reader));
-    int status = json_rows_open(&reader->rows, path);
-    uint64_t last_line = 1;
+    struct reader reader = {trace, .error = error, .least = 1, .most = UINT32_MAX};
+    enum kvshm_status status = json_rows_open(path, error, &reader.rows);
 
-    reader->trace = trace;
-    reader->least = 1;
-    reader->most = UINT32_MAX;
     while (!status && trace->n_requests < limit) {
         json_object *row;
 
-        status = json_rows_next(&reader->rows, &row);
+        status = json_rows_next(reader.rows, &row);
         if (status || !row)
             break;
-        last_line = reader->rows.row_line;
-        status = read_row(reader, row);
+        status = read_row(&reader, row);
         json_object_put(row);
     }
-    reader->rows.row_line = last_line;
     if (!status && !trace->n_requests)
-        status = ROW_FAIL(&reader->rows, "%s", "the trace has no requests");
+        status = ROW_FAIL(reader.rows, "the trace has no requests");
     if (!status && !trace->tokens_per_id)
-        status = infer_tokens_per_id(reader);
-    json_rows_close(&reader->rows);
-    free(reader);
+        status = infer_tokens_per_id(&reader);
+    json_rows_close(reader.rows);
     return status;
 }

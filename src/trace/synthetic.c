@@ -1,7 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The built-in workloads. They are the same on every run. */
+#include "src/trace/synthetic.h"
+
 #include <string.h>
 
+#include "src/trace/error.h"
+#include "src/trace/scramble.h"
 #include "src/trace/trace.h"
 
 enum {
@@ -32,13 +36,31 @@ static uint32_t draw(uint64_t *state, uint32_t mean)
     return 1 + (uint32_t)(scramble(++*state) % (2 * mean - 1));
 }
 
-static void add_dialogues(struct trace *trace, const struct dialogue *shape, uint32_t limit)
+/* Add the session's next request: its system prompt, and then its own history. */
+static enum kvshm_status add_turn(struct trace *trace, const struct dialogue *shape,
+                                  const struct session *session, uint32_t output_tokens,
+                                  struct trace_error *error)
+{
+    uint64_t system_prompt = session->number % shape->n_system_prompts;
+    enum kvshm_status status = trace_add_request(
+        trace, (shape->system_ids + session->n_own_ids) * TOKENS_PER_ID, output_tokens, error);
+
+    for (uint32_t i = 0; !status && i < shape->system_ids; i++)
+        status = trace_add_id(trace, system_prompt * shape->system_ids + i, error);
+    for (uint32_t i = 0; !status && i < session->n_own_ids; i++)
+        status = trace_add_id(trace, session->number << 32 | i, error);
+    return status;
+}
+
+static enum kvshm_status add_dialogues(struct trace *trace, const struct dialogue *shape,
+                                       uint32_t limit, struct trace_error *error)
 {
     struct session sessions[MAX_SESSIONS] = {0};
+    enum kvshm_status status = KVSHM_OK;
     uint64_t n_started = 0;
     uint64_t random = 0;
 
-    while (trace->n_requests < shape->n_requests && trace->n_requests < limit) {
+    while (!status && trace->n_requests < shape->n_requests && trace->n_requests < limit) {
         struct session *session = &sessions[scramble(++random) % shape->n_sessions];
 
         if (!session->turns_left)
@@ -46,19 +68,25 @@ static void add_dialogues(struct trace *trace, const struct dialogue *shape, uin
         session->turns_left--;
         session->n_own_ids += draw(&random, shape->mean_new_ids);
 
-        uint64_t system_prompt = session->number % shape->n_system_prompts;
         uint32_t output_tokens = draw(&random, shape->mean_output_tokens);
-        trace_add_request(trace, (shape->system_ids + session->n_own_ids) * TOKENS_PER_ID,
-                          output_tokens);
-        for (uint32_t i = 0; i < shape->system_ids; i++)
-            trace_add_id(trace, system_prompt * shape->system_ids + i);
-        for (uint32_t i = 0; i < session->n_own_ids; i++)
-            trace_add_id(trace, session->number << 32 | i);
+        status = add_turn(trace, shape, session, output_tokens, error);
         session->n_own_ids += output_tokens / TOKENS_PER_ID;
     }
+    return status;
 }
 
-int trace_synthesize(struct trace *trace, const char *workload, uint32_t limit)
+/* 256 prompts that share nothing, with 512 output tokens each. */
+static enum kvshm_status add_decodes(struct trace *trace, uint32_t limit, struct trace_error *error)
+{
+    enum kvshm_status status = KVSHM_OK;
+
+    for (uint32_t i = 0; !status && i < 256 && i < limit; i++)
+        status = trace_add_request(trace, 2048 + i, 512, error);
+    return status;
+}
+
+enum kvshm_status trace_synthesize(struct trace *trace, const char *workload, uint32_t limit,
+                                   struct trace_error *error)
 {
     static const struct dialogue chat = {
         .n_requests = 2000,
@@ -81,13 +109,11 @@ int trace_synthesize(struct trace *trace, const char *workload, uint32_t limit)
 
     trace->tokens_per_id = TOKENS_PER_ID;
     if (strcmp(workload, "chat") == 0)
-        add_dialogues(trace, &chat, limit);
-    else if (strcmp(workload, "agent") == 0)
-        add_dialogues(trace, &agent, limit);
-    else if (strcmp(workload, "decode") == 0)
-        for (uint32_t i = 0; i < 256 && i < limit; i++)
-            trace_add_request(trace, 2048 + i, 512);
-    else
-        return FAIL(EXIT_USAGE, "--synthetic takes chat, agent or decode, not \"%s\"", workload);
-    return EXIT_OK;
+        return add_dialogues(trace, &chat, limit, error);
+    if (strcmp(workload, "agent") == 0)
+        return add_dialogues(trace, &agent, limit, error);
+    if (strcmp(workload, "decode") == 0)
+        return add_decodes(trace, limit, error);
+    return TRACE_FAIL(error, KVSHM_INVALID, "--synthetic takes chat, agent or decode, not \"%s\"",
+                      workload);
 }

@@ -1,26 +1,52 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/trace/trace.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
-/* An array of n items has room up to the next power of two. */
-static void *make_room(void *items, uint64_t n, size_t item_bytes)
+#include "src/trace/error.h"
+#include "src/trace/scramble.h"
+
+/*
+ * Make room for one more item. An array of n items has a capacity of the next power of two, so it
+ * is full when n is a power of two. Returns NULL, and leaves the array alone, if memory runs out.
+ */
+static void *make_room(void *items, uint64_t n, size_t item_bytes, struct trace_error *error)
 {
-    return n & (n - 1) ? items : must_resize(items, 2 * n, item_bytes);
+    if (n & (n - 1))
+        return items;
+
+    void *larger = reallocarray(items, n ? 2 * n : 1, item_bytes);
+    if (!larger)
+        trace_error_set(error, "out of memory for %" PRIu64 " items of %zu bytes", 2 * n,
+                        item_bytes);
+    return larger;
 }
 
-void trace_add_request(struct trace *trace, uint32_t input_tokens, uint32_t output_tokens)
+enum kvshm_status trace_add_request(struct trace *trace, uint32_t input_tokens,
+                                    uint32_t output_tokens, struct trace_error *error)
 {
-    trace->requests = make_room(trace->requests, trace->n_requests, sizeof(*trace->requests));
-    trace->requests[trace->n_requests++] =
+    struct trace_request *requests =
+        make_room(trace->requests, trace->n_requests, sizeof(*requests), error);
+
+    if (!requests)
+        return KVSHM_NO_MEMORY;
+    trace->requests = requests;
+    requests[trace->n_requests++] =
         (struct trace_request){input_tokens, output_tokens, .first_id = trace->n_ids};
+    return KVSHM_OK;
 }
 
-void trace_add_id(struct trace *trace, uint64_t id)
+enum kvshm_status trace_add_id(struct trace *trace, uint64_t id, struct trace_error *error)
 {
-    trace->ids = make_room(trace->ids, trace->n_ids, sizeof(*trace->ids));
-    trace->ids[trace->n_ids++] = id;
+    uint64_t *ids = make_room(trace->ids, trace->n_ids, sizeof(*ids), error);
+
+    if (!ids)
+        return KVSHM_NO_MEMORY;
+    trace->ids = ids;
+    ids[trace->n_ids++] = id;
     trace->requests[trace->n_requests - 1].n_ids++;
+    return KVSHM_OK;
 }
 
 void trace_free(struct trace *trace)

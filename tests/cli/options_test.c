@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/cli/common/cli.h"
+/* The option parser. tests/cli/run.sh checks its messages. */
+#include "src/cli/common/options.h"
 #include "tests/support/support.h"
 
 enum {

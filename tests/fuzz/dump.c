@@ -3,7 +3,10 @@
 #include <stdlib.h>
 
 #include "src/base/sha256.h"
-#include "src/cli/inspect/report.h"
+#include "src/cli/common/json_output.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/inspect/report_json.h"
+#include "src/cli/inspect/report_text.h"
 #include "src/inspect/dump_format.h"
 
 static void show(const struct kvshm_report *report)

@@ -1,8 +1,19 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Admitting a long prompt: hash, look up, allocate, cache and free. */
+#include "src/cli/bench/admit.h"
+
+#include <stdio.h>
 #include <stdlib.h>
 
-#include "src/cli/bench/bench.h"
+#include "src/cli/bench/age.h"
+#include "src/cli/bench/floor.h"
+#include "src/cli/bench/spread.h"
+#include "src/cli/bench/workload.h"
+#include "src/cli/common/clock.h"
+#include "src/cli/common/json_output.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/numbers.h"
+#include "src/cli/common/stop_signals.h"
 
 enum {
     PROMPT_TOKENS = BENCH_LONG_TOKENS,

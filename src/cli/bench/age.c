@@ -1,9 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Ageing a pool, through the public calls alone. */
+#include "src/cli/bench/age.h"
+
 #include <stdlib.h>
 
-#include "src/cli/bench/bench.h"
-#include "src/trace/trace.h"
+#include "src/cli/bench/workload.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/stop_signals.h"
+#include "src/trace/scramble.h"
 
 static enum kvshm_status run_without_payload(struct kvshm_leader *leader)
 {

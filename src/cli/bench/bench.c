@@ -1,11 +1,17 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/cli/bench/bench.h"
 
-#include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
-#include "src/trace/trace.h"
+#include <kvshm/kvshm.h>
+
+#include "src/cli/bench/admit.h"
+#include "src/cli/bench/decode.h"
+#include "src/cli/bench/workload.h"
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/options.h"
+#include "src/cli/common/stop_signals.h"
 
 static const char help[] =
     "usage: kvshm bench decode|admit|handoff [OPTION...]\n"
@@ -23,30 +29,6 @@ static const char help[] =
     "  --seqs N        how many sequences (default: 256)\n"
     "  -n, --ranks N   how many ranks (default: 1)\n"
     "  --pace MS       sleep this long before each step, so that the ranks sleep too\n";
-
-static int compare_doubles(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-struct spread spread_of(double *samples, size_t n)
-{
-    qsort(samples, n, sizeof(*samples), compare_doubles);
-    return (struct spread){samples[n / 2], samples[n * 99 / 100]};
-}
-
-double begin_step(const struct bench *bench)
-{
-    if (bench->pace_ms > 0)
-        nanosleep(&(struct timespec){.tv_nsec = (long)(bench->pace_ms * 1e6)}, NULL);
-    return now_s();
-}
-
-void make_prompt(uint32_t *tokens, uint32_t n_tokens, uint32_t number)
-{
-    for (uint32_t t = 0; t < n_tokens; t++)
-        tokens[t] = (uint32_t)(scramble((uint64_t)(number + 1) << 32 | t) >> 47);
-}
 
 int cmd_bench(int argc, char **argv)
 {

@@ -1,9 +1,22 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Decode steps: without ranks, whole, and their hand-off alone. */
+#include "src/cli/bench/decode.h"
+
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "src/cli/bench/bench.h"
+#include "src/cli/bench/age.h"
+#include "src/cli/bench/floor.h"
+#include "src/cli/bench/rank.h"
+#include "src/cli/bench/spread.h"
+#include "src/cli/bench/workload.h"
+#include "src/cli/common/clock.h"
+#include "src/cli/common/json_output.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/numbers.h"
+#include "src/cli/common/programs.h"
+#include "src/cli/common/stop_signals.h"
 
 struct decode {
     const struct bench *bench;

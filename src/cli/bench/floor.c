@@ -1,4 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+#include "src/cli/bench/floor.h"
+
 #include <errno.h>
 #include <nettle/sha2.h>
 #include <nettle/version.h>
@@ -14,7 +16,13 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "src/cli/bench/bench.h"
+#include <kvshm/kvshm.h>
+
+#include "src/cli/bench/spread.h"
+#include "src/cli/bench/workload.h"
+#include "src/cli/common/clock.h"
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
 
 enum {
     MOST_BYTES = BENCH_MAX_SEQS * 32,

@@ -1,8 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The rank of kvshm bench. */
+#include "src/cli/bench/rank.h"
+
 #include <stdlib.h>
 
-#include "src/cli/bench/bench.h"
+#include <kvshm/kvshm.h>
+
+#include "src/cli/bench/workload.h"
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
 
 /* It answers each token with the next number. With an argument it uploads first. */
 int member_bench_rank(int argc, char **argv)

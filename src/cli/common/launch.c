@@ -1,11 +1,18 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+#include "src/cli/common/launch.h"
+
+#include <inttypes.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "src/cli/common/cli.h"
+#include "src/cli/common/errors.h"
+#include "src/cli/common/hosts.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/programs.h"
 
 static struct kvshm_launch *_Atomic running_launch;
 static volatile sig_atomic_t stop_signo;
@@ -78,7 +85,7 @@ static struct description describe(const struct kvshm_exit *outcome)
     return made;
 }
 
-int run_to_end(const struct kvshm_launch_opts *opts, struct group_result *result)
+static int run_to_end(const struct kvshm_launch_opts *opts, struct group_result *result)
 {
     const struct kvshm_exit *outcome;
     struct kvshm_launch *launch;
@@ -110,6 +117,37 @@ int run_to_end(const struct kvshm_launch_opts *opts, struct group_result *result
     return exit_status;
 }
 
+int run_group(const struct kvshm_launch_opts *opts, const struct hosts *hosts,
+              struct group_result *result)
+{
+    struct kvshm_launch_opts own = *opts;
+    char name[2 * KVSHM_MAX_NAME];
+    char path[PATH_MAX];
+    char host_ranks[16];
+
+    if (!hosts->n_hosts)
+        return run_to_end(opts, result);
+    if (!find_relay(path))
+        return FAIL(EXIT_USAGE,
+                    "--mpi needs %s, which is built where there is MPI (Debian: libopenmpi-dev)",
+                    path);
+    snprintf(host_ranks, sizeof(host_ranks), "%u", own.n_ranks);
+    own.relay_argv = (char *[]){path, host_ranks, NULL};
+    own.first_rank = hosts->host * own.n_ranks;
+    own.group_ranks = hosts->n_hosts * own.n_ranks;
+    if (hosts->host)
+        own.leader_argv = NULL;
+    if (hosts->host && own.name) { /* several "hosts" can share one /dev/shm */
+        snprintf(name, sizeof(name), "%s.host%u", opts->name, hosts->host);
+        own.name = name;
+    }
+
+    int status = run_to_end(&own, result);
+    if (!status)
+        result->hosts = *hosts;
+    return status;
+}
+
 void complain_of_member(const struct group_result *result)
 {
     char node[64] = "";
@@ -126,14 +164,4 @@ void point_to_leftovers(const struct group_result *result)
     if (result->outcome.has_remains)
         complain("the group stays for a post-mortem: kvshm inspect %s, then kvshm rm %s",
                  result->name, result->name);
-}
-
-/* The link itself would do, but process lists would then show members as "exe". */
-char *own_program(void)
-{
-    static char link[] = "/proc/self/exe";
-    static char path[PATH_MAX];
-    ssize_t length = readlink(link, path, sizeof(path) - 1);
-
-    return length > 0 && access(path, X_OK) == 0 ? path : link;
 }

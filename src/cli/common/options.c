@@ -1,10 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+#include "src/cli/common/options.h"
+
 #include <getopt.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-#include "src/cli/common/cli.h"
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
 
 enum {
     FIRST_LONG_CODE = 256
@@ -141,4 +145,15 @@ int parse_options(const struct command_line *line, int argc, char **argv)
     free(longs);
     free(letters);
     return optind;
+}
+
+char **parse_operands(const struct command_line *line, int argc, char **argv, int n_operands,
+                      const char *wanted)
+{
+    int first = parse_options(line, argc, argv);
+
+    if (argc - first != n_operands)
+        exit(FAIL(EXIT_USAGE, "%s takes %s; see kvshm %s --help", line->command, wanted,
+                  line->command));
+    return argv + first;
 }

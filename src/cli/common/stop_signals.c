@@ -1,9 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* For commands that lead a group themselves, and must not die before they have closed it. */
+#include "src/cli/common/stop_signals.h"
+
 #include <signal.h>
 #include <stdlib.h>
 
-#include "src/cli/common/cli.h"
+#include "src/cli/common/memory.h"
 
 static const int stop_signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 

@@ -2,10 +2,14 @@
 /* kvshm events: follow a group's KV events, and print or publish them. */
 #include "src/cli/events/events.h"
 
-#include <json.h>
-#include <signal.h>
-#include <stdlib.h>
-#include <string.h>
+#include <kvshm/kvshm.h>
+
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/options.h"
+#include "src/cli/events/interrupt.h"
+#include "src/cli/events/print.h"
+#include "src/cli/events/publish.h"
 
 static const char help[] =
     "usage: kvshm events NAME [OPTION...]\n"
@@ -23,95 +27,7 @@ static const char help[] =
     "  --dp-rank N           the data-parallel rank to report (default: 0)\n"
     "  --whole-hashes        send each key's 32 bytes, not its last 8 as a number\n";
 
-static volatile sig_atomic_t interrupted;
-
-static void note_signal(int signo)
-{
-    (void)signo;
-    interrupted = true;
-}
-
-bool events_interrupted(void)
-{
-    return interrupted;
-}
-
-static json_object *key_json(const uint8_t *key)
-{
-    char hex[2 * KVSHM_KEY_BYTES];
-
-    for (size_t i = 0; key && i < sizeof(hex); i++)
-        hex[i] = "0123456789abcdef"[key[i / 2] >> (i % 2 ? 0 : 4) & 0xf];
-    return key ? json_object_new_string_len(hex, sizeof(hex)) : NULL;
-}
-
-static json_object *tokens_json(const uint32_t *tokens, uint32_t n_tokens)
-{
-    json_object *array = json_object_new_array_ext((int)n_tokens);
-
-    for (uint32_t i = 0; i < n_tokens; i++)
-        json_object_array_add(array, json_object_new_uint64(tokens[i]));
-    return array;
-}
-
-static void add_stored(json_object *line, const struct kvshm_event *event)
-{
-    json_object_object_add(line, "parent", key_json(event->parent));
-    json_object_object_add(line, "kind", json_object_new_string(event->kind));
-    json_object_object_add(line, "first_token", json_object_new_uint64(event->first_token));
-    json_object_object_add(line, "tokens", tokens_json(event->tokens, event->n_tokens));
-    if (event->n_peeked)
-        json_object_object_add(line, "peeked",
-                               tokens_json(event->tokens + event->n_tokens, event->n_peeked));
-    if (event->adapter)
-        json_object_object_add(line, "adapter", json_object_new_string(event->adapter));
-}
-
-static void print_event(const struct kvshm_event *event)
-{
-    static const char *const types[] = {
-        [KVSHM_EVENT_STORED] = "stored",
-        [KVSHM_EVENT_REMOVED] = "removed",
-        [KVSHM_EVENT_CLEARED] = "cleared",
-        [KVSHM_EVENT_SNAPSHOT] = "snapshot",
-    };
-    json_object *line = json_object_new_object();
-
-    if (!line)
-        exit(FAIL(EXIT_FAILED, "out of memory for an event"));
-    json_object_object_add(line, "event", json_object_new_string(types[event->type]));
-    if (event->type == KVSHM_EVENT_SNAPSHOT)
-        json_object_object_add(line, "lost", json_object_new_uint64(event->n_lost));
-    if (event->key) {
-        json_object_object_add(line, "group", json_object_new_uint64(event->group));
-        json_object_object_add(line, "key", key_json(event->key));
-    }
-    if (event->type == KVSHM_EVENT_STORED)
-        add_stored(line, event);
-    puts(json_object_to_json_string_ext(line,
-                                        JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE));
-    json_object_put(line);
-}
-
-/* Output is flushed whenever the group pauses. */
-static int print_events(struct kvshm_events *events)
-{
-    for (uint32_t timeout_ms = 0; !interrupted && !ferror(stdout);) {
-        const struct kvshm_event *event;
-        enum kvshm_status status = kvshm_events_next(events, timeout_ms, &event);
-
-        if (status == KVSHM_OK)
-            print_event(event);
-        else if (status == KVSHM_TIMED_OUT)
-            fflush(stdout);
-        else
-            return status == KVSHM_CLOSED ? EXIT_OK : fail_with(status);
-        timeout_ms = status ? EVENTS_SLICE_MS : 0;
-    }
-    return EXIT_OK;
-}
-
-static int publish_events(struct kvshm_events *events, struct events_wire_opts *opts)
+static int publish_events(struct kvshm_events *events, struct publish_opts *opts)
 {
     opts->endpoint = opts->endpoint ? opts->endpoint : "tcp://127.0.0.1:5557";
     opts->replay_endpoint = opts->replay_endpoint ? opts->replay_endpoint : "tcp://127.0.0.1:5558";
@@ -127,21 +43,19 @@ static int publish_events(struct kvshm_events *events, struct events_wire_opts *
 
 int cmd_events(int argc, char **argv)
 {
-    struct events_wire_opts wire = {0};
+    struct publish_opts opts = {0};
     double wait_s = 0;
     bool publishes = false;
     const struct option_spec options[] = {
         {"wait", .real = &wait_s, .most = 1000000},
         {"zmq", .flag = &publishes},
-        {"endpoint", .text = &wire.endpoint},
-        {"replay-endpoint", .text = &wire.replay_endpoint},
-        {"topic", .text = &wire.topic},
-        {"dp-rank", .count = &wire.dp_rank, .most = INT32_MAX},
-        {"whole-hashes", .flag = &wire.whole_hashes},
+        {"endpoint", .text = &opts.endpoint},
+        {"replay-endpoint", .text = &opts.replay_endpoint},
+        {"topic", .text = &opts.topic},
+        {"dp-rank", .count = &opts.dp_rank, .most = INT32_MAX},
+        {"whole-hashes", .flag = &opts.whole_hashes},
     };
     const struct command_line line = {"events", help, options, COUNT(options), false};
-    const struct sigaction action = {.sa_handler = note_signal,
-                                     .sa_flags = (int)(SA_RESTART | SA_RESETHAND)};
     int first = parse_options(&line, argc, argv);
     struct kvshm_events *events;
 
@@ -152,12 +66,11 @@ int cmd_events(int argc, char **argv)
     if (status)
         return fail_with(status);
 
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
+    events_catch_interrupts();
     publishes |=
-        wire.endpoint || wire.replay_endpoint || wire.topic || wire.dp_rank || wire.whole_hashes;
+        opts.endpoint || opts.replay_endpoint || opts.topic || opts.dp_rank || opts.whole_hashes;
 
-    int exit_status = publishes ? publish_events(events, &wire) : print_events(events);
+    int exit_status = publishes ? publish_events(events, &opts) : events_print(events);
     kvshm_events_close(events);
     return exit_status;
 }

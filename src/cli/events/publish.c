@@ -6,10 +6,17 @@
  * There, a subscriber that needs a batch which is no longer kept stays wrong for good. Here, such a
  * request makes sure that the kept batches, or those that come next, start over with a snapshot.
  */
+#include "src/cli/events/publish.h"
+
 #include <endian.h>
 #include <errno.h>
+#include <stdlib.h>
+#include <string.h>
 #include <zmq.h>
 
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/events/interrupt.h"
 #include "src/cli/events/wire.h"
 
 enum {
@@ -22,11 +29,11 @@ enum {
 
 struct publisher {
     struct kvshm_events *events;
-    const struct events_wire_opts *opts;
+    const struct publish_opts *opts;
     void *context;
     void *live;
     void *replays;
-    struct wire_batch batch;
+    struct wire_batch *batch;
     uint64_t n_sent;
     uint64_t last_clearing_batch; /* the latest batch that told subscribers to forget all keys */
     zmq_msg_t kept[KEPT_BATCHES];
@@ -71,15 +78,16 @@ static void send_batch(struct publisher *publisher, void *socket, uint64_t numbe
 static void flush(struct publisher *publisher)
 {
     zmq_msg_t *kept = &publisher->kept[publisher->n_sent % KEPT_BATCHES];
-    const msgpack_sbuffer *payload = &publisher->batch.payload;
+    size_t bytes;
 
-    if (!publisher->batch.n_events)
+    if (!wire_batch_bytes(publisher->batch))
         return;
-    wire_batch_seal(&publisher->batch);
+
+    const char *payload = wire_batch_finish(publisher->batch, &bytes);
     zmq_msg_close(kept);
-    if (zmq_msg_init_size(kept, payload->size) != 0)
+    if (zmq_msg_init_size(kept, bytes) != 0)
         exit(FAIL(EXIT_FAILED, "out of memory for a batch of events"));
-    memcpy(zmq_msg_data(kept), payload->data, payload->size);
+    memcpy(zmq_msg_data(kept), payload, bytes);
     send_batch(publisher, publisher->live, publisher->n_sent++);
 }
 
@@ -87,7 +95,7 @@ static void add(struct publisher *publisher, const struct kvshm_event *event)
 {
     if (event->type == KVSHM_EVENT_SNAPSHOT || event->type == KVSHM_EVENT_CLEARED)
         publisher->last_clearing_batch = publisher->n_sent;
-    wire_batch_add(&publisher->batch, event);
+    wire_batch_add(publisher->batch, event);
 }
 
 /* Waits for the first event only. */
@@ -96,9 +104,9 @@ static enum kvshm_status publish_batch(struct publisher *publisher)
     const struct kvshm_event *event;
     enum kvshm_status status = KVSHM_OK;
 
-    while (!status && publisher->batch.events.size < BATCH_BYTES) {
+    while (!status && wire_batch_bytes(publisher->batch) < BATCH_BYTES) {
         status = kvshm_events_next(publisher->events,
-                                   publisher->batch.n_events ? 0 : EVENTS_SLICE_MS, &event);
+                                   wire_batch_bytes(publisher->batch) ? 0 : EVENTS_POLL_MS, &event);
         if (!status)
             add(publisher, event);
     }
@@ -165,12 +173,13 @@ static int serve(struct publisher *publisher)
     return status && status != KVSHM_CLOSED ? fail_with(status) : EXIT_OK;
 }
 
-int events_publish(struct kvshm_events *events, const struct events_wire_opts *opts)
+int events_publish(struct kvshm_events *events, const struct publish_opts *opts)
 {
     struct publisher *publisher = must_alloc(1, sizeof(*publisher));
 
     publisher->events = events;
-    publisher->opts = publisher->batch.opts = opts;
+    publisher->opts = opts;
+    publisher->batch = wire_batch_create(opts->dp_rank, opts->whole_hashes);
     publisher->context = zmq_ctx_new();
     for (size_t i = 0; i < KEPT_BATCHES; i++)
         zmq_msg_init(&publisher->kept[i]);
@@ -186,7 +195,7 @@ int events_publish(struct kvshm_events *events, const struct events_wire_opts *o
     zmq_ctx_term(publisher->context);
     for (size_t i = 0; i < KEPT_BATCHES; i++)
         zmq_msg_close(&publisher->kept[i]);
-    wire_batch_free(&publisher->batch);
+    wire_batch_free(publisher->batch);
     free(publisher);
     return status;
 }

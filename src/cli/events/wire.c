@@ -2,7 +2,30 @@
 #include "src/cli/events/wire.h"
 
 #include <endian.h>
+#include <msgpack.h>
+#include <stdlib.h>
+#include <string.h>
 #include <time.h>
+
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
+
+struct wire_batch {
+    uint32_t dp_rank;
+    bool whole_hashes;
+    uint32_t n_events;
+    msgpack_sbuffer events;  /* kept apart, because their count has to go in front of them */
+    msgpack_sbuffer payload; /* the last finished batch */
+};
+
+struct wire_batch *wire_batch_create(uint32_t dp_rank, bool whole_hashes)
+{
+    struct wire_batch *batch = must_alloc(1, sizeof(*batch));
+
+    batch->dp_rank = dp_rank;
+    batch->whole_hashes = whole_hashes;
+    return batch;
+}
 
 static int append(void *buffer, const char *bytes, size_t n_bytes)
 {
@@ -101,9 +124,9 @@ void wire_batch_add(struct wire_batch *batch, const struct kvshm_event *event)
     msgpack_packer packer = {&batch->events, append};
 
     if (event->type == KVSHM_EVENT_STORED) {
-        pack_stored(&packer, event, batch->opts->whole_hashes);
+        pack_stored(&packer, event, batch->whole_hashes);
     } else if (event->type == KVSHM_EVENT_REMOVED) {
-        pack_block(&packer, event, batch->opts->whole_hashes, 0);
+        pack_block(&packer, event, batch->whole_hashes, 0);
     } else {
         msgpack_pack_map(&packer, 1);
         pack_text(field(&packer, "type"), "AllBlocksCleared");
@@ -111,7 +134,12 @@ void wire_batch_add(struct wire_batch *batch, const struct kvshm_event *event)
     batch->n_events++;
 }
 
-void wire_batch_seal(struct wire_batch *batch)
+size_t wire_batch_bytes(const struct wire_batch *batch)
+{
+    return batch->events.size;
+}
+
+const char *wire_batch_finish(struct wire_batch *batch, size_t *bytes)
 {
     msgpack_packer packer = {&batch->payload, append};
     struct timespec now;
@@ -122,14 +150,17 @@ void wire_batch_seal(struct wire_batch *batch)
     msgpack_pack_double(&packer, (double)now.tv_sec + (double)now.tv_nsec * 1e-9);
     msgpack_pack_array(&packer, batch->n_events);
     append(&batch->payload, batch->events.data, batch->events.size);
-    msgpack_pack_uint32(&packer, batch->opts->dp_rank);
+    msgpack_pack_uint32(&packer, batch->dp_rank);
 
     msgpack_sbuffer_clear(&batch->events);
     batch->n_events = 0;
+    *bytes = batch->payload.size;
+    return batch->payload.data;
 }
 
 void wire_batch_free(struct wire_batch *batch)
 {
     msgpack_sbuffer_destroy(&batch->events);
     msgpack_sbuffer_destroy(&batch->payload);
+    free(batch);
 }

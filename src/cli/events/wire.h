@@ -3,23 +3,25 @@
 #ifndef KVS_CLI_EVENTS_WIRE_H
 #define KVS_CLI_EVENTS_WIRE_H
 
-#include <msgpack.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
 
-#include "src/cli/events/events.h"
+#include <kvshm/kvshm.h>
 
-struct wire_batch {
-    const struct events_wire_opts *opts;
-    msgpack_sbuffer events;
-    msgpack_sbuffer payload;
-    uint32_t n_events;
-};
+struct wire_batch;
 
-/* A snapshot becomes AllBlocksCleared. */
+/* With whole_hashes a key is sent as 32 bytes, and otherwise as a number made of its last 8. */
+struct wire_batch *wire_batch_create(uint32_t dp_rank, bool whole_hashes);
+void wire_batch_free(struct wire_batch *batch);
+
+/* KVSHM_EVENT_SNAPSHOT and KVSHM_EVENT_CLEARED both become AllBlocksCleared. */
 void wire_batch_add(struct wire_batch *batch, const struct kvshm_event *event);
 
-/* Put the events into `payload`, and start the next batch. */
-void wire_batch_seal(struct wire_batch *batch);
+/* The encoded size of the events that were added since the last wire_batch_finish(). */
+size_t wire_batch_bytes(const struct wire_batch *batch);
 
-void wire_batch_free(struct wire_batch *batch);
+/* Return the encoded batch, which is valid until the next such call, and start an empty one. */
+const char *wire_batch_finish(struct wire_batch *batch, size_t *bytes);
 
 #endif

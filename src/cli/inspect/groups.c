@@ -1,9 +1,21 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* kvshm ls, rm and health. */
+#include "src/cli/inspect/groups.h"
+
+#include <json.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include <kvshm/kvshm.h>
+
+#include "src/cli/common/errors.h"
+#include "src/cli/common/json_output.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/numbers.h"
+#include "src/cli/common/options.h"
 #include "src/cli/inspect/report.h"
+#include "src/cli/inspect/report_json.h"
 
 static const char ls_help[] = "usage: kvshm ls [--json]\n"
                               "\n"

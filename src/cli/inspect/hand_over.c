@@ -1,7 +1,16 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* kvshm hand-over */
-#include <time.h>
+#include "src/cli/inspect/hand_over.h"
 
+#include <stdio.h>
+
+#include <kvshm/kvshm.h>
+
+#include "src/cli/common/clock.h"
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/numbers.h"
+#include "src/cli/common/options.h"
 #include "src/cli/inspect/report.h"
 
 static const char help[] =
@@ -38,7 +47,7 @@ static int wait_for_successor(struct kvshm_inspector *inspector, const struct kv
         kvshm_report_free(report);
         if (exit_status >= 0)
             return exit_status;
-        nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
+        sleep_ms(10);
     }
 }
 

@@ -1,11 +1,25 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* kvshm inspect, check and dump: the commands that work on a copy of a group, or on a dump. */
+#include "src/cli/inspect/inspect.h"
+
 #include <errno.h>
+#include <inttypes.h>
+#include <json.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include <kvshm/kvshm.h>
+
+#include "src/cli/common/errors.h"
+#include "src/cli/common/json_output.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/numbers.h"
+#include "src/cli/common/options.h"
 #include "src/cli/inspect/report.h"
+#include "src/cli/inspect/report_json.h"
+#include "src/cli/inspect/report_text.h"
 
 static const char inspect_help[] =
     "usage: kvshm inspect (NAME | FILE) [OPTION...]\n"

@@ -1,7 +1,16 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* kvshm metrics. A group's name needs no escaping as a label, and no other text becomes one. */
+#include "src/cli/inspect/metrics.h"
+
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
+#include <kvshm/kvshm.h>
+
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/options.h"
 #include "src/cli/inspect/report.h"
 
 static const char help[] =

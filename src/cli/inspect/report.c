@@ -2,22 +2,9 @@
 /* Getting a report, and the words for what is in it. */
 #include "src/cli/inspect/report.h"
 
-#include <stdlib.h>
-
 enum {
     COPY_TIMEOUT_MS = 5000
 };
-
-char **parse_operands(const struct command_line *line, int argc, char **argv, int n_operands,
-                      const char *wanted)
-{
-    int first = parse_options(line, argc, argv);
-
-    if (argc - first != n_operands)
-        exit(FAIL(EXIT_USAGE, "%s takes %s; see kvshm %s --help", line->command, wanted,
-                  line->command));
-    return argv + first;
-}
 
 enum kvshm_status report_on_group(const char *name, uint32_t flags,
                                   const struct kvshm_report **report)

@@ -1,5 +1,10 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A report for programs. kvshm(1) lists the keys. */
+#include "src/cli/inspect/report_json.h"
+
+#include <json.h>
+
+#include "src/cli/common/json_output.h"
 #include "src/cli/inspect/report.h"
 
 #define OBJECT(...)                                                                                \

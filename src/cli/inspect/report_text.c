@@ -1,8 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A report for people. */
+#include "src/cli/inspect/report_text.h"
+
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 #include <time.h>
 
+#include "src/cli/common/numbers.h"
 #include "src/cli/inspect/report.h"
 
 enum {

@@ -1,14 +1,24 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* kvshm top */
+#include "src/cli/inspect/top.h"
+
 #include <poll.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <termios.h>
 #include <unistd.h>
 
+#include <kvshm/kvshm.h>
+
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/numbers.h"
+#include "src/cli/common/options.h"
 #include "src/cli/inspect/report.h"
+#include "src/cli/inspect/report_text.h"
 
 static const char help[] =
     "usage: kvshm top NAME [--interval SECONDS]\n"

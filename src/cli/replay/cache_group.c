@@ -1,9 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The --group option: KIND[=SPAN][,SETTING[=VALUE]]... */
+#include "src/cli/replay/cache_group.h"
+
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "src/cli/replay/replay.h"
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/options.h"
 
 /* As long as the audio that Whisper encodes. */
 enum {

@@ -1,4 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+#include "src/cli/replay/job.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
@@ -6,7 +8,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "src/cli/replay/replay.h"
+#include "src/cli/common/errors.h"
+#include "src/cli/common/options.h"
+#include "src/cli/replay/progress.h"
+#include "src/cli/replay/protocol.h"
+#include "src/trace/trace.h"
 
 void replay_job_opts(const struct replay_job *job, struct replay_opts *opts)
 {

@@ -1,10 +1,24 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A replay's leader: an engine's main loop, with a trace in place of its clients. */
+#include "src/cli/replay/leader.h"
+
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "src/cli/replay/replay.h"
+#include <kvshm/kvshm.h>
+
+#include "src/cli/common/clock.h"
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/numbers.h"
+#include "src/cli/replay/job.h"
+#include "src/cli/replay/progress.h"
+#include "src/cli/replay/protocol.h"
+#include "src/trace/scramble.h"
+#include "src/trace/trace.h"
 
 /* Prompts are made only shortly before they can run, which bounds the memory. */
 enum {
@@ -213,7 +227,7 @@ static void show_progress(struct server *server)
     if (now_s() < server->next_progress_s)
         return;
 
-    const struct replay_result sum = replay_progress_sum(server->job);
+    const struct replay_result sum = replay_progress_sum(server->progress, &server->job->trace);
     const struct replay_result *result = &sum;
     server->next_progress_s = now_s() + 0.1;
     /* Wrapping is off for the line, so that a narrow terminal cuts it short. */

@@ -2,10 +2,26 @@
 /* kvshm replay: check the options and the trace, then run a group on them. */
 #include "src/cli/replay/replay.h"
 
+#include <inttypes.h>
 #include <signal.h>
-#include <stdlib.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+#include <kvshm/kvshm.h>
+
+#include "src/cli/common/errors.h"
+#include "src/cli/common/hosts.h"
+#include "src/cli/common/launch.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/options.h"
+#include "src/cli/common/programs.h"
+#include "src/cli/common/trace_input.h"
+#include "src/cli/replay/cache_group.h"
+#include "src/cli/replay/job.h"
+#include "src/cli/replay/progress.h"
+#include "src/cli/replay/summary.h"
+#include "src/trace/trace.h"
 
 static const char help[] =
     "usage: kvshm replay (TRACE | - | --synthetic chat|agent|decode) [OPTION...]\n"
@@ -173,7 +189,7 @@ static int check_configuration(const struct replay_job *job)
 
 static int report_result(const struct replay_job *job, uint32_t restarts)
 {
-    struct replay_result result = replay_progress_sum(job);
+    struct replay_result result = replay_progress_sum(job->progress, &job->trace);
 
     if (!job->progress->is_final)
         return FAIL(EXIT_FAILED, "the group ended before the trace did");
@@ -231,8 +247,7 @@ int cmd_replay(int argc, char **argv)
     if (!status)
         status = parse_groups(&job, &args);
     if (!status && !args.hosts.host) /* only the leader reads the trace */
-        status = args.synthetic ? trace_synthesize(&job.trace, args.synthetic, args.limit)
-                                : trace_read(&job.trace, args.path, args.limit);
+        status = load_trace(&job.trace, args.synthetic, args.path, args.limit);
     if (!status) {
         fit_max_len(&job);
         status = check_configuration(&job);

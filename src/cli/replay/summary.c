@@ -1,24 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A replay's result, for people and for programs. */
-#include "src/cli/replay/replay.h"
+#include "src/cli/replay/summary.h"
 
-struct replay_result replay_progress_sum(const struct replay_job *job)
-{
-    struct replay_result result = job->progress->result;
+#include <stdio.h>
 
-    for (uint64_t i = 0; i < job->trace.n_requests; i++) {
-        const struct replay_record *record = &job->progress->records[i];
-
-        result.refused += record->state == REPLAY_REFUSED;
-        if (record->state != REPLAY_COMPLETED)
-            continue;
-        result.completed++;
-        result.prompt_tokens += job->trace.requests[i].input_tokens;
-        result.hit_tokens += record->hit_tokens;
-        result.output_tokens += record->output_tokens;
-    }
-    return result;
-}
+#include "src/cli/common/json_output.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/numbers.h"
+#include "src/cli/replay/job.h"
+#include "src/cli/replay/progress.h"
 
 static void print_as_json(const struct replay_job *job, const struct replay_result *result)
 {

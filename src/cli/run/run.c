@@ -1,9 +1,18 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* kvshm run */
+#include "src/cli/run/run.h"
+
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "src/cli/common/cli.h"
+#include <kvshm/kvshm.h>
+
+#include "src/cli/common/errors.h"
+#include "src/cli/common/hosts.h"
+#include "src/cli/common/launch.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/common/options.h"
 
 static const char help[] =
     "usage: kvshm run -n RANKS [OPTION...] -- PROGRAM [ARG...]\n"

@@ -3,7 +3,8 @@
 
 #include <stdlib.h>
 
-#include "src/trace/trace.h"
+#include "src/cli/common/memory.h"
+#include "src/trace/scramble.h"
 
 void mini_context_restart(struct mini_context *context, uint64_t request_id,
                           uint32_t encoder_tokens)
@@ -60,4 +61,9 @@ void mini_context_decode(struct mini_context *context, uint32_t n_drafts, uint32
     mini_context_peek(context, tokens[n]);
     while (n < n_drafts)
         tokens[++n] = KVSHM_NO_TOKEN;
+}
+
+uint32_t mini_encoded(const struct mini_context *context, uint32_t position)
+{
+    return (uint32_t)scramble(context->request_id << 32 | position);
 }

@@ -6,7 +6,10 @@
 #ifndef KVS_CLI_REPLAY_MINI_KV_MODEL_H
 #define KVS_CLI_REPLAY_MINI_KV_MODEL_H
 
-#include "src/cli/common/cli.h"
+#include <stdbool.h>
+#include <stdint.h>
+
+#include <kvshm/kvshm.h>
 
 /* What a row's sequence has computed. */
 struct mini_context {
@@ -36,5 +39,8 @@ uint32_t mini_context_sample(const struct mini_context *context);
  * kvshm_step_commit() takes them, and peeks at the last.
  */
 void mini_context_decode(struct mini_context *context, uint32_t n_drafts, uint32_t *tokens);
+
+/* The fingerprint of the encoder output at a position, for cross-attention. */
+uint32_t mini_encoded(const struct mini_context *context, uint32_t position);
 
 #endif

@@ -2,10 +2,17 @@
 /* The miniature cache's pages, and all that writes to them. */
 #include "src/cli/replay/mini_kv/pages.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-static uint32_t *alloc_pages(const struct mini_pages *kv, uint32_t n_blocks)
+#include "src/cli/common/errors.h"
+#include "src/cli/common/memory.h"
+#include "src/cli/replay/cache_group.h"
+#include "src/cli/replay/protocol.h"
+#include "src/trace/scramble.h"
+
+static uint32_t *alloc_pages(const struct mini_kv *kv, uint32_t n_blocks)
 {
     uint32_t *pages = calloc(n_blocks, kv->page_tokens * sizeof(*pages));
 
@@ -17,7 +24,7 @@ static uint32_t *alloc_pages(const struct mini_pages *kv, uint32_t n_blocks)
     return pages;
 }
 
-static void open_group(struct mini_pages *kv, uint32_t g, const struct replay_group *spec)
+static void open_group(struct mini_kv *kv, uint32_t g, const struct replay_group *spec)
 {
     struct mini_group *group = &kv->groups[g];
 
@@ -31,19 +38,19 @@ static void open_group(struct mini_pages *kv, uint32_t g, const struct replay_gr
     group->salt = (uint32_t)scramble(1 + kvshm_worker_get(kv->worker)->rank * KVSHM_MAX_GROUPS + g);
 }
 
-void mini_pages_create(struct mini_pages *kv, struct kvshm_worker *worker,
-                       const struct kvshm_pool_info *pool, const struct replay_job *job)
+void mini_pages_init(struct mini_kv *kv, struct kvshm_worker *worker,
+                     const struct kvshm_pool_info *pool, const struct replay_group *specs)
 {
     /* Enough for the slots, either list, or a row. */
     size_t scratch_items = (size_t)pool->max_step_tokens + pool->n_blocks +
                            (size_t)2 * pool->max_seqs * pool->n_groups;
     bool needs_drafter = pool->peek_tokens;
 
-    *kv = (struct mini_pages){.worker = worker, .pool = pool, .page_tokens = 1};
+    *kv = (struct mini_kv){.worker = worker, .pool = pool, .page_tokens = 1};
     for (uint32_t g = 0; g < pool->n_groups; g++) {
         struct mini_group *group = &kv->groups[g];
 
-        open_group(kv, g, &job->groups[g]);
+        open_group(kv, g, &specs[g]);
         group->peeks = needs_drafter && group->view->content == KVSHM_CONTENT_TOKENS;
         needs_drafter &= !group->peeks;
         if (group->block_tokens > kv->page_tokens)
@@ -53,14 +60,14 @@ void mini_pages_create(struct mini_pages *kv, struct kvshm_worker *worker,
     kv->contexts = must_alloc(pool->max_seqs, sizeof(*kv->contexts));
     kv->pages = alloc_pages(kv, pool->n_blocks);
     for (uint32_t g = 0; g < pool->n_groups; g++)
-        kv->groups[g].pages = job->groups[g].opts.flags & KVSHM_GROUP_COMPACT
+        kv->groups[g].pages = specs[g].opts.flags & KVSHM_GROUP_COMPACT
                                   ? alloc_pages(kv, kv->groups[g].view->n_blocks)
                                   : kv->pages;
     if (strcmp(kvshm_worker_get(worker)->device, "host") != 0)
         kv->scratch = must_alloc(scratch_items, sizeof(int64_t));
 }
 
-void mini_pages_free(struct mini_pages *kv)
+void mini_pages_destroy(struct mini_kv *kv)
 {
     for (uint32_t row = 0; row < kv->pool->max_seqs; row++)
         free(kv->contexts[row].fingerprints);
@@ -72,7 +79,7 @@ void mini_pages_free(struct mini_pages *kv)
     free(kv->scratch);
 }
 
-void mini_mismatch(struct mini_pages *kv, uint32_t row, uint32_t position, uint64_t count,
+void mini_mismatch(struct mini_kv *kv, uint32_t row, uint32_t position, uint64_t count,
                    const char *what)
 {
     if (!kv->mismatches && !kv->status)
@@ -82,7 +89,7 @@ void mini_mismatch(struct mini_pages *kv, uint32_t row, uint32_t position, uint6
     kv->mismatches += count;
 }
 
-const void *mini_fetch(struct mini_pages *kv, const void *array, size_t bytes)
+const void *mini_fetch(struct mini_kv *kv, const void *array, size_t bytes)
 {
     if (!kv->scratch)
         return array;
@@ -94,14 +101,14 @@ const void *mini_fetch(struct mini_pages *kv, const void *array, size_t bytes)
     return kv->scratch;
 }
 
-const int32_t *mini_cells(struct mini_pages *kv, const struct mini_group *group, uint32_t row,
+const int32_t *mini_cells(struct mini_kv *kv, const struct mini_group *group, uint32_t row,
                           uint32_t first, uint32_t end)
 {
     return mini_fetch(kv, group->view->table + (size_t)row * group->view->row_width + first,
                       (end - first) * sizeof(int32_t));
 }
 
-uint32_t *mini_block(const struct mini_pages *kv, const struct mini_group *group, int64_t id)
+uint32_t *mini_block(const struct mini_kv *kv, const struct mini_group *group, int64_t id)
 {
     const struct kvshm_view *view = group->view;
     int64_t page = view->split == 1 ? id : id / view->split;
@@ -109,162 +116,4 @@ uint32_t *mini_block(const struct mini_pages *kv, const struct mini_group *group
     if (page <= KVSHM_NULL_BLOCK || page >= view->n_blocks)
         return NULL;
     return group->pages + page * kv->page_tokens + (id - page * view->split) * view->block_tokens;
-}
-
-uint32_t mini_encoded(const struct mini_context *context, uint32_t position)
-{
-    return (uint32_t)scramble(context->request_id << 32 | position);
-}
-
-void mini_clear_and_copy(struct mini_pages *kv, const struct kvshm_step *step)
-{
-    const struct kvshm_view *view = kv->groups[0].view;
-    size_t page_bytes = kv->page_tokens * sizeof(*kv->pages);
-
-    const int32_t *clears = mini_fetch(kv, view->clears, step->n_clears * sizeof(*clears));
-    if (memcmp(clears, step->clears, step->n_clears * sizeof(*clears)) != 0)
-        mini_mismatch(kv, 0, 0, 1, "the device has other blocks to clear");
-    const void *copies = mini_fetch(kv, view->copies, step->n_copies * sizeof(*step->copies));
-    if (memcmp(copies, step->copies, step->n_copies * sizeof(*step->copies)) != 0)
-        mini_mismatch(kv, 0, 0, 1, "the device has other blocks to copy");
-
-    for (uint32_t i = 0; i < step->n_clears; i++)
-        memset(kv->pages + (size_t)step->clears[i] * kv->page_tokens, 0, page_bytes);
-    for (const struct kvshm_copy *c = step->copies; c < step->copies + step->n_copies; c++) {
-        uint32_t *pages = kv->groups[c->group].pages;
-
-        memmove(pages + (size_t)c->to * kv->page_tokens, pages + (size_t)c->from * kv->page_tokens,
-                page_bytes);
-    }
-}
-
-static void check_positions(struct mini_pages *kv, const struct kvshm_step *step)
-{
-    const int64_t *positions =
-        mini_fetch(kv, kv->groups[0].view->positions, step->n_tokens * sizeof(int64_t));
-
-    for (const struct kvshm_entry *e = step->entries; e < step->entries + step->n_entries; e++) {
-        uint32_t n_wrong = 0;
-
-        for (uint32_t i = 0; i < e->n_tokens; i++)
-            n_wrong += *positions++ != e->computed_tokens + i;
-        if (n_wrong)
-            mini_mismatch(kv, e->row, e->computed_tokens, n_wrong, "the positions are wrong");
-    }
-}
-
-/* A rejected draft leaves KV too, which must never be read. */
-static uint32_t value_at(const struct mini_group *group, const struct mini_context *context,
-                         uint32_t position)
-{
-    return (position < context->n_tokens ? context->fingerprints[position + group->peeks] : 0) ^
-           group->salt;
-}
-
-static void write_tokens(struct mini_pages *kv, const struct mini_group *group,
-                         const struct kvshm_entry *entry, const int64_t *slots)
-{
-    const struct mini_context *context = &kv->contexts[entry->row];
-    uint64_t block_tokens = group->block_tokens;
-    uint64_t n_slots = group->view->n_blocks * block_tokens;
-    uint64_t padding = kv->page_tokens - block_tokens;
-
-    for (uint32_t i = 0; i < entry->n_tokens; i++) {
-        uint32_t position = entry->computed_tokens + i;
-        uint64_t slot = (uint64_t)slots[i];
-
-        if (slot >= block_tokens && slot < n_slots)
-            group->pages[padding ? slot + slot / block_tokens * padding : slot] =
-                value_at(group, context, position);
-        else if (slots[i] != KVSHM_NO_SLOT || group->view->cp_ranks == 1)
-            mini_mismatch(kv, entry->row, position, 1, "its slot is in no usable block");
-    }
-}
-
-static void write_state(struct mini_pages *kv, const struct mini_group *group, uint32_t row,
-                        int64_t id, uint32_t position)
-{
-    uint32_t *page = mini_block(kv, group, id);
-
-    if (!page) {
-        mini_mismatch(kv, row, position, 1, "its state has no usable block");
-        return;
-    }
-    page[0] = value_at(group, &kv->contexts[row], position);
-    for (uint32_t i = 1; i < kv->page_tokens; i++)
-        page[i] = MINI_POISON;
-}
-
-static void write_states(struct mini_pages *kv, const struct mini_group *group,
-                         const struct kvshm_entry *entry, const int64_t *slots)
-{
-    for (uint32_t i = 0; i < entry->n_tokens; i++)
-        if (i + 1 + entry->n_drafts >= entry->n_tokens || slots[i] != KVSHM_NO_SLOT)
-            write_state(kv, group, entry->row, slots[i], entry->computed_tokens + i);
-}
-
-/* An engine's part in speculative decoding: see "Mamba" in docs/kinds.md. */
-static void settle_state(struct mini_pages *kv, const struct mini_group *group,
-                         const struct kvshm_entry *entry)
-{
-    struct mini_context *context = &kv->contexts[entry->row];
-    uint32_t block_tokens = group->view->block_tokens;
-    uint32_t end = entry->computed_tokens + entry->n_tokens;
-    uint32_t n_accepted = context->n_tokens - (end - entry->n_drafts);
-    uint32_t n_full = context->n_tokens / block_tokens;
-
-    if (n_accepted > entry->n_drafts) /* a mismatch has been counted */
-        return;
-    context->state_cells[group->id] = (end - 1) / block_tokens + n_accepted;
-    if (entry->n_drafts && n_full * block_tokens > entry->computed_tokens)
-        write_state(kv, group, entry->row, *mini_cells(kv, group, entry->row, n_full - 1, n_full),
-                    n_full * block_tokens - 1);
-}
-
-static void write_encoder(struct mini_pages *kv, const struct mini_group *group, uint32_t row)
-{
-    const struct mini_context *context = &kv->contexts[row];
-    uint32_t block_tokens = group->view->block_tokens;
-    const int32_t *ids =
-        mini_cells(kv, group, row, 0, (context->encoder_tokens + block_tokens - 1) / block_tokens);
-
-    for (uint32_t position = 0; position < context->encoder_tokens; position++) {
-        uint32_t *slots = mini_block(kv, group, ids[position / block_tokens]);
-
-        if (slots) /* or else reading it will fail */
-            slots[position % block_tokens] = mini_encoded(context, position) ^ group->salt;
-    }
-}
-
-/* Returns a sum of the slots, if they are the same on all ranks. */
-static uint64_t write_group(struct mini_pages *kv, const struct mini_group *group,
-                            const struct kvshm_step *step)
-{
-    const struct kvshm_entry *end = step->entries + step->n_entries;
-    const int64_t *slots = mini_fetch(kv, group->view->slots, step->n_tokens * sizeof(*slots));
-    uint32_t content = group->view->content;
-    uint64_t sum = 0;
-
-    for (uint32_t i = 0; group->view->cp_ranks == 1 && i < step->n_tokens; i++)
-        sum += (uint64_t)slots[i] * (i + 1);
-    for (const struct kvshm_entry *e = step->entries; e < end; slots += e++->n_tokens) {
-        if (content == KVSHM_CONTENT_TOKENS)
-            write_tokens(kv, group, e, slots);
-        else if (content == KVSHM_CONTENT_STATE)
-            write_states(kv, group, e, slots);
-    }
-    for (const struct kvshm_entry *e = step->entries; e < end; e++) {
-        if (content == KVSHM_CONTENT_STATE)
-            settle_state(kv, group, e);
-        else if (content == KVSHM_CONTENT_ENCODER && (e->flags & KVSHM_ENTRY_STARTS))
-            write_encoder(kv, group, e->row);
-    }
-    return sum;
-}
-
-void mini_write(struct mini_pages *kv, const struct kvshm_step *step, uint64_t *digest)
-{
-    check_positions(kv, step);
-    for (uint32_t g = 0; g < kv->pool->n_groups; g++)
-        *digest = scramble(*digest + write_group(kv, &kv->groups[g], step));
 }

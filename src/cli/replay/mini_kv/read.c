@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Reading the miniature cache as each kind of layer would, by its own arithmetic. */
+#include "src/cli/replay/mini_kv/read.h"
+
+#include "src/cli/replay/mini_kv/model.h"
 #include "src/cli/replay/mini_kv/pages.h"
 
 static uint32_t least(uint32_t a, uint32_t b)
@@ -56,7 +59,7 @@ static bool has_poison(const uint32_t *slots, uint32_t n)
     return n >= 2 && slots[n - 1] == MINI_POISON && slots[n - 2] == MINI_POISON;
 }
 
-static void read_span(struct mini_pages *kv, const struct mini_group *group, uint32_t row,
+static void read_span(struct mini_kv *kv, const struct mini_group *group, uint32_t row,
                       uint32_t first_position, uint32_t end_position)
 {
     uint32_t block_tokens = group->view->block_tokens;
@@ -84,7 +87,7 @@ static void read_span(struct mini_pages *kv, const struct mini_group *group, uin
     }
 }
 
-void mini_read_states(struct mini_pages *kv, uint32_t row, uint32_t n_tokens)
+void mini_read_states(struct mini_kv *kv, uint32_t row, uint32_t n_tokens)
 {
     const struct mini_context *context = &kv->contexts[row];
 
@@ -100,7 +103,7 @@ void mini_read_states(struct mini_pages *kv, uint32_t row, uint32_t n_tokens)
     }
 }
 
-void mini_read_context(struct mini_pages *kv, uint32_t row, uint32_t position)
+void mini_read_context(struct mini_kv *kv, uint32_t row, uint32_t position)
 {
     uint32_t first = position;
 
@@ -117,7 +120,7 @@ void mini_read_context(struct mini_pages *kv, uint32_t row, uint32_t position)
 }
 
 /* A block that is given away too early is the oldest one, so that is read in every step. */
-void mini_read_passing(struct mini_pages *kv, const struct kvshm_entry *entry)
+void mini_read_passing(struct mini_kv *kv, const struct kvshm_entry *entry)
 {
     uint32_t n_tokens = kv->contexts[entry->row].n_tokens;
 

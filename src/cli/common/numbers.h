@@ -1,0 +1,18 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Formatting numbers for people. */
+#ifndef KVS_CLI_COMMON_NUMBERS_H
+#define KVS_CLI_COMMON_NUMBERS_H
+
+#include <stdint.h>
+
+struct number_text {
+    char text[32];
+};
+
+/* with_commas(1234567).text is "1,234,567". The text is valid until the end of the expression. */
+struct number_text with_commas(uint64_t value);
+
+/* 100 * part / whole, or zero if whole is zero. */
+double percent(uint64_t part, uint64_t whole);
+
+#endif

@@ -1,0 +1,18 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Letting SIGINT and SIGTERM end kvshm events in good order. */
+#ifndef KVS_CLI_EVENTS_INTERRUPT_H
+#define KVS_CLI_EVENTS_INTERRUPT_H
+
+#include <stdbool.h>
+
+/*
+ * The longest wait for an event, and so the longest that a signal or a replay request is put off.
+ */
+#define EVENTS_POLL_MS 20U
+
+/* From now on, the first SIGINT or SIGTERM only sets a flag. A repeat of it kills the process. */
+void events_catch_interrupts(void);
+
+bool events_interrupted(void);
+
+#endif

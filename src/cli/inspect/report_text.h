@@ -1,0 +1,28 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Printing a report for people. A function without `out` prints to standard output. */
+#ifndef KVS_CLI_INSPECT_REPORT_TEXT_H
+#define KVS_CLI_INSPECT_REPORT_TEXT_H
+
+#include <stdint.h>
+#include <stdio.h>
+
+#include <kvshm/kvshm.h>
+
+/* A line for each of the first `most` ranks, and for the rank that lags. */
+void print_ranks(FILE *out, const struct kvshm_report *report, uint32_t most);
+
+/* The counts of blocks, rows, hits and transfers. The report must have a pool. */
+void print_use(FILE *out, const struct kvshm_report *report);
+
+/* The summary: everything but the rows and the audit's findings. */
+void print_report(const struct kvshm_report *report);
+
+void print_findings(const struct kvshm_report *report);
+
+/* The start of every block-table row, or with a request_id that request's rows in full. */
+void print_rows(const struct kvshm_report *report, const uint64_t *request_id);
+
+/* A block, and the requests that hold it. `id` must be below report->n_blocks. */
+void print_block(const struct kvshm_report *report, uint32_t id);
+
+#endif

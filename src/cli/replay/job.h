@@ -1,0 +1,62 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * A replay's options and trace, and how they reach its processes. The command checks its input and
+ * writes the job into a memfd, which the leader and the ranks inherit.
+ */
+#ifndef KVS_CLI_REPLAY_JOB_H
+#define KVS_CLI_REPLAY_JOB_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include <kvshm/kvshm.h>
+
+#include "src/cli/replay/cache_group.h"
+#include "src/cli/replay/progress.h"
+#include "src/trace/trace.h"
+
+struct replay_job {
+    uint32_t n_ranks;
+    uint32_t restarts;
+    uint32_t n_blocks;
+    uint32_t block_tokens;
+    uint32_t max_len;
+    uint32_t max_seqs;
+    uint32_t batch_tokens;
+    uint32_t hash_tokens;
+    uint32_t keep_every_tokens;
+    uint32_t event_slots;
+    uint32_t host_blocks;
+    uint32_t draft_tokens;
+    uint32_t encoder_tokens; /* the longest encoder input of a request */
+    uint32_t n_groups;
+    struct replay_group groups[KVSHM_MAX_GROUPS];
+    char eviction[32];
+    char device[32];
+    double step_ms;
+    bool prompts_only;
+    bool no_caching;
+    bool json;
+    struct trace trace;
+    struct replay_progress *progress; /* set by replay_job_save() and replay_job_load() */
+};
+
+/* The library's options for a job. They point into this struct and into the job. */
+struct replay_opts {
+    struct kvshm_leader_opts leader;
+    struct kvshm_pool_opts pool;
+    struct kvshm_group_opts groups[KVSHM_MAX_GROUPS];
+};
+
+void replay_job_opts(const struct replay_job *job, struct replay_opts *opts);
+
+/* In the command: write the job into a new memfd that survives exec. Returns an exit status. */
+int replay_job_save(struct replay_job *job, int *fd);
+
+/*
+ * In a member: read the job from the descriptor that argv[1] names. The trace is then mapped, so do
+ * not call trace_free() on it. Returns an exit status.
+ */
+int replay_job_load(struct replay_job *job, int argc, char **argv);
+
+#endif
