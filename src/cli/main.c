@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* The kvshm command: finds the subcommand in argv[1], and runs it. */
 #include <stdio.h>
 #include <string.h>
 
@@ -61,6 +62,7 @@ static const struct {
     {"rm", cmd_rm},
     {"events", cmd_events},
     {"bench", cmd_bench},
+    /* Not for users: kvshm replay and kvshm bench start their members with these. */
     {"as-replay-leader", member_replay_leader},
     {"as-replay-rank", member_replay_rank},
     {"as-bench-rank", member_bench_rank},

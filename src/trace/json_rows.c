@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Splits a stream into JSON objects, which json-c parses, and keeps count of the lines. */
 #include "src/trace/json_rows.h"
 
 #include <errno.h>
@@ -71,7 +72,10 @@ static bool read_more(struct json_rows *rows)
     return got > 0;
 }
 
-/* UTF-16 is what PowerShell's ">" writes. Nothing that we read of a row lies outside ASCII. */
+/*
+ * Convert the buffer from UTF-16, which PowerShell's ">" writes, in place. Every key and value that
+ * a trace needs is ASCII, so other characters just become '?'.
+ */
 static void convert_utf16(struct json_rows *rows)
 {
     size_t low = rows->encoding == UTF16_BE;
@@ -86,7 +90,7 @@ static void convert_utf16(struct json_rows *rows)
     }
 }
 
-/* The next byte, which stays unread, or EOF. */
+/* Return the next byte without consuming it, or EOF. */
 static int peek(struct json_rows *rows)
 {
     if (rows->at == rows->end) {
@@ -103,7 +107,7 @@ static void advance(struct json_rows *rows, size_t bytes)
         rows->line += rows->buffer[rows->at++] == '\n';
 }
 
-/* Files that were joined with cat have a byte-order mark each, so one counts as space too. */
+/* Skip white space, and UTF-8 byte-order marks: files joined with cat have one each. */
 static int peek_past_space(struct json_rows *rows)
 {
     int byte;
@@ -207,6 +211,7 @@ static enum kvshm_status parse_object(struct json_rows *rows, json_object **row)
     return KVSHM_OK;
 }
 
+/* Consume one byte of punctuation, and return the next byte that is not white space. */
 static int skip(struct json_rows *rows)
 {
     advance(rows, 1);

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The Mooncake trace format and its dialects. docs/replay.md describes them. */
+/* Checks each row of a trace file, adds it to the trace, and infers the tokens per id. */
 #include "src/trace/read.h"
 
 #include <json.h>
@@ -21,7 +21,7 @@ struct reader {
     struct trace *trace;
     struct json_rows *rows;
     struct trace_error *error;
-    /* The tokens per id that fit every row so far, from least to most. */
+    /* The range of tokens_per_id that is consistent with every row so far. */
     uint32_t least;
     uint32_t most;
 };
@@ -31,7 +31,7 @@ static const char *shown(json_object *value)
     return json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
 }
 
-/* json-c turns whatever is too large into UINT64_MAX, so that value cannot be trusted. */
+/* Read a whole number, such as 5 or 5.0. Refuses UINT64_MAX, which json-c returns on overflow. */
 static bool read_whole(json_object *value, uint64_t *whole)
 {
     if (json_object_is_type(value, json_type_int)) {
@@ -59,7 +59,7 @@ static bool read_id(json_object *value, uint64_t *id)
            strspn(text, "0123456789abcdefABCDEF") == HEX_ID_DIGITS;
 }
 
-/* A length has two names. A null counts as absent. */
+/* Read a length that may be under either of two keys. A null counts as absent. */
 static enum kvshm_status read_length(const struct json_rows *rows, json_object *row,
                                      const char *const keys[2], uint32_t least, uint32_t *length)
 {
@@ -87,7 +87,7 @@ static enum kvshm_status read_length(const struct json_rows *rows, json_object *
     return ROW_FAIL(rows, "the row has neither %s nor %s", keys[0], keys[1]);
 }
 
-/* n ids of T tokens cover a length above (n - 1) T and up to n T. */
+/* Narrow the range of tokens_per_id: n ids of T tokens need (n - 1) * T < length <= n * T. */
 static enum kvshm_status narrow_tokens_per_id(struct reader *reader, uint32_t length, size_t n_ids)
 {
     uint32_t least = (uint32_t)((length + n_ids - 1) / n_ids);
@@ -156,8 +156,9 @@ static enum kvshm_status read_row(struct reader *reader, json_object *row)
 }
 
 /*
- * A row of two ids or more leaves a range of less than a factor of two, so at most one power of
- * two, and producers use nothing else. Without such a row, every value gives the same prompts.
+ * Choose the power of two in the range, since that is what trace producers use. A row with two or
+ * more ids narrows the range to less than a factor of two, so there is at most one. Without such a
+ * row, every value gives the same prompts.
  */
 static enum kvshm_status infer_tokens_per_id(const struct reader *reader)
 {

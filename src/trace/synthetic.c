@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The built-in workloads. They are the same on every run. */
+/* Generates the chat, agent and decode workloads. */
 #include "src/trace/synthetic.h"
 
 #include <string.h>
@@ -13,7 +13,10 @@ enum {
     MAX_SESSIONS = 64
 };
 
-/* Sessions take turns at random. Each turn's prompt is the last one's, its answer, and more. */
+/*
+ * A workload of multi-turn sessions, which send requests in a random order. A turn's prompt is the
+ * previous turn's prompt, its answer, and some new tokens.
+ */
 struct dialogue {
     uint32_t n_requests;
     uint32_t n_sessions; /* open at once */
@@ -30,7 +33,7 @@ struct session {
     uint32_t turns_left;
 };
 
-/* From 1 to twice the mean. */
+/* A uniform random number from 1 to 2 * mean - 1. */
 static uint32_t draw(uint64_t *state, uint32_t mean)
 {
     return 1 + (uint32_t)(scramble(++*state) % (2 * mean - 1));

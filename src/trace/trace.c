@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Stores a trace's requests, and makes up their tokens. */
 #include "src/trace/trace.h"
 
 #include <inttypes.h>
@@ -55,7 +56,10 @@ void trace_free(struct trace *trace)
     free(trace->ids);
 }
 
-/* The top bits of successive odd multiples, so that every bit of the seed shows in a block. */
+/*
+ * Token i is the top 31 bits of (2i + 1) * seed. The top bits of a product depend on every bit of
+ * the seed, so two ids practically never give the same run of tokens.
+ */
 static void fill_run(uint32_t *tokens, uint32_t n, uint64_t seed)
 {
     uint64_t multiple = seed;

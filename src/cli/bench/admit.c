@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Admitting a long prompt: hash, look up, allocate, cache and free. */
+/*
+ * Times a long prompt's way through the leader: hash, look up, allocate, cache and free. "Cold" is
+ * the first time, when nothing hits, and "warm" is the same prompt again.
+ */
 #include "src/cli/bench/admit.h"
 
 #include <stdio.h>
@@ -25,7 +28,7 @@ struct admissions {
     double cold_us[N_ROUNDS];
     double warm_us[N_ROUNDS];
     double hash_us[N_ROUNDS];
-    uint32_t warm_hit_tokens; /* the least */
+    uint32_t warm_hit_tokens; /* the smallest hit of any round */
 };
 
 static enum kvshm_status serve(struct kvshm_leader *leader, const uint32_t *tokens, double *us,

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Ageing a pool, through the public calls alone. */
+/* Ages a pool by serving many short prompts twice, the second time in a random order. */
 #include "src/cli/bench/age.h"
 
 #include <stdlib.h>
@@ -18,7 +18,7 @@ static enum kvshm_status run_without_payload(struct kvshm_leader *leader)
     return status ? status : kvshm_step_commit(leader, NULL, 0);
 }
 
-/* Prompts of one block and a token, which are the same for the same number. */
+/* Serve n prompts of one block plus one token. Equal numbers give equal prompts. */
 static enum kvshm_status serve_short(struct kvshm_leader *leader, const uint32_t *numbers,
                                      uint32_t n, kvshm_seq *seqs)
 {

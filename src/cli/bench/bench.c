@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Parses the options of kvshm bench, and runs the benchmark that they name. */
 #include "src/cli/bench/bench.h"
 
 #include <string.h>

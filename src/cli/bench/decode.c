@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Decode steps: without ranks, whole, and their hand-off alone. */
+/* Times decode steps: in the leader alone, with ranks, and only their hand-off to the ranks. */
 #include "src/cli/bench/decode.h"
 
 #include <stdio.h>
@@ -84,7 +84,10 @@ static enum kvshm_status prefill(struct decode *decode, uint32_t i)
     stop_if_signalled(decode->leader);
     make_prompt(decode->inputs, opts.n_tokens, i);
 
-    /* Each is admitted by hand, so that both kinds of step decode the same sequences. */
+    /*
+     * The scheduler would mix prefill with decode, so admit each sequence here. Then every part of
+     * the benchmark decodes the same sequences.
+     */
     const struct kvshm_request_opts request = {sizeof(request), .request_id = i,
                                                .tokens = opts.tokens, .n_tokens = opts.n_tokens,
                                                .output_tokens = BENCH_STEPS + 1};
@@ -105,7 +108,7 @@ static enum kvshm_status run_steps(struct decode *decode)
 
     for (uint32_t i = 0; !status && i < bench->n_seqs; i++)
         status = prefill(decode, i);
-    /* The scheduler's first plan learns of those admissions. */
+    /* The scheduler learns of those admissions in its first plan, which must not be timed. */
     if (!status && decode->sched && !(status = kvshm_sched_plan(decode->sched)))
         status = kvshm_plan_cancel(decode->leader);
     for (uint32_t step = 0; !status && step < BENCH_STEPS; step++) {
@@ -167,7 +170,7 @@ static enum kvshm_status measure(struct decode *decode)
     return status;
 }
 
-/* A step fills one block for each 16 sequences. */
+/* Time only the hashing of a decode step, which fills one block for each 16 sequences. */
 static double time_bare_hashes(const struct bench *bench)
 {
     uint32_t n_blocks = (bench->n_seqs + BENCH_BLOCK_TOKENS - 1) / BENCH_BLOCK_TOKENS;
@@ -230,7 +233,7 @@ enum kvshm_status bench_handoff(const struct bench *bench)
 
     if (status)
         return status;
-    unblock_stop_signals(); /* nothing is left to clean up */
+    unblock_stop_signals(); /* the worker group is closed, so a signal may kill us */
 
     const struct spread floor = time_bare_exchange(bench, out_bytes, reply_bytes(bench->n_seqs));
     const struct field fields[] = {

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Times a plain hash chain, and a plain exchange between processes, without the library. */
 #include "src/cli/bench/floor.h"
 
 #include <errno.h>
@@ -50,11 +51,13 @@ double time_bare_chain(const uint32_t *tokens, uint32_t n_blocks)
     return (now_s() - start_s) * 1e6;
 }
 
+/* Tells the other process that a step's bytes are there. The semaphore is used only with --pace. */
 struct signal {
     _Alignas(64) _Atomic uint32_t step;
     _Alignas(64) sem_t semaphore;
 };
 
+/* The shared memory: one outgoing buffer for all ranks, and a reply buffer for each. */
 struct exchange {
     _Alignas(64) char out[MOST_BYTES];
     struct {

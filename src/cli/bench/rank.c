@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The rank of kvshm bench. */
+/* The rank of kvshm bench. It runs no model: it answers input token t with t + 1. */
 #include "src/cli/bench/rank.h"
 
 #include <stdlib.h>
@@ -10,7 +10,6 @@
 #include "src/cli/common/errors.h"
 #include "src/cli/common/memory.h"
 
-/* It answers each token with the next number. With an argument it uploads first. */
 int member_bench_rank(int argc, char **argv)
 {
     struct reply *reply = must_alloc(1, reply_bytes(BENCH_MAX_SEQS));

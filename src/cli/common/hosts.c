@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* --mpi: this process's share of a group that is on several hosts. */
+/* Reads this process's host number and the count of hosts from the MPI launcher's variables. */
 #include "src/cli/common/hosts.h"
 
 #include <stdlib.h>

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Runs a worker group through kvshm_launch_start(), forwards signals to it, and reports its end. */
 #include "src/cli/common/launch.h"
 
 #include <inttypes.h>
@@ -18,7 +19,10 @@ static struct kvshm_launch *_Atomic running_launch;
 static volatile sig_atomic_t stop_signo;
 static volatile sig_atomic_t interrupted_at_terminal;
 
-/* The group has no terminal and so would ignore SIGTSTP. It is stopped and continued with us. */
+/*
+ * The kernel discards SIGTSTP for the members, whose session has no terminal. So on Ctrl-Z, stop
+ * them with SIGSTOP, stop this process, and continue them when it is continued.
+ */
 static void forward(int signo, siginfo_t *info, void *context)
 {
     (void)context;
@@ -33,7 +37,7 @@ static void forward(int signo, siginfo_t *info, void *context)
     kvshm_launch_signal(running_launch, signo);
 }
 
-/* Leaves the signals blocked, until there is a group to forward them to. */
+/* Install the handler. The signals in *caught stay blocked until there is a group to get them. */
 static void catch_signals(sigset_t *caught)
 {
     static const int forwarded[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};

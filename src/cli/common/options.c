@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Parses options with getopt_long(), and checks their values. */
 #include "src/cli/common/options.h"
 
 #include <getopt.h>
@@ -14,7 +15,7 @@ enum {
     FIRST_LONG_CODE = 256
 };
 
-/* k, M and G are powers of 1024, with or without "iB". Zero if it is no such suffix. */
+/* The suffixes k, M and G, or KiB, MiB and GiB, are powers of 1024. Any other suffix gives zero. */
 static double multiplier_of(const char *suffix)
 {
     static const char *const suffixes[][2] = {{"", ""}, {"k", "KiB"}, {"M", "MiB"}, {"G", "GiB"}};
@@ -28,7 +29,7 @@ static double multiplier_of(const char *suffix)
     return 0;
 }
 
-/* Digits with at most one point: strtod() alone would also take signs, "inf" and hexadecimal. */
+/* Read digits with at most one point. strtod() alone would also take signs, "inf" and hex. */
 static bool read_decimal(const char *text, double *value, const char **rest)
 {
     char *end;
@@ -86,7 +87,8 @@ static int code_of(const struct command_line *line, size_t i)
     return line->options[i].letter ? line->options[i].letter : FIRST_LONG_CODE + (int)i;
 }
 
-static void describe(const struct command_line *line, struct option *longs, char *letters)
+/* Fill in the two tables of getopt_long(). */
+static void fill_getopt_tables(const struct command_line *line, struct option *longs, char *letters)
 {
     letters = stpcpy(letters, line->stop_at_operand ? "+:h" : ":h");
     for (size_t i = 0; i < line->n_options; i++) {
@@ -117,18 +119,18 @@ static void complain_of_option(const struct command_line *line, int code, const 
 
 int parse_options(const struct command_line *line, int argc, char **argv)
 {
-    /* Both have room for --help and for their terminators. */
+    /* Both tables have room for --help and for a terminator. */
     struct option *longs = must_alloc(line->n_options + 2, sizeof(*longs));
     char *letters = must_alloc(2 * line->n_options + sizeof("+:h"), 1);
     int code;
 
-    describe(line, longs, letters);
+    fill_getopt_tables(line, longs, letters);
     for (int found = -1; (code = getopt_long(argc, argv, letters, longs, &found)) != -1;
          found = -1) {
         const char *word = argv[optind - 1 - (optarg == argv[optind - 1])];
         size_t i = 0;
 
-        /* An abbreviation would stop working once another option began like it. */
+        /* Refuse --gra for --grace: it would stop working once another option began with it. */
         if (found >= 0 && strcspn(word, "=") != strlen("--") + strlen(longs[found].name))
             exit(FAIL(EXIT_USAGE, "write --%s in full, not \"%s\"", longs[found].name, word));
         if (code == 'h') {

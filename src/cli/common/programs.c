@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* The link itself would do, but process lists would then show members as "exe". */
+/* Running /proc/self/exe itself would work, but ps would then show the members as "exe". */
 char *own_program(void)
 {
     static char link[] = "/proc/self/exe";
@@ -17,7 +17,10 @@ char *own_program(void)
     return length > 0 && access(path, X_OK) == 0 ? path : link;
 }
 
-/* It lies beside this program. In a build folder, libtool keeps this one a level further down. */
+/*
+ * The relay is installed beside this program. In a build folder, libtool keeps this program one
+ * level further down, in .libs/.
+ */
 bool find_relay(char path[PATH_MAX])
 {
     const char *own = own_program();

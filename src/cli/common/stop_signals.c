@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* For commands that lead a group themselves, and must not die before they have closed it. */
+/* Blocks the signals that would stop this process, and acts on them at a safe point. */
 #include "src/cli/common/stop_signals.h"
 
 #include <signal.h>
@@ -22,7 +22,7 @@ static void mask_stop_signals(int how)
 void block_stop_signals(void)
 {
     mask_stop_signals(SIG_BLOCK);
-    unsetenv("KVSHM_NAME"); /* our groups are our own, even under kvshm run */
+    unsetenv("KVSHM_NAME"); /* even under kvshm run, our groups get fresh names */
 }
 
 void unblock_stop_signals(void)

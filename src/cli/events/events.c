@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* kvshm events: follow a group's KV events, and print or publish them. */
+/* Parses the options of kvshm events, and chooses between printing and publishing. */
 #include "src/cli/events/events.h"
 
 #include <kvshm/kvshm.h>

@@ -66,7 +66,7 @@ static void print_event(const struct kvshm_event *event)
     json_object_put(line);
 }
 
-/* Output is flushed whenever the group pauses. */
+/* Output is buffered while events keep coming, and flushed as soon as none is waiting. */
 int events_print(struct kvshm_events *events)
 {
     for (uint32_t timeout_ms = 0; !events_interrupted() && !ferror(stdout);) {

@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Publishing events as vLLM does: numbered batches on a PUB socket, and a ROUTER socket that sends
- * the latest ones again on request.
+ * Publishes events as vLLM does: numbered batches on a PUB socket, and a ROUTER socket that sends
+ * the latest 10,000 again on request.
  *
- * There, a subscriber that needs a batch which is no longer kept stays wrong for good. Here, such a
- * request makes sure that the kept batches, or those that come next, start over with a snapshot.
+ * In vLLM, a subscriber that needs an older batch stays wrong for good. Here such a request leads
+ * to a snapshot of all cached keys, unless the kept batches already start over from an empty cache.
  */
 #include "src/cli/events/publish.h"
 
@@ -35,7 +35,7 @@ struct publisher {
     void *replays;
     struct wire_batch *batch;
     uint64_t n_sent;
-    uint64_t last_clearing_batch; /* the latest batch that told subscribers to forget all keys */
+    uint64_t last_clearing_batch; /* the latest with an AllBlocksCleared */
     zmq_msg_t kept[KEPT_BATCHES];
 };
 
@@ -59,7 +59,10 @@ static int bind_socket(struct publisher *publisher, int type, const char *endpoi
     return EXIT_OK;
 }
 
-/* Neither socket ever blocks: each drops what a peer has no room for, and the peer sees the gap. */
+/*
+ * Sending never blocks. ZeroMQ drops what a peer has no room for, and the peer sees a gap in the
+ * batch numbers.
+ */
 static void send_batch(struct publisher *publisher, void *socket, uint64_t number)
 {
     const char *topic = number == END_OF_REPLAY ? "" : publisher->opts->topic;
@@ -98,7 +101,7 @@ static void add(struct publisher *publisher, const struct kvshm_event *event)
     wire_batch_add(publisher->batch, event);
 }
 
-/* Waits for the first event only. */
+/* Wait for one event, add those that are ready behind it, and send them as one batch. */
 static enum kvshm_status publish_batch(struct publisher *publisher)
 {
     const struct kvshm_event *event;
@@ -120,7 +123,10 @@ struct request {
     uint64_t first;
 };
 
-/* Its frames are the peer's id, an empty one and a number. Anything else is passed over. */
+/*
+ * Read a replay request, if one is waiting. It has three frames: the peer's id, an empty frame, and
+ * the number of the first batch wanted. Anything else is dropped.
+ */
 static bool receive(void *socket, struct request *request)
 {
     int peer_bytes = zmq_recv(socket, request->peer, sizeof(request->peer), ZMQ_DONTWAIT);
@@ -167,7 +173,7 @@ static int serve(struct publisher *publisher)
     while (!events_interrupted() && !(status = publish_batch(publisher)))
         serve_replay(publisher);
 
-    /* Whether the cache is gone or only its messenger, nobody can vouch for the keys any more. */
+    /* Subscribers get no more updates, so have them forget all keys, even if the cache lives on. */
     add(publisher, &(struct kvshm_event){.type = KVSHM_EVENT_CLEARED});
     flush(publisher);
     return status && status != KVSHM_CLOSED ? fail_with(status) : EXIT_OK;

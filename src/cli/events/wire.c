@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Encodes KV events as vLLM's BlockStored, BlockRemoved and AllBlocksCleared, in msgpack. */
 #include "src/cli/events/wire.h"
 
 #include <endian.h>
@@ -44,7 +45,7 @@ static void pack_text(msgpack_packer *packer, const char *text)
     msgpack_pack_str_body(packer, text, strlen(text));
 }
 
-/* Packs a field's name, and passes the packer on for its value. */
+/* Pack a map's key. Returns the packer, so that the call can wrap the packing of the value. */
 static msgpack_packer *field(msgpack_packer *packer, const char *name)
 {
     pack_text(packer, name);
@@ -73,7 +74,7 @@ static void pack_tokens(msgpack_packer *packer, const uint32_t *tokens, uint32_t
         msgpack_pack_uint32(packer, tokens[i]);
 }
 
-/* The fields that both sorts have. The map has n_more besides. */
+/* Start a map with the four fields that BlockStored and BlockRemoved share. n_more must follow. */
 static void pack_block(msgpack_packer *packer, const struct kvshm_event *event, bool whole,
                        size_t n_more)
 {

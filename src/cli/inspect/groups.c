@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* kvshm ls, rm and health. */
+/* kvshm ls, rm and health. None of them makes a running leader pause. */
 #include "src/cli/inspect/groups.h"
 
 #include <json.h>
@@ -63,7 +63,7 @@ static void print_line(const struct kvshm_report *report, int width)
     putchar('\n');
 }
 
-/* One that cannot be read is listed all the same, since it takes up room. */
+/* A worker group that cannot be read is listed too, because it takes up room in /dev/shm. */
 static void list_group(const char *name, json_object *groups, int width)
 {
     const struct kvshm_report *report = NULL;
@@ -74,7 +74,7 @@ static void list_group(const char *name, json_object *groups, int width)
         {"trouble", FIELD_TEXT, .text = kvshm_last_error()},
     };
 
-    if (status == KVSHM_STALE) /* it has gone since */
+    if (status == KVSHM_STALE) /* it was removed after the names were listed */
         return;
     if (groups)
         json_object_array_add(groups, status ? fields_to_json(unreadable, COUNT(unreadable))

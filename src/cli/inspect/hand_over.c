@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* kvshm hand-over */
+/* Requests a hand-over, and polls the worker group until a new leader is ready. */
 #include "src/cli/inspect/hand_over.h"
 
 #include <stdio.h>
@@ -22,7 +22,7 @@ static const char help[] =
     "\n"
     "  --timeout SECONDS   how long to wait for that (default: 300)\n";
 
-/* Under --restart a successor that fails gets another try, so only the group's end is final. */
+/* A new leader that fails may be restarted, so give up only at the group's end or the timeout. */
 static int wait_for_successor(struct kvshm_inspector *inspector, const struct kvshm_report *before,
                               double timeout_s)
 {

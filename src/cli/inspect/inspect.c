@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* kvshm inspect, check and dump: the commands that work on a copy of a group, or on a dump. */
+/* Parses the options of kvshm inspect, check and dump, and chooses what to show of the report. */
 #include "src/cli/inspect/inspect.h"
 
 #include <errno.h>
@@ -46,7 +46,9 @@ static const char dump_help[] =
     "\n"
     "  --brief   leave out the sequences, the blocks and the audit, which need a pause\n";
 
-/* A group goes before a file of the same name. */
+/*
+ * Get a report on the worker group of that name, or if there is none, from the dump at that path.
+ */
 static int fetch(const char *operand, bool is_brief, const struct kvshm_report **report)
 {
     enum kvshm_status status = report_on_group(operand, is_brief ? 0 : KVSHM_REPORT_WHOLE, report);
@@ -60,7 +62,7 @@ static int fetch(const char *operand, bool is_brief, const struct kvshm_report *
     return status ? fail_with(status) : EXIT_OK;
 }
 
-/* Its empty lists would read as "no such request" or "nothing found". */
+/* A brief dump has no rows or findings, which must not be mistaken for "nothing found". */
 static int refuse_brief_dump(const struct kvshm_report *report, const char *operand)
 {
     if (report->flags & KVSHM_REPORT_WHOLE)

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* kvshm metrics. A group's name needs no escaping as a label, and no other text becomes one. */
+/*
+ * Prints a report as Prometheus metrics. Label values are not escaped: the only text from outside
+ * is the worker group's name, which cannot contain a quote or a backslash.
+ */
 #include "src/cli/inspect/metrics.h"
 
 #include <inttypes.h>
@@ -24,7 +27,7 @@ struct metric {
     uint64_t value;
 };
 
-/* Counters are those whose names end in _total. */
+/* Print the HELP and TYPE lines. A name that ends in _total is a counter, and any other a gauge. */
 static void print_head(const char *name, const char *text)
 {
     const char *last_word = strrchr(name, '_');

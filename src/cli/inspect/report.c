@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Getting a report, and the words for what is in it. */
+/* Gets a report on a worker group, and names the states of the group, its blocks and its rows. */
 #include "src/cli/inspect/report.h"
 
 enum {

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A report for programs. kvshm(1) lists the keys. */
+/* Converts the parts of a report to JSON objects. */
 #include "src/cli/inspect/report_json.h"
 
 #include <json.h>

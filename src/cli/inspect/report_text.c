@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A report for people. */
+/* Prints the parts of a report as text. */
 #include "src/cli/inspect/report_text.h"
 
 #include <inttypes.h>
@@ -162,7 +162,7 @@ void print_findings(const struct kvshm_report *report)
         printf("  %-11s %s\n", report->findings[i].invariant, report->findings[i].text);
 }
 
-/* In runs, such as 7-9, 12-10 and null*3. */
+/* Print a row's block ids, with runs shortened to 7-9, 12-10 or null*3. */
 static void print_cells(const struct kvshm_row_report *row, bool whole)
 {
     const int32_t *ids = row->blocks;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* kvshm top */
+/* Draws the frames of kvshm top, and sets up and restores the terminal. */
 #include "src/cli/inspect/top.h"
 
 #include <poll.h>
@@ -29,7 +29,7 @@ static const char help[] =
     "  --interval SECONDS   between frames (default: 0.5)\n";
 
 enum {
-    TEXT_LINES = 14 /* of a frame, at most, besides the ranks and the map */
+    TEXT_LINES = 14 /* the most lines of a frame, besides the ranks and the map */
 };
 
 struct screen {
@@ -45,7 +45,7 @@ static void note_signal(int signo)
     last_signo = signo;
 }
 
-/* Each character stands for a stretch of blocks, and shows the state that most of them have. */
+/* Draw the pool. Each character stands for a range of blocks, and shows their most common state. */
 static void draw_map(FILE *out, const struct kvshm_report *report, const struct screen *screen,
                      uint32_t n_lines)
 {
@@ -76,7 +76,9 @@ static void draw_map(FILE *out, const struct kvshm_report *report, const struct 
             (double)(report->pool->n_blocks - 1) / (double)n_chars);
 }
 
-/* On two lines if need be, since what went wrong comes last. */
+/*
+ * A message is "WHO (details) WHAT". If it is too wide, break it there so that WHAT stays visible.
+ */
 static void draw_trouble(FILE *out, const char *trouble, const struct screen *screen)
 {
     const char *gap = strlen(trouble) + 2 > screen->n_columns ? strstr(trouble, ") ") : NULL;
@@ -114,7 +116,7 @@ static void draw(FILE *out, const struct kvshm_report *report, const struct kvsh
         draw_map(out, report, screen, room - n_ranks);
 }
 
-/* In one write, and each line over the old one, so that nothing flickers. */
+/* Draw a frame in one write, each line over the old one, so that nothing flickers. */
 static void show(const struct kvshm_report *report, const struct kvshm_report *before)
 {
     struct winsize size = {0};
@@ -151,7 +153,9 @@ static bool wait_for_key(bool has_keys, double interval_s)
            (read(STDIN_FILENO, &key, 1) == 1 && key != 'q');
 }
 
-/* A cold start makes new objects under the name. If there are none, the old ones are still shown.
+/*
+ * A restart of all members creates new shared objects under the same name, so open the name again.
+ * While there are none, keep showing the old ones.
  */
 static void follow_name(struct kvshm_inspector **inspector, const char *name)
 {
@@ -163,7 +167,7 @@ static void follow_name(struct kvshm_inspector **inspector, const char *name)
     }
 }
 
-/* Until a key, a signal or the group's closing. The terminal is left as it was found. */
+/* Redraw until a key, a signal or the leader's closing of the group. Then restore the terminal. */
 static enum kvshm_status watch(struct kvshm_inspector **inspector, double interval_s)
 {
     const struct kvshm_report *before = NULL;
@@ -178,7 +182,7 @@ static enum kvshm_status watch(struct kvshm_inspector **inspector, double interv
         raw.c_lflag &= ~(tcflag_t)(ICANON | ECHO);
         tcsetattr(STDIN_FILENO, TCSANOW, &raw);
     }
-    fputs("\033[?1049h\033[?25l\033[?7l", stdout); /* another screen, no cursor, no wrapping */
+    fputs("\033[?1049h\033[?25l\033[?7l", stdout); /* alternate screen, no cursor, no wrapping */
     do {
         kvshm_report_free(before);
         before = report;

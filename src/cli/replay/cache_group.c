@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The --group option: KIND[=SPAN][,SETTING[=VALUE]]... */
+/* Parses the value of --group, such as window=4096,block-size=64. */
 #include "src/cli/replay/cache_group.h"
 
 #include <stdio.h>
@@ -10,7 +10,7 @@
 #include "src/cli/common/memory.h"
 #include "src/cli/common/options.h"
 
-/* As long as the audio that Whisper encodes. */
+/* The length of Whisper's encoder output. */
 enum {
     DEFAULT_ENCODER_TOKENS = 1500
 };

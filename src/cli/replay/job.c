@@ -1,4 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * Turns a job into the library's options, and passes it between processes. The memfd holds, in this
+ * order: struct replay_job, the trace's requests, its ids, and struct replay_progress.
+ */
 #include "src/cli/replay/job.h"
 
 #include <errno.h>
@@ -39,7 +43,7 @@ void replay_job_opts(const struct replay_job *job, struct replay_opts *opts)
         .host_blocks = job->host_blocks,
         .event_slots = job->event_slots,
         .draft_tokens = job->draft_tokens,
-        .peek_tokens = job->draft_tokens > 0, /* the drafter is like EAGLE */
+        .peek_tokens = job->draft_tokens > 0, /* as for an EAGLE drafter */
     };
     opts->leader = (struct kvshm_leader_opts){
         .size = sizeof(opts->leader),
@@ -80,7 +84,7 @@ static size_t file_bytes(const struct replay_job *job)
            job->trace.n_requests * sizeof(*job->progress->records);
 }
 
-/* NULL if it fails. */
+/* Map the whole memfd and set job->progress. Returns the start of the mapping, or NULL. */
 static char *map_file(struct replay_job *job, int fd)
 {
     char *start = mmap(NULL, file_bytes(job), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
@@ -96,7 +100,7 @@ int replay_job_save(struct replay_job *job, int *fd)
     const struct trace *trace = &job->trace;
     int made = memfd_create("kvshm-replay", MFD_CLOEXEC);
 
-    /* The copy survives exec, and is none of the three standard descriptors. */
+    /* The duplicate survives exec, and cannot be 0, 1 or 2 even if one of those is closed. */
     *fd = made < 0 ? -1 : fcntl(made, F_DUPFD, STDERR_FILENO + 1);
     if (*fd < 0 || close(made) != 0 || !write_all(*fd, job, sizeof(*job)) ||
         !write_all(*fd, trace->requests, requests_bytes(trace)) ||

@@ -20,7 +20,7 @@
 #include "src/trace/scramble.h"
 #include "src/trace/trace.h"
 
-/* Prompts are made only shortly before they can run, which bounds the memory. */
+/* A prompt's tokens are generated when it is submitted, so this limit bounds the memory. */
 enum {
     MAX_WAITING_TOKENS = 1 << 22
 };
@@ -39,12 +39,13 @@ struct server {
     struct replay_progress *progress;
 };
 
-/* A trace has no encoder lengths, so they are spread over all that fit. */
+/* A trace has no encoder lengths, so give each request one from 1 to job->encoder_tokens. */
 static uint32_t encoder_tokens(const struct replay_job *job, uint64_t request)
 {
     return job->encoder_tokens ? 1 + (uint32_t)(scramble(request) % job->encoder_tokens) : 0;
 }
 
+/* Fill the scheduler's queue from the trace. Skip requests that an earlier leader has finished. */
 static enum kvshm_status submit_requests(struct server *server)
 {
     const struct replay_job *job = server->job;
@@ -100,6 +101,7 @@ static enum kvshm_status write_payload(struct server *server, const struct kvshm
     return status;
 }
 
+/* Publish the plan, and send the tokens of each new hit. protocol.h has the format. */
 static enum kvshm_status publish(struct server *server)
 {
     const struct kvshm_batch *batch = kvshm_plan_batch(server->leader);
@@ -125,7 +127,10 @@ static enum kvshm_status publish(struct server *server)
     return status;
 }
 
-/* Takes the ranks' totals, and counts each rank that disagrees with rank 0 as a mismatch. */
+/*
+ * Add up the ranks' totals, and point *tokens at rank 0's samples. A reply that differs from rank
+ * 0's counts as a mismatch.
+ */
 static enum kvshm_status read_replies(struct server *server, const struct kvshm_batch *batch,
                                       const uint32_t **tokens)
 {
@@ -170,7 +175,10 @@ static void count_drafts(struct replay_result *result, const struct kvshm_batch 
             result->accepted_tokens += tokens[draft] != KVSHM_NO_TOKEN;
 }
 
-/* After a restart a request hits its own prefix, which must not count. */
+/*
+ * Record a request's hit only at its first admission. After a preemption or a restart it hits
+ * blocks that it computed itself, which would inflate the hit rate.
+ */
 static void note_first_hits(struct server *server, const struct kvshm_batch *batch)
 {
     for (uint32_t i = 0; i < batch->n_entries; i++) {
@@ -230,7 +238,7 @@ static void show_progress(struct server *server)
     const struct replay_result sum = replay_progress_sum(server->progress, &server->job->trace);
     const struct replay_result *result = &sum;
     server->next_progress_s = now_s() + 0.1;
-    /* Wrapping is off for the line, so that a narrow terminal cuts it short. */
+    /* Turn wrapping off, or on a narrow terminal \r would return to the wrong line. */
     fprintf(stderr,
             "\r\033[?7l%s of %s requests, %s steps, %.1f%% of prompt tokens hit\033[K\033[?7h",
             with_commas(result->completed + result->refused).text,
@@ -247,7 +255,10 @@ static bool has_step_in_flight(const struct server *server)
     return stats->published > stats->committed;
 }
 
-/* It ends with an empty step, which tells the ranks of the last releases, so they check those. */
+/*
+ * Publish one step, or wait for a step or a transfer if nothing can run. The last step is empty: it
+ * tells the ranks of the last released rows, so that they verify those too.
+ */
 static enum kvshm_status run_iteration(struct server *server, bool *is_last)
 {
     enum kvshm_status status = submit_requests(server);

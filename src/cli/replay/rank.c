@@ -20,9 +20,9 @@ struct rank {
     double step_ms;
     struct mini_kv *kv;
     struct replay_reply *reply;
-    struct replay_rank_totals *totals; /* in the ledger */
-    bool reduces;                      /* it has a communicator */
-    uint64_t inherited_bytes;          /* uploaded by its predecessors */
+    struct replay_rank_totals *totals; /* in the job's shared progress */
+    bool reduces;                      /* it has an NCCL communicator */
+    uint64_t inherited_bytes;          /* uploaded by earlier processes of this rank */
 };
 
 /* If the row starts with a hit, the leader has sent that hit's tokens in a message. */
@@ -40,7 +40,10 @@ static enum kvshm_status start_row(struct rank *rank, const struct kvshm_row_eve
     return status;
 }
 
-/* The slots in the digest came from the device's table, so this shows that the devices agree. */
+/*
+ * Check with an all-reduce that all ranks have the same digest. It is computed from the slot
+ * mapping on the device, so this shows that the devices agree.
+ */
 static enum kvshm_status compare_digests(struct rank *rank)
 {
     uint64_t sum = rank->reply->digest;
@@ -87,7 +90,7 @@ static enum kvshm_status run_step(struct rank *rank, const struct kvshm_step *st
                              REPLAY_TIMEOUT_MS);
 }
 
-static enum kvshm_status give_up_step(struct rank *rank)
+static enum kvshm_status fail_step(struct rank *rank)
 {
     char reason[256];
 
@@ -95,8 +98,11 @@ static enum kvshm_status give_up_step(struct rank *rank)
     return kvshm_worker_fail(rank->worker, reason, REPLAY_TIMEOUT_MS);
 }
 
-/* Ranks that share a GPU, or have no NCCL, still compare their digests through the leader. */
-static enum kvshm_status set_up(struct rank *rank)
+/*
+ * Set up NCCL if the rank is on a GPU. Ranks that share a GPU, or have no NCCL, go on without it:
+ * the leader compares their digests in any case.
+ */
+static enum kvshm_status set_up_nccl(struct rank *rank)
 {
     const struct kvshm_worker_info *info = kvshm_worker_get(rank->worker);
     void *comm;
@@ -113,7 +119,7 @@ static enum kvshm_status set_up(struct rank *rank)
     return status == KVSHM_INVALID ? KVSHM_OK : status;
 }
 
-/* It belongs to a step that this rank has given up. */
+/* Drop a message that holds a hit's tokens for a step that this rank has failed. */
 static enum kvshm_status skip_message(struct rank *rank)
 {
     const struct kvshm_message *message;
@@ -138,7 +144,7 @@ static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_in
     const struct kvshm_buffer pages = mini_kv_buffer(rank->kv);
     enum kvshm_status status =
         job->host_blocks ? kvshm_worker_register(rank->worker, &pages, 1) : KVSHM_OK;
-    for (bool is_lost = false; !status;) {
+    for (bool has_failed = false; !status;) {
         const struct kvshm_step *step;
 
         do
@@ -150,12 +156,12 @@ static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_in
         }
         if (status)
             break;
-        /* The steps that follow a failed one rest on it, up to the restart. */
-        is_lost &= !step->is_fresh;
-        status = is_lost ? KVSHM_STEP_FAILED : run_step(rank, step);
-        is_lost = status == KVSHM_STEP_FAILED || (status == KVSHM_PEER_DEAD && rank->reduces);
-        if (is_lost)
-            status = give_up_step(rank);
+        /* Later steps need a failed step's KV, so fail them too, until the leader starts afresh. */
+        has_failed &= !step->is_fresh;
+        status = has_failed ? KVSHM_STEP_FAILED : run_step(rank, step);
+        has_failed = status == KVSHM_STEP_FAILED || (status == KVSHM_PEER_DEAD && rank->reduces);
+        if (has_failed)
+            status = fail_step(rank);
     }
     mini_kv_free(rank->kv);
     free(rank->reply);
@@ -176,7 +182,7 @@ int member_replay_rank(int argc, char **argv)
     enum kvshm_status status =
         kvshm_worker_attach(NULL, KVSHM_RANK_FROM_ENV, &opts, REPLAY_TIMEOUT_MS, &rank.worker);
     if (!status)
-        status = set_up(&rank);
+        status = set_up_nccl(&rank);
     if (!status)
         status = kvshm_worker_wait_pool(rank.worker, REPLAY_TIMEOUT_MS, &pool);
     if (!status)

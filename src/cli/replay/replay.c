@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* kvshm replay: check the options and the trace, then run a group on them. */
+/* Checks the options and the trace of kvshm replay, runs a worker group on them, and reports. */
 #include "src/cli/replay/replay.h"
 
 #include <inttypes.h>
@@ -146,7 +146,10 @@ static int parse_groups(struct replay_job *job, const struct arguments *args)
     return EXIT_OK;
 }
 
-/* What the pool cannot hold will be refused, so the tables need not be wide enough for it. */
+/*
+ * Set max_len, which sizes the block tables, to --max-len or else to the longest request. Never go
+ * above what the pool can hold, since longer requests are refused anyway.
+ */
 static void fit_max_len(struct replay_job *job)
 {
     uint64_t most = KVSHM_MAX_TOKENS;
@@ -175,7 +178,7 @@ static void fit_max_len(struct replay_job *job)
     }
 }
 
-/* The library judges the configuration here, where a flaw is one message and status 2. */
+/* Check the options before any member starts, so that a bad one gives one message and status 2. */
 static int check_configuration(const struct replay_job *job)
 {
     struct replay_opts opts;
@@ -194,7 +197,7 @@ static int report_result(const struct replay_job *job, uint32_t restarts)
     if (!job->progress->is_final)
         return FAIL(EXIT_FAILED, "the group ended before the trace did");
     result.restarts = restarts;
-    signal(SIGPIPE, SIG_IGN); /* a closed pipe is an error of writing, not a death */
+    signal(SIGPIPE, SIG_IGN); /* report a closed pipe as a write error */
     replay_print(job, &result);
     if (result.mismatches || result.leaked_blocks)
         return FAIL(EXIT_FAILED, "the run has %" PRIu64 " mismatches and %u leaked blocks",
@@ -218,7 +221,7 @@ static int run_job(const struct replay_job *job, const struct arguments *args, i
     int status = run_group(&opts, &args->hosts, &group);
     if (status || (args->hosts.host && !group.outcome.status))
         return status;
-    /* A death after the last step has cost nothing. */
+    /* Under --restart, a member that dies after the last step does not fail the replay. */
     if (!group.outcome.status || (job->restarts && job->progress->is_final)) {
         if (group.outcome.has_remains)
             kvshm_group_remove(group.name);
@@ -229,7 +232,7 @@ static int run_job(const struct replay_job *job, const struct arguments *args, i
         fputc('\n', stderr); /* ends the progress line */
     if (group.forwarded_signo && (group.outcome.signo || group.outcome.rank == KVSHM_THE_RELAY))
         return pass_on_interrupt(FAIL(128 + group.forwarded_signo, "the replay was interrupted"));
-    if (group.outcome.signo) /* a member that exits has said why */
+    if (group.outcome.signo) /* a member that exited has printed its own reason */
         complain_of_member(&group);
     point_to_leftovers(&group);
     return EXIT_FAILED;

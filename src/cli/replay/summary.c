@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A replay's result, for people and for programs. */
+/* Prints a replay's result, as text or as JSON. */
 #include "src/cli/replay/summary.h"
 
 #include <stdio.h>

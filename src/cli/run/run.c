@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* kvshm run */
+/* Parses the options of kvshm run, and turns --leader into a shell script. */
 #include "src/cli/run/run.h"
 
 #include <stdio.h>
@@ -31,9 +31,12 @@ static const char help[] =
     "  --grace SECONDS      the time for each stage of stopping (default: 2)\n";
 
 /*
- * A lone program replaces the shell, so that the leader's pid and status are its own. Otherwise the
- * shell gets every signal that its command gets. It must outlive the command all the same, for its
- * exit is the leader's, and must then pass on the command's status and run no further one.
+ * Return the script that /bin/sh runs for --leader. The caller frees it.
+ *
+ * A single program is run with exec, so that the leader's pid and exit status are the program's.
+ * For anything longer the shell stays, and gets every signal that its command gets. The shell's
+ * exit counts as the leader's, so it must not die first. The traps make it wait for the running
+ * command, and then exit with that command's status without starting another.
  */
 static char *leader_script(const char *command)
 {

@@ -1,5 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* What could be hit at best, by Belady's rule. */
+/*
+ * Simulates Belady's eviction. A "use" is one full block of one prompt, numbered in the order of
+ * the trace. A cached block is represented by the number of its next use, so the block to evict is
+ * the largest number in a set.
+ */
 #include "src/cli/size/clairvoyant.h"
 
 #include <stdbool.h>
@@ -10,7 +14,10 @@
 
 #define NEVER UINT32_MAX
 
-/* The future uses that cached blocks wait for, as a set of bits with a summary over each word. */
+/*
+ * A set of uses. levels[0] is a bitmap, and each further level has one bit for each non-zero word
+ * of the level below, so the largest member is found in five reads.
+ */
 struct use_set {
     uint64_t *levels[5];
     uint32_t n;
@@ -46,11 +53,14 @@ static uint32_t blocks_for(const struct prompts *prompts, uint32_t n_tokens)
     return (n_tokens + prompts->block_tokens - 1) / prompts->block_tokens;
 }
 
-/* A prompt that is longer than the pool uses nothing. */
+/*
+ * For each use, find the next use of the same prefix, or NEVER. Prompts that are longer than the
+ * pool are refused, so their uses do not count. The caller frees the result.
+ */
 static uint32_t *find_next_uses(const struct prompts *prompts, uint32_t n_blocks)
 {
     uint32_t *next_uses = must_alloc(prompts->n_uses + 1, sizeof(*next_uses));
-    uint32_t *soonest = must_alloc(prompts->n_prefixes + 1, sizeof(*soonest)); /* 1 + that use */
+    uint32_t *soonest = must_alloc(prompts->n_prefixes + 1, sizeof(*soonest)); /* use + 1, or 0 */
     uint32_t use = (uint32_t)prompts->n_uses;
 
     for (uint64_t r = prompts->trace->n_requests; r--;) {
@@ -67,7 +77,10 @@ static uint32_t *find_next_uses(const struct prompts *prompts, uint32_t n_blocks
     return next_uses;
 }
 
-/* A prefix is always used before its suffixes, so it outlives them. */
+/*
+ * A block's next use is never later than that of a block behind it in a prompt. So prompts are
+ * evicted from their end, and a hit stops at the first block that is not cached.
+ */
 uint64_t clairvoyant_hit_tokens(const struct prompts *prompts, uint32_t n_blocks)
 {
     uint32_t *next_uses = find_next_uses(prompts, n_blocks);

@@ -11,7 +11,10 @@
 #include "src/cli/size/prompts.h"
 #include "src/trace/scramble.h"
 
-/* The prefixes' numbers stand in for digests, which saves hashing the trace for each pool. */
+/*
+ * Admit one prompt, commit it and free it. Its keys are made from the block numbers in `prefixes`,
+ * which saves running SHA-256 over the trace for each pool.
+ */
 static enum kvshm_status serve_prompt(struct kvshm_leader *leader,
                                       const struct kvshm_seq_opts *opts, const uint32_t *prefixes,
                                       uint32_t n_keys, uint64_t (*digests)[4], uint64_t *hit_tokens)

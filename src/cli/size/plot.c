@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The curves as SVG: sizes on a logarithmic axis, and the share of prompt tokens that hit. */
+/* Draws the curves as SVG: pool sizes on a logarithmic x axis, and the hit rate on the y axis. */
 #include "src/cli/size/plot.h"
 
 #include <errno.h>
@@ -37,7 +37,7 @@ static double y_of(double share, int top_share)
     return BOTTOM - (BOTTOM - TOP) * share / top_share;
 }
 
-/* A file's name need not be UTF-8, so only plain ASCII is kept. */
+/* Write up to 40 characters as XML text. A file's name need not be UTF-8, so keep only ASCII. */
 static void put_text(FILE *out, const char *text)
 {
     for (int n = 0; *text && n < 40; text++, n++)

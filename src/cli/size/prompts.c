@@ -14,6 +14,7 @@
 
 #define MAX_USES (UINT64_C(1) << 28)
 
+/* One full block of one prompt: a hash of the prompt up to its end, and its index in `prefixes`. */
 struct use {
     uint64_t digest;
     uint64_t index;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* kvshm size */
+/* Parses the options of kvshm size, chooses the pool sizes, and measures each. */
 #include "src/cli/size/size.h"
 
 #include <stdlib.h>
@@ -60,7 +60,7 @@ static int parse_sizes(struct curves *curves, const char *list)
     return status;
 }
 
-/* From the least that holds the longest prompt, to the least that never evicts. */
+/* Powers of two, from the first that holds the longest prompt to the first that never evicts. */
 static void choose_sizes(struct curves *curves)
 {
     uint32_t longest_blocks = curves->prompts->longest / curves->prompts->block_tokens + 1;

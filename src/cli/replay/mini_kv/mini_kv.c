@@ -40,7 +40,7 @@ enum kvshm_status mini_kv_release_rows(struct mini_kv *kv, const struct kvshm_st
         const struct kvshm_row_event *event = &step->released[i];
         struct mini_context *context = &kv->contexts[event->row];
 
-        if (step->is_fresh) { /* its blocks may be anyone's by now */
+        if (step->is_fresh) { /* after a recovery, its blocks may have been reused */
             mini_context_restart(context, 0, 0);
             continue;
         }
@@ -72,7 +72,10 @@ void mini_kv_add_hit(struct mini_kv *kv, uint32_t row, const uint32_t *tokens, u
     mini_context_append(&kv->contexts[row], tokens, n_tokens);
 }
 
-/* Reads the states that the step starts from, and puts its samples into the reply. */
+/*
+ * Check each entry's recurrent states, append its tokens, and sample into reply->tokens. Returns
+ * how many samples there are.
+ */
 static uint32_t run_model(struct mini_kv *kv, const struct kvshm_step *step,
                           struct replay_reply *reply)
 {

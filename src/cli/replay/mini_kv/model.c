@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Computes fingerprints and samples from a rolling hash of a sequence's tokens. */
 #include "src/cli/replay/mini_kv/model.h"
 
 #include <stdlib.h>
@@ -49,7 +50,7 @@ uint32_t mini_context_sample(const struct mini_context *context)
     return (uint32_t)(scramble(context->chain) >> 33);
 }
 
-/* Three drafts in four are right, which is about what real drafters achieve. */
+/* A draft is accepted with a probability of 3/4, which is about what real drafters achieve. */
 void mini_context_decode(struct mini_context *context, uint32_t n_drafts, uint32_t *tokens)
 {
     uint32_t n = 0;

@@ -15,12 +15,13 @@
 struct mini_context {
     uint64_t request_id;
     uint64_t chain;         /* a hash of all its tokens */
-    uint32_t *fingerprints; /* one for each, and one for the token that it has peeked at */
+    uint32_t *fingerprints; /* one for each token, and one for mini_context_peek() */
     uint32_t n_tokens;
     uint32_t capacity;
     uint32_t encoder_tokens;
-    bool has_run;                           /* until then its hit may still be on its way */
-    uint32_t state_cells[KVSHM_MAX_GROUPS]; /* where its last step left each recurrent state */
+    /* Before its first step, its hit may still be loading. */
+    bool has_run;
+    uint32_t state_cells[KVSHM_MAX_GROUPS]; /* for each cache group: the cell of its latest state */
 };
 
 /* Forget the tokens, and start anew for a request. */
@@ -29,14 +30,18 @@ void mini_context_restart(struct mini_context *context, uint64_t request_id,
 
 void mini_context_append(struct mini_context *context, const uint32_t *tokens, uint32_t n_tokens);
 
-/* Note the token that comes next, as a drafter's KV does. The context is not empty. */
+/*
+ * Store the fingerprint of the next token without appending it, since a drafter's KV depends on it.
+ * The context must not be empty.
+ */
 void mini_context_peek(struct mini_context *context, uint32_t token);
 
+/* The token that the model would generate next. */
 uint32_t mini_context_sample(const struct mini_context *context);
 
 /*
- * Verify n_drafts drafts, of which a run is right, and append those. Fills 1 + n_drafts tokens as
- * kvshm_step_commit() takes them, and peeks at the last.
+ * Decode one token with n_drafts drafts, and append the drafts that are accepted. Fills 1 +
+ * n_drafts tokens as kvshm_step_commit() takes them, and peeks at the last sampled one.
  */
 void mini_context_decode(struct mini_context *context, uint32_t n_drafts, uint32_t *tokens);
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The miniature cache's pages, and all that writes to them. */
+/* Allocates the miniature cache, and finds blocks in it through the uploaded tables. */
 #include "src/cli/replay/mini_kv/pages.h"
 
 #include <inttypes.h>
@@ -41,7 +41,7 @@ static void open_group(struct mini_kv *kv, uint32_t g, const struct replay_group
 void mini_pages_init(struct mini_kv *kv, struct kvshm_worker *worker,
                      const struct kvshm_pool_info *pool, const struct replay_group *specs)
 {
-    /* Enough for the slots, either list, or a row. */
+    /* Enough for any download: a slot mapping, the blocks to clear or to copy, or a row. */
     size_t scratch_items = (size_t)pool->max_step_tokens + pool->n_blocks +
                            (size_t)2 * pool->max_seqs * pool->n_groups;
     bool needs_drafter = pool->peek_tokens;
@@ -96,7 +96,7 @@ const void *mini_fetch(struct mini_kv *kv, const void *array, size_t bytes)
     if (!kv->status)
         kv->status =
             kvshm_worker_download(kv->worker, kv->scratch, array, bytes, REPLAY_TIMEOUT_MS);
-    if (kv->status) /* the step will fail, and until then reads only null blocks */
+    if (kv->status) /* the step will fail; until then, let it read only null blocks */
         memset(kv->scratch, 0, bytes);
     return kv->scratch;
 }

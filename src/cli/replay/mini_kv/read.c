@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Reading the miniature cache as each kind of layer would, by its own arithmetic. */
+/*
+ * Reads the miniature cache as each kind of layer would. It works out windows, chunks and
+ * context-parallel shares by itself, so that it cannot share a mistake with the library.
+ */
 #include "src/cli/replay/mini_kv/read.h"
 
 #include "src/cli/replay/mini_kv/model.h"
@@ -18,7 +21,7 @@ static uint32_t first_read(const struct mini_group *group, uint32_t position)
     return group->chunk_tokens ? position - position % group->chunk_tokens : 0;
 }
 
-/* How many of the positions before this one the rank stores. */
+/* How many of the positions before this one are stored on this rank, under context parallelism. */
 static uint32_t count_own(const struct kvshm_view *view, uint32_t position)
 {
     uint32_t round = view->cp_ranks * view->cp_interleave;
@@ -28,13 +31,14 @@ static uint32_t count_own(const struct kvshm_view *view, uint32_t position)
            least(position % round - others, view->cp_interleave);
 }
 
+/* The inverse of count_own(): the position of this rank's token number `own`. */
 static uint32_t position_of(const struct kvshm_view *view, uint32_t own)
 {
     return (own / view->cp_interleave * view->cp_ranks + view->cp_rank) * view->cp_interleave +
            own % view->cp_interleave;
 }
 
-/* `slots` holds the rank's tokens from `own` on. */
+/* Count the wrong values among n slots, which should hold this rank's tokens from `own` on. */
 static uint32_t count_wrong(const struct mini_group *group, const struct mini_context *context,
                             const uint32_t *slots, uint32_t own, uint32_t n)
 {
@@ -53,7 +57,11 @@ static uint32_t count_wrong(const struct mini_group *group, const struct mini_co
     return n_wrong;
 }
 
-/* A kernel loads whole blocks, and a mask does not hide a NaN. Two in a row are no accident. */
+/*
+ * Whether a block ends in what a recurrent state left there. That matters even beyond the
+ * sequence's end, since an attention kernel loads whole blocks and a mask does not hide a NaN. One
+ * fingerprint can equal MINI_POISON by chance, so look for two.
+ */
 static bool has_poison(const uint32_t *slots, uint32_t n)
 {
     return n >= 2 && slots[n - 1] == MINI_POISON && slots[n - 2] == MINI_POISON;
@@ -119,7 +127,7 @@ void mini_read_context(struct mini_kv *kv, uint32_t row, uint32_t position)
     kv->verified_tokens += position - first;
 }
 
-/* A block that is given away too early is the oldest one, so that is read in every step. */
+/* If a block is freed too early, it is the oldest one in the window. So read that in every step. */
 void mini_read_passing(struct mini_kv *kv, const struct kvshm_entry *entry)
 {
     uint32_t n_tokens = kv->contexts[entry->row].n_tokens;

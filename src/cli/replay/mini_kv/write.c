@@ -45,7 +45,10 @@ static void check_positions(struct mini_kv *kv, const struct kvshm_step *step)
     }
 }
 
-/* A rejected draft leaves KV too, which must never be read. */
+/*
+ * The value to store for a position. A rejected draft has no fingerprint, so its slot gets a value
+ * that shows as a mismatch if it is ever read.
+ */
 static uint32_t value_at(const struct mini_group *group, const struct mini_context *context,
                          uint32_t position)
 {
@@ -87,6 +90,10 @@ static void write_state(struct mini_kv *kv, const struct mini_group *group, uint
         page[i] = MINI_POISON;
 }
 
+/*
+ * Write the state after the entry's last token, after each draft, and wherever else the slot
+ * mapping asks for one.
+ */
 static void write_states(struct mini_kv *kv, const struct mini_group *group,
                          const struct kvshm_entry *entry, const int64_t *slots)
 {
@@ -95,7 +102,11 @@ static void write_states(struct mini_kv *kv, const struct mini_group *group,
             write_state(kv, group, entry->row, slots[i], entry->computed_tokens + i);
 }
 
-/* An engine's part in speculative decoding: see "Mamba" in docs/kinds.md. */
+/*
+ * After drafts, note which cell has the state of the last accepted token. If the accepted tokens
+ * reached a block boundary, write that block's state too. "Mamba" in docs/kinds.md asks an engine
+ * to do both.
+ */
 static void settle_state(struct mini_kv *kv, const struct mini_group *group,
                          const struct kvshm_entry *entry)
 {
@@ -105,7 +116,7 @@ static void settle_state(struct mini_kv *kv, const struct mini_group *group,
     uint32_t n_accepted = context->n_tokens - (end - entry->n_drafts);
     uint32_t n_full = context->n_tokens / block_tokens;
 
-    if (n_accepted > entry->n_drafts) /* a mismatch has been counted */
+    if (n_accepted > entry->n_drafts) /* the positions are off, which has been counted already */
         return;
     context->state_cells[group->id] = (end - 1) / block_tokens + n_accepted;
     if (entry->n_drafts && n_full * block_tokens > entry->computed_tokens)
@@ -123,12 +134,15 @@ static void write_encoder(struct mini_kv *kv, const struct mini_group *group, ui
     for (uint32_t position = 0; position < context->encoder_tokens; position++) {
         uint32_t *slots = mini_block(kv, group, ids[position / block_tokens]);
 
-        if (slots) /* or else reading it will fail */
+        if (slots) /* a missing block is counted when it is read */
             slots[position % block_tokens] = mini_encoded(context, position) ^ group->salt;
     }
 }
 
-/* Returns a sum of the slots, if they are the same on all ranks. */
+/*
+ * Write one cache group. Returns a checksum of its slot mapping, or zero under context parallelism,
+ * where each rank has another mapping.
+ */
 static uint64_t write_group(struct mini_kv *kv, const struct mini_group *group,
                             const struct kvshm_step *step)
 {
