@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The launcher's side: it forks the keeper, and talks to it. */
+/* The public launch calls. They fork the supervisor, send it signals, and read its reports. */
 #include <errno.h>
 #include <poll.h>
 #include <signal.h>
@@ -10,16 +10,12 @@
 
 #include "shm/leftovers.h"
 #include "shm/name_reservation.h"
-#include "src/base/arith.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
-#include "src/base/opts.h"
 #include "src/launch/supervisor.h"
 
 enum {
-    DEFAULT_GRACE_MS = 2000,
-    START_TIMEOUT_MS = 600000,
-    DAY_MS = 86400000
+    START_TIMEOUT_MS = 600000
 };
 
 struct kvshm_launch {
@@ -31,45 +27,9 @@ struct kvshm_launch {
     bool supervisor_died;
 };
 
-static enum kvshm_status read_spec(struct kvs_launch_spec *spec,
-                                   const struct kvshm_launch_opts *given)
-{
-    struct kvshm_launch_opts opts;
-    enum kvshm_status status = kvs_opts_copy(&opts, sizeof(opts), given, "kvshm_launch_opts");
-
-    if (status)
-        return status;
-    if (!opts.rank_argv || !opts.rank_argv[0] || (opts.leader_argv && !opts.leader_argv[0]) ||
-        (opts.relay_argv && !opts.relay_argv[0]))
-        return KVS_FAIL(KVSHM_INVALID, "rank_argv, leader_argv or relay_argv names no program");
-
-    *spec = (struct kvs_launch_spec){
-        .n_ranks = kvs_or_default(opts.n_ranks, 1),
-        .rank_argv = opts.rank_argv,
-        .leader_argv = opts.first_rank ? opts.relay_argv : opts.leader_argv,
-        .relay_argv = opts.first_rank ? NULL : opts.relay_argv,
-        .replaces_leader = opts.leader_argv && !opts.relay_argv,
-        .first_rank = opts.first_rank,
-        .group_ranks = kvs_or_default(opts.group_ranks, kvs_or_default(opts.n_ranks, 1)),
-        .restarts = (uint32_t)opts.restarts,
-        .grace_ms = opts.grace_ms ? opts.grace_ms : DEFAULT_GRACE_MS,
-        /* Job control cannot keep another session from reading a background job's terminal. */
-        .passes_input = tcgetpgrp(STDIN_FILENO) < 0 || tcgetpgrp(STDIN_FILENO) == getpgrp(),
-    };
-    const struct kvs_range ranges[] = {
-        {"n_ranks", spec->n_ranks, 1, KVSHM_MAX_RANKS},
-        {"grace_ms", spec->grace_ms, 1, DAY_MS},
-        {"group_ranks", spec->group_ranks, (uint64_t)spec->first_rank + spec->n_ranks,
-         opts.relay_argv ? KVSHM_MAX_RANKS : spec->n_ranks},
-        {"restarts", opts.restarts, 0, opts.relay_argv ? 0 : UINT32_MAX},
-    };
-    status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
-    return status ? status : kvs_name_choose(opts.name, &spec->name);
-}
-
-/* Signals are blocked across the fork, or the caller's handlers could run in the keeper. */
+/* Signals are blocked across the fork, or the caller's handlers could run in the supervisor. */
 static enum kvshm_status fork_supervisor(struct kvshm_launch *launch,
-                                         const struct kvs_launch_spec *spec)
+                                         const struct kvs_launch_spec *spec, int name_fd)
 {
     pid_t launcher = getpid();
     sigset_t all;
@@ -85,7 +45,7 @@ static enum kvshm_status fork_supervisor(struct kvshm_launch *launch,
     int error = errno;
     if (supervisor == 0) {
         close(ends[0]);
-        kvs_supervisor_run(spec, ends[1], launcher);
+        kvs_supervisor_run(spec, name_fd, ends[1], launcher);
     }
     pthread_sigmask(SIG_SETMASK, &old, NULL);
 
@@ -104,7 +64,10 @@ static void reap_supervisor(struct kvshm_launch *launch)
     launch->supervisor = 0;
 }
 
-/* The kernel kills the members with their keeper. Their children are left to us. */
+/*
+ * The supervisor has died, and the kernel has killed the members with it. Kill their children, wait
+ * up to a second until no process is in the worker group, and erase its tokens.
+ */
 static void clean_up_after_supervisor(struct kvshm_launch *launch)
 {
     uint64_t deadline_ns = kvs_deadline_ns(1000);
@@ -142,7 +105,7 @@ static enum kvshm_status receive_report(struct kvshm_launch *launch, uint64_t ti
             clean_up_after_supervisor(launch);
             return fail_supervisor_died(launch);
         }
-        /* The keeper exited with signals unread. Its report comes after this error. */
+        /* The supervisor exited with signals unread. Its last report follows this error. */
         if (errno == ECONNRESET)
             continue;
         if (now_ns >= deadline_ns)
@@ -176,45 +139,59 @@ static enum kvshm_status check_started(struct kvshm_launch *launch,
     }
 }
 
+/* Fork the supervisor, and wait until it has started every member. */
+static enum kvshm_status start_group(const struct kvs_launch_spec *spec, int name_fd,
+                                     struct kvshm_launch **launch)
+{
+    struct kvshm_launch *made = malloc(sizeof(*made));
+
+    if (!made)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "cannot start a group: out of memory");
+    *made = (struct kvshm_launch){.name = spec->name, .grace_ms = spec->grace_ms, .socket = -1};
+
+    enum kvshm_status status = fork_supervisor(made, spec, name_fd);
+    if (!status)
+        status = check_started(made, spec);
+    if (status)
+        kvshm_launch_close(made);
+    else
+        *launch = made;
+    return status;
+}
+
+/* Refuses the name of a live worker group too, since our ranks might attach to that one. */
+static enum kvshm_status reserve_name(const struct kvs_launch_spec *spec, int *name_fd)
+{
+    enum kvshm_status status = kvs_name_check_free(spec->name.text);
+
+    if (!status)
+        status = kvs_name_reserve(spec->name.text, spec->replaces_leader, name_fd);
+    if (status)
+        kvs_set_error("cannot start group \"%s\": %s", spec->name.text, kvshm_last_error());
+    return status;
+}
+
 enum kvshm_status kvshm_launch_start(const struct kvshm_launch_opts *opts,
                                      struct kvshm_launch **launch)
 {
     struct kvs_launch_spec spec;
+    int name_fd;
 
     if (!launch)
         return KVS_FAIL_NULL("launch");
     *launch = NULL;
 
-    enum kvshm_status status = read_spec(&spec, opts);
+    enum kvshm_status status = kvs_launch_spec_init(&spec, opts);
     if (status)
         return KVS_FAIL(status, "cannot start a group: %s", kvshm_last_error());
-    /* Or our ranks might attach to that group. */
-    status = kvs_name_check_free(spec.name.text);
-    if (!status)
-        status = kvs_name_reserve(spec.name.text, spec.replaces_leader, &spec.name_fd);
-    if (status)
-        return KVS_FAIL(status, "cannot start group \"%s\": %s", spec.name.text,
-                        kvshm_last_error());
-    kvs_leftovers_sweep();
 
-    struct kvshm_launch *made = malloc(sizeof(*made));
-    if (!made) {
-        close(spec.name_fd);
-        return KVS_FAIL(KVSHM_NO_MEMORY, "cannot start a group: out of memory");
+    status = reserve_name(&spec, &name_fd);
+    if (!status) {
+        kvs_leftovers_sweep();
+        status = start_group(&spec, name_fd, launch);
+        close(name_fd);
     }
-    *made = (struct kvshm_launch){.name = spec.name, .grace_ms = spec.grace_ms, .socket = -1};
-
-    status = kvs_launch_spec_make_env(&spec);
-    if (!status)
-        status = fork_supervisor(made, &spec);
-    if (!status)
-        status = check_started(made, &spec);
-    kvs_launch_spec_free_env(&spec);
-    close(spec.name_fd);
-    if (status)
-        kvshm_launch_close(made);
-    else
-        *launch = made;
+    kvs_launch_spec_destroy(&spec);
     return status;
 }
 
@@ -269,7 +246,7 @@ void kvshm_launch_close(struct kvshm_launch *launch)
         enum kvshm_status status;
 
         kvshm_launch_signal(launch, SIGTERM);
-        /* Longer than the keeper's stages together, so only a keeper that is stuck times out. */
+        /* This is longer than all stages of stopping, so only a stuck supervisor times out. */
         do
             status = receive_report(launch, 3 * launch->grace_ms + 20000);
         while (!status && launch->report.is_restart);

@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Finding a process's descendants through /proc, without allocating. */
+/* Walks the process tree through /proc. */
+#include "src/launch/process_tree.h"
+
 #include <dirent.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -8,15 +10,16 @@
 #include <string.h>
 #include <unistd.h>
 
+#include <kvshm/types.h>
+
 #include "src/base/opts.h"
-#include "src/launch/supervisor.h"
 
 enum {
     MAX_DEPTH = 256,
     MAX_FOUND = 4096
 };
 
-/* Returns the length of the text, which is empty if the process is gone. */
+/* Read /proc/PID/FILE into `text`, and return its length, which is zero if the process is gone. */
 static size_t read_proc(pid_t pid, const char *file, char *text, size_t room)
 {
     char path[64];
@@ -67,7 +70,10 @@ struct tree {
     size_t n;
 };
 
-/* They are found first and signalled then, since a death takes its children out of the family. */
+/*
+ * List all descendants before any is signalled, because a process that dies hands its children to
+ * another parent. Returns false if /proc cannot be used.
+ */
 static bool find_descendants(pid_t ancestor, struct tree *tree)
 {
     _Alignas(struct dirent64) char entries[8192];
@@ -102,11 +108,12 @@ bool kvs_signal_descendants(pid_t ancestor, pid_t except_pgid, int signo)
     return can_tell;
 }
 
+/* Whether the process inherited the variables of a member other than the one with this rank. */
 static bool is_of_another_member(pid_t pid, int32_t rank)
 {
     static const char name_entry[] = "\0" KVS_ENV_NAME "=";
     static const char rank_entry[] = "\0" KVS_ENV_RANK "=";
-    static char text[1 << 18]; /* only the keeper comes here, and it has one thread */
+    static char text[1 << 18]; /* safe, since the supervisor has one thread */
     size_t bytes = 1 + read_proc(pid, "environ", text + 1, sizeof(text) - 1);
     const char *found = memmem(text, bytes, rank_entry, sizeof(rank_entry) - 1);
 

@@ -1,16 +1,22 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Reads the header of a worker group's segment, and checks for a stall. */
 #include "src/launch/watch.h"
 
 #include "shm/health.h"
 #include "shm/stall.h"
 #include "src/base/clock.h"
 
-void kvs_watch_init(struct kvs_watch *watch)
+void kvs_watch_init(struct kvs_watch *watch, const struct kvs_name *name)
 {
-    *watch = (struct kvs_watch){.segment = {.fd = -1, .sync_fd = -1}};
+    *watch = (struct kvs_watch){.name = name, .segment = {.fd = -1, .sync_fd = -1}};
 }
 
-/* A cold start makes new objects under the name. */
+void kvs_watch_reset_stall_timer(struct kvs_watch *watch)
+{
+    watch->awake_since_ns = kvs_now_ns();
+}
+
+/* Open the segment, or open it again if a restart of all members has made a new one. */
 static bool find_group(struct kvs_segment *segment, const struct kvs_name *name)
 {
     if (segment->header && kvs_object_is_linked(segment->fd))
@@ -22,7 +28,10 @@ static bool find_group(struct kvs_segment *segment, const struct kvs_name *name)
     return segment->header;
 }
 
-/* The leader's waits have told it of a rank's stall, so it gets time to deal with that itself. */
+/*
+ * The leader's own waits report a stalled rank to it, so it gets another stall_ms to react before
+ * the worker group counts as hung.
+ */
 static void check_for_stall(struct kvs_watch *watch, struct kvs_group_state *state)
 {
     const struct kvs_segment *segment = &watch->segment;
@@ -38,7 +47,7 @@ static void check_for_stall(struct kvs_watch *watch, struct kvs_group_state *sta
                                                         segment->params.stall_ms * KVS_MS);
 }
 
-struct kvs_group_state kvs_watch_poll(struct kvs_watch *watch, const struct kvs_name *name)
+struct kvs_group_state kvs_watch_poll(struct kvs_watch *watch)
 {
     struct kvs_group_state state = {0};
     uint64_t now_ns = kvs_now_ns();
@@ -46,7 +55,7 @@ struct kvs_group_state kvs_watch_poll(struct kvs_watch *watch, const struct kvs_
     if (now_ns - watch->polled_ns > KVS_S)
         watch->awake_since_ns = now_ns;
     watch->polled_ns = now_ns;
-    if (!find_group(&watch->segment, name) || atomic_load(&watch->segment.header->closed))
+    if (!find_group(&watch->segment, watch->name) || atomic_load(&watch->segment.header->closed))
         return state;
 
     const struct kvs_header *header = watch->segment.header;
