@@ -155,6 +155,7 @@ LDADD = tests/libsupport.la
 tests_libsupport_la_SOURCES = \
 	tests/support/reports.c tests/support/reports.h tests/support/support.c tests/support/support.h
 tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
+tests_launch_launch_test_LDFLAGS = -Wl,--wrap=execvpe
 tests_leader_adoption_test_SOURCES = \
 	tests/leader/adoption_test.c tests/leader/restarts.c tests/leader/restarts.h
 tests_leader_recovery_test_SOURCES = \

@@ -12,6 +12,7 @@
 #include "shm/name_reservation.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
+#include "src/launch/process_tree.h"
 #include "src/launch/supervisor.h"
 
 enum {
@@ -73,6 +74,8 @@ static void clean_up_after_supervisor(struct kvshm_launch *launch)
     uint64_t deadline_ns = kvs_deadline_ns(1000);
     pid_t pgid = launch->report.pgid;
 
+    if (!pgid) /* it died before its first report; it had made a session for the members */
+        kvs_kill_session(launch->supervisor);
     reap_supervisor(launch);
     launch->supervisor_died = true;
     if (pgid)
@@ -139,6 +142,23 @@ static enum kvshm_status check_started(struct kvshm_launch *launch,
     }
 }
 
+/*
+ * Stop what has started, and remove the shared objects that a leader has made in the meantime. The
+ * supervisor does both, unless it was killed. Keeps kvshm_last_error().
+ */
+static void undo_start(struct kvshm_launch *launch)
+{
+    const struct kvs_name name = launch->name;
+    bool was_forked = launch->supervisor || launch->supervisor_died;
+    struct kvs_error_text cause;
+
+    kvs_save_error(&cause);
+    kvshm_launch_close(launch);
+    if (was_forked)
+        kvs_name_reclaim(name.text);
+    kvs_set_error("%s", cause.text);
+}
+
 /* Fork the supervisor, and wait until it has started every member. */
 static enum kvshm_status start_group(const struct kvs_launch_spec *spec, int name_fd,
                                      struct kvshm_launch **launch)
@@ -153,7 +173,7 @@ static enum kvshm_status start_group(const struct kvs_launch_spec *spec, int nam
     if (!status)
         status = check_started(made, spec);
     if (status)
-        kvshm_launch_close(made);
+        undo_start(made);
     else
         *launch = made;
     return status;

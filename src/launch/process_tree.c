@@ -65,22 +65,24 @@ static bool proc_is_ours(void)
     return readlink("/proc/self", text, sizeof(text) - 1) > 0 && strtol(text, NULL, 10) == getpid();
 }
 
-struct tree {
+struct process_list {
     pid_t pids[MAX_FOUND];
     size_t n;
 };
 
 /*
- * List all descendants before any is signalled, because a process that dies hands its children to
- * another parent. Returns false if /proc cannot be used.
+ * List the processes for which matches(pid, key) holds. Returns false if /proc cannot be used.
+ * Callers list first and signal then, because a process that dies hands its children to another
+ * parent.
  */
-static bool find_descendants(pid_t ancestor, struct tree *tree)
+static bool find_processes(bool (*matches)(pid_t pid, pid_t key), pid_t key,
+                           struct process_list *list)
 {
     _Alignas(struct dirent64) char entries[8192];
     int fd = proc_is_ours() ? open("/proc", O_RDONLY | O_DIRECTORY) : -1;
     ssize_t bytes;
 
-    tree->n = 0;
+    list->n = 0;
     if (fd < 0)
         return false;
     while ((bytes = getdents64(fd, entries, sizeof(entries))) > 0) {
@@ -88,8 +90,8 @@ static bool find_descendants(pid_t ancestor, struct tree *tree)
             const struct dirent64 *entry = (const struct dirent64 *)(entries + at);
             pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
 
-            if (pid > 0 && tree->n < MAX_FOUND && kvs_descends_from(pid, ancestor))
-                tree->pids[tree->n++] = pid;
+            if (pid > 0 && list->n < MAX_FOUND && matches(pid, key))
+                list->pids[list->n++] = pid;
             at += entry->d_reclen;
         }
     }
@@ -99,13 +101,31 @@ static bool find_descendants(pid_t ancestor, struct tree *tree)
 
 bool kvs_signal_descendants(pid_t ancestor, pid_t except_pgid, int signo)
 {
-    struct tree tree;
-    bool can_tell = find_descendants(ancestor, &tree);
+    struct process_list list;
+    bool can_tell = find_processes(kvs_descends_from, ancestor, &list);
 
-    for (size_t i = 0; i < tree.n; i++)
-        if (getpgid(tree.pids[i]) != except_pgid)
-            kill(tree.pids[i], signo);
+    for (size_t i = 0; i < list.n; i++)
+        if (getpgid(list.pids[i]) != except_pgid)
+            kill(list.pids[i], signo);
     return can_tell;
+}
+
+static bool is_in_session(pid_t pid, pid_t session)
+{
+    return getsid(pid) == session;
+}
+
+void kvs_kill_session(pid_t session)
+{
+    struct process_list list;
+
+    find_processes(is_in_session, session, &list);
+    for (size_t i = 0; i < list.n; i++) {
+        pid_t pgid = getpgid(list.pids[i]);
+
+        if (pgid > 1) /* a signal to the process group cannot miss a new child */
+            kill(-pgid, SIGKILL);
+    }
 }
 
 /* Whether the process inherited the variables of a member other than the one with this rank. */
@@ -124,11 +144,11 @@ static bool is_of_another_member(pid_t pid, int32_t rank)
 
 bool kvs_kill_orphans(const pid_t *members, uint32_t n_members, int32_t rank)
 {
-    struct tree tree;
+    struct process_list list;
     bool found = false;
 
-    find_descendants(getpid(), &tree);
-    for (const pid_t *pid = tree.pids; pid < tree.pids + tree.n; pid++) {
+    find_processes(kvs_descends_from, getpid(), &list);
+    for (const pid_t *pid = list.pids; pid < list.pids + list.n; pid++) {
         uint32_t i = 0;
 
         while (i < n_members && members[i] != *pid)

@@ -16,6 +16,9 @@ bool kvs_descends_from(pid_t pid, pid_t ancestor);
  */
 bool kvs_signal_descendants(pid_t ancestor, pid_t except_pgid, int signo);
 
+/* Kill every process in the session, together with any child that it is just forking. */
+void kvs_kill_session(pid_t session);
+
 /*
  * Kill the processes that the dead member with this rank left running, which the calling supervisor
  * has adopted. Those are its children that are not in `members`, and whose environment does not

@@ -319,6 +319,10 @@ void kvs_supervisor_run(const struct kvs_launch_spec *spec, int name_fd, int soc
     }
     note_pending_failures(&supervisor);
 
+    /* After a failed start, the members died only because we killed them, which is no crash. */
+    if (error)
+        supervisor.has_crashed = false;
+
     bool has_leftovers = clean_up_objects(&supervisor);
     close(name_fd);
     send_report(&supervisor, error, has_leftovers);

@@ -66,6 +66,72 @@ TEST(a_program_that_cannot_run_is_an_error_of_the_start)
     assert_error_has("cannot run \"/nonexistent/engine\": No such file");
 }
 
+/* What the process of a rank does just before its exec, once the leader has made the group. */
+static void (*before_rank_exec)(void);
+
+int __real_execvpe(const char *file, char *const argv[], char *const env[]);
+
+int __wrap_execvpe(const char *file, char *const argv[], char *const env[])
+{
+    if (before_rank_exec && strcmp(file, "/nonexistent/engine") == 0) {
+        for (int ms = 0; !object_exists(test_name(), ".sync"); ms++, usleep(1000))
+            REQUIRE(ms < PATIENCE_MS);
+        before_rank_exec();
+    }
+    return __real_execvpe(file, argv, env);
+}
+
+static void do_nothing(void)
+{
+}
+
+static void kill_supervisor(void)
+{
+    kill(getppid(), SIGKILL);
+}
+
+/* The leader runs below a shell, so the kernel does not kill it together with the supervisor. */
+static enum kvshm_status start_until_rank_exec(void (*action)(void))
+{
+    char *leader_argv[] = {"sh", "-c", "./examples/leader; true", NULL};
+    char *rank_argv[] = {"/nonexistent/engine", NULL};
+    const struct kvshm_launch_opts opts = {sizeof(opts), 2, test_name(), rank_argv,
+                                           .leader_argv = leader_argv};
+    struct kvshm_launch *launch;
+
+    before_rank_exec = action;
+
+    enum kvshm_status status = kvshm_launch_start(&opts, &launch);
+    before_rank_exec = NULL;
+    return status;
+}
+
+TEST(a_rank_that_cannot_run_leaves_nothing_of_the_leaders_group)
+{
+    assert_status(start_until_rank_exec(do_nothing), KVSHM_INVALID);
+    assert_error_has("cannot run \"/nonexistent/engine\": No such file");
+    assert_false(object_exists(test_name(), "") || object_exists(test_name(), ".sync"));
+}
+
+TEST(a_supervisor_that_is_killed_during_the_start_leaves_nothing)
+{
+    assert_status(start_until_rank_exec(kill_supervisor), KVSHM_PEER_DEAD);
+    assert_error_has("was killed");
+    assert_false(object_exists(test_name(), "") || object_exists(test_name(), ".sync"));
+}
+
+TEST(a_start_that_fails_leaves_the_callers_own_group_alone)
+{
+    char *rank_argv[] = {"/nonexistent/engine", NULL};
+    const struct kvshm_launch_opts opts = {sizeof(opts), 1, test_name(), .rank_argv = rank_argv};
+    struct kvshm_launch *launch;
+
+    open_group((struct kvshm_leader_opts){.name = test_name()}, (struct kvshm_pool_opts){0});
+    assert_status(kvshm_launch_start(&opts, &launch), KVSHM_INVALID);
+    assert_error_has("cannot run");
+    assert_true(object_exists(test_name(), ""));
+}
+
 TEST(the_caller_may_lead_and_keeps_its_group)
 {
     open_group((struct kvshm_leader_opts){.name = test_name()}, (struct kvshm_pool_opts){0});
@@ -147,6 +213,9 @@ int main(void)
         CASE(the_first_failure_is_reported_and_stops_the_rest),
         CASE(a_spawning_thread_that_exits_kills_nobody),
         CASE(a_program_that_cannot_run_is_an_error_of_the_start),
+        CASE(a_rank_that_cannot_run_leaves_nothing_of_the_leaders_group),
+        CASE(a_supervisor_that_is_killed_during_the_start_leaves_nothing),
+        CASE(a_start_that_fails_leaves_the_callers_own_group_alone),
         CASE(the_caller_may_lead_and_keeps_its_group),
         CASE(ranks_are_not_started_into_another_live_group),
         CASE(a_caller_that_ignores_sigchld_still_gets_the_status),
