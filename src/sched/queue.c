@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* A binary heap and a sorted array of requests. */
 #include "src/sched/queue.h"
 
 #include <string.h>
@@ -14,7 +15,7 @@ static void put(struct kvs_queue *heap, uint32_t at, struct kvs_request *request
     request->heap_index = at;
 }
 
-/* Move the hole at `at` up or down to where the request belongs. */
+/* Put the request into the heap, starting at the empty index `at` and sifting up or down. */
 static void sift(struct kvs_queue *heap, uint32_t at, struct kvs_request *request)
 {
     for (; at > 0 && is_before(request, heap->items[(at - 1) / 2]); at = (at - 1) / 2)

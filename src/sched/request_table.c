@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* The operations of the request table that are not needed in every step. */
 #include "src/sched/request_table.h"
 
 #include <stdlib.h>
@@ -29,4 +30,9 @@ void kvs_request_table_add(struct kvs_request_table *table, struct kvs_request *
 void kvs_request_table_remove(struct kvs_request_table *table, const struct kvs_request *request)
 {
     *kvs_request_table_link(table, request->seq) = request->next_in_bucket;
+}
+
+void kvs_request_table_destroy(struct kvs_request_table *table)
+{
+    free(table->buckets);
 }

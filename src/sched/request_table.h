@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The scheduler's requests by their handles: a hash table, chained through the requests. */
+/* Finding a request by its sequence handle: a hash table, chained through the requests. */
 #ifndef KVS_SCHED_REQUEST_TABLE_H
 #define KVS_SCHED_REQUEST_TABLE_H
 
-#include "src/sched/queue.h"
+#include "src/sched/request.h"
 
 struct kvs_request_table {
     struct kvs_request **buckets;
@@ -22,17 +22,20 @@ static inline struct kvs_request **kvs_request_table_link(const struct kvs_reque
     return link;
 }
 
-/* NULL if the handle is not of a request. */
+/* NULL if the sequence belongs to no request. */
 static inline struct kvs_request *kvs_request_table_find(const struct kvs_request_table *table,
                                                          kvshm_seq seq)
 {
     return *kvs_request_table_link(table, seq);
 }
 
-/* A zeroed table needs this first. False if there is no memory. */
+/* Rehash into n_buckets. A zeroed table needs this before use. Returns false if memory runs out. */
 bool kvs_request_table_resize(struct kvs_request_table *table, uint32_t n_buckets);
 
 void kvs_request_table_add(struct kvs_request_table *table, struct kvs_request *request);
 void kvs_request_table_remove(struct kvs_request_table *table, const struct kvs_request *request);
+
+/* Frees the buckets, and not the requests. */
+void kvs_request_table_destroy(struct kvs_request_table *table);
 
 #endif

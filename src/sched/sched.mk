@@ -1,9 +1,14 @@
 libcore_la_SOURCES += \
 	src/sched/outputs.c \
+	src/sched/outputs.h \
 	src/sched/planner.c \
+	src/sched/planner.h \
 	src/sched/queue.c \
 	src/sched/queue.h \
+	src/sched/request.c \
+	src/sched/request.h \
+	src/sched/request_set.c \
+	src/sched/request_set.h \
 	src/sched/request_table.c \
 	src/sched/request_table.h \
-	src/sched/sched.c \
-	src/sched/scheduler.h
+	src/sched/sched.c
