@@ -1,14 +1,17 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Filling a report from a segment, or from a copy of its cache. Any value there can be wild. */
-#include <stdlib.h>
+#include <string.h>
 
 #include "shm/health.h"
 #include "shm/liveness.h"
 #include "shm/model.h"
 #include "src/base/clock.h"
+#include "src/base/error.h"
 #include "src/base/opts.h"
 #include "src/cache/audit.h"
 #include "src/inspect/inspector.h"
+#include "src/inspect/report.h"
+#include "src/inspect/snapshot.h"
 
 enum {
     MAP_CELLS = 4096,
@@ -39,7 +42,7 @@ static uint32_t find_node(const struct kvs_mapping *mapping)
 
 static void collect_members(struct kvshm_report *report, const struct kvshm_inspector *inspector)
 {
-    const struct kvs_segment *segment = &inspector->segment;
+    const struct kvs_segment *segment = kvs_inspector_segment(inspector);
     struct timespec now;
     uint64_t due_ns;
     int32_t culprit;
@@ -272,29 +275,26 @@ static enum kvshm_status collect_whole(struct kvshm_report *report,
                                        const struct kvshm_inspector *inspector,
                                        uint64_t deadline_ns)
 {
-    struct kvs_snapshot *snapshot = aligned_alloc(_Alignof(struct kvs_snapshot), sizeof(*snapshot));
+    const struct kvs_segment *segment = kvs_inspector_segment(inspector);
+    struct kvs_snapshot *snapshot;
+    enum kvshm_status status =
+        kvs_snapshot_take(segment, kvs_inspector_cache(inspector), deadline_ns, &snapshot);
 
-    if (!snapshot)
-        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
-    snapshot->memory = (struct kvs_mapping){0};
-
-    enum kvshm_status status = kvs_snapshot_take(snapshot, inspector, deadline_ns);
     if (!status) {
         collect_members(report, inspector);
         collect_counters(report, &snapshot->header, &snapshot->cache.pool);
         collect_rows(report, &snapshot->cache);
         collect_blocks(report, &snapshot->cache.pool);
-        status = audit(report, snapshot, &inspector->segment);
+        status = audit(report, snapshot, segment);
     }
-    kvs_object_unmap(&snapshot->memory);
-    free(snapshot);
+    kvs_snapshot_free(snapshot);
     return status;
 }
 
 static enum kvshm_status collect(struct kvshm_report *report, struct kvshm_inspector *inspector,
                                  uint64_t deadline_ns)
 {
-    const struct kvs_segment *segment = &inspector->segment;
+    const struct kvs_segment *segment = kvs_inspector_segment(inspector);
     enum kvshm_status status = kvs_inspector_map_pool(inspector);
 
     if (status)
@@ -304,12 +304,12 @@ static enum kvshm_status collect(struct kvshm_report *report, struct kvshm_inspe
     } else {
         collect_members(report, inspector);
         if (segment->cache)
-            collect_counters(report, segment->header, &inspector->cache.pool);
+            collect_counters(report, segment->header, &kvs_inspector_cache(inspector)->pool);
     }
     if (segment->cache)
         collect_shape(report, &segment->shape);
     if (segment->cache && (report->flags & KVSHM_REPORT_MAP))
-        collect_map(report, &inspector->cache.pool);
+        collect_map(report, &kvs_inspector_cache(inspector)->pool);
     return status ? status : kvs_report_status(report);
 }
 
@@ -330,8 +330,8 @@ enum kvshm_status kvshm_inspector_report(struct kvshm_inspector *inspector, uint
     }
     if (status) {
         kvshm_report_free(made);
-        return KVS_FAIL(status, "cannot inspect group \"%s\": %s", inspector->segment.name.text,
-                        kvshm_last_error());
+        return KVS_FAIL(status, "cannot inspect group \"%s\": %s",
+                        kvs_inspector_segment(inspector)->name.text, kvshm_last_error());
     }
     *report = made;
     return KVSHM_OK;

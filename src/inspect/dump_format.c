@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/inspect/dump_format.h"
 
+#include "src/base/arith.h"
+
 /* Each table defines RECORD as its struct. */
 #define FIELD(member)                                                                                                                                                                                     \
     {                                                                                                                                                                                                     \

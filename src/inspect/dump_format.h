@@ -6,7 +6,9 @@
 #ifndef KVS_INSPECT_DUMP_FORMAT_H
 #define KVS_INSPECT_DUMP_FORMAT_H
 
-#include "src/inspect/inspector.h"
+#include <stddef.h>
+
+#include <kvshm/inspect.h>
 
 #define KVS_DUMP_MAGIC       "kvshm dump\r\n"
 #define KVS_DUMP_MAGIC_BYTES (sizeof(KVS_DUMP_MAGIC) - 1)
@@ -54,9 +56,5 @@ struct kvs_dump_array {
 
 struct kvs_dump_array kvs_dump_get(const struct kvshm_report *report, unsigned type);
 void kvs_dump_set(struct kvshm_report *report, unsigned type, struct kvs_dump_array array);
-
-/* Read the bytes of a whole file. The message has the cause alone. */
-enum kvshm_status kvs_dump_parse(const uint8_t *bytes, size_t n_bytes,
-                                 const struct kvshm_report **report);
 
 #endif

@@ -1,13 +1,19 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Reading a dump. What it allocates is bounded by a multiple of the file's size. */
+#include "src/inspect/dump_read.h"
+
 #include <errno.h>
 #include <fcntl.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "src/base/arith.h"
+#include "src/base/error.h"
 #include "src/base/sha256.h"
 #include "src/inspect/dump_format.h"
+#include "src/inspect/report.h"
 
 #define MAX_FILE_BYTES (UINT64_C(1) << 33)
 

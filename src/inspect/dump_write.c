@@ -8,6 +8,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "shm/name.h"
+#include "src/base/error.h"
 #include "src/base/sha256.h"
 #include "src/inspect/dump_format.h"
 

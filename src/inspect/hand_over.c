@@ -1,10 +1,12 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Asking a group's launcher to replace its leader. src/launch/watch.c sees the request. */
+#include <kvshm/inspect.h>
+
 #include "shm/health.h"
 #include "shm/liveness.h"
 #include "shm/name_reservation.h"
 #include "shm/recovery.h"
-#include "src/inspect/inspector.h"
+#include "src/base/error.h"
 
 static enum kvshm_status request_hand_over(const struct kvs_segment *segment)
 {

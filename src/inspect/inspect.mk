@@ -1,12 +1,18 @@
 libcore_la_SOURCES += \
+	src/inspect/alarm.c \
+	src/inspect/alarm.h \
 	src/inspect/collect.c \
 	src/inspect/dump_format.c \
 	src/inspect/dump_format.h \
 	src/inspect/dump_read.c \
+	src/inspect/dump_read.h \
 	src/inspect/dump_write.c \
 	src/inspect/events.c \
+	src/inspect/groups.c \
 	src/inspect/hand_over.c \
 	src/inspect/inspector.c \
 	src/inspect/inspector.h \
 	src/inspect/report.c \
-	src/inspect/snapshot.c
+	src/inspect/report.h \
+	src/inspect/snapshot.c \
+	src/inspect/snapshot.h

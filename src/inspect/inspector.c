@@ -2,40 +2,21 @@
 /* Finding groups, and judging their health. */
 #include "src/inspect/inspector.h"
 
-#include <errno.h>
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <sys/epoll.h>
-#include <sys/inotify.h>
 #include <sys/mman.h>
-#include <sys/timerfd.h>
-#include <unistd.h>
 
 #include "shm/health.h"
 #include "shm/liveness.h"
 #include "shm/stall.h"
 #include "src/base/clock.h"
+#include "src/base/error.h"
+#include "src/inspect/alarm.h"
 
-enum kvshm_status kvshm_group_list(void (*visit)(void *context, const char *name), void *context)
-{
-    if (!visit)
-        return KVS_FAIL_NULL("visit");
-    return kvs_name_list(visit, context);
-}
-
-enum kvshm_status kvshm_group_remove(const char *name)
-{
-    struct kvs_name checked;
-
-    if (!name)
-        return KVS_FAIL_NULL("name");
-
-    enum kvshm_status status = kvs_name_choose(name, &checked);
-    if (!status && (status = kvs_name_reclaim(name)))
-        kvs_set_error("cannot remove group \"%s\": %s", name, kvshm_last_error());
-    return status;
-}
+struct kvshm_inspector {
+    struct kvs_segment segment;
+    struct kvs_cache cache; /* points into the segment, once the pool is mapped */
+    struct kvs_alarm alarm;
+};
 
 enum kvshm_status kvshm_inspector_open(const char *name, struct kvshm_inspector **inspector)
 {
@@ -46,7 +27,8 @@ enum kvshm_status kvshm_inspector_open(const char *name, struct kvshm_inspector 
     *inspector = NULL;
     if (!made)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
-    made->segment.fd = made->segment.sync_fd = made->poller = made->notifier = made->timer = -1;
+    made->segment.fd = made->segment.sync_fd = -1;
+    kvs_alarm_init(&made->alarm);
 
     enum kvshm_status status = kvs_name_choose(name, &made->segment.name);
     if (!status && (status = kvs_segment_open(&made->segment, false)))
@@ -58,25 +40,24 @@ enum kvshm_status kvshm_inspector_open(const char *name, struct kvshm_inspector 
     return status;
 }
 
-static void close_descriptors(struct kvshm_inspector *inspector)
-{
-    int *fds[] = {&inspector->poller, &inspector->notifier, &inspector->timer};
-
-    for (size_t i = 0; i < KVS_COUNT(fds); i++) {
-        if (*fds[i] >= 0)
-            close(*fds[i]);
-        *fds[i] = -1;
-    }
-}
-
 void kvshm_inspector_close(struct kvshm_inspector *inspector)
 {
     if (!inspector)
         return;
 
-    close_descriptors(inspector);
+    kvs_alarm_close(&inspector->alarm);
     kvs_segment_close(&inspector->segment);
     free(inspector);
+}
+
+const struct kvs_segment *kvs_inspector_segment(const struct kvshm_inspector *inspector)
+{
+    return &inspector->segment;
+}
+
+const struct kvs_cache *kvs_inspector_cache(const struct kvshm_inspector *inspector)
+{
+    return &inspector->cache;
 }
 
 enum kvshm_status kvs_inspector_map_pool(struct kvshm_inspector *inspector)
@@ -161,86 +142,25 @@ enum kvshm_status kvs_inspector_check_health(const struct kvshm_inspector *inspe
     return status;
 }
 
-static void set_timer(const struct kvshm_inspector *inspector, uint64_t due_ns)
-{
-    const struct itimerspec when = {.it_value = kvs_timespec(due_ns)};
-
-    timerfd_settime(inspector->timer, TFD_TIMER_ABSTIME, &when, NULL);
-}
-
 enum kvshm_status kvshm_inspector_health(struct kvshm_inspector *inspector, int32_t *culprit)
 {
-    char events[sizeof(struct inotify_event) + NAME_MAX + 1];
-    bool was_notified = false;
     uint64_t due_ns;
     int32_t found;
 
     if (!inspector)
         return KVS_FAIL_NULL("inspector");
-    while (inspector->notifier >= 0 && read(inspector->notifier, events, sizeof(events)) > 0)
-        was_notified = true;
+    kvs_alarm_drain(&inspector->alarm);
 
     enum kvshm_status status = kvs_inspector_check_health(inspector, &found, &due_ns);
-    /* The kernel tells of a closing just before it drops the locks, so look again soon. */
-    if (was_notified)
-        inspector->notified_ns = kvs_now_ns();
-
-    uint64_t since_ns = kvs_now_ns() - inspector->notified_ns;
-    if (inspector->notifier < 0 || since_ns < KVS_S)
-        due_ns =
-            kvs_min64(due_ns, kvs_now_ns() + kvs_min64(KVS_MS + since_ns, KVS_SLICE_MS * KVS_MS));
-    if (inspector->timer >= 0)
-        set_timer(inspector, due_ns);
+    kvs_alarm_set(&inspector->alarm, due_ns);
     if (culprit)
         *culprit = found;
     return status;
-}
-
-/*
- * A member's lock is on a description that is open for writing, and whose end is therefore an
- * inotify event. Without inotify, as when the user has too many instances, the timer has to do.
- */
-static int open_notifier(const struct kvs_segment *segment)
-{
-    const int objects[] = {segment->fd, segment->sync_fd};
-    int notifier = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
-
-    for (size_t i = 0; notifier >= 0 && i < KVS_COUNT(objects); i++) {
-        char path[32];
-
-        snprintf(path, sizeof(path), "/proc/self/fd/%d", objects[i]);
-        if (inotify_add_watch(notifier, path, IN_CLOSE_WRITE) < 0) {
-            close(notifier);
-            notifier = -1;
-        }
-    }
-    return notifier;
-}
-
-static bool poll_for(const struct kvshm_inspector *inspector, int fd)
-{
-    return epoll_ctl(inspector->poller, EPOLL_CTL_ADD, fd,
-                     &(struct epoll_event){.events = EPOLLIN}) == 0;
 }
 
 enum kvshm_status kvshm_inspector_fd(struct kvshm_inspector *inspector, int *fd)
 {
     if (!inspector || !fd)
         return KVS_FAIL_NULL("inspector or fd");
-    if (inspector->poller < 0) {
-        inspector->notifier = open_notifier(&inspector->segment);
-        inspector->poller = epoll_create1(EPOLL_CLOEXEC);
-        inspector->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
-        if (inspector->poller < 0 || inspector->timer < 0 ||
-            !poll_for(inspector, inspector->timer) ||
-            (inspector->notifier >= 0 && !poll_for(inspector, inspector->notifier))) {
-            kvs_set_os_error(errno, "cannot make a descriptor for group \"%s\"",
-                             inspector->segment.name.text);
-            close_descriptors(inspector);
-            return KVSHM_SYSTEM;
-        }
-        set_timer(inspector, 1); /* at once, for whatever has happened before */
-    }
-    *fd = inspector->poller;
-    return KVSHM_OK;
+    return kvs_alarm_open(&inspector->alarm, &inspector->segment, fd);
 }

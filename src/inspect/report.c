@@ -1,9 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A report's memory, which is freed as a whole, and its texts, which are safe to print. */
-#include <stdlib.h>
+#include "src/inspect/report.h"
 
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "src/base/error.h"
 #include "src/base/text.h"
-#include "src/inspect/inspector.h"
 
 struct allocation {
     struct allocation *next;

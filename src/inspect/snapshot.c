@@ -4,15 +4,19 @@
  * even and the same before and after. An idle or slow leader leaves time for that, and a busy one
  * is asked to pause.
  */
+#include "src/inspect/snapshot.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "shm/liveness.h"
 #include "src/base/clock.h"
-#include "src/inspect/inspector.h"
+#include "src/base/error.h"
 
 #define POLL_NS (100 * KVS_US)
 
@@ -125,20 +129,34 @@ static enum kvshm_status copy(struct kvs_snapshot *snapshot, const struct kvs_se
     return KVSHM_OK;
 }
 
-enum kvshm_status kvs_snapshot_take(struct kvs_snapshot *snapshot,
-                                    const struct kvshm_inspector *inspector, uint64_t deadline_ns)
+enum kvshm_status kvs_snapshot_take(const struct kvs_segment *segment,
+                                    const struct kvs_cache *cache, uint64_t deadline_ns,
+                                    struct kvs_snapshot **snapshot)
 {
-    size_t bytes = kvs_cache_bytes(&inspector->cache.config);
+    struct kvs_snapshot *made = aligned_alloc(_Alignof(struct kvs_snapshot), sizeof(*made));
+    size_t bytes = kvs_cache_bytes(&cache->config);
 
-    /* Populated, so that the pause is not spent on page faults. */
+    *snapshot = made;
+    if (!made)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    made->memory = (struct kvs_mapping){0};
+
+    /* MAP_POPULATE, so that the leader's pause is not spent on our page faults. */
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     if (memory == MAP_FAILED)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for a copy of %zu bytes", bytes);
-    snapshot->memory = (struct kvs_mapping){memory, bytes};
+    made->memory = (struct kvs_mapping){memory, bytes};
 
-    enum kvshm_status status = copy(snapshot, &inspector->segment, deadline_ns);
+    enum kvshm_status status = copy(made, segment, deadline_ns);
     if (!status)
-        kvs_cache_view(&snapshot->cache, &inspector->cache.config, memory);
+        kvs_cache_view(&made->cache, &cache->config, memory);
     return status;
+}
+
+void kvs_snapshot_free(struct kvs_snapshot *snapshot)
+{
+    if (snapshot)
+        kvs_object_unmap(&snapshot->memory);
+    free(snapshot);
 }

@@ -7,7 +7,7 @@
 #include "src/cli/common/memory.h"
 #include "src/cli/inspect/report_json.h"
 #include "src/cli/inspect/report_text.h"
-#include "src/inspect/dump_format.h"
+#include "src/inspect/dump_read.h"
 
 static void show(const struct kvshm_report *report)
 {

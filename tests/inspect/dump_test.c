@@ -4,6 +4,7 @@
 
 #include "src/base/sha256.h"
 #include "src/inspect/dump_format.h"
+#include "src/inspect/dump_read.h"
 #include "tests/support/reports.h"
 
 #define SECRET_TOKEN 0x5ec2e700U
