@@ -9,15 +9,13 @@ import json
 import shlex
 import subprocess
 import sys
-import time
-from array import array
 from collections.abc import Callable
 from functools import partial
 from statistics import median
 
-import kvshm
+import python_step
 import vllm_peer
-from spread import Figures, spread
+from spread import Figures
 
 Round = dict[str, Figures]
 
@@ -56,41 +54,9 @@ def run(command: list[str]) -> Figures:
     return figures
 
 
-def time_package() -> Figures:
-    """The decode workload, with the leader and one rank on one thread."""
-    pool = kvshm.Pool(n_blocks=262144, max_seq_tokens=131072)
-    with (
-        kvshm.Leader(pool, n_ranks=1) as leader,
-        kvshm.Worker(leader.name, 0, device="host", timeout=60) as worker,
-    ):
-
-        def step() -> None:
-            tokens = leader.plan_tokens()
-            leader.publish(tokens)
-            n_entries = len(worker.next(60).entries)
-            worker.upload()
-            worker.done(tokens[:n_entries], timeout=60)
-            leader.wait(60)
-            leader.commit(array("I", leader.reply()))
-
-        seqs = array("Q")
-        for i in range(256):
-            seq = leader.create(range(i, 2048 + 2 * i), max_tokens=4096)
-            leader.admit(seq)
-            step()
-            seqs.append(seq)
-        times = []
-        for _ in range(512):
-            start = time.perf_counter()
-            leader.extend_many(seqs)
-            step()
-            times.append(time.perf_counter() - start)
-    return spread("step", times)
-
-
 def measure(program: str, peer: str | None) -> Round:
     runs = [name for row in ROWS for name in row[::2]] + [name for pair in GROWTH for name in pair]
-    measured = {"python": time_package()}
+    measured = {"python": python_step.time_leader()}
     for name in dict.fromkeys(runs):
         if name in VLLM:
             measured[f"vllm {name}"] = VLLM[name]()
