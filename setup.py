@@ -1,9 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Builds the library and the command into the wheel. pyproject.toml has the rest."""
+"""Build the C library, the kvshm command and the cffi declarations into the wheel.
+
+pyproject.toml has the package's metadata.
+"""
 
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -25,12 +29,15 @@ def run(folder: Path, *command: str | Path) -> None:
 class BuildWithLibrary(build_py):
     def run(self) -> None:
         super().run()
+        # An editable installation imports the package from the source tree.
+        package = TOP / "python/kvshm" if self.editable_mode else Path(self.build_lib, "kvshm")
+        run(TOP, sys.executable, "python/generate_declarations.py", package.resolve())
         if self.editable_mode:
             return
         if not (TOP / "configure").exists():
             (TOP / "build-aux/m4").mkdir(parents=True, exist_ok=True)
             run(TOP, "autoreconf", "--install")
-        bundle = Path(self.build_lib, "kvshm", "_bundle")
+        bundle = package / "_bundle"
         bundle.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)

@@ -1,8 +1,9 @@
 EXTRA_DIST += \
+	python/generate_declarations.py \
 	python/kvshm/__init__.py \
 	python/kvshm/__main__.py \
+	python/kvshm/_declarations.pyi \
 	python/kvshm/_library.py \
-	python/kvshm/_structs.py \
 	python/kvshm/arrays.py \
 	python/kvshm/errors.py \
 	python/kvshm/inspector.py \

@@ -7,7 +7,7 @@ cd "${BASH_SOURCE%/*}/.."
 
 build_packages=(gcc libc6-dev make autoconf automake libtool pkg-config nettle-dev libnuma-dev libjson-c-dev)
 # shellcheck disable=SC2034
-test_packages=(libcmocka-dev libzmq3-dev libmsgpack-dev libopenmpi-dev openmpi-bin iproute2)
+test_packages=(libcmocka-dev libzmq3-dev libmsgpack-dev libopenmpi-dev openmpi-bin iproute2 python3-cffi)
 
 say() {
     echo "==> $*" >&2

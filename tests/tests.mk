@@ -75,7 +75,8 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/fuzz/trace.c \
 	tests/inspect/format-1.dump \
 	tests/inspect/format-1.json \
-	tests/python/test_abi.py \
+	tests/python/test_calls.py \
+	tests/python/test_declarations.py \
 	tests/python/test_ending.py \
 	tests/python/test_group.py \
 	tests/python/test_package.py \

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The paged KV-cache manager of a tensor-parallel LLM worker group. See docs/python.md."""
 
-from ._library import NO_TOKEN
+from ._library import lib as _lib
 from .arrays import DeviceArray, Tables, View
 from .errors import (
     Busy,
@@ -65,11 +65,12 @@ from .records import (
 from .sched import Scheduler
 from .worker import Worker
 
-NULL_BLOCK = 0
-NO_SLOT = -1
-NO_NODE = 0xFFFFFFFF
-NO_SPIN = 0xFFFFFFFF
-NO_ROW = 0xFFFFFFFF
+NULL_BLOCK: int = _lib.KVSHM_NULL_BLOCK
+NO_TOKEN: int = _lib.KVSHM_NO_TOKEN
+NO_SLOT: int = _lib.KVSHM_NO_SLOT
+NO_NODE: int = _lib.KVSHM_NO_NODE
+NO_SPIN: int = _lib.KVSHM_NO_SPIN
+NO_ROW: int = _lib.KVSHM_NO_ROW
 
 __all__ = [
     "KEEP_ALL",

@@ -1,224 +1,189 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Loading libkvshm, and passing values to it unchanged or not at all."""
+"""Load libkvshm, and convert values between Python and C.
 
-import ctypes
+`lib` has every function and constant of the public headers under its C name. A function that
+returns `enum kvshm_status` raises the matching exception instead. cffi releases the GIL in every
+call.
+
+A cffi struct does not keep alive the memory that its pointers refer to. Always build structs with
+make() and array_of(), whose results do.
+"""
+
 import operator
 import os
 import time
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from itertools import starmap
 from pathlib import Path
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import SimpleNamespace, TracebackType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from . import _structs as c
+from ._declarations import ffi
 from .errors import BY_STATUS, Error, Invalid, TimedOut
 
 SONAME = "libkvshm.so.0"
-NO_TOKEN = 0xFFFFFFFF
-BUNDLE = Path(__file__).parent / "_bundle"  # a wheel has the library and the command here
-SLICE = 0.2
+BUNDLE = Path(__file__).parent / "_bundle"  # A wheel has the library and the command here.
+SLICE = 0.2  # Seconds that one C call may wait before Python gets to handle signals.
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer as Data
 else:
-    Data = bytes  # or anything else with the buffer protocol
+    Data = bytes  # Any object with the buffer protocol is accepted.
 
-__all__ = ["Data"]
+__all__ = ["Data", "ffi"]
 
-Struct = TypeVar("Struct", bound=ctypes.Structure)
+CData: TypeAlias = Any  # A C pointer, array or struct. Its attributes are known only at run time.
 Record = TypeVar("Record")
 SomeHandle = TypeVar("SomeHandle", bound="Handle")
 
-_P = c_void_p
-_U32 = ctypes.c_uint32
-_U64 = ctypes.c_uint64
+_STATUS = ffi.typeof("enum kvshm_status")
+_TEXT = ffi.typeof("char *")
+_ADDRESS = ffi.typeof("void *")
 
-# Those that return a status, by their names without "kvshm_".
-_CHECKED: dict[str, tuple[Any, ...]] = {
-    "arrays_hold": (_P, _P),
-    "group_hand_over": (c_char_p,),
-    "group_list": (_P, _P),
-    "group_remove": (c_char_p,),
-    "inspector_fd": (_P, _P),
-    "inspector_health": (_P, _P),
-    "inspector_open": (c_char_p, _P),
-    "inspector_report": (_P, _U32, _U32, _P),
-    "launch_signal": (_P, c_int),
-    "launch_start": (_P, _P),
-    "launch_wait": (_P, _U32, _P),
-    "layout_create": (_P, _P),
-    "leader_audit": (_P,),
-    "leader_create": (_P, _P),
-    "leader_hand_over": (_P,),
-    "leader_reserve": (_P, _P),
-    "leader_reset": (_P,),
-    "leader_set_epoch": (_P, _U64),
-    "leader_set_model": (_P, c_char_p),
-    "leader_wait_ranks": (_P, _U32),
-    "message_reply": (_P, _U32, _U32, _P, _P),
-    "message_send": (_P, _P, c_size_t, _U32, _U32),
-    "plan_cancel": (_P,),
-    "plan_tokens": (_P, _P, _U32),
-    "report_load": (c_char_p, _P),
-    "report_save": (_P, c_char_p),
-    "sched_abort": (_P, _U64),
-    "sched_commit": (_P, _P, _U32, _P, _P),
-    "sched_create": (_P, _P, _P),
-    "sched_plan": (_P,),
-    "sched_submit": (_P, _P, _P),
-    "seq_add_keys": (_P, _U64, _P, _U32),
-    "seq_admit": (_P, _U64, _U32, _P, _P),
-    "seq_blocks": (_P, _U64, _U32, _P, _P),
-    "seq_create": (_P, _P, _P),
-    "seq_extend": (_P, _U64, _U32, _P),
-    "seq_extend_many": (_P, _P, _P, _U32, _P, _P),
-    "seq_forget": (_P, _U64, _U32, _P),
-    "seq_free": (_P, _U64),
-    "seq_get": (_P, _U64, _P),
-    "seq_lookup": (_P, _U64, _P, _P),
-    "seq_preempt": (_P, _U64),
-    "seq_retain": (_P, _U64, _P, _P),
-    "seq_truncate": (_P, _U64, _U32, _P, _U32),
-    "seq_withdraw": (_P, _U64),
-    "step_commit": (_P, _P, _U32),
-    "step_discard": (_P, _U32),
-    "step_publish": (_P, _P, c_size_t),
-    "step_reply": (_P, _U32, _P, _P),
-    "step_wait": (_P, _U32, _P),
-    "transfer_wait": (_P, _U32),
-    "worker_attach": (c_char_p, c_int, _P, _U32, _P),
-    "worker_comm": (_P, _U32, _P),
-    "worker_declare": (_P, c_char_p, _U32),
-    "worker_done": (_P, _P, c_size_t, _U32),
-    "worker_download": (_P, _P, _P, c_size_t, _U32),
-    "worker_fail": (_P, c_char_p, _U32),
-    "worker_next": (_P, _U32, _P),
-    "worker_recv": (_P, _U32, _P),
-    "worker_register": (_P, _P, _U32),
-    "worker_reply": (_P, _P, c_size_t),
-    "worker_report": (_P, _U32),
-    "worker_set_model": (_P, c_char_p),
-    "worker_sum": (_P, _P, _U32),
-    "worker_tables": (_P, _U32, _P),
-    "worker_upload": (_P, _P),
-    "worker_upload_inert": (_P, _U32, _U32, _U32, _P, _U32),
-    "worker_view": (_P, _U32, _P),
-    "worker_wait_pool": (_P, _U32, _P),
-    "worker_wait_stream": (_P, _P, _U32),
-}
 
-# Those that take one pointer and cannot fail, with what they return.
-_PLAIN: dict[str, Any] = {
-    "arrays_release": None,
-    "inspector_close": None,
-    "launch_close": None,
-    "launch_name": c_char_p,
-    "layout_free": None,
-    "leader_abandon": None,
-    "leader_close": None,
-    "leader_name": c_char_p,
-    "leader_pool": POINTER(c.PoolInfo),
-    "leader_stats": POINTER(c.Stats),
-    "plan_batch": POINTER(c.Batch),
-    "report_free": None,
-    "sched_close": None,
-    "sched_stats": POINTER(c.SchedStats),
-    "worker_detach": None,
-    "worker_get": POINTER(c.WorkerInfo),
-}
+# ---- Loading ----
 
 
 def last_error() -> str:
-    return bytes(lib.kvshm_last_error()).decode(errors="replace")
+    """Return the library's message about this thread's last failed call."""
+    message: bytes = ffi.string(lib.kvshm_last_error())
+    return message.decode(errors="replace")
 
 
-def _check(status: Any, _function: Any, _arguments: Any) -> Any:
-    if status:
-        raise BY_STATUS.get(status, Error)(last_error())
+def _raising(function: CData) -> Callable[..., None]:
+    """Wrap a C function that returns a status, so that a failure raises an exception."""
+
+    def call(*arguments: object) -> None:
+        if status := function(*arguments):
+            raise BY_STATUS.get(status, Error)(last_error())
+
+    return call
 
 
-def _load() -> ctypes.CDLL:
+def _load() -> SimpleNamespace:
     bundled = BUNDLE / SONAME
     path = os.environ.get("KVSHM_LIBRARY") or (str(bundled) if bundled.exists() else SONAME)
     try:
-        library = ctypes.CDLL(path)
-    except OSError as error:
+        # cffi would unload the library when `library` is collected. It must stay loaded, since we
+        # keep its functions, and since it registers a handler that runs at the process's exit.
+        library = ffi.dlopen(path, os.RTLD_NOW | os.RTLD_NODELETE)
+        # Looking up every name here rejects a library that is older than the declarations.
+        members = {name: getattr(library, name) for name in dir(library)}
+    except (OSError, ffi.error, AttributeError) as error:
         raise ImportError(
             f"cannot load the C library ({error}): install it, or set KVSHM_LIBRARY to its path"
         ) from None
 
-    for name, arguments in _CHECKED.items():
-        function = getattr(library, f"kvshm_{name}")
-        function.argtypes = arguments
-        function.errcheck = _check
-    for name, result in _PLAIN.items():
-        function = getattr(library, f"kvshm_{name}")
-        function.argtypes = (_P,)
-        function.restype = result
-    library.kvshm_last_error.restype = c_char_p
-    return library
+    for name, member in members.items():
+        if not isinstance(member, int) and ffi.typeof(member).result is _STATUS:
+            members[name] = _raising(member)
+    return SimpleNamespace(**members)
 
 
 lib = _load()
 
 
+# ---- From Python to C ----
+
+
 def unsigned(name: str, value: int, bits: int = 32) -> int:
-    """ctypes would wrap a number that does not fit, and so turn a bad call into another call."""
+    """Return `value` as an int, or raise Invalid if it does not fit in so many unsigned bits."""
     value = operator.index(value)
     if not 0 <= value < 1 << bits:
         raise Invalid(f"{name} is {value}, but must be from 0 to {(1 << bits) - 1}")
     return value
 
 
-def text(name: str, value: str | None) -> bytes | None:
-    if value is not None and "\0" in value:
+def address(name: str, value: int) -> CData:
+    """Return the number as a `void *`. A bare cast would silently wrap one that is out of range."""
+    return ffi.cast(_ADDRESS, unsigned(name, value, 64))
+
+
+def text(name: str, value: str | bytes | None) -> CData:
+    """Return a C string, or NULL for None. Raise Invalid if the text contains a NUL."""
+    if value is None:
+        return ffi.NULL
+    encoded = value.encode(errors="surrogateescape") if isinstance(value, str) else value
+    if b"\0" in encoded:
         raise Invalid(f"{name} has a NUL character, where the library would cut it short")
-    return None if value is None else value.encode(errors="surrogateescape")
+    return ffi.new("char[]", encoded)
+
+
+def flags(switches: Mapping[int, bool]) -> int:
+    """Combine the C flags whose switches are true."""
+    return sum(flag for flag, is_set in switches.items() if is_set)
 
 
 def milliseconds(timeout: float) -> int:
+    """Convert seconds to the library's 32-bit milliseconds. A longer time becomes the maximum."""
     if not timeout >= 0:
         raise Invalid(f"the timeout is {timeout}, but must be at least 0 seconds")
     return round(min(timeout * 1000, 0xFFFFFFFF))
 
 
-def wait(timeout: float, call: Callable[[int], object]) -> None:
-    """Make a call that takes milliseconds, in slices, between which Python can handle signals."""
-    milliseconds(timeout)
-    while timeout > SLICE:
-        start = time.monotonic()
-        try:
-            call(milliseconds(SLICE))
-            return
-        except TimedOut:
-            # As in C, time in which the process was suspended does not count.
-            timeout -= min(time.monotonic() - start, 5 * SLICE)
-    call(milliseconds(max(timeout, 0)))
+def keeping_alive(memory: CData, referents: object) -> CData:
+    """Return a pointer to a struct or an array that keeps both it and `referents` alive."""
+    # `+ 0` turns an array into a pointer, because ffi.gc() does not preserve an array's length.
+    return ffi.gc(memory + 0, lambda _pointer, _kept=(memory, referents): None)
 
 
-def make(kind: type[Struct], /, **values: Any) -> Struct:
-    """A struct of these values, with its size set. It keeps alive whatever it points to."""
-    struct = kind()
-    if hasattr(kind, "size"):
-        values["size"] = ctypes.sizeof(kind)
+@cache
+def _field_types(struct_type: Any) -> dict[str, Any]:
+    return {name: field.type for name, field in struct_type.fields}
+
+
+def make(struct_name: str, /, **values: Any) -> CData:
+    """Return a pointer to a new struct that has these values, and zero in its other fields.
+
+    The `size` field is set if there is one. A pointer field takes None for NULL, a str if it is a
+    `char *`, an int if it is a `void *`, and otherwise a cffi pointer or array. The result keeps
+    all of those alive, so the struct is valid for as long as the caller holds the result.
+    """
+    struct = ffi.new(f"struct {struct_name} *")
+    types = _field_types(ffi.typeof(struct).item)
+    if "size" in types:
+        struct.size = ffi.sizeof(struct[0])
+
+    referents = []
     for name, value in values.items():
-        setattr(struct, name, text(name, value) if isinstance(value, str) else value)
-        if hasattr(value, "__index__") and (getattr(struct, name) or 0) != value:
-            raise Invalid(f"{name} is {value}, which is out of range")
-    return struct
+        field_type = types[name]
+        if field_type.kind == "pointer":
+            if value is None:
+                continue
+            if field_type is _TEXT:
+                value = text(name, value)
+            elif field_type is _ADDRESS:
+                value = address(name, value)
+            referents.append(value)
+        elif field_type.cname != "double":
+            value = operator.index(value)  # cffi would truncate a NumPy float.
+        try:
+            setattr(struct, name, value)
+        except OverflowError:
+            raise Invalid(f"{name} is {value}, which is out of range") from None
+    return keeping_alive(struct, referents)
 
 
-def array_of(kind: type[Struct], items: Sequence[Struct]) -> "ctypes.Array[Struct] | None":
-    return (kind * len(items))(*items) if items else None
+def array_of(structs: Sequence[CData]) -> CData:
+    """Copy results of make() into one C array, which keeps them alive. Return NULL for none."""
+    if not structs:
+        return ffi.NULL
+    items = ffi.new(f"{ffi.typeof(structs[0]).item.cname}[]", [struct[0] for struct in structs])
+    return keeping_alive(items, tuple(structs))
 
 
 def integers(what: str, values: Iterable[int], code: str) -> "array[int]":
-    """A copy as unsigned integers of that code of the array module. An array is copied whole."""
+    """Copy unsigned integers into an array with that type code of the array module.
+
+    A buffer that already has the right type is copied in one piece. `what` names one value in the
+    message of Invalid.
+    """
     made = array(code)
     try:
-        view = memoryview(values)  # type: ignore[arg-type]
+        # For a short list, the TypeError below would cost more than the copy.
+        view = None if isinstance(values, (list, tuple)) else memoryview(values)  # type: ignore[arg-type]
     except TypeError:
         view = None
     try:
@@ -233,46 +198,102 @@ def integers(what: str, values: Iterable[int], code: str) -> "array[int]":
     return made
 
 
-def token_array(tokens: Iterable[int]) -> "ctypes.Array[ctypes.c_uint32]":
-    values = integers("a token", tokens, "I")
-    return (_U32 * len(values)).from_buffer(values)
+def uint32_array(what: str, values: Iterable[int]) -> CData:
+    """Copy the values into a `uint32_t[]`."""
+    return ffi.from_buffer("uint32_t[]", integers(what, values, "I"))
 
 
-def read(kind: type[Record], struct: ctypes.Structure, **given: Any) -> Record:
-    """Copy a struct into the record that has its fields, or some of them, but for those given."""
-    names: tuple[str, ...] = kind.__match_args__  # type: ignore[attr-defined]
-    values = (given[name] if name in given else getattr(struct, name) for name in names)
-    return kind(
-        *(v.decode(errors="surrogateescape") if isinstance(v, bytes) else v for v in values)
-    )
+def uint64_array(what: str, values: Iterable[int]) -> CData:
+    """Copy the values into a `uint64_t[]`."""
+    return ffi.from_buffer("uint64_t[]", integers(what, values, "Q"))
 
 
-def read_bytes(address: int | None, size: int) -> bytes:
-    return ctypes.string_at(address, size) if address and size else b""
+def token_array(tokens: Iterable[int]) -> CData:
+    """Copy token ids into a `uint32_t[]`."""
+    return uint32_array("a token", tokens)
+
+
+# ---- From C to Python ----
+
+
+def read_text(pointer: CData) -> str:
+    """Copy a C string. Bytes that are not UTF-8 survive a round trip through text()."""
+    encoded: bytes = ffi.string(pointer)
+    return encoded.decode(errors="surrogateescape")
+
+
+def read_bytes(pointer: CData, size: int) -> bytes:
+    """Copy `size` bytes."""
+    return ffi.buffer(pointer, size)[:] if pointer and size else b""
+
+
+def read_list(pointer: CData, count: int) -> list[Any]:
+    """Return the items of a C array. Numbers are copied, but structs still point into the array."""
+    return ffi.unpack(pointer, count) if count > 0 else []
+
+
+def read(kind: type[Record], struct: CData, **given: Any) -> Record:
+    """Copy a struct into a dataclass or named tuple. Fields not `given` are read by their names."""
+    values = []
+    for name in kind.__match_args__:  # type: ignore[attr-defined]
+        value = given[name] if name in given else getattr(struct, name)
+        if isinstance(value, ffi.CData):
+            value = read_text(value) if value else None
+        values.append(value)
+    return kind(*values)
+
+
+def read_records(kind: type[Record], pointer: CData, count: int) -> list[Record]:
+    """Copy an array of structs that hold only numbers. This is faster than read() on each."""
+    if not count:
+        return []
+    get_fields = operator.attrgetter(*kind.__match_args__)  # type: ignore[attr-defined]
+    return list(starmap(kind, map(get_fields, ffi.unpack(pointer, count))))
+
+
+# ---- Waits and handles ----
+
+
+def wait(timeout: float, call: Callable[[int], object]) -> None:
+    """Run `call(timeout_ms)` in short slices, so that Python can handle signals between them."""
+    milliseconds(timeout)
+    while timeout > SLICE:
+        start = time.monotonic()
+        try:
+            call(milliseconds(SLICE))
+            return
+        except TimedOut:
+            # As in the C library, time during which the process was suspended does not count.
+            timeout -= min(time.monotonic() - start, 5 * SLICE)
+    call(milliseconds(max(timeout, 0)))
 
 
 class Handle:
-    """Owns an object of the library. Use it from one thread at a time, and close it."""
+    """The owner of one object of the C library. Use it from one thread at a time."""
 
-    def __init__(self) -> None:
-        self._pointer = c_void_p()
+    def __init__(self, struct_name: str) -> None:
+        # The C constructor writes straight into this cell, so that a KeyboardInterrupt right after
+        # the call cannot leak the object. It holds NULL before that, and again once it is closed.
+        self._cell = ffi.new(f"struct {struct_name} **")
         self._owner = os.getpid()
 
     @property
-    def _open(self) -> c_void_p:
-        if not self._pointer:
+    def _open(self) -> CData:
+        """The C object. Raises Invalid if it is closed."""
+        pointer = self._cell[0]
+        if not pointer:
             raise Invalid(f"the {type(self).__name__} is closed")
-        return self._pointer
+        return pointer
 
-    def _destroy(self, pointer: c_void_p) -> None:
+    def _destroy(self, pointer: CData) -> None:
         raise NotImplementedError
 
     def close(self) -> None:
         """May be called again. In a forked child it leaves the parent's object alone."""
         self._end(self._destroy)
 
-    def _end(self, destroy: Callable[[c_void_p], None]) -> None:
-        pointer, self._pointer = self._pointer, c_void_p()
+    def _end(self, destroy: Callable[[CData], None]) -> None:
+        pointer, self._cell[0] = self._cell[0], ffi.NULL
         if pointer and self._owner == os.getpid():
             destroy(pointer)
 

@@ -1,34 +1,43 @@
 # SPDX-License-Identifier: Apache-2.0
 """A rank's own arrays on its device, for NumPy and PyTorch to take without a copy."""
 
-import ctypes
 import math
-from ctypes import byref, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
-from . import _structs as c
-from ._library import Handle, lib
+from ._library import (
+    CData,
+    Handle,
+    ffi,
+    keeping_alive,
+    lib,
+)
 from .records import PoolInfo
 
 _DL_CPU, _DL_CUDA = 1, 2
 # Where a DLPack capsule of each name has its tensor's device.
 _DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+
+def _tensor_device(capsule: object) -> CData:
+    """Return a pointer to the device type and the device id inside a DLPack capsule."""
+    # Opening a capsule takes Python's C API, which needs the GIL. cffi releases the GIL in every
+    # call, so only ctypes can do this.
+    import ctypes
+
+    name_type = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer_type = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    name = name_type(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    tensor = pointer_type(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
+    return ffi.cast("int32_t *", tensor + _DEVICE_OFFSETS[name])
 
 
 class _Hold(Handle):
-    def __init__(self, worker: c_void_p) -> None:
-        super().__init__()
-        lib.kvshm_arrays_hold(worker, byref(self._pointer))
+    def __init__(self, worker: CData) -> None:
+        super().__init__("kvshm_arrays")
+        lib.kvshm_arrays_hold(worker, self._cell)
 
-    def _destroy(self, pointer: c_void_p) -> None:
+    def _destroy(self, pointer: CData) -> None:
         lib.kvshm_arrays_release(pointer)
 
 
@@ -79,13 +88,12 @@ class DeviceArray:
 
         if copy or (dl_device and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("kvshm's arrays are handed out only in place")
-        memory: Any = (ctypes.c_char * (self.size * self.item_bytes)).from_address(self.address)
-        memory.hold = self._hold
+        start = keeping_alive(ffi.cast("char *", self.address), self._hold)
+        memory = ffi.buffer(start, self.size * self.item_bytes)
         array = numpy.frombuffer(memory, f"i{self.item_bytes}").reshape(self.shape)
         capsule = array.__dlpack__(max_version=max_version)
-        name = _capsule_name(capsule)
-        device = _capsule_pointer(capsule, name) + _DEVICE_OFFSETS[name]
-        (ctypes.c_int32 * 2).from_address(device)[:] = list(self.__dlpack_device__())
+        device = _tensor_device(capsule)
+        device[0], device[1] = self.__dlpack_device__()
         return capsule
 
 
@@ -122,14 +130,15 @@ class Tables:
 class Maker:
     """Gives a worker's addresses their shapes."""
 
-    def __init__(self, worker: c_void_p, gpu: int, pool: PoolInfo) -> None:
+    def __init__(self, worker: CData, gpu: int, pool: PoolInfo) -> None:
         self._place = (_Hold(worker), gpu)
         self._pool = pool
 
-    def _array(self, address: int | None, item_bytes: int, *shape: int) -> Any:
+    def _array(self, pointer: CData, item_bytes: int, *shape: int) -> Any:
+        address = int(ffi.cast("uintptr_t", pointer))
         return DeviceArray(*self._place, address, shape, item_bytes) if address else None
 
-    def view(self, view: c.View) -> View:
+    def view(self, view: CData) -> View:
         return View(
             self._array(view.table, 4, self._pool.max_seqs, view.row_width),
             self._array(view.positions, 8, self._pool.max_step_tokens),
@@ -137,7 +146,7 @@ class Maker:
             *(getattr(view, name) for name in View.__match_args__[3:]),
         )
 
-    def tables(self, tables: c.Tables, row_width: int) -> Tables:
+    def tables(self, tables: CData, row_width: int) -> Tables:
         n_rows = self._pool.max_seqs
         return Tables(
             self._array(tables.query_offsets, tables.length_bytes, n_rows + 1),

@@ -3,120 +3,122 @@
 
 from typing import ClassVar
 
+from ._declarations import ffi
+
 
 class Error(Exception):
     """A call was refused or failed. Unless it says otherwise, it changed nothing."""
 
-    status: ClassVar[int] = 0
+    status: ClassVar[int] = ffi.integer_const("KVSHM_OK")
     n_done = 0  # from Leader.extend_many(): the sequences before the one that was refused
 
 
 class Wait(Error):
     """Try again once a step in flight has committed."""
 
-    status = 1
+    status = ffi.integer_const("KVSHM_WAIT")
 
 
 class NoRoom(Error):
     """Too few blocks or rows are free now."""
 
-    status = 2
+    status = ffi.integer_const("KVSHM_NO_ROOM")
 
 
 class NeverFits(Error):
     """Too large even for an empty pool."""
 
-    status = 3
+    status = ffi.integer_const("KVSHM_NEVER_FITS")
 
 
 class RowFull(Error):
     """The sequence has reached the end of its table row."""
 
-    status = 4
+    status = ffi.integer_const("KVSHM_ROW_FULL")
 
 
 class Stale(Error):
     """The sequence was freed, or never existed."""
 
-    status = 5
+    status = ffi.integer_const("KVSHM_STALE")
 
 
 class Invalid(Error, ValueError):
     """A bad argument, or a call out of order."""
 
-    status = 6
+    status = ffi.integer_const("KVSHM_INVALID")
 
 
 class TooLarge(Error):
     """Over a capacity that an option sets."""
 
-    status = 7
+    status = ffi.integer_const("KVSHM_TOO_LARGE")
 
 
 class TimedOut(Error, TimeoutError):
     """The call may be repeated."""
 
-    status = 8
+    status = ffi.integer_const("KVSHM_TIMED_OUT")
 
 
 class PeerDead(Error):
     """The leader or a rank is gone."""
 
-    status = 9
+    status = ffi.integer_const("KVSHM_PEER_DEAD")
 
 
 class Closed(Error):
     """The leader closed the group, and nothing is left to read."""
 
-    status = 10
+    status = ffi.integer_const("KVSHM_CLOSED")
 
 
 class MessageFirst(Error):
     """A message comes first: call Worker.recv()."""
 
-    status = 11
+    status = ffi.integer_const("KVSHM_MESSAGE")
 
 
 class StepFailed(Error):
     """A rank failed the step: call Leader.discard()."""
 
-    status = 12
+    status = ffi.integer_const("KVSHM_STEP_FAILED")
 
 
 class Busy(Error):
     """The name, the rank or the blocks are in use."""
 
-    status = 13
+    status = ffi.integer_const("KVSHM_BUSY")
 
 
 class NoMemory(Error, MemoryError):
     """Private or shared memory ran out."""
 
-    status = 14
+    status = ffi.integer_const("KVSHM_NO_MEMORY")
 
 
 class Corrupt(Error):
     """Shared memory breaks its format or an invariant."""
 
-    status = 15
+    status = ffi.integer_const("KVSHM_CORRUPT")
 
 
 class DeviceError(Error):
     """The device or its driver is missing, or failed."""
 
-    status = 16
+    status = ffi.integer_const("KVSHM_DEVICE")
 
 
 class SystemRefused(Error):
     """The operating system refused."""
 
-    status = 17
+    status = ffi.integer_const("KVSHM_SYSTEM")
 
 
 class Stalled(Error):
     """A member has made no progress for stall_ms."""
 
-    status = 18
+    status = ffi.integer_const("KVSHM_STALLED")
 
 
 BY_STATUS = {error.status: error for error in Error.__subclasses__()}

@@ -1,15 +1,22 @@
 # SPDX-License-Identifier: Apache-2.0
 """Looking into a group, live or dead. <kvshm/inspect.h> explains the fields."""
 
-import ctypes
 import os
-from ctypes import POINTER, byref, c_int, c_void_p
 from dataclasses import dataclass
-from typing import Any
 
-from . import _structs as c
-from ._library import Handle, lib, read, text, wait
-from .options import flags
+from ._library import (
+    CData,
+    Handle,
+    ffi,
+    flags,
+    lib,
+    read,
+    read_list,
+    read_records,
+    read_text,
+    text,
+    wait,
+)
 from .records import PoolInfo
 
 
@@ -116,49 +123,49 @@ class Report:
     culprit: int
 
 
-def _take(pointer: Any) -> Report:
+def _take(report: CData) -> Report:
+    """Copy a `struct kvshm_report`, and free it."""
     try:
-        report = pointer.contents
         return read(
             Report,
             report,
-            pool=read(PoolInfo, report.pool.contents) if report.pool else None,
-            ranks=[read(RankReport, rank) for rank in report.ranks[: report.n_ranks]],
-            groups=[read(GroupReport, group) for group in report.groups[: report.n_groups]],
+            pool=read(PoolInfo, report.pool) if report.pool else None,
+            ranks=[read(RankReport, rank) for rank in read_list(report.ranks, report.n_ranks)],
+            groups=[read(GroupReport, one) for one in read_list(report.groups, report.n_groups)],
             rows=[
-                read(RowReport, row, blocks=row.blocks[: row.n_blocks])
-                for row in report.rows[: report.n_rows]
+                read(RowReport, row, blocks=read_list(row.blocks, row.n_blocks))
+                for row in read_list(report.rows, report.n_rows)
             ],
-            blocks=[read(BlockReport, block) for block in report.blocks[: report.n_blocks]],
-            findings=[read(Finding, found) for found in report.findings[: report.n_findings]],
+            blocks=read_records(BlockReport, report.blocks, report.n_blocks),
+            findings=[read(Finding, one) for one in read_list(report.findings, report.n_findings)],
         )
     finally:
-        lib.kvshm_report_free(pointer)
+        lib.kvshm_report_free(report)
 
 
 class Inspector(Handle):
     """As by kvshm_inspector_open(3). select() takes it, and returns when the health may change."""
 
     def __init__(self, name: str) -> None:
-        super().__init__()
-        lib.kvshm_inspector_open(text("name", name), byref(self._pointer))
+        super().__init__("kvshm_inspector")
+        lib.kvshm_inspector_open(text("name", name), self._cell)
 
-    def _destroy(self, pointer: c_void_p) -> None:
+    def _destroy(self, pointer: CData) -> None:
         lib.kvshm_inspector_close(pointer)
 
     def health(self) -> None:
         """Raises PeerDead, Stalled or Closed unless all is well."""
-        lib.kvshm_inspector_health(self._open, None)
+        lib.kvshm_inspector_health(self._open, ffi.NULL)
 
     def fileno(self) -> int:
-        fd = c_int()
-        lib.kvshm_inspector_fd(self._open, byref(fd))
-        return fd.value
+        fd = ffi.new("int *")
+        lib.kvshm_inspector_fd(self._open, fd)
+        return int(fd[0])
 
-    def _report(self, whole: bool, timeout: float) -> Any:
-        pointer, bits = POINTER(c.Report)(), flags(False, whole)
-        wait(timeout, lambda ms: lib.kvshm_inspector_report(self._open, bits, ms, byref(pointer)))
-        return pointer
+    def _report(self, whole: bool, timeout: float) -> CData:
+        pointer, bits = ffi.new("struct kvshm_report **"), flags({lib.KVSHM_REPORT_WHOLE: whole})
+        wait(timeout, lambda ms: lib.kvshm_inspector_report(self._open, bits, ms, pointer))
+        return pointer[0]
 
     def report(self, *, whole: bool = False, timeout: float = 5) -> Report:
         return _take(self._report(whole, timeout))
@@ -172,15 +179,17 @@ class Inspector(Handle):
 
 
 def load_report(path: str | os.PathLike[str]) -> Report:
-    pointer = POINTER(c.Report)()
-    lib.kvshm_report_load(text("path", os.fspath(path)), byref(pointer))
-    return _take(pointer)
+    pointer = ffi.new("struct kvshm_report **")
+    lib.kvshm_report_load(text("path", os.fspath(path)), pointer)
+    return _take(pointer[0])
 
 
 def list_groups() -> list[str]:
     names: list[str] = []
-    visitor = ctypes.CFUNCTYPE(None, c_void_p, ctypes.c_char_p)
-    lib.kvshm_group_list(visitor(lambda _, name: names.append(name.decode())), None)
+    visit = ffi.callback(
+        "void(void *, const char *)", lambda _, name: names.append(read_text(name))
+    )
+    lib.kvshm_group_list(visit, ffi.NULL)
     return sorted(names)
 
 

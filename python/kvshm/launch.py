@@ -3,16 +3,27 @@
 
 import os
 from collections.abc import Sequence
-from ctypes import POINTER, Array, byref, c_char_p, c_void_p
 from dataclasses import dataclass
 
-from . import _structs as c
-from ._library import Handle, lib, make, milliseconds, read, text, unsigned, wait
+from ._library import (
+    CData,
+    Handle,
+    ffi,
+    keeping_alive,
+    lib,
+    make,
+    milliseconds,
+    read,
+    read_text,
+    text,
+    unsigned,
+    wait,
+)
 from .errors import Error, Invalid, TimedOut, Wait
 
-THE_LEADER = -1
-THE_RELAY = -2
-NOBODY = -3
+THE_LEADER: int = lib.KVSHM_THE_LEADER
+THE_RELAY: int = lib.KVSHM_THE_RELAY
+NOBODY: int = lib.KVSHM_NOBODY
 
 Command = Sequence[str | os.PathLike[str]]
 
@@ -31,10 +42,11 @@ class Exit:
     has_stalled: int
 
 
-def _argv(command: Command) -> "Array[c_char_p]":
+def _argv(command: Command) -> CData:
     if isinstance(command, str):
         raise Invalid("a command is a list of its program and its arguments, not a string")
-    return (c_char_p * (len(command) + 1))(*(text("a command", os.fspath(w)) for w in command))
+    words = [text("a command", os.fspath(word)) for word in command]
+    return keeping_alive(ffi.new("char *[]", [*words, ffi.NULL]), words)
 
 
 class Launch(Handle):
@@ -50,11 +62,11 @@ class Launch(Handle):
         grace_s: float = 0,
         restarts: int = 0,
     ) -> None:
-        super().__init__()
+        super().__init__("kvshm_launch")
         self.restarted: list[Exit] = []  # the failures that wait() has seen a restart for
         self.hand_overs = 0  # likewise
         opts = make(
-            c.LaunchOpts,
+            "kvshm_launch_opts",
             n_ranks=n_ranks,
             name=name,
             rank_argv=_argv(rank_command),
@@ -62,10 +74,10 @@ class Launch(Handle):
             grace_ms=milliseconds(grace_s),
             restarts=restarts,
         )
-        lib.kvshm_launch_start(byref(opts), byref(self._pointer))
-        self.name: str = lib.kvshm_launch_name(self._pointer).decode()
+        lib.kvshm_launch_start(opts, self._cell)
+        self.name: str = read_text(lib.kvshm_launch_name(self._open))
 
-    def _destroy(self, pointer: c_void_p) -> None:
+    def _destroy(self, pointer: CData) -> None:
         lib.kvshm_launch_close(pointer)
 
     def signal(self, signo: int) -> None:
@@ -77,17 +89,17 @@ class Launch(Handle):
 
     def wait(self, timeout: float) -> Exit:
         """Until all members are gone. The timeout may be math.inf."""
-        outcome = POINTER(c.Exit)()
+        outcome = ffi.new("struct kvshm_exit **")
 
         def wait_once(timeout_ms: int) -> None:
             try:
-                lib.kvshm_launch_wait(self._open, timeout_ms, byref(outcome))
+                lib.kvshm_launch_wait(self._open, timeout_ms, outcome)
             except Wait as error:
-                if outcome.contents.status:
-                    self.restarted.append(read(Exit, outcome.contents))
+                if outcome[0].status:
+                    self.restarted.append(read(Exit, outcome[0]))
                 else:
                     self.hand_overs += 1
                 raise TimedOut(error) from None
 
         wait(timeout, wait_once)
-        return read(Exit, outcome.contents)
+        return read(Exit, outcome[0])

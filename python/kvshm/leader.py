@@ -1,59 +1,61 @@
 # SPDX-License-Identifier: Apache-2.0
 """The leader: it owns the group and its cache, and plans, publishes and commits steps."""
 
-import ctypes
 from array import array
 from collections.abc import Iterable
-from ctypes import POINTER, byref, c_size_t, c_uint32, c_void_p
 from types import TracebackType
 from weakref import WeakSet
 
-from . import _structs as c
 from ._library import (
+    CData,
     Data,
     Handle,
-    integers,
+    ffi,
+    flags,
     last_error,
     lib,
     make,
     read,
     read_bytes,
+    read_list,
+    read_text,
     text,
     token_array,
+    uint32_array,
+    uint64_array,
     unsigned,
     wait,
 )
 from .errors import Error, Invalid
-from .options import Keys, Pool, flags
+from .options import Keys, Pool
 from .records import Batch, Entries, Entry, Hit, PoolInfo, Seq, SeqInfo, Stats, read_copies
 
-KEY_BYTES = 32
+KEY_BYTES: int = lib.KVSHM_KEY_BYTES
 
 
-def _read_batch(batch: c.Batch) -> Batch:
+def _read_batch(batch: CData) -> Batch:
     return Batch(
         batch.step,
         Entries(batch.entries, batch.n_entries),
-        batch.seqs[: batch.n_entries],
+        read_list(batch.seqs, batch.n_entries),
         read_copies(batch.copies, batch.n_copies),
-        batch.clears[: batch.n_clears],
+        read_list(batch.clears, batch.n_clears),
         batch.n_tokens,
         batch.n_samples,
     )
 
 
-def _slot_opts(align: bool, external: int, lookahead: int, drafts: int = 0) -> object:
+def _slot_opts(align: bool, external: int, lookahead: int, drafts: int = 0) -> CData:
     """A reference to them, or NULL for the defaults, which is the quick way in both languages."""
     if not (align or external or lookahead or drafts):
-        return None
-    opts = make(
-        c.SlotOpts,
-        flags=flags(align),
+        return ffi.NULL
+    return make(
+        "kvshm_slot_opts",
+        flags=flags({lib.KVSHM_SLOT_ALIGN: align}),
         external_tokens=external,
         lookahead_tokens=lookahead,
         draft_tokens=drafts,
     )
-    return byref(opts)
 
 
 def handle_of(seq: Seq) -> int:
@@ -94,11 +96,13 @@ class Leader(Handle):
         model_id: str | None = None,
         replace: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__("kvshm_leader")
         self._dependents: WeakSet[Handle] = WeakSet()
         opts = make(
-            c.LeaderOpts,
-            flags=flags(n_ranks == 0, replace),
+            "kvshm_leader_opts",
+            flags=flags(
+                {lib.KVSHM_LEADER_NO_RANKS: n_ranks == 0, lib.KVSHM_LEADER_REPLACE: replace}
+            ),
             n_ranks=n_ranks or 0,
             steps_in_flight=steps_in_flight,
             payload_bytes=payload_bytes,
@@ -110,19 +114,19 @@ class Leader(Handle):
             name=name,
             numa=numa,
             model_id=model_id,
-            pool=ctypes.pointer(pool._to_c()) if pool else None,
+            pool=pool._to_c() if pool else None,
         )
-        lib.kvshm_leader_create(byref(opts), byref(self._pointer))
+        lib.kvshm_leader_create(opts, self._cell)
 
     def _close_dependents(self) -> None:
         for dependent in list(self._dependents):
             dependent.close()
 
-    def _destroy(self, pointer: c_void_p) -> None:
+    def _destroy(self, pointer: CData) -> None:
         self._close_dependents()
         lib.kvshm_leader_close(pointer)
 
-    def _abandon(self, pointer: c_void_p) -> None:
+    def _abandon(self, pointer: CData) -> None:
         self._close_dependents()
         lib.kvshm_leader_abandon(pointer)
 
@@ -134,7 +138,7 @@ class Leader(Handle):
         pointer = self._open
         self._close_dependents()
         lib.kvshm_leader_hand_over(pointer)
-        self._pointer = c_void_p()
+        self._cell[0] = ffi.NULL
 
     def __del__(self) -> None:
         self.abandon()
@@ -154,23 +158,23 @@ class Leader(Handle):
 
     @property
     def name(self) -> str:
-        return bytes(lib.kvshm_leader_name(self._open)).decode()
+        return read_text(lib.kvshm_leader_name(self._open))
 
     @property
     def pool(self) -> PoolInfo:
         pointer = lib.kvshm_leader_pool(self._open)
         if not pointer:
             raise Invalid(last_error())
-        return read(PoolInfo, pointer.contents)
+        return read(PoolInfo, pointer)
 
     def stats(self) -> Stats:
-        return read(Stats, lib.kvshm_leader_stats(self._open).contents)
+        return read(Stats, lib.kvshm_leader_stats(self._open))
 
     def wait_ranks(self, timeout: float) -> None:
         wait(timeout, lambda ms: lib.kvshm_leader_wait_ranks(self._open, ms))
 
     def reserve(self, pool: Pool) -> None:
-        lib.kvshm_leader_reserve(self._open, byref(pool._to_c()))
+        lib.kvshm_leader_reserve(self._open, pool._to_c())
 
     def reset(self) -> None:
         lib.kvshm_leader_reset(self._open)
@@ -205,8 +209,8 @@ class Leader(Handle):
         """With a parent it is a fork, whose prompt is its first parent_tokens and then `tokens`."""
         prompt = token_array(tokens)
         opts = make(
-            c.SeqOpts,
-            flags=flags(not lookup, own_keys),
+            "kvshm_seq_opts",
+            flags=flags({lib.KVSHM_SEQ_NO_LOOKUP: not lookup, lib.KVSHM_SEQ_OWN_KEYS: own_keys}),
             request_id=request_id,
             tokens=prompt,
             n_tokens=len(prompt),
@@ -216,21 +220,21 @@ class Leader(Handle):
             parent_tokens=parent_tokens,
             encoder_tokens=encoder_tokens,
         )
-        seq = ctypes.c_uint64()
-        lib.kvshm_seq_create(self._open, byref(opts), byref(seq))
-        return Seq(seq.value)
+        seq = ffi.new("kvshm_seq *")
+        lib.kvshm_seq_create(self._open, opts, seq)
+        return Seq(seq[0])
 
-    def _info(self, seq: Seq) -> c.SeqInfo:
-        info = POINTER(c.SeqInfo)()
-        lib.kvshm_seq_get(self._open, handle_of(seq), byref(info))
-        return info.contents
+    def _info(self, seq: Seq) -> CData:
+        info = ffi.new("struct kvshm_seq_info **")
+        lib.kvshm_seq_get(self._open, handle_of(seq), info)
+        return info[0]
 
     def get(self, seq: Seq) -> SeqInfo:
         return read(SeqInfo, self._info(seq))
 
     def tokens(self, seq: Seq) -> list[int]:
         info = self._info(seq)
-        return list(info.tokens[: info.n_tokens])
+        return read_list(info.tokens, info.n_tokens)
 
     def keys(self, seq: Seq) -> list[bytes]:
         info = self._info(seq)
@@ -239,17 +243,16 @@ class Leader(Handle):
 
     def blocks(self, seq: Seq, group: int = 0, start: int = 0) -> list[int]:
         """Those from cell `start` on."""
-        ids = POINTER(ctypes.c_int32)()
-        n_ids = c_uint32()
-        lib.kvshm_seq_blocks(
-            self._open, handle_of(seq), unsigned("group", group), byref(ids), byref(n_ids)
-        )
-        return ids[unsigned("start", start) : n_ids.value]
+        ids = ffi.new("int32_t **")
+        n_ids = ffi.new("uint32_t *")
+        lib.kvshm_seq_blocks(self._open, handle_of(seq), unsigned("group", group), ids, n_ids)
+        start = unsigned("start", start)
+        return read_list(ids[0] + start, n_ids[0] - start)
 
     def lookup(self, seq: Seq) -> Hit:
-        hit, junction = c_uint32(), c_uint32()
-        lib.kvshm_seq_lookup(self._open, handle_of(seq), byref(hit), byref(junction))
-        return Hit(hit.value, junction.value)
+        hit, junction = ffi.new("uint32_t *"), ffi.new("uint32_t *")
+        lib.kvshm_seq_lookup(self._open, handle_of(seq), hit, junction)
+        return Hit(hit[0], junction[0])
 
     def add_keys(self, seq: Seq, digests: Iterable[bytes]) -> None:
         digests = list(digests)
@@ -276,24 +279,24 @@ class Leader(Handle):
     ) -> int:
         """Returns the count of blocks."""
         opts = make(
-            c.RetainOpts,
-            flags=flags(pin, end),
+            "kvshm_retain_opts",
+            flags=flags({lib.KVSHM_RETAIN_PIN: pin, lib.KVSHM_RETAIN_END: end}),
             first_token=first_token,
             n_tokens=n_tokens,
             level=level,
             expiry_ms=expiry_ms,
         )
-        n_blocks = c_uint32()
-        lib.kvshm_seq_retain(self._open, handle_of(seq), byref(opts), byref(n_blocks))
-        return n_blocks.value
+        n_blocks = ffi.new("uint32_t *")
+        lib.kvshm_seq_retain(self._open, handle_of(seq), opts, n_blocks)
+        return int(n_blocks[0])
 
     def forget(self, seq: Seq, first_token: int = 0) -> int:
         """Returns the count of blocks."""
-        n_blocks = c_uint32()
+        n_blocks = ffi.new("uint32_t *")
         lib.kvshm_seq_forget(
-            self._open, handle_of(seq), unsigned("first_token", first_token), byref(n_blocks)
+            self._open, handle_of(seq), unsigned("first_token", first_token), n_blocks
         )
-        return n_blocks.value
+        return int(n_blocks[0])
 
     def preempt(self, seq: Seq) -> None:
         lib.kvshm_seq_preempt(self._open, handle_of(seq))
@@ -313,13 +316,13 @@ class Leader(Handle):
         align: bool = False,
     ) -> Entry:
         opts = _slot_opts(align, external_tokens, lookahead_tokens)
-        entry = c.Entry()
+        entry = ffi.new("struct kvshm_entry *")
         lib.kvshm_seq_admit(
             self._open,
             handle_of(seq),
             unsigned("max_tokens", max_tokens),
             opts,
-            byref(entry),
+            entry,
         )
         return read(Entry, entry)
 
@@ -349,22 +352,22 @@ class Leader(Handle):
         align: bool = False,
     ) -> None:
         """By one token each, without n_tokens. A refusal's n_done says how many stay planned."""
-        handles = integers("a sequence", seqs, "Q")
-        counts = None if n_tokens is None else integers("a count", n_tokens, "I")
-        if counts is not None and len(counts) != len(handles):
+        handles = uint64_array("a sequence", seqs)
+        counts = ffi.NULL if n_tokens is None else uint32_array("a count", n_tokens)
+        if n_tokens is not None and len(counts) != len(handles):
             raise Invalid(f"there are {len(counts)} counts for {len(handles)} sequences")
-        n_done = c_uint32()
+        n_done = ffi.new("uint32_t *")
         try:
             lib.kvshm_seq_extend_many(
                 self._open,
-                handles.buffer_info()[0],
-                counts.buffer_info()[0] if counts else None,
+                handles,
+                counts,
                 len(handles),
                 _slot_opts(align, 0, lookahead_tokens, draft_tokens),
-                byref(n_done),
+                n_done,
             )
         except Error as error:
-            error.n_done = n_done.value
+            error.n_done = n_done[0]
             raise
 
     def withdraw(self, seq: Seq) -> None:
@@ -373,12 +376,11 @@ class Leader(Handle):
     def cancel(self) -> None:
         lib.kvshm_plan_cancel(self._open)
 
-    def _plan(self) -> c.Batch:
+    def _plan(self) -> CData:
         pointer = lib.kvshm_plan_batch(self._open)
         if not pointer:
             raise Invalid(last_error())
-        plan: c.Batch = pointer.contents
-        return plan
+        return pointer
 
     def plan_batch(self) -> Batch:
         return _read_batch(self._plan())
@@ -387,7 +389,7 @@ class Leader(Handle):
         """Ready to be a payload."""
         tokens = array("I", bytes(4 * self._plan().n_tokens))
         if tokens:
-            lib.kvshm_plan_tokens(self._open, tokens.buffer_info()[0], len(tokens))
+            lib.kvshm_plan_tokens(self._open, ffi.from_buffer("uint32_t[]", tokens), len(tokens))
         return tokens
 
     # ---- Steps in flight ----
@@ -397,19 +399,19 @@ class Leader(Handle):
         lib.kvshm_step_publish(self._open, payload, len(payload))
 
     def wait(self, timeout: float) -> Batch:
-        batch = POINTER(c.Batch)()
-        wait(timeout, lambda ms: lib.kvshm_step_wait(self._open, ms, byref(batch)))
-        return _read_batch(batch.contents)
+        batch = ffi.new("struct kvshm_batch **")
+        wait(timeout, lambda ms: lib.kvshm_step_wait(self._open, ms, batch))
+        return _read_batch(batch[0])
 
     def reply(self, rank: int = 0) -> bytes:
-        data, size = c_void_p(), c_size_t()
-        lib.kvshm_step_reply(self._open, unsigned("rank", rank), byref(data), byref(size))
-        return read_bytes(data.value, size.value)
+        data, size = ffi.new("void **"), ffi.new("size_t *")
+        lib.kvshm_step_reply(self._open, unsigned("rank", rank), data, size)
+        return read_bytes(data[0], size[0])
 
     def commit(self, tokens: Iterable[int] = ()) -> None:
         """tokens has the batch's n_samples ids, with NO_TOKEN where there is none; or is empty."""
         samples = token_array(tokens)
-        lib.kvshm_step_commit(self._open, samples if len(samples) else None, len(samples))
+        lib.kvshm_step_commit(self._open, samples if len(samples) else ffi.NULL, len(samples))
 
     def discard(self, timeout: float) -> None:
         wait(timeout, lambda ms: lib.kvshm_step_discard(self._open, ms))
@@ -418,17 +420,13 @@ class Leader(Handle):
 
     def send(self, data: Data, timeout: float, *, wants_reply: bool = False) -> None:
         data = bytes(memoryview(data))
-        wait(
-            timeout,
-            lambda ms: lib.kvshm_message_send(self._open, data, len(data), flags(wants_reply), ms),
-        )
+        bits = flags({lib.KVSHM_MESSAGE_WANTS_REPLY: wants_reply})
+        wait(timeout, lambda ms: lib.kvshm_message_send(self._open, data, len(data), bits, ms))
 
     def message_reply(self, rank: int, timeout: float) -> bytes:
-        data, size = c_void_p(), c_size_t()
+        data, size = ffi.new("void **"), ffi.new("size_t *")
         wait(
             timeout,
-            lambda ms: lib.kvshm_message_reply(
-                self._open, unsigned("rank", rank), ms, byref(data), byref(size)
-            ),
+            lambda ms: lib.kvshm_message_reply(self._open, unsigned("rank", rank), ms, data, size),
         )
-        return read_bytes(data.value, size.value)
+        return read_bytes(data[0], size[0])

@@ -1,21 +1,51 @@
 # SPDX-License-Identifier: Apache-2.0
 """Describing a pool, a model's layers and a sequence's keys. Zero selects the library's default."""
 
-import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
-from . import _structs as c
-from ._library import array_of, lib, make, read, unsigned
+from ._library import (
+    CData,
+    array_of,
+    ffi,
+    flags,
+    lib,
+    make,
+    read,
+    read_list,
+    read_records,
+    unsigned,
+)
 from .records import Place
 
-KEEP_ALL = 0xFFFFFFFF
+KEEP_ALL: int = lib.KVSHM_KEEP_ALL
+
+# Each maps the boolean fields of a dataclass to the C flags that they set.
+_GROUP_FLAGS = {"drafter": lib.KVSHM_GROUP_DRAFTER, "compact": lib.KVSHM_GROUP_COMPACT}
+_POOL_FLAGS = {
+    "no_caching": lib.KVSHM_POOL_NO_CACHING,
+    "overcommit": lib.KVSHM_POOL_OVERCOMMIT,
+    "clear_blocks": lib.KVSHM_POOL_CLEAR_BLOCKS,
+    "drop_last": lib.KVSHM_POOL_DROP_LAST,
+}
+_TABLES_FLAGS = {
+    "dense": lib.KVSHM_TABLES_DENSE,
+    "compressed": lib.KVSHM_TABLES_COMPRESSED,
+    "pad_slot_0": lib.KVSHM_TABLES_PAD_SLOT_0,
+}
 
 
-def flags(*bits: bool) -> int:
-    """The C flags, given from the lowest bit up."""
-    return sum(1 << place for place, is_set in enumerate(bits) if is_set)
+def _values_of(kind: Any, options: object) -> dict[str, Any]:
+    """Return the fields that the dataclass `kind` declares, without those of a subclass."""
+    return {field.name: getattr(options, field.name) for field in fields(kind)}
+
+
+def _make_options(struct_name: str, switches: dict[str, int], values: dict[str, Any]) -> CData:
+    """Build an options struct from a dataclass's fields, turning the `switches` into its flags."""
+    others = {name: value for name, value in values.items() if name not in switches}
+    bits = flags({flag: values[name] for name, flag in switches.items()})
+    return make(struct_name, flags=bits, **others)
 
 
 @dataclass(frozen=True)
@@ -32,25 +62,13 @@ class Group:
     drafter: bool = False
     compact: bool = False
 
-    def _to_c(self) -> c.GroupOpts:
-        values = dict(vars(self))
-        return make(
-            c.GroupOpts, flags=flags(values.pop("drafter"), values.pop("compact")), **values
-        )
+    def _to_c(self) -> CData:
+        return _make_options("kvshm_group_opts", _GROUP_FLAGS, _values_of(Group, self))
 
     @classmethod
-    def _from_c(cls, opts: c.GroupOpts) -> "Group":
-        return cls(
-            opts.kind.decode(),
-            opts.span_tokens,
-            opts.block_tokens,
-            opts.kernel_block_tokens,
-            opts.cp_ranks,
-            opts.cp_interleave,
-            opts.int32_stride,
-            drafter=bool(opts.flags & 1),
-            compact=bool(opts.flags & 2),
-        )
+    def _from_c(cls, opts: CData) -> "Group":
+        switches = {name: bool(opts.flags & flag) for name, flag in _GROUP_FLAGS.items()}
+        return read(cls, opts, **switches)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,12 +95,12 @@ class Pool:
     clear_blocks: bool = False
     drop_last: bool = False
 
-    def _to_c(self) -> c.PoolOpts:
-        values = dict(vars(self))
-        switches = [values.pop(name) for name in ("overcommit", "clear_blocks", "drop_last")]
-        values["flags"] = flags(not values.pop("caching"), *switches)
-        values["groups"] = array_of(c.GroupOpts, [group._to_c() for group in self.groups])
-        return make(c.PoolOpts, n_groups=len(self.groups), **values)
+    def _to_c(self) -> CData:
+        values = _values_of(Pool, self)
+        values["no_caching"] = not values.pop("caching")
+        values["groups"] = array_of([group._to_c() for group in self.groups])
+        values["n_groups"] = len(self.groups)
+        return _make_options("kvshm_pool_opts", _POOL_FLAGS, values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,10 +115,8 @@ class TablesOptions:
     pad_block: int = 0
     pad_length: int = 0
 
-    def _to_c(self) -> c.TablesOpts:
-        values = dict(vars(self))
-        switches = [values.pop(name) for name in ("dense", "compressed", "pad_slot_0")]
-        return make(c.TablesOpts, flags=flags(*switches), **values)
+    def _to_c(self) -> CData:
+        return _make_options("kvshm_tables_opts", _TABLES_FLAGS, _values_of(TablesOptions, self))
 
 
 class Media(NamedTuple):
@@ -120,10 +136,10 @@ class Keys:
     adapter_version: int = 0
     media: Sequence[Media] = ()
 
-    def _to_c(self) -> "ctypes._Pointer[c.KeyOpts]":
-        media = array_of(c.Media, [make(c.Media, **Media(*m)._asdict()) for m in self.media])
-        values = {**vars(self), "media": media, "n_media": len(self.media)}
-        return ctypes.pointer(make(c.KeyOpts, **values))
+    def _to_c(self) -> CData:
+        media = array_of([make("kvshm_media", **Media(*m)._asdict()) for m in self.media])
+        values = {**_values_of(Keys, self), "media": media, "n_media": len(self.media)}
+        return make("kvshm_key_opts", **values)
 
 
 @dataclass(frozen=True)
@@ -136,11 +152,8 @@ class Layer:
     drafter: bool = False
     compact: bool = False
 
-    def _to_c(self) -> c.LayerOpts:
-        values = dict(vars(self))
-        return make(
-            c.LayerOpts, flags=flags(values.pop("drafter"), values.pop("compact")), **values
-        )
+    def _to_c(self) -> CData:
+        return _make_options("kvshm_layer_opts", _GROUP_FLAGS, _values_of(Layer, self))
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,28 +177,28 @@ def lay_out(
     """Sort layers into groups, place them, and size the pool for the rank with the least room."""
     free = [unsigned("free_bytes", value, 64) for value in free_bytes]
     opts = make(
-        c.LayoutOpts,
+        "kvshm_layout_opts",
         n_layers=len(layers),
-        layers=array_of(c.LayerOpts, [layer._to_c() for layer in layers]),
-        pool=ctypes.pointer(pool._to_c()),
-        free_bytes=(ctypes.c_uint64 * len(free))(*free) if free else None,
+        layers=array_of([layer._to_c() for layer in layers]),
+        pool=pool._to_c(),
+        free_bytes=ffi.new("uint64_t[]", free) if free else None,
         n_ranks=len(free),
         cp_ranks=cp_ranks,
         cp_interleave=cp_interleave,
         int32_element_bytes=int32_element_bytes,
     )
-    pointer = ctypes.POINTER(c.Layout)()
-    lib.kvshm_layout_create(ctypes.byref(opts), ctypes.byref(pointer))
+    pointer = ffi.new("struct kvshm_layout **")
+    lib.kvshm_layout_create(opts, pointer)
+    layout = pointer[0]
     try:
-        layout = pointer.contents
-        sized = layout.pool.contents
-        groups = tuple(Group._from_c(group) for group in sized.groups[: sized.n_groups])
+        sized = layout.pool
+        groups = tuple(Group._from_c(group) for group in read_list(sized.groups, sized.n_groups))
         return Layout(
             replace(pool, n_blocks=sized.n_blocks, groups=groups),
-            [read(Place, place) for place in layout.places[: len(layers)]],
+            read_records(Place, layout.places, len(layers)),
             layout.bytes,
             layout.block_bytes,
             layout.n_buffers,
         )
     finally:
-        lib.kvshm_layout_free(pointer)
+        lib.kvshm_layout_free(layout)

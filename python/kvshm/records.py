@@ -1,44 +1,45 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the library reports. All are copies; the C headers explain the fields of the same names."""
 
-import ctypes
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
 from typing import Any, NamedTuple, NewType, overload
 
+from ._library import CData, ffi, lib, read_bytes, read_list
+
 Seq = NewType("Seq", int)
 
 
 class EntryFlag(IntFlag):
-    SAMPLES = 1
-    PENDING = 2
-    STARTS = 4
+    SAMPLES = lib.KVSHM_ENTRY_SAMPLES
+    PENDING = lib.KVSHM_ENTRY_PENDING
+    STARTS = lib.KVSHM_ENTRY_STARTS
 
 
 class SeqState(IntEnum):
-    WAITING = 0
-    RUNNING = 1
-    DRAINING = 2
+    WAITING = lib.KVSHM_SEQ_WAITING
+    RUNNING = lib.KVSHM_SEQ_RUNNING
+    DRAINING = lib.KVSHM_SEQ_DRAINING
 
 
 class LoadState(IntEnum):
-    NONE = 0
-    OPEN = 1
-    SHORT = 2
+    NONE = lib.KVSHM_LOAD_NONE
+    OPEN = lib.KVSHM_LOAD_OPEN
+    SHORT = lib.KVSHM_LOAD_SHORT
 
 
 class Content(IntEnum):
-    TOKENS = 0
-    STATE = 1
-    ENCODER = 2
+    TOKENS = lib.KVSHM_CONTENT_TOKENS
+    STATE = lib.KVSHM_CONTENT_STATE
+    ENCODER = lib.KVSHM_CONTENT_ENCODER
 
 
 class Finish(IntEnum):
-    NONE = 0
-    LENGTH = 1
-    STOP = 2
+    NONE = lib.KVSHM_FINISH_NONE
+    LENGTH = lib.KVSHM_FINISH_LENGTH
+    STOP = lib.KVSHM_FINISH_STOP
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,13 +101,19 @@ class Entry(NamedTuple):
     n_drafts: int
 
 
+def _packing_of(c_type: str) -> struct.Struct:
+    """Describe a C struct of unsigned integers to Python's struct module."""
+    codes = {"uint16_t": "H", "uint32_t": "I"}
+    return struct.Struct("".join(codes[field.type.cname] for _, field in ffi.typeof(c_type).fields))
+
+
 class Entries(Sequence[Entry]):
     """A batch's entries, unpacked only when asked for. numpy.asarray() gives them as records."""
 
-    _PACKED = struct.Struct("IIIHH")
+    _PACKED = _packing_of("struct kvshm_entry")
 
-    def __init__(self, pointer: Any, n_entries: int) -> None:
-        self._bytes = ctypes.string_at(pointer, n_entries * self._PACKED.size)
+    def __init__(self, pointer: CData, n_entries: int) -> None:
+        self._bytes = read_bytes(pointer, n_entries * self._PACKED.size)
 
     def __len__(self) -> int:
         return len(self._bytes) // self._PACKED.size
@@ -144,8 +151,8 @@ class Copy(NamedTuple):
     target: int
 
 
-def read_copies(pointer: Any, n_copies: int) -> list[Copy]:
-    return [Copy(c.group, c.row, getattr(c, "from"), c.to) for c in pointer[:n_copies]]
+def read_copies(pointer: CData, n_copies: int) -> list[Copy]:
+    return [Copy(c.group, c.row, getattr(c, "from"), c.to) for c in read_list(pointer, n_copies)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,20 @@
 """The optional continuous-batching scheduler."""
 
 from collections.abc import Iterable
-from ctypes import POINTER, byref, c_uint32, c_uint64, c_void_p
 
-from . import _structs as c
-from ._library import Handle, lib, make, read, token_array
+from ._library import (
+    CData,
+    Handle,
+    ffi,
+    flags,
+    lib,
+    make,
+    read,
+    read_records,
+    token_array,
+)
 from .leader import Leader, handle_of
-from .options import Keys, flags
+from .options import Keys
 from .records import Output, SchedStats, Seq
 
 
@@ -18,13 +26,15 @@ class Scheduler(Handle):
     """
 
     def __init__(self, leader: Leader, *, chunk_tokens: int = 0, lookahead_tokens: int = 0) -> None:
-        super().__init__()
+        super().__init__("kvshm_sched")
         self.leader = leader
-        opts = make(c.SchedOpts, chunk_tokens=chunk_tokens, lookahead_tokens=lookahead_tokens)
-        lib.kvshm_sched_create(leader._open, byref(opts), byref(self._pointer))
+        opts = make(
+            "kvshm_sched_opts", chunk_tokens=chunk_tokens, lookahead_tokens=lookahead_tokens
+        )
+        lib.kvshm_sched_create(leader._open, opts, self._cell)
         leader._dependents.add(self)
 
-    def _destroy(self, pointer: c_void_p) -> None:
+    def _destroy(self, pointer: CData) -> None:
         lib.kvshm_sched_close(pointer)
 
     def submit(
@@ -43,8 +53,8 @@ class Scheduler(Handle):
     ) -> Seq:
         prompt, stops = token_array(tokens), token_array(stop_tokens)
         opts = make(
-            c.RequestOpts,
-            flags=flags(not lookup),
+            "kvshm_request_opts",
+            flags=flags({lib.KVSHM_SEQ_NO_LOOKUP: not lookup}),
             request_id=request_id,
             tokens=prompt,
             stop_tokens=stops,
@@ -57,9 +67,9 @@ class Scheduler(Handle):
             parent_tokens=parent_tokens,
             encoder_tokens=encoder_tokens,
         )
-        seq = c_uint64()
-        lib.kvshm_sched_submit(self._open, byref(opts), byref(seq))
-        return Seq(seq.value)
+        seq = ffi.new("kvshm_seq *")
+        lib.kvshm_sched_submit(self._open, opts, seq)
+        return Seq(seq[0])
 
     def abort(self, seq: Seq) -> None:
         lib.kvshm_sched_abort(self._open, handle_of(seq))
@@ -69,15 +79,15 @@ class Scheduler(Handle):
 
     def commit(self, tokens: Iterable[int] = ()) -> list[Output]:
         samples = token_array(tokens)
-        outputs, n_outputs = POINTER(c.Output)(), c_uint32()
+        outputs, n_outputs = ffi.new("struct kvshm_output **"), ffi.new("uint32_t *")
         lib.kvshm_sched_commit(
             self._open,
-            samples if len(samples) else None,
+            samples if len(samples) else ffi.NULL,
             len(samples),
-            byref(outputs),
-            byref(n_outputs),
+            outputs,
+            n_outputs,
         )
-        return [read(Output, output) for output in outputs[: n_outputs.value]]
+        return read_records(Output, outputs[0], n_outputs[0])
 
     def stats(self) -> SchedStats:
-        return read(SchedStats, lib.kvshm_sched_stats(self._open).contents)
+        return read(SchedStats, lib.kvshm_sched_stats(self._open))

@@ -1,20 +1,23 @@
 # SPDX-License-Identifier: Apache-2.0
 """A rank: it takes each step, uploads the step's tables, and says when it is done."""
 
-import ctypes
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_void_p
 
-from . import _structs as c
 from ._library import (
+    CData,
     Data,
     Handle,
+    address,
     array_of,
+    ffi,
     lib,
     make,
     milliseconds,
     read,
     read_bytes,
+    read_list,
+    read_records,
+    read_text,
     text,
     unsigned,
     wait,
@@ -22,8 +25,6 @@ from ._library import (
 from .arrays import DeviceArray, Maker, Tables, View
 from .options import TablesOptions
 from .records import Entries, Message, PoolInfo, RowEvent, Step, read_copies
-
-_RANK_FROM_ENV = -1
 
 
 class Worker(Handle):
@@ -45,29 +46,30 @@ class Worker(Handle):
         numa: str | None = None,
         model_id: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__("kvshm_worker")
         opts = make(
-            c.WorkerOpts,
+            "kvshm_worker_opts",
             device=device,
             spin_us=spin_us,
             cuda_context=cuda_context,
-            tables=ctypes.pointer(tables._to_c()) if tables else None,
+            tables=tables._to_c() if tables else None,
             numa=numa,
             model_id=model_id,
         )
-        place = (text("name", name), _RANK_FROM_ENV if rank is None else unsigned("rank", rank, 31))
+        c_name = text("name", name)
+        c_rank = lib.KVSHM_RANK_FROM_ENV if rank is None else unsigned("rank", rank, 31)
         wait(
             timeout,
-            lambda ms: lib.kvshm_worker_attach(*place, byref(opts), ms, byref(self._pointer)),
+            lambda ms: lib.kvshm_worker_attach(c_name, c_rank, opts, ms, self._cell),
         )
-        info = lib.kvshm_worker_get(self._pointer).contents
-        self.name: str = info.name.decode()
-        self.device: str = info.device.decode()
+        info = lib.kvshm_worker_get(self._open)
+        self.name: str = read_text(info.name)
+        self.device: str = read_text(info.device)
         self.rank: int = info.rank
         self.n_ranks: int = info.n_ranks
-        self.warning: str = info.warning.decode()
+        self.warning: str = read_text(info.warning)
 
-    def _destroy(self, pointer: c_void_p) -> None:
+    def _destroy(self, pointer: CData) -> None:
         lib.kvshm_worker_detach(pointer)
 
     def set_model(self, model_id: str) -> None:
@@ -80,50 +82,50 @@ class Worker(Handle):
         lib.kvshm_worker_declare(self._open, text("phase", phase), milliseconds(limit_s))
 
     def wait_pool(self, timeout: float) -> PoolInfo:
-        pool = POINTER(c.PoolInfo)()
-        wait(timeout, lambda ms: lib.kvshm_worker_wait_pool(self._open, ms, byref(pool)))
-        return read(PoolInfo, pool.contents)
+        pool = ffi.new("struct kvshm_pool_info **")
+        wait(timeout, lambda ms: lib.kvshm_worker_wait_pool(self._open, ms, pool))
+        return read(PoolInfo, pool[0])
 
     def register(self, buffers: Sequence[tuple[int, int]]) -> None:
         """Each is an address and its page_bytes. Keep the memory alive until this is closed."""
-        made = [make(c.Buffer, address=address, page_bytes=size) for address, size in buffers]
-        lib.kvshm_worker_register(self._open, array_of(c.Buffer, made), len(made))
+        made = [make("kvshm_buffer", address=start, page_bytes=size) for start, size in buffers]
+        lib.kvshm_worker_register(self._open, array_of(made), len(made))
 
     def _arrays(self) -> Maker:
-        return Maker(self._open, lib.kvshm_worker_get(self._open).contents.gpu, self.wait_pool(0))
+        return Maker(self._open, lib.kvshm_worker_get(self._open).gpu, self.wait_pool(0))
 
-    def _view(self, group: int) -> c.View:
-        view = POINTER(c.View)()
-        lib.kvshm_worker_view(self._open, unsigned("group", group), byref(view))
-        return view.contents
+    def _view(self, group: int) -> CData:
+        view = ffi.new("struct kvshm_view **")
+        lib.kvshm_worker_view(self._open, unsigned("group", group), view)
+        return view[0]
 
     def view(self, group: int = 0) -> View:
         view = self._view(group)
         return self._arrays().view(view)
 
     def tables(self, group: int = 0) -> Tables:
-        tables = POINTER(c.Tables)()
-        lib.kvshm_worker_tables(self._open, unsigned("group", group), byref(tables))
-        return self._arrays().tables(tables.contents, self._view(group).row_width)
+        tables = ffi.new("struct kvshm_tables **")
+        lib.kvshm_worker_tables(self._open, unsigned("group", group), tables)
+        return self._arrays().tables(tables[0], self._view(group).row_width)
 
     def upload_inert(
         self, n_entries: int, n_tokens: int, length: int, stream: int = 0, *, timeout: float
     ) -> None:
         sizes = [unsigned("a size", size) for size in (n_entries, n_tokens, length)]
-        stream = unsigned("stream", stream, 64)
-        wait(timeout, lambda ms: lib.kvshm_worker_upload_inert(self._open, *sizes, stream, ms))
+        c_stream = address("stream", stream)
+        wait(timeout, lambda ms: lib.kvshm_worker_upload_inert(self._open, *sizes, c_stream, ms))
 
     def next(self, timeout: float) -> Step:
-        pointer = POINTER(c.Step)()
-        wait(timeout, lambda ms: lib.kvshm_worker_next(self._open, ms, byref(pointer)))
-        step = pointer.contents
+        pointer = ffi.new("struct kvshm_step **")
+        wait(timeout, lambda ms: lib.kvshm_worker_next(self._open, ms, pointer))
+        step = pointer[0]
         return Step(
             step.number,
             Entries(step.entries, step.n_entries),
-            [read(RowEvent, event) for event in step.released[: step.n_released]],
-            [read(RowEvent, event) for event in step.started[: step.n_started]],
+            read_records(RowEvent, step.released, step.n_released),
+            read_records(RowEvent, step.started, step.n_started),
             read_copies(step.copies, step.n_copies),
-            step.clears[: step.n_clears],
+            read_list(step.clears, step.n_clears),
             read_bytes(step.payload, step.payload_bytes),
             step.n_tokens,
             bool(step.is_fresh),
@@ -133,7 +135,7 @@ class Worker(Handle):
 
     def upload(self, stream: int = 0) -> None:
         """stream is the address of a CUstream, such as torch.cuda.current_stream().cuda_stream."""
-        lib.kvshm_worker_upload(self._open, unsigned("stream", stream, 64))
+        lib.kvshm_worker_upload(self._open, address("stream", stream))
 
     def done(self, reply: Data = b"", *, timeout: float) -> None:
         reply = bytes(memoryview(reply))
@@ -145,36 +147,36 @@ class Worker(Handle):
 
     def download(self, array: DeviceArray, timeout: float) -> list[int]:
         """All of it, as of the last upload. For checks, not for speed."""
-        values = ({4: ctypes.c_int32, 8: ctypes.c_int64}[array.item_bytes] * array.size)()
-        size = ctypes.sizeof(values)
+        values = ffi.new(f"int{8 * array.item_bytes}_t[]", array.size)
+        source, size = address("the array", array.address), ffi.sizeof(values)
         wait(
             timeout,
-            lambda ms: lib.kvshm_worker_download(self._open, values, array.address, size, ms),
+            lambda ms: lib.kvshm_worker_download(self._open, values, source, size, ms),
         )
-        return list(values)
+        return read_list(values, array.size)
 
     def comm(self, timeout: float) -> int:
         """The address of the ncclComm_t."""
-        comm = c_void_p()
-        wait(timeout, lambda ms: lib.kvshm_worker_comm(self._open, ms, byref(comm)))
-        return comm.value or 0
+        comm = ffi.new("void **")
+        wait(timeout, lambda ms: lib.kvshm_worker_comm(self._open, ms, comm))
+        return int(ffi.cast("uintptr_t", comm[0]))
 
     def wait_stream(self, stream: int, timeout: float) -> None:
         wait(
             timeout,
-            lambda ms: lib.kvshm_worker_wait_stream(self._open, unsigned("stream", stream, 64), ms),
+            lambda ms: lib.kvshm_worker_wait_stream(self._open, address("stream", stream), ms),
         )
 
     def sum(self, value: int, timeout: float) -> int:
         """It cannot be repeated, so Ctrl-C has to wait for its end."""
-        total = ctypes.c_uint64(unsigned("value", value, 64))
-        lib.kvshm_worker_sum(self._open, byref(total), milliseconds(timeout))
-        return total.value
+        total = ffi.new("uint64_t *", unsigned("value", value, 64))
+        lib.kvshm_worker_sum(self._open, total, milliseconds(timeout))
+        return int(total[0])
 
     def recv(self, timeout: float) -> Message:
-        pointer = POINTER(c.Message)()
-        wait(timeout, lambda ms: lib.kvshm_worker_recv(self._open, ms, byref(pointer)))
-        message = pointer.contents
+        pointer = ffi.new("struct kvshm_message **")
+        wait(timeout, lambda ms: lib.kvshm_worker_recv(self._open, ms, pointer))
+        message = pointer[0]
         return Message(read_bytes(message.data, message.bytes), bool(message.wants_reply))
 
     def reply(self, data: Data) -> None:
