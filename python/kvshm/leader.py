@@ -4,7 +4,6 @@
 from array import array
 from collections.abc import Iterable
 from types import TracebackType
-from weakref import WeakSet
 
 from ._library import (
     CData,
@@ -97,7 +96,9 @@ class Leader(Handle):
         replace: bool = False,
     ) -> None:
         super().__init__("kvshm_leader")
-        self._dependents: WeakSet[Handle] = WeakSet()
+        # A scheduler must be closed before its leader. Weak references to the Scheduler objects
+        # would not do, because the garbage collector clears them before it calls __del__.
+        self._scheduler_cells: set[CData] = set()
         opts = make(
             "kvshm_leader_opts",
             flags=flags(
@@ -118,16 +119,18 @@ class Leader(Handle):
         )
         lib.kvshm_leader_create(opts, self._cell)
 
-    def _close_dependents(self) -> None:
-        for dependent in list(self._dependents):
-            dependent.close()
+    def _close_schedulers(self) -> None:
+        while self._scheduler_cells:
+            cell = self._scheduler_cells.pop()
+            scheduler, cell[0] = cell[0], ffi.NULL
+            lib.kvshm_sched_close(scheduler)
 
     def _destroy(self, pointer: CData) -> None:
-        self._close_dependents()
+        self._close_schedulers()
         lib.kvshm_leader_close(pointer)
 
     def _abandon(self, pointer: CData) -> None:
-        self._close_dependents()
+        self._close_schedulers()
         lib.kvshm_leader_abandon(pointer)
 
     def abandon(self) -> None:
@@ -136,7 +139,7 @@ class Leader(Handle):
     def hand_over(self) -> None:
         """Leave the group to a successor. Its scheduler is closed, even if the call is refused."""
         pointer = self._open
-        self._close_dependents()
+        self._close_schedulers()
         lib.kvshm_leader_hand_over(pointer)
         self._cell[0] = ffi.NULL
 

@@ -32,9 +32,10 @@ class Scheduler(Handle):
             "kvshm_sched_opts", chunk_tokens=chunk_tokens, lookahead_tokens=lookahead_tokens
         )
         lib.kvshm_sched_create(leader._open, opts, self._cell)
-        leader._dependents.add(self)
+        leader._scheduler_cells.add(self._cell)
 
     def _destroy(self, pointer: CData) -> None:
+        self.leader._scheduler_cells.discard(self._cell)
         lib.kvshm_sched_close(pointer)
 
     def submit(

@@ -52,6 +52,17 @@ class Lifetimes(unittest.TestCase):
         self.assertEqual((step.payload, step.started[0].request_id), (b"payload", 5))
         self.assertEqual((stats.model_id, tokens), ("modèle", list(range(20))))
 
+    def test_the_garbage_collector_closes_a_scheduler_before_its_leader(self) -> None:
+        scheduler = Scheduler(Leader(SMALL, n_ranks=0))
+        scheduler.submit([1], 1)
+        scheduler.plan()
+        name = scheduler.leader.name
+        cycle: list[object] = [scheduler]
+        cycle.append(cycle)
+        del scheduler, cycle
+        gc.collect()
+        self.assertNotIn(name, kvshm.list_groups())
+
     def test_a_forked_child_leaves_its_parents_objects_alone(self) -> None:
         with Leader(SMALL, n_ranks=0) as leader:
             if (child := os.fork()) == 0:
