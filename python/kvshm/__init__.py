@@ -1,5 +1,21 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The paged KV-cache manager of a tensor-parallel LLM worker group. See docs/python.md."""
+"""A paged KV-cache manager for tensor-parallel LLM workers.
+
+A worker group consists of one `Leader`, which owns the block pool and the prefix cache, and one
+`Worker` for each tensor-parallel rank. They communicate through shared memory. A cache group, as in
+vLLM, is a set of layers that share one block table.
+
+The leader plans a step, publishes it to the ranks, waits for them, and commits the sampled tokens.
+A step is in flight from its publication until its commit.
+
+Unless it is described otherwise, an option that is 0 or None selects the library's default. Every
+`timeout` is in seconds and may be `math.inf`.
+
+Any call raises `Invalid` for a bad argument or a closed object, and `Stale` for a sequence that was
+freed. Any call with a timeout can raise `TimedOut`. A wait for another process can also raise
+`PeerDead` or `Stalled`, and a rank's wait can raise `Closed`. Each method lists its other usual
+exceptions.
+"""
 
 from ._library import lib as _lib
 from .arrays import DeviceArray, Tables, View
@@ -66,11 +82,17 @@ from .sched import Scheduler
 from .worker import Worker
 
 NULL_BLOCK: int = _lib.KVSHM_NULL_BLOCK
+"""The id of the block that fills unused cells of a block table. It is never allocated."""
 NO_TOKEN: int = _lib.KVSHM_NO_TOKEN
+"""Stands for a token id that is unknown or absent."""
 NO_SLOT: int = _lib.KVSHM_NO_SLOT
+"""The value in `View.slots` for a token that this rank does not store."""
 NO_NODE: int = _lib.KVSHM_NO_NODE
+"""Stands for a NUMA node that is unknown."""
 NO_SPIN: int = _lib.KVSHM_NO_SPIN
+"""A value for `spin_us` that makes every wait go to sleep at once."""
 NO_ROW: int = _lib.KVSHM_NO_ROW
+"""The value of `RowEvent.parent_row` for a sequence that shares no parent's blocks."""
 
 __all__ = [
     "KEEP_ALL",

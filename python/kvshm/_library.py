@@ -289,7 +289,11 @@ class Handle:
         raise NotImplementedError
 
     def close(self) -> None:
-        """May be called again. In a forked child it leaves the parent's object alone."""
+        """Release the object. Closing it again does nothing.
+
+        The end of a `with` block does the same. In a forked child, closing has no effect on the
+        parent's object.
+        """
         self._end(self._destroy)
 
     def _end(self, destroy: Callable[[CData], None]) -> None:

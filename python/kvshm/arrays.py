@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A rank's own arrays on its device, for NumPy and PyTorch to take without a copy."""
+"""A rank's arrays on its device, which NumPy and PyTorch can use without a copy."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from ._library import (
 from .records import PoolInfo
 
 _DL_CPU, _DL_CUDA = 1, 2
-# Where a DLPack capsule of each name has its tensor's device.
+# The byte offset of the device field in the struct that each kind of DLPack capsule holds.
 _DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}
 
 
@@ -33,6 +33,8 @@ def _tensor_device(capsule: object) -> CData:
 
 
 class _Hold(Handle):
+    """Keeps a rank's arrays allocated, even after its Worker is closed."""
+
     def __init__(self, worker: CData) -> None:
         super().__init__("kvshm_arrays")
         lib.kvshm_arrays_hold(worker, self._cell)
@@ -42,9 +44,13 @@ class _Hold(Handle):
 
 
 class DeviceArray:
-    """Signed integers at a fixed address, for numpy.from_dlpack() or torch.from_dlpack().
+    """A contiguous array of signed integers at a fixed address on a rank's device.
 
-    Each upload changes the contents. It, and every tensor made of it, keeps the memory allocated.
+    Pass it to `torch.from_dlpack` or `numpy.from_dlpack` once. Each `Worker.upload` then changes
+    the tensor's contents in place. The array, and every tensor made from it, keeps the memory
+    allocated after the worker is closed.
+
+    `array[i]` and `array[i:j]` select along the first dimension without copying.
     """
 
     def __init__(
@@ -52,13 +58,17 @@ class DeviceArray:
     ) -> None:
         self._hold = hold
         self._gpu = gpu
-        self.address = address
-        self.shape = shape
-        self.item_bytes = item_bytes
-        self.size = math.prod(shape)
+        self.address: int = address
+        """The address of the first element."""
+        self.shape: tuple[int, ...] = shape
+        """The length of each dimension."""
+        self.item_bytes: int = item_bytes
+        """The size of one element in bytes: 4 or 8."""
+        self.size: int = math.prod(shape)
+        """The number of elements."""
 
     def __getitem__(self, index: int | slice) -> "DeviceArray":
-        """A row, or a run of them."""
+        """Select one row or a slice of adjacent rows. Raise IndexError for any other index."""
         if not self.shape:
             raise IndexError("it has no dimension left")
         rows, shape = range(self.shape[0])[index], self.shape[1:]
@@ -70,6 +80,7 @@ class DeviceArray:
         return DeviceArray(self._hold, self._gpu, address, shape, self.item_bytes)
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        """Return DLPack's device type and device id."""
         return (_DL_CPU, 0) if self._gpu < 0 else (_DL_CUDA, self._gpu)
 
     def __dlpack__(
@@ -80,14 +91,16 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """NumPy makes the capsule, for its deleter is safe in any thread and at exit.
+        """Export the array as a DLPack capsule. Raise BufferError if that would need a copy.
 
-        It never reads the memory. No stream is waited for: use the upload's.
+        `stream` is ignored, so use the tensor on the stream that is passed to `Worker.upload`.
         """
         import numpy
 
         if copy or (dl_device and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("kvshm's arrays are handed out only in place")
+        # NumPy makes the capsule, because its deleter is safe to call from any thread and at exit.
+        # It takes the memory for the CPU's but never reads it, and the device is corrected below.
         start = keeping_alive(ffi.cast("char *", self.address), self._hold)
         memory = ffi.buffer(start, self.size * self.item_bytes)
         array = numpy.frombuffer(memory, f"i{self.item_bytes}").reshape(self.shape)
@@ -99,36 +112,64 @@ class DeviceArray:
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """struct kvshm_view. The step has its copies and clears on the host."""
+    """One cache group's block table, positions and slot mapping on a rank's device.
+
+    Table cells and slots refer to kernel blocks. These are the pool's blocks, unless
+    `Group.kernel_block_tokens` splits them.
+    """
 
     table: DeviceArray
+    """The block table, of shape `(max_seqs, row_width)`, indexed by `Entry.row`."""
     positions: DeviceArray
+    """The position of each token of the step in its sequence, in batch order."""
     slots: DeviceArray
+    """Where each token's KV goes: `block_id * block_tokens + offset`, or `NO_SLOT`. In a Mamba
+    cache group, it is the id of the block that receives the state after the token.
+    """
     row_width: int
+    """The number of cells in one row of the table."""
     block_tokens: int
+    """Tokens in one kernel block on this rank."""
     split: int
+    """The number of kernel blocks in one block of the pool."""
     n_blocks: int
+    """The number of blocks in the pool, or in a compact cache group's own range."""
     content: int
+    """A `Content`."""
     cp_ranks: int
+    """The number of context-parallel ranks."""
     cp_rank: int
+    """This rank stores position `p` if `p // cp_interleave % cp_ranks == cp_rank`."""
     cp_interleave: int
+    """How many consecutive tokens each context-parallel rank stores in turn."""
 
 
 @dataclass(frozen=True, slots=True)
 class Tables:
-    """struct kvshm_tables."""
+    """One cache group's attention metadata in batch order, on a rank's device.
+
+    Every array is padded to its full size, so a CUDA graph may read a larger batch than the step
+    has. An array is None unless `TablesOptions` asked for its layout.
+    """
 
     query_offsets: DeviceArray
+    """Where each entry's tokens begin in the batch. It has `max_seqs + 1` elements."""
     key_offsets: DeviceArray
+    """The running sums of `lengths`, starting at 0. It has `max_seqs + 1` elements."""
     lengths: DeviceArray
+    """How many tokens this rank holds for each entry after the step."""
     dense: DeviceArray | None
+    """Each entry's block ids, of shape `(max_seqs, row_width)`."""
     indptr: DeviceArray | None
+    """Where each entry's block ids begin in `indices`. It has `max_seqs + 1` elements."""
     indices: DeviceArray | None
+    """The block ids of all entries, one entry after the other."""
     last_lengths: DeviceArray | None
+    """The number of tokens in each entry's last block."""
 
 
 class Maker:
-    """Gives a worker's addresses their shapes."""
+    """Builds a View or Tables from the C struct, which has the addresses but not the shapes."""
 
     def __init__(self, worker: CData, gpu: int, pool: PoolInfo) -> None:
         self._place = (_Hold(worker), gpu)

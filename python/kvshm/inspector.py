@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Looking into a group, live or dead. <kvshm/inspect.h> explains the fields."""
+"""Inspect a worker group, live or dead, from any process of the same user."""
 
 import os
 from dataclasses import dataclass
@@ -22,105 +22,201 @@ from .records import PoolInfo
 
 @dataclass(frozen=True, slots=True)
 class RankReport:
+    """The state of one rank."""
+
     phase: str
+    """"absent", "starting", "idle", "running", "listening", "detached", or the phase that the rank
+    has passed to `Worker.declare`.
+    """
     failure: str
+    """The reason that the rank gave for `failed_step`."""
     step: int
+    """The last step that the rank has taken."""
     done: int
+    """The last step that the rank has finished."""
     failed_step: int
+    """The last step that the rank has failed, or 0."""
     age_ms: int
+    """Milliseconds since the phase began."""
     pid: int
+    """The rank's process id, in its own pid namespace."""
     is_alive: int
+    """1 if the rank's process is alive."""
     restarts: int
+    """How often this rank was replaced."""
     gpu_node: int
+    """The NUMA node of its GPU, or `NO_NODE`."""
     staging_node: int
+    """The NUMA node of its upload buffers, or `NO_NODE`."""
     tier_node: int
+    """The NUMA node of its host tier, or `NO_NODE`."""
     cpus: str
+    """The CPUs that it was allowed to use when it attached, such as "8-15"."""
     warning: str
+    """What is wrong with its NUMA placement, or ""."""
     host: str
+    """The name of its host, or "" for this host."""
 
 
 @dataclass(frozen=True, slots=True)
 class GroupReport:
+    """The configuration of one cache group."""
+
     kind: str
+    """The kind of attention or state, as in `Group.kind`."""
     flags: int
+    """The `KVSHM_GROUP_*` bits of the C API, which `Group.drafter` and `Group.compact` set."""
     span_tokens: int
+    """The size of the sliding window or attention chunk, or the longest encoder output."""
     block_tokens: int
+    """Tokens in one block, summed over the context-parallel ranks."""
     row_width: int
+    """The number of cells in one row of its block table."""
 
 
 @dataclass(frozen=True, slots=True)
 class RowReport:
+    """One sequence's block-table row in one cache group."""
+
     blocks: list[int]
+    """The block ids in the row."""
     request_id: int
+    """The sequence's `request_id`."""
     step: int
+    """The step that admitted the sequence."""
     row: int
+    """The row's index."""
     group: int
+    """The cache group's index."""
     state: int
+    """A `SeqState`."""
     prompt_tokens: int
+    """The sequence's length when it was admitted."""
     hit_tokens: int
+    """How many of those tokens were cached."""
 
 
 @dataclass(frozen=True, slots=True)
 class BlockReport:
+    """The state of one block of the pool."""
+
     written_step: int
+    """If it has a key, the step after whose commit its KV is valid."""
     released_at: int
+    """A counter that orders the blocks by their last release. It is not a time."""
     holds: int
+    """The block's reference count."""
     pins: int
+    """How many of those references come from copies, transfers and a pin rather than rows."""
     group: int
+    """If it has a key, the cache group that it belongs to."""
     has_key: int
+    """1 if the block is in the prefix cache."""
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """An invariant of the cache that an audit found broken."""
+
     invariant: str
+    """The invariant's one-word name."""
     text: str
+    """A description of the first violation."""
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    """A snapshot of a worker group. It contains no tokens and no cache keys.
+
+    The pool's counters are 0 until the pool is reserved.
+    """
+
     name: str
+    """The worker group's name."""
     version: str
+    """The version of the library that made the report."""
     trouble: str
+    """The message that explains `health`, or ""."""
     eviction: str
+    """The eviction policy, or "" before the pool is reserved."""
     warning: str
+    """What is wrong with the NUMA placement of the shared memory, or ""."""
     time_ms: int
+    """When the report was made, in milliseconds since the Unix epoch."""
     shm_bytes: int
+    """The size of the worker group's shared memory."""
     health: int
+    """0 if all is well, or else the `status` of `PeerDead`, `Stalled` or `Closed`."""
     node: int
+    """The NUMA node that has most of the shared memory, or `NO_NODE`."""
     is_relayed: int
+    """1 if the leader and the pool are on another host. `leader_pid` is then the relay's."""
     leader_pid: int
+    """The leader's process id."""
     leader_is_alive: int
+    """1 if the leader's process is alive."""
     leader_restarts: int
+    """How often the leader was replaced."""
     stall_ms: int
+    """Milliseconds without progress after which the worker group counts as stalled."""
     recovery_ms: int
+    """Milliseconds that ranks wait for a new leader, or 0 if a death ends the worker group."""
     published: int
+    """The number of the newest published step."""
     committed: int
+    """The number of the newest step that was committed or discarded."""
     epoch: int
+    """The current weights epoch. See `Leader.set_epoch`."""
     evictions: int
+    """How many cached blocks have been evicted."""
     admissions: int
+    """How many sequences have been admitted, each counted once."""
     prompt_tokens: int
+    """The total length of their prompts, without those that had `lookup=False`."""
     hit_tokens: int
+    """How many of those tokens were cached."""
     readmissions: int
+    """How often a sequence was admitted again, as after a preemption."""
     loaded_tokens: int
+    """How many tokens finished transfers have loaded into the pool."""
     saved_blocks: int
+    """How many blocks finished transfers have saved outside the pool."""
     active_blocks: int
+    """Blocks that a sequence, a copy, a transfer or a pin holds."""
     cached_blocks: int
+    """Free blocks whose KV can still be hit."""
     empty_blocks: int
+    """Free blocks that hold nothing."""
     pinned_blocks: int
+    """The active blocks that `Leader.retain` has pinned."""
     min_free_blocks: int
+    """The lowest number of free blocks so far."""
     host_blocks: int
+    """The size of the host tier in blocks."""
     used_rows: int
+    """Block-table rows that are in use."""
     open_transfers: int
+    """Loads and saves that have not finished."""
     pool: PoolInfo | None
+    """The pool's sizes, or None before it is reserved."""
     ranks: list[RankReport]
+    """The state of each rank."""
     groups: list[GroupReport]
-    rows: list[RowReport]  # these three only in a whole report
+    """The configuration of each cache group."""
+    rows: list[RowReport]
+    """The rows in use, by row and then by cache group. Only a whole report has them."""
     blocks: list[BlockReport]
+    """Every block, indexed by its id. Only a whole report has them."""
     findings: list[Finding]
+    """The invariants that are broken. Only a whole report has them."""
     model_id: str
+    """The model's identity, or "" if neither the leader nor a rank has stated one."""
     awaited: str
+    """What a healthy worker group still needs in order to be ready, or ""."""
     is_ready: int
+    """1 if the worker group has its leader, its pool and all its ranks, and can run a step."""
     culprit: int
+    """The process to blame for `trouble`: a rank, `THE_LEADER` or `NOBODY`."""
 
 
 def _take(report: CData) -> Report:
@@ -144,7 +240,16 @@ def _take(report: CData) -> Report:
 
 
 class Inspector(Handle):
-    """As by kvshm_inspector_open(3). select() takes it, and returns when the health may change."""
+    """Reads the health and the state of a worker group on this host.
+
+    Args:
+        name: The worker group's name.
+
+    Raises:
+        Stale: There is no such worker group.
+        Wait: Its leader has not finished setting it up.
+        Busy: It belongs to another user.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__("kvshm_inspector")
@@ -154,23 +259,48 @@ class Inspector(Handle):
         lib.kvshm_inspector_close(pointer)
 
     def health(self) -> None:
-        """Raises PeerDead, Stalled or Closed unless all is well."""
+        """Return if the worker group is healthy, and raise otherwise. It never waits.
+
+        Raises:
+            PeerDead: The leader or a rank has died.
+            Stalled: The leader or a rank has stalled.
+            Closed: The leader has closed the worker group.
+        """
         lib.kvshm_inspector_health(self._open, ffi.NULL)
 
     def fileno(self) -> int:
+        """Return a file descriptor that becomes readable when the health may have changed.
+
+        So the inspector can be passed to `select.select` or an event loop. Call `health` when it is
+        readable. The inspector owns the descriptor.
+        """
         fd = ffi.new("int *")
         lib.kvshm_inspector_fd(self._open, fd)
         return int(fd[0])
 
     def _report(self, whole: bool, timeout: float) -> CData:
+        """Return a `struct kvshm_report *`, which the caller must free."""
         pointer, bits = ffi.new("struct kvshm_report **"), flags({lib.KVSHM_REPORT_WHOLE: whole})
         wait(timeout, lambda ms: lib.kvshm_inspector_report(self._open, bits, ms, pointer))
         return pointer[0]
 
     def report(self, *, whole: bool = False, timeout: float = 5) -> Report:
+        """Return a snapshot of the worker group.
+
+        Args:
+            whole: Also copy the rows and blocks, and audit them. This can pause the leader for up
+                to 50 ms.
+            timeout: Seconds to wait for a consistent copy, if `whole` is set.
+        """
         return _take(self._report(whole, timeout))
 
     def dump(self, path: str | os.PathLike[str], *, timeout: float = 5) -> None:
+        """Write a whole report to a file, for `load_report` or `kvshm inspect`.
+
+        Args:
+            path: The file, which is replaced atomically.
+            timeout: Seconds to wait for a consistent copy.
+        """
         pointer = self._report(True, timeout)
         try:
             lib.kvshm_report_save(pointer, text("path", os.fspath(path)))
@@ -179,12 +309,21 @@ class Inspector(Handle):
 
 
 def load_report(path: str | os.PathLike[str]) -> Report:
+    """Read the report in a dump of this release or an earlier one.
+
+    Args:
+        path: A file that `Inspector.dump` or `kvshm dump` has written.
+
+    Raises:
+        Corrupt: The file is not a dump, is damaged, or has a later format.
+    """
     pointer = ffi.new("struct kvshm_report **")
     lib.kvshm_report_load(text("path", os.fspath(path)), pointer)
     return _take(pointer[0])
 
 
 def list_groups() -> list[str]:
+    """Return the sorted names of all worker groups on this host, live or dead."""
     names: list[str] = []
     visit = ffi.callback(
         "void(void *, const char *)", lambda _, name: names.append(read_text(name))
@@ -194,9 +333,28 @@ def list_groups() -> list[str]:
 
 
 def hand_over_group(name: str) -> None:
-    """Ask its launcher to replace its leader. Returns at once."""
+    """Ask a worker group's launcher to replace its leader, keeping the ranks and the cache.
+
+    It returns without waiting for the new leader.
+
+    Args:
+        name: The worker group's name.
+
+    Raises:
+        Invalid: The worker group has no launcher that could start a new leader.
+        Wait: The worker group is still starting, or is in a restart.
+    """
     lib.kvshm_group_hand_over(text("name", name))
 
 
 def remove_group(name: str) -> None:
+    """Remove the shared memory of a dead worker group.
+
+    Args:
+        name: The worker group's name.
+
+    Raises:
+        Busy: One of its processes is alive.
+        Stale: There is no such worker group.
+    """
     lib.kvshm_group_remove(text("name", name))

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The leader: it owns the group and its cache, and plans, publishes and commits steps."""
+"""The leader, which owns the KV cache, and plans, publishes and commits steps."""
 
 from array import array
 from collections.abc import Iterable
@@ -30,6 +30,7 @@ from .options import Keys, Pool
 from .records import Batch, Entries, Entry, Hit, PoolInfo, Seq, SeqInfo, Stats, read_copies
 
 KEY_BYTES: int = lib.KVSHM_KEY_BYTES
+"""The size in bytes of a prefix-cache key, and of a digest for `Leader.add_keys`."""
 
 
 def _read_batch(batch: CData) -> Batch:
@@ -45,7 +46,7 @@ def _read_batch(batch: CData) -> Batch:
 
 
 def _slot_opts(align: bool, external: int, lookahead: int, drafts: int = 0) -> CData:
-    """A reference to them, or NULL for the defaults, which is the quick way in both languages."""
+    """Return a `struct kvshm_slot_opts *`. For the defaults, return NULL, which is faster."""
     if not (align or external or lookahead or drafts):
         return ffi.NULL
     return make(
@@ -58,24 +59,54 @@ def _slot_opts(align: bool, external: int, lookahead: int, drafts: int = 0) -> C
 
 
 def handle_of(seq: Seq) -> int:
+    """Return the sequence's handle, or raise Invalid if it does not fit in 64 bits."""
     return unsigned("the sequence", seq, 64)
 
 
 def _is_failure(error: BaseException | None) -> bool:
-    """Ctrl-C, a cancelled task and sys.exit(0) are ways to stop on purpose."""
+    """Tell an error from a deliberate stop, such as Ctrl-C, a cancelled task or sys.exit(0)."""
     if isinstance(error, SystemExit):
         return error.code not in (None, 0)
     return isinstance(error, Exception)
 
 
 class Leader(Handle):
-    """A group, as by kvshm_leader_create(3). With n_ranks=0, steps commit on the caller's word.
+    """Creates a worker group, and manages its block pool and prefix cache.
 
-    Each method is the C function of the same name, and timeouts are in seconds.
+    The leader always has one open plan, which is its next step. Fill it with `admit` and `extend`,
+    and then call `publish`, `wait` and `commit`. The constructor does not wait for the ranks. If a
+    worker group of that name is waiting for a new leader, this leader adopts its ranks and cache.
 
-    close() and the end of a `with` block end the group. If the block ends with an error, or the
-    object is dropped without being closed, it is abandoned instead: a group that can be restarted
-    then keeps its ranks and its cache, unless this process goes on to exit with status 0.
+    `close` ends the worker group. So does a `with` block that ends normally, by Ctrl-C or by
+    `sys.exit(0)`. If the block ends with an error, or the object is dropped without being closed,
+    the leader calls `abandon` instead.
+
+    Args:
+        pool: The pool's options. Leave it out to size the pool later, with `reserve`.
+        n_ranks: The number of ranks. The default comes from the launcher, or is 1. With 0 there are
+            no ranks, and a step can be committed as soon as it is published.
+        name: The worker group's name. The default comes from the launcher, or is a new name.
+        steps_in_flight: The most steps that can be published and not yet committed. The default is
+            2.
+        payload_bytes: The largest payload of a step. The default is 1 MiB.
+        reply_bytes: The largest reply of a rank. The default is 64 KiB.
+        message_bytes: The size of the buffer that messages stream through. The default is 1 MiB.
+        spin_us: Microseconds that a wait spins before it sleeps, or `NO_SPIN`. The default is 50,
+            or no spinning if there are too few CPUs.
+        stall_ms: Milliseconds without progress after which waits raise `Stalled`. The default is 5
+            minutes.
+        recovery_ms: Lets the leader and ranks be restarted, with ranks waiting this many
+            milliseconds for a new leader. The default is `$KVSHM_RECOVERY_MS`. Without either, any
+            death ends the worker group.
+        numa: NUMA placement: "auto", "off", "strict" or "node=N". The default is `$KVSHM_NUMA`.
+        model_id: Identifies the weights and all else that the KV depends on. It is hashed into
+            every cache key. The default is the id that the ranks state.
+        replace: If a waiting worker group cannot be adopted, replace it instead of raising.
+
+    Raises:
+        Busy: A live worker group has the name.
+        Invalid: The worker group to adopt has another model or other options.
+        NoMemory: `/dev/shm` is too small.
     """
 
     def __init__(
@@ -134,10 +165,24 @@ class Leader(Handle):
         lib.kvshm_leader_abandon(pointer)
 
     def abandon(self) -> None:
+        """Close this object after a failure, and leave the worker group as a crash would.
+
+        With `recovery_ms`, the ranks and the cache wait for a new leader. The worker group ends
+        instead if it has no `recovery_ms`, if a rank has stalled, or if this process exits with
+        status 0 before a new leader has come.
+        """
         self._end(self._abandon)
 
     def hand_over(self) -> None:
-        """Leave the group to a successor. Its scheduler is closed, even if the call is refused."""
+        """Close this object, and leave the ranks and the cache to a new leader.
+
+        The launcher starts the new leader when this process exits. Steps in flight are lost, so
+        commit them first. If the call raises, the leader stays open but its schedulers are closed.
+
+        Raises:
+            Wait: A rank has not attached yet.
+            Invalid: The worker group has no ranks, or spans several hosts.
+        """
         pointer = self._open
         self._close_schedulers()
         lib.kvshm_leader_hand_over(pointer)
@@ -157,41 +202,97 @@ class Leader(Handle):
         else:
             self.close()
 
-    # ---- The group ----
+    # ---- The worker group ----
 
     @property
     def name(self) -> str:
+        """The worker group's name."""
         return read_text(lib.kvshm_leader_name(self._open))
 
     @property
     def pool(self) -> PoolInfo:
+        """The pool's sizes. Reading it raises `Invalid` until the pool is reserved."""
         pointer = lib.kvshm_leader_pool(self._open)
         if not pointer:
             raise Invalid(last_error())
         return read(PoolInfo, pointer)
 
     def stats(self) -> Stats:
+        """Return a snapshot of the leader's counters."""
         return read(Stats, lib.kvshm_leader_stats(self._open))
 
     def wait_ranks(self, timeout: float) -> None:
+        """Wait until every rank has attached and reported its capacity.
+
+        With `recovery_ms`, also call it after each `PeerDead`, to wait for the restarted ranks.
+
+        Args:
+            timeout: Seconds to wait.
+
+        Raises:
+            NeverFits: A rank has too little room for the reserved pool.
+            Invalid: A rank has loaded another model.
+        """
         wait(timeout, lambda ms: lib.kvshm_leader_wait_ranks(self._open, ms))
 
     def reserve(self, pool: Pool) -> None:
+        """Create the pool, if the constructor did not. Call it once.
+
+        Args:
+            pool: The pool's options. If `n_blocks` is 0, call `wait_ranks` first, and the pool gets
+                the lowest capacity that a rank reported.
+
+        Raises:
+            NeverFits: A rank has reported too little room.
+            NoMemory: `/dev/shm` is too small.
+        """
         lib.kvshm_leader_reserve(self._open, pool._to_c())
 
     def reset(self) -> None:
+        """Empty the prefix cache.
+
+        Raises:
+            Busy: A sequence or a transfer holds blocks.
+        """
         lib.kvshm_leader_reset(self._open)
 
     def set_model(self, model_id: str) -> None:
+        """State that the steps published from here on run another model.
+
+        Later admissions hit nothing that was cached before. Running sequences continue, but their
+        blocks are no longer cached.
+
+        Args:
+            model_id: The new model's identity. Passing the current one changes nothing.
+        """
         lib.kvshm_leader_set_model(self._open, text("model_id", model_id))
 
     def set_epoch(self, epoch: int) -> None:
+        """State that the weights have changed. It is `set_model` for weights without a name.
+
+        Args:
+            epoch: A counter that starts at 0 and never decreases. Passing the current one changes
+                nothing, except in the first call after adopting a worker group.
+        """
         lib.kvshm_leader_set_epoch(self._open, unsigned("epoch", epoch, 64))
 
     def wait_transfer(self, timeout: float) -> None:
+        """Wait until every rank has finished at least one load or save, and complete it.
+
+        Args:
+            timeout: Seconds to wait.
+
+        Raises:
+            Invalid: No published transfer is open.
+        """
         wait(timeout, lambda ms: lib.kvshm_transfer_wait(self._open, ms))
 
     def audit(self) -> None:
+        """Check every invariant of the cache. The time that it takes grows with the pool.
+
+        Raises:
+            Corrupt: An invariant is broken. The message names it.
+        """
         lib.kvshm_leader_audit(self._open)
 
     # ---- Sequences ----
@@ -209,7 +310,24 @@ class Leader(Handle):
         lookup: bool = True,
         own_keys: bool = False,
     ) -> Seq:
-        """With a parent it is a fork, whose prompt is its first parent_tokens and then `tokens`."""
+        """Create a waiting sequence, and return its handle. It gets no blocks until `admit`.
+
+        Args:
+            tokens: The prompt's token ids.
+            request_id: A 64-bit id of your choice, which ranks and error messages show.
+            max_tokens: The most tokens that it will compute. The default is the maximum length.
+            keys: What the KV depends on besides the tokens.
+            parent: A sequence to fork from. The fork inherits its `keys` and `encoder_tokens`, and
+                shares its blocks where it can.
+            parent_tokens: How many of the parent's tokens come before `tokens` in the prompt.
+            encoder_tokens: The length of the encoder's output, for cross-attention.
+            lookup: Pass False to compute the whole prompt even if it is cached, as for prompt
+                logprobs.
+            own_keys: Do not hash the tokens. The caller supplies digests with `add_keys`.
+
+        Raises:
+            NeverFits: The prompt or `max_tokens` exceeds the maximum length.
+        """
         prompt = token_array(tokens)
         opts = make(
             "kvshm_seq_opts",
@@ -233,19 +351,40 @@ class Leader(Handle):
         return info[0]
 
     def get(self, seq: Seq) -> SeqInfo:
+        """Return a snapshot of a sequence's state and progress.
+
+        Args:
+            seq: The sequence.
+        """
         return read(SeqInfo, self._info(seq))
 
     def tokens(self, seq: Seq) -> list[int]:
+        """Return a sequence's prompt, followed by its committed output.
+
+        Args:
+            seq: The sequence.
+        """
         info = self._info(seq)
         return read_list(info.tokens, info.n_tokens)
 
     def keys(self, seq: Seq) -> list[bytes]:
+        """Return a sequence's prefix-cache keys, one for each `hash_tokens` complete tokens.
+
+        Args:
+            seq: The sequence.
+        """
         info = self._info(seq)
         keys = read_bytes(info.keys, info.n_keys * KEY_BYTES)
         return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
 
     def blocks(self, seq: Seq, group: int = 0, start: int = 0) -> list[int]:
-        """Those from cell `start` on."""
+        """Return the block ids in a sequence's block-table row.
+
+        Args:
+            seq: The sequence.
+            group: The cache group's index.
+            start: How many cells to skip at the start of the row.
+        """
         ids = ffi.new("int32_t **")
         n_ids = ffi.new("uint32_t *")
         lib.kvshm_seq_blocks(self._open, handle_of(seq), unsigned("group", group), ids, n_ids)
@@ -253,17 +392,42 @@ class Leader(Handle):
         return read_list(ids[0] + start, n_ids[0] - start)
 
     def lookup(self, seq: Seq) -> Hit:
+        """Return the prefix-cache hit that `admit` would get now. It has no side effects.
+
+        Args:
+            seq: The sequence.
+        """
         hit, junction = ffi.new("uint32_t *"), ffi.new("uint32_t *")
         lib.kvshm_seq_lookup(self._open, handle_of(seq), hit, junction)
         return Hit(hit[0], junction[0])
 
     def add_keys(self, seq: Seq, digests: Iterable[bytes]) -> None:
+        """Append block hashes to a sequence that was created with `own_keys`.
+
+        Args:
+            seq: The sequence.
+            digests: One digest of `KEY_BYTES` bytes for each further `hash_tokens` tokens. Each
+                must be a strong hash of the whole prefix and of all else that its KV depends on.
+        """
         digests = list(digests)
         if set(map(len, digests)) - {KEY_BYTES}:
             raise Invalid(f"a digest must have {KEY_BYTES} bytes")
         lib.kvshm_seq_add_keys(self._open, handle_of(seq), b"".join(digests), len(digests))
 
     def truncate(self, seq: Seq, n_kept: int, tokens: Iterable[int] = ()) -> None:
+        """Cut a sequence short, and optionally append other tokens.
+
+        A running sequence may have to compute some of the kept tokens again. It is preempted if a
+        sliding window or a Mamba state has already moved past the cut.
+
+        Args:
+            seq: The sequence.
+            n_kept: How many leading tokens to keep.
+            tokens: The token ids to append after them.
+
+        Raises:
+            Wait: The sequence is in the open plan or in a step in flight.
+        """
         more = token_array(tokens)
         lib.kvshm_seq_truncate(
             self._open, handle_of(seq), unsigned("n_kept", n_kept), more, len(more)
@@ -280,7 +444,27 @@ class Leader(Handle):
         pin: bool = False,
         end: bool = False,
     ) -> int:
-        """Returns the count of blocks."""
+        """Protect the cached blocks of a range of a sequence's tokens from eviction.
+
+        It applies to blocks that committed steps have cached, whichever sequence computed them. The
+        protection outlives the sequence.
+
+        Args:
+            seq: The sequence.
+            first_token: The position at which the range begins.
+            n_tokens: The length of the range. The default is the rest of the sequence.
+            level: The priority, from 1, the default, to 8. Higher levels are evicted later.
+            expiry_ms: Milliseconds until the protection ends. The default is 5 minutes, or never
+                for a pin.
+            pin: Keep the blocks from being evicted at all.
+            end: Remove all protection from the range instead. Its blocks stay cached.
+
+        Returns:
+            The number of blocks that the call applied to.
+
+        Raises:
+            TooLarge: More than `Pool.max_pinned_blocks` blocks would be pinned.
+        """
         opts = make(
             "kvshm_retain_opts",
             flags=flags({lib.KVSHM_RETAIN_PIN: pin, lib.KVSHM_RETAIN_END: end}),
@@ -294,7 +478,23 @@ class Leader(Handle):
         return int(n_blocks[0])
 
     def forget(self, seq: Seq, first_token: int = 0) -> int:
-        """Returns the count of blocks."""
+        """Drop a waiting sequence's blocks from the prefix cache, as when a conversation is over.
+
+        It ends their protection by `retain`, and empties those that no sequence holds. It does not
+        touch the host tier.
+
+        Args:
+            seq: The sequence.
+            first_token: The position to start at. Pass the length of a shared system prompt to keep
+                that cached.
+
+        Returns:
+            The number of blocks that were emptied.
+
+        Raises:
+            Busy: The sequence is running.
+            Wait: The sequence is preempted, but still in a step in flight.
+        """
         n_blocks = ffi.new("uint32_t *")
         lib.kvshm_seq_forget(
             self._open, handle_of(seq), unsigned("first_token", first_token), n_blocks
@@ -302,9 +502,30 @@ class Leader(Handle):
         return int(n_blocks[0])
 
     def preempt(self, seq: Seq) -> None:
+        """Take a sequence out of the open plan, and release its row and blocks.
+
+        They are released once no step in flight uses them. The sequence keeps its tokens, and can
+        be admitted again.
+
+        Args:
+            seq: The sequence.
+
+        Raises:
+            Busy: A later admission in the open plan has hit blocks that this sequence is to write.
+        """
         lib.kvshm_seq_preempt(self._open, handle_of(seq))
 
     def free(self, seq: Seq) -> None:
+        """End a sequence. It is like `preempt`, but the handle becomes stale at once.
+
+        Its blocks stay in the prefix cache until they are evicted.
+
+        Args:
+            seq: The sequence.
+
+        Raises:
+            Busy: A later admission in the open plan has hit blocks that this sequence is to write.
+        """
         lib.kvshm_seq_free(self._open, handle_of(seq))
 
     # ---- Planning ----
@@ -318,6 +539,28 @@ class Leader(Handle):
         lookahead_tokens: int = 0,
         align: bool = False,
     ) -> Entry:
+        """Give a waiting sequence a row and its cached prefix, and plan its first prefill chunk.
+
+        Args:
+            seq: The sequence.
+            max_tokens: The most tokens to plan after the cached prefix. The default is as many as
+                the step has room for.
+            external_tokens: How many leading tokens, including the cached ones, a source outside
+                the pool has KV for. They count as computed, so the ranks must load them in this
+                step.
+            lookahead_tokens: Spare KV slots to allocate after the planned tokens.
+            align: Plan fewer tokens if that ends the chunk where a Mamba state can be cached.
+
+        Returns:
+            The new entry of the plan. Its `computed_tokens` is the cache hit, or `external_tokens`
+            if that is larger.
+
+        Raises:
+            NoRoom: Too few blocks or rows are free.
+            Wait: A step in flight may free enough blocks or still uses the sequence, or the open
+                plan has yet to write a block that the hit needs.
+            TooLarge: The step is full.
+        """
         opts = _slot_opts(align, external_tokens, lookahead_tokens)
         entry = ffi.new("struct kvshm_entry *")
         lib.kvshm_seq_admit(
@@ -339,7 +582,26 @@ class Leader(Handle):
         lookahead_tokens: int = 0,
         align: bool = False,
     ) -> Entry:
-        """For a whole batch, extend_many takes a small part of the time."""
+        """Plan the next tokens of a running sequence, allocate blocks, and return the new entry.
+
+        For a whole batch, `extend_many` is much faster.
+
+        Args:
+            seq: The sequence.
+            n_tokens: How many tokens to plan. They are tokens that the sequence already has, or the
+                one token that a step in flight is sampling.
+            draft_tokens: How many draft tokens to verify after the sequence's last token.
+            external_tokens: As for `admit`.
+            lookahead_tokens: Spare KV slots to allocate after the planned tokens.
+            align: Plan fewer tokens if that ends the chunk where a Mamba state can be cached.
+
+        Raises:
+            NoRoom: Too few blocks are free.
+            Wait: A step in flight may free enough blocks, or is verifying this sequence's drafts.
+            RowFull: The sequence would exceed the maximum length.
+            NeverFits: The sequence would outgrow the whole pool.
+            TooLarge: The step is full, or the sequence would exceed its `max_tokens`.
+        """
         opts = _slot_opts(align, external_tokens, lookahead_tokens, draft_tokens)
         lib.kvshm_seq_extend(self._open, handle_of(seq), unsigned("n_tokens", n_tokens), opts)
         plan = self._plan()
@@ -354,7 +616,18 @@ class Leader(Handle):
         lookahead_tokens: int = 0,
         align: bool = False,
     ) -> None:
-        """By one token each, without n_tokens. A refusal's n_done says how many stay planned."""
+        """Extend several sequences in one call, in order, and stop at the first refusal.
+
+        Args:
+            seqs: The sequences. An `array.array("Q")` is the fastest to pass.
+            n_tokens: How many tokens to plan for each sequence. The default is one each.
+            draft_tokens: As for `extend`, for each sequence.
+            lookahead_tokens: As for `extend`, for each sequence.
+            align: As for `extend`, for each sequence.
+
+        Raises:
+            Error: Any exception of `extend`. Its `n_done` says how many sequences stay planned.
+        """
         handles = uint64_array("a sequence", seqs)
         counts = ffi.NULL if n_tokens is None else uint32_array("a count", n_tokens)
         if n_tokens is not None and len(counts) != len(handles):
@@ -374,9 +647,18 @@ class Leader(Handle):
             raise
 
     def withdraw(self, seq: Seq) -> None:
+        """Undo a sequence's admission or extension in the open plan.
+
+        Args:
+            seq: The sequence.
+
+        Raises:
+            Busy: A later admission in the open plan has hit blocks that this sequence is to write.
+        """
         lib.kvshm_seq_withdraw(self._open, handle_of(seq))
 
     def cancel(self) -> None:
+        """Withdraw every sequence from the open plan."""
         lib.kvshm_plan_cancel(self._open)
 
     def _plan(self) -> CData:
@@ -386,10 +668,14 @@ class Leader(Handle):
         return pointer
 
     def plan_batch(self) -> Batch:
+        """Return a copy of the open plan."""
         return _read_batch(self._plan())
 
     def plan_tokens(self) -> "array[int]":
-        """Ready to be a payload."""
+        """Return the open plan's input token ids in batch order, ready to pass to `publish`.
+
+        A draft, or a token that is still being sampled, appears as `NO_TOKEN`.
+        """
         tokens = array("I", bytes(4 * self._plan().n_tokens))
         if tokens:
             lib.kvshm_plan_tokens(self._open, ffi.from_buffer("uint32_t[]", tokens), len(tokens))
@@ -398,35 +684,92 @@ class Leader(Handle):
     # ---- Steps in flight ----
 
     def publish(self, payload: Data = b"") -> None:
+        """Send the open plan, which may be empty, to the ranks, and open a new one. It never waits.
+
+        Args:
+            payload: Bytes that every rank receives as `Step.payload`.
+
+        Raises:
+            Wait: `steps_in_flight` steps are already in flight. The plan stays open.
+            TooLarge: The payload exceeds `payload_bytes`. The plan stays open.
+        """
         payload = bytes(memoryview(payload))
         lib.kvshm_step_publish(self._open, payload, len(payload))
 
     def wait(self, timeout: float) -> Batch:
+        """Wait until every rank is done with the oldest step in flight, and return that step.
+
+        Args:
+            timeout: Seconds to wait.
+
+        Raises:
+            StepFailed: A rank has failed the step. The message has its reason. Call `discard`.
+        """
         batch = ffi.new("struct kvshm_batch **")
         wait(timeout, lambda ms: lib.kvshm_step_wait(self._open, ms, batch))
         return _read_batch(batch[0])
 
     def reply(self, rank: int = 0) -> bytes:
+        """Return the bytes that a rank passed to `Worker.done` for the oldest step in flight.
+
+        Call it between `wait` and `commit`.
+
+        Args:
+            rank: The rank whose reply to return.
+        """
         data, size = ffi.new("void **"), ffi.new("size_t *")
         lib.kvshm_step_reply(self._open, unsigned("rank", rank), data, size)
         return read_bytes(data[0], size[0])
 
     def commit(self, tokens: Iterable[int] = ()) -> None:
-        """tokens has the batch's n_samples ids, with NO_TOKEN where there is none; or is empty."""
+        """Commit the oldest step in flight, and append its sampled tokens to their sequences.
+
+        Args:
+            tokens: `Batch.n_samples` token ids, or none to append nothing. Each entry has `1 +
+                n_drafts` of them: its accepted drafts, then its sampled token, and then `NO_TOKEN`
+                as padding. They are ignored for an entry that does not sample.
+
+        Raises:
+            Wait: A rank is not done with the step.
+        """
         samples = token_array(tokens)
         lib.kvshm_step_commit(self._open, samples if len(samples) else ffi.NULL, len(samples))
 
     def discard(self, timeout: float) -> None:
+        """Wait for the ranks to finish all steps in flight, then drop those and the open plan.
+
+        Their sequences are preempted, and the worker group can continue. After `TimedOut`, repeat
+        the call, because the steps can no longer be committed.
+
+        Args:
+            timeout: Seconds to wait.
+        """
         wait(timeout, lambda ms: lib.kvshm_step_discard(self._open, ms))
 
     # ---- Messages ----
 
     def send(self, data: Data, timeout: float, *, wants_reply: bool = False) -> None:
+        """Send a message to every rank, in order with the steps.
+
+        A large message is sent in pieces. After `TimedOut`, repeat the call with the same bytes,
+        and it continues where it stopped.
+
+        Args:
+            data: The message, of up to 1 GiB.
+            timeout: Seconds to wait for the ranks to make room by reading.
+            wants_reply: Require every rank to answer with `Worker.reply`.
+        """
         data = bytes(memoryview(data))
         bits = flags({lib.KVSHM_MESSAGE_WANTS_REPLY: wants_reply})
         wait(timeout, lambda ms: lib.kvshm_message_send(self._open, data, len(data), bits, ms))
 
     def message_reply(self, rank: int, timeout: float) -> bytes:
+        """Wait for a rank's answer to the last message that wanted a reply, and return it.
+
+        Args:
+            rank: The rank whose answer to return.
+            timeout: Seconds to wait.
+        """
         data, size = ffi.new("void **"), ffi.new("size_t *")
         wait(
             timeout,

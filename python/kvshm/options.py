@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Describing a pool, a model's layers and a sequence's keys. Zero selects the library's default."""
+"""Options that describe a pool, a model's layers, a rank's tables and a sequence's cache keys."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -20,6 +20,7 @@ from ._library import (
 from .records import Place
 
 KEEP_ALL: int = lib.KVSHM_KEEP_ALL
+"""A value for `Pool.keep_every_tokens` that caches windows and states wherever a hit can end."""
 
 # Each maps the boolean fields of a dataclass to the C flags that they set.
 _GROUP_FLAGS = {"drafter": lib.KVSHM_GROUP_DRAFTER, "compact": lib.KVSHM_GROUP_COMPACT}
@@ -50,17 +51,29 @@ def _make_options(struct_name: str, switches: dict[str, int], values: dict[str, 
 
 @dataclass(frozen=True)
 class Group:
-    """struct kvshm_group_opts: layers of one kind that share a block table."""
+    """A cache group: layers of one kind that share a block table."""
 
     kind: str = "full"
+    """"full" (also for MLA), "window", "chunked", "mamba" or "cross"."""
     span_tokens: int = 0
+    """The size of the sliding window or attention chunk, or the longest encoder output."""
     block_tokens: int = 0
+    """Tokens in one block on one rank. The default is `Pool.block_tokens`."""
     kernel_block_tokens: int = 0
+    """If set, the ranks' tables split each block into blocks of this many tokens."""
     cp_ranks: int = 0
+    """For context parallelism, the number of ranks that divide a sequence's tokens."""
     cp_interleave: int = 0
+    """How many consecutive tokens each of those ranks stores in turn. The default is 1."""
     int32_stride: int = 0
+    """Set this if a kernel multiplies block ids by this number in 32 bits. A pool that would
+    overflow the product is then refused.
+    """
     drafter: bool = False
+    """The cache group has the drafter's layers. `Pool.drop_last` then applies only to such groups.
+    """
     compact: bool = False
+    """For Mamba without caching: use a small range of block ids apart from the pool's."""
 
     def _to_c(self) -> CData:
         return _make_options("kvshm_group_opts", _GROUP_FLAGS, _values_of(Group, self))
@@ -73,27 +86,53 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True)
 class Pool:
-    """struct kvshm_pool_opts."""
+    """The options of a block pool and its prefix cache."""
 
     max_seq_tokens: int
+    """The model's maximum sequence length."""
     n_blocks: int = 0
+    """The number of blocks, including the null block. The default is the lowest capacity that a
+    rank has passed to `Worker.report`.
+    """
     block_tokens: int = 0
+    """Tokens in one block. The default is 16."""
     max_seqs: int = 0
+    """The most sequences that can run at once. The default is 256."""
     max_step_tokens: int = 0
+    """The most tokens in one step. The default is 8192."""
     groups: Sequence[Group] = ()
+    """The cache groups. The default is one group of full attention."""
     eviction: str | None = None
+    """The eviction policy: "adaptive", the default, or "lru", which is vLLM's order."""
     watermark: float = 0.0
+    """The fraction of the pool that an admission must leave free for running sequences."""
     hash_tokens: int = 0
+    """How many tokens each prefix-cache key adds. The default is the greatest common divisor of the
+    block sizes.
+    """
     keep_every_tokens: int = 0
+    """Also cache sliding windows and Mamba states at every multiple of this many tokens. It must be
+    a multiple of all block sizes, or `KEEP_ALL`. By default they are cached only where a prompt
+    ends or diverges from the cache.
+    """
     draft_tokens: int = 0
+    """The most draft tokens in one entry, for speculative decoding."""
     peek_tokens: int = 0
+    """How many later tokens the drafter's KV at a position depends on. It is 1 for EAGLE."""
     event_slots: int = 0
+    """How many recent KV events to keep for `kvshm events`. The default is none."""
     host_blocks: int = 0
+    """The size in blocks of a second cache tier in host memory. See `Worker.register`."""
     max_pinned_blocks: int = 0
+    """The most blocks that `Leader.retain` may pin. The default is none."""
     caching: bool = True
+    """Whether prefix caching is on."""
     overcommit: bool = False
+    """Admit a sequence once its first chunk fits, even if its whole prompt does not."""
     clear_blocks: bool = False
+    """List every new attention block in `Step.clears`. A Mamba cache group implies this."""
     drop_last: bool = False
+    """Leave the last block out of each hit, instead of hashing `peek_tokens` into the keys."""
 
     def _to_c(self) -> CData:
         values = _values_of(Pool, self)
@@ -105,36 +144,50 @@ class Pool:
 
 @dataclass(frozen=True, kw_only=True)
 class TablesOptions:
-    """struct kvshm_tables_opts."""
+    """Asks for block tables in batch order, in the layouts that attention kernels take."""
 
     dense: bool = False
+    """Provide `Tables.dense`, the layout of FlashAttention."""
     compressed: bool = False
+    """Provide `Tables.indptr`, `indices` and `last_lengths`, the layout of FlashInfer."""
     pad_slot_0: bool = False
+    """Pad `View.slots` with 0 instead of `NO_SLOT`."""
     id_bytes: int = 0
+    """The size of a block id in bytes: 4, the default, or 8."""
     length_bytes: int = 0
+    """The size of a length or an offset in bytes: 4, the default, or 8."""
     pad_block: int = 0
+    """The block id in unused cells. The default is `NULL_BLOCK`."""
     pad_length: int = 0
+    """The length of the unused sequences after the batch: 0, or 1 if a kernel needs that."""
 
     def _to_c(self) -> CData:
         return _make_options("kvshm_tables_opts", _TABLES_FLAGS, _values_of(TablesOptions, self))
 
 
 class Media(NamedTuple):
-    """Prompt tokens that stand for an image, a sound or the like, and the digest of its content."""
+    """A range of prompt tokens that are placeholders for an image, audio or other input."""
 
     first_token: int
+    """The position of the first placeholder."""
     n_tokens: int
+    """The number of placeholders."""
     id: str
+    """A text that identifies the content, such as a full cryptographic digest in hex."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Keys:
-    """struct kvshm_key_opts: what a sequence's KV depends on besides its tokens."""
+    """What a sequence's KV depends on besides its tokens. It hits only blocks that agree in all."""
 
     salt: str | None = None
+    """A cache salt, which keeps one tenant's prefixes apart from those of others."""
     adapter: str | None = None
+    """The name of the adapter, such as a LoRA, that the sequence runs with."""
     adapter_version: int = 0
+    """Raise this when different weights are loaded under the same adapter name."""
     media: Sequence[Media] = ()
+    """The prompt's multimodal inputs, in order and not overlapping."""
 
     def _to_c(self) -> CData:
         media = array_of([make("kvshm_media", **Media(*m)._asdict()) for m in self.media])
@@ -144,13 +197,18 @@ class Keys:
 
 @dataclass(frozen=True)
 class Layer:
-    """struct kvshm_layer_opts. `bytes` are a token's K and V on one rank, or a Mamba state."""
+    """One layer of a model, as an input to `lay_out`."""
 
     kind: str
+    """The kind of attention or state, as in `Group.kind`."""
     bytes: int
+    """The size on one rank of one token's K and V together, or of a whole Mamba state."""
     span_tokens: int = 0
+    """The size of the sliding window or attention chunk, or the longest encoder output."""
     drafter: bool = False
+    """The layer belongs to the drafter. See `Group.drafter`."""
     compact: bool = False
+    """The layer belongs in a compact cache group. See `Group.compact`."""
 
     def _to_c(self) -> CData:
         return _make_options("kvshm_layer_opts", _GROUP_FLAGS, _values_of(Layer, self))
@@ -158,11 +216,18 @@ class Layer:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """The result of `lay_out`: a sized pool, and the place of each layer's KV."""
+
     pool: Pool
+    """The given options with `groups` and `n_blocks` filled in. Pass it to the leader."""
     places: list[Place]
+    """One place for each layer, in the order of the layers."""
     bytes: int
+    """How many bytes each rank must allocate."""
     block_bytes: int
+    """How many of those bytes each block of the pool accounts for."""
     n_buffers: int
+    """The number of distinct buffers in the allocation."""
 
 
 def lay_out(
@@ -174,7 +239,23 @@ def lay_out(
     cp_interleave: int = 0,
     int32_element_bytes: int = 0,
 ) -> Layout:
-    """Sort layers into groups, place them, and size the pool for the rank with the least room."""
+    """Sort a model's layers into cache groups, place their KV in memory, and size the pool.
+
+    It needs no worker group, and gives the same result in every process.
+
+    Args:
+        layers: The model's layers.
+        pool: The pool's options, without `groups`. If `n_blocks` is 0, the pool gets as many blocks
+            as fit on every rank.
+        free_bytes: The memory available for KV on each rank. It is optional if `n_blocks` is set.
+        cp_ranks: `Group.cp_ranks` for the full-attention cache groups.
+        cp_interleave: `Group.cp_interleave` for those cache groups.
+        int32_element_bytes: Set this if a kernel indexes elements of this size in 32 bits. A pool
+            that would overflow the index is then refused.
+
+    Raises:
+        NeverFits: A rank has too little memory. The message names it.
+    """
     free = [unsigned("free_bytes", value, 64) for value in free_bytes]
     opts = make(
         "kvshm_layout_opts",

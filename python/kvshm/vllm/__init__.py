@@ -1,9 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
-"""kvshm behind vLLM's scheduler: `vllm serve MODEL --scheduler-cls kvshm.vllm.Scheduler`."""
+"""Use kvshm as the KV-cache manager of vLLM's scheduler.
+
+Select it with `vllm serve MODEL --scheduler-cls kvshm.vllm.Scheduler`. Importing this package
+raises ImportError unless the installed vLLM is the supported version.
+"""
 
 import vllm
 
 VERSION = "0.33.0"
+"""The one version of vLLM that the plug-in supports."""
 
 if vllm.__version__.partition("+")[0] != VERSION:
     raise ImportError(

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""From vLLM's configuration to a pool, or to the reason why there can be none."""
+"""Translate vLLM's configuration into a kvshm pool, and reject what kvshm does not support."""
 
 import os
 from typing import Any
@@ -11,10 +11,12 @@ from ..options import KEEP_ALL, Group, Pool
 
 
 def refuse(what: str) -> Invalid:
+    """Return the exception that tells the user that `what` is not supported."""
     return Invalid(f"kvshm's scheduler does not support {what}; start without --scheduler-cls")
 
 
 def check_options(config: Any) -> None:
+    """Raise Invalid if the VllmConfig turns on a feature that the plug-in does not support."""
     parallel, events = config.parallel_config, config.kv_events_config
     unsupported = {
         "speculative decoding": config.speculative_config,
@@ -34,7 +36,10 @@ def check_options(config: Any) -> None:
 
 
 def group_of(spec: Any) -> Group:
-    """Exact types, since vLLM gives their subclasses other rules."""
+    """Return the cache group for a KVCacheSpec, or raise Invalid if there is none.
+
+    It compares exact types, because vLLM manages the subclasses of these specs by other rules.
+    """
     kind = type(spec)
     if not spec.prefix_cacheable:
         raise refuse("cache groups that are left out of prefix caching")
@@ -50,6 +55,7 @@ def group_of(spec: Any) -> Group:
 
 
 def pool_of(config: Any, cache: Any, hash_tokens: int) -> Pool:
+    """Return the pool for a VllmConfig, its KVCacheConfig and its hash block size."""
     if not cache.kv_cache_groups:
         raise refuse("a model without a KV cache")
     caching = config.cache_config.enable_prefix_caching
@@ -71,6 +77,6 @@ def pool_of(config: Any, cache: Any, hash_tokens: int) -> Pool:
 
 
 def name_of(config: Any) -> str | None:
-    """Each data-parallel engine has a pool of its own."""
+    """Return $KVSHM_NAME, with a suffix for each data-parallel engine after the first."""
     name, index = os.environ.get("KVSHM_NAME"), config.parallel_config.data_parallel_index
     return f"{name}.dp{index}" if name and index else name or None

@@ -1,9 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What vLLM's scheduler asks of its KVCacheManager, answered by a leader without ranks.
+"""A replacement for vLLM's KVCacheManager, built on a kvshm leader without ranks.
 
-vLLM reuses a block as soon as it has scheduled the last step that needs it, and leaves the rest to
-its workers' stream order. So each step is committed as it is scheduled. The keys are vLLM's own
-digests, and so the tokens that the leader sees are all zero.
+vLLM reuses a block as soon as it has scheduled the last step that needs it, and relies on its
+workers running steps in order. So this manager commits each step as soon as it is scheduled.
+
+The prefix cache is keyed by vLLM's own block hashes. The leader therefore needs only the number of
+a request's tokens, and is given zeros in place of their ids.
 """
 
 from array import array
@@ -21,7 +23,7 @@ from ..records import Seq, SeqState
 
 
 class Blocks:
-    """In place of vLLM's KVCacheBlocks: ids for each cache group."""
+    """A replacement for vLLM's KVCacheBlocks, which holds the block ids of each cache group."""
 
     __slots__ = ("_ids", "_ids_or_none")
 
@@ -30,18 +32,38 @@ class Blocks:
         self._ids_or_none = ids if any(ids) else None
 
     def get_block_ids(self, allow_none: bool = False) -> tuple[list[int], ...] | None:
+        """Return the ids for each cache group. With `allow_none`, return None if there are none."""
         return self._ids_or_none if allow_none else tuple(map(list, self._ids))
 
 
 @dataclass(slots=True)
 class _Held:
+    """What the manager knows about one vLLM request."""
+
     seq: Seq
-    lengths: list[int]  # of its rows, as far as vLLM has been told; empty while it waits
-    room_tokens: int = 0  # it can grow to this without a new block
+    """The request's sequence in the leader."""
+    lengths: list[int]
+    """How many blocks vLLM knows of in each cache group. It is empty while the request waits."""
+    room_tokens: int = 0
+    """The length to which the request can grow without a new block."""
     n_keys: int = 0
+    """How many of the request's block hashes the leader has been given."""
 
 
 class Manager:
+    """Implements the part of KVCacheManager that vLLM's scheduler calls.
+
+    Args:
+        pool: The pool's options.
+        name: The worker group's name, or None for a new name.
+        specs: The KVCacheSpec of each cache group.
+        common_tokens: vLLM's scheduler block size, a common multiple of all block sizes.
+        log_stats: Whether to collect prefix-cache statistics.
+
+    Raises:
+        Invalid: The pool cannot hold one request of the maximum length.
+    """
+
     mamba_shared_prefix_checkpoint = False
 
     def __init__(
@@ -62,7 +84,8 @@ class Manager:
         self._has_states = any(group.kind == "mamba" for group in pool.groups)
         self._held: dict[str, _Held] = {}
         self._n_created = 0
-        self._deferred: list[Seq] = []  # decodes that need no block, and so cannot be refused
+        # Decodes that need no new block cannot be refused, so they wait for _flush().
+        self._deferred: list[Seq] = []
         self._clears: list[int] = []
 
         self.prefix_cache_stats = PrefixCacheStats() if log_stats else None
@@ -73,12 +96,13 @@ class Manager:
                 SimpleNamespace(block_size=spec.block_size, kv_cache_spec=spec) for spec in specs
             ],
         )
-        self.block_pool = SimpleNamespace(free_blocks=lambda blocks: None)  # for a copy's holds
+        # vLLM calls this to release the source blocks of copies, which the leader does by itself.
+        self.block_pool = SimpleNamespace(free_blocks=lambda blocks: None)
 
     # ---- Sequences ----
 
     def _find(self, request: Any) -> _Held:
-        """A waiting request's sequence, brought up to date."""
+        """Return a waiting request's record, after creating or updating its sequence."""
         held = self._held.get(request.request_id)
         if held is None:
             self._n_created += 1
@@ -90,11 +114,13 @@ class Manager:
             )
             held = self._held[request.request_id] = _Held(seq, [])
         elif request.num_preemptions and self.leader.get(held.seq).n_tokens != request.num_tokens:
-            self.rewrite(request, request.num_tokens)  # what it sampled last may never have come
+            # The leader appended a token for each step, but vLLM may have dropped the last one.
+            self.rewrite(request, request.num_tokens)
         self._add_keys(held, request.block_hashes)
         return held
 
     def _add_keys(self, held: _Held, digests: list[bytes], n_keys: int | None = None) -> None:
+        """Give the leader those of the first `n_keys` block hashes that it lacks."""
         new = digests[held.n_keys : n_keys]
         if new and len(new[0]) != KEY_BYTES:
             new = [digest.ljust(KEY_BYTES, b"\0") for digest in new]
@@ -103,14 +129,15 @@ class Manager:
             held.n_keys += len(new)
 
     def rewrite(self, request: Any, n_kept: int) -> None:
-        """Its tokens from n_kept on are others now."""
+        """Tell the leader that the request's tokens from position `n_kept` on have changed."""
         held = self._held.get(request.request_id)
         if held:
             n_kept = min(n_kept, self.leader.get(held.seq).n_tokens)
             self.leader.truncate(held.seq, n_kept, self._zeros[: request.num_tokens - n_kept])
             info = self.leader.get(held.seq)
             held.n_keys = info.n_keys
-            if held.lengths:  # a window or a state can be past the cut, which sets it back
+            # If a window or a Mamba state had moved past the cut, the sequence was preempted.
+            if held.lengths:
                 groups = range(len(held.lengths) if info.state == SeqState.RUNNING else 0)
                 held.lengths = [len(self.leader.blocks(held.seq, g)) for g in groups]
                 held.room_tokens = 0
@@ -119,14 +146,21 @@ class Manager:
     def get_computed_blocks(
         self, request: Any, max_cache_hit_length: int | None = None
     ) -> tuple[Blocks, int, int]:
-        """The scheduler only hands the blocks back, so they are left out."""
+        """Return no blocks, the length of the prefix-cache hit, and `Hit.junction_tokens`.
+
+        vLLM only passes the blocks back to allocate_slots(), which does not need them.
+        """
         self._flush()
         return self.empty_kv_cache_blocks, *self.leader.lookup(self._find(request).seq)
 
     def allocate_slots(
         self, request: Any, num_new_tokens: int, num_lookahead_tokens: int = 0, **unused: Any
     ) -> Blocks | None:
-        """For an admission, the leader repeats the lookup and has the rest in its pool."""
+        """Admit or extend a request. Return its new blocks, or None if there is no room.
+
+        vLLM's other arguments are not needed: at admission the leader repeats the lookup, and the
+        pool's options hold the remaining settings.
+        """
         held = self._held.get(request.request_id)
         try:
             if held and held.lengths:
@@ -147,9 +181,11 @@ class Manager:
         return self._take_new_blocks(held)
 
     def _take_new_blocks(self, held: _Held) -> Blocks:
+        """Return the blocks that the request has gained since vLLM was last told."""
         new = tuple(self.leader.blocks(held.seq, g, n) for g, n in enumerate(held.lengths))
         held.lengths = [n + len(ids) for n, ids in zip(held.lengths, new, strict=True)]
-        if not self._has_states:  # a state can need a copy without its row growing
+        # A Mamba group can need a new block even if its row does not grow, so it is never deferred.
+        if not self._has_states:
             held.room_tokens = min(
                 n * group.block_tokens
                 for n, group in zip(held.lengths, self._pool.groups, strict=True)
@@ -157,11 +193,13 @@ class Manager:
         return Blocks(new)
 
     def _flush(self) -> None:
+        """Plan the deferred decodes in one call, which is much faster than one call for each."""
         if self._deferred:
             self.leader.extend_many(self._deferred)
             self._deferred.clear()
 
     def cache_blocks(self, request: Any, num_computed_tokens: int) -> None:
+        """Give the leader the block hashes that cover the request's computed tokens."""
         held = self._held[request.request_id]
         if self._pool.caching and num_computed_tokens // self._pool.hash_tokens > held.n_keys:
             self._add_keys(
@@ -169,9 +207,10 @@ class Manager:
             )
 
     def free(self, request: Any) -> None:
+        """Release the blocks of a request that has finished or is being preempted."""
         self._flush()
         held = self._held.get(request.request_id)
-        if held and held.lengths:  # a step in flight may be completing a block
+        if held and held.lengths:  # A step in flight may be filling a block worth caching.
             self._add_keys(held, request.block_hashes)
         if held and request.is_finished():
             self.leader.free(self._held.pop(request.request_id).seq)
@@ -180,20 +219,25 @@ class Manager:
             held.lengths = []
 
     def get_block_ids(self, request_id: str) -> tuple[list[int], ...]:
+        """Return the request's block ids in each cache group."""
         held = self._held.get(request_id)
         groups = range(len(self._pool.groups))
         return tuple(self.leader.blocks(held.seq, g) if held else [] for g in groups)
 
     def get_blocks(self, request_id: str) -> Blocks:
+        """Return the request's blocks in each cache group."""
         return Blocks(self.get_block_ids(request_id))
 
     # ---- Steps ----
 
     def new_step_starts(self) -> None:
-        """There is nothing to do, since the last one has been committed."""
+        """Do nothing, because the previous step is already committed."""
 
     def take_kv_cache_block_copies(self) -> tuple[list[Any], list[Any]]:
-        """The scheduler calls this once in each step, when its plan is final."""
+        """Commit the step, and return the blocks that the workers must copy.
+
+        vLLM calls this once in each step, after its plan is final, so it is the place to commit.
+        """
         self._flush()
         batch = self.leader.plan_batch()
         self._clears = batch.clears
@@ -203,18 +247,21 @@ class Manager:
         return [KVCacheBlockCopy(copy.source, copy.target) for copy in batch.copies], []
 
     def take_new_block_ids(self) -> list[int]:
+        """Return the blocks that the workers must fill with zeros in this step."""
         return self._clears
 
     def take_boundary_state_offloads(self) -> dict[str, Any]:
-        """These two are for connectors and events, which are refused at the start."""
+        """Return nothing. Only KV connectors use this, and the plug-in refuses them at start-up."""
         return {}
 
     def take_events(self) -> list[Any]:
+        """Return nothing, because the plug-in refuses KV events at start-up."""
         return []
 
     # ---- The pool ----
 
     def reset_prefix_cache(self) -> bool:
+        """Empty the prefix cache. Return False if a request still holds blocks."""
         try:
             self.leader.reset()
         except Busy:
@@ -225,9 +272,11 @@ class Manager:
 
     @property
     def usage(self) -> float:
+        """The fraction of the pool's blocks that requests hold."""
         return self.leader.stats().active_blocks / (self._pool.n_blocks - 1)
 
     def estimate_cached_tokens(self, request: Any) -> int:
+        """Return about how many of the request's leading tokens are in the prefix cache."""
         held = self._held.get(request.request_id)
         n_tokens = min(
             held.n_keys * self._pool.hash_tokens if held else 0, request.num_computed_tokens
@@ -235,12 +284,14 @@ class Manager:
         return int(n_tokens - n_tokens % self._common_tokens)
 
     def record_prefix_cache_stats(self, request: Any, num_hits: int) -> None:
+        """Count a lookup in which `num_hits` of the request's tokens were cached."""
         if self.prefix_cache_stats and self._pool.caching and not request.skip_reading_prefix_cache:
             self.prefix_cache_stats.record(
                 request.num_tokens, num_hits, preempted=request.num_preemptions > 0
             )
 
     def make_prefix_cache_stats(self) -> Any:
+        """Return the statistics since the last call, or None if they are turned off."""
         stats = self.prefix_cache_stats
         self.prefix_cache_stats = stats and PrefixCacheStats()
         return stats

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""vLLM's two schedulers, with another manager."""
+"""Subclasses of vLLM's synchronous and asynchronous schedulers that use kvshm's manager."""
 
 from typing import Any
 from unittest.mock import patch
@@ -17,6 +17,8 @@ logger = init_logger("vllm.kvshm")
 
 
 class SyncScheduler(stock.Scheduler):
+    """vLLM's synchronous scheduler, with a Manager in place of its KVCacheManager."""
+
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         def make_manager(kv_cache_config: Any, **options: Any) -> Manager:
             if self.prefix_replay_tokens:
@@ -30,18 +32,19 @@ class SyncScheduler(stock.Scheduler):
             )
 
         check_options(vllm_config)
-        # vLLM has no setting for its manager, and makes it by this name.
+        # vLLM has no setting for its manager class, so replace the name during construction.
         with patch.object(stock, "KVCacheManager", make_manager):
             super().__init__(vllm_config, *args, **kwargs)
         logger.info("The KV cache is kvshm's; see: kvshm top %s", self.kv_cache_manager.leader.name)
 
     def _update_request_as_session(self, session: Any, update: Any) -> None:
+        """Append a streaming session's next input, which replaces its last sampled token."""
         n_kept = session.num_tokens - 1
         n_tokens = n_kept + len(update.prompt_token_ids or ())
         if n_tokens < self.max_model_len:
             super()._update_request_as_session(session, update)
             self.kv_cache_manager.rewrite(session, n_kept)
-        else:  # vLLM checks the length of each input, but not their sum
+        else:  # vLLM checks the length of each input, but not their sum.
             self._fail(
                 session,
                 f"The session has {n_tokens} tokens, which leaves no room for output within the "
@@ -49,7 +52,7 @@ class SyncScheduler(stock.Scheduler):
             )
 
     def _fail(self, request: Any, message: str) -> None:
-        """End a request that is not running as vLLM ends one whose grammar is invalid."""
+        """End a waiting request with an error, through vLLM's path for an invalid grammar."""
         if request.status == RequestStatus.WAITING_FOR_STREAMING_REQ:
             self.num_waiting_for_streaming_input -= 1
         request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
@@ -59,12 +62,20 @@ class SyncScheduler(stock.Scheduler):
         )
 
     def shutdown(self) -> None:
+        """Shut down as vLLM does, and then remove the pool's shared memory."""
         super().shutdown()
         self.kv_cache_manager.leader.close()
 
 
 class Scheduler(SyncScheduler, AsyncScheduler):
-    """vLLM takes a class as it is given, so this one makes the choice that vLLM would have made."""
+    """The class to name in `--scheduler-cls`. It takes the arguments of vLLM's scheduler.
+
+    vLLM uses a custom class whether or not asynchronous scheduling is on. So this class reads that
+    setting itself, and constructs a SyncScheduler when it is off.
+
+    Raises:
+        Invalid: The configuration uses a feature that the plug-in does not support.
+    """
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
         if vllm_config.scheduler_config.async_scheduling:
