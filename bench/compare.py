@@ -27,7 +27,8 @@ VLLM: dict[str, Callable[[], Figures]] = {
     "decode --pace 5": partial(vllm_peer.decode, pace_s=0.005),
 }
 
-# Each is a workload and its figure, then the workload and figure of its floor.
+# Each row names a workload and a figure, and then the workload and figure of its floor, which is
+# the time of the hashing or the communication that no implementation can avoid.
 ROWS = (
     ("decode", "manager", "decode", "hash_only"),
     ("decode", "step", "handoff", "floor"),
@@ -42,6 +43,7 @@ ROWS = (
     ("decode --pace 5", "step", "handoff --pace 5", "floor"),
     ("decode --pace 5 -n 4", "step", "handoff --pace 5 -n 4", "floor"),
 )
+# Pairs of workloads that differ in one size, to show how the step time grows with it.
 GROWTH = (
     ("decode --max-len 4k", "decode --max-len 1M"),
     ("decode", "decode --blocks 2560k"),
@@ -55,6 +57,7 @@ def run(command: list[str]) -> Figures:
 
 
 def measure(program: str, peer: str | None) -> Round:
+    """Run one round of every workload, on kvshm and on the programs that it is compared with."""
     runs = [name for row in ROWS for name in row[::2]] + [name for pair in GROWTH for name in pair]
     measured = {"python": python_step.time_leader()}
     for name in dict.fromkeys(runs):
@@ -71,11 +74,13 @@ def brief(value: float) -> str:
 
 
 def with_p99(rounds: list[Round], name: str, figure: str) -> str:
+    """Format a figure's median, with its 99th percentile in parentheses."""
     middle, p99 = (median(r[name][figure + end] for r in rounds) for end in ("_us", "_p99_us"))
     return f"{brief(middle)} ({brief(p99)})"
 
 
 def beside(ours: list[float], theirs: list[float]) -> str:
+    """Format the median of `theirs`, with its ratio to `ours` in parentheses."""
     ratio = median(b / a for a, b in zip(ours, theirs, strict=True))
     factor = f"x {brief(ratio)}" if ratio >= 1 else f"1/{brief(1 / ratio)}"
     return f"{brief(median(theirs))} ({factor})"
@@ -106,7 +111,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", help="the kvshm command")
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--peer", help="a command that takes decode or admit, and prints our keys")
+    parser.add_argument(
+        "--peer", help="a program to compare with; given decode or admit, it prints the same JSON"
+    )
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")

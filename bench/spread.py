@@ -1,10 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Times as the keys that `kvshm bench --json` prints."""
+"""Summarise measured times under the same JSON keys that `kvshm bench --json` prints."""
 
 Figures = dict[str, float]
 
 
 def spread(name: str, seconds: list[float]) -> Figures:
+    """Return the median and the 99th percentile in microseconds."""
     ordered = sorted(seconds)
     return {
         f"{name}_us": ordered[len(ordered) // 2] * 1e6,

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The workloads of `kvshm bench` on the installed vLLM, without a model.
+"""Run the workloads of `kvshm bench` on the installed vLLM, without a model.
 
-Its step is the manager, the block table and the table's copy, all in one process. Its slot mapping
-needs a GPU and its hand-off is left out, both in its favour.
+A step consists of vLLM's KV-cache manager, its block table and the table's copy, all in one
+process. It leaves out the slot mapping, which needs a GPU, and sending the step to the workers.
+Both omissions favour vLLM.
 """
 
 import gc
@@ -37,7 +38,7 @@ logging.disable(logging.WARNING)
 register_all_kvcache_specs(None)
 kv_cache_utils.init_none_hash(sha256)
 torch.set_num_threads(1)
-utils.PIN_MEMORY = False  # which needs a GPU
+utils.PIN_MEMORY = False  # Pinned memory needs a GPU.
 _hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
 _numbers = count()
 _random = random.Random(1)
@@ -57,6 +58,7 @@ def _admit(manager: Any, tokens: list[int]) -> Any:
 
 
 def _manager(n_blocks: int, *, full: bool, aged: bool) -> Any:
+    """Return a KVCacheManager. `full` fills its cache, and `aged` shuffles its free list."""
     spec = specs.FullAttentionSpec(
         block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.float16
     )
@@ -78,6 +80,7 @@ def _manager(n_blocks: int, *, full: bool, aged: bool) -> Any:
 
 
 def decode(*, aged: bool = False, pace_s: float = 0) -> Figures:
+    """Time 512 decode steps of 256 requests, with a sleep of `pace_s` seconds before each."""
     manager = _manager(262144, full=aged, aged=aged)
     table = MultiGroupBlockTable(
         SEQS, 8192, False, torch.device("cpu"), [BLOCK], [MAX_LEN // BLOCK]
@@ -107,6 +110,7 @@ def decode(*, aged: bool = False, pace_s: float = 0) -> Figures:
 
 
 def admit(*, aged: bool = False) -> Figures:
+    """Time the admission of long prompts into a full pool, first uncached and then cached."""
     manager = _manager(65536, full=True, aged=aged)
     cold: list[float] = []
     warm: list[float] = []

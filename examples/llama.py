@@ -11,6 +11,8 @@ import kvshm
 
 
 class Shard:
+    """One rank's slice of the attention heads and MLP weights, with its KV cache."""
+
     def __init__(self, name: str, rank: int, n_ranks: int, device: torch.device) -> None:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         self.config = config = model.config
@@ -54,7 +56,10 @@ class Shard:
         self.device = device
 
     def allocate(self, worker: kvshm.Worker) -> list[Tensor]:
-        """The KV tensors, each [blocks][tokens][heads][head size], and views of kvshm's arrays."""
+        """Allocate and return a K and a V tensor for each layer, and wrap kvshm's tables.
+
+        Each tensor has the shape (blocks, tokens in a block, KV heads, head size).
+        """
         view, tables = worker.view(), worker.tables()
         self.positions, self.slots, self.table, self.lengths, self.offsets = map(
             torch.from_dlpack,
@@ -65,7 +70,10 @@ class Shard:
         return self.kv
 
     def forward(self, step: kvshm.Step, tokens: Tensor) -> list[int]:
-        """The likeliest next token for each entry. Queries are padded to the longest entry's."""
+        """Run one step, and return the most likely next token for each entry.
+
+        Attention pads every entry's queries to the length of the longest.
+        """
         n_entries, n_tokens, block_tokens = len(step.entries), step.n_tokens, self.kv[0].shape[1]
         positions, slots = self.positions[:n_tokens], self.slots[:n_tokens]
         offsets = self.offsets[: n_entries + 1, None]

@@ -2,8 +2,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """A small tensor-parallel engine on kvshm: greedy decoding of 32 prompts with a real model.
 
-It starts itself again as the leader and as each rank. A journal stands for its clients, who keep
-what they were sent, and ask for the rest if the leader dies or hands the group over.
+The script launches copies of itself as the leader and as each rank. Generated tokens go to a
+journal file, which plays the part of the clients: if the leader dies or hands the worker group
+over, the new leader reads the journal and resumes the unfinished requests.
 """
 
 import argparse
@@ -37,7 +38,8 @@ NOTES = [
     "She first feeds the young, then guards the door, and only at the end flies out for nectar.",
 ]
 QUESTIONS = ["What is this about?", "Which numbers appear?", "What is a good title?", "Why?"]
-# Each note comes again once the pool has lost it. Every other prompt continues the one before.
+# Each note is used again after the pool has evicted it, so it is loaded from the host tier. Each
+# odd prompt extends the even prompt before it, and is submitted as a fork of that request.
 PROMPTS = [
     f"{note}\nQuestion: {question}\nAnswer:{start}"
     for questions in (QUESTIONS[:2], QUESTIONS[2:])
@@ -48,6 +50,7 @@ PROMPTS = [
 
 
 def run_rank(args: argparse.Namespace) -> None:
+    """Load this rank's shard, report its KV capacity, and run steps until the leader closes."""
     import torch
 
     from llama import Shard
@@ -86,7 +89,8 @@ def run_rank(args: argparse.Namespace) -> None:
                     pages[copy.target] = pages[copy.source]
             tokens, first = array("I", step.payload), 0
             for entry in step.entries:
-                if entry.flags & kvshm.EntryFlag.PENDING:  # planned before the leader knew it
+                # The leader planned this entry while its input token was still being sampled.
+                if entry.flags & kvshm.EntryFlag.PENDING:
                     tokens[first] = last_sampled[entry.row]
                 first += entry.n_tokens
             sampled = [0] * len(step.entries)
@@ -99,11 +103,13 @@ def run_rank(args: argparse.Namespace) -> None:
 
 
 def write_journal(folder: Path, outputs: list[kvshm.Output], counts: Counter[str]) -> None:
+    """Append a step's tokens and counters to the journal."""
     with (folder / "journal").open("a") as journal:
         print(json.dumps([[(o.request_id, o.token) for o in outputs], counts]), file=journal)
 
 
 def read_journal(folder: Path) -> tuple[list[list[int]], Counter[str]]:
+    """Return each request's output so far, and the sum of all counters."""
     outputs: list[list[int]] = [[] for _ in PROMPTS]
     counts: Counter[str] = Counter()
     for line in (folder / "journal").read_text().splitlines():
@@ -115,6 +121,7 @@ def read_journal(folder: Path) -> tuple[list[list[int]], Counter[str]]:
 
 
 def count_events(batch: kvshm.Batch) -> Counter[str]:
+    """Count the step's forks, tokens and partial prefill chunks, for the final summary."""
     counts = Counter(forks=len(batch.copies), computed_tokens=batch.n_tokens)
     counts["prompt_chunks"] = sum(
         e.n_tokens > 0 and not e.flags & kvshm.EntryFlag.SAMPLES for e in batch.entries
@@ -123,18 +130,19 @@ def count_events(batch: kvshm.Batch) -> Counter[str]:
 
 
 def run_leader(args: argparse.Namespace) -> None:
+    """Schedule the unfinished requests until every output is complete."""
     prompts = json.loads((args.folder / "prompts").read_text())
     outputs, _ = read_journal(args.folder)
     with kvshm.Leader(model_id=args.model) as leader:
         leader.wait_ranks(TIMEOUT)
-        leader.reserve(POOL)  # as large as the rank with the least room allows
+        leader.reserve(POOL)  # The pool gets as many blocks as fit on every rank.
         scheduler, seqs = kvshm.Scheduler(leader), {}
 
         def submit(request: int, tokens: list[int], **options: Any) -> None:
             n_left = args.tokens - len(outputs[request])
             seqs[request] = scheduler.submit(tokens, n_left, request_id=request, **options)
 
-        # What was under way comes first, before anything can evict its blocks.
+        # Resumed requests run first, so that new ones cannot evict their cached blocks.
         resumed = {i for i, output in enumerate(outputs) if 0 < len(output) < args.tokens}
         for i, output in enumerate(outputs):
             if len(output) < args.tokens and (i % 2 == 0 or outputs[i - 1]):
@@ -144,7 +152,7 @@ def run_leader(args: argparse.Namespace) -> None:
             before = leader.stats()
             preemptions = scheduler.stats().preemptions
             with suppress(kvshm.Wait):
-                while True:  # until two steps are in flight
+                while True:  # Wait is raised once two steps are in flight, at the latest.
                     scheduler.plan()
                     leader.publish(leader.plan_tokens())
             if leader.stats().published == before.committed:
@@ -175,11 +183,12 @@ def run_leader(args: argparse.Namespace) -> None:
             if leader.stats().committed == args.kill_leader:
                 os.kill(os.getpid(), signal.SIGKILL)
             if leader.stats().committed == args.hand_over:
-                leader.hand_over()  # the launcher starts a successor
+                leader.hand_over()  # The launcher starts a new leader when this one exits.
                 return
 
 
 def generate_with_transformers(name: str, prompts: list[list[int]], n_tokens: int) -> Any:
+    """Return the reference outputs for --check."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -192,6 +201,7 @@ def generate_with_transformers(name: str, prompts: list[list[int]], n_tokens: in
 
 
 def run_group(args: argparse.Namespace, folder: Path) -> int:
+    """Launch the worker group, print its outputs, and return the exit status."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -225,7 +235,9 @@ def main() -> int:
     parser.add_argument("-n", "--ranks", type=int, default=1)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=16, choices=range(2, 129), metavar="2..128")
-    parser.add_argument("--kv-mib", type=int, default=9, help="for all ranks; small on purpose")
+    parser.add_argument(
+        "--kv-mib", type=int, default=9, help="KV memory of all ranks; small, to force preemptions"
+    )
     parser.add_argument("--kill-leader", type=int, default=0, metavar="STEP")
     parser.add_argument("--hand-over", type=int, default=0, metavar="STEP")
     parser.add_argument("--check", action="store_true", help="compare with transformers")

@@ -11,7 +11,8 @@ import torch
 
 import kvshm
 
-# Its table is so large that malloc gives it a mapping of its own.
+# This pool's block table is so large that malloc gives it a mapping of its own. So a test can see
+# in /proc/self/maps when the table is freed.
 POOL = kvshm.Pool(n_blocks=1 << 18, max_seqs=8, max_seq_tokens=1 << 22)
 FAKE_CUDA = Path(__file__).parents[2] / "build/default/tests/workers/fake/libcuda.so.1"
 

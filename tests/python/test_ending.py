@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Every way in which a leader can end, and what its successor finds, under the real launcher."""
+"""Each way in which a leader can end, and what the next leader finds, under `kvshm run`."""
 
 import signal
 import subprocess
@@ -28,7 +28,8 @@ except kvshm.Closed:
     print("closed", flush=True)
 """
 
-# The first leader runs the test's own code. Each later one says what it hits, and closes.
+# The first leader runs the code that the test appends to this script. Each later leader prints its
+# prefix-cache hit for the same prompt, and closes the worker group.
 LEADER = """
 import os, pathlib, signal, sys, time, kvshm
 
@@ -56,6 +57,7 @@ if pathlib.Path({folder!r}, "again").exists():
 pathlib.Path({folder!r}, "again").touch()
 """
 
+# The output if the rank started only once, and the second leader found the prompt in the cache.
 KEPT = ["rank", "hit 96", "closed"]
 
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The launcher, the inspector, signals and calls on arrays."""
+"""The launcher, the inspector, Ctrl-C, and the calls that take a whole batch."""
 
 import math
 import select

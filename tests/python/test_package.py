@@ -1,4 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
+"""The leader, the ranks and the scheduler working together, and the errors that they raise."""
+
 import ctypes
 import os
 import re

@@ -24,6 +24,7 @@ def count_operations(counts):
 
 
 def run_pool(case, seed, n_operations, differences=DIFFERENCES, own_keys=None):
+    """Run random operations on one random pool. Raise Mismatch if vLLM and kvshm disagree."""
     random = Random(f"{case} {seed}")
     pool = draw_pool(random, COMBINATIONS[case[0]], case[1])
     both = Lockstep(pool, seed % 4 == 3 if own_keys is None else own_keys, differences)
@@ -40,6 +41,7 @@ def run_pool(case, seed, n_operations, differences=DIFFERENCES, own_keys=None):
 
 
 def run_case(case, n_operations, first_seed):
+    """Run pools for one combination of cache groups until `n_operations` are done."""
     counts = Counter()
     for seed in count(first_seed):
         if count_operations(counts) >= n_operations:
@@ -66,7 +68,7 @@ def compare(n_operations, first_seed):
 
 
 def show_needed(name):
-    """A difference that vLLM no longer has must leave the list."""
+    """Check that vLLM still has the named fault, so that no needless patch stays in the list."""
     run_fault(name)
     try:
         run_fault(name, set(DIFFERENCES) - {name})
@@ -76,7 +78,7 @@ def show_needed(name):
 
 
 def record(path):
-    """The busiest of a few short runs for each case."""
+    """Write the runs that recorded_test.c replays: for each case, the most varied of 24."""
 
     def variety(both):
         return sum(min(both.counts[name], 3) for name in SHOWN + DIFFERENCES), both.counts["hits"]

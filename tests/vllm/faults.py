@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The shortest run that meets each of the differences. vLLM as it is must fail it."""
+"""The shortest run that triggers each known fault of vLLM. Unpatched vLLM must fail each.
+
+docs/vllm.md describes the faults, and reference.py patches them.
+"""
 
 from kvshm import KEEP_ALL, Group, Pool
 from lockstep import Lockstep
@@ -23,7 +26,7 @@ def start(both, number, tokens, n_tokens, align=False):
 
 
 def negative_demand(both):
-    """Rejected drafts leave a Mamba row one block too long, which hides another group's need."""
+    """After rejected drafts, a Mamba group asks for -1 blocks, which hides another group's need."""
     pair = start(both, 0, [1] * 5, 5)
     both.step([[1]])
     both.extend(pair, 1, 3, 0, False)
@@ -33,7 +36,7 @@ def negative_demand(both):
 
 
 def stale_state(both):
-    """The state after 3 tokens is filed as the one after 8."""
+    """vLLM caches the Mamba state after 3 tokens as if it were the state after 8."""
     pair = start(both, 0, [1] * 12, 3)
     both.step([[]])
     both.extend(pair, 9, 0, 0, False)
@@ -42,7 +45,7 @@ def stale_state(both):
 
 
 def early_state(both):
-    """The state after 26 tokens is filed as the one after 24."""
+    """vLLM caches the Mamba state after 26 tokens as if it were the state after 24."""
     pair = start(both, 0, [1] * 30, 26)
     both.step([[]])
     both.extend(pair, 4, 0, 0, False)
@@ -50,7 +53,7 @@ def early_state(both):
 
 
 def early_copy(both):
-    """The third request would copy a block that the second is to compute in the same step."""
+    """vLLM has the third request copy a block that the second computes in the same step."""
     first = start(both, 0, [1] * 22, 20)
     both.step([[]])
     both.release(first, for_good=True)
@@ -59,7 +62,7 @@ def early_copy(both):
 
 
 def unhashed_lookup(both):
-    """The window is sought in a block that has no key yet."""
+    """vLLM's sliding-window lookup reads the hash of a block that has no hash yet."""
     both.lookup(create(both, 0, [1] * 9))
 
 

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Each operation on vLLM and on kvshm in turn, with all that they answer compared.
+"""Run each operation on both vLLM and kvshm, and compare everything that they return.
 
-The log has a line for each operation with vLLM's answers, in the form that recorded_test.c reads.
+The log has one line for each operation with vLLM's answers, in the form that recorded_test.c reads.
 """
 
 from collections import Counter
@@ -20,6 +20,8 @@ class Mismatch(Exception):
 
 @dataclass(eq=False)
 class Pair:
+    """One request, as both a kvshm sequence and a vLLM Request."""
+
     number: int
     seq: kvshm.Seq
     request: object
@@ -29,6 +31,7 @@ class Pair:
 
 
 def digest(numbers):
+    """Return the 32-bit checksum that recorded_test.c also computes."""
     value = 1
     for number in numbers:
         value = (value * 65599 + number + 1) % 2**32
@@ -77,6 +80,7 @@ class Lockstep:
         return rows
 
     def hand_over_keys(self, pair):
+        """Give kvshm the request's new vLLM block hashes, if this run uses those as keys."""
         if self.own_keys:
             self.leader.add_keys(pair.seq, pair.request.block_hashes[pair.n_keys :])
             pair.n_keys = len(pair.request.block_hashes)
@@ -102,6 +106,7 @@ class Lockstep:
         self.agree("hit", hit, self.leader.lookup(pair.seq).n_tokens)
 
     def planned(self, pair, theirs, call):
+        """Make kvshm's `call`, and compare its entry and block tables with vLLM's."""
         try:
             entry = call()
             ours = (entry.computed_tokens, entry.n_tokens)
@@ -146,7 +151,7 @@ class Lockstep:
         return answer[1]
 
     def step(self, outputs):
-        """Publish and commit. outputs has the tokens that each entry appends."""
+        """Publish and commit the plan. `outputs` has the tokens that each entry appends."""
         batch = self.leader.plan_batch()
         copies, clears = self.vllm.publish()
         self.agree("copies", copies, sorted((copy.source, copy.target) for copy in batch.copies))

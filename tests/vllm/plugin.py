@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""vLLM's own scheduler on its own manager and on kvshm's, with a model that is simulated.
+"""Run vLLM's scheduler once with its own KV-cache manager and once with kvshm's.
 
-Both must schedule the same tokens into the same blocks in every step.
+The model is simulated. Both must schedule the same tokens into the same blocks in every step.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from itertools import count, islice, product
 from pathlib import Path
 
-import reference  # before vLLM, whose environment it sets
+import reference  # This sets vLLM's environment, so it must be imported first.
 
 # isort: split
 from vllm import config as configs
@@ -37,6 +37,8 @@ os.environ["KVSHM_EVICTION"] = "lru"
 
 @dataclass
 class Case:
+    """A configuration to test. `overlaps` turns on asynchronous scheduling."""
+
     groups: tuple
     n_blocks: int = 120
     max_len: int = 512
@@ -75,7 +77,7 @@ def make_config(case, scheduler_cls, **more):
 
 
 def make_scheduler(case, scheduler_cls, **more):
-    """As vLLM's engine does."""
+    """Construct the scheduler in the way that vLLM's engine core does."""
     config = make_config(case, scheduler_cls, **more)
     pool = kvshm.Pool(max_seq_tokens=case.max_len, caching=case.caching)
     groups = [
@@ -96,7 +98,10 @@ def make_scheduler(case, scheduler_cls, **more):
 
 
 def trim_as_kvshm_does(scheduler):
-    """The first of the differences in docs/vllm.md."""
+    """Free the blocks that windows have passed now, and not at the request's next allocation.
+
+    This is one of the differences by design in docs/vllm.md.
+    """
     for request in scheduler.running:
         scheduler.kv_cache_manager.remove_skipped_blocks(
             request.request_id, request.num_computed_tokens
@@ -104,7 +109,7 @@ def trim_as_kvshm_does(scheduler):
 
 
 def key_as_kvshm_does(manager):
-    """Likewise: a request that leaves has keys for all that was scheduled."""
+    """Make vLLM cache all of a request's scheduled tokens before it frees the request."""
     free = manager.free
 
     def key_and_free(request):
@@ -145,7 +150,7 @@ class Engine:
         self.scheduler.add_request(request)
 
     def sample(self, plan):
-        """A token follows from its position. In the small cases, one in 97 ends the output."""
+        """Derive each token from its position. With short maximum lengths, 1 in 97 is the EOS."""
         ids = list(plan.num_scheduled_tokens)
         requests = [self.scheduler.requests[i] for i in ids]
         first = 7 if self.case.max_len < 1000 else 8
@@ -155,6 +160,7 @@ class Engine:
         return ModelRunnerOutput(ids, {i: n for n, i in enumerate(ids)}, tokens)
 
     def step(self):
+        """Run one step, and return what the scheduler decided in a comparable form."""
         start = time.perf_counter()
         plan = self.scheduler.schedule()
         spent = time.perf_counter() - start
@@ -186,6 +192,7 @@ class Engine:
 
 
 def compare(case, requests, rng=None):
+    """Serve the requests on both managers. With `rng`, add random aborts and cache resets."""
     engines = stock, ours = Engine(case, None), Engine(case, PLUGIN)
     requests = enumerate(requests)
     while True:
@@ -205,7 +212,8 @@ def compare(case, requests, rng=None):
         if rng and rng.random() < 0.004:
             assert all(e.scheduler.reset_prefix_cache(reset_running_requests=True) for e in engines)
         theirs, mine = stock.step(), ours.step()
-        # A victim that was in the plan is withdrawn first, which frees its blocks in another order.
+        # The priority policy can preempt a request that is already in the step. kvshm then frees
+        # its blocks in another order than vLLM, so the block ids are not compared.
         for key in ("tokens", "preempted") if case.policy == "priority" else theirs:
             assert theirs[key] == mine[key], (case, stock.counts, key, theirs[key], mine[key])
 
@@ -234,6 +242,7 @@ def read_trace(path, limit):
 
 
 def check_refusals(case):
+    """Check that unsupported settings are refused at start-up with the reason."""
     refused = {
         "KV events": {"kv_events_config": configs.KVEventsConfig(enable_kv_cache_events=True)},
         "--kv-cache-metrics": {
@@ -255,7 +264,10 @@ def check_refusals(case):
 
 
 def check_session(case, n_prompt):
-    """A streaming request stops, while a step in flight may be past its end, and then goes on."""
+    """Check that a streaming request can stop and then continue with more input.
+
+    With asynchronous scheduling, a step beyond the stop token is already in flight by then.
+    """
     engine = Engine(case, PLUGIN)
     scheduler, manager = engine.scheduler, engine.scheduler.kv_cache_manager
     sample = engine.sample
@@ -278,7 +290,7 @@ def check_session(case, n_prompt):
 
 
 def smallest_pool(case):
-    """Each smaller one is refused at the start, with the numbers."""
+    """Return an engine with the smallest pool allowed, checking the error for each smaller one."""
     for n_blocks in count(case.max_len // 16 // 2 if case.groups[0].kind == "full" else 4):
         try:
             return Engine(replace(case, n_blocks=n_blocks), PLUGIN)
@@ -287,7 +299,7 @@ def smallest_pool(case):
 
 
 def check_limits(case, rng):
-    """No request kills the engine: not the longest, nor a session that outgrows the maximum."""
+    """Check that the engine survives the longest prompts, and sessions that grow too long."""
     engine = smallest_pool(case)
     scheduler, longest = engine.scheduler, case.max_len - 1
 

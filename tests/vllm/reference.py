@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""vLLM's KVCacheManager behind the calls of kvshm's leader.
+"""Wrap vLLM's KVCacheManager in the same calls as kvshm's leader, for lockstep.py.
 
-All that is changed about it is in DIFFERENCES, which docs/vllm.md explains one by one.
+The wrapper patches the faults of vLLM that DIFFERENCES names, and nothing else. docs/vllm.md
+explains each of them.
 """
 
 import logging
@@ -37,6 +38,7 @@ kv_cache_utils.init_none_hash(sha256)
 
 
 def spec_of(group, pool):
+    """Return vLLM's KVCacheSpec for a kvshm cache group."""
     attention = {"num_kv_heads": 1, "head_size": 8, "dtype": torch.float16}
     attention.update(block_size=group.block_tokens, dcp_sharded=group.cp_ranks > 1)
     if group.kind == "window":
@@ -106,18 +108,20 @@ class Reference:
         self.keyed_now = set()
         self.stale = set()
         self.copy_holds = []
-        self.span = (0, 0)  # of the known tokens that are being allocated
+        self.span = (0, 0)  # The positions that the current call allocates, without drafts.
         self.watch_keys()
         for manager in self.states:
             self.mend_states(manager)
 
-    # ---- The differences ----
+    # ---- Patches for vLLM's faults ----
 
     def differs(self, name):
+        """Return whether the named fault is to be patched, and count the use of the patch."""
         self.used[name] += name in self.differences
         return name in self.differences
 
     def watch_keys(self):
+        """Record which blocks get a hash in the current step, and so have no KV yet."""
         insert = self.blocks._insert_block_hash
 
         def insert_and_note(key, block, num_tokens):
@@ -128,6 +132,7 @@ class Reference:
         self.blocks._insert_block_hash = insert_and_note
 
     def mend_states(self, manager):
+        """Patch negative-demand, stale-state and early-state in one of vLLM's Mamba managers."""
         count = manager.get_num_blocks_to_allocate
         allocate = manager.allocate_new_blocks
         key_tail = manager._cache_partial_tail_block
@@ -164,6 +169,7 @@ class Reference:
         manager._cache_partial_tail_block = key_tail_where_the_state_is
 
     def copies_unwritten(self, found, hit):
+        """Return whether the hit ends inside a block that the current step has yet to write."""
         return any(
             hit % manager.block_size and row[-1].block_id in self.keyed_now
             for manager, row in zip(self.groups, found.blocks, strict=True)
@@ -171,6 +177,7 @@ class Reference:
         )
 
     def find(self, request):
+        """Look up the request's cached prefix, with unhashed-lookup patched."""
         try:
             return self.manager.get_computed_blocks(request)
         except IndexError:
@@ -195,7 +202,11 @@ class Reference:
         )
 
     def align(self, request, start, n_tokens):
-        """Asks vLLM's scheduler, as if a block were longer than any chunk may be."""
+        """Return the chunk length that vLLM's scheduler would choose for Mamba alignment.
+
+        The scheduler is told that no step can hold a whole block, so it never returns an empty
+        chunk.
+        """
         partial = self.manager.coordinator.enable_partial_hash_hits
         for manager in self.states:
             unit = manager.block_size if partial else self.common_tokens
@@ -220,7 +231,7 @@ class Reference:
         return self.find(request)[1]
 
     def admit(self, request, max_tokens, external, lookahead, align, encoder_tokens):
-        """Returns where the entry starts and its tokens, or None for a refusal."""
+        """Return the entry's first position and its number of tokens, or None if vLLM refuses."""
         found, hit, request.shared_prefix_boundary = self.find(request)
         start = max(hit, external)
         n_tokens = min(max_tokens, request.num_tokens - start)
@@ -259,13 +270,13 @@ class Reference:
         return start, n_tokens
 
     def publish(self):
-        """Returns the blocks to copy, and those to clear but for the copies that overwrite them."""
+        """Return the blocks to copy and the blocks to clear. A copy's target needs no clearing."""
         copies, self.copy_holds = self.manager.take_kv_cache_block_copies()
         clears = set(self.manager.take_new_block_ids()) - {target for _, target in copies}
         return sorted(tuple(copy) for copy in copies), sorted(clears)
 
     def commit(self, outputs):
-        """Each output is a request, its drafts, and the tokens that it appends."""
+        """Finish a step. Each output is a request, its number of drafts, and its new tokens."""
         self.blocks.free_blocks(self.copy_holds)
         for request, n_drafts, tokens in outputs:
             request.append_output_token_ids(tokens)

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A router's view of `kvshm events --zmq`, decoded by vLLM's own classes.
+"""Subscribe to `kvshm events --zmq` as a router would, and decode with vLLM's own classes.
 
-kvshm runs in lockstep with vLLM and on its digests, so vLLM's index says which keys there must be.
-The subscriber joins after the first batches have left the replay buffer, and loses some others.
+kvshm runs in lockstep with vLLM and uses its block hashes, so vLLM's prefix cache says which keys
+the subscriber must end up with. The subscriber joins after the first batches have left the replay
+buffer, and drops some later ones on purpose.
 """
 
 import subprocess
@@ -98,7 +99,7 @@ def keys_of_vllm(both):
 
 
 def run_unheard(workload, context, folder):
-    """Until the last batch that told subscribers to forget all keys is no longer kept."""
+    """Run steps until the publisher's first snapshot has left its replay buffer."""
     probe = Subscriber(context, folder)
     workload.resets = False
     while not list(probe.replayed(KEPT_BATCHES + 10)):

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Seeded pools, and a scheduler that makes random but legal calls on a pool that is too small."""
+"""Random pools, and a scheduler that makes random legal calls on a pool that is too small."""
 
 from dataclasses import replace
 from math import gcd, lcm
@@ -22,7 +22,11 @@ COMBINATIONS = {
 
 
 def draw_group(random, kind, unit, same_size):
-    """vLLM looks a chunk up only if no hit is coarser than its blocks."""
+    """Draw one cache group whose block size is a multiple of `unit`.
+
+    Pools with chunked attention need `same_size`, because vLLM can look up a chunked group only if
+    its blocks are as large as the alignment of hits.
+    """
     block = unit if same_size and kind != "mamba" else unit * random.choice([1, 1, 1, 2, 3, 4])
     span = {
         "window": random.randint(2, 6 * block),
@@ -48,7 +52,10 @@ def draw_groups(random, kinds):
 
 
 def draw_drafter(random, groups):
-    """None that keeps KV, EAGLE, or one with several modules; by their keys or by the drop."""
+    """Draw speculative settings: a drafter without KV, EAGLE, or one with several modules.
+
+    A drafter with KV either hashes the tokens that it peeks at, or drops each hit's last block.
+    """
     settings = {"draft_tokens": random.randint(1, 3), "peek_tokens": random.choice([0, 1, 1, 1, 3])}
     if settings["peek_tokens"] and random.random() < 0.5:
         droppers = [g for g in groups if g.kind in ("full", "window")]
@@ -90,7 +97,7 @@ def draw_pool(random, kinds, drafts):
 
 
 def least_blocks(pool):
-    """As vLLM demands at start-up, a sequence of the maximum length must fit."""
+    """Return the fewest blocks that hold a sequence of the maximum length, as vLLM requires."""
     fits, too_few = 4096, 1
     while fits - too_few > 1:
         middle = (fits + too_few) // 2
@@ -119,7 +126,7 @@ class Workload:
         return self.random.random() < share
 
     def create(self):
-        """Most prompts repeat, cut short or continue an earlier prompt with its output."""
+        """Create a request. Most prompts repeat, shorten or continue an earlier request."""
         random, longest = self.random, self.pool.max_seq_tokens - 1
         tokens = list(random.choice(self.texts[-8:]))
         if self.chance(0.4) or len(tokens) > longest * 0.8:
@@ -145,7 +152,10 @@ class Workload:
         return budget if self.chance(0.6) else self.random.randint(1, budget)
 
     def extend(self, pair, budget):
-        """Returns the tokens that were planned. A refusal mostly preempts one that is not."""
+        """Extend a running request, and return how many tokens were planned.
+
+        If there is no room, it usually preempts a request that is not in the plan, and tries again.
+        """
         request = pair.request
         n_tokens = min(request.num_tokens - request.num_computed_tokens, self.chunk(budget))
         n_drafts = 0
