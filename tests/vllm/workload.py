@@ -41,9 +41,11 @@ def draw_groups(random, kinds):
     groups = [draw_group(random, kind, unit, "chunked" in kinds) for kind in kinds]
     if len(groups) > 1:
         if random.random() < 0.3:
-            twin = random.choice(groups)
-            other = draw_group(random, twin.kind, unit, "chunked" in kinds)
-            groups.append(other if twin.kind != "cross" and random.random() < 0.5 else twin)
+            duplicate = random.choice(groups)
+            other = draw_group(random, duplicate.kind, unit, "chunked" in kinds)
+            groups.append(
+                other if duplicate.kind != "cross" and random.random() < 0.5 else duplicate
+            )
         if random.random() < 0.5:
             random.shuffle(groups)
     if set(kinds) <= {"full", "mamba"} and random.random() < 0.15:
