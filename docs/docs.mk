@@ -8,6 +8,7 @@ dist_doc_DATA += \
 	docs/kinds.md \
 	docs/limits.md \
 	docs/performance.md \
+	docs/python-reference.md \
 	docs/python.md \
 	docs/recovery.md \
 	docs/replay.md \

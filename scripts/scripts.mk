@@ -8,4 +8,5 @@ EXTRA_DIST += \
 	scripts/check-protocol \
 	scripts/demo \
 	scripts/fuzz \
-	scripts/lib.sh
+	scripts/lib.sh \
+	scripts/python_reference.py
