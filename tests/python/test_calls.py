@@ -29,14 +29,14 @@ def run_prompt(leader: Leader, seq: kvshm.Seq) -> int:
 
 class Lifetimes(unittest.TestCase):
     def test_a_struct_keeps_alive_all_that_it_points_to(self) -> None:
-        pool = Pool(max_seq_tokens=8, eviction="lru", groups=[Group(), Group("window", 4)])._to_c()
-        keys = Keys(salt="tenant", media=[Media(0, 1, "cat"), Media(1, 1, "dog")])._to_c()
-        argv = _argv(["echo", Path("file")])
+        # glibc does not overwrite the last 8 bytes of freed memory, so the texts are longer.
+        words = [f"text number {i} of this test" for i in range(6)]
+        pool = Pool(max_seq_tokens=8, eviction=words[0], groups=[Group(), Group(words[1])])._to_c()
+        keys = Keys(salt=words[2], media=[Media(0, 1, "cat"), Media(1, 1, words[3])])._to_c()
+        argv = _argv([words[4], Path(words[5])])
         gc.collect()
         texts = pool.eviction, pool.groups[1].kind, keys.salt, keys.media[1].id, argv[0], argv[1]
-        self.assertEqual(
-            [read_text(text) for text in texts], ["lru", "window", "tenant", "dog", "echo", "file"]
-        )
+        self.assertEqual([read_text(text) for text in texts], words)
         self.assertEqual((keys.adapter, argv[2]), (ffi.NULL, ffi.NULL))
 
     def test_what_a_call_returns_is_a_copy_that_outlives_the_leader(self) -> None:
