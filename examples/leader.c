@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The leader of a minimal engine: it serves three requests and prints their tokens.
+ * The leader of a minimal engine. It batches three requests, keeps two steps in flight, and prints
+ * the tokens. docs/tutorial.md explains the calls.
  *
  *   cc leader.c -o leader $(pkg-config --cflags --libs kvshm)
  *   cc worker.c -o worker $(pkg-config --cflags --libs kvshm)
@@ -56,7 +57,7 @@ int main(void)
         size_t bytes;
         uint32_t n;
 
-        /* Keep the ring full, then wait for its oldest step. */
+        /* Publish until two steps are in flight, then wait for the older one. */
         while (kvshm_sched_plan(sched) == KVSHM_OK) {
             check(kvshm_plan_tokens(leader, tokens, STEP_TOKENS));
             check(kvshm_step_publish(leader, tokens, sizeof(tokens)));

@@ -21,7 +21,7 @@ enum {
 };
 
 static struct kvshm_leader *leader;
-static kvshm_seq seqs[N_REQUESTS]; /* zero once it has ended */
+static kvshm_seq seqs[N_REQUESTS]; /* zero once the request has ended */
 
 static void check(enum kvshm_status status)
 {
@@ -39,7 +39,7 @@ static const struct kvshm_seq_info *info_of(int i)
     return info;
 }
 
-/* Preempt the newest request behind request i, which is not in the plan yet. */
+/* Preempt the newest running request after request i. Those are not in the plan yet. */
 static bool make_room(int i)
 {
     for (int victim = N_REQUESTS - 1; victim > i; victim--) {
@@ -52,7 +52,7 @@ static bool make_room(int i)
     return false;
 }
 
-/* The rest of its known tokens, or else the one that a step in flight is sampling. */
+/* Plan the rest of request i's known tokens, or else the one that a step in flight samples. */
 static enum kvshm_status plan_request(int i, uint32_t room)
 {
     const struct kvshm_seq_info *info = info_of(i);
@@ -61,7 +61,7 @@ static enum kvshm_status plan_request(int i, uint32_t room)
 
     if (info->state != KVSHM_SEQ_RUNNING)
         return kvshm_seq_admit(leader, seqs[i], room, NULL, NULL);
-    if (info->planned_tokens == ALL_TOKENS - 1) /* its last token is only sampled */
+    if (info->planned_tokens == ALL_TOKENS - 1) /* the final token is never an input */
         return KVSHM_OK;
     do
         status = kvshm_seq_extend(leader, seqs[i], n < room ? n : room, NULL);
@@ -87,7 +87,7 @@ static bool plan_and_publish(void)
     return true;
 }
 
-/* Returns the count of requests that have ended with it. */
+/* Commit the oldest step in flight. Returns how many requests it has ended. */
 static int commit_oldest(void)
 {
     const void *reply;

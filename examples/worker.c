@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A rank of the minimal engine in leader.c. Its "model" counts upwards. */
+/* A rank for leader.c and planner.c. Its "model" predicts the last input token plus one. */
 #include <stdio.h>
 
 #include <kvshm/kvshm.h>
@@ -11,7 +11,7 @@ enum {
 
 int main(void)
 {
-    uint32_t last_sampled[MAX_SEQS] = {0}; /* by row */
+    uint32_t last_sampled[MAX_SEQS] = {0}; /* by row; the input of an entry with a pending token */
     uint32_t sampled[MAX_SEQS];            /* by entry */
     struct kvshm_worker *worker;
     const struct kvshm_step *step;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Following which keys a group has cached, from any process of its user: kvshm_events_open(3).
- * A reader never writes the group's memory, and never delays its leader.
+ * Follow which keys a worker group has cached, from any process of the same user:
+ * kvshm_events_open(3). A reader never delays the leader.
  */
 #ifndef KVSHM_EVENTS_H
 #define KVSHM_EVENTS_H
@@ -15,24 +15,26 @@ extern "C" {
 struct kvshm_events;
 
 enum kvshm_event_type {
-    KVSHM_EVENT_STORED = 1,  /* a key's first copy has arrived */
-    KVSHM_EVENT_REMOVED = 2, /* its last has left; just after a snapshot it may be unknown */
+    KVSHM_EVENT_STORED = 1,  /* a key is now cached */
+    KVSHM_EVENT_REMOVED = 2, /* no block has it any more; can be unknown just after a snapshot */
     KVSHM_EVENT_CLEARED = 3, /* forget all keys */
-    /* Forget all keys. Each that the group has follows as stored, shorter prefixes first. */
+    /* Forget all keys. A stored event follows for each cached key, shorter prefixes first. */
     KVSHM_EVENT_SNAPSHOT = 4,
 };
 
 struct kvshm_event {
     uint32_t type; /* enum kvshm_event_type */
     uint32_t group;
-    uint64_t n_lost;    /* before a snapshot: events that were overwritten before you read them */
+    uint64_t n_lost;    /* in a snapshot: events that were overwritten before you read them */
     const uint8_t *key; /* if stored or removed: KVSHM_KEY_BYTES, as in struct kvshm_seq_info */
 
-    /* If stored. The key is of the prefix that ends with these tokens. */
+    /*
+     * The rest is only for a stored event. The key is that of the prefix that ends with `tokens`.
+     */
     const uint8_t *parent;  /* the key of the prefix before them; NULL if first_token is 0 */
     const uint32_t *tokens; /* n_tokens, and then the n_peeked that the key covers too */
     const char *adapter;    /* its first 63 bytes, '?' where unprintable; or NULL */
-    const char *kind;       /* this and span_tokens are the group's */
+    const char *kind;       /* this and span_tokens describe the cache group */
     uint32_t span_tokens;
     uint32_t first_token;
     uint32_t n_tokens;
@@ -40,14 +42,15 @@ struct kvshm_event {
 };
 
 /*
- * Wait for a live group of that name and for its pool. The first event is a snapshot.
+ * Wait until a live worker group of that name has its pool. The first event is a snapshot.
  * KVSHM_INVALID: the pool has no event_slots.
  */
 enum kvshm_status kvshm_events_open(const char *name, uint32_t timeout_ms,
                                     struct kvshm_events **events);
 
 /*
- * Wait for the next event, which is valid until the next call. If some were lost, it is a snapshot.
+ * Wait for the next event, which is valid until the next call. If events were lost, the next one is
+ * a snapshot.
  * KVSHM_CLOSED or KVSHM_PEER_DEAD: the group has ended, and all its events have been read.
  */
 enum kvshm_status kvshm_events_next(struct kvshm_events *events, uint32_t timeout_ms,

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Looking into a group, live or dead, from any process of its user: kvshm_inspector_open(3).
- * A member can use it too, to learn of deaths and stalls while it waits for something else.
+ * Inspect a worker group, live or dead, from any process of the same user: kvshm_inspector_open(3).
+ * A member can use this too, to learn of deaths and stalls while it waits for something else.
  */
 #ifndef KVSHM_INSPECT_H
 #define KVSHM_INSPECT_H
@@ -14,15 +14,19 @@ extern "C" {
 
 struct kvshm_inspector;
 
-/* Visit the name of each group on this host, live or dead, in no order. */
+/* Visit the name of each worker group on this host, live or dead, in no order. */
 enum kvshm_status kvshm_group_list(void (*visit)(void *context, const char *name), void *context);
 
-/* Remove a dead group's objects. KVSHM_BUSY: a member lives. KVSHM_STALE: there are none. */
+/*
+ * Remove a dead group's shared memory.
+ * KVSHM_BUSY: a member is alive. KVSHM_STALE: there is no such group.
+ */
 enum kvshm_status kvshm_group_remove(const char *name);
 
 /*
- * Ask the group's launcher to end its leader and start a successor, without waiting for either.
- * KVSHM_INVALID: it has no launcher that could. KVSHM_WAIT: it is starting, or in a restart.
+ * Ask the group's launcher to end its leader and start a successor. Does not wait for either.
+ * KVSHM_INVALID: the group has no launcher that can restart its leader.
+ * KVSHM_WAIT: the group is starting, or in a restart.
  */
 enum kvshm_status kvshm_group_hand_over(const char *name);
 
@@ -33,9 +37,10 @@ enum kvshm_status kvshm_inspector_open(const char *name, struct kvshm_inspector 
 void kvshm_inspector_close(struct kvshm_inspector *inspector);
 
 /*
- * KVSHM_OK, or else KVSHM_PEER_DEAD, KVSHM_STALLED or KVSHM_CLOSED. Never waits. *culprit, if it is
- * not NULL, is set to a rank or to KVSHM_THE_LEADER; a dead rank is named before a dead leader.
- * A leader that has handed the group over does not count as dead.
+ * Returns KVSHM_OK, KVSHM_PEER_DEAD, KVSHM_STALLED or KVSHM_CLOSED, and never waits. *culprit, if
+ * it is not NULL, is set to the dead or stalled rank, or to KVSHM_THE_LEADER. If a rank and the
+ * leader are both dead, it is the rank. A leader that has handed the group over does not count as
+ * dead.
  */
 enum kvshm_status kvshm_inspector_health(struct kvshm_inspector *inspector, int32_t *culprit);
 
@@ -48,25 +53,29 @@ enum kvshm_status kvshm_inspector_fd(struct kvshm_inspector *inspector, int *fd)
 /* ---- Reports. Their texts are printable UTF-8, and they have no tokens and no keys. ---- */
 
 struct kvshm_rank_report {
-    const char *phase;   /* "absent", "starting", "idle", "running", "listening", "detached", or as
-                            declared */
-    const char *failure; /* its text for failed_step */
-    uint64_t step;       /* the last that it has taken */
+    /*
+     * "absent", "starting", "idle", "running", "listening", "detached", or the text that the rank
+     * gave to kvshm_worker_declare().
+     */
+    const char *phase;
+    const char *failure; /* the error text of failed_step */
+    uint64_t step;       /* the last step that it has taken */
     uint64_t done;
-    uint64_t failed_step; /* the last that it failed, or zero */
-    uint64_t age_ms;      /* of its phase */
+    uint64_t failed_step; /* the last step that it failed, or zero */
+    uint64_t age_ms;      /* how long it has been in its phase */
     uint32_t pid;         /* in its own pid namespace */
     uint32_t is_alive;
     uint32_t restarts;
     uint32_t gpu_node; /* these three are NUMA nodes, as the kernel gave them, or KVSHM_NO_NODE */
     uint32_t staging_node;
     uint32_t tier_node;
-    const char *cpus;    /* that it was allowed as it attached, such as "8-15" */
-    const char *warning; /* about its placement, or "" */
-    const char *host;    /* "" for a rank on this one */
+    const char *cpus;    /* its CPU affinity after attaching, such as "8-15" */
+    const char *warning; /* about its NUMA placement, or "" */
+    const char *host;    /* "" for a rank on this host */
     uint64_t unused[8];
 };
 
+/* A cache group. */
 struct kvshm_group_report {
     const char *kind;
     uint32_t flags; /* KVSHM_GROUP_* */
@@ -79,7 +88,7 @@ struct kvshm_group_report {
 struct kvshm_row_report {
     const int32_t *blocks;
     uint64_t request_id;
-    uint64_t step; /* that admitted it */
+    uint64_t step; /* the step that admitted it */
     uint32_t row;
     uint32_t group;
     uint32_t state;         /* enum kvshm_seq_state */
@@ -91,8 +100,8 @@ struct kvshm_row_report {
 struct kvshm_block_report {
     uint64_t written_step; /* if it has a key: its KV is there once this step has committed */
     uint64_t released_at;  /* orders the blocks by their last release */
-    uint32_t holds;
-    uint32_t pins;  /* those of the holds that are by copies, transfers and a pin, not by rows */
+    uint32_t holds;        /* its reference count */
+    uint32_t pins;  /* how many of the holds are by copies, transfers or a pin, not by rows */
     uint32_t group; /* if it has a key */
     uint32_t has_key;
 };
@@ -105,8 +114,8 @@ struct kvshm_map_cell {
 };
 
 struct kvshm_finding {
-    const char *invariant; /* one word */
-    const char *text;      /* its first breach */
+    const char *invariant; /* its name, in one word */
+    const char *text;      /* the first violation that was found */
 };
 
 #define KVSHM_REPORT_MAP   0x1U /* sample the pool */
@@ -115,8 +124,8 @@ struct kvshm_finding {
 struct kvshm_report {
     const char *name;
     const char *version;  /* of the library that made the report */
-    const char *trouble;  /* the message that goes with the health, or "" */
-    const char *eviction; /* "" before the pool */
+    const char *trouble;  /* why `health` is not KVSHM_OK, or "" */
+    const char *eviction; /* "" until the pool is reserved */
     uint64_t time_ms;     /* since the Unix epoch */
     uint64_t shm_bytes;
     uint32_t format; /* of the segment */
@@ -129,12 +138,12 @@ struct kvshm_report {
     uint32_t recovery_ms;
     uint64_t published;
     uint64_t committed;
-    const char *warning; /* about the segment's placement, or "" */
-    uint32_t node;       /* of most of its pages, or KVSHM_NO_NODE */
-    uint32_t
-        is_relayed; /* the leader and the pool are on another host; leader_pid is the relay's */
+    const char *warning; /* about the segment's NUMA placement, or "" */
+    uint32_t node;       /* the NUMA node of most of its pages, or KVSHM_NO_NODE */
+    /* The leader and the pool are on another host, and leader_pid is the relay's. */
+    uint32_t is_relayed;
 
-    /* The rest is zero before the pool, but for the ranks. */
+    /* Until the pool is reserved, the fields about it are zero. */
     struct kvshm_pool_info *pool;
     uint64_t epoch;
     uint64_t evictions;
@@ -169,14 +178,14 @@ struct kvshm_report {
     struct kvshm_finding *findings;
 
     const char *model_id; /* "" if no member has stated one */
-    const char *awaited;  /* what a group without trouble lacks to be ready, or "" */
+    const char *awaited;  /* why a healthy group is not ready, or "" */
     uint32_t is_ready;    /* it has its leader, its pool and all its ranks, and can run a step */
-    int32_t culprit;      /* of its trouble: a rank, KVSHM_THE_LEADER or KVSHM_NOBODY */
+    int32_t culprit;      /* who causes `trouble`: a rank, KVSHM_THE_LEADER or KVSHM_NOBODY */
 };
 
 /*
- * Without KVSHM_REPORT_WHOLE it neither waits nor delays the leader, and its figures can be of
- * different moments. With it, a leader that is busy is asked to pause, for 50 ms at most.
+ * Without KVSHM_REPORT_WHOLE, this neither waits nor delays the leader, and the figures can be from
+ * slightly different moments. With it, a busy leader is asked to pause, for 50 ms at most.
  */
 enum kvshm_status kvshm_inspector_report(struct kvshm_inspector *inspector, uint32_t flags,
                                          uint32_t timeout_ms, const struct kvshm_report **report);
@@ -184,7 +193,7 @@ enum kvshm_status kvshm_inspector_report(struct kvshm_inspector *inspector, uint
 /* Write a dump: the file is replaced whole or not at all. */
 enum kvshm_status kvshm_report_save(const struct kvshm_report *report, const char *path);
 
-/* KVSHM_CORRUPT: it is no dump, is damaged, or is of a later format. */
+/* KVSHM_CORRUPT: the file is not a dump, is damaged, or has a later format. */
 enum kvshm_status kvshm_report_load(const char *path, const struct kvshm_report **report);
 
 /* Accepts NULL. */

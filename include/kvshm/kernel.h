@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* What a rank's kernels need besides the views: tables in their own layouts, and NCCL. */
+/* For a rank's kernels: block tables in the layouts of attention kernels, and NCCL. */
 #ifndef KVSHM_KERNEL_H
 #define KVSHM_KERNEL_H
 
@@ -21,15 +21,16 @@ struct kvshm_tables_opts {
     uint32_t size;
     uint32_t flags;        /* KVSHM_TABLES_*, with one layout or both */
     uint32_t id_bytes;     /* of a block id: 4, the default, or 8 */
-    uint32_t length_bytes; /* of a length or an offset: likewise */
-    int32_t pad_block;     /* default: the null block */
-    uint32_t pad_length; /* of the sequences beyond the batch: 0, or 1 for one token of pad_block */
+    uint32_t length_bytes; /* of a length or an offset: 4, the default, or 8 */
+    int32_t pad_block;     /* fills unused cells; default: the null block */
+    uint32_t pad_length;   /* length of the padding sequences: 0, or 1 token in pad_block */
 };
 
 /*
- * One group's arrays on the device, at fixed addresses. Each is padded to its full size, as the
- * view's positions and slots then are, so a graph may read a larger batch than the step has.
- * Blocks are kernel blocks, and lengths count the tokens that this rank holds after the step.
+ * One cache group's arrays on the device, at fixed addresses. Each is padded to its full size, and
+ * so are the view's positions and slots. A CUDA graph may therefore read a larger batch than the
+ * step has. Blocks are kernel blocks, and lengths count the tokens that this rank holds after the
+ * step.
  */
 struct kvshm_tables {
     const void *query_offsets; /* [max_seqs + 1] where each entry's tokens begin in the batch */
@@ -43,14 +44,15 @@ struct kvshm_tables {
     uint32_t length_bytes;
 };
 
-/* KVSHM_INVALID: the rank did not ask for them as it attached, or has not waited for the pool. */
+/* KVSHM_INVALID: the rank attached without `tables`, or has not waited for the pool. */
 enum kvshm_status kvshm_worker_tables(const struct kvshm_worker *worker, uint32_t group,
                                       const struct kvshm_tables **tables);
 
 /*
- * For warm-up and capture, outside any step: fill those arrays with n_entries sequences of `length`
- * tokens, the last n_tokens of each being queries, and wait for that. All their blocks are the null
- * one and all their slots are padding, so kernels that run on them touch no sequence's KV.
+ * For warm-up and graph capture, outside any step: fill those arrays with a dummy batch, and wait
+ * for that. It has n_entries sequences of `length` tokens, of which the last n_tokens are queries.
+ * All its blocks are the null block and all its slots are padding, so kernels that run on it touch
+ * no sequence's KV.
  */
 enum kvshm_status kvshm_worker_upload_inert(struct kvshm_worker *worker, uint32_t n_entries,
                                             uint32_t n_tokens, uint32_t length, void *stream,
@@ -59,15 +61,16 @@ enum kvshm_status kvshm_worker_upload_inert(struct kvshm_worker *worker, uint32_
 /* ---- The ranks' communicator: kvshm_worker_comm(3) ---- */
 
 /*
- * The group's ncclComm_t, which is non-blocking. The first call, which every rank makes before it
- * reports, waits until all have joined it and one all-reduce has given the right sum. Later calls
- * cost little: make one in each step, for a communicator is aborted and replaced after a failure.
- * KVSHM_PEER_DEAD: there is none for this step, so fail the step.
+ * The worker group's ncclComm_t, which is non-blocking. Every rank makes its first call before
+ * kvshm_worker_report(). That call waits until all ranks have joined, and a test all-reduce has
+ * given the right sum. Later calls are cheap. Make one in each step, because the communicator is
+ * aborted and replaced after a failure.
+ * KVSHM_PEER_DEAD: there is no communicator for this step, so fail the step.
  * KVSHM_INVALID: there is no NCCL, or it refuses the ranks, as when they share a GPU.
  */
 enum kvshm_status kvshm_worker_comm(struct kvshm_worker *worker, uint32_t timeout_ms, void **comm);
 
-/* Wait until a CUstream has run dry, or until the communicator fails as above. */
+/* Wait until a CUstream has finished its work. KVSHM_PEER_DEAD: the communicator was aborted. */
 enum kvshm_status kvshm_worker_wait_stream(struct kvshm_worker *worker, void *stream,
                                            uint32_t timeout_ms);
 

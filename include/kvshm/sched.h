@@ -17,20 +17,20 @@ struct kvshm_sched;
 struct kvshm_sched_opts {
     uint32_t size;
     uint32_t flags;            /* none yet */
-    uint32_t chunk_tokens;     /* the most that one request gets of a step; default: all of it */
+    uint32_t chunk_tokens;     /* the most for one request in a step; default: no limit */
     uint32_t lookahead_tokens; /* spare slots for a drafter, beyond each entry's tokens */
 };
 
 /*
- * The leader has its pool and outlives the scheduler. The engine may plan sequences of its own in
- * the same steps. Each decoding request gets the pool's draft_tokens, as far as its output and the
- * step have room.
+ * The leader must have its pool, and must outlive the scheduler. The engine may plan sequences of
+ * its own into the same steps. Each decoding request gets the pool's draft_tokens, or fewer if its
+ * output_tokens or the step leave less room.
  */
 enum kvshm_status kvshm_sched_create(struct kvshm_leader *leader,
                                      const struct kvshm_sched_opts *opts,
                                      struct kvshm_sched **sched);
 
-/* Take every request out of the open plan, and abort it. Accepts NULL. */
+/* Abort all requests, and withdraw them from the open plan. Accepts NULL. */
 void kvshm_sched_close(struct kvshm_sched *sched);
 
 struct kvshm_request_opts {
@@ -54,16 +54,17 @@ enum kvshm_status kvshm_sched_submit(struct kvshm_sched *sched,
                                      const struct kvshm_request_opts *opts, kvshm_seq *seq);
 
 /*
- * End a request, with no further output. Refuses as kvshm_seq_free() does, which ends one too.
- * KVSHM_STALE: it has ended, or the handle is not of this scheduler's.
+ * End a request, with no further output. It can be refused like kvshm_seq_free(), which also ends a
+ * request.
+ * KVSHM_STALE: the request has ended, or does not belong to this scheduler.
  */
 enum kvshm_status kvshm_sched_abort(struct kvshm_sched *sched, kvshm_seq seq);
 
 /*
- * Fill the leader's open plan, preempting where blocks run out; then publish it. With no request
- * and no step in flight the plan is empty. KVSHM_WAIT: there is nothing to publish until the
- * oldest step has committed or, with none in flight, a transfer has ended; though a request may
- * have been preempted.
+ * Fill the leader's open plan, and preempt requests if blocks run out. Publish the plan next. With
+ * no request and no step in flight, the plan is empty.
+ * KVSHM_WAIT: there is nothing to publish until the oldest step has committed or, with none in
+ * flight, until a transfer has ended. A request may have been preempted even so.
  */
 enum kvshm_status kvshm_sched_plan(struct kvshm_sched *sched);
 
@@ -83,8 +84,8 @@ struct kvshm_output {
 };
 
 /*
- * kvshm_step_commit(), with outputs for the scheduler's requests: one for each token, and one for
- * each request that finished without one, valid until the next commit.
+ * Like kvshm_step_commit(), and return the outputs of the scheduler's requests: one for each token,
+ * and one for each request that finished without a token. They are valid until the next commit.
  */
 enum kvshm_status kvshm_sched_commit(struct kvshm_sched *sched, const uint32_t *tokens,
                                      uint32_t n_tokens, const struct kvshm_output **outputs,

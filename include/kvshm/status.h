@@ -16,7 +16,7 @@ enum kvshm_status {
     KVSHM_ROW_FULL = 4,     /* the sequence has reached the end of its table row */
     KVSHM_STALE = 5,        /* the sequence, transfer or group is gone, or never existed */
     KVSHM_INVALID = 6,      /* a bad argument, or a call out of order */
-    KVSHM_TOO_LARGE = 7,    /* over a capacity that an option sets */
+    KVSHM_TOO_LARGE = 7,    /* over a limit that an option sets */
     KVSHM_TIMED_OUT = 8,    /* the call may be repeated */
     KVSHM_PEER_DEAD = 9,    /* the leader or a rank is gone */
     KVSHM_CLOSED = 10,      /* the leader closed the group, and nothing is left to read */
@@ -27,15 +27,15 @@ enum kvshm_status {
     KVSHM_CORRUPT = 15,     /* shared memory breaks its format or an invariant */
     KVSHM_DEVICE = 16,      /* the device or its driver is missing, or failed */
     KVSHM_SYSTEM = 17,      /* the operating system refused */
-    KVSHM_STALLED = 18,     /* a member has made no progress for stall_ms */
+    KVSHM_STALLED = 18,     /* a member has held up the others for stall_ms */
 };
 
 /* A few fixed words for a status, such as "no room". */
 const char *kvshm_status_name(enum kvshm_status status);
 
 /*
- * One line on this thread's last call that did not return KVSHM_OK, with the object and the
- * numbers. It holds no control characters, and lasts until the thread's next call.
+ * One line that explains this thread's last status other than KVSHM_OK, with the object and the
+ * numbers. It has no control characters, and is valid until the thread's next call.
  */
 const char *kvshm_last_error(void);
 

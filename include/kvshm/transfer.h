@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * KV that comes from, or goes to, a place outside the pool: kvshm_connector(3).
- * A connector decides in the leader what is to move. The ranks move it, and say how far they got.
+ * Loading and saving KV outside the pool: kvshm_connector(3).
+ * A connector in the leader decides which blocks move. The ranks move the bytes, and report how
+ * many tokens succeeded.
  */
 #ifndef KVSHM_TRANSFER_H
 #define KVSHM_TRANSFER_H
@@ -21,26 +22,26 @@ extern "C" {
 #define KVSHM_NO_PLACE UINT64_MAX
 
 enum kvshm_transfer_type {
-    KVSHM_TRANSFER_LOAD = 1,       /* its step reads the blocks, so it ends before that is done */
+    KVSHM_TRANSFER_LOAD = 1,       /* its step reads the blocks, so report it before that is done */
     KVSHM_TRANSFER_LOAD_ASYNC = 2, /* its sequence computes nothing until it has ended */
-    KVSHM_TRANSFER_SAVE = 3,       /* of blocks that are written, and no longer change */
+    KVSHM_TRANSFER_SAVE = 3,       /* its blocks are complete, and no longer change */
 };
 
-/* One whole block. */
+/* One whole block of a transfer. */
 struct kvshm_move {
-    uint64_t place; /* the connector's own name for the other side */
+    uint64_t place; /* where the block is in the connector's store, in its own terms */
     int32_t block;
     uint32_t group;
-    uint32_t end_tokens; /* it goes by the key of the sequence's first so many tokens */
+    uint32_t end_tokens; /* the block's key is that of the sequence's first end_tokens tokens */
     uint32_t unused;
 };
 
-/* It holds its blocks until it has ended, whatever becomes of its sequence. */
+/* A load or a save. It holds its blocks until it has ended, even if its sequence is freed. */
 struct kvshm_transfer {
     uint64_t ticket;
     uint64_t request_id;
     uint32_t type;       /* enum kvshm_transfer_type */
-    uint32_t first_move; /* in its step's moves, which go by group and then by position */
+    uint32_t first_move; /* index into the step's moves, sorted by cache group, then position */
     uint32_t n_moves;
     uint32_t unused;
 };
@@ -49,29 +50,31 @@ struct kvshm_seq_info;
 
 /* For a match's flags. */
 #define KVSHM_MATCH_ASYNC 0x1U /* load it asynchronously */
-#define KVSHM_MATCH_LATER 0x2U /* there is no answer yet: the admission gives KVSHM_WAIT */
+#define KVSHM_MATCH_LATER 0x2U /* there is no answer yet: the admission returns KVSHM_WAIT */
 
-/* The leader calls these from within its own calls, so they must not call the leader. */
+/* These run inside the leader's calls, so they must not call the leader's functions. */
 struct kvshm_connector {
     uint32_t size;
     uint32_t flags; /* none yet */
     void *context;
     /*
-     * How many leading tokens, in all, a sequence could start from, given the pool's local_tokens.
-     * It has no side effects, for the admission may yet be refused. May be NULL.
+     * Return how many tokens, counted from the sequence's start, could be supplied, given that the
+     * pool has the first local_tokens. It must have no side effects, because the admission may
+     * still be refused. May be NULL.
      */
     uint32_t (*match)(void *context, const struct kvshm_seq_info *seq, uint32_t local_tokens,
                       uint32_t *flags);
     /*
-     * Set each move's place. A load follows its match at once, and takes every move. A save offers
-     * each of a sequence's cached blocks once, and comes about only if a move gets a place.
+     * Set each move's `place`. For a load, this follows `match` at once, and every move needs a
+     * place. A save offers each cached block of a sequence once. Leave KVSHM_NO_PLACE to skip a
+     * block; if all are skipped, there is no transfer.
      */
     void (*begin)(void *context, const struct kvshm_transfer *transfer,
                   const struct kvshm_seq_info *seq, struct kvshm_move *moves);
     /*
-     * Called exactly once for each transfer that came about, with the moves that have a place.
-     * Those with end_tokens up to valid_tokens succeeded on every rank. That is zero for a transfer
-     * that was withdrawn, or is still open when the leader closes.
+     * Called exactly once for each transfer, with the moves that have a place. Those whose
+     * end_tokens is at most valid_tokens succeeded on every rank. valid_tokens is 0 if the transfer
+     * was withdrawn, or is still open when the leader closes.
      */
     void (*end)(void *context, const struct kvshm_transfer *transfer,
                 const struct kvshm_move *moves, uint32_t valid_tokens);
@@ -83,19 +86,19 @@ struct kvshm_leader;
 struct kvshm_worker;
 
 /*
- * End the transfers that every rank has reported, waiting until there is one. A commit does the
- * same without waiting. KVSHM_INVALID: no published transfer is open.
+ * Wait until every rank has reported some transfer, and end all such transfers. A commit ends them
+ * too, without waiting.
+ * KVSHM_INVALID: no published transfer is open.
  */
 enum kvshm_status kvshm_transfer_wait(struct kvshm_leader *leader, uint32_t timeout_ms);
 
-/* For a leader without ranks: end a published transfer on your word. */
+/* For a leader without ranks: report a published transfer in their place, which ends it. */
 enum kvshm_status kvshm_transfer_end(struct kvshm_leader *leader, uint64_t ticket,
                                      uint32_t valid_tokens);
 
 /*
- * Report that this rank is through with a transfer, and that the moves with end_tokens up to
- * valid_tokens succeeded. Each transfer of each step taken needs one report, even if the step
- * fails.
+ * Report that this rank has finished a transfer, and that the moves whose end_tokens is at most
+ * valid_tokens succeeded. Report each transfer of each step once, even if the step fails.
  */
 enum kvshm_status kvshm_worker_end_transfer(struct kvshm_worker *worker, uint64_t ticket,
                                             uint32_t valid_tokens);
@@ -107,8 +110,8 @@ struct kvshm_buffer {
 };
 
 /*
- * For a pool with host_blocks: name all the buffers that the pool's blocks are in, once, and
- * allocate the host's copy. The library then carries out every transfer, and reports it.
+ * For a pool with host_blocks: register all of this rank's KV buffers, once, and allocate its host
+ * tier. The library then carries out and reports every transfer.
  */
 enum kvshm_status kvshm_worker_register(struct kvshm_worker *worker,
                                         const struct kvshm_buffer *buffers, uint32_t n_buffers);

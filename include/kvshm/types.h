@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * What the leader and the ranks both see.
+ * Types and limits that the leader and the ranks share.
  *
- * Options are yours: set `size` to the struct's size and leave zero whatever should take its
- * default. A struct that a call hands out by pointer is the library's, and only for reading. Later
- * releases may append fields to both sorts. A struct that has no `size` and comes in arrays, such
- * as an entry, keeps its size for good.
+ * In an options struct, set `size` to the struct's size, and leave zero whatever should take its
+ * default. A struct that a call returns by pointer belongs to the library, and is read-only. Later
+ * releases may append fields to both. A struct that comes in arrays and has no `size` field, such
+ * as struct kvshm_entry, never changes its size.
  */
 #ifndef KVSHM_TYPES_H
 #define KVSHM_TYPES_H
@@ -15,14 +15,14 @@
 
 #include <kvshm/status.h>
 
-#define KVSHM_MAX_NAME      64U    /* characters in a group's name */
+#define KVSHM_MAX_NAME      64U    /* characters in a worker group's name */
 #define KVSHM_MAX_TEXT      65536U /* bytes in a salt, an adapter or a media id */
-#define KVSHM_MAX_MODEL_ID  1024U  /* bytes in a model's identity */
+#define KVSHM_MAX_MODEL_ID  1024U  /* bytes in a model id */
 #define KVSHM_MAX_RANKS     256U
 #define KVSHM_MAX_IN_FLIGHT 8U
 #define KVSHM_MAX_GROUPS    64U /* cache groups */
 #define KVSHM_MAX_LAYERS    4096U
-#define KVSHM_MAX_LEVEL     8U         /* of retained blocks */
+#define KVSHM_MAX_LEVEL     8U         /* the highest retention level */
 #define KVSHM_MAX_DRAFTS    255U       /* in an entry; also bounds peek_tokens */
 #define KVSHM_MAX_SEQS      (1U << 16) /* rows of a table */
 #define KVSHM_MAX_BLOCKS    (1U << 28)
@@ -39,7 +39,7 @@
 
 #define KVSHM_NO_ROW UINT32_MAX
 
-/* Where a member is given by its rank. */
+/* Special values of a field that holds a rank's number. */
 #define KVSHM_THE_LEADER (-1)
 #define KVSHM_THE_RELAY  (-2)
 #define KVSHM_NOBODY     (-3)
@@ -47,7 +47,7 @@
 /* A NUMA node that is unknown. */
 #define KVSHM_NO_NODE UINT32_MAX
 
-/* The slot of a token for which this rank stores nothing in this group. */
+/* The slot of a token for which this rank stores nothing in this cache group. */
 #define KVSHM_NO_SLOT (-1)
 
 /* For spin_us: go to sleep at once. */
@@ -57,7 +57,7 @@
 #define KVSHM_ENTRY_SAMPLES 0x1U
 /* The leader does not know the entry's first token yet: it is the last one sampled for this row. */
 #define KVSHM_ENTRY_PENDING 0x2U
-/* The entry admits its sequence, so its computed_tokens are its hit or external tokens. */
+/* The entry admits its sequence. Its computed_tokens were hit, or are loaded from outside. */
 #define KVSHM_ENTRY_STARTS 0x4U
 
 /* One sequence's share of a step: the positions [computed_tokens, computed_tokens + n_tokens). */
@@ -70,8 +70,8 @@ struct kvshm_entry {
 };
 
 /*
- * A whole block to copy, in the group's layers, before the step runs. No copy of a step reads what
- * another writes, nor a block that the step clears, so they can all run at once.
+ * A whole block to copy, in each layer of the cache group, before the step runs. No copy reads a
+ * block that the same step overwrites or clears, so all of them can run at once.
  */
 struct kvshm_copy {
     uint32_t group;
@@ -80,7 +80,7 @@ struct kvshm_copy {
     int32_t to;
 };
 
-/* What a group's blocks hold. */
+/* What a cache group's blocks hold. */
 enum kvshm_content {
     KVSHM_CONTENT_TOKENS = 0,  /* the KV of a run of the sequence's tokens */
     KVSHM_CONTENT_STATE = 1,   /* one recurrent state */

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * A rank: it takes each step, uploads the step's tables, and says when it is done.
- * A handle may move between threads, one user at a time. It does not survive into a forked child.
+ * A rank takes each step, uploads the step's tables, and tells the leader when it is done.
+ * Use a handle from one thread at a time, and never in a forked child.
  */
 #ifndef KVSHM_WORKER_H
 #define KVSHM_WORKER_H
@@ -13,25 +13,30 @@
 extern "C" {
 #endif
 
-/* ---- Joining a group: kvshm_worker_attach(3) ---- */
+/* ---- Joining a worker group: kvshm_worker_attach(3) ---- */
 
 #define KVSHM_RANK_FROM_ENV (-1)
 
 struct kvshm_worker_opts {
     uint32_t size;
-    uint32_t spin_us;   /* before a wait sleeps; default 50, or none if CPUs are few */
+    uint32_t spin_us;   /* how long a wait spins; default 50, or 0 with few CPUs */
     const char *device; /* "host", the default; "cuda"; or "auto": cuda if there is a GPU */
-    /* A CUcontext. Default: the current one, or else the primary one of GPU local rank % count. */
+    /*
+     * A CUcontext. Default: the current one, or else the primary context of the GPU whose ordinal
+     * is the local rank modulo the number of GPUs.
+     */
     void *cuda_context;
-    const struct kvshm_tables_opts *tables; /* default: only the views */
+    const struct kvshm_tables_opts *tables; /* for kvshm_worker_tables(); default: none */
     const char *numa; /* "auto", "off", "strict" or "node=N": see kvshm(7); default $KVSHM_NUMA */
-    const char *model_id; /* as for kvshm_worker_set_model(); default: it runs any group's steps */
+    const char *model_id; /* as for kvshm_worker_set_model(); default: any model */
 };
 
 /*
- * Wait for a group to exist and become one of its ranks. A NULL name and KVSHM_RANK_FROM_ENV mean
- * those that kvshm run, torchrun, mpirun or srun implies. opts may be NULL. KVSHM_BUSY: the rank is
- * taken, or was, in a group without recovery_ms. KVSHM_INVALID: the group has another model.
+ * Wait for a worker group to exist, and become one of its ranks. A NULL name and
+ * KVSHM_RANK_FROM_ENV are taken from the variables of kvshm run, torchrun, mpirun or srun. opts may
+ * be NULL.
+ * KVSHM_BUSY: another process is this rank; or one was, and the group has no recovery_ms.
+ * KVSHM_INVALID: the group has another model.
  */
 enum kvshm_status kvshm_worker_attach(const char *name, int rank,
                                       const struct kvshm_worker_opts *opts, uint32_t timeout_ms,
@@ -46,7 +51,7 @@ struct kvshm_worker_info {
     uint32_t rank;
     uint32_t n_ranks;
     uint64_t upload_bytes; /* sent to the device so far */
-    const char *warning;   /* why it is not placed as it should be, or "" */
+    const char *warning;   /* why its NUMA placement failed, or "" */
     int32_t gpu;           /* its ordinal in this process, or -1 with the host back end */
 };
 
@@ -60,13 +65,13 @@ enum kvshm_status kvshm_worker_set_model(struct kvshm_worker *worker, const char
 
 /*
  * Tell the leader, once, how many blocks this rank has room for, the null block included. A rank
- * that waits for the pool or for a step without having reported has no limit.
+ * that waits for the pool or for a step without this call accepts a pool of any size.
  */
 enum kvshm_status kvshm_worker_report(struct kvshm_worker *worker, uint32_t capacity_blocks);
 
 /*
- * Say that this rank is about something long, such as "warm-up", so that the group has not stalled
- * before limit_ms have passed. It lasts until the rank finishes a step, or declares NULL.
+ * Declare a long phase, such as "warm-up", so that the group does not count as stalled for the next
+ * limit_ms. The phase ends when the rank finishes a step, or declares NULL.
  */
 enum kvshm_status kvshm_worker_declare(struct kvshm_worker *worker, const char *phase,
                                        uint32_t limit_ms);
@@ -79,23 +84,23 @@ enum kvshm_status kvshm_worker_declare(struct kvshm_worker *worker, const char *
 enum kvshm_status kvshm_worker_wait_pool(struct kvshm_worker *worker, uint32_t timeout_ms,
                                          const struct kvshm_pool_info **pool);
 
-/* One group's arrays on the device. The addresses are fixed; each upload sets the contents. */
+/* One cache group's arrays on the device. The addresses are fixed; each upload fills them. */
 struct kvshm_view {
     const int32_t *table;     /* [max_seqs][row_width] ids of kernel blocks; null where unused */
     const int64_t *positions; /* for each token of the step, in batch order */
     /*
-     * Likewise, where its data goes, or KVSHM_NO_SLOT: id * block_tokens + offset for its KV, or
-     * the id of the block that takes the state after it. With states a rank has two more duties:
-     * to read each where its last step left it, and to store the one at a block boundary that
-     * accepted drafts reach. See kvshm_worker_next(3).
+     * For each token, in the same order: where to store its KV, which is block id * block_tokens +
+     * offset, or KVSHM_NO_SLOT. In a Mamba group it is the id of the block that takes the state
+     * after that token. kvshm_worker_next(3) says where to read a state, and when drafts require
+     * one more to be stored.
      */
     const int64_t *slots;
-    const struct kvshm_copy *copies; /* the step's two lists, which are the same in every view */
+    const struct kvshm_copy *copies; /* this and `clears` are the step's, in every view */
     const int32_t *clears;
     uint32_t row_width;
     uint32_t block_tokens; /* of a kernel block, on this rank */
     uint32_t split;        /* kernel blocks in each block of the pool */
-    uint32_t n_blocks;     /* the pool's, or a compact group's own */
+    uint32_t n_blocks;     /* ids in the pool, or in a KVSHM_GROUP_COMPACT group */
     uint32_t content;      /* enum kvshm_content */
     uint32_t cp_ranks;     /* this rank has position p if p / cp_interleave % cp_ranks is cp_rank */
     uint32_t cp_rank;
@@ -105,7 +110,7 @@ struct kvshm_view {
 enum kvshm_status kvshm_worker_view(const struct kvshm_worker *worker, uint32_t group,
                                     const struct kvshm_view **view);
 
-/* For bindings: the views and tables stay allocated, detached or not, until this is released. */
+/* For language bindings: keeps the views and tables allocated, even after detaching. */
 struct kvshm_arrays;
 
 enum kvshm_status kvshm_arrays_hold(struct kvshm_worker *worker, struct kvshm_arrays **arrays);
@@ -118,9 +123,10 @@ void kvshm_arrays_release(struct kvshm_arrays *arrays);
 struct kvshm_row_event {
     uint64_t request_id;
     uint32_t row;
-    uint32_t computed_tokens; /* what the row holds as it starts, or as it is released */
-    uint32_t parent_row;     /* whose blocks it starts with, as of the last step; or KVSHM_NO_ROW */
-    uint32_t encoder_tokens; /* to write in cross-attention groups, unless it has a parent_row */
+    uint32_t computed_tokens; /* its tokens with KV when it starts, or is released */
+    /* For a fork: the row that its parent had in the previous step. Otherwise KVSHM_NO_ROW. */
+    uint32_t parent_row;
+    uint32_t encoder_tokens; /* encoder KV to write, unless the row has a parent_row */
 };
 
 /* Everything here is read-only, and valid until this rank is done with the step. */
@@ -129,7 +135,7 @@ struct kvshm_step {
     const struct kvshm_entry *entries;
     const struct kvshm_row_event *released; /* handle these first: a row can be in both lists */
     const struct kvshm_row_event *started;
-    const int32_t *const *tables; /* each group's whole table, unsplit, in host memory */
+    const int32_t *const *tables; /* each cache group's table of pool blocks, on the host */
     const void *payload;          /* aligned to 64 bytes */
     size_t payload_bytes;
     const struct kvshm_copy *copies;
@@ -144,42 +150,44 @@ struct kvshm_step {
     uint32_t n_clears;
     uint32_t n_transfers;
     uint32_t n_moves;
-    uint32_t is_fresh;         /* the first after a restart: `released` has every started row */
-    uint32_t max_query_tokens; /* the most n_tokens of any entry */
-    uint32_t max_key_tokens;   /* and the most that any has after the step */
+    uint32_t is_fresh;         /* the first step after a restart; it releases all old rows */
+    uint32_t max_query_tokens; /* the largest n_tokens of any entry */
+    uint32_t max_key_tokens;   /* the largest computed_tokens + n_tokens */
 };
 
 /*
- * Wait for the next step, which may be taken before the last one is done.
- * KVSHM_MESSAGE: a message was sent before it. KVSHM_CLOSED: there will be no more.
- * KVSHM_INVALID: it is for another model than this rank has stated, and stays the next.
+ * Wait for the next step. A rank may take it before it has finished the previous one.
+ * KVSHM_MESSAGE: a message was sent before it; call kvshm_worker_recv().
+ * KVSHM_CLOSED: there will be no more steps.
+ * KVSHM_INVALID: the step is for another model than this rank has stated. It is not consumed.
  */
 enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeout_ms,
                                     const struct kvshm_step **step);
 
 /*
- * Bring the views up to the step taken last, on a CUstream (ignored by the host back end).
- * Queue all of the previous step's kernels first. If the previous step was not uploaded, the
- * whole table is sent.
+ * Update the views for the step that was taken last, on a CUstream, which the host back end
+ * ignores. Queue all of the previous step's kernels first. If the previous step was not uploaded,
+ * the whole table is sent.
  */
 enum kvshm_status kvshm_worker_upload(struct kvshm_worker *worker, void *stream);
 
 /*
- * Finish the oldest unfinished step: wait for the work queued behind its upload on that stream,
- * then copy the reply and tell the leader. A step that was not uploaded has no stream, and is done
- * on your word. KVSHM_TOO_LARGE: the reply is over reply_bytes.
+ * Finish the oldest unfinished step: wait for the work that was queued on the stream after its
+ * upload, copy the reply, and tell the leader. For a step that was not uploaded, there is no such
+ * wait.
+ * KVSHM_TOO_LARGE: the reply exceeds the leader's reply_bytes.
  */
 enum kvshm_status kvshm_worker_done(struct kvshm_worker *worker, const void *reply,
                                     size_t reply_bytes, uint32_t timeout_ms);
 
 /*
- * The same, but the step has failed. The leader gets that, and the first 255 bytes of text, even if
- * the wait for the device then times out; repeat the call until it succeeds.
+ * Like kvshm_worker_done(), but the step has failed. The leader learns that at once, with the first
+ * 255 bytes of text. If the wait for the device times out, repeat the call until it succeeds.
  */
 enum kvshm_status kvshm_worker_fail(struct kvshm_worker *worker, const char *text,
                                     uint32_t timeout_ms);
 
-/* Copy part of a view to host memory, behind the last upload. For checks, not for speed. */
+/* Copy part of a view to host memory, after the last upload. For checks, not for speed. */
 enum kvshm_status kvshm_worker_download(struct kvshm_worker *worker, void *to, const void *from,
                                         size_t bytes, uint32_t timeout_ms);
 
@@ -194,7 +202,8 @@ struct kvshm_message {
 /*
  * Wait for the next message, even if steps were published before it. It is valid until the next
  * call of this function. The pieces received before a KVSHM_TIMED_OUT are kept.
- * KVSHM_STEP_FAILED: none will come, for this rank's step is being discarded or the sender died.
+ * KVSHM_STEP_FAILED: no message will come, because the leader is discarding this rank's step or a
+ * restart has cut the message short.
  */
 enum kvshm_status kvshm_worker_recv(struct kvshm_worker *worker, uint32_t timeout_ms,
                                     const struct kvshm_message **message);
