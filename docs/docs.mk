@@ -2,11 +2,14 @@ dist_doc_DATA += \
 	docs/architecture.md \
 	docs/events.md \
 	docs/eviction.md \
+	docs/glossary.md \
 	docs/gpu.md \
 	docs/hosts.md \
+	docs/installing.md \
 	docs/integrating.md \
 	docs/kinds.md \
 	docs/limits.md \
+	docs/operating.md \
 	docs/performance.md \
 	docs/python-reference.md \
 	docs/python.md \
@@ -15,4 +18,5 @@ dist_doc_DATA += \
 	docs/size.svg \
 	docs/transfers.md \
 	docs/troubleshooting.md \
+	docs/tutorial.md \
 	docs/vllm.md

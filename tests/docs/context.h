@@ -15,8 +15,9 @@ extern const struct kvshm_step *step;
 extern const struct kvshm_view *view;
 extern const struct kvshm_output *outputs;
 extern const void *reply;
+extern const uint32_t *inputs;
 extern uint32_t tokens[STEP_TOKENS], sampled[STEP_TOKENS], last_sampled[STEP_TOKENS], n_outputs;
-extern size_t bytes, page_bytes, n;
+extern size_t bytes, page_bytes, n, i;
 extern void *stream, *comm, *keys, *values, *hidden;
 
 void run_model(const struct kvshm_step *, const struct kvshm_view *, void *, uint32_t *);

@@ -1,29 +1,118 @@
 #!/usr/bin/env bash
 # SPDX-License-Identifier: Apache-2.0
-# The manual's examples and links. tests/python/test_package.py runs its Python.
+# The manual's programs, commands and links. The package's tests run its Python.
 top=$(cd "${BASH_SOURCE%/*}/../.." && pwd)
 # shellcheck source=tests/cli/lib.sh
 . "$top/tests/cli/lib.sh"
 
 pages=("$top"/*.md "$top"/docs/*.md)
+tutorial=$top/docs/tutorial.md
 
 # blocks LANGUAGE PAGE...: each between braces.
 blocks() {
     sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/ { s/^\`\`\`$1/{/; s/^\`\`\`/}/; p; }" "${@:2}"
 }
 
+# block LANGUAGE N PAGE: the text of the Nth block in that language.
+block() {
+    awk -v fence="\`\`\`$1" -v wanted="$2" \
+        '$0 == "```" { inside = 0 } inside; $0 == fence { inside = ++n == wanted }' "$3"
+}
+
+# Make cc, pkg-config and kvshm use this build, as if it were installed. Programs get the build's
+# flags, since a library with sanitizers needs them in its callers too.
+use_this_build() {
+    mkdir bin
+    printf '%s\n' "Name: kvshm" "Description: this build" "Version: 0" \
+        "Cflags: -I$top/include" "Libs: $build/libkvshm.la" >bin/kvshm.pc
+    cat >bin/cc <<END
+#!/bin/sh
+PATH='$PATH' exec '$build/libtool' --silent --tag=CC --mode=link ${CC:-cc} -no-install \\
+    $(sed -n 's/^\(CFLAGS\|LDFLAGS\) = //p' "$build/Makefile" | xargs) -Wall -Wextra -Werror "\$@"
+END
+    printf '#!/bin/sh\nexec "%s" "$@"\n' "$kvshm" >bin/kvshm
+    chmod +x bin/cc bin/kvshm
+    export PATH=$PWD/bin:$PATH PKG_CONFIG_PATH=$PWD/bin
+}
+
+# The tutorial's Nth terminal session, for a group with this test's own name.
+session() {
+    block console "$1" "$tutorial" | sed "s/tutorial/$name/g"
+}
+
+# play N: run that session's commands, and print them with their output.
+play() {
+    local command
+    while read -r -u 4 command; do
+        echo "\$ $command"
+        timeout -k 5 240 bash -c "$command" 2>&1
+    done 4< <(session "$1" | sed -n 's/^\$ //p')
+}
+
+# Blank out what differs between runs: the date, pids, times and the size of the segment.
+steady() {
+    sed -E 's/as of .*//; s/pid [0-9]+//; s/^( +[0-9]+) +[0-9]+/\1/; s/[0-9]+\.[0-9] (s|MiB)//'
+}
+
+# shows N FILE: the file has what that session shows. A last line of "..." stands for any rest.
+shows() {
+    local lines='$'
+    [ "$(session "$1" | tail -n 1)" != ... ] || lines=$(($(session "$1" | wc -l) - 1))
+    diff <(session "$1" | sed -n "1,${lines}p" | steady) <(sed -n "1,${lines}p" "$2" | steady)
+}
+
+has_as_many_lines_as_session() {
+    [ "$(wc -l <"$2")" -ge "$(session "$1" | wc -l)" ]
+}
+
+test_the_tutorial_runs_as_it_is_shown() {
+    local terminal metric
+    use_this_build
+    block c 1 "$tutorial" >server.c
+    block c 2 "$tutorial" >rank.c
+    block text 1 "$tutorial" >prompts.txt
+
+    # The first terminal, where the engine waits for input until its keyboard is closed.
+    mkfifo keyboard
+    play 1 >first <keyboard &
+    terminal=$!
+    exec 3>keyboard
+    eventually has_as_many_lines_as_session 1 first
+    shows 1 first || fail "the engine's output differs"
+
+    play 2 >second
+    shows 2 second || fail "the inspector's output differs"
+    expect 0 kvshm metrics "$name"
+    while read -r metric; do
+        has out "# TYPE $metric "
+    done < <(sed -n '/^## Metrics/,/^## Restarts/p' "$top/docs/operating.md" | grep -oE 'kvshm_\w+')
+
+    exec 3>&-
+    wait "$terminal" || fail "the engine has failed"
+    no_objects || fail "objects were left in /dev/shm"
+    shows 1 first || fail "the engine complained as it ended"
+    play 3 >third
+    shows 3 third || fail "the group has not ended as it is shown"
+}
+
 test_every_fragment_of_c_compiles() {
-    local compiler
+    local compiler page
     read -ra compiler <<<"${CC:-cc}"
-    echo "void manual(void) { $(blocks c "${pages[@]}") }" >manual.c
+    {
+        echo "void manual(void) {"
+        for page in "${pages[@]}"; do
+            [ "$page" = "$tutorial" ] || blocks c "$page"
+        done
+        echo "}"
+    } >manual.c
     has manual.c kvshm_step_publish
     expect 0 "${compiler[@]}" -std=c11 -Wall -Werror -fsyntax-only -I"$top/include" \
         -include "$top/tests/docs/context.h" manual.c
 }
 
 test_the_example_is_shown_as_it_is() {
-    blocks c "$top/docs/integrating.md" | sed 's/^ *//' >shown
-    [ "$(wc -l <shown)" -gt 10 ] || fail "it is not shown"
+    block c 1 "$top/docs/integrating.md" | sed 's/^ *//' >shown
+    [ "$(wc -l <shown)" -gt 3 ] || fail "it is not shown"
     ! grep -vxFf <(sed 's/^ *//' "$top/examples/worker.c") shown || fail "those lines differ"
 }
 
@@ -35,7 +124,11 @@ test_every_command_that_is_shown_exists_with_its_options() {
             has out "$option"
             n=$((n + 1))
         done < <(grep -oE -- '--[a-z-]+' <<<"${rest%% -- *}")
-    done < <({ blocks sh "${pages[@]}" && grep -hoP '\x60\Kkvshm [^\x60\\]*(?=\x60)' "${pages[@]}"; } | grep -oE '\bkvshm [a-z]+[^#]*')
+    done < <({
+        blocks sh "${pages[@]}"
+        blocks console "${pages[@]}" | grep '^\$ '
+        grep -hoP '\x60\Kkvshm [^\x60\\]*(?=\x60)' "${pages[@]}"
+    } | grep -oE '\bkvshm [a-z]+[^#]*')
     [ "$n" -gt 30 ] || fail "only $n options were found"
 }
 
@@ -46,9 +139,23 @@ test_every_link_leads_to_a_file_and_a_heading() {
             file=${page%/*}/${link%%#*}
             [[ $link != \#* ]] || file=$page
             [ -e "$file" ] || fail "$page: there is no $link"
-            [[ $link != *\#* ]] || sed -n 's/^#\+ //p' "$file" | tr 'A-Z ' a-z- | tr -cd 'a-z0-9\n-' |
+            [[ $link != *\#* ]] || sed -n 's/^#\+ //p' "$file" | tr 'A-Z ' a-z- | tr -cd 'a-z0-9_\n-' |
                 grep -qxF "${link#*#}" || fail "$page: there is no heading for $link"
         done < <(grep -oE '\]\([^):]+\)' "$page" | tr -d ']()')
+    done
+}
+
+test_every_page_that_a_man_page_or_a_header_names_exists() {
+    local page
+    while read -r page; do
+        [ -e "$top/docs/$page" ] || fail "there is no docs/$page"
+    done < <(grep -ohE '[a-z-]+\.md\b' "$top"/man/*.[137] "$top"/include/kvshm/*.h "$top"/examples/*.c)
+}
+
+test_the_readme_lists_every_page() {
+    local page
+    for page in "$top"/docs/*.md; do
+        has "$top/README.md" "](docs/${page##*/})"
     done
 }
 
