@@ -13,6 +13,12 @@ void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_stat
                          const struct kvs_prefix *prefix, uint32_t n_tokens, bool ends_step,
                          uint64_t step);
 
+/* The index is too large for the CPU's caches, so fetch a key's bucket well before it is given. */
+static inline void kvs_cache_prefetch_key(const struct kvs_cache *cache, const struct kvs_key *key)
+{
+    kvs_index_prefetch(&cache->pool.index, key, 0);
+}
+
 /* Where a prefill chunk from `start` should end, at `end` or before, for the most to be cached. */
 uint32_t kvs_cache_chunk_end(const struct kvs_cache *cache, const struct kvs_prefix *prefix,
                              uint32_t start, uint32_t end);

@@ -1,23 +1,24 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The ways in which a leader ends: it closes the group, or leaves it to a successor. */
+/* The ways in which a leader ends: it closes the worker group, or leaves it to a successor. */
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "shm/health.h"
 #include "shm/leftovers.h"
-#include "src/leader/peers/ranks.h"
+#include "src/leader/leader.h"
+#include "src/leader/seq/records.h"
 
 /*
  * To a successor, a leader that leaves is like one that has died between two calls. So nothing in
  * the segment is tidied up, and the blocks under open transfers stay pinned.
  */
-static void let_go(struct kvshm_leader *leader)
+static void destroy(struct kvshm_leader *leader)
 {
     const struct kvs_name name = leader->segment.name;
     bool leaves_objects = !leader->segment.unlinks;
 
-    kvs_tickets_close(leader);
-    kvs_seq_memory_close(leader);
+    kvs_tickets_close(&leader->tickets);
+    kvs_seqs_close(&leader->seqs);
     kvs_cache_close(&leader->cache);
     kvs_segment_close(&leader->segment);
     if (leaves_objects)
@@ -29,7 +30,7 @@ static void let_go(struct kvshm_leader *leader)
 static void leave(struct kvshm_leader *leader)
 {
     leader->segment.unlinks = false;
-    let_go(leader);
+    destroy(leader);
 }
 
 static void hand_over(struct kvshm_leader *leader)
@@ -49,14 +50,17 @@ void kvshm_leader_close(struct kvshm_leader *leader)
         return;
     }
 
-    /* Before the ranks hear of it, and begin to exit. */
+    /*
+     * After a death or a stall, keep the objects for an inspector. Decide that now, because the
+     * ranks begin to exit as soon as they see `closed`.
+     */
     leader->segment.unlinks =
-        !leader->saw_stall &&
+        !leader->ranks.saw_stall &&
         kvs_health_first_dead(&leader->segment, false) == leader->segment.params.n_ranks;
 
     atomic_store_explicit(&leader->segment.header->closed, 1, memory_order_release);
-    kvs_ranks_wake(leader);
-    let_go(leader);
+    kvs_ranks_wake(&leader->ranks);
+    destroy(leader);
 }
 
 enum kvshm_status kvshm_leader_hand_over(struct kvshm_leader *leader)
@@ -90,9 +94,9 @@ static void close_after_success(int exit_status, void *argument)
 
 void kvshm_leader_abandon(struct kvshm_leader *leader)
 {
-    /* A successor could do nothing for a group whose rank has stalled. */
+    /* A successor could do nothing for a worker group whose rank has stalled. */
     if (!leader || !leader->segment.params.recovery_ms || !leader->segment.params.n_ranks ||
-        leader->saw_stall || kvs_segment_is_handing_over(&leader->segment)) {
+        leader->ranks.saw_stall || kvs_segment_is_handing_over(&leader->segment)) {
         kvshm_leader_close(leader);
         return;
     }
@@ -100,7 +104,7 @@ void kvshm_leader_abandon(struct kvshm_leader *leader)
     struct abandoned *group = malloc(sizeof(*group));
     if (group)
         *group = (struct abandoned){leader->segment.name, leader->segment.header->instance,
-                                    leader->stats.leader_restarts, getpid()};
+                                    leader->recovery.leader_restarts, getpid()};
     if (group && on_exit(close_after_success, group) != 0)
         free(group);
     leave(leader);

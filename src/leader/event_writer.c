@@ -1,12 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/leader/leader.h"
+#include "src/leader/event_writer.h"
+
+#include "src/leader/seq/seq.h"
 
 #define UNANNOUNCED UINT32_MAX
 
-static struct kvs_event event_of(const struct kvshm_leader *leader, enum kvshm_event_type type,
+static struct kvs_event event_of(const struct kvs_event_writer *writer, enum kvshm_event_type type,
                                  uint32_t record)
 {
-    const struct kvs_block *block = &leader->cache.pool.blocks[record];
+    const struct kvs_block *block = &writer->pool->blocks[record];
     struct kvs_event event = {.type = (uint16_t)type, .group = block->group};
 
     memcpy(event.key, &block->key, sizeof(event.key));
@@ -16,104 +18,105 @@ static struct kvs_event event_of(const struct kvshm_leader *leader, enum kvshm_e
 static void announce_arrival(struct kvs_key_watcher *watcher, uint32_t record,
                              const struct kvs_grant *grant)
 {
-    struct kvs_event_writer *event_writer = (struct kvs_event_writer *)watcher;
-    const struct kvshm_leader *leader = event_writer->leader;
-    const struct kvs_event_log *log = &leader->segment.events;
+    struct kvs_event_writer *writer = (struct kvs_event_writer *)watcher;
     const struct kvs_seq *seq = grant->owner;
     uint32_t first_token = grant->first_token;
 
-    struct kvs_event event = event_of(leader, KVSHM_EVENT_STORED, record);
+    struct kvs_event event = event_of(writer, KVSHM_EVENT_STORED, record);
     event.first_token = first_token;
     event.n_tokens = grant->n_tokens;
     event.n_peeked = seq->context.peek_tokens;
     memcpy(event.adapter, seq->adapter, sizeof(event.adapter));
     if (first_token)
-        memcpy(event.parent, &seq->keys[first_token / leader->cache.config.hash_tokens - 1],
+        memcpy(event.parent, &seq->keys[first_token / writer->hash_tokens - 1],
                sizeof(event.parent));
 
-    event_writer->entry_of[record] = event_writer->free_entries[--event_writer->n_free_entries];
-    kvs_event_log_append(log, &event, seq->tokens + first_token,
-                         kvs_event_log_entry(log, event_writer->entry_of[record]));
+    writer->entry_of[record] = writer->free_entries[--writer->n_free_entries];
+    kvs_event_log_append(writer->log, &event, seq->tokens + first_token,
+                         kvs_event_log_entry(writer->log, writer->entry_of[record]));
 }
 
-static void note_copy(struct kvs_key_watcher *watcher, uint32_t record, uint32_t duplicate)
+static void note_duplicate(struct kvs_key_watcher *watcher, uint32_t record, uint32_t duplicate)
 {
-    struct kvs_event_writer *event_writer = (struct kvs_event_writer *)watcher;
+    struct kvs_event_writer *writer = (struct kvs_event_writer *)watcher;
 
-    event_writer->entry_of[record] = event_writer->entry_of[duplicate];
+    writer->entry_of[record] = writer->entry_of[duplicate];
+}
+
+static void free_entry(struct kvs_event_writer *writer, uint32_t entry)
+{
+    kvs_event_log_strike(kvs_event_log_entry(writer->log, entry));
+    writer->free_entries[writer->n_free_entries++] = entry;
 }
 
 static void announce_departure(struct kvs_key_watcher *watcher, uint32_t record)
 {
-    struct kvs_event_writer *event_writer = (struct kvs_event_writer *)watcher;
-    const struct kvs_event_log *log = &event_writer->leader->segment.events;
-    uint32_t entry = event_writer->entry_of[record];
+    struct kvs_event_writer *writer = (struct kvs_event_writer *)watcher;
 
-    if (entry == UNANNOUNCED)
+    if (writer->entry_of[record] == UNANNOUNCED)
         return;
 
-    const struct kvs_event event = event_of(event_writer->leader, KVSHM_EVENT_REMOVED, record);
-    event_writer->free_entries[event_writer->n_free_entries++] = entry;
-    kvs_event_log_strike(kvs_event_log_entry(log, entry));
-    if (!kvs_pool_is_stale(&event_writer->leader->cache.pool, record))
-        kvs_event_log_append(log, &event, NULL, NULL);
+    const struct kvs_event event = event_of(writer, KVSHM_EVENT_REMOVED, record);
+    free_entry(writer, writer->entry_of[record]);
+    if (!kvs_pool_is_stale(writer->pool, record))
+        kvs_event_log_append(writer->log, &event, NULL, NULL);
 }
 
-/* Whether the entry is whole and of a present key, all of whose copies then point to it. */
-static bool inherit_entry(struct kvs_event_writer *event_writer, uint32_t entry)
+/* If the entry is whole and its key is in the pool, point all records with that key at it. */
+static bool inherit_entry(struct kvs_event_writer *writer, uint32_t entry)
 {
-    const struct kvs_index *index = &event_writer->leader->cache.pool.index;
-    const struct kvs_event_record *stored =
-        kvs_event_log_entry(&event_writer->leader->segment.events, entry);
+    const struct kvs_index *index = &writer->pool->index;
+    const struct kvs_event_record *stored = kvs_event_log_entry(writer->log, entry);
     struct kvs_key key;
 
     memcpy(&key, stored->event.key, sizeof(key));
 
-    bool counts =
-        atomic_load(&stored->number) > atomic_load(event_writer->leader->segment.events.cleared);
+    bool counts = atomic_load(&stored->number) > atomic_load(writer->log->cleared);
     uint32_t oldest = counts ? kvs_index_find(index, &key, stored->event.group) : 0;
-    if (!oldest || event_writer->entry_of[oldest] != UNANNOUNCED)
+    if (!oldest || writer->entry_of[oldest] != UNANNOUNCED)
         return false;
-    for (uint32_t record = oldest; record && event_writer->entry_of[record] != entry;
-         record = index->duplicates[record].next)
-        event_writer->entry_of[record] = entry;
+    for (uint32_t record = oldest; record && writer->entry_of[record] != entry;
+         record = kvs_index_next_duplicate(index, record))
+        writer->entry_of[record] = entry;
     return true;
 }
 
-/* The last events may be missing, so `head` leaps a whole ring, which sends readers to a snapshot.
- */
-static void inherit_catalogue(struct kvs_event_writer *event_writer,
-                              const struct kvs_event_log *log)
+void kvs_event_writer_carve(struct kvs_event_writer *writer, struct kvs_arena *arena,
+                            const struct kvs_event_shape *shape)
 {
-    for (uint32_t i = 0; i < log->shape.n_entries; i++)
-        event_writer->entry_of[i] = UNANNOUNCED;
-    for (uint32_t i = log->shape.n_entries; i--;) {
-        if (inherit_entry(event_writer, i))
-            continue;
-        kvs_event_log_strike(kvs_event_log_entry(log, i));
-        event_writer->free_entries[event_writer->n_free_entries++] = i;
-    }
-    if (event_writer->leader->has_adopted)
-        atomic_fetch_add(log->head, (uint64_t)log->shape.n_ring_entries + 1);
+    writer->entry_of = kvs_arena_take(arena, shape->n_entries, sizeof(uint32_t));
+    writer->free_entries = kvs_arena_take(arena, shape->n_entries, sizeof(uint32_t));
 }
 
-void kvs_event_writer_start(struct kvshm_leader *leader)
+void kvs_event_writer_start(struct kvs_event_writer *writer, const struct kvs_event_log *log,
+                            struct kvs_cache *cache, bool has_adopted)
 {
-    struct kvs_event_writer *event_writer = &leader->event_writer;
-
-    if (!leader->cache.config.event_slots)
+    if (!cache->config.event_slots)
         return;
-    event_writer->watcher =
-        (struct kvs_key_watcher){announce_arrival, note_copy, announce_departure};
-    event_writer->leader = leader;
-    inherit_catalogue(event_writer, &leader->segment.events);
-    leader->cache.pool.watcher = &event_writer->watcher;
+    writer->watcher =
+        (struct kvs_key_watcher){announce_arrival, note_duplicate, announce_departure};
+    writer->log = log;
+    writer->pool = kvs_cache_pool(cache);
+    writer->hash_tokens = cache->config.hash_tokens;
+
+    for (uint32_t i = 0; i < log->shape.n_entries; i++)
+        writer->entry_of[i] = UNANNOUNCED;
+    for (uint32_t i = log->shape.n_entries; i--;)
+        if (!inherit_entry(writer, i))
+            free_entry(writer, i);
+    /*
+     * The earlier leader's last events may be missing. Moving `head` on by more than the ring holds
+     * makes each reader find that it has lost events, and start again from the catalogue.
+     */
+    if (has_adopted)
+        atomic_fetch_add(log->head, (uint64_t)log->shape.n_ring_entries + 1);
+    kvs_pool_watch(kvs_cache_pool(cache), &writer->watcher);
 }
 
-void kvs_event_writer_clear(struct kvshm_leader *leader)
+void kvs_event_writer_clear(const struct kvs_event_writer *writer)
 {
     const struct kvs_event event = {.type = KVSHM_EVENT_CLEARED};
 
-    if (leader->cache.config.event_slots)
-        kvs_event_log_append(&leader->segment.events, &event, NULL, NULL);
+    if (writer->log)
+        kvs_event_log_append(writer->log, &event, NULL, NULL);
 }

@@ -4,24 +4,65 @@ libcore_la_SOURCES += \
 	src/leader/event_writer.c \
 	src/leader/event_writer.h \
 	src/leader/identity.c \
+	src/leader/identity.h \
 	src/leader/leader.h \
 	src/leader/peers/changes.c \
+	src/leader/peers/changes.h \
 	src/leader/peers/mail.c \
+	src/leader/peers/mail.h \
 	src/leader/peers/ranks.c \
 	src/leader/peers/ranks.h \
+	src/leader/plan_calls.c \
+	src/leader/query_calls.c \
 	src/leader/recover.c \
-	src/leader/seq/audit.c \
-	src/leader/seq/create.c \
+	src/leader/recover.h \
+	src/leader/retain_calls.c \
+	src/leader/seq/expiry.h \
+	src/leader/seq/hit.c \
+	src/leader/seq/hit.h \
 	src/leader/seq/keys.c \
+	src/leader/seq/keys.h \
+	src/leader/seq/load.c \
+	src/leader/seq/load.h \
 	src/leader/seq/memory.c \
-	src/leader/seq/retain.c \
+	src/leader/seq/memory.h \
+	src/leader/seq/progress.h \
+	src/leader/seq/prompt.c \
+	src/leader/seq/prompt.h \
+	src/leader/seq/records.c \
+	src/leader/seq/records.h \
+	src/leader/seq/row_audit.c \
+	src/leader/seq/row_audit.h \
 	src/leader/seq/rows.c \
+	src/leader/seq/rows.h \
+	src/leader/seq/seq.h \
+	src/leader/seq/truncate.c \
+	src/leader/seq/truncate.h \
+	src/leader/seq_calls.c \
 	src/leader/spec.c \
 	src/leader/spec.h \
+	src/leader/step/admit.c \
+	src/leader/step/admit.h \
+	src/leader/step/extend.c \
+	src/leader/step/extend.h \
 	src/leader/step/flight.c \
-	src/leader/step/frame.c \
+	src/leader/step/flight.h \
 	src/leader/step/plan.c \
+	src/leader/step/plan.h \
+	src/leader/step/publish.c \
+	src/leader/step/publish.h \
+	src/leader/step/slots.c \
+	src/leader/step/slots.h \
+	src/leader/step/steps.c \
+	src/leader/step/steps.h \
 	src/leader/step/withdraw.c \
-	src/leader/transfer/moves.c \
+	src/leader/step/withdraw.h \
+	src/leader/step/write_frame.c \
+	src/leader/step/write_frame.h \
+	src/leader/step_calls.c \
+	src/leader/transfer/connector.c \
+	src/leader/transfer/connector.h \
+	src/leader/transfer/reports.c \
+	src/leader/transfer/reports.h \
 	src/leader/transfer/tickets.c \
 	src/leader/transfer/tickets.h

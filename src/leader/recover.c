@@ -1,59 +1,53 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The leader's side of a recovery: see shm/recovery.h. It follows a rank's death, or a leader's. */
+#include "src/leader/recover.h"
+
 #include <unistd.h>
 
 #include "shm/erase.h"
-#include "shm/health.h"
 #include "shm/liveness.h"
 #include "shm/recovery.h"
 #include "src/base/clock.h"
-#include "src/leader/peers/ranks.h"
+#include "src/cache/rebuild.h"
+#include "src/leader/identity.h"
+#include "src/leader/seq/rows.h"
+#include "src/leader/step/flight.h"
+#include "src/leader/transfer/connector.h"
+#include "src/leader/transfer/reports.h"
 
-enum kvshm_status kvs_recover_check(const struct kvshm_leader *leader)
-{
-    if (!leader->is_recovering)
-        return KVSHM_OK;
-    return KVS_FAIL(KVSHM_PEER_DEAD, "group \"%s\" has lost a member: call kvshm_leader_wait_ranks",
-                    leader->segment.name.text);
-}
-
+/* Start a new recovery generation, which every rank must join. */
 static void begin(struct kvshm_leader *leader)
 {
     struct kvs_header *header = leader->segment.header;
     uint32_t recovery_generation = atomic_load(&header->recovery_generation);
 
-    leader->is_recovering = true;
-    leader->model.ranks_agree = false;
-    leader->mail.piece.offset = 0;
-    leader->mail.n_questions = 0;
-    kvs_steps_abort(leader);
-    atomic_store(&header->n_questions, 0);
-    atomic_store(&header->is_sending, 0);
+    leader->recovery.is_running = true;
+    kvs_identity_expire_agreement(&leader->identity);
+    kvs_steps_abort(&leader->steps);
+    kvs_mail_restart(&leader->mail);
     atomic_store(&header->transfer_wait.first_ns, 0);
     atomic_store(&header->recovering_ns, kvs_now_ns());
     atomic_store(&header->recovery_generation,
                  recovery_generation + 1 + kvs_recovery_is_running(recovery_generation));
-    kvs_ranks_wake(leader);
+    kvs_ranks_wake(&leader->ranks);
 }
 
-/* The steps in flight are no concern of the new cache, though the header still has them. */
 void kvs_recover_adopt(struct kvshm_leader *leader)
 {
     struct kvs_header *header = leader->segment.header;
 
-    leader->has_adopted = true;
-    leader->published = leader->committed = atomic_load(&header->published);
-    leader->replies_erased = leader->committed;
-    leader->mail.erased = leader->mail.head = atomic_load(&header->message_head);
+    leader->recovery.has_adopted = true;
     atomic_store(&header->successor_is_starting, 1);
     atomic_store(&header->has_unadopted_pool, atomic_load(&header->reserved));
     atomic_store(&header->recovering_ns, kvs_now_ns());
-    leader->stats.leader_restarts = atomic_fetch_add(&header->leader_restarts, 1) + 1;
+    leader->recovery.leader_restarts = atomic_fetch_add(&header->leader_restarts, 1) + 1;
     atomic_store(&header->leader_pid, getpid());
     begin(leader);
 }
 
-/* The keys are gone before `committed` moves and would vouch for them. */
+/*
+ * The rebuild drops the keys of the steps that never committed. Only then may `committed` move past
+ * those steps, or the next successor would take their keys for written.
+ */
 enum kvshm_status kvs_recover_rebuild(struct kvshm_leader *leader)
 {
     struct kvs_header *header = leader->segment.header;
@@ -61,64 +55,69 @@ enum kvshm_status kvs_recover_rebuild(struct kvshm_leader *leader)
 
     if (status)
         return status;
-    atomic_store(&header->committed, leader->committed);
+    atomic_store(&header->committed, leader->steps.timeline.committed);
     atomic_store(&header->totals.used_rows, 0);
-    kvs_tickets_fence(leader);
+    kvs_tickets_raise_fence(&leader->tickets);
     atomic_store(&header->has_unadopted_pool, 0);
     return KVSHM_OK;
 }
 
-/* No rank reads the ring now, and none will report an earlier leader's transfer in its own. */
+/*
+ * All ranks have joined, so none is reading the step ring, and their reports so far are all about
+ * the earlier leader's transfers. Empty the ring's tables to match the rebuilt cache, and skip
+ * those reports.
+ */
 static void forget_predecessor(struct kvshm_leader *leader)
 {
     const struct kvs_segment *segment = &leader->segment;
+    const struct kvs_config *config = &leader->cache.config;
 
     kvs_erase_all_payloads(segment);
     for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++) {
         segment->frames[ring_entry].head->n_edits = 0;
-        for (uint32_t g = 0; g < leader->cache.config.n_groups; g++)
+        for (uint32_t g = 0; g < config->n_groups; g++)
             memset(segment->frames[ring_entry].tables[g], 0,
-                   sizeof(int32_t) * leader->cache.config.n_rows * leader->cache.tables[g].width);
+                   sizeof(int32_t) * config->n_rows * config->groups[g].row_width);
     }
     for (uint32_t r = 0; r < segment->params.n_ranks; r++)
-        kvs_tickets_write_off(leader, r);
-    leader->has_adopted = false;
+        kvs_reports_write_off(&leader->tickets, r);
+    leader->recovery.has_adopted = false;
     atomic_store(&segment->header->successor_is_starting, 0);
 }
 
-/* A connector of the engine's is told only how its transfers end: what it has saved is sound. */
+/*
+ * None of the KV in the pool can be used: a rank was replaced, or the model has changed. The host
+ * tier lives in the ranks, so it goes too. What an engine's own connector has saved is still good.
+ */
 static void void_cache(struct kvshm_leader *leader)
 {
-    const struct kvshm_connector *connector = &leader->tickets.connector;
-
-    kvs_steps_drop(leader);
-    kvs_tickets_cancel_unsent(leader);
-    for (uint32_t i = 0; i < leader->n_seqs; i++)
-        if (leader->seqs[i].info.state == KVSHM_SEQ_RUNNING)
-            kvs_seq_stop(leader, &leader->seqs[i]);
+    kvs_steps_drop(&leader->steps);
+    kvs_tickets_cancel_unsent(&leader->tickets);
+    kvs_seqs_stop_all(&leader->seqs);
     if (leader->tickets.host_tier)
-        connector->reset(connector->context);
-    kvs_leader_invalidate(leader);
+        kvs_connector_reset(&leader->tickets);
+    kvs_identity_invalidate(leader);
     atomic_store(&leader->segment.header->is_void, 0);
 }
 
 void kvs_recover_settle(struct kvshm_leader *leader)
 {
-    KVS_CHANGING(leader);
+    KVS_CHANGING(&leader->changes);
 
-    if (leader->is_recovering || !leader->plan)
+    if (leader->recovery.is_running || !kvs_leader_has_pool(leader))
         return;
-    if (leader->has_adopted)
+    if (leader->recovery.has_adopted)
         forget_predecessor(leader);
     if (atomic_load(&leader->segment.header->is_void))
         void_cache(leader);
     if (leader->tickets.n_fenced)
-        kvs_tickets_collect(leader);
+        kvs_reports_collect(&leader->tickets);
 }
 
-/* Returns false if a rank that had joined the era has been replaced since, or has died. */
-static bool take_roll(const struct kvs_segment *segment, uint32_t recovery_generation,
-                      uint32_t *restarts)
+/* Whether every rank is alive and has joined that generation. If so, `restarts` has their counts.
+ */
+static bool all_have_joined(const struct kvs_segment *segment, uint32_t recovery_generation,
+                            uint32_t *restarts)
 {
     for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
         const struct kvs_rank *rank = kvs_segment_rank(segment, r);
@@ -131,22 +130,24 @@ static bool take_roll(const struct kvs_segment *segment, uint32_t recovery_gener
     return true;
 }
 
+/* Accept the ranks that have joined. One that is new has none of the KV, and no transfers. */
 static enum kvshm_status admit_ranks(struct kvshm_leader *leader, const uint32_t *restarts)
 {
     struct kvs_header *header = leader->segment.header;
-    enum kvshm_status status =
-        leader->plan && !leader->has_adopted ? kvs_tickets_collect(leader) : KVSHM_OK;
+    enum kvshm_status status = kvs_leader_has_pool(leader) && !leader->recovery.has_adopted
+                                   ? kvs_reports_collect(&leader->tickets)
+                                   : KVSHM_OK;
 
     if (status)
         return status;
-    leader->stats.rank_restarts = 0;
+    leader->recovery.rank_restarts = 0;
     for (uint32_t r = 0; r < leader->segment.params.n_ranks; r++) {
-        leader->stats.rank_restarts += restarts[r];
+        leader->recovery.rank_restarts += restarts[r];
         if (restarts[r] == atomic_load(&header->admitted[r]))
             continue;
         atomic_store(&header->is_void, 1);
         atomic_store(&header->admitted[r], restarts[r]);
-        kvs_tickets_write_off(leader, r);
+        kvs_reports_write_off(&leader->tickets, r);
     }
     return KVSHM_OK;
 }
@@ -157,28 +158,24 @@ enum kvshm_status kvs_recover(struct kvshm_leader *leader, uint64_t deadline_ns)
     uint32_t n_ranks = segment->params.n_ranks;
     uint32_t restarts[KVSHM_MAX_RANKS] = {0};
 
-    if (!leader->is_recovering) {
-        uint32_t r = kvs_health_first_dead(segment, true);
+    if (!leader->recovery.is_running) {
+        enum kvshm_status status = kvs_ranks_check_present(&leader->ranks);
 
-        if (r == n_ranks)
-            return KVSHM_OK;
-        leader->stats.blamed_rank = (int32_t)r;
-        kvs_health_report_dead(segment, r);
-        if (!segment->params.recovery_ms)
-            return KVSHM_PEER_DEAD;
+        if (!status || !segment->params.recovery_ms)
+            return status;
         begin(leader);
     }
 
     uint32_t recovery_generation = atomic_load(&segment->header->recovery_generation);
-    while (!take_roll(segment, recovery_generation, restarts)) {
+    while (!all_have_joined(segment, recovery_generation, restarts)) {
         const struct kvs_goal joined = {KVS_GOAL_JOINED, recovery_generation, .end_rank = n_ranks};
-        enum kvshm_status status = kvs_ranks_wait(leader, &joined, deadline_ns);
+        enum kvshm_status status = kvs_ranks_wait(&leader->ranks, &joined, deadline_ns);
 
         if (status)
             return status;
-        if (take_roll(segment, recovery_generation, restarts))
+        if (all_have_joined(segment, recovery_generation, restarts))
             break;
-        /* A dead rank's word still stands. A new era makes us wait for its successor's. */
+        /* A rank joined and then died. Begin again, so that we wait for its replacement to join. */
         begin(leader);
         recovery_generation = atomic_load(&segment->header->recovery_generation);
     }
@@ -186,11 +183,12 @@ enum kvshm_status kvs_recover(struct kvshm_leader *leader, uint64_t deadline_ns)
     enum kvshm_status status = admit_ranks(leader, restarts);
     if (status)
         return status;
-    if (leader->has_adopted) /* the ranks have read all, and no reply is to this leader */
+    if (leader->recovery
+            .has_adopted) /* all mail has been read, and all replies were to the old leader */
         kvs_erase_all_mail_and_replies(segment);
     atomic_store(&segment->header->recovery_generation, recovery_generation + 1);
-    leader->is_recovering = false;
-    kvs_ranks_wake(leader);
+    leader->recovery.is_running = false;
+    kvs_ranks_wake(&leader->ranks);
     kvs_recover_settle(leader);
     return KVSHM_OK;
 }

@@ -4,6 +4,8 @@
 #include "shm/limits.h"
 #include "shm/model.h"
 #include "src/base/opts.h"
+#include "src/cache/config/options.h"
+#include "src/leader/transfer/tickets.h"
 
 enum {
     MIB = 1 << 20,
@@ -77,7 +79,7 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
     return kvs_shape_check(&spec->shape);
 }
 
-/* A leader without ranks is no part of another launcher's job, so it does not take that name. */
+/* A leader without ranks is no part of another launcher's job, so it ignores that job's name. */
 static enum kvshm_status read_job(struct kvs_group_spec *spec)
 {
     struct kvshm_leader_opts *opts = &spec->opts;

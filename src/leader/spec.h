@@ -3,8 +3,11 @@
 #ifndef KVS_LEADER_SPEC_H
 #define KVS_LEADER_SPEC_H
 
+#include <kvshm/leader.h>
+
+#include "shm/format.h"
 #include "src/base/job.h"
-#include "src/leader/leader.h"
+#include "src/cache/config/config.h"
 
 /* A pool's options, checked and measured. */
 struct kvs_pool_spec {
@@ -13,10 +16,10 @@ struct kvs_pool_spec {
     uint64_t cache_bytes;
 };
 
-/* A group's options, likewise. */
+/* The same for a worker group's options. */
 struct kvs_group_spec {
     struct kvshm_leader_opts opts;
-    struct kvs_job job; /* which the name may point into */
+    struct kvs_job job; /* opts.name may point into this */
     struct kvs_params params;
     struct kvs_pool_spec pool; /* if opts.pool */
     uint64_t shm_bytes;

@@ -16,7 +16,7 @@ static int32_t block_at(struct kvshm_leader *leader, kvshm_seq seq, uint32_t cel
 /* Evict all of a cached prompt's blocks in one group but those whose bit is set. */
 static void keep_only(struct kvshm_leader *leader, kvshm_seq seq, uint32_t group, uint32_t cells)
 {
-    const struct kvs_seq *record = kvs_seq_record(leader, seq);
+    const struct kvs_seq *record = kvs_seq_record(&leader->seqs, seq);
     struct kvs_pool *pool = &leader->cache.pool;
 
     for (uint32_t cell = 0; cell < record->info.n_keys; cell++)
@@ -77,7 +77,7 @@ TEST(the_common_hit_is_not_the_least_of_the_groups_own)
     keep_only(leader, seq, 1, 1 << 3 | 1 << 4 | 1 << 7 | 1 << 8);
     keep_only(leader, seq, 2, 1 << 4 | 1 << 7);
     assert_int_equal(admit(leader, seq), 80);
-    assert_int_equal(kvs_seq_record(leader, seq)->junction_tokens, 160);
+    assert_int_equal(kvs_seq_record(&leader->seqs, seq)->junction_tokens, 160);
 }
 
 TEST(a_prefix_that_two_prompts_shared_is_kept_for_the_third)

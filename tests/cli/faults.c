@@ -49,8 +49,8 @@ static bool stale_row(struct kvshm_leader *leader, const struct kvshm_entry *ent
 {
     struct kvs_row *row = &leader->cache.tables[0].rows[entry->row];
 
-    if (!(entry->flags & KVSHM_ENTRY_STARTS) || !leader->n_released ||
-        leader->released[0].row != entry->row)
+    if (!(entry->flags & KVSHM_ENTRY_STARTS) || !leader->seqs.rows.n_released ||
+        leader->seqs.rows.released[0].row != entry->row)
         return false;
     row->dirty.start = row->dirty.end - 1;
     return true;
@@ -79,8 +79,8 @@ static bool early_trim(struct kvshm_leader *leader, const struct kvshm_entry *en
 /* A hit resumes from the state of another position of the same prompt. */
 static bool wrong_state(struct kvshm_leader *leader, const struct kvshm_entry *entry)
 {
-    const struct kvs_seq *seq =
-        kvs_seq_record(leader, leader->plan->seqs[entry - leader->plan->entries]);
+    const struct kvs_seq *seq = kvs_seq_record(
+        &leader->seqs, leader->steps.plan->seqs[entry - leader->steps.plan->entries]);
 
     if (!(entry->flags & KVSHM_ENTRY_STARTS))
         return false;
@@ -99,7 +99,7 @@ static bool wrong_state(struct kvshm_leader *leader, const struct kvshm_entry *e
 /* The ranks are not told of a hit's copies. */
 static bool no_copy(struct kvshm_leader *leader, const struct kvshm_entry *entry)
 {
-    struct kvshm_batch *plan = &leader->plan->view;
+    struct kvshm_batch *plan = &leader->steps.plan->view;
 
     if (!(entry->flags & KVSHM_ENTRY_STARTS) || !plan->n_copies ||
         plan->copies[plan->n_copies - 1].row != entry->row)
@@ -112,7 +112,7 @@ static bool no_copy(struct kvshm_leader *leader, const struct kvshm_entry *entry
 static bool no_clear(struct kvshm_leader *leader, const struct kvshm_entry *entry)
 {
     (void)entry;
-    leader->plan->view.n_clears = 0;
+    leader->steps.plan->view.n_clears = 0;
     return false;
 }
 
@@ -130,9 +130,9 @@ enum kvshm_status __wrap_kvshm_step_publish(struct kvshm_leader *leader, const v
     const char *wanted = getenv("KVSHM_FAULT");
 
     for (size_t f = 0; wanted && f < KVS_COUNT(faults); f++)
-        for (uint32_t i = 0; !planted && i < leader->plan->view.n_entries; i++)
+        for (uint32_t i = 0; !planted && i < leader->steps.plan->view.n_entries; i++)
             planted = strcmp(wanted, faults[f].name) == 0 &&
-                      faults[f].plant(leader, &leader->plan->entries[i]);
+                      faults[f].plant(leader, &leader->steps.plan->entries[i]);
     return __real_kvshm_step_publish(leader, payload, bytes);
 }
 

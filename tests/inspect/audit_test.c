@@ -156,11 +156,11 @@ TEST(a_leader_that_is_stuck_in_a_call_is_reported_as_such)
     const struct kvshm_report *report;
 
     assert_ok(kvshm_inspector_open(kvshm_leader_name(leader), &inspector));
-    kvs_change_begin(leader);
+    kvs_change_begin(&leader->changes);
     assert_status(kvshm_inspector_report(inspector, KVSHM_REPORT_WHOLE, 5, &report),
                   KVSHM_TIMED_OUT);
     assert_error_has("is stuck in a call");
-    kvs_change_end(&leader);
+    kvs_change_end(&(struct kvs_changes *){&leader->changes});
     kvshm_inspector_close(inspector);
 }
 
@@ -273,12 +273,12 @@ TEST(a_cache_that_cannot_be_copied_makes_the_commands_fail_and_leave_no_partial_
     struct kvshm_leader *leader = open_group((struct kvshm_leader_opts){.name = test_name()},
                                              (struct kvshm_pool_opts){.n_blocks = 8});
 
-    kvs_change_begin(leader);
+    kvs_change_begin(&leader->changes);
     assert_int_equal(run_kvshm("dump", test_name()), 1);
     assert_int_not_equal(unlink(test_name()), 0);
     assert_int_equal(run_kvshm("inspect", "--json 2>/dev/null | grep -q ."), 1);
     assert_int_equal(run_kvshm("inspect", "--json --brief | grep -q '\"findings\": null'"), 0);
-    kvs_change_end(&leader);
+    kvs_change_end(&(struct kvs_changes *){&leader->changes});
 }
 
 int main(void)

@@ -14,6 +14,7 @@
 #include <sys/wait.h>
 #include <ucontext.h>
 
+#include "src/cache/config/options.h"
 #include "src/leader/leader.h"
 #include "tests/leader/device.h"
 

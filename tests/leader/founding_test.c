@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The two faults that kvshm was founded to rule out: a negative block count, and a row overflow. */
+#include "src/cache/allocate.h"
 #include "src/leader/leader.h"
 #include "tests/support/support.h"
 
@@ -123,7 +124,7 @@ TEST(the_table_itself_refuses_whatever_its_callers_miss)
         assert_error_has("of group 0 holds 8 of 8 blocks");
         assert_status(kvs_table_append(table, row, ids, (uint32_t)-1), KVSHM_ROW_FULL);
         assert_status(
-            kvs_cache_allocate(&leader->cache, &kvs_seq_record(leader, seqs[row])->row_state,
+            kvs_cache_allocate(&leader->cache, &kvs_seq_record(&leader->seqs, seqs[row])->row_state,
                                &(struct kvs_alloc_request){.reach.slot_tokens = 129}, &demand),
             KVSHM_ROW_FULL);
     }

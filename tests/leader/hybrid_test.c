@@ -142,7 +142,7 @@ static void create(struct run *run, struct seq *seq)
 
 static bool is_cached(struct run *run, const struct seq *seq, uint32_t group, uint32_t n_tokens)
 {
-    const struct kvs_seq *record = kvs_seq_record(run->leader, seq->handle);
+    const struct kvs_seq *record = kvs_seq_record(&run->leader->seqs, seq->handle);
     uint32_t n_keys = n_tokens / run->pool->hash_tokens;
 
     return n_keys <= record->info.n_keys &&
@@ -197,7 +197,7 @@ static enum kvshm_status admit_seq(struct run *run, struct seq *seq, struct kvsh
     if (status)
         return status;
 
-    bool shares = kvs_seq_record(run->leader, seq->handle)->parent_row != KVSHM_NO_ROW;
+    bool shares = kvs_seq_record(&run->leader->seqs, seq->handle)->parent_row != KVSHM_NO_ROW;
     seq->text.epoch = run->n_weight_changes;
     events[shares ? SHARED_FORKS : HITS] += work->loaded_from > 0;
     events[STATE_FORKS] += shares && CONFIG->has_state;
@@ -245,7 +245,7 @@ static enum kvshm_status plan_seq(struct run *run, struct seq *seq)
                                    .lookahead_tokens = DRAW(run->pool->draft_tokens + 1)};
 
     if (!room || info->state == KVSHM_SEQ_DRAINING || (!runs && seq->known > DEVICE_TOKENS) ||
-        kvs_seq_record(run->leader, seq->handle)->last_step == plan->step)
+        kvs_seq_record(&run->leader->seqs, seq->handle)->last_step == plan->step)
         return KVSHM_OK;
 
     enum kvshm_status status =
@@ -279,7 +279,8 @@ static enum kvshm_status truncate_seq(struct run *run, struct seq *seq)
 
     enum kvshm_status status = kvshm_seq_truncate(
         run->leader, seq->handle, n_kept, draw_tokens(run, &cut, n_kept, n_kept + n_new), n_new);
-    if (kvs_seq_record(run->leader, seq->handle)->last_step > run->leader->committed) {
+    if (kvs_seq_record(&run->leader->seqs, seq->handle)->last_step >
+        run->leader->steps.timeline.committed) {
         assert_status(status, KVSHM_WAIT);
         return status;
     }
@@ -376,7 +377,7 @@ static void end_step(struct run *run)
     if (status == KVSHM_OK && DRAW(100)) {
         commit_batch(run, batch);
     } else if (status == KVSHM_OK || status == KVSHM_STEP_FAILED) {
-        while (run->worked < run->leader->published)
+        while (run->worked < run->leader->steps.timeline.published)
             work_on_step(run);
         assert_ok(kvshm_step_discard(run->leader, 0));
         run->device.failed = false;
@@ -409,7 +410,7 @@ static enum kvshm_status call(struct run *run)
         return call_on_seq(run, &run->seqs[DRAW(N_SEQS)], choice);
     if (choice < 70)
         return kvshm_step_publish(run->leader, NULL, 0);
-    if (choice < 84 && run->worked < run->leader->published)
+    if (choice < 84 && run->worked < run->leader->steps.timeline.published)
         work_on_step(run);
     else if (choice < 99)
         end_step(run);
@@ -459,9 +460,9 @@ static void close_run(struct run *run)
     for (const struct seq *seq = run->seqs; seq < run->seqs + N_SEQS; seq++)
         if (seq->handle)
             assert_ok(kvshm_seq_free(run->leader, seq->handle));
-    while (run->worked < run->leader->published)
+    while (run->worked < run->leader->steps.timeline.published)
         work_on_step(run);
-    if (run->leader->committed < run->leader->published)
+    if (run->leader->steps.timeline.committed < run->leader->steps.timeline.published)
         assert_ok(kvshm_step_discard(run->leader, 0));
     assert_in_range(run->pool->n_blocks - 1 - free_blocks(run->leader), 0,
                     CONFIG->max_pinned_blocks);

@@ -359,7 +359,7 @@ TEST(what_a_load_reserves_lasts_through_the_chunks_of_its_prompt)
     assert_status(kvshm_seq_admit(leader, new_seq(leader, 1000, 100), 100, NULL, NULL),
                   KVSHM_NO_ROOM);
     compute_to(leader, seq, 150);
-    assert_int_equal(leader->tickets.reserved_blocks, 0);
+    assert_int_equal(leader->seqs.rows.reserved_blocks, 0);
 }
 
 TEST(only_blocks_with_keys_move_and_late_keys_are_offered_too)

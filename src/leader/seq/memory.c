@@ -1,19 +1,12 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/*
- * Where a sequence's tokens and keys live.
- *
- * A running sequence has room for its max_tokens, so that decoding never allocates or copies. If
- * that is not much more than its prompt, the room comes from the heap. Otherwise it is a mapping
- * for the pool's longest sequence, of which only the pages in use are resident. A short prompt,
- * which is quick to copy, waits on the heap and moves to its mapping when it is first admitted.
- */
+#include "src/leader/seq/memory.h"
+
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "src/leader/leader.h"
-
 enum {
-    MAX_MOVED_TOKENS = 8192, /* an admission copies no more */
+    MAX_MOVED_TOKENS =
+        8192, /* a longer prompt starts in its mapping, so that no admission copies it */
     MAX_SPARE_TOKENS = 65536 /* a mapping that has held more is not used again */
 };
 
@@ -22,7 +15,7 @@ static size_t count_keys(const struct kvs_config *config, size_t n_tokens)
     return config->caching ? n_tokens / config->hash_tokens : 0;
 }
 
-/* The keys, and then the tokens. */
+/* The keys come first, and then the tokens. */
 static size_t text_bytes(const struct kvs_config *config, size_t n_tokens)
 {
     return count_keys(config, n_tokens) * sizeof(struct kvs_key) + n_tokens * sizeof(uint32_t);
@@ -37,7 +30,7 @@ static void place_text(const struct kvs_config *config, struct kvs_seq *seq, voi
     seq->info.tokens = seq->tokens = (uint32_t *)(seq->keys + count_keys(config, capacity_tokens));
 }
 
-/* The last token that is computed samples one more. */
+/* The step that computes the longest sequence's last token samples one more. */
 static uint32_t mapping_tokens(const struct kvs_config *config)
 {
     return config->max_seq_tokens + 1;
@@ -48,40 +41,40 @@ static size_t mapping_bytes(const struct kvs_config *config)
     return text_bytes(config, mapping_tokens(config));
 }
 
-enum kvshm_status kvs_seq_memory_reserve(struct kvshm_leader *leader)
+enum kvshm_status kvs_seq_memory_reserve(struct kvs_seqs *seqs)
 {
-    if (leader->spares.n)
+    if (seqs->spares.n)
         return KVSHM_OK;
 
-    size_t bytes = mapping_bytes(&leader->cache.config);
+    size_t bytes = mapping_bytes(&seqs->cache->config);
     void *mapping = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapping == MAP_FAILED)
         return KVS_FAIL(KVSHM_NO_MEMORY, "cannot map %zu bytes for %u tokens", bytes,
-                        leader->cache.config.max_seq_tokens);
+                        seqs->cache->config.max_seq_tokens);
     madvise(mapping, bytes, MADV_NOHUGEPAGE); /* or the first token would take 2 MiB */
-    leader->spares.mappings[leader->spares.n++] = mapping;
+    seqs->spares.mappings[seqs->spares.n++] = mapping;
     return KVSHM_OK;
 }
 
-static void take_spare(struct kvshm_leader *leader, struct kvs_seq *seq)
+static void take_spare(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
-    const struct kvs_config *config = &leader->cache.config;
+    const struct kvs_config *config = &seqs->cache->config;
 
-    seq->memory.mapping = leader->spares.mappings[--leader->spares.n];
+    seq->memory.mapping = seqs->spares.mappings[--seqs->spares.n];
     place_text(config, seq, seq->memory.mapping, mapping_tokens(config));
 }
 
-enum kvshm_status kvs_seq_memory_init(struct kvshm_leader *leader, struct kvs_seq *seq,
-                                      uint32_t n_media, struct kvs_media **media)
+enum kvshm_status kvs_seq_memory_init(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t n_media,
+                                      struct kvs_media **media)
 {
-    const struct kvs_config *config = &leader->cache.config;
+    const struct kvs_config *config = &seqs->cache->config;
     uint32_t n_tokens = seq->info.n_tokens;
     uint32_t heap_tokens = n_tokens <= MAX_MOVED_TOKENS ? n_tokens : 0;
 
     if (seq->max_tokens <= 4 * (uint64_t)n_tokens + 256)
         heap_tokens = seq->max_tokens + 1;
-    if (!heap_tokens && kvs_seq_memory_reserve(leader))
+    if (!heap_tokens && kvs_seq_memory_reserve(seqs))
         return KVSHM_NO_MEMORY;
 
     size_t bytes = text_bytes(config, heap_tokens);
@@ -95,38 +88,35 @@ enum kvshm_status kvs_seq_memory_init(struct kvshm_leader *leader, struct kvs_se
     if (heap_tokens)
         place_text(config, seq, heap, heap_tokens);
     else
-        take_spare(leader, seq);
+        take_spare(seqs, seq);
     return KVSHM_OK;
 }
 
 /* The old copy stays until the sequence is freed, for the engine may still point at it. */
-void kvs_seq_memory_grow(struct kvshm_leader *leader, struct kvs_seq *seq)
+void kvs_seq_memory_grow(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
     const struct kvs_key *keys = seq->keys;
     const uint32_t *tokens = seq->tokens;
 
-    take_spare(leader, seq);
+    take_spare(seqs, seq);
     memcpy(seq->keys, keys, seq->info.n_keys * sizeof(*keys));
     memcpy(seq->tokens, tokens, seq->info.n_tokens * sizeof(*tokens));
 }
 
-void kvs_seq_memory_free(struct kvshm_leader *leader, struct kvs_seq *seq)
+void kvs_seq_memory_free(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
     bool is_reusable = seq->info.n_tokens <= MAX_SPARE_TOKENS && !seq->n_cuts;
 
-    if (seq->memory.mapping && is_reusable && leader->spares.n < KVS_COUNT(leader->spares.mappings))
-        leader->spares.mappings[leader->spares.n++] = seq->memory.mapping;
+    if (seq->memory.mapping && is_reusable && seqs->spares.n < KVS_COUNT(seqs->spares.mappings))
+        seqs->spares.mappings[seqs->spares.n++] = seq->memory.mapping;
     else if (seq->memory.mapping)
-        munmap(seq->memory.mapping, mapping_bytes(&leader->cache.config));
+        munmap(seq->memory.mapping, mapping_bytes(&seqs->cache->config));
     free(seq->memory.heap);
     seq->memory.heap = seq->memory.mapping = NULL;
 }
 
-void kvs_seq_memory_close(struct kvshm_leader *leader)
+void kvs_seq_memory_free_spares(struct kvs_seqs *seqs)
 {
-    for (uint32_t i = 0; i < leader->n_seqs; i++)
-        kvs_seq_memory_free(leader, &leader->seqs[i]);
-    while (leader->spares.n)
-        munmap(leader->spares.mappings[--leader->spares.n], mapping_bytes(&leader->cache.config));
-    free(leader->seqs);
+    while (seqs->spares.n)
+        munmap(seqs->spares.mappings[--seqs->spares.n], mapping_bytes(&seqs->cache->config));
 }

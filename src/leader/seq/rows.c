@@ -1,14 +1,76 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* How a sequence gives up its row: at once, or when the last step that names it is over. */
-#include "src/leader/leader.h"
+#include "src/leader/seq/rows.h"
 
-void kvs_seq_vacate(struct kvshm_leader *leader, struct kvs_seq *seq)
+#include "src/leader/seq/keys.h"
+#include "src/leader/seq/records.h"
+
+void kvs_rows_carve(struct kvs_rows *rows, struct kvs_arena *arena, uint32_t n_rows)
 {
-    kvs_cache_release(&leader->cache, &seq->row_state);
-    leader->free_rows[leader->n_free_rows++] = seq->row_state.row;
-    atomic_store_explicit(&leader->segment.header->totals.used_rows,
-                          leader->cache.config.n_rows - leader->n_free_rows, memory_order_relaxed);
-    seq->info.state = leader->cache.owners[seq->row_state.row].state = KVSHM_SEQ_WAITING;
+    rows->free = kvs_arena_take(arena, n_rows, sizeof(*rows->free));
+    rows->released = kvs_arena_take(arena, n_rows, sizeof(*rows->released));
+}
+
+void kvs_rows_start(struct kvs_rows *rows, uint32_t n_rows)
+{
+    while (n_rows--)
+        rows->free[rows->n_free++] = n_rows;
+}
+
+static void show_used_rows(const struct kvs_seqs *seqs)
+{
+    atomic_store_explicit(&seqs->totals->used_rows, kvs_seqs_used_rows(seqs), memory_order_relaxed);
+}
+
+static void set_state(struct kvs_seqs *seqs, struct kvs_seq *seq, enum kvshm_seq_state state)
+{
+    seq->info.state = state;
+    kvs_cache_set_owner_state(seqs->cache, seq->row_state.row, state);
+}
+
+void kvs_seq_take_row(struct kvs_seqs *seqs, struct kvs_seq *seq, struct kvs_hit hit,
+                      uint32_t start_tokens)
+{
+    const struct kvs_owner owner = {
+        .request_id = seq->info.request_id,
+        .step = seqs->timeline->published + 1,
+        .state = KVSHM_SEQ_RUNNING,
+        .prompt_tokens = seq->info.n_tokens,
+        .hit_tokens = start_tokens,
+        .eviction_class = seq->eviction_class,
+    };
+
+    seq->eviction_class =
+        kvs_cache_set_owner(seqs->cache, seq->row_state.row, &owner, seq->keys, seq->info.n_keys);
+    seqs->rows.n_free--;
+    show_used_rows(seqs);
+    seq->info.state = KVSHM_SEQ_RUNNING;
+    seq->info.row = seq->row_state.row;
+    seq->junction_tokens = hit.junction_tokens;
+    seq->parent_row = hit.forked ? kvs_seq_record(seqs, seq->parent)->row_state.row : KVSHM_NO_ROW;
+}
+
+/* Only a first admission counts towards the hit rate, and a load only once it has arrived. */
+void kvs_seq_count_admission(struct kvs_seqs *seqs, struct kvs_seq *seq,
+                             const struct kvshm_entry *entry)
+{
+    struct kvs_totals *totals = seqs->totals;
+
+    kvs_total_add(seq->was_counted ? &totals->readmissions : &totals->admissions, 1);
+    if (!seq->was_counted && !(seq->flags & KVSHM_SEQ_NO_LOOKUP)) {
+        kvs_total_add(&totals->prompt_tokens, seq->info.n_tokens);
+        kvs_total_add(&totals->hit_tokens, seq->info.load == KVSHM_LOAD_OPEN
+                                               ? seq->load.local_tokens
+                                               : entry->computed_tokens);
+    }
+    seq->was_counted = true;
+}
+
+void kvs_seq_vacate(struct kvs_seqs *seqs, struct kvs_seq *seq)
+{
+    kvs_cache_release(seqs->cache, &seq->row_state);
+    seqs->rows.free[seqs->rows.n_free++] = seq->row_state.row;
+    show_used_rows(seqs);
+    set_state(seqs, seq, KVSHM_SEQ_WAITING);
     seq->info.planned_tokens = 0;
     seq->info.committed_tokens = 0;
     seq->info.n_drafts = 0;
@@ -16,75 +78,66 @@ void kvs_seq_vacate(struct kvshm_leader *leader, struct kvs_seq *seq)
         seq->info.load = KVSHM_LOAD_NONE;
     seq->load.ticket = 0;
     seq->drafted = false;
-    kvs_seq_lower_reservation(leader, seq, UINT64_MAX);
-    kvs_seq_update_keys(leader, seq);
+    kvs_seq_lower_reservation(seqs, seq, UINT64_MAX);
+    kvs_seq_update_keys(seqs, seq);
 }
 
-/* A row is started by a frame before it can come here again, so `released` cannot overflow. */
-void kvs_seq_drained(struct kvshm_leader *leader, struct kvs_seq *seq)
+/*
+ * `released` has room for each row once. That is enough: a row gets here again only after a step
+ * has admitted another sequence to it, and publishing that step empties the list.
+ */
+void kvs_seq_drained(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
-    leader->n_draining--;
-    leader->draining_blocks -= seq->draining_blocks;
-    leader->released[leader->n_released++] = (struct kvshm_row_event){
+    struct kvs_rows *rows = &seqs->rows;
+
+    rows->n_draining--;
+    rows->draining_blocks -= seq->draining_blocks;
+    rows->released[rows->n_released++] = (struct kvshm_row_event){
         .request_id = seq->info.request_id,
         .row = seq->row_state.row,
         .computed_tokens = seq->info.committed_tokens,
         .parent_row = KVSHM_NO_ROW,
     };
-    kvs_seq_vacate(leader, seq);
+    kvs_seq_vacate(seqs, seq);
     if (seq->freed)
-        kvs_seq_delete(leader, seq);
+        kvs_seq_delete(seqs, seq);
 }
 
-void kvs_seq_stop(struct kvshm_leader *leader, struct kvs_seq *seq)
+void kvs_seq_stop(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
-    seq->info.state = leader->cache.owners[seq->row_state.row].state = KVSHM_SEQ_DRAINING;
-    leader->n_draining++;
-    seq->draining_blocks = seq->last_step > leader->committed
-                               ? kvs_cache_held_blocks(&leader->cache, seq->row_state.row)
-                               : 0;
-    leader->draining_blocks += seq->draining_blocks;
-    if (seq->last_step <= leader->committed)
-        kvs_seq_drained(leader, seq);
-    else if (seq->last_step > leader->drain_step)
-        leader->drain_step = seq->last_step;
+    struct kvs_rows *rows = &seqs->rows;
+    bool is_busy = kvs_seq_is_busy(seqs, seq);
+
+    set_state(seqs, seq, KVSHM_SEQ_DRAINING);
+    seq->draining_blocks = is_busy ? kvs_cache_held_blocks(seqs->cache, seq->row_state.row) : 0;
+    rows->n_draining++;
+    rows->draining_blocks += seq->draining_blocks;
+    if (is_busy)
+        rows->drain_step = kvs_max64(rows->drain_step, seq->last_step);
+    else
+        kvs_seq_drained(seqs, seq);
 }
 
-static enum kvshm_status find_and_withdraw(struct kvshm_leader *leader, kvshm_seq handle,
-                                           struct kvs_seq **seq)
+void kvs_seqs_stop_all(struct kvs_seqs *seqs)
 {
-    enum kvshm_status status = kvs_seq_find(leader, handle, seq);
-
-    if (status || (*seq)->last_step <= leader->published)
-        return status;
-    return kvshm_seq_withdraw(leader, handle);
+    for (uint32_t i = 0; i < seqs->n_records; i++)
+        if (seqs->records[i].info.state == KVSHM_SEQ_RUNNING)
+            kvs_seq_stop(seqs, &seqs->records[i]);
 }
 
-enum kvshm_status kvshm_seq_preempt(struct kvshm_leader *leader, kvshm_seq seq)
+void kvs_seq_preempt(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
-    KVS_CHANGING(leader);
-    struct kvs_seq *record;
-    enum kvshm_status status = find_and_withdraw(leader, seq, &record);
-
-    if (!status && record->info.state == KVSHM_SEQ_RUNNING) {
-        leader->cache.owners[record->row_state.row].eviction_class |= KVS_CLASS_PREEMPTED;
-        kvs_seq_stop(leader, record);
-    }
-    return status;
+    if (seq->info.state != KVSHM_SEQ_RUNNING)
+        return;
+    kvs_cache_mark_preempted(seqs->cache, seq->row_state.row);
+    kvs_seq_stop(seqs, seq);
 }
 
-enum kvshm_status kvshm_seq_free(struct kvshm_leader *leader, kvshm_seq seq)
+void kvs_seq_free(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
-    KVS_CHANGING(leader);
-    struct kvs_seq *record;
-    enum kvshm_status status = find_and_withdraw(leader, seq, &record);
-
-    if (status)
-        return status;
-    record->freed = true;
-    if (record->info.state == KVSHM_SEQ_RUNNING)
-        kvs_seq_stop(leader, record);
-    else if (record->info.state == KVSHM_SEQ_WAITING)
-        kvs_seq_delete(leader, record);
-    return KVSHM_OK;
+    seq->freed = true;
+    if (seq->info.state == KVSHM_SEQ_RUNNING)
+        kvs_seq_stop(seqs, seq);
+    else if (seq->info.state == KVSHM_SEQ_WAITING)
+        kvs_seq_delete(seqs, seq);
 }

@@ -1,21 +1,28 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Open transfers: from the connector's first word on each, through the ranks, to its last. */
+/*
+ * The open transfers. Each has a ticket, which pins the transfer's blocks from the connector's
+ * begin() to its end(). A ticket is unsent until the next step is published, and it ends once all
+ * ranks have reported it. Only the files of this folder change these structs.
+ */
 #ifndef KVS_LEADER_TRANSFER_TICKETS_H
 #define KVS_LEADER_TRANSFER_TICKETS_H
 
 #include "src/cache/host_tier.h"
+#include "src/leader/peers/changes.h"
+#include "src/leader/peers/ranks.h"
+#include "src/leader/seq/seq.h"
 
 struct kvs_ticket {
-    struct kvshm_transfer transfer; /* its ticket is zero while the slot is free */
-    kvshm_seq seq;                  /* it may have gone its own way since */
+    struct kvshm_transfer transfer; /* transfer.ticket is zero while this entry is unused */
+    kvshm_seq seq;                  /* which may have been preempted or freed since */
     bool published;
     uint32_t first_node;
-    uint32_t valid_tokens; /* the least that a rank has reported */
+    uint32_t valid_tokens; /* the least that any rank has reported */
     uint32_t n_reports;
-    uint64_t reported[KVSHM_MAX_RANKS / 64];
+    uint64_t reported[KVSHM_MAX_RANKS / 64]; /* a bit for each rank */
 };
 
-/* A ticket's moves are a list, since tickets differ in size and end in any order. */
+/* A ticket's moves are a linked list, since tickets differ in size and end in any order. */
 struct kvs_move_node {
     struct kvshm_move move;
     uint32_t next;
@@ -23,110 +30,115 @@ struct kvs_move_node {
 
 struct kvs_tickets {
     struct kvshm_connector connector; /* its size is zero if there is none */
-    struct kvs_host_tier *host_tier;
+    struct kvs_host_tier *host_tier;  /* if that is the connector */
     uint64_t n_issued;
 
-    struct kvs_ticket *slots;
-    uint32_t *free_slots;
+    struct kvs_ticket *table; /* indexed by a ticket's number modulo KVSHM_MAX_TRANSFERS */
+    uint32_t *unused;         /* from n_open on, the indices of the unused entries */
     uint32_t n_open;
-    uint32_t *unsent; /* in their order; the plan's n_transfers counts them */
+    uint32_t *unsent;   /* the indices of the unsent tickets, oldest first */
+    uint32_t *n_unsent; /* points at the open plan's n_transfers, where the engine reads it */
 
     struct kvs_move_node *nodes;
     uint32_t free_node;
     uint32_t n_used_nodes;
-    struct kvshm_move *scratch; /* for the moves of one transfer */
+    struct kvshm_move *scratch; /* the moves of one transfer */
     struct kvshm_move *lent;    /* the connector's copy of those */
 
-    /* Blocks that an earlier leader's transfers may still touch. They are released together. */
+    /*
+     * The fence: blocks that an earlier leader's transfers may still touch. They stay pinned until
+     * every rank has ended all of those transfers.
+     */
     int32_t *fenced;
     uint32_t n_fenced;
 
-    uint64_t n_read[KVSHM_MAX_RANKS]; /* of each rank's reports */
-    uint32_t n_owed[KVSHM_MAX_RANKS]; /* and how many are yet to be read */
-    uint64_t reserved_blocks;         /* what asynchronously loaded sequences have yet to take */
+    uint64_t n_read[KVSHM_MAX_RANKS]; /* how many of each rank's reports have been read */
+    uint32_t n_owed[KVSHM_MAX_RANKS]; /* and how many more are expected */
+
+    struct kvs_seqs *seqs;
+    struct kvs_ranks *ranks;
+    struct kvs_changes *changes;
 };
 
-/* Saves stay within one pool's worth of moves, so that loads, which own their blocks, always fit.
+/*
+ * Saves are limited to n_blocks moves. Loads write blocks that only their sequence holds, so they
+ * have at most n_blocks moves too, and always find room.
  */
 static inline uint32_t kvs_tickets_max_moves(const struct kvs_config *config)
 {
     return config->has_connector ? 2 * config->n_blocks : 0;
 }
 
-/* The fence counts as one. */
+/* How many transfers are open. The fence counts as one. */
 static inline uint32_t kvs_tickets_count(const struct kvs_tickets *tickets)
 {
     return tickets->n_open + (tickets->n_fenced > 0);
 }
 
-/* ---- tickets.c ---- */
+/* How many of those the ranks know of. */
+static inline uint32_t kvs_tickets_count_sent(const struct kvs_tickets *tickets)
+{
+    return kvs_tickets_count(tickets) - *tickets->n_unsent;
+}
+
+/* The entry that a ticket with this number has or had. */
+static inline struct kvs_ticket *kvs_tickets_entry(const struct kvs_tickets *tickets,
+                                                   uint64_t ticket)
+{
+    return &tickets->table[ticket % KVSHM_MAX_TRANSFERS];
+}
+
+void kvs_tickets_init(struct kvs_tickets *tickets, struct kvs_seqs *seqs, struct kvs_ranks *ranks,
+                      struct kvs_changes *changes);
 
 void kvs_tickets_carve(struct kvs_tickets *tickets, struct kvs_arena *arena,
                        const struct kvs_config *config);
 
-/* The leader has its cache, and the arrays are carved. */
-enum kvshm_status kvs_tickets_start(struct kvshm_leader *leader);
+/* Call this once the arrays are carved and the cache is open. It opens the host tier, if any. */
+enum kvshm_status kvs_tickets_start(struct kvs_tickets *tickets);
 
-/* Fence the blocks that are pinned in a pool that has just been rebuilt. */
-void kvs_tickets_fence(struct kvshm_leader *leader);
+/* Tell the connector that every transfer has failed. Ranks may still run them, so the pins stay. */
+void kvs_tickets_close(struct kvs_tickets *tickets);
 
-/* Report, as failed, all that a rank which is gone had yet to report. */
-void kvs_tickets_write_off(struct kvshm_leader *leader, uint32_t r);
-
-/* Tell the connector that every ticket has failed. Ranks may be at them, so the pins stay. */
-void kvs_tickets_close(struct kvshm_leader *leader);
+/* A new plan is open. From now on, count the unsent tickets in its view. */
+static inline void kvs_tickets_count_in(struct kvs_tickets *tickets, struct kvshm_batch *plan)
+{
+    tickets->n_unsent = &plan->n_transfers;
+}
 
 /*
- * Offer the scratch's n_moves to the connector, and open a ticket for those that get a place. There
- * is a free slot. Returns the ticket, or zero.
+ * Offer the first n_moves of `scratch` to the connector, and open a ticket. A save keeps only the
+ * moves that the connector gives a place; if there are none, it opens no ticket and returns zero.
+ * Fewer than KVSHM_MAX_TRANSFERS must be open.
  */
-uint64_t kvs_tickets_begin(struct kvshm_leader *leader, enum kvshm_transfer_type type,
+uint64_t kvs_tickets_begin(struct kvs_tickets *tickets, enum kvshm_transfer_type type,
                            kvshm_seq seq, uint32_t n_moves);
 
-/* End a ticket that is not published. */
-void kvs_tickets_cancel(struct kvshm_leader *leader, uint64_t ticket);
-
-/* Likewise for all saves that are not. The plan has no loads. */
-void kvs_tickets_cancel_unsent(struct kvshm_leader *leader);
-
-/* Put the unsent tickets into the plan's arrays. */
-void kvs_tickets_send(struct kvshm_leader *leader);
-
-/* End those that every rank has reported. KVSHM_CORRUPT names a rank whose report makes no sense.
+/* Write the unsent tickets into the arrays of the step being published. Returns the moves' count.
  */
-enum kvshm_status kvs_tickets_collect(struct kvshm_leader *leader);
+uint32_t kvs_tickets_send(struct kvs_tickets *tickets, struct kvshm_transfer *transfers,
+                          struct kvshm_move *moves);
 
-/* Whether n_blocks, at least one, may each be held by tickets and by no row. */
-bool kvs_tickets_hold_alone(const struct kvshm_leader *leader, uint64_t n_blocks);
+/* End a sent ticket with its valid_tokens, and tell its sequence if that waits for it. */
+void kvs_tickets_end(struct kvs_tickets *tickets, struct kvs_ticket *ticket);
 
-/* Add each ticket's holds to refs, which has a count for each block. */
-void kvs_tickets_count_holds(const struct kvshm_leader *leader, uint32_t *refs);
+/* End an unsent ticket as failed. */
+void kvs_tickets_cancel(struct kvs_tickets *tickets, uint64_t ticket);
 
-/* ---- seq_transfer.c ---- */
+/* The same for all unsent tickets. The open plan must have no loads. */
+void kvs_tickets_cancel_unsent(struct kvs_tickets *tickets);
 
-struct kvs_seq;
-
-/* What the connector adds to an admission. */
-struct kvs_load {
-    uint32_t n_tokens; /* zero for nothing */
-    bool is_async;
-};
-
-/* Ask the connector. With a load, *hit is cut back to whole blocks. KVSHM_WAIT: ask again later. */
-enum kvshm_status kvs_seq_match(struct kvshm_leader *leader, struct kvs_seq *seq,
-                                struct kvs_hit *hit, struct kvs_load *load);
-
-/* The sequence has just been admitted with that load. */
-void kvs_seq_begin_load(struct kvshm_leader *leader, kvshm_seq handle, uint32_t local_tokens,
-                        struct kvs_load load);
+/* Put the blocks that are pinned in a newly rebuilt pool behind the fence, and release them. */
+void kvs_tickets_raise_fence(struct kvs_tickets *tickets);
+void kvs_tickets_lift_fence(struct kvs_tickets *tickets);
 
 /*
- * Its step has committed. Returns false if the load came short, so that what the step computed is
- * void. An asynchronous load that is still open is settled when it ends.
+ * Whether transfers pin at least n_blocks (above zero) that are in no row, and so will become free.
+ * A block that several transfers pin counts once for each.
  */
-bool kvs_seq_settle_load(struct kvshm_leader *leader, struct kvs_seq *seq);
+bool kvs_tickets_will_free(const struct kvs_tickets *tickets, uint64_t n_blocks);
 
-/* Offer the cached blocks that committed steps have filled since the last offer. */
-void kvs_seq_offer_saves(struct kvshm_leader *leader, kvshm_seq handle);
+/* Add the transfers' pins to `pins`, which has a count for each block. */
+void kvs_tickets_count_pins(const struct kvs_tickets *tickets, uint32_t *pins);
 
 #endif

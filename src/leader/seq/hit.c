@@ -1,0 +1,51 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/leader/seq/hit.h"
+
+#include "src/leader/seq/keys.h"
+
+/* A step in flight moves the state on. The open plan does not count: its copies run before it. */
+bool kvs_seq_has_state_at(const struct kvs_seqs *seqs, const struct kvs_seq *seq, uint32_t n_tokens)
+{
+    uint64_t last_published = kvs_seq_is_in_plan(seqs, seq) ? seq->undo.last_step : seq->last_step;
+
+    return n_tokens == seq->info.committed_tokens && !seq->drafted &&
+           last_published <= seqs->timeline->committed;
+}
+
+/*
+ * How many tokens a fork can take from its parent's row. The parent may have been preempted,
+ * truncated or freed since the fork. Only its last truncation is recorded, so after two of them
+ * nothing is known to be in common.
+ */
+static uint32_t tokens_in_parent(const struct kvs_seqs *seqs, const struct kvs_seq *seq)
+{
+    const struct kvs_seq *parent = kvs_seq_record(seqs, seq->parent);
+    uint32_t n_cuts = parent->n_cuts - seq->parent_cuts;
+
+    if (parent->freed || parent->generation != seq->parent >> 32 ||
+        parent->info.state != KVSHM_SEQ_RUNNING || parent->info.load == KVSHM_LOAD_OPEN ||
+        parent->model_generation != seq->model_generation || n_cuts > 1)
+        return 0;
+
+    uint32_t n_common =
+        n_cuts ? kvs_min(seq->parent_tokens, parent->last_cut_tokens) : seq->parent_tokens;
+    uint32_t n_tokens =
+        kvs_min(kvs_seq_unaffected_tokens(seqs, parent, n_common), seq->info.n_tokens - 1);
+    if (seqs->cache->config.has_state && !kvs_seq_has_state_at(seqs, parent, n_tokens))
+        return 0;
+    return kvs_cache_can_resume(seqs->cache, parent->row_state.row, n_tokens) ? n_tokens : 0;
+}
+
+struct kvs_hit kvs_seq_lookup(struct kvs_seqs *seqs, struct kvs_seq *seq)
+{
+    kvs_seq_renew_keys(seqs, seq);
+    if (kvs_seq_is_stale(seqs, seq) || (seq->flags & KVSHM_SEQ_NO_LOOKUP))
+        return (struct kvs_hit){0};
+
+    const struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
+    const struct kvs_hit hit = kvs_cache_lookup(seqs->cache, &prefix);
+    uint32_t shared = seq->parent ? tokens_in_parent(seqs, seq) : 0;
+    if (!shared || shared < hit.n_tokens)
+        return hit;
+    return kvs_cache_fork(seqs->cache, kvs_seq_record(seqs, seq->parent)->row_state.row, shared);
+}

@@ -1,0 +1,54 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/leader/seq/load.h"
+
+#include "src/leader/seq/keys.h"
+#include "src/leader/seq/rows.h"
+
+void kvs_seq_open_load(struct kvs_seq *seq, struct kvs_load load)
+{
+    seq->info.load = KVSHM_LOAD_OPEN;
+    seq->row_state.room_tokens = 0; /* so that no extension skips the check for an open load */
+    seq->load.is_async = load.is_async;
+    seq->load.counts_as_hit = !seq->was_counted;
+    seq->load.local_tokens = load.local_tokens;
+    seq->load.n_tokens = load.n_tokens;
+}
+
+void kvs_seq_end_load(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t valid_tokens)
+{
+    seq->load.ticket = 0;
+    seq->load.valid_tokens = valid_tokens;
+    if (!kvs_seq_is_busy(seqs, seq))
+        kvs_seq_settle_load(seqs, seq);
+}
+
+bool kvs_seq_settle_load(struct kvs_seqs *seqs, struct kvs_seq *seq)
+{
+    const struct kvs_config *config = &seqs->cache->config;
+
+    if (seq->load.ticket && seq->load.is_async)
+        return true;
+
+    /* A synchronous load that outlasts its step has failed, and may still be writing its blocks. */
+    uint32_t valid = seq->load.ticket ? 0 : kvs_max(seq->load.valid_tokens, seq->load.local_tokens);
+    bool is_whole = valid >= seq->load.n_tokens;
+    valid = kvs_round_down(kvs_min(valid, seq->load.n_tokens), config->common_tokens);
+    if (!is_whole) {
+        bool can_roll_back = valid && !config->has_state && seq->info.state == KVSHM_SEQ_RUNNING;
+
+        valid = can_roll_back ? kvs_cache_roll_back(seqs->cache, &seq->row_state, valid) : 0;
+        seq->info.committed_tokens = seq->info.planned_tokens = valid;
+    }
+    seq->info.load = is_whole ? KVSHM_LOAD_NONE : KVSHM_LOAD_SHORT;
+
+    uint32_t n_loaded = kvs_excess(valid, seq->load.local_tokens);
+    kvs_total_add(&seqs->totals->loaded_tokens, n_loaded);
+    kvs_total_add(&seqs->totals->hit_tokens, seq->load.counts_as_hit ? n_loaded : 0);
+    kvs_cache_set_owner_hit(seqs->cache, seq->row_state.row, valid);
+
+    if (valid)
+        kvs_seq_key_committed(seqs, seq);
+    else if (seq->info.state == KVSHM_SEQ_RUNNING)
+        kvs_seq_stop(seqs, seq);
+    return is_whole;
+}

@@ -1,0 +1,156 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/*
+ * The leader's sequences. Only the files of this folder change these structs; the layers above may
+ * read them. All of it is private memory, so it ends with the leader.
+ *
+ * A sequence is WAITING until it is admitted, which gives it a row and makes it RUNNING. When it is
+ * preempted or freed it is DRAINING, until the last step that names it is over. Then it gives up
+ * its row and is WAITING again, or, if it was freed, its record is reused.
+ */
+#ifndef KVS_LEADER_SEQ_SEQ_H
+#define KVS_LEADER_SEQ_SEQ_H
+
+#include "shm/format.h"
+#include "src/base/error.h"
+#include "src/cache/row.h"
+
+struct kvs_seq {
+    /* A decode step touches only the first two cache lines, which end before `memory`. */
+    _Alignas(64) struct kvshm_seq_info info;
+    uint64_t last_step; /* the newest step that names it, which may be the open plan */
+    uint32_t *tokens;
+    struct kvs_row_state row_state;
+    uint32_t generation; /* the upper half of its handle; the lower half is its index */
+    uint32_t max_tokens;
+    uint32_t flags;
+    bool freed;
+    bool was_counted; /* an admission of it has been published, and is in the totals */
+    bool drafted;     /* its last committed step had drafts, so only the ranks can find its state */
+
+    /* What it was before it entered the open plan, in case it is withdrawn. */
+    struct {
+        bool allocated; /* its entry has called the allocator */
+        uint32_t planned_tokens;
+        uint64_t last_step;
+        struct kvs_row_state row_state;
+    } undo;
+
+    /* See memory.h. */
+    struct {
+        void *heap;               /* the media and the adapter; at first the keys and tokens too */
+        void *mapping;            /* the keys and tokens, unless it is NULL */
+        uint32_t capacity_tokens; /* above max_tokens once it has been admitted */
+    } memory;
+
+    struct kvs_key *keys;
+    char *adapter; /* KVS_ADAPTER_BYTES, for events */
+    uint32_t prompt_tokens;
+    uint32_t eviction_class;  /* zero before its first admission */
+    uint32_t junction_tokens; /* of its last admission's hit */
+    uint32_t encoder_tokens;
+    uint32_t parent_tokens; /* for a fork: how many tokens it has from its parent */
+    kvshm_seq parent;
+    uint32_t parent_cuts;     /* the parent's n_cuts at the fork */
+    uint32_t n_cuts;          /* how many truncations have taken tokens away */
+    uint32_t last_cut_tokens; /* how many tokens the latest of them kept */
+    uint32_t parent_row;      /* the row that its last admission shared, or KVSHM_NO_ROW */
+    uint32_t next_free;       /* links the unused records */
+    uint64_t draining_blocks; /* its part of kvs_rows.draining_blocks */
+
+    /* Its last load through the connector: see load.h. */
+    struct {
+        uint64_t ticket; /* zero once the load has ended, or the sequence has left its row */
+        uint64_t reserved_blocks; /* its part of kvs_rows.reserved_blocks */
+        uint32_t local_tokens;    /* the load is of the tokens from here */
+        uint32_t n_tokens;        /* up to here */
+        uint32_t valid_tokens;    /* and the ranks got this far */
+        bool is_async;
+        bool counts_as_hit; /* it came with the sequence's first admission */
+    } load;
+
+    uint64_t model_generation; /* of the model that its keys were made for */
+    struct kvs_key_context context;
+};
+
+/* How far the steps have got. They count from 1, and the open plan is step published + 1. */
+struct kvs_timeline {
+    uint64_t published;
+    uint64_t committed; /* or discarded */
+};
+
+/* The rows of the block tables, and the blocks that are about to change hands. See rows.h. */
+struct kvs_rows {
+    uint32_t *free; /* a stack */
+    uint32_t n_free;
+    struct kvshm_row_event *released; /* since the last publication, for the next frame */
+    uint32_t n_released;
+    uint32_t n_draining;
+    uint64_t draining_blocks; /* held by the draining sequences */
+    uint64_t drain_step;      /* once this has committed, none of them is left */
+    uint64_t reserved_blocks; /* what asynchronously loaded sequences have yet to take */
+};
+
+struct kvs_seqs {
+    struct kvs_seq *records;
+    uint32_t n_records;
+    uint32_t free_record;
+    struct kvs_rows rows;
+
+    struct kvs_cache *cache;
+    const struct kvs_timeline *timeline;
+    struct kvs_totals *totals;
+    const char *group_name; /* of the worker group, for messages */
+
+    uint64_t model_generation; /* goes up whenever `origin` changes */
+    struct kvs_key_origin origin;
+
+    /* Unused mappings for tokens, kept so that most admissions make no system call. */
+    struct {
+        void *mappings[16];
+        uint32_t n;
+    } spares;
+};
+
+/* Fail with the request's id in front of the message. */
+#define KVS_FAIL_SEQ(status, seq, format, ...)                                                     \
+    KVS_FAIL(status, "request %" PRIu64 ": " format, (seq)->info.request_id, __VA_ARGS__)
+
+/* The same for a message that is already set. */
+#define KVS_BLAME_SEQ(status, seq) KVS_FAIL_SEQ(status, seq, "%s", kvshm_last_error())
+
+/* The record behind a handle that the library itself has kept. It may have been reused since. */
+static inline struct kvs_seq *kvs_seq_record(const struct kvs_seqs *seqs, kvshm_seq handle)
+{
+    return &seqs->records[(uint32_t)handle];
+}
+
+/* The record behind a caller's handle, or KVSHM_STALE. */
+static inline enum kvshm_status kvs_seq_find(const struct kvs_seqs *seqs, kvshm_seq handle,
+                                             struct kvs_seq **seq)
+{
+    if ((uint32_t)handle >= seqs->n_records || kvs_seq_record(seqs, handle)->freed ||
+        kvs_seq_record(seqs, handle)->generation != handle >> 32)
+        return KVS_FAIL(KVSHM_STALE, "sequence %#" PRIx64 " was freed, or is not of group \"%s\"",
+                        handle, seqs->group_name);
+    *seq = kvs_seq_record(seqs, handle);
+    return KVSHM_OK;
+}
+
+static inline bool kvs_seq_is_in_plan(const struct kvs_seqs *seqs, const struct kvs_seq *seq)
+{
+    return seq->last_step > seqs->timeline->published;
+}
+
+/* Whether the open plan or a step in flight names it. */
+static inline bool kvs_seq_is_busy(const struct kvs_seqs *seqs, const struct kvs_seq *seq)
+{
+    return seq->last_step > seqs->timeline->committed;
+}
+
+/* Whether the model has changed since its keys were made. */
+static inline bool kvs_seq_is_stale(const struct kvs_seqs *seqs, const struct kvs_seq *seq)
+{
+    return seq->model_generation != seqs->model_generation;
+}
+
+#endif

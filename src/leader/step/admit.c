@@ -1,0 +1,117 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/leader/step/admit.h"
+
+#include "src/leader/seq/hit.h"
+#include "src/leader/seq/memory.h"
+#include "src/leader/step/slots.h"
+#include "src/leader/transfer/connector.h"
+
+static enum kvshm_status check_admissible(struct kvs_steps *steps, const struct kvs_seq *seq,
+                                          uint32_t max_tokens)
+{
+    if (seq->info.state == KVSHM_SEQ_RUNNING)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "it is admitted already, in row %u",
+                            seq->row_state.row);
+    if (seq->info.state == KVSHM_SEQ_DRAINING) {
+        kvs_set_error("it was preempted, and its old blocks are still in use");
+        return kvs_plan_fail_wait(steps, seq, seq->last_step);
+    }
+    if (seq->info.n_tokens > seq->max_tokens)
+        return kvs_plan_fail_too_long(steps, seq, seq->info.n_tokens);
+    if (max_tokens && !kvs_plan_room(steps))
+        return kvs_plan_fail_full(steps, seq, 1);
+    if (steps->seqs->rows.n_free)
+        return KVSHM_OK;
+
+    kvs_set_error("all %u rows are in use", steps->cache->config.n_rows);
+    if (steps->seqs->rows.n_draining)
+        return kvs_plan_fail_wait(steps, seq, steps->seqs->rows.drain_step);
+    return KVS_BLAME_SEQ(KVSHM_NO_ROOM, seq);
+}
+
+/* The length that must fit for a sequence to be admitted; or zero if its first chunk is enough. */
+static uint32_t whole_tokens(const struct kvs_config *config, const struct kvs_seq *seq,
+                             const struct kvshm_slot_opts *opts, struct kvs_load load)
+{
+    /* It holds blocks long before it runs, so it must be sure to reach its first decode step. */
+    if (load.is_async)
+        return kvs_min(seq->info.n_tokens + 1 + config->draft_tokens + opts->lookahead_tokens,
+                       seq->max_tokens);
+    return config->overcommit ? 0 : seq->info.n_tokens;
+}
+
+/* The free blocks that an admission must leave. The watermark protects only running sequences. */
+static uint64_t kept_blocks(const struct kvs_seqs *seqs)
+{
+    bool others_run = kvs_seqs_used_rows(seqs) > seqs->rows.n_draining;
+
+    return (others_run ? seqs->cache->config.watermark_blocks : 0) + seqs->rows.reserved_blocks;
+}
+
+static enum kvshm_status admit(struct kvs_steps *steps, struct kvs_seq *seq, kvshm_seq handle,
+                               uint32_t max_tokens, const struct kvshm_slot_opts *opts)
+{
+    struct kvs_seqs *seqs = steps->seqs;
+    struct kvs_hit hit = kvs_seq_lookup(seqs, seq);
+    struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
+    struct kvs_load load = {0};
+
+    if (opts->draft_tokens)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "only an extension can have drafts");
+    if (!opts->external_tokens && kvs_connector_match(steps->tickets, seq, &hit, &load))
+        return kvs_plan_fail_wait(steps, seq, 0);
+
+    uint32_t start = kvs_max(hit.n_tokens, kvs_max(opts->external_tokens, load.n_tokens));
+    uint32_t end = start;
+    prefix.junction_tokens = hit.junction_tokens;
+    if (!load.is_async)
+        end += kvs_min(kvs_min(max_tokens, kvs_plan_room(steps)), prefix.n_tokens - start);
+    if (opts->flags & KVSHM_SLOT_ALIGN)
+        end = kvs_cache_chunk_end(steps->cache, &prefix, start, end);
+    if (!end)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "it has no hit, and no token to compute");
+
+    bool must_grow = kvs_seq_memory_is_short(seq);
+    if (must_grow && kvs_seq_memory_reserve(seqs))
+        return KVS_BLAME_SEQ(KVSHM_NO_MEMORY, seq);
+
+    struct kvs_demand demand;
+    struct kvs_alloc_request request = {
+        .prefix = &prefix,
+        .reach = {.start_tokens = start, .end_tokens = end},
+        .local_tokens = hit.n_tokens,
+        .hit = hit,
+        .whole_tokens = whole_tokens(&steps->cache->config, seq, opts, load),
+        .kept_blocks = kept_blocks(seqs),
+        .transfers = load.n_tokens,
+    };
+    kvs_seq_pick_row(seqs, seq);
+    enum kvshm_status status = kvs_slots_allocate(steps, seq, opts, &request, &demand);
+    if (status)
+        return status;
+
+    /* Nothing fails from here on. */
+    if (must_grow)
+        kvs_seq_memory_grow(seqs, seq);
+    kvs_seq_take_row(seqs, seq, hit, start);
+    steps->plan->n_admitted++;
+    kvs_plan_add(
+        steps->plan, seq, handle,
+        (struct kvshm_entry){seq->row_state.row, start, end - start, KVSHM_ENTRY_STARTS, 0}, true);
+    if (load.n_tokens)
+        kvs_connector_load(steps->tickets, handle, load);
+    if (load.is_async && demand.for_whole > demand.for_step)
+        kvs_seq_reserve_blocks(seqs, seq, demand.for_whole - demand.for_step);
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_plan_admit(struct kvs_steps *steps, struct kvs_seq *seq, kvshm_seq handle,
+                                 uint32_t max_tokens, const struct kvshm_slot_opts *given)
+{
+    struct kvshm_slot_opts opts;
+    enum kvshm_status status = kvs_slots_read_opts(&opts, given, seq);
+
+    if (!status)
+        status = check_admissible(steps, seq, max_tokens);
+    return status ? status : admit(steps, seq, handle, max_tokens, &opts);
+}

@@ -1,0 +1,95 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/leader/step/slots.h"
+
+#include "src/base/opts.h"
+#include "src/leader/seq/expiry.h"
+
+enum kvshm_status kvs_slots_read_opts(struct kvshm_slot_opts *opts,
+                                      const struct kvshm_slot_opts *given,
+                                      const struct kvs_seq *seq)
+{
+    enum kvshm_status status = kvs_opts_copy(opts, sizeof(*opts), given, "kvshm_slot_opts");
+
+    if (!status)
+        status = kvs_opts_flags(opts->flags, KVSHM_SLOT_ALIGN, "kvshm_slot_opts");
+    if (status)
+        return status;
+    if (opts->unused)
+        return KVS_FAIL(KVSHM_INVALID, "kvshm_slot_opts has an `unused` that is not zero");
+    if (opts->external_tokens > seq->info.n_tokens)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%u external tokens are more than its %u",
+                            opts->external_tokens, seq->info.n_tokens);
+    if (opts->lookahead_tokens > KVSHM_MAX_TOKENS)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "a lookahead of %u tokens is impossible",
+                            opts->lookahead_tokens);
+    /* The last token is always computed, for its logits. */
+    opts->external_tokens = kvs_min(opts->external_tokens, seq->info.n_tokens - 1);
+    return KVSHM_OK;
+}
+
+/*
+ * Whether the steps and transfers in flight may release that many blocks. Shared blocks can make
+ * the count too high but never too low, so the engine is never told to preempt without need.
+ */
+static bool may_come_back(const struct kvs_steps *steps, uint64_t n_blocks)
+{
+    const struct kvs_timeline *timeline = &steps->timeline;
+    uint64_t due = steps->seqs->rows.draining_blocks;
+
+    for (uint64_t step = timeline->committed + 1; step <= timeline->published; step++) {
+        const struct kvshm_batch *batch = &kvs_steps_batch(steps, step)->view;
+
+        due += batch->n_copies;
+        for (uint32_t i = 0; steps->cache->config.trims && due < n_blocks && i < batch->n_entries;
+             i++) {
+            const struct kvshm_entry *entry = &batch->entries[i];
+
+            due += kvs_cache_passed_blocks(steps->cache, entry->row,
+                                           entry->computed_tokens + entry->n_tokens);
+        }
+    }
+    return due >= n_blocks || kvs_tickets_will_free(steps->tickets, n_blocks - due);
+}
+
+/* The allocator lacked `missing` blocks, and has put the numbers into the message. */
+static enum kvshm_status fail_short(struct kvs_steps *steps, const struct kvs_seq *seq,
+                                    const struct kvshm_slot_opts *opts, uint64_t missing)
+{
+    const struct kvs_rows *rows = &steps->seqs->rows;
+    bool is_alone = kvs_seqs_used_rows(steps->seqs) == (seq->info.state == KVSHM_SEQ_RUNNING);
+
+    if (missing <= rows->draining_blocks)
+        return kvs_plan_fail_wait(steps, seq, rows->drain_step);
+    if (may_come_back(steps, missing) || (is_alone && kvs_tickets_count(steps->tickets)))
+        return kvs_plan_fail_wait(steps, seq, steps->timeline.published);
+    /* A lone sequence is sure to fit only with a lookahead of up to draft_tokens. */
+    if (is_alone && opts->lookahead_tokens > steps->cache->config.draft_tokens)
+        return KVS_FAIL_SEQ(KVSHM_NEVER_FITS, seq, "with a lookahead of %u it %s",
+                            opts->lookahead_tokens, kvshm_last_error());
+    return KVS_BLAME_SEQ(KVSHM_NO_ROOM, seq);
+}
+
+enum kvshm_status kvs_slots_allocate(struct kvs_steps *steps, struct kvs_seq *seq,
+                                     const struct kvshm_slot_opts *opts,
+                                     struct kvs_alloc_request *request, struct kvs_demand *demand)
+{
+    struct kvs_batch *plan = steps->plan;
+
+    kvs_expire_retention(steps->cache, steps->changes);
+    request->ops = &plan->ops;
+    request->step = plan->view.step;
+    request->reach.slot_tokens = kvs_min(request->reach.end_tokens + opts->lookahead_tokens,
+                                         steps->cache->config.max_seq_tokens);
+    request->reach.encoder_tokens = seq->encoder_tokens;
+
+    enum kvshm_status status = kvs_seq_allocate(steps->seqs, seq, request, demand);
+    if (status == KVSHM_WAIT)
+        return kvs_plan_fail_wait(steps, seq,
+                                  plan->view.n_entries ? request->step : steps->timeline.published);
+    if (status == KVSHM_NO_ROOM)
+        return fail_short(steps, seq, opts, demand->missing);
+    if (status)
+        return KVS_BLAME_SEQ(status, seq);
+    kvs_plan_count_block_ops(plan);
+    return KVSHM_OK;
+}

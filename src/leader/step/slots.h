@@ -1,0 +1,23 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Finding KV slots for an entry of the open plan, and saying what to do if there are too few. */
+#ifndef KVS_LEADER_STEP_SLOTS_H
+#define KVS_LEADER_STEP_SLOTS_H
+
+#include "src/leader/step/plan.h"
+
+/* Copy and check a caller's options, which may be NULL. */
+enum kvshm_status kvs_slots_read_opts(struct kvshm_slot_opts *opts,
+                                      const struct kvshm_slot_opts *given,
+                                      const struct kvs_seq *seq);
+
+/*
+ * Allocate for the sequence's next entry. The caller sets the request's prefix, the start and end
+ * of its reach, and what only admissions or extensions have; the rest is filled in here.
+ *
+ * KVSHM_WAIT: enough blocks may come back without a preemption. KVSHM_NO_ROOM: they will not.
+ */
+enum kvshm_status kvs_slots_allocate(struct kvs_steps *steps, struct kvs_seq *seq,
+                                     const struct kvshm_slot_opts *opts,
+                                     struct kvs_alloc_request *request, struct kvs_demand *demand);
+
+#endif
