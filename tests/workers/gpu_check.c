@@ -102,13 +102,13 @@ static void open_rig(const struct kvshm_pool_opts *pool, const struct kvshm_tabl
     check(kvshm_worker_attach(kvshm_leader_name(rig.leader), N_HOSTS, &cuda, 0, &rig.gpu));
 }
 
-static void submit(uint32_t tree, uint32_t n_tokens, uint32_t output_tokens)
+static void submit(uint32_t family, uint32_t n_tokens, uint32_t output_tokens)
 {
     static uint32_t prompt[16384];
     const struct kvshm_request_opts opts = {sizeof(opts), .tokens = prompt, .n_tokens = n_tokens,
                                             .output_tokens = output_tokens};
 
-    prompt[0] = tree;
+    prompt[0] = family;
     check(kvshm_sched_submit(rig.sched, &opts, NULL));
 }
 
