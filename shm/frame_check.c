@@ -24,7 +24,7 @@ static bool is_block(int32_t id, uint32_t n_blocks)
     return id > KVSHM_NULL_BLOCK && (uint32_t)id < n_blocks;
 }
 
-static bool orders_fit(const struct kvs_frame *frame, const struct kvs_shape *shape)
+static bool block_operations_fit(const struct kvs_frame *frame, const struct kvs_shape *shape)
 {
     for (uint32_t i = 0; i < frame->head->n_copies; i++) {
         const struct kvshm_copy *copy = &frame->copies[i];
@@ -105,7 +105,7 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
     /* They are in the leader's cache, so ask for all their lines at once. */
     for (size_t at = 0; at < head->n_entries * sizeof(*frame->entries); at += KVS_CACHE_LINE)
         __builtin_prefetch((const char *)frame->entries + at);
-    if (!orders_fit(frame, shape))
+    if (!block_operations_fit(frame, shape))
         return "a block to copy or clear";
     if (!transfers_fit(frame, shape))
         return "a transfer";

@@ -10,17 +10,17 @@
 #include "src/base/error.h"
 
 /* What a member owes the others. */
-struct debt {
-    int32_t debtor;
-    uint64_t since_ns; /* when it arose, or when a debtor last dealt with a message */
+struct delay {
+    int32_t culprit;
+    uint64_t since_ns; /* when it arose, or when a culprit last dealt with a message */
     char text[96];     /* goes before "for 300.0 s" */
 };
 
-#define DESCRIBE(debt, ...) snprintf((debt)->text, sizeof((debt)->text), __VA_ARGS__)
+#define DESCRIBE(delay, ...) snprintf((delay)->text, sizeof((delay)->text), __VA_ARGS__)
 
-static void note_time(struct debt *debt, uint64_t time_ns)
+static void note_time(struct delay *delay, uint64_t time_ns)
 {
-    debt->since_ns = kvs_max64(debt->since_ns, time_ns);
+    delay->since_ns = kvs_max64(delay->since_ns, time_ns);
 }
 
 /* When the oldest piece of a message that the rank has not read was sent, or zero. */
@@ -44,16 +44,16 @@ static bool waits_for_message(const struct kvs_segment *segment, const struct kv
     return atomic_load(&rank->phase) == KVS_PHASE_LISTENING && !unread_since_ns(segment, rank);
 }
 
-static bool find_unjoined_rank(const struct kvs_segment *segment, struct debt *debt)
+static bool find_unjoined_rank(const struct kvs_segment *segment, struct delay *delay)
 {
     uint32_t r = kvs_health_first_unjoined(segment);
 
     if (r == segment->params.n_ranks)
         return false;
-    debt->debtor = (int32_t)r;
-    note_time(debt, atomic_load(&segment->header->recovering_ns));
-    note_time(debt, atomic_load(&kvs_segment_rank(segment, r)->mailed_ns));
-    return DESCRIBE(debt, "a restart has waited");
+    delay->culprit = (int32_t)r;
+    note_time(delay, atomic_load(&segment->header->recovering_ns));
+    note_time(delay, atomic_load(&kvs_segment_rank(segment, r)->mailed_ns));
+    return DESCRIBE(delay, "a restart has waited");
 }
 
 /* One that has not taken a step is further behind than one that has not finished it. */
@@ -63,7 +63,7 @@ static uint64_t progress(const struct kvs_rank *rank)
 }
 
 /* The rank that is furthest behind, of those that are not waiting for the leader. */
-static bool find_unfinished_step(const struct kvs_segment *segment, struct debt *debt)
+static bool find_unfinished_step(const struct kvs_segment *segment, struct delay *delay)
 {
     uint64_t published = atomic_load(&segment->header->published);
     const struct kvs_rank *last = NULL;
@@ -74,35 +74,35 @@ static bool find_unfinished_step(const struct kvs_segment *segment, struct debt 
 
         if (atomic_load(&rank->done) >= published)
             continue;
-        note_time(debt, atomic_load(&rank->mailed_ns));
+        note_time(delay, atomic_load(&rank->mailed_ns));
         if (waits_for_message(segment, rank)) {
             listener = (int32_t)r;
             continue;
         }
         if (atomic_load(&rank->phase) == KVS_PHASE_LISTENING)
-            note_time(debt, unread_since_ns(segment, rank));
+            note_time(delay, unread_since_ns(segment, rank));
         if (!last || progress(rank) < progress(last)) {
             last = rank;
-            debt->debtor = (int32_t)r;
+            delay->culprit = (int32_t)r;
         }
     }
     if (!last)
         return false;
 
     uint64_t step = atomic_load(&last->done) + 1;
-    note_time(debt,
+    note_time(delay,
               atomic_load(&segment->header->published_ns[kvs_segment_ring_entry(segment, step)]));
     if (listener >= 0)
-        return DESCRIBE(debt, "with rank %d waiting for a message, step %" PRIu64 " has not moved",
+        return DESCRIBE(delay, "with rank %d waiting for a message, step %" PRIu64 " has not moved",
                         listener, step);
-    return DESCRIBE(debt, "step %" PRIu64 " has not moved", step);
+    return DESCRIBE(delay, "step %" PRIu64 " has not moved", step);
 }
 
 /*
  * A rank owes nothing before it has attached. While it is starting, it may take its time over
  * messages that want no reply.
  */
-static bool find_neglected_message(const struct kvs_segment *segment, struct debt *debt)
+static bool find_neglected_message(const struct kvs_segment *segment, struct delay *delay)
 {
     const struct kvs_header *header = segment->header;
     uint64_t n_questions = atomic_load(&header->n_questions);
@@ -120,19 +120,19 @@ static bool find_neglected_message(const struct kvs_segment *segment, struct deb
             since_ns = unread_since_ns(segment, rank);
         if (!since_ns || (owes_reply && waits_for_message(segment, rank)))
             continue;
-        note_time(debt, atomic_load(&rank->mailed_ns));
+        note_time(delay, atomic_load(&rank->mailed_ns));
         if (since_ns < oldest_ns) {
             oldest_ns = since_ns;
-            debt->debtor = (int32_t)r;
-            DESCRIBE(debt, "it has not %s a message", owes_reply ? "replied to" : "read");
+            delay->culprit = (int32_t)r;
+            DESCRIBE(delay, "it has not %s a message", owes_reply ? "replied to" : "read");
         }
     }
-    note_time(debt, oldest_ns);
+    note_time(delay, oldest_ns);
     return oldest_ns < UINT64_MAX;
 }
 
 /* A transfer may stay open for long in an idle group, so only the leader's wait for it counts. */
-static bool find_awaited_transfer(const struct kvs_segment *segment, struct debt *debt)
+static bool find_awaited_transfer(const struct kvs_segment *segment, struct delay *delay)
 {
     const struct kvs_transfer_wait *wait = &segment->header->transfer_wait;
     uint64_t first_ns = atomic_load(&wait->first_ns);
@@ -141,16 +141,16 @@ static bool find_awaited_transfer(const struct kvs_segment *segment, struct debt
     if (!first_ns || r >= segment->params.n_ranks ||
         atomic_load(&wait->last_ns) < first_ns + segment->params.stall_ms * KVS_MS)
         return false;
-    debt->debtor = (int32_t)r;
-    note_time(debt, first_ns);
-    return DESCRIBE(debt, "it has not ended a transfer");
+    delay->culprit = (int32_t)r;
+    note_time(delay, first_ns);
+    return DESCRIBE(delay, "it has not ended a transfer");
 }
 
 /*
  * No rank owes anything. While one has yet to report, the leader may be waiting for that. A
  * successor may take as long to start as the first leader could.
  */
-static bool find_hung_leader(const struct kvs_segment *segment, struct debt *debt)
+static bool find_hung_leader(const struct kvs_segment *segment, struct delay *delay)
 {
     const struct kvs_header *header = segment->header;
     uint64_t published = atomic_load(&header->published);
@@ -165,32 +165,33 @@ static bool find_hung_leader(const struct kvs_segment *segment, struct debt *deb
 
         if (!atomic_load(&rank->capacity))
             return false;
-        note_time(debt, atomic_load(&rank->mailed_ns));
+        note_time(delay, atomic_load(&rank->mailed_ns));
         listener = atomic_load(&rank->done) < published ? (int32_t)r : listener;
     }
-    debt->debtor = KVSHM_THE_LEADER;
-    note_time(debt, atomic_load(&header->recovering_ns));
-    note_time(debt, atomic_load(&header->published_ns[kvs_segment_ring_entry(segment, published)]));
+    delay->culprit = KVSHM_THE_LEADER;
+    note_time(delay, atomic_load(&header->recovering_ns));
+    note_time(delay,
+              atomic_load(&header->published_ns[kvs_segment_ring_entry(segment, published)]));
     if (kvs_recovery_is_running(atomic_load(&header->recovery_generation)))
-        return DESCRIBE(debt, "a restart has waited for its kvshm_leader_wait_ranks");
+        return DESCRIBE(delay, "a restart has waited for its kvshm_leader_wait_ranks");
     if (listener >= 0)
-        return DESCRIBE(debt, "rank %d has waited for a message", listener);
+        return DESCRIBE(delay, "rank %d has waited for a message", listener);
     if (committed < published)
-        return DESCRIBE(debt, "step %" PRIu64 " has been finished and not committed",
+        return DESCRIBE(delay, "step %" PRIu64 " has been finished and not committed",
                         committed + 1);
-    return atomic_load(&header->is_sending) && DESCRIBE(debt, "a message has been half sent");
+    return atomic_load(&header->is_sending) && DESCRIBE(delay, "a message has been half sent");
 }
 
 /* The first counts, since the members behind the later ones may only be waiting for it. */
-static bool find_debt(const struct kvs_segment *segment, bool is_leader, struct debt *debt)
+static bool find_delay(const struct kvs_segment *segment, bool is_leader, struct delay *delay)
 {
-    static bool (*const finders[])(const struct kvs_segment *, struct debt *) = {
+    static bool (*const finders[])(const struct kvs_segment *, struct delay *) = {
         find_unjoined_rank, find_unfinished_step, find_neglected_message, find_awaited_transfer,
         find_hung_leader};
 
     for (size_t i = 0; i < KVS_COUNT(finders) - is_leader; i++) {
-        debt->since_ns = 0;
-        if (finders[i](segment, debt))
+        delay->since_ns = 0;
+        if (finders[i](segment, delay))
             return true;
     }
     return false;
@@ -203,30 +204,30 @@ enum kvshm_status kvs_stall_find(const struct kvs_segment *segment, uint64_t sin
     uint64_t now_ns = kvs_now_ns();
     uint64_t declared_ns = 0;
     int32_t declarer = 0;
-    struct debt debt;
+    struct delay delay;
 
     stall->due_ns = now_ns + stall_ns; /* even within a declared phase, which can end early */
-    if (!find_debt(segment, is_leader, &debt))
+    if (!find_delay(segment, is_leader, &delay))
         return KVSHM_OK;
-    note_time(&debt, since_ns);
+    note_time(&delay, since_ns);
     for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
         const struct kvs_rank *rank = kvs_segment_rank(segment, r);
         uint64_t until_ns = atomic_load(&rank->declared_until_ns);
 
-        note_time(&debt, atomic_load(&rank->worked_ns));
+        note_time(&delay, atomic_load(&rank->worked_ns));
         declarer = until_ns > declared_ns ? (int32_t)r : declarer;
         declared_ns = kvs_max64(declared_ns, until_ns);
     }
 
-    uint64_t due_ns = kvs_max64(kvs_min64(debt.since_ns, now_ns) + stall_ns, declared_ns);
+    uint64_t due_ns = kvs_max64(kvs_min64(delay.since_ns, now_ns) + stall_ns, declared_ns);
     if (now_ns < due_ns) {
         stall->due_ns = kvs_min64(stall->due_ns, due_ns);
         return KVSHM_OK;
     }
 
-    kvs_set_error("has stalled: %s for %.1f s", debt.text,
-                  (double)(now_ns - debt.since_ns) / KVS_S);
-    stall->culprit = due_ns == declared_ns && debt.debtor >= 0 ? declarer : debt.debtor;
+    kvs_set_error("has stalled: %s for %.1f s", delay.text,
+                  (double)(now_ns - delay.since_ns) / KVS_S);
+    stall->culprit = due_ns == declared_ns && delay.culprit >= 0 ? declarer : delay.culprit;
     if (stall->culprit >= 0)
         kvs_health_blame(segment, (uint32_t)stall->culprit);
     else

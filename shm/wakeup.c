@@ -12,7 +12,7 @@
 
 enum {
     DEFAULT_SPIN_US = 50,
-    LOOKS_PER_CLOCK_READ = 32
+    POLLS_PER_CLOCK_READ = 32
 };
 
 static void relax_cpu(void)
@@ -31,7 +31,8 @@ void kvs_wakeup_init(struct kvs_wakeup *wakeup)
 
 void kvs_wakeup_signal(struct kvs_wakeup *wakeup)
 {
-    /* Pairs with the fence in doze(): either we see the flag, or the sleeper sees our counter. */
+    /* Pairs with the fence in sleep_once(): either we see the flag, or the sleeper sees our
+     * counter. */
     atomic_thread_fence(memory_order_seq_cst);
     if (atomic_load_explicit(&wakeup->sleeping, memory_order_relaxed) &&
         atomic_exchange_explicit(&wakeup->sleeping, 0, memory_order_relaxed))
@@ -41,7 +42,7 @@ void kvs_wakeup_signal(struct kvs_wakeup *wakeup)
 static bool spin(const struct kvs_wait *wait, uint64_t until_ns)
 {
     while (kvs_now_ns() < until_ns) {
-        for (int i = 0; i < LOOKS_PER_CLOCK_READ; i++) {
+        for (int i = 0; i < POLLS_PER_CLOCK_READ; i++) {
             if (wait->is_over(wait->context))
                 return true;
             relax_cpu();
@@ -50,17 +51,17 @@ static bool spin(const struct kvs_wait *wait, uint64_t until_ns)
     return false;
 }
 
-static void doze(struct kvs_wakeup *wakeup, const struct kvs_wait *wait, uint64_t until_ns)
+static void sleep_once(struct kvs_wakeup *wakeup, const struct kvs_wait *wait, uint64_t until_ns)
 {
     struct timespec until = kvs_timespec(until_ns);
 
     atomic_store_explicit(&wakeup->sleeping, 1, memory_order_relaxed);
     atomic_thread_fence(memory_order_seq_cst);
 
-    bool rung =
+    bool took_post =
         !wait->is_over(wait->context) && sem_clockwait(&wakeup->sem, CLOCK_MONOTONIC, &until) == 0;
     /* If the ringer took the flag all the same, use up its post, or posts would pile up. */
-    if (!atomic_exchange_explicit(&wakeup->sleeping, 0, memory_order_relaxed) && !rung)
+    if (!atomic_exchange_explicit(&wakeup->sleeping, 0, memory_order_relaxed) && !took_post)
         sem_trywait(&wakeup->sem);
 }
 
@@ -74,7 +75,7 @@ enum kvshm_status kvs_wakeup_wait(struct kvs_wakeup *wakeup, const struct kvs_wa
         uint64_t now_ns = kvs_now_ns();
 
         if (now_ns < deadline_ns)
-            doze(wakeup, wait, kvs_min64(now_ns + KVS_SLICE_MS * KVS_MS, deadline_ns));
+            sleep_once(wakeup, wait, kvs_min64(now_ns + KVS_SLICE_MS * KVS_MS, deadline_ns));
         /* We were suspended, as by Ctrl-Z, and our peers with us. That time is not theirs. */
         bool was_suspended = kvs_now_ns() - now_ns > SUSPENDED_NS;
         if (was_suspended)

@@ -18,7 +18,7 @@
 #include "src/relay/part.h"
 
 enum {
-    SURVEY_MS = 10, /* between looks at what rings no bell */
+    FULL_CHECK_MS = 10, /* between looks at what rings no bell */
     LONGEST_SLEEP_MS = 5,
     HEARTBEAT_MS = 100, /* fixed, since another host's link_ms may be shorter than ours */
     LINGER_MS = 200
@@ -34,9 +34,9 @@ struct relay {
     struct kvs_feed feed;
     struct kvs_writer writer;
     uint64_t erased_step; /* on a far host: how far its payloads and its message ring are erased */
-    uint64_t erased_mail;
+    uint64_t erased_position;
     uint64_t active_ns;
-    uint64_t surveyed_ns;
+    uint64_t checked_ns;
     uint64_t sent_ns;
     uint64_t heard_ns[KVSHM_MAX_RANKS]; /* zero once that host has said goodbye */
     struct kvs_part parts[KVSHM_MAX_RANKS];
@@ -64,7 +64,7 @@ static enum kvshm_status blame(const struct relay *relay, uint32_t host, enum kv
 
 static enum kvshm_status flush(struct relay *relay)
 {
-    const struct kvs_link *link = &relay->opts->link;
+    const struct kvs_host_link *link = &relay->opts->link;
     struct kvs_writer *writer = &relay->writer;
     enum kvshm_status failure = KVSHM_OK;
 
@@ -150,7 +150,7 @@ static enum kvshm_status copy_group(struct relay *relay, uint32_t format,
 
 /* Other hosts' ranks count as up to date here, so that an inspector blames only those it can see.
  */
-static void pass_on_news(const struct relay *relay)
+static void wake_local_ranks(const struct relay *relay)
 {
     for (uint32_t r = 0; r < relay->segment.params.n_ranks; r++) {
         if (is_local(relay, r)) {
@@ -210,7 +210,7 @@ static enum kvshm_status read_record(struct relay *relay, uint32_t host,
 
     enum kvshm_status status = kvs_feed_read(&relay->feed, &relay->segment, record->type, content);
     if (!status && record->type == KVS_RECORD_COUNTERS)
-        pass_on_news(relay);
+        wake_local_ranks(relay);
     return status;
 }
 
@@ -238,7 +238,7 @@ static enum kvshm_status read_message(struct relay *relay, uint32_t host,
 
 static enum kvshm_status receive(struct relay *relay, uint32_t host)
 {
-    const struct kvs_link *link = &relay->opts->link;
+    const struct kvs_host_link *link = &relay->opts->link;
     struct kvs_reader message;
 
     while (relay->heard_ns[host]) {
@@ -267,20 +267,21 @@ static void erase_used(struct relay *relay)
         done = kvs_min64(done, atomic_load(&rank_at(relay, r)->done));
     while (relay->erased_step < done)
         kvs_erase_payload(&relay->segment, ++relay->erased_step);
-    kvs_erase_read_mail(&relay->segment, relay->first_rank, relay->end_rank, &relay->erased_mail);
+    kvs_erase_read_mail(&relay->segment, relay->first_rank, relay->end_rank,
+                        &relay->erased_position);
 }
 
 /* A lock is probed before the part is read, so that a rank's last words go out with its death. */
-static enum kvshm_status write_news(struct relay *relay, bool surveys)
+static enum kvshm_status write_changes(struct relay *relay, bool checks_all)
 {
     struct kvs_segment *segment = &relay->segment;
     enum kvshm_status status =
-        surveys && is_hub(relay) ? kvs_segment_check_leader(segment) : KVSHM_OK;
+        checks_all && is_hub(relay) ? kvs_segment_check_leader(segment) : KVSHM_OK;
 
-    for (uint32_t r = relay->first_rank; surveys && r < relay->end_rank; r++)
+    for (uint32_t r = relay->first_rank; checks_all && r < relay->end_rank; r++)
         kvs_part_probe(&relay->parts[r], segment, r);
     for (uint32_t r = relay->first_rank; !is_hub(relay) && r < relay->end_rank; r++)
-        if (surveys || kvs_part_is_behind(&relay->parts[r], segment, r))
+        if (checks_all || kvs_part_is_behind(&relay->parts[r], segment, r))
             kvs_part_write(&relay->parts[r], segment, r, &relay->writer);
     if (!is_hub(relay))
         erase_used(relay);
@@ -290,23 +291,23 @@ static enum kvshm_status write_news(struct relay *relay, bool surveys)
     /* Once the group has closed ranks are right to be gone, so that is heard of first. */
     status = kvs_feed_write(&relay->feed, segment, &relay->writer);
     for (uint32_t r = 0;
-         surveys && !kvs_feed_is_closed(&relay->feed) && r < segment->params.n_ranks; r++)
+         checks_all && !kvs_feed_is_closed(&relay->feed) && r < segment->params.n_ranks; r++)
         kvs_part_write_outline(&relay->parts[r], segment, r, &relay->writer);
     return status;
 }
 
-static enum kvshm_status send_news(struct relay *relay)
+static enum kvshm_status send_changes(struct relay *relay)
 {
     uint64_t now_ns = kvs_now_ns();
-    bool surveys = now_ns - relay->surveyed_ns >= SURVEY_MS * KVS_MS || *relay->opts->stop;
+    bool checks_all = now_ns - relay->checked_ns >= FULL_CHECK_MS * KVS_MS || *relay->opts->stop;
     enum kvshm_status status = KVSHM_OK;
 
     kvs_writer_reset(&relay->writer);
-    relay->surveyed_ns = surveys ? now_ns : relay->surveyed_ns;
-    if (is_hub(relay) && !relay->segment.header && surveys)
+    relay->checked_ns = checks_all ? now_ns : relay->checked_ns;
+    if (is_hub(relay) && !relay->segment.header && checks_all)
         status = find_group(relay);
     if (!status && relay->segment.header)
-        status = write_news(relay, surveys);
+        status = write_changes(relay, checks_all);
     if (!is_hub(relay) && kvs_feed_is_closed(&relay->feed))
         kvs_writer_record(&relay->writer, KVS_RECORD_BYE, 0);
     if (!kvs_writer_is_empty(&relay->writer))
@@ -316,7 +317,7 @@ static enum kvshm_status send_news(struct relay *relay)
     return status ? status : flush(relay);
 }
 
-static bool has_news(void *context)
+static bool has_changes(void *context)
 {
     const struct relay *relay = context;
 
@@ -326,7 +327,7 @@ static bool has_news(void *context)
     return is_hub(relay) && kvs_feed_is_behind(&relay->feed, &relay->segment);
 }
 
-static enum kvshm_status watch_nobody(void *context, bool was_suspended)
+static enum kvshm_status restart_link_timeouts(void *context, bool was_suspended)
 {
     struct relay *relay = context;
 
@@ -337,12 +338,12 @@ static enum kvshm_status watch_nobody(void *context, bool was_suspended)
 
 /* Each sleep is a small part of the time since anything happened, which bounds the delay it adds.
  */
-static void rest(struct relay *relay, uint64_t spin_ns)
+static void sleep_briefly(struct relay *relay, uint64_t spin_ns)
 {
     uint64_t now_ns = kvs_now_ns();
     uint64_t idle_ns = now_ns - relay->active_ns;
     uint64_t sleep_ns = kvs_min64(20 * KVS_US + idle_ns / 64, LONGEST_SLEEP_MS * KVS_MS);
-    const struct kvs_wait wait = {has_news, watch_nobody, relay, 0, now_ns + sleep_ns};
+    const struct kvs_wait wait = {has_changes, restart_link_timeouts, relay, 0, now_ns + sleep_ns};
     uint32_t r = relay->first_rank;
 
     if (idle_ns < spin_ns)
@@ -359,7 +360,7 @@ static void rest(struct relay *relay, uint64_t spin_ns)
     }
 }
 
-static bool is_through(const struct relay *relay)
+static bool has_finished(const struct relay *relay)
 {
     for (uint32_t host = 1; is_hub(relay) && host < relay->end_peer; host++)
         if (relay->heard_ns[host])
@@ -371,13 +372,13 @@ static enum kvshm_status serve(struct relay *relay)
 {
     uint64_t spin_ns = kvs_spin_ns(0, relay->opts->host_ranks + 1);
 
-    for (;; rest(relay, spin_ns)) {
+    for (;; sleep_briefly(relay, spin_ns)) {
         bool stops = *relay->opts->stop;
         enum kvshm_status status = KVSHM_OK;
 
         for (uint32_t host = relay->first_peer; !status && host < relay->end_peer; host++)
             status = receive(relay, host);
-        if (status || (status = send_news(relay)) || is_through(relay))
+        if (status || (status = send_changes(relay)) || has_finished(relay))
             return status;
         if (stops)
             return KVS_FAIL(KVSHM_CLOSED, "its group is being stopped");

@@ -19,7 +19,7 @@
 #include "src/relay/wire.h"
 
 /* Carries whole messages in order between host 0 and each other. Neither call may block. */
-struct kvs_link {
+struct kvs_host_link {
     enum kvshm_status (*send)(void *context, uint32_t host, const void *data, size_t bytes);
     /* KVSHM_WAIT if nothing has come from that host. The message lasts until the next call. */
     enum kvshm_status (*receive)(void *context, uint32_t host, struct kvs_reader *message);
@@ -27,7 +27,7 @@ struct kvs_link {
 };
 
 struct kvs_relay_opts {
-    struct kvs_link link;
+    struct kvs_host_link link;
     struct kvs_name name; /* of this host's segment */
     uint32_t host;
     uint32_t n_hosts;

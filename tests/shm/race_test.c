@@ -14,7 +14,7 @@
 enum {
     N_RANKS = 3,
     N_STEPS = 6000,
-    STEPS_PER_LIFE = 1000, /* of rank 0 */
+    STEPS_PER_ATTACH = 1000, /* of rank 0 */
     WHOLE_BYTES = 1 << 24
 };
 
@@ -79,11 +79,11 @@ static void *be_rank(void *argument)
     int rank = *(int *)argument;
     enum kvshm_status status = KVSHM_OK;
 
-    for (int life = 0; !status; life++) {
+    for (int n_restarts = 0; !status; n_restarts++) {
         struct kvshm_worker *worker;
 
         REQUIRE(!kvshm_worker_attach(test_name(), rank, NULL, PATIENCE_MS, &worker));
-        for (int n = 0; !status && (rank || life >= 3 || n < STEPS_PER_LIFE); n++)
+        for (int n = 0; !status && (rank || n_restarts >= 3 || n < STEPS_PER_ATTACH); n++)
             status = run_one(worker);
         kvshm_worker_detach(worker);
     }

@@ -10,7 +10,7 @@
 #define COMMITS 2
 #define LEADER 2
 
-byte published, committed, era;
+byte published, committed, generation;
 byte admitted[2];
 bit is_void, has_keys, step_hits;
 
@@ -24,19 +24,19 @@ bit has_kv[2];
 #define GONE(r) (dead[r] || restarts[r] != admitted[r])
 
 active proctype leader() {
-    byte roll[2], r;
+    byte counted[2], r;
     bit recovers;
 
 start:
     {
         do
         :: recovers ->
-            era = era + 1 + era % 2;
-            joined[0] == era; joined[1] == era;
+            generation = generation + 1 + generation % 2;
+            joined[0] == generation; joined[1] == generation;
             recovers = 0;
             for (r : 0 .. 1) {
-                roll[r] = restarts[r];
-                recovers = recovers || joined[r] != era || dead[r]
+                counted[r] = restarts[r];
+                recovers = recovers || joined[r] != generation || dead[r]
             }
             if
             :: recovers
@@ -44,18 +44,18 @@ start:
                 for (r : 0 .. 1) {
                     if
 #ifdef LATE_VOID
-                    :: roll[r] != admitted[r] -> admitted[r] = roll[r]; is_void = 1
+                    :: counted[r] != admitted[r] -> admitted[r] = counted[r]; is_void = 1
 #else
-                    :: roll[r] != admitted[r] -> is_void = 1; admitted[r] = roll[r]
+                    :: counted[r] != admitted[r] -> is_void = 1; admitted[r] = counted[r]
 #endif
                     :: else
                     fi
                 }
-                era++;
+                generation++;
                 committed = published;
                 if :: is_void -> has_keys = 0; is_void = 0 :: else fi
             fi;
-            atomic { roll[0] = 0; roll[1] = 0; r = 0 }
+            atomic { counted[0] = 0; counted[1] = 0; r = 0 }
         :: !recovers && n_commits < COMMITS ->
             step_hits = has_keys;
             published++;
@@ -70,47 +70,47 @@ start:
         :: !recovers && n_commits == COMMITS -> break
         od
     } unless {
-        atomic { dead[LEADER] -> dead[LEADER] = 0; recovers = 1; roll[0] = 0; roll[1] = 0; r = 0 }
+        atomic { dead[LEADER] -> dead[LEADER] = 0; recovers = 1; counted[0] = 0; counted[1] = 0; r = 0 }
         goto start
     }
 }
 
 proctype rank(byte r) {
-    byte own_era, seen, frozen;
-    bit is_newcomer;
+    byte own_generation, seen, frozen;
+    bit is_replacement;
 
 start:
     {
-        if :: is_newcomer -> joined[r] = 0; restarts[r]++ :: else fi;
+        if :: is_replacement -> joined[r] = 0; restarts[r]++ :: else fi;
 end:    do
-        :: atomic { era % 2 && era != own_era && (is_newcomer || done[r] == published) -> seen = era }
-            if :: is_newcomer && restarts[r] == admitted[r] -> is_newcomer = 0 :: else fi;
+        :: atomic { generation % 2 && generation != own_generation && (is_replacement || done[r] == published) -> seen = generation }
+            if :: is_replacement && restarts[r] == admitted[r] -> is_replacement = 0 :: else fi;
             if
-            :: is_newcomer || done[r] == published ->
+            :: is_replacement || done[r] == published ->
                 frozen = published;
                 if
 #ifdef NO_SECOND_LOOK
                 :: true ->
 #else
-                :: era == seen ->
+                :: generation == seen ->
 #endif
-                    own_era = seen; done[r] = frozen; joined[r] = seen
+                    own_generation = seen; done[r] = frozen; joined[r] = seen
                 :: else
                 fi
             :: else
             fi;
             atomic { seen = 0; frozen = 0 }
 #ifdef NO_ADMISSION
-        :: is_newcomer && own_era -> is_newcomer = 0
+        :: is_replacement && own_generation -> is_replacement = 0
 #else
-        :: is_newcomer && restarts[r] == admitted[r] -> is_newcomer = 0
+        :: is_replacement && restarts[r] == admitted[r] -> is_replacement = 0
 #endif
-        :: !is_newcomer && published > done[r] ->
+        :: !is_replacement && published > done[r] ->
             atomic { assert(!step_hits || has_kv[r]); has_kv[r] = 1; ran[r] = done[r] + 1 }
             done[r]++
         od
     } unless {
-        atomic { dead[r] -> has_kv[r] = 0; own_era = 0; seen = 0; frozen = 0; is_newcomer = 1; dead[r] = 0 }
+        atomic { dead[r] -> has_kv[r] = 0; own_generation = 0; seen = 0; frozen = 0; is_replacement = 1; dead[r] = 0 }
         goto start
     }
 }

@@ -7,68 +7,68 @@
  * spin interleaves statements, and does not reorder them. Each of these puts in a reordering that
  * a fence or a release store forbids, and must fail: NO_FENCE, NO_RELEASE, EARLY_DONE.
  */
-#define SLOTS 2
+#define ENTRIES 2
 #define STEPS 3
 #define LEADER 2
 
 byte published;
-byte frame[2 * SLOTS]; /* two words each */
+byte frame[2 * ENTRIES]; /* two words each */
 byte done[2];
-byte reply[2 * SLOTS];
+byte reply[2 * ENTRIES];
 bit sleeping[4]; /* the ranks' bells, then the leader's for each rank */
 byte posts[4];
 bit dead[3];
 
-inline ring(b) {
+inline signal_wakeup(w) {
     if
-    :: sleeping[b] ->
-        atomic { was = sleeping[b]; sleeping[b] = 0 }
-        if :: was -> posts[b]++; assert(posts[b] <= 2); was = 0 :: else fi
+    :: sleeping[w] ->
+        atomic { was = sleeping[w]; sleeping[w] = 0 }
+        if :: was -> posts[w]++; assert(posts[w] <= 2); was = 0 :: else fi
     :: else
     fi
 }
 
-inline wait(b, is_over, has_loss) {
+inline wait(w, is_over, peer_is_dead) {
     do
     :: is_over -> break
     :: else ->
 #ifdef NO_FENCE
-        was = is_over; sleeping[b] = 1;
+        was = is_over; sleeping[w] = 1;
 #else
-        sleeping[b] = 1; was = is_over;
+        sleeping[w] = 1; was = is_over;
 #endif
         if
         :: was
-        :: atomic { !was && posts[b] > 0 -> posts[b]--; rung = 1 }
-        :: !was && has_loss
+        :: atomic { !was && posts[w] > 0 -> posts[w]--; took_post = 1 }
+        :: !was && peer_is_dead
         fi;
-        atomic { was = sleeping[b]; sleeping[b] = 0 }
+        atomic { was = sleeping[w]; sleeping[w] = 0 }
         atomic {
-            if :: !was && !rung && posts[b] > 0 -> posts[b]-- :: else fi;
-            was = 0; rung = 0
+            if :: !was && !took_post && posts[w] > 0 -> posts[w]-- :: else fi;
+            was = 0; took_post = 0
         }
-        if :: has_loss -> if :: is_over -> break :: else -> goto gone fi :: else fi
+        if :: peer_is_dead -> if :: is_over -> break :: else -> goto gone fi :: else fi
     od
 }
 
 active proctype leader() {
     byte committed, r;
-    bit was, rung;
+    bit was, took_post;
 
     {
         do
-        :: published < STEPS && published - committed < SLOTS ->
-            frame[(published + 1) % SLOTS * 2] = published + 1;
+        :: published < STEPS && published - committed < ENTRIES ->
+            frame[(published + 1) % ENTRIES * 2] = published + 1;
 #ifdef NO_RELEASE
-            published++; frame[published % SLOTS * 2 + 1] = published;
+            published++; frame[published % ENTRIES * 2 + 1] = published;
 #else
-            frame[(published + 1) % SLOTS * 2 + 1] = published + 1; published++;
+            frame[(published + 1) % ENTRIES * 2 + 1] = published + 1; published++;
 #endif
-            ring(0); ring(1)
+            signal_wakeup(0); signal_wakeup(1)
         :: committed < published ->
             for (r : 0 .. 1) {
                 wait(2 + r, (done[r] > committed), (dead[0] || dead[1]));
-                assert(reply[r * SLOTS + (committed + 1) % SLOTS] == committed + 1)
+                assert(reply[r * ENTRIES + (committed + 1) % ENTRIES] == committed + 1)
             }
             committed++
         :: committed == STEPS -> break
@@ -80,19 +80,19 @@ gone:   skip
 
 proctype rank(byte r) {
     byte step;
-    bit was, rung;
+    bit was, took_post;
 
     {
         for (step : 1 .. STEPS) {
             wait(r, (published >= step), dead[LEADER]);
-            assert(frame[step % SLOTS * 2] == step);
-            reply[r * SLOTS + step % SLOTS] = step;
+            assert(frame[step % ENTRIES * 2] == step);
+            reply[r * ENTRIES + step % ENTRIES] = step;
 #ifdef EARLY_DONE
-            done[r] = step; assert(frame[step % SLOTS * 2 + 1] == step);
+            done[r] = step; assert(frame[step % ENTRIES * 2 + 1] == step);
 #else
-            assert(frame[step % SLOTS * 2 + 1] == step); done[r] = step;
+            assert(frame[step % ENTRIES * 2 + 1] == step); done[r] = step;
 #endif
-            ring(2 + r)
+            signal_wakeup(2 + r)
         }
 gone:   skip
     } unless { dead[r] }

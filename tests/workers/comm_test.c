@@ -85,7 +85,7 @@ static void assert_sums_to(struct kvshm_leader *leader, struct kvshm_worker *wor
     commit(leader);
 }
 
-TEST(its_life_is_id_init_all_reduce_finalize_destroy_with_either_back_end)
+TEST(it_calls_id_init_all_reduce_finalize_destroy_with_either_back_end)
 {
     for (int i = 0; i < 2; i++) {
         open_ranks(1, 0, "");
@@ -320,7 +320,7 @@ const char *__lsan_default_suppressions(void) /* NOLINT: the sanitizer's name */
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        CASE(its_life_is_id_init_all_reduce_finalize_destroy_with_either_back_end),
+        CASE(it_calls_id_init_all_reduce_finalize_destroy_with_either_back_end),
         CASE(it_spans_the_ranks_before_the_pool_exists),
         CASE(a_rank_that_does_not_come_is_named_and_the_call_can_be_repeated),
         CASE(a_start_that_hangs_or_is_wrong_fails_by_its_deadline_and_names_the_phase),

@@ -16,7 +16,7 @@
 enum {
     TEAM_THREADS = 256,
     DEVICE_ALIGN_BYTES = 256,
-    NO_SLOT = KVSHM_MAX_IN_FLIGHT
+    NO_RING_ENTRY = KVSHM_MAX_IN_FLIGHT
 };
 
 struct cuda {
@@ -31,12 +31,12 @@ struct cuda {
     size_t staging_stride;
 
     kvs_cu_event fences[KVSHM_MAX_IN_FLIGHT];
-    kvs_cu_stream stream;   /* of the last upload */
-    uint32_t unfenced_slot; /* that upload's, until its fence is recorded */
+    kvs_cu_stream stream;    /* of the last upload */
+    uint32_t unfenced_entry; /* that upload's, until its fence is recorded */
 
     void *tier;
-    kvs_cu_stream mover;
-    kvs_cu_event moved;
+    kvs_cu_stream copy_stream;
+    kvs_cu_event copy_event;
 };
 
 static void free_buffers(struct cuda *cuda)
@@ -53,12 +53,12 @@ static void free_tier(struct cuda *cuda)
 {
     if (cuda->tier)
         cuda->gpu.driver.MemFreeHost(cuda->tier);
-    if (cuda->mover)
-        cuda->gpu.driver.StreamDestroy(cuda->mover);
-    if (cuda->moved)
-        cuda->gpu.driver.EventDestroy(cuda->moved);
-    cuda->tier = cuda->mover = NULL;
-    cuda->moved = NULL;
+    if (cuda->copy_stream)
+        cuda->gpu.driver.StreamDestroy(cuda->copy_stream);
+    if (cuda->copy_event)
+        cuda->gpu.driver.EventDestroy(cuda->copy_event);
+    cuda->tier = cuda->copy_stream = NULL;
+    cuda->copy_event = NULL;
 }
 
 static bool may_be_busy(const struct cuda *cuda)
@@ -66,8 +66,9 @@ static bool may_be_busy(const struct cuda *cuda)
     for (size_t i = 0; cuda->memory && i < KVS_COUNT(cuda->fences); i++)
         if (cuda->gpu.driver.EventQuery(cuda->fences[i]) == KVS_CU_NOT_READY)
             return true;
-    return cuda->unfenced_slot != NO_SLOT ||
-           (cuda->mover && cuda->gpu.driver.StreamQuery(cuda->mover) == KVS_CU_NOT_READY);
+    return cuda->unfenced_entry != NO_RING_ENTRY ||
+           (cuda->copy_stream &&
+            cuda->gpu.driver.StreamQuery(cuda->copy_stream) == KVS_CU_NOT_READY);
 }
 
 /*
@@ -129,7 +130,7 @@ static enum kvshm_status cuda_open(const struct kvshm_worker_opts *opts, uint32_
     struct cuda *cuda = calloc(1, sizeof(*cuda));
     if (!cuda)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
-    cuda->unfenced_slot = NO_SLOT;
+    cuda->unfenced_entry = NO_RING_ENTRY;
 
     enum kvshm_status status = kvs_gpu_open(&cuda->gpu, opts->cuda_context, local_rank);
     if (!status)
@@ -187,10 +188,10 @@ static struct kvs_packet *cuda_staging(void *device, uint32_t ring_entry)
 static enum kvshm_status record_fence(struct cuda *cuda)
 {
     enum kvshm_status status =
-        CU(&cuda->gpu, EventRecord, cuda->fences[cuda->unfenced_slot], cuda->stream);
+        CU(&cuda->gpu, EventRecord, cuda->fences[cuda->unfenced_entry], cuda->stream);
 
     if (!status)
-        cuda->unfenced_slot = NO_SLOT;
+        cuda->unfenced_entry = NO_RING_ENTRY;
     return status;
 }
 
@@ -200,7 +201,7 @@ static enum kvshm_status queue_behind_last_step(struct cuda *cuda, uint32_t ring
 {
     enum kvshm_status status = KVSHM_OK;
 
-    if (cuda->unfenced_slot != NO_SLOT)
+    if (cuda->unfenced_entry != NO_RING_ENTRY)
         status = record_fence(cuda);
     /* Waiting for an event that is complete, or was never recorded, does nothing. */
     for (size_t i = 0; !status && stream != cuda->stream && i < KVS_COUNT(cuda->fences); i++)
@@ -225,7 +226,7 @@ static enum kvshm_status cuda_submit(void *device, uint32_t ring_entry,
         return kvs_gpu_leave(&cuda->gpu, status);
 
     cuda->stream = stream;
-    cuda->unfenced_slot = ring_entry;
+    cuda->unfenced_entry = ring_entry;
     if (packed->n_items)
         status = CU(&cuda->gpu, MemcpyHtoDAsync, cuda->packet, cuda_staging(cuda, ring_entry),
                     packed->bytes, stream);
@@ -242,7 +243,7 @@ static enum kvshm_status cuda_poll(void *device, uint32_t ring_entry)
 
     if (status)
         return status;
-    if (cuda->unfenced_slot == ring_entry)
+    if (cuda->unfenced_entry == ring_entry)
         status = record_fence(cuda);
     if (!status)
         status = kvs_gpu_check_query(&cuda->gpu, "cuEventQuery",
@@ -287,9 +288,9 @@ static enum kvshm_status cuda_allocate_tier(void *device, size_t bytes, void **m
         return status;
     status = CU(&cuda->gpu, MemHostAlloc, &cuda->tier, bytes, 0);
     if (!status)
-        status = CU(&cuda->gpu, StreamCreate, &cuda->mover, KVS_CU_STREAM_NON_BLOCKING);
+        status = CU(&cuda->gpu, StreamCreate, &cuda->copy_stream, KVS_CU_STREAM_NON_BLOCKING);
     if (!status)
-        status = CU(&cuda->gpu, EventCreate, &cuda->moved, KVS_CU_EVENT_DISABLE_TIMING);
+        status = CU(&cuda->gpu, EventCreate, &cuda->copy_event, KVS_CU_EVENT_DISABLE_TIMING);
     if (status)
         free_tier(cuda);
     *memory = cuda->tier;
@@ -305,7 +306,7 @@ static enum kvshm_status cuda_move(void *device, void *to, const void *from, siz
     if (status)
         return status;
     return kvs_gpu_leave(&cuda->gpu, CU(&cuda->gpu, MemcpyAsync, (uintptr_t)to, (uintptr_t)from,
-                                        bytes, cuda->mover));
+                                        bytes, cuda->copy_stream));
 }
 
 static enum kvshm_status cuda_mark_moves(void *device)
@@ -313,9 +314,9 @@ static enum kvshm_status cuda_mark_moves(void *device)
     struct cuda *cuda = device;
     enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
-    return status
-               ? status
-               : kvs_gpu_leave(&cuda->gpu, CU(&cuda->gpu, EventRecord, cuda->moved, cuda->mover));
+    return status ? status
+                  : kvs_gpu_leave(&cuda->gpu,
+                                  CU(&cuda->gpu, EventRecord, cuda->copy_event, cuda->copy_stream));
 }
 
 static enum kvshm_status cuda_poll_moves(void *device)
@@ -325,8 +326,9 @@ static enum kvshm_status cuda_poll_moves(void *device)
 
     if (status)
         return status;
-    return kvs_gpu_leave(&cuda->gpu, kvs_gpu_check_query(&cuda->gpu, "cuEventQuery",
-                                                         cuda->gpu.driver.EventQuery(cuda->moved)));
+    return kvs_gpu_leave(&cuda->gpu,
+                         kvs_gpu_check_query(&cuda->gpu, "cuEventQuery",
+                                             cuda->gpu.driver.EventQuery(cuda->copy_event)));
 }
 
 const struct kvs_backend kvs_backend_cuda = {

@@ -165,7 +165,7 @@ static void pack_rows(struct kvs_batch_tables *batch_tables, const struct kvs_pa
     uint32_t width = packer->groups[g].row_width;
 
     group->old_indices =
-        batch_tables->has_landed ? group->n_indices : batch_tables->head.max_seqs * width;
+        batch_tables->was_submitted ? group->n_indices : batch_tables->head.max_seqs * width;
     group->n_keys = group->n_indices = 0;
     for (uint32_t i = 0; i < batch_tables->head.n_rows; i++) {
         struct kvs_gather_row row = i < batch->n_entries
@@ -175,7 +175,7 @@ static void pack_rows(struct kvs_batch_tables *batch_tables, const struct kvs_pa
         row.first_key = group->n_keys;
         group->n_keys += row.length;
         row.first_index = group->n_indices;
-        row.old_cells = batch_tables->has_landed ? old_cells[i] : width;
+        row.old_cells = batch_tables->was_submitted ? old_cells[i] : width;
         old_cells[i] = row.n_cells;
         group->n_indices += kvs_gather_pages(packer->groups[g], row.length);
         rows[i] = row;
@@ -190,8 +190,8 @@ static void append(struct kvs_batch_tables *batch_tables, const struct kvs_packe
     struct kvs_packet_item *items = (struct kvs_packet_item *)(words + packet->items_at);
 
     head->n_rows =
-        batch_tables->has_landed ? kvs_max(head->n_entries, batch->n_entries) : head->max_seqs;
-    head->old_tokens = batch_tables->has_landed ? head->n_tokens : packet->slots_stride;
+        batch_tables->was_submitted ? kvs_max(head->n_entries, batch->n_entries) : head->max_seqs;
+    head->old_tokens = batch_tables->was_submitted ? head->n_tokens : packet->slots_stride;
     head->n_entries = batch->n_entries;
     head->n_tokens = batch->n_tokens;
     head->is_inert = !batch->frame;
@@ -208,7 +208,7 @@ static void append(struct kvs_batch_tables *batch_tables, const struct kvs_packe
         groups[g] = batch_tables->groups[g];
     }
     packed->bytes = (size_t)((char *)rows - (char *)packet);
-    batch_tables->has_landed = false;
+    batch_tables->was_submitted = false;
 }
 
 void kvs_batch_tables_pack(struct kvs_batch_tables *batch_tables, const struct kvs_packer *packer,

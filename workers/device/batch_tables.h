@@ -13,7 +13,7 @@ struct kvs_batch_tables {
     uint32_t *encoder_tokens; /* for each row */
     size_t tables_bytes;
     size_t packet_bytes; /* the most that it adds */
-    bool has_landed;     /* the device got the last packet; or else all is padded afresh */
+    bool was_submitted;  /* the device got the last packet; or else all is padded afresh */
 };
 
 /* Checks the options, which may be NULL. */
@@ -44,7 +44,7 @@ void kvs_batch_tables_pack_inert(struct kvs_batch_tables *batch_tables,
 /* The device has accepted the last packet, so the next need only pad what that one wrote. */
 static inline void kvs_batch_tables_note_submitted(struct kvs_batch_tables *batch_tables)
 {
-    batch_tables->has_landed = true;
+    batch_tables->was_submitted = true;
 }
 
 void kvs_batch_tables_close(struct kvs_batch_tables *batch_tables);

@@ -36,13 +36,13 @@ static void send_report(struct kvs_link *link, uint64_t ticket, uint32_t valid_t
     kvs_link_wake_leader(link);
 }
 
-static enum kvshm_status report_old(struct kvs_reporter *reporter, struct kvs_link *link,
-                                    uint64_t ticket)
+static enum kvshm_status report_orphan(struct kvs_reporter *reporter, struct kvs_link *link,
+                                       uint64_t ticket)
 {
-    for (uint32_t i = 0; i < reporter->n_old; i++) {
-        if (reporter->old_tickets[i] == ticket) {
-            reporter->old_tickets[i] = reporter->old_tickets[--reporter->n_old];
-            atomic_store_explicit(&link->own->n_orphans, reporter->n_old, memory_order_release);
+    for (uint32_t i = 0; i < reporter->n_orphans; i++) {
+        if (reporter->orphans[i] == ticket) {
+            reporter->orphans[i] = reporter->orphans[--reporter->n_orphans];
+            atomic_store_explicit(&link->own->n_orphans, reporter->n_orphans, memory_order_release);
             kvs_link_wake_leader(link);
             return KVSHM_OK;
         }
@@ -57,7 +57,7 @@ enum kvshm_status kvs_reporter_report(struct kvs_reporter *reporter, struct kvs_
     struct kvs_open_transfer *open = &reporter->open[ticket % KVSHM_MAX_TRANSFERS];
 
     if (!ticket || open->ticket != ticket)
-        return report_old(reporter, link, ticket);
+        return report_orphan(reporter, link, ticket);
 
     /* A failed step finishes without its loads, and its ring entry may be another step's by now. */
     if (open->awaited_by > cursor->done)
@@ -73,10 +73,10 @@ void kvs_reporter_rejoin(struct kvs_reporter *reporter, struct kvs_link *link, b
     if (has_new_leader) {
         for (uint32_t i = 0; i < KVSHM_MAX_TRANSFERS; i++) {
             if (reporter->open[i].ticket)
-                reporter->old_tickets[reporter->n_old++] = reporter->open[i].ticket;
+                reporter->orphans[reporter->n_orphans++] = reporter->open[i].ticket;
             reporter->open[i].ticket = 0;
         }
         reporter->n_open = 0;
     }
-    atomic_store(&link->own->n_orphans, reporter->n_old);
+    atomic_store(&link->own->n_orphans, reporter->n_orphans);
 }

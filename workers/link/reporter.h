@@ -21,8 +21,8 @@ struct kvs_reporter {
     struct kvs_open_transfer open[KVSHM_MAX_TRANSFERS]; /* at ticket % KVSHM_MAX_TRANSFERS */
     uint32_t n_open;
     uint32_t n_awaited[KVSHM_MAX_IN_FLIGHT]; /* for each ring entry, its step's open loads */
-    uint64_t old_tickets[KVSHM_MAX_TRANSFERS];
-    uint32_t n_old;
+    uint64_t orphans[KVSHM_MAX_TRANSFERS];
+    uint32_t n_orphans;
 };
 
 /* Open the transfers of a step that has just been taken. */
@@ -40,7 +40,7 @@ void kvs_reporter_rejoin(struct kvs_reporter *reporter, struct kvs_link *link, b
 /* Whether there is room for all open transfers to become old ones. */
 static inline bool kvs_reporter_can_change_leader(const struct kvs_reporter *reporter)
 {
-    return reporter->n_open + reporter->n_old <= KVSHM_MAX_TRANSFERS;
+    return reporter->n_open + reporter->n_orphans <= KVSHM_MAX_TRANSFERS;
 }
 
 /* How many loads must be reported before the step in that ring entry can finish. */
