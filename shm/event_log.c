@@ -49,7 +49,7 @@ void kvs_event_log_append(const struct kvs_event_log *log, const struct kvs_even
     if (entry)
         write_record(entry, number, event, tokens);
     write_record(kvs_event_log_ring_entry(log, number), number, event, tokens);
-    /* A reader that sees the number must see the slot, and the catalogue as the event left it. */
+    /* A reader that sees the new head must also see the ring entry and the catalogue's change. */
     atomic_store_explicit(log->head, number, memory_order_release);
 }
 

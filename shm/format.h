@@ -1,16 +1,29 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * What lies in a group's two objects. Every boundary between regions is a multiple of
- * KVS_REGION_BYTES, so that each can be mapped alone on any page size.
+ * The format of a worker group's two shared-memory objects. The leader writes the main object,
+ * which ranks map read-only. Each rank writes its own part of the sync object.
  *
- *   /kvshm.NAME        header | message ring || frames and tables, one set a slot | events | cache
+ *   /kvshm.NAME        header | message ring || step ring | events | cache
  *   /kvshm.NAME.sync   rank 0's part | rank 1's part | ... | the inspectors' part
  *
- * What follows "||" is added when the pool is reserved. No offset is stored: each process derives
- * them from the sizes in the header, after checking those.
+ * What follows "||" is added when the pool is reserved. The step ring has steps_in_flight entries,
+ * and each holds one step's frame and block tables. Every boundary between regions is a multiple of
+ * KVS_REGION_BYTES, so that each can be mapped alone on any page size. No offset is stored: each
+ * process derives them from the sizes in the header, after checking those.
  *
- * All counters run freely and only grow. A counter is stored with release order after the data
- * that it announces, and loaded with acquire order before that data is read.
+ * Any process may die between two stores, so no lock guards the data. Three rules do instead, and
+ * the comment above each struct says how they apply to it.
+ *
+ *   1. A field has one writer at a time. The few fields that two processes write say so.
+ *   2. The writer fills in its data first, and then stores a counter with release order. A reader
+ *      loads that counter with acquire order before it reads the data. We say that the counter
+ *      "announces" the data. What a dead writer left unfinished was never announced.
+ *   3. Only the kernel says who is alive (shm/liveness.h). A wait for a counter also probes the
+ *      other process's lock, so a death ends the wait.
+ *
+ * An atomic_load() or atomic_store() that names no order is sequentially consistent, so it serves
+ * as the acquire or the release. Times are in nanoseconds of the host's monotonic clock. An
+ * inspector is an outside process that examines a worker group, such as `kvshm top`.
  */
 #ifndef KVS_SHM_FORMAT_H
 #define KVS_SHM_FORMAT_H
@@ -27,7 +40,9 @@
 #define KVS_FORMAT       2U
 #define KVS_REGION_BYTES 65536U
 
-/* Bytes of /kvshm.NAME that are locked, not written. In the sync object, rank r locks byte r. */
+/*
+ * Offsets in /kvshm.NAME that serve as byte-range locks. In the sync object, rank r locks byte r.
+ */
 enum {
     KVS_LOCK_NAME = 0,    /* its holder alone may fill or unlink the objects */
     KVS_LOCK_LEADER = 1,  /* held for as long as the leader lives */
@@ -37,10 +52,15 @@ enum {
 /* In the sync object: held by the inspector that asks for a pause. */
 #define KVS_LOCK_PAUSE KVSHM_MAX_RANKS
 
-/* Fixed when the group is created. */
+/*
+ * The worker group's sizes. The leader that creates the objects writes them once, before `magic`,
+ * and no later leader changes them. Every other process copies them after it has seen `magic`,
+ * checks the copy (shm/limits.h) and uses only that. So a stray write here cannot move a running
+ * process's bounds.
+ */
 struct kvs_params {
     uint32_t n_ranks;
-    uint32_t steps_in_flight; /* steps in flight; step s uses slot s % steps_in_flight */
+    uint32_t steps_in_flight; /* step s uses entry s % steps_in_flight of the step ring */
     uint32_t payload_bytes;
     uint32_t reply_bytes;
     uint32_t message_bytes;
@@ -48,16 +68,16 @@ struct kvs_params {
     uint32_t recovery_ms;
 };
 
-/* How a rank finds a token's place in a group. See struct kvshm_view. */
+/* How a rank finds a token's slot in one cache group. See struct kvshm_view. */
 struct kvs_group_shape {
     uint32_t content;
     uint32_t n_blocks;
-    uint32_t row_width; /* before it is split */
+    uint32_t row_width; /* in blocks of the pool, each of which is `split` kernel blocks */
     uint32_t kernel_block_tokens;
     uint32_t split;
     uint32_t cp_ranks;
     uint32_t cp_interleave;
-    uint32_t span_tokens; /* these three are for readers, and for a leader that adopts the group */
+    uint32_t span_tokens; /* these three are for readers, and for a new leader to compare */
     uint32_t flags;       /* KVSHM_GROUP_* */
     char kind[16];
 };
@@ -69,7 +89,11 @@ struct kvs_event_shape {
     uint32_t max_tokens;     /* in an event */
 };
 
-/* Fixed when the pool is reserved. */
+/*
+ * The pool's sizes. The leader writes them before it sets `reserved`, and they never change after
+ * that. If it dies before setting `reserved`, nobody has used them, and the next leader writes them
+ * afresh. As with struct kvs_params, readers use only a private copy that they have checked.
+ */
 struct kvs_shape {
     struct kvshm_pool_info pool;
     uint32_t model_tokens; /* the option max_seq_tokens, which a small pool can fall short of */
@@ -83,9 +107,14 @@ struct kvs_shape {
     struct kvs_group_shape groups[KVSHM_MAX_GROUPS];
 };
 
-/* For inspectors. They count on through a restart, and the leader is their only writer. */
+/*
+ * Statistics. The leader is their only writer, and a new leader goes on from the values that it
+ * finds. Nothing in the protocol depends on them, so they need no ordering. Each is read whole, but
+ * two may be from different moments, and a leader that dies between two updates leaves them
+ * slightly inconsistent.
+ */
 struct kvs_totals {
-    _Atomic uint64_t admissions; /* that were published; these three count a sequence once */
+    _Atomic uint64_t admissions; /* published ones; these three count a sequence only once */
     _Atomic uint64_t prompt_tokens;
     _Atomic uint64_t hit_tokens;
     _Atomic uint64_t readmissions;
@@ -96,21 +125,21 @@ struct kvs_totals {
     _Atomic uint32_t open_transfers;
 };
 
-/* With one writer it takes no locked instruction. */
+/* There is only one writer, so this needs no atomic read-modify-write. */
 static inline void kvs_total_add(_Atomic uint64_t *total, uint64_t n)
 {
     atomic_store_explicit(total, atomic_load_explicit(total, memory_order_relaxed) + n,
                           memory_order_relaxed);
 }
 
-/* What all keys depend on. A rank states only the id. */
+/* The model identity and the epoch, which go into every prefix key. A rank states only the id. */
 struct kvs_model {
     uint64_t epoch;
     uint32_t epoch_leader;           /* `leader_restarts` of the leader that set the epoch */
     char id[KVSHM_MAX_MODEL_ID + 4]; /* empty if none is stated */
 };
 
-/* See shm/model.h. */
+/* A model that can be replaced while others read it. shm/model.h says why that is safe. */
 struct kvs_model_record {
     _Atomic uint64_t n_changes;
     struct kvs_model versions[2];
@@ -119,73 +148,123 @@ struct kvs_model_record {
 #define KVS_TROUBLE_BYTES 256U
 #define KVS_WARNING_BYTES 160U
 
-/* The leader's waits in vain for a transfer to end, since the last one ended. See shm/stall.c. */
+/*
+ * How long the leader has been waiting for a transfer to end. Only the leader writes it, and only
+ * stall detection reads it (shm/stall.c). The fields are read one by one, so a reader may combine
+ * two waits and name the wrong rank; it checks `rank` before using it as an index. A leader that
+ * dies leaves its last wait here, and the next one clears `first_ns` as it begins its recovery.
+ */
 struct kvs_transfer_wait {
-    _Atomic uint64_t first_ns; /* zero if there was none */
+    _Atomic uint64_t first_ns; /* when the wait began; zero once a transfer has ended */
     _Atomic uint64_t last_ns;
     _Atomic uint32_t rank;
 };
 
 /*
- * Every field is written by whoever holds KVS_LOCK_NAME. That is the leader, or on another host its
- * relay; in a group without one, see shm/leftovers.h.
+ * The start of the main object. Every field is written by the process that holds KVS_LOCK_NAME, so
+ * there is one writer at a time. That is the leader, or on another host the relay that acts for it.
+ * When there is no leader, the calls of shm/leftovers.h take the lock to set `closed` or
+ * `is_erased`.
+ *
+ * The leader stores each of these with release order, and a rank loads it with acquire order:
+ *
+ *   magic          announces `format`, `instance`, `params` and the sync object
+ *   reserved       announces `shape` and the regions that come with the pool
+ *   published      announces a step's frame and tables (struct kvs_frame_head)
+ *   message_head   announces bytes of the message ring (shm/mailbox.h)
+ *   closed         announces that the counters are final, so a rank polls them once more
+ *
+ * None of them goes back, so a stale value only makes a rank wait until its next poll. The same
+ * holds for `aborted`, which announces no data.
+ *
+ * `changes` is a sequence lock over the cache, for inspectors. The leader makes it odd, issues a
+ * release fence, changes the cache, and makes it even with a release store. An inspector loads it
+ * with acquire order, copies the cache, issues an acquire fence, and keeps the copy only if the
+ * number is unchanged. A failed copy costs the inspector a retry, and may make it ask for a pause
+ * (struct kvs_requests).
+ *
+ * The fields for stall detection are read one by one, and may be from different moments. They
+ * decide only whether a stall is reported and who is named. `warning` and `trouble` are plain text
+ * that a reader may see half written, so it never reads past their size, and only shows them.
+ *
+ * If the leader dies before it stores `magic`, no rank has attached, and the next leader removes
+ * the objects. If it dies later, each counter still announces only complete data. The cache may be
+ * half changed, so a new leader always rebuilds it, trusting only the steps up to `committed`, and
+ * runs a recovery (shm/recovery.h) before it publishes a step.
  */
 struct kvs_header {
-    _Atomic uint64_t magic; /* announces the rest of this line, and the sync object */
+    _Atomic uint64_t magic; /* zero until the leader has set the objects up */
     uint32_t format;
     _Atomic int32_t leader_pid; /* for messages only: it means nothing in another pid namespace */
-    uint64_t instance;          /* tells this group from an earlier one of its name */
+    uint64_t instance;          /* tells this worker group from an earlier one of its name */
     struct kvs_params params;
 
-    /* All that a waiting rank polls. */
-    alignas(64) _Atomic uint64_t published; /* announces a frame and its tables */
-    _Atomic uint64_t message_head;          /* announces bytes of the message ring */
+    /* A waiting rank polls this cache line. */
+    alignas(64) _Atomic uint64_t published; /* the newest step that ranks may take; from 1 */
+    _Atomic uint64_t message_head;          /* the bytes ever written to the message ring */
     _Atomic uint64_t aborted;               /* the steps up to this one will be discarded */
-    _Atomic uint32_t reserved;              /* announces the shape and the regions after "||" */
-    _Atomic uint32_t closed;                /* the counters above are final */
-    _Atomic uint32_t recovery_generation;   /* odd during a recovery, which freezes the first three:
-                                               see shm/recovery.h */
+    _Atomic uint32_t reserved;              /* 1 once the pool exists */
+    _Atomic uint32_t closed;                /* 1 once the worker group is closed */
+    _Atomic uint32_t recovery_generation;   /* odd during a recovery: see shm/recovery.h */
 
     alignas(64) _Atomic uint64_t committed;
-    _Atomic uint64_t changes;                           /* odd while a call is changing the cache */
-    _Atomic uint64_t published_ns[KVSHM_MAX_IN_FLIGHT]; /* for each slot */
+    _Atomic uint64_t changes;                           /* odd while the cache changes */
+    _Atomic uint64_t published_ns[KVSHM_MAX_IN_FLIGHT]; /* for each ring entry */
     struct kvs_totals totals;
 
-    /* What the members owe each other besides steps: see shm/stall.h. */
-    alignas(64) _Atomic uint64_t n_questions; /* messages that wanted a reply, since a recovery */
+    /*
+     * For stall detection: see shm/stall.h. A "question" is a message that wants a reply. Each rank
+     * counts its replies in `answered`, and both counts restart at a recovery.
+     */
+    alignas(64) _Atomic uint64_t n_questions; /* the questions sent so far */
     _Atomic uint64_t questioned_ns;           /* when the last of them was sent */
     _Atomic uint64_t mailed_ns;               /* when a relay last passed on a piece of a message */
     _Atomic uint64_t recovering_ns;           /* when the last recovery began */
     _Atomic uint32_t is_sending;              /* a message is partly sent */
     struct kvs_transfer_wait transfer_wait;
 
-    alignas(64) _Atomic uint64_t paused_for; /* the last request that got its pause */
+    alignas(64) _Atomic uint64_t paused_for; /* the last kvs_requests.pause that was granted */
     _Atomic uint32_t leader_restarts;
-    _Atomic uint32_t has_unadopted_pool;    /* a successor has yet to reserve it */
-    _Atomic uint32_t successor_is_starting; /* it has yet to gather its ranks, or to reserve */
+    _Atomic uint32_t has_unadopted_pool;    /* a new leader has yet to take over the pool */
+    _Atomic uint32_t successor_is_starting; /* a new leader lacks its ranks or its pool */
     _Atomic uint32_t n_rank_waits; /* calls of kvshm_leader_wait_ranks that have succeeded */
     _Atomic uint32_t handed_over;  /* the term of the last leader that left on purpose */
-    _Atomic uint32_t is_erased;    /* the group has crashed, and the engine's bytes are gone */
-    _Atomic uint32_t
-        is_void; /* the keys no longer match the ranks' KV, and are yet to be dropped */
-    _Atomic uint32_t
-        admitted[KVSHM_MAX_RANKS]; /* each rank's `restarts`, as the leader knows them */
+    _Atomic uint32_t is_erased;    /* the engine's data was erased after a crash */
 
-    uint32_t is_relayed; /* then there are no events and no cache */
+    /* The prefix cache no longer matches the ranks' KV, and has yet to be dropped. */
+    _Atomic uint32_t is_void;
+    /* Each rank's `restarts`, as of the last recovery. */
+    _Atomic uint32_t admitted[KVSHM_MAX_RANKS];
+
+    uint32_t is_relayed; /* a relay writes this segment, which has no events and no cache */
     char warning[KVS_WARNING_BYTES];
-    char trouble[KVS_TROUBLE_BYTES]; /* the first death or stall that it has seen since a commit */
+    char trouble[KVS_TROUBLE_BYTES]; /* the first death or stall since the last commit */
 
     alignas(64) struct kvs_model_record model;
     alignas(64) struct kvs_shape shape;
 };
 
-/* Numbers the group's leaders, from 1. */
+/* The present or last leader's "term": 1 for the first leader, 2 for the next, and so on. */
 static inline uint32_t kvs_header_term(const struct kvs_header *header)
 {
     return atomic_load(&header->leader_restarts) + 1;
 }
 
-/* A frame's head. Its arrays follow at fixed places: see struct kvs_frame. */
+/*
+ * A frame describes one step. This head counts the arrays that follow it at fixed places (struct
+ * kvs_frame). Only the leader writes a frame and its tables, and ranks read them in place.
+ *
+ * The leader fills the ring entry and then stores `published` with release order, which pairs with
+ * the acquire in kvs_step_reader_has_next(). It neither erases nor refills the entry until it has
+ * seen every rank's `done` reach that step; its acquire pairs with the release in
+ * kvs_step_reader_finish(). So no rank reads a frame that is changing, and no read can be torn. A
+ * rank still checks each frame (shm/frame_check.h), in case a bug has damaged it.
+ *
+ * A leader that dies while it fills an entry has not published it, so no rank reads it. Each
+ * entry's tables are kept up to date by edits, and may be half edited then. So a new leader zeroes
+ * all tables once the ranks have joined its recovery, and each rank's next upload sends every row.
+ * tests/shm/ring.pml is a model of the ring.
+ */
 struct kvs_frame_head {
     uint64_t step;
     uint32_t n_entries;
@@ -200,7 +279,10 @@ struct kvs_frame_head {
     uint32_t model_id_bytes;
 };
 
-/* Cells that differ from the previous step's table. Those after the first n_ids are null. */
+/*
+ * A run of cells in one row of a cache group's block table that differ from the previous step's.
+ * The first n_ids of them hold block ids, and the others hold the null block.
+ */
 struct kvs_edit {
     uint32_t group;
     uint32_t row;
@@ -223,14 +305,14 @@ struct kvs_event {
     char adapter[KVS_ADAPTER_BYTES];
 };
 
-/* Only the leader writes it. */
+/* An entry of the event ring or of the catalogue. shm/event_log.h says why it is safe to read. */
 struct kvs_event_record {
-    _Atomic uint64_t number; /* announces the rest; zero while that changes */
+    _Atomic uint64_t number; /* announces the rest; zero while the entry changes or is unused */
     struct kvs_event event;
     uint32_t tokens[];
 };
 
-/* Precedes each piece of a message in the ring. */
+/* Precedes each piece of a message in the message ring. shm/mailbox.h says why it is safe. */
 struct kvs_piece {
     uint64_t after_step; /* the newest step published before the message */
     uint32_t message_bytes;
@@ -245,9 +327,9 @@ enum kvs_phase {
     KVS_PHASE_STARTING = 1,
     KVS_PHASE_IDLE = 2,
     KVS_PHASE_RUNNING = 3,
-    KVS_PHASE_LISTENING = 4, /* for a message, in mid-step */
+    KVS_PHASE_LISTENING = 4, /* waiting for a message in the middle of a step */
     KVS_PHASE_DETACHED = 5,
-    KVS_PHASE_REMOTE = 6, /* all that a relayed segment says of other hosts' ranks */
+    KVS_PHASE_REMOTE = 6, /* on another host; a relayed segment knows no more than that */
 };
 
 #define KVS_PHASE_BYTES   32U
@@ -258,32 +340,65 @@ enum kvs_phase {
 
 #define KVS_UNLIMITED UINT32_MAX
 
-/* A rank is through with a transfer. */
+/* Says that a rank has finished its share of a transfer. See `reports` in struct kvs_rank. */
 struct kvs_report {
-    uint32_t ticket; /* its low half */
+    uint32_t ticket; /* the low 32 bits of the ticket */
     uint32_t valid_tokens;
 };
 
 /*
- * The head of one rank's part. A struct kvs_reply and its bytes follow for each slot, and once
- * more for messages. The leader sets `instance` and makes the bells, and erases a reply that has
- * had its use. The rank writes the rest.
+ * The start of one rank's part of the sync object. A struct kvs_reply and its bytes follow for each
+ * entry of the step ring, and once more for the reply to a message.
+ *
+ * The leader initialises `instance`, the NUMA nodes and the wakeups before it stores `magic`. After
+ * that the writer is the rank, whose liveness lock keeps out a second one. For a rank on another
+ * host it is the relay, which sets `host` and takes the lock on the rank's behalf. Only the wakeups
+ * (shm/wakeup.h) and the replies are written from both sides.
+ *
+ * The rank stores each of these with release order, and the leader loads it with acquire order:
+ *
+ *   done                  announces a step's reply, and that the rank no longer uses its frame
+ *   message_tail          announces that the rank no longer reads those bytes of the message ring
+ *   answered              announces the reply to a question
+ *   n_reports             announces entries of `reports`
+ *   n_orphans             at zero, announces that no orphan uses its blocks any more
+ *   recovery_generation   announces that the counters are set for that recovery
+ *
+ * A stale value only makes the leader wait longer before it reuses memory or reads a reply. An
+ * entry of `reports` is not overwritten before the leader has read it, because the leader never has
+ * more transfers open than the ring has entries.
+ *
+ * The phase and the times are for stall detection and for messages. They are read one by one, so a
+ * reader may pair a new phase with an old time. `failed_step` announces `failure`, but a later
+ * failure overwrites that text. So any text here may be seen half written; readers never go past
+ * its size, and only show it. shm/model.h and workers/nccl/rendezvous.h cover `model` and the NCCL
+ * fields.
+ *
+ * A rank that dies between two stores leaves counters that announce only complete data, and the
+ * leader finds its lock free. It takes the lock before it leaves KVS_PHASE_ABSENT, so a free lock
+ * in any other phase means that the process is gone. A replacement increments `restarts`, and takes
+ * no step until the leader has admitted it (shm/recovery.h).
  */
 struct kvs_rank {
-    /* All that a waiting leader polls. */
-    _Atomic uint64_t done;         /* announces the step's reply, and frees its slot */
-    _Atomic uint64_t message_tail; /* frees bytes of the message ring */
-    _Atomic uint64_t answered;     /* counts the replies to messages, and announces the last */
-    _Atomic uint64_t n_reports;    /* announces them */
+    /* A waiting leader polls this cache line. */
+    _Atomic uint64_t done;         /* the newest step that the rank has finished */
+    _Atomic uint64_t message_tail; /* the bytes of the message ring that it has read */
+    _Atomic uint64_t answered;     /* its replies to questions since the last recovery */
+    _Atomic uint64_t n_reports;    /* the entries ever written to `reports` */
     _Atomic uint32_t capacity;     /* in blocks; zero until the rank has reported */
 
-    _Atomic uint32_t
-        recovery_generation; /* the last odd one that it has joined; announces the counters above */
-    _Atomic uint32_t n_orphans; /* transfers of an earlier leader that it has yet to report */
+    _Atomic uint32_t recovery_generation; /* of the last recovery that it has joined */
+
+    /*
+     * An "orphan" is a transfer that an earlier leader started, and that this rank has yet to
+     * report. A new leader does not know its ticket, so it keeps the blocks of all such transfers
+     * pinned until every rank's count is zero.
+     */
+    _Atomic uint32_t n_orphans;
 
     /* Read only when something takes long. */
     alignas(64) uint64_t instance;
-    _Atomic uint64_t step; /* the last one taken */
+    _Atomic uint64_t step; /* the newest step that it has taken */
     _Atomic uint64_t phase_since_ns;
     _Atomic uint64_t worked_ns; /* its last change of phase, apart from waits for a message */
     _Atomic uint64_t mailed_ns; /* when it last read or answered a message */
@@ -303,10 +418,10 @@ struct kvs_rank {
 
     alignas(64) struct kvs_model_record model;
 
-    /* The other ranks read these: see workers/nccl/comm.h. */
+    /* The other ranks read these: see workers/nccl/rendezvous.h. */
     alignas(64) _Atomic uint32_t comm_request;
-    _Atomic uint32_t comm_failure; /* the status with which it gave up its first */
-    _Atomic uint32_t comm_round;   /* rank 0's; announces the id */
+    _Atomic uint32_t comm_failure; /* why it could not make its first communicator, or zero */
+    _Atomic uint32_t comm_round;   /* only in rank 0's part; announces `comm_id` */
     char comm_id[KVS_COMM_ID_BYTES];
 
     alignas(64) char host[KVS_HOST_BYTES]; /* empty unless a relay stands in for the rank */
@@ -317,20 +432,45 @@ struct kvs_rank {
     alignas(64) struct kvs_report reports[KVSHM_MAX_TRANSFERS]; /* a ring */
 };
 
+/*
+ * A rank's reply to a step or to a question, or the text of a step's failure. The rank writes
+ * `bytes` and `data`, and then announces them with `done`, with `answered`, or for a failure with
+ * `failed_step` here, which the leader loads with acquire order and may see before `done`.
+ *
+ * The leader also writes `data`: it zeroes a reply once the engine can no longer read it. The two
+ * take turns. The leader erases before it announces the next step of this ring entry, or the next
+ * question, and the rank writes only after it has seen that announcement. On another host the relay
+ * erases the reply, after copying it and before telling the leader of it.
+ *
+ * A rank that dies while it copies has announced nothing, so the half reply is never read. It
+ * stores `bytes` first, so that the leader knows how much to erase. Every reader checks `bytes`
+ * against the size of the buffer.
+ */
 struct kvs_reply {
-    _Atomic uint64_t failed_step; /* announces that the bytes are a text, maybe before `done` */
+    _Atomic uint64_t failed_step; /* if it is this step, `data` is the text of a failure */
     _Atomic uint32_t bytes;
     uint32_t unused;
     char data[];
 };
 
-/* All that an inspector writes. */
+/*
+ * The inspectors' part of the sync object, which is all that an inspector writes. Neither field
+ * announces any data, so a stale read only delays the request.
+ *
+ * An inspector that cannot copy the cache between two changes asks the leader to pause. It takes
+ * KVS_LOCK_PAUSE, so there is one writer at a time, makes `pause` a new odd number, and makes it
+ * even when it has its copy. The leader grants each number once, for at most KVS_PAUSE_MS. So an
+ * inspector that dies in between costs the leader one pause.
+ *
+ * Any inspector may store `hand_over`, without a lock, since the request is that single store. It
+ * names the term of the leader that should leave, so it means nothing to a later leader.
+ */
 struct kvs_requests {
-    _Atomic uint64_t pause;     /* the leader holds still while it is odd, or for 50 ms */
+    _Atomic uint64_t pause;     /* odd while an inspector wants the leader to pause */
     _Atomic uint32_t hand_over; /* the term of the last leader that was asked to leave */
 };
 
-/* How long ranks wait for a successor after a hand-over, in a group without recovery_ms. */
+/* How long ranks wait for a new leader after a hand-over, if recovery_ms is zero. */
 #define KVS_HAND_OVER_MS 300000U
 
 #define KVS_PAUSE_MS 50U

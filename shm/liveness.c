@@ -30,7 +30,7 @@ int kvs_liveness_share(int fd, uint32_t byte)
     return fcntl(fd, F_OFD_SETLK, &lock) == 0 ? 0 : errno;
 }
 
-/* A probe that fails proves no death. */
+/* If the probe itself fails, the lock counts as held, so that nobody is wrongly reported dead. */
 static bool probe(int fd, struct flock lock)
 {
     return fcntl(fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;

@@ -9,7 +9,8 @@ void kvs_model_write(struct kvs_model_record *record, const struct kvs_model *mo
 {
     uint64_t number = atomic_load(&record->n_changes) + 1;
 
-    atomic_thread_fence(memory_order_release); /* a reader of these bytes sees the last move */
+    /* A reader that sees any of the new bytes must also see the counter's last change. */
+    atomic_thread_fence(memory_order_release);
     record->versions[number % 2] = *model;
     atomic_store(&record->n_changes, number);
 }

@@ -1,11 +1,17 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Which weights a member says that it has: the leader in the header, and each rank in its part.
+ * Which weights a process says that it has. The leader writes the record in the header, and each
+ * rank the one in its own part, so a record has one writer.
  *
- * A record has two versions, and its counter selects the present one. The one writer fills the
- * other version and then moves the counter, so a writer that dies leaves a whole version behind. A
- * version is written again only after the counter has moved, so a reader's copy is whole if the
- * counter was the same before and after.
+ * A record holds two versions, and `n_changes` selects the present one. The writer fills the other
+ * version and then stores the counter, which pairs with the reader's first load of it. A writer
+ * that dies before that store leaves the present version whole, and the next writer overwrites the
+ * half-written one.
+ *
+ * A slow reader may still be copying a version when the writer comes round to it again. By then the
+ * counter has moved, and the writer's release fence pairs with the reader's acquire fence, so the
+ * reader's second load finds the counter changed. A torn read thus costs one retry. A reader never
+ * waits for a writer to finish, so a dead writer cannot hang it.
  */
 #ifndef KVS_SHM_MODEL_H
 #define KVS_SHM_MODEL_H

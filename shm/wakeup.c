@@ -31,8 +31,7 @@ void kvs_wakeup_init(struct kvs_wakeup *wakeup)
 
 void kvs_wakeup_signal(struct kvs_wakeup *wakeup)
 {
-    /* Pairs with the fence in sleep_once(): either we see the flag, or the sleeper sees our
-     * counter. */
+    /* Pairs with the fence in sleep_once(): we see the flag, or the sleeper sees our counter. */
     atomic_thread_fence(memory_order_seq_cst);
     if (atomic_load_explicit(&wakeup->sleeping, memory_order_relaxed) &&
         atomic_exchange_explicit(&wakeup->sleeping, 0, memory_order_relaxed))
@@ -60,7 +59,9 @@ static void sleep_once(struct kvs_wakeup *wakeup, const struct kvs_wait *wait, u
 
     bool took_post =
         !wait->is_over(wait->context) && sem_clockwait(&wakeup->sem, CLOCK_MONOTONIC, &until) == 0;
-    /* If the ringer took the flag all the same, use up its post, or posts would pile up. */
+    /*
+     * If the signaller cleared the flag and we have not taken its post, take it, or posts pile up.
+     */
     if (!atomic_exchange_explicit(&wakeup->sleeping, 0, memory_order_relaxed) && !took_post)
         sem_trywait(&wakeup->sem);
 }
@@ -76,14 +77,14 @@ enum kvshm_status kvs_wakeup_wait(struct kvs_wakeup *wakeup, const struct kvs_wa
 
         if (now_ns < deadline_ns)
             sleep_once(wakeup, wait, kvs_min64(now_ns + KVS_SLICE_MS * KVS_MS, deadline_ns));
-        /* We were suspended, as by Ctrl-Z, and our peers with us. That time is not theirs. */
+        /* If we were suspended, as by Ctrl-Z, our peers probably were too: extend the deadline. */
         bool was_suspended = kvs_now_ns() - now_ns > SUSPENDED_NS;
         if (was_suspended)
             deadline_ns += kvs_now_ns() - now_ns;
         if (wait->is_over(wait->context))
             return KVSHM_OK;
 
-        /* A peer may have done its part between that look and its death. */
+        /* A peer may have stored its counter after the check above, and died only then. */
         enum kvshm_status status = wait->check_peers(wait->context, was_suspended);
         if (status)
             return wait->is_over(wait->context) ? KVSHM_OK : status;
@@ -92,7 +93,7 @@ enum kvshm_status kvs_wakeup_wait(struct kvs_wakeup *wakeup, const struct kvs_wa
     }
 }
 
-/* With more members than CPUs, a spinner only keeps the CPU from the process that it waits for. */
+/* If the leader and the ranks outnumber the CPUs, spinning only delays the awaited process. */
 uint64_t kvs_spin_ns(uint32_t spin_us, uint32_t n_ranks)
 {
     cpu_set_t allowed;

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Waiting across processes. The truth is always a counter; a bell only ends a sleep early. So a
- * ring that is lost with its process costs one slice of time, and a stray one costs one look.
+ * Waiting for another process. A wait is always for a counter in shared memory: the waiter spins on
+ * the counter, and then sleeps on a wakeup. The other process signals the wakeup only to end that
+ * sleep early.
  */
 #ifndef KVS_SHM_WAKEUP_H
 #define KVS_SHM_WAKEUP_H
@@ -13,7 +14,22 @@
 
 #include <kvshm/status.h>
 
-/* One process sleeps on a bell, and one rings it. */
+/*
+ * One process sleeps on a wakeup, and one signals it. The leader initialises the semaphore when it
+ * creates the sync object.
+ *
+ * The sleeper sets `sleeping` and then checks the counter. The signaller stores the counter and
+ * then checks `sleeping`. Each has a sequentially consistent fence between its store and its load,
+ * so at least one sees the other's store: either the sleeper does not sleep, or the signaller posts
+ * the semaphore. Both clear the flag with an exchange, and the signaller posts only if it was the
+ * one to clear it, so there is at most one post for each sleep.
+ *
+ * A wakeup announces no data, and the sleeper checks its counter whenever it wakes. So a post that
+ * comes late, or that was meant for a sleeper that has died, costs one needless check. If the
+ * signaller dies between storing the counter and posting, the sleeper wakes by itself within
+ * KVS_SLICE_MS. Neither side holds a lock that its death could leave taken. tests/shm/ring.pml is a
+ * model of this.
+ */
 struct kvs_wakeup {
     _Atomic uint64_t sleeping; /* set by the sleeper; cleared by whichever side comes first */
     union {
@@ -24,13 +40,13 @@ struct kvs_wakeup {
 
 _Static_assert(sizeof(struct kvs_wakeup) == 64, "format");
 
-/* A sleeper looks at its peers this often. */
+/* A sleep lasts at most this long. The sleeper then checks that its peers are alive. */
 #define KVS_SLICE_MS 50U
 
 struct kvs_wait {
     /* Whether the wait is over. Called while spinning, so it only loads counters. */
     bool (*is_over)(void *context);
-    /* Called after each slice without news. Any status but KVSHM_OK ends the wait. */
+    /* Called after each sleep that did not end the wait. Any status but KVSHM_OK ends it. */
     enum kvshm_status (*check_peers)(void *context, bool was_suspended);
     void *context;
     uint64_t spin_ns;
@@ -42,10 +58,13 @@ void kvs_wakeup_init(struct kvs_wakeup *wakeup);
 /* Call after storing the counter. Enters the kernel only if the other side sleeps. */
 void kvs_wakeup_signal(struct kvs_wakeup *wakeup);
 
-/* KVSHM_TIMED_OUT comes without a message: the caller knows better what it was waiting for. */
+/*
+ * Spin, and then sleep, until wait->is_over. KVSHM_TIMED_OUT comes without a message, since the
+ * caller knows better what it was waiting for.
+ */
 enum kvshm_status kvs_wakeup_wait(struct kvs_wakeup *wakeup, const struct kvs_wait *wait);
 
-/* What the option spin_us means in a group of n_ranks. */
+/* How long to spin, given the option spin_us and the number of ranks on this host. */
 uint64_t kvs_spin_ns(uint32_t spin_us, uint32_t n_ranks);
 
 #endif

@@ -1,12 +1,25 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * A packet is all that a device needs for one step: what changed in the tables, and the batch.
- * The code that applies it is here too, and is compiled both as C and as CUDA, so the host back
- * end runs the very arithmetic that the kernel does.
+ * A packet is all that a device needs for one step: what changed in the block tables, and the
+ * batch. The code that applies it is here too, and is compiled both as C and as CUDA, so the host
+ * back end runs the same arithmetic as the kernel.
  *
- * The work is cut into items, one for each row that is edited or in the batch. A team of threads
- * takes an item: it applies the row's edits, meets at a barrier, and maps the row's tokens. No item
- * touches another's row, so one launch does both jobs. On the host a team is one thread.
+ * The work is cut into items, one for each row that is edited or in the batch. A "team" of threads
+ * takes an item; it is a thread block on a GPU, and one thread on the host. The team applies the
+ * row's edits, meets at a barrier, and then computes the slots of the row's tokens. No item touches
+ * another's row, so teams need no ordering among themselves, and one launch does both jobs.
+ *
+ * A packet is shared between one rank and its device, and no other process sees it. The rank writes
+ * it in a staging buffer, and the device only reads it. With CUDA, the copy to the device and the
+ * launch are queued on one stream, behind the previous step's work. So the kernel sees the whole
+ * packet, and no earlier kernel still reads the cells that it edits. Each entry of the step ring
+ * has its own staging buffer, which is refilled only after the device has finished that entry's
+ * last step. The host back end applies a packet at once.
+ *
+ * The code here checks no index, since the rank has checked the frame and the block ids while
+ * packing. If an upload fails or is skipped, the device's tables are out of date, so the next
+ * packet carries every row. If the rank dies, its arrays go with it, and its replacement starts
+ * with every row too.
  */
 #ifndef KVS_WORKERS_DEVICE_PACKET_H
 #define KVS_WORKERS_DEVICE_PACKET_H
@@ -26,7 +39,10 @@
 #define KVS_NO_EDIT  UINT32_MAX
 #define KVS_NO_SHIFT UINT32_MAX
 
-/* The groups follow at once. The other arrays are found by their offsets, in 32-bit words. */
+/*
+ * A struct kvs_packet_group follows for each cache group. The other arrays are found by their
+ * offsets from the packet's start, in 32-bit words.
+ */
 struct kvs_packet {
     uint32_t n_groups;
     uint32_t slots_stride;
@@ -35,12 +51,12 @@ struct kvs_packet {
     uint32_t gather_at; /* see gather.h; zero without it */
 };
 
-/* In terms of kernel blocks: the packer has split the ids. */
+/* One cache group. Its sizes count kernel blocks, into which the packer has split the ids. */
 struct kvs_packet_group {
     uint32_t first_cell; /* of its table, in the one array that holds all tables */
     uint32_t row_width;
     uint32_t block_tokens;
-    uint32_t block_shift; /* its logarithm, if it is a power of two */
+    uint32_t block_shift; /* log2(block_tokens), or KVS_NO_SHIFT if not a power of two */
     uint32_t cp_interleave;
     uint16_t cp_ranks;
     uint8_t cp_rank;
@@ -52,7 +68,7 @@ struct kvs_packet_edit {
     uint32_t n_cells;
     uint32_t n_ids; /* the remaining cells become null */
     uint32_t ids_at;
-    uint32_t next; /* edit of the same row */
+    uint32_t next; /* the next edit of the same row, or KVS_NO_EDIT */
 };
 
 struct kvs_packet_item {
@@ -68,8 +84,8 @@ struct kvs_packet_item {
 struct kvs_arrays {
     int32_t *cells; /* the tables, then the lists of blocks to copy and to clear */
     int64_t *positions;
-    int64_t *slots; /* slots_stride for each group */
-    char *tables;   /* those in batch order */
+    int64_t *slots; /* slots_stride of them for each cache group */
+    char *tables;   /* the tables in batch order: see gather.h */
 };
 
 struct kvs_team {
@@ -94,7 +110,10 @@ KVS_PORTABLE uint32_t kvs_packet_cell(struct kvs_packet_group group, uint32_t po
                                              : position >> group.block_shift;
 }
 
-/* Under context parallelism a rank keeps its own runs of tokens, one right behind the other. */
+/*
+ * With context parallelism, runs of cp_interleave tokens go to the ranks in turn. A rank stores its
+ * own runs without gaps, and has no slot for the others' tokens.
+ */
 KVS_PORTABLE int64_t kvs_packet_token_slot(const int32_t *row, struct kvs_packet_group group,
                                            uint32_t position)
 {
@@ -110,7 +129,11 @@ KVS_PORTABLE int64_t kvs_packet_token_slot(const int32_t *row, struct kvs_packet
     return (int64_t)row[cell] * group.block_tokens + (position - cell * group.block_tokens);
 }
 
-/* The state before any drafts goes to the cell of the item's last token, and theirs follow. */
+/*
+ * For a recurrent state, the slot is a block id. The state after the last token that is not a draft
+ * goes to the cell of the item's last token, and the state after draft i goes i cells further on,
+ * counting from 1. Earlier tokens have no slot.
+ */
 KVS_PORTABLE int64_t kvs_packet_state_slot(const int32_t *row, struct kvs_packet_group group,
                                            struct kvs_packet_item item, uint32_t token)
 {
@@ -139,7 +162,7 @@ KVS_PORTABLE void kvs_packet_apply_edits(const struct kvs_packet *packet,
     }
 }
 
-/* `arrays.slots` is that of the group. */
+/* Write the positions and slots of an item's tokens. `arrays.slots` is this cache group's. */
 KVS_PORTABLE void kvs_packet_map_tokens(struct kvs_packet_group group, struct kvs_packet_item item,
                                         struct kvs_arrays arrays, struct kvs_team team)
 {
@@ -156,7 +179,7 @@ KVS_PORTABLE void kvs_packet_map_tokens(struct kvs_packet_group group, struct kv
     }
 }
 
-/* Map the tokens of the items from `first` up to `end`, in all groups. */
+/* Do that for the items from `first` up to `end`, in all cache groups. */
 KVS_PORTABLE void kvs_packet_map_items(const struct kvs_packet *packet, uint32_t first,
                                        uint32_t end, struct kvs_arrays arrays, struct kvs_team team)
 {

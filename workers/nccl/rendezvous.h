@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * How the ranks agree on an NCCL unique id, and notice that a peer has gone. Each rank writes only
- * its own part of the sync object and reads the others'. They agree in numbered rounds:
+ * How the ranks agree on an NCCL unique id, and notice that a peer has gone. They agree in numbered
+ * rounds:
  *
  *   1. A rank that needs a communicator sets `comm_request` to one more than rank 0's `comm_round`.
  *   2. Once all request the same round, rank 0 stores a new id and then sets `comm_round` to it.
@@ -10,6 +10,13 @@
  * A rank that gives up a communicator, finished or not, requests a round again. A rank that sees a
  * request for a later round than its own gives up too. So all ranks end in the same round, however
  * many processes died on the way.
+ *
+ * Each rank writes only its own part of the sync object, and maps the others' read-only. All
+ * accesses to the counters are sequentially consistent. Rank 0's store of `comm_round` announces
+ * `comm_id`, and pairs with the load in kvs_rendezvous_get_id(). The copy of the id cannot be torn,
+ * since rank 0 writes no other until the reader too has requested a later round. A stale request
+ * only delays the round until the next poll. If rank 0 dies between the id and `comm_round`, nobody
+ * reads that id, and its replacement makes a new one for the same round.
  *
  * This file calls neither NCCL nor CUDA, and never waits.
  */
@@ -26,7 +33,10 @@ struct kvs_rendezvous {
     uint32_t round; /* the last that this rank has requested */
 };
 
-/* Map the other ranks' parts, which all the calls below but the next two need. May be repeated. */
+/*
+ * Map the other ranks' parts. Call it before any other call here but kvs_rendezvous_close() and
+ * kvs_rendezvous_set_failure(). May be repeated.
+ */
 enum kvshm_status kvs_rendezvous_map(struct kvs_rendezvous *rendezvous);
 void kvs_rendezvous_close(struct kvs_rendezvous *rendezvous);
 
@@ -58,8 +68,9 @@ bool kvs_rendezvous_all_live(const struct kvs_rendezvous *rendezvous);
 /* Each of the three below, if it finds such a rank, sets a message that names it. */
 
 /*
- * A rank whose process has ended; this makes system calls. Once the round `has_id`, a rank does not
- * count if it detached in good order after our newest step, for it has done its part.
+ * A rank whose process has ended. This makes system calls. If `has_id`, which says that we have
+ * this round's id, a rank does not count if it finished our newest step and detached in good order,
+ * since no collective of ours still needs it.
  */
 bool kvs_rendezvous_find_dead(const struct kvs_rendezvous *rendezvous,
                               const struct kvs_step_cursor *cursor, bool has_id);
