@@ -10,7 +10,7 @@
 #include "shm/model.h"
 #include "src/base/error.h"
 
-/* What a message says of the options that differ. */
+/* Collects the text of an error message that lists the options that differ. */
 struct differences {
     char text[512];
     char scope[32]; /* goes before each option's name */
@@ -126,8 +126,9 @@ static enum kvshm_status compare_options(struct kvs_segment *found,
 }
 
 /*
- * A leader that died while the weights were being changed can have left the header and the ranks
- * with different models. A successor may state either, and its wait for the ranks then decides.
+ * If the leader died during a change of weights, the header and the ranks may name different
+ * models. A new leader may state either one. kvshm_leader_wait_ranks() then checks it against the
+ * ranks'.
  */
 static enum kvshm_status compare_models(const struct kvs_segment *found, const char *wanted)
 {

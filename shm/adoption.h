@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Whether a new leader adopts the group that it finds under its name, replaces it, or is refused.
+/*
+ * A new leader may find a worker group under its name whose ranks still live. This file decides
+ * whether it adopts that worker group, with its ranks and its cache, or replaces it, or is refused.
  */
 #ifndef KVS_SHM_ADOPTION_H
 #define KVS_SHM_ADOPTION_H
@@ -17,14 +19,14 @@ struct kvs_segment_spec {
 };
 
 /*
- * Open the leaderless group whose name is set in *found, and which the caller has locked.
- * KVSHM_OK: it waits for a leader and suits this one. KVSHM_STALE: it waits for none.
- * KVSHM_INVALID names how it differs. Close *found after a failure too.
+ * Open the leaderless worker group that found->name names. The caller holds the name's lock.
+ * KVSHM_OK: it is waiting for a leader, and matches `wanted`. KVSHM_STALE: it is not waiting for
+ * one. KVSHM_INVALID: the message says how it differs. Close *found after a failure too.
  */
 enum kvshm_status kvs_adoption_open(struct kvs_segment *found,
                                     const struct kvs_segment_spec *wanted);
 
-/* KVSHM_INVALID names each option in which two pools differ. */
+/* KVSHM_INVALID if two pools differ, with a message that names each option that does. */
 enum kvshm_status kvs_adoption_compare_pools(const struct kvs_shape *found,
                                              const struct kvs_shape *wanted);
 

@@ -102,7 +102,7 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
 
     if (!kvs_frame_counts_fit(head, params, shape))
         return "a count";
-    /* They are in the leader's cache, so ask for all their lines at once. */
+    /* The entries are still in the leader's CPU cache, so prefetch all their lines at once. */
     for (size_t at = 0; at < head->n_entries * sizeof(*frame->entries); at += KVS_CACHE_LINE)
         __builtin_prefetch((const char *)frame->entries + at);
     if (!block_operations_fit(frame, shape))

@@ -98,7 +98,7 @@ uint32_t kvs_health_first_unjoined(const struct kvs_segment *segment)
     return segment->params.n_ranks;
 }
 
-/* A relayed segment has only an outline of other hosts' ranks, which lacks their reports. */
+/* A relayed segment does not have the capacity of another host's rank, so that is not checked. */
 enum kvshm_status kvs_health_check_ready(const struct kvs_segment *segment)
 {
     const struct kvs_header *header = segment->header;

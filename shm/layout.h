@@ -1,12 +1,12 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Where everything lies, given the sizes in the header. */
+/* Computes the offset and size of each region in shm/format.h from the sizes in the header. */
 #ifndef KVS_SHM_LAYOUT_H
 #define KVS_SHM_LAYOUT_H
 
 #include "shm/format.h"
 #include "src/base/arith.h"
 
-/* One process's pointers into one slot of the step ring. */
+/* One process's pointers into one entry of the step ring. See struct kvs_frame_head. */
 struct kvs_frame {
     struct kvs_frame_head *head;
     struct kvshm_entry *entries;
@@ -17,7 +17,7 @@ struct kvs_frame {
     int32_t *clears;
     struct kvshm_transfer *transfers;
     struct kvshm_move *moves;
-    char *model_id; /* that the step is for, without a terminator */
+    char *model_id; /* the model that the step is for, without a terminator */
     void *payload;
     int32_t *tables[KVSHM_MAX_GROUPS];
 };
@@ -43,16 +43,19 @@ static inline uint32_t kvs_shape_max_transfers(const struct kvs_shape *shape)
     return shape->max_moves ? KVSHM_MAX_TRANSFERS : 0;
 }
 
-/* A row can change at both of its ends. */
+/* In one step a row can change at both of its ends, which takes two edits. */
 static inline uint32_t kvs_shape_max_edits(const struct kvs_shape *shape)
 {
     return 2 * shape->pool.max_seqs * shape->pool.n_groups;
 }
 
-/* The header and the message ring. */
+/* The size of the header and the message ring together. */
 uint64_t kvs_layout_control_bytes(const struct kvs_params *params);
 
-/* The step ring. A group without ranks has none. Fills frames[] if start is not NULL. */
+/*
+ * Returns the size of the step ring, which is zero without ranks. Fills frames[] if start is not
+ * NULL.
+ */
 uint64_t kvs_layout_ring(const struct kvs_params *params, const struct kvs_shape *shape,
                          char *start, struct kvs_frame *frames);
 
@@ -62,7 +65,7 @@ static inline uint64_t kvs_layout_ring_bytes(const struct kvs_params *params,
     return kvs_layout_ring(params, shape, NULL, NULL);
 }
 
-/* One rank's part of the sync object. */
+/* The size of one rank's part of the sync object. */
 uint64_t kvs_layout_rank_bytes(const struct kvs_params *params);
 
 static inline uint64_t kvs_layout_sync_bytes(const struct kvs_params *params)
@@ -70,13 +73,13 @@ static inline uint64_t kvs_layout_sync_bytes(const struct kvs_params *params)
     return params->n_ranks * kvs_layout_rank_bytes(params) + KVS_REGION_BYTES;
 }
 
-/* For a reply or for a failure's text. */
+/* The size of a reply buffer, which must also fit the text of a failure. */
 static inline uint32_t kvs_layout_reply_room(const struct kvs_params *params)
 {
     return kvs_max(params->reply_bytes, KVS_FAILURE_BYTES);
 }
 
-/* The reply to a step in `ring_entry`, or with slot == steps_in_flight the reply to a message. */
+/* The reply to the step in `ring_entry`. The value steps_in_flight selects a message's reply. */
 struct kvs_reply *kvs_layout_reply(const struct kvs_params *params, struct kvs_rank *rank,
                                    uint32_t ring_entry);
 

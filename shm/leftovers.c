@@ -8,13 +8,13 @@
 #include "shm/liveness.h"
 #include "src/base/error.h"
 
-/* A leaderless group, locked and mapped for writing. */
+/* A leaderless worker group, locked and mapped for writing. */
 struct leftovers {
     struct kvs_segment segment;
     int lock_fd;
 };
 
-/* Close it after a failure too. */
+/* Call close_leftovers() after a failure too. */
 static bool open_leftovers(struct leftovers *leftovers, const char *name)
 {
     leftovers->segment = (struct kvs_segment){.fd = -1, .sync_fd = -1};
@@ -31,7 +31,7 @@ static void close_leftovers(struct leftovers *leftovers)
         close(leftovers->lock_fd);
 }
 
-/* A reader of events gets the last of them, and erases them as it goes. */
+/* The events are kept while a reader is attached. It calls kvs_leftovers_erase() as it leaves. */
 static void erase(struct kvs_segment *segment)
 {
     bool has_reader = kvs_liveness_is_held(segment->fd, KVS_LOCK_READERS);

@@ -28,7 +28,9 @@ enum kvshm_status kvs_params_check(const struct kvs_params *params)
     return kvs_opts_ranges(ranges, KVS_COUNT(ranges));
 }
 
-/* Every slot that a checked entry asks for must lie in its row, and every split id in 32 bits. */
+/*
+ * A row must be wide enough for the longest sequence, and a kernel block's id must fit an int32_t.
+ */
 static enum kvshm_status check_group_shape(const struct kvs_group_shape *group,
                                            const struct kvshm_pool_info *pool)
 {

@@ -107,7 +107,7 @@ enum kvshm_status kvs_name_become_leader(int fd, void **anchor)
     return kvs_liveness_anchor(fd, anchor);
 }
 
-/* The main object goes last: while it stays, a later start can find and finish the job. */
+/* The main object goes last, so that if we die in between, a later start finds it and cleans up. */
 void kvs_name_unlink(const char *name)
 {
     kvs_object_unlink(name, KVS_SYNC);
@@ -126,7 +126,7 @@ bool kvs_name_has_live_rank(const char *name)
     return lives;
 }
 
-/* Others who are no leader hold the lock only briefly. */
+/* Any process but a leader holds the lock only briefly, so it is worth waiting for. */
 enum kvshm_status kvs_name_lock_leaderless(const char *name, int *fd)
 {
     enum kvshm_status status = kvs_object_open(name, KVS_MAIN, O_RDWR, fd);
@@ -157,7 +157,7 @@ enum kvshm_status kvs_name_reclaim(const char *name)
 
     if (status)
         return status;
-    if (kvs_name_has_live_rank(name)) /* which may be waiting for a new leader */
+    if (kvs_name_has_live_rank(name)) /* it may be waiting for a new leader */
         status = KVS_FAIL(KVSHM_BUSY, "its leader is gone, but a rank still lives");
     else
         kvs_name_unlink(name);

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Who owns a group's name. Only the holder of KVS_LOCK_NAME on an object that is still linked may
- * fill or unlink it, so a starting group and a sweep for dead ones cannot undo each other's work.
+ * Who owns a worker group's name. A process owns it while it holds KVS_LOCK_NAME on a main object
+ * that is still linked. Only the owner may fill or unlink the objects, so a starting leader and a
+ * sweep for dead worker groups cannot undo each other's work.
  */
 #ifndef KVS_SHM_NAME_H
 #define KVS_SHM_NAME_H
@@ -14,7 +15,7 @@ struct kvs_name {
     char text[KVSHM_MAX_NAME + 1];
 };
 
-/* Check the caller's name. For NULL, make one that no live group has. */
+/* Check and copy the caller's name. For NULL, generate a random one. */
 enum kvshm_status kvs_name_choose(const char *given, struct kvs_name *name);
 
 /* How often a caller tries for the name's lock, a millisecond apart, before it gives up. */
@@ -38,10 +39,13 @@ void kvs_name_unlink(const char *name);
 
 bool kvs_name_has_live_rank(const char *name);
 
-/* Own the name of a group without a leader until *fd is closed. Refuses as the next does. */
+/*
+ * Own a leaderless worker group's name until *fd is closed. KVSHM_BUSY: it has a live leader.
+ * KVSHM_STALE: there is no such worker group.
+ */
 enum kvshm_status kvs_name_lock_leaderless(const char *name, int *fd);
 
-/* Remove both objects. KVSHM_BUSY: a member lives. KVSHM_STALE: there are none. */
+/* Remove both objects. KVSHM_BUSY: the leader or a rank lives. KVSHM_STALE: there are none. */
 enum kvshm_status kvs_name_reclaim(const char *name);
 
 /* Visit the name of each main object, whoever owns it. */
@@ -53,16 +57,16 @@ enum kvs_leftovers {
     KVS_LEFTOVERS_OPEN
 };
 
-/* Whether there is a group of that name, and whether its leader has closed it. */
+/* Whether there is a worker group of that name, and whether its leader has closed it. */
 enum kvs_leftovers kvs_name_leftovers(const char *name);
 
-/* A first look that locks nothing: whether the group has no member, and has not been erased. */
+/* A quick check without the lock: whether the worker group is dead and has not been erased. */
 bool kvs_name_may_need_erasing(const char *name);
 
-/* Whether it has the form of those that kvs_name_choose() makes. */
+/* Whether the name looks like one that kvs_name_choose() generates. */
 bool kvs_name_is_made_up(const char *name);
 
-/* KVSHM_BUSY if a live group that another process leads has the name. */
+/* KVSHM_BUSY if another process is the live leader of a worker group of that name. */
 enum kvshm_status kvs_name_check_free(const char *name);
 
 uint64_t kvs_random(void);

@@ -15,7 +15,7 @@ enum {
     TRIES = 8
 };
 
-/* Each name has two bytes. The second says that its launcher replaces a leader. */
+/* A name hashes to two bytes. The second is locked too if its launcher can replace a leader. */
 static off_t first_byte(const char *name)
 {
     return (off_t)(kvs_sha256_short(name) >> 3) * 2;
@@ -34,8 +34,8 @@ static bool is_held_by_another(int fd, off_t byte)
 }
 
 /*
- * A directory takes only shared locks, so we lock first and look for others then. Two that come at
- * once both step back, and try again after pauses of different lengths.
+ * A directory can take only shared locks, so we lock first and then look for other holders. If two
+ * launchers come at once, both unlock, and try again after random pauses.
  */
 enum kvshm_status kvs_name_reserve(const char *name, bool replaces_leader, int *fd)
 {

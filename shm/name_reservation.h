@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * A launcher's booking of a group's name. A leader may take minutes to claim its name, and in that
- * time a second launcher's ranks must not start under it.
+ * A launcher's reservation of a worker group's name. The leader that it starts may take minutes to
+ * create the objects, and in that time a second launcher must not start ranks under the same name.
  *
- * A booking is a lock on a byte of the directory /dev/shm. So it leaves no file, ends with its
- * holder, and is seen by exactly the processes that could see the group, in any container.
+ * A reservation is a lock on a byte of the directory /dev/shm. So it leaves no file, ends with its
+ * holder, and is seen by exactly the processes that could see the worker group, in any container.
  */
 #ifndef KVS_SHM_NAME_RESERVATION_H
 #define KVS_SHM_NAME_RESERVATION_H
@@ -13,10 +13,10 @@
 
 #include <kvshm/status.h>
 
-/* It lasts until *fd is closed. KVSHM_BUSY: another launcher has the name. */
+/* Reserve the name until *fd is closed. KVSHM_BUSY: another launcher has it. */
 enum kvshm_status kvs_name_reserve(const char *name, bool replaces_leader, int *fd);
 
-/* Whether a launcher has the name, and has said that it starts a successor after a hand-over. */
+/* Whether a launcher has reserved the name, and will start a new leader after a hand-over. */
 bool kvs_name_is_reserved_for_successor(const char *name);
 
 #endif

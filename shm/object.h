@@ -35,12 +35,13 @@ bool kvs_object_is_linked(int fd);
 uint64_t kvs_object_bytes(int fd);
 
 /*
- * Grow the object to `bytes` and back every page now, so that no later touch is a SIGBUS.
- * KVSHM_NO_MEMORY states needed_bytes, which is all that the caller still lacks.
+ * Grow the object to `bytes` and allocate every page now, so that no later access is a SIGBUS.
+ * needed_bytes is all the room that the caller still needs, for this call and later ones. If
+ * /dev/shm has less, the result is KVSHM_NO_MEMORY with that figure.
  */
 enum kvshm_status kvs_object_reserve(int fd, uint64_t bytes, uint64_t needed_bytes);
 
-/* Forked children do not inherit the mapping. With no bytes it is left empty. */
+/* Forked children do not inherit the mapping. If `bytes` is zero, *mapping is left alone. */
 enum kvshm_status kvs_object_map(int fd, uint64_t offset, uint64_t bytes, int protection,
                                  struct kvs_mapping *mapping);
 

@@ -49,7 +49,7 @@ static void read_sysfs(const char *file, char line[LINE_BYTES])
         fclose(stream);
 }
 
-/* A file that lists CPUs or nodes, as "0-7,16-23" does. */
+/* Parse a sysfs file that lists CPUs or nodes, like "0-7,16-23". */
 static cpu_set_t read_list(const char *file)
 {
     char line[LINE_BYTES];
@@ -143,7 +143,7 @@ enum kvshm_status kvs_placer_open(struct kvs_placer *placer, const char *option)
     return KVSHM_OK;
 }
 
-/* The message says what went wrong. */
+/* Keep kvshm_last_error() as the warning, or in strict mode fail with it. */
 static enum kvshm_status warn(struct kvs_placer *placer)
 {
     if (placer->is_strict)
@@ -163,7 +163,7 @@ static enum kvshm_status warn_of_refusal(struct kvs_placer *placer, const char *
     return warn(placer);
 }
 
-/* As numactl sets one. It is the user's word, and so comes before a node of our own choice. */
+/* A policy that the user has set, as with numactl, comes before a node of our own choice. */
 static bool has_inherited_policy(void)
 {
     int mode;
@@ -231,7 +231,10 @@ enum kvshm_status kvs_placer_bind_thread(struct kvs_placer *placer, const char *
     return status;
 }
 
-/* A refusal has been warned of already. Pinned pages stay where their thread's policy put them. */
+/*
+ * A failure is ignored: binding the thread has already warned if the kernel refuses this node.
+ * Pinned pages cannot move, and stay where their thread's policy put them.
+ */
 void kvs_placer_place_memory(const struct kvs_placer *placer, void *start, size_t bytes)
 {
     size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);

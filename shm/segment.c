@@ -135,7 +135,7 @@ enum kvshm_status kvs_segment_map_pool(struct kvs_segment *segment, uint64_t cac
     return KVSHM_OK;
 }
 
-/* A rank and a reader of events do not map the inspectors' part, so the request is read. */
+/* Ranks and readers of events do not map the inspectors' part, so this uses pread(). */
 bool kvs_segment_is_handing_over(const struct kvs_segment *segment)
 {
     uint64_t at = kvs_layout_sync_bytes(&segment->params) - KVS_REGION_BYTES +
@@ -161,7 +161,7 @@ enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment)
     uint32_t restarts = atomic_load(&header->leader_restarts);
     bool lives = kvs_liveness_is_held(segment->fd, KVS_LOCK_LEADER);
 
-    /* A leader sets `closed` before it lets go of its lock, so that is the order to look in. */
+    /* A leader sets `closed` before it unlocks, so read it after the probe, or we may miss it. */
     if (atomic_load_explicit(&header->closed, memory_order_acquire))
         return KVS_FAIL(KVSHM_CLOSED, "the leader has closed the group");
     if (lives || !segment->leader_lost_ns || restarts != segment->leader_lost_restarts)
@@ -170,7 +170,7 @@ enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment)
     if (lives)
         return KVSHM_OK;
 
-    /* A successor may have come since the probe, which ends a hand-over. */
+    /* A new leader may have come since the probe and ended the hand-over, so count them again. */
     uint32_t successor_ms = kvs_segment_successor_ms(segment);
     if ((kvs_now_ns() - segment->leader_lost_ns < successor_ms * KVS_MS &&
          kvs_object_is_linked(segment->fd)) ||
@@ -189,7 +189,7 @@ enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment)
 
 void kvs_segment_close(struct kvs_segment *segment)
 {
-    /* If something else removed our objects, the name may be another group's by now. */
+    /* If something else has removed our objects, the name may be another worker group's by now. */
     if (segment->unlinks && (segment->fd < 0 || kvs_object_is_linked(segment->fd)))
         kvs_name_unlink(segment->name.text);
     kvs_object_unmap(&segment->sync);

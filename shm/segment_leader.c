@@ -12,7 +12,7 @@
 
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 
-/* The policy goes first, for pages that exist stay where they are. */
+/* The NUMA policy is set before the pages are allocated, since it does not move existing ones. */
 static enum kvshm_status reserve(struct kvs_segment *segment, int fd, uint64_t offset,
                                  uint64_t bytes, uint64_t needed_bytes)
 {
@@ -154,7 +154,7 @@ enum kvshm_status kvs_segment_add_pool(struct kvs_segment *segment, const struct
     uint64_t offset = segment->control.bytes;
     uint64_t bytes = kvs_segment_pool_bytes(&segment->params, shape, cache_bytes);
 
-    /* Nobody else maps what an earlier attempt, ours or a dead leader's, has left there. */
+    /* Drop what a failed attempt or a dead leader has left. Nobody maps it before `reserved`. */
     kvs_object_unmap(&segment->pool);
     if (ftruncate(segment->fd, (off_t)offset) != 0)
         return KVS_FAIL_OS(errno, "cannot resize its object");

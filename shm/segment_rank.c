@@ -15,7 +15,7 @@ static enum kvshm_status open_sync(const struct kvs_segment *segment, int *fd)
 {
     enum kvshm_status status = kvs_object_open(segment->name.text, KVS_SYNC, O_RDWR, fd);
 
-    /* The sync object is removed first, so if the main one is still there, this one is its own. */
+    /* The sync object is removed first. So if our main object is still linked, the two match. */
     if (!status && (*fd < 0 || !kvs_object_is_linked(segment->fd))) {
         if (*fd >= 0)
             close(*fd);
@@ -25,7 +25,7 @@ static enum kvshm_status open_sync(const struct kvs_segment *segment, int *fd)
     return status;
 }
 
-/* The lock needs a description of its own, since a forked child inherits sync_fd. */
+/* The lock needs an open file description of its own, since a forked child inherits sync_fd. */
 static enum kvshm_status take_rank(struct kvs_segment *segment, uint32_t rank)
 {
     const struct kvs_rank *own = kvs_segment_rank(segment, 0);

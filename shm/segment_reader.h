@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The segment as a reader of KV events uses it. A reader writes nothing, and nobody waits for it.
- */
+/* The segment as a reader of KV events uses it. A reader writes nothing and delays nobody. */
 #ifndef KVS_SHM_SEGMENT_READER_H
 #define KVS_SHM_SEGMENT_READER_H
 

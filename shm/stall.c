@@ -9,10 +9,10 @@
 #include "src/base/clock.h"
 #include "src/base/error.h"
 
-/* What a member owes the others. */
+/* Work that the leader or a rank has not done, and that the others are waiting for. */
 struct delay {
     int32_t culprit;
-    uint64_t since_ns; /* when it arose, or when a culprit last dealt with a message */
+    uint64_t since_ns; /* when the wait began, or the last progress since */
     char text[96];     /* goes before "for 300.0 s" */
 };
 
@@ -56,13 +56,15 @@ static bool find_unjoined_rank(const struct kvs_segment *segment, struct delay *
     return DESCRIBE(delay, "a restart has waited");
 }
 
-/* One that has not taken a step is further behind than one that has not finished it. */
+/*
+ * A rank that has not taken a step is further behind than one that has taken but not finished it.
+ */
 static uint64_t progress(const struct kvs_rank *rank)
 {
     return atomic_load(&rank->done) + atomic_load(&rank->step);
 }
 
-/* The rank that is furthest behind, of those that are not waiting for the leader. */
+/* Blames the rank that is furthest behind, of those that are not waiting for a message. */
 static bool find_unfinished_step(const struct kvs_segment *segment, struct delay *delay)
 {
     uint64_t published = atomic_load(&segment->header->published);
@@ -99,8 +101,8 @@ static bool find_unfinished_step(const struct kvs_segment *segment, struct delay
 }
 
 /*
- * A rank owes nothing before it has attached. While it is starting, it may take its time over
- * messages that want no reply.
+ * Nothing is expected of a rank before it has attached. While it is starting, it must answer
+ * questions, but may leave other messages unread.
  */
 static bool find_neglected_message(const struct kvs_segment *segment, struct delay *delay)
 {
@@ -131,7 +133,7 @@ static bool find_neglected_message(const struct kvs_segment *segment, struct del
     return oldest_ns < UINT64_MAX;
 }
 
-/* A transfer may stay open for long in an idle group, so only the leader's wait for it counts. */
+/* An idle worker group may leave a transfer open, so only the leader's wait for it counts. */
 static bool find_awaited_transfer(const struct kvs_segment *segment, struct delay *delay)
 {
     const struct kvs_transfer_wait *wait = &segment->header->transfer_wait;
@@ -147,8 +149,9 @@ static bool find_awaited_transfer(const struct kvs_segment *segment, struct dela
 }
 
 /*
- * No rank owes anything. While one has yet to report, the leader may be waiting for that. A
- * successor may take as long to start as the first leader could.
+ * This runs once no rank is found late. The leader is not blamed while a rank has yet to report its
+ * capacity, since it may be waiting for that. Nor is a new leader that is still starting, which may
+ * take as long as the first one.
  */
 static bool find_hung_leader(const struct kvs_segment *segment, struct delay *delay)
 {
@@ -182,7 +185,7 @@ static bool find_hung_leader(const struct kvs_segment *segment, struct delay *de
     return atomic_load(&header->is_sending) && DESCRIBE(delay, "a message has been half sent");
 }
 
-/* The first counts, since the members behind the later ones may only be waiting for it. */
+/* The first delay found is the cause: those later in the list may only be waiting for it. */
 static bool find_delay(const struct kvs_segment *segment, bool is_leader, struct delay *delay)
 {
     static bool (*const finders[])(const struct kvs_segment *, struct delay *) = {
@@ -206,7 +209,7 @@ enum kvshm_status kvs_stall_find(const struct kvs_segment *segment, uint64_t sin
     int32_t declarer = 0;
     struct delay delay;
 
-    stall->due_ns = now_ns + stall_ns; /* even within a declared phase, which can end early */
+    stall->due_ns = now_ns + stall_ns; /* a declared phase does not delay this: it can end early */
     if (!find_delay(segment, is_leader, &delay))
         return KVSHM_OK;
     note_time(&delay, since_ns);

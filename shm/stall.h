@@ -1,12 +1,13 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Telling a hung group from an idle or a slow one. A group has stalled when a member owes the
- * others something, and nothing has moved for stall_ms. An idle group owes nothing.
+ * Telling a hung worker group from an idle or a slow one. It has stalled when the leader or a rank
+ * has work that the others are waiting for, such as a step to finish or a message to read, and
+ * nothing has moved for stall_ms. An idle worker group has no such work.
  *
- * The clock is the group's, not each rank's: ranks wait for each other in collectives, so while one
- * works, or is in a declared phase, the others may well stand still. Reading and answering messages
- * counts as progress only for a rank that owes something, or else a leader that pings its ranks
- * would hide the one that hangs.
+ * There is one clock for the whole worker group. Ranks wait for each other in collectives, so while
+ * one makes progress, or is in a phase that it has declared to be long, the others may well stand
+ * still. Reading and answering messages counts as progress only for a rank that has unfinished
+ * work. Otherwise a leader that pings its ranks would hide the one that hangs.
  */
 #ifndef KVS_SHM_STALL_H
 #define KVS_SHM_STALL_H
@@ -19,8 +20,8 @@ struct kvs_stall {
 };
 
 /*
- * KVSHM_OK, or KVSHM_STALLED with a message. No time before since_ns counts. The leader, which
- * knows that it is not hung, passes is_leader and is never blamed.
+ * KVSHM_OK, or KVSHM_STALLED with a message. Time before since_ns does not count towards a stall.
+ * When the leader itself asks, it passes is_leader and is never blamed.
  */
 enum kvshm_status kvs_stall_find(const struct kvs_segment *segment, uint64_t since_ns,
                                  bool is_leader, struct kvs_stall *stall);

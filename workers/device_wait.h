@@ -38,8 +38,7 @@ enum kvshm_status kvs_device_wait_idle(struct kvshm_worker *worker, uint32_t rin
 enum kvshm_status kvs_device_wait_result(struct kvshm_worker *worker, uint32_t ring_entry,
                                          uint32_t timeout_ms);
 
-/* Wait until NCCL has queued the kernels of the engine's last call, so that ours come after them.
- */
+/* Wait until NCCL has queued the kernels of the engine's last call, so that ours follow them. */
 enum kvshm_status kvs_device_wait_nccl(struct kvshm_worker *worker);
 
 #endif

@@ -13,8 +13,7 @@ struct waiter {
     unsigned wanted;
 };
 
-/* Steps are polled before messages, so whoever sees a step also sees the messages sent before it.
- */
+/* Steps are polled before messages, so a rank that sees a step sees the messages before it. */
 unsigned kvs_worker_poll(const struct kvshm_worker *worker, unsigned wanted)
 {
     const struct kvs_link *link = &worker->link;
@@ -92,8 +91,7 @@ enum kvshm_status kvs_worker_wait(struct kvshm_worker *worker, unsigned wanted,
 
     for (;; wait.spin_ns = 0) {
         kvs_rejoin(worker);
-        /* Right before a step is handed out, since a peer may just have given up the communicator.
-         */
+        /* Check right before handing out a step: a peer may just have aborted the communicator. */
         if (!kvs_comm_is_off(&worker->comm) &&
             (status = advance_comm(worker, deadline_ns, &wait.deadline_ns)))
             return status;

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A rank's start-up: reporting its capacity, waiting for the leader's pool, and allocating for it.
- */
+/* A rank's start-up: reporting its capacity, waiting for the pool, and allocating for it. */
 #ifndef KVS_WORKERS_POOL_H
 #define KVS_WORKERS_POOL_H
 

@@ -8,8 +8,7 @@
 
 #include "workers/worker.h"
 
-/* Whether kvs_rejoin() has anything to do. It only loads counters, so a spinning wait may call it.
- */
+/* Whether kvs_rejoin() has work to do. It only loads counters, so a spinning wait may call it. */
 bool kvs_rejoin_is_due(const struct kvshm_worker *worker);
 
 /* Accept the leader's admission of a replacement, and join a running recovery if the rank can. */

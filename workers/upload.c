@@ -28,8 +28,8 @@ enum kvshm_status kvshm_arrays_hold(struct kvshm_worker *worker, struct kvshm_ar
 }
 
 /*
- * A step's staging buffer is safe until the step is done. An inert batch belongs to no step, so the
- * next upload must wait for it here before it refills a staging buffer.
+ * A step's staging buffer is not refilled until the step is done. An inert batch, a dummy one whose
+ * tokens have no blocks, belongs to no step. So the next upload must wait for it here.
  */
 static enum kvshm_status finish_inert(struct kvshm_worker *worker, uint32_t timeout_ms)
 {

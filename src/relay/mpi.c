@@ -93,8 +93,7 @@ static enum kvshm_status send_message(void *context, uint32_t host, const void *
                            &transfer->request));
 }
 
-/* Open MPI's probe looks first and reads the network then, so one that finds nothing is repeated.
- */
+/* Open MPI's probe checks its queue before it reads the network, so a miss is tried once more. */
 static enum kvshm_status begin_receiving(struct mpi_link *link, uint32_t host)
 {
     enum kvshm_status status = KVSHM_OK;

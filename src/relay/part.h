@@ -4,7 +4,8 @@
  * transfers, its state, and its liveness lock. Each relay has a struct kvs_part for every rank.
  *
  * A rank's own host sends all of that to the hub, for the leader. The hub sends every host an
- * outline of each rank, which is what the ranks need to know of each other for NCCL.
+ * "outline" of each rank: the fields that rarely change, including those that the ranks need to
+ * know of each other for NCCL (struct kvs_rank_state).
  */
 #ifndef KVS_RELAY_PART_H
 #define KVS_RELAY_PART_H

@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A relay's loop. The link has nothing to sleep on, so it is polled between short sleeps on a bell.
+/*
+ * A relay's loop. The link between hosts offers nothing to sleep on, so the relay polls it between
+ * short sleeps on a wakeup, which the local leader or a local rank can end early.
  */
 #include "src/relay/relay.h"
 
@@ -18,7 +20,7 @@
 #include "src/relay/part.h"
 
 enum {
-    FULL_CHECK_MS = 10, /* between looks at what rings no bell */
+    FULL_CHECK_MS = 10, /* between checks of locks and of fields that signal no wakeup */
     LONGEST_SLEEP_MS = 5,
     HEARTBEAT_MS = 100, /* fixed, since another host's link_ms may be shorter than ours */
     LINGER_MS = 200
@@ -30,10 +32,11 @@ struct relay {
     uint32_t end_peer;
     uint32_t first_rank; /* this host's */
     uint32_t end_rank;
-    struct kvs_segment segment; /* without a header until the group exists */
+    struct kvs_segment segment; /* without a header until the worker group exists */
     struct kvs_feed feed;
     struct kvs_writer writer;
-    uint64_t erased_step; /* on a far host: how far its payloads and its message ring are erased */
+    /* Except on the hub: how far the payloads and the message ring have been erased. */
+    uint64_t erased_step;
     uint64_t erased_position;
     uint64_t active_ns;
     uint64_t checked_ns;
@@ -148,7 +151,9 @@ static enum kvshm_status copy_group(struct relay *relay, uint32_t format,
     return KVSHM_OK;
 }
 
-/* Other hosts' ranks count as up to date here, so that an inspector blames only those it can see.
+/*
+ * This also shows other hosts' ranks as up to date, so that an inspector on this host blames only
+ * the ranks whose progress it can see.
  */
 static void wake_local_ranks(const struct relay *relay)
 {
@@ -258,7 +263,10 @@ static enum kvshm_status receive(struct relay *relay, uint32_t host)
     return KVSHM_OK;
 }
 
-/* After the ranks' progress was read for the leader, so before anything can replace those bytes. */
+/*
+ * Call it between reading the ranks' progress and sending it. Until the leader hears of that
+ * progress, it cannot send anything that reuses the bytes that it frees.
+ */
 static void erase_used(struct relay *relay)
 {
     uint64_t done = kvs_feed_published(&relay->feed);
@@ -271,7 +279,7 @@ static void erase_used(struct relay *relay)
                         &relay->erased_position);
 }
 
-/* A lock is probed before the part is read, so that a rank's last words go out with its death. */
+/* A rank's lock is probed before its part is read, so its last stores are sent with its death. */
 static enum kvshm_status write_changes(struct relay *relay, bool checks_all)
 {
     struct kvs_segment *segment = &relay->segment;
@@ -288,7 +296,7 @@ static enum kvshm_status write_changes(struct relay *relay, bool checks_all)
     if (!is_hub(relay) || status == KVSHM_PEER_DEAD)
         return status;
 
-    /* Once the group has closed ranks are right to be gone, so that is heard of first. */
+    /* Ranks exit once the worker group has closed, which must not be reported as their death. */
     status = kvs_feed_write(&relay->feed, segment, &relay->writer);
     for (uint32_t r = 0;
          checks_all && !kvs_feed_is_closed(&relay->feed) && r < segment->params.n_ranks; r++)
@@ -336,8 +344,7 @@ static enum kvshm_status restart_link_timeouts(void *context, bool was_suspended
     return KVSHM_OK;
 }
 
-/* Each sleep is a small part of the time since anything happened, which bounds the delay it adds.
- */
+/* A sleep lasts about 1/64 of the time since the last activity, which bounds the added delay. */
 static void sleep_briefly(struct relay *relay, uint64_t spin_ns)
 {
     uint64_t now_ns = kvs_now_ns();
@@ -385,7 +392,10 @@ static enum kvshm_status serve(struct relay *relay)
     }
 }
 
-/* When all hosts are told to stop, ours should hear that before it sees the others' ranks die. */
+/*
+ * Tell the other relays why we end. If another relay was told to stop, this host probably will be
+ * too, so linger for that. Otherwise the other hosts' ranks would seem to have died first.
+ */
 static void announce_end(struct relay *relay, enum kvshm_status status)
 {
     char reason[512];

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* NUMA, on a sysfs tree of the test's own. The kernel's calls are real unless a test says
- * otherwise. */
+/* NUMA placement, on a fake sysfs tree. The system calls are real unless a test says otherwise. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <numaif.h>
@@ -10,7 +9,7 @@
 #include "tests/support/reports.h"
 
 static char root[] = "/tmp/kvshm-sysfs-XXXXXX";
-static int refusal;       /* of the two calls that set a policy */
+static int refusal;       /* if not zero, the errno of mbind() and set_mempolicy() */
 static bool invents_cpus; /* then `affinity` stands in for the kernel's */
 static cpu_set_t affinity;
 

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The ring, the messages and a recovery, with the leader and its ranks as threads, for
- * ThreadSanitizer: see scripts/check-protocol. It goes by addresses, so with -Wl,--wrap all
- * mappings of an object are made parts of one.
+ * The step ring, the messages and a recovery, with the leader and its ranks as threads, for
+ * ThreadSanitizer (see scripts/check-protocol). It finds races by address, so this test wraps the
+ * mapping calls to give every thread the same address for the same byte of an object.
  */
 #include <pthread.h>
 #include <sys/mman.h>
@@ -14,7 +14,7 @@
 enum {
     N_RANKS = 3,
     N_STEPS = 6000,
-    STEPS_PER_ATTACH = 1000, /* of rank 0 */
+    STEPS_PER_ATTACH = 1000, /* rank 0 detaches after this many, three times */
     WHOLE_BYTES = 1 << 24
 };
 
@@ -27,7 +27,7 @@ static pthread_mutex_t objects_lock = PTHREAD_MUTEX_INITIALIZER;
 enum kvshm_status __real_kvs_object_map(int fd, uint64_t offset, uint64_t bytes, int protection,
                                         struct kvs_mapping *mapping);
 
-/* The leader comes first, with descriptors that allow writing. */
+/* The leader maps each object first, and its descriptors allow writing. */
 enum kvshm_status __wrap_kvs_object_map(int fd, uint64_t offset, uint64_t bytes, int protection,
                                         struct kvs_mapping *mapping)
 {

@@ -1,19 +1,25 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Recovery (shm/recovery.h), with a leader and two ranks. There are DEATHS deaths, of anyone and between
- * any two statements, and each is followed by a successor. No rank may run a step that hits KV
- * which it lacks, no step may commit that a rank did not run, and the group must go on to the end.
+ * A model of recovery (shm/recovery.h), with a leader and two ranks. DEATHS times, any process dies
+ * between any two statements and is replaced. No rank may run a step that hits KV which it lacks,
+ * no step may commit unless every rank ran it, and the leader must reach COMMITS commits.
  *
- * Each of these leaves out one precaution, and must fail: NO_ADMISSION, NO_SECOND_LOOK, LATE_VOID.
+ * Each of these flags leaves out one precaution, and must make the search fail:
+ *
+ *   NO_ADMISSION     a replacement takes steps once it has joined, without being admitted
+ *   NO_SECOND_LOOK   a rank does not load the generation again after reading `published`
+ *   LATE_VOID        the leader updates `admitted` before it sets `is_void`
  */
 #define DEATHS 3
 #define COMMITS 2
 #define LEADER 2
 
+/* The header. has_keys: the prefix cache is not empty. step_hits: the newest step reuses it. */
 byte published, committed, generation;
 byte admitted[2];
 bit is_void, has_keys, step_hits;
 
+/* The ranks' parts, where `joined` is recovery_generation, and the liveness locks. */
 byte done[2], joined[2], restarts[2];
 bit dead[3];
 
@@ -24,7 +30,7 @@ bit has_kv[2];
 #define GONE(r) (dead[r] || restarts[r] != admitted[r])
 
 active proctype leader() {
-    byte counted[2], r;
+    byte counted[2], r; /* counted: each rank's `restarts`, as read after it joined */
     bit recovers;
 
 start:
@@ -70,7 +76,9 @@ start:
         :: !recovers && n_commits == COMMITS -> break
         od
     } unless {
-        atomic { dead[LEADER] -> dead[LEADER] = 0; recovers = 1; counted[0] = 0; counted[1] = 0; r = 0 }
+        atomic {
+            dead[LEADER] -> dead[LEADER] = 0; recovers = 1; counted[0] = 0; counted[1] = 0; r = 0
+        }
         goto start
     }
 }
@@ -83,7 +91,10 @@ start:
     {
         if :: is_replacement -> joined[r] = 0; restarts[r]++ :: else fi;
 end:    do
-        :: atomic { generation % 2 && generation != own_generation && (is_replacement || done[r] == published) -> seen = generation }
+        :: atomic {
+               generation % 2 && generation != own_generation &&
+               (is_replacement || done[r] == published) -> seen = generation
+           }
             if :: is_replacement && restarts[r] == admitted[r] -> is_replacement = 0 :: else fi;
             if
             :: is_replacement || done[r] == published ->
@@ -110,7 +121,10 @@ end:    do
             done[r]++
         od
     } unless {
-        atomic { dead[r] -> has_kv[r] = 0; own_generation = 0; seen = 0; frozen = 0; is_replacement = 1; dead[r] = 0 }
+        atomic {
+            dead[r] -> has_kv[r] = 0; own_generation = 0; seen = 0; frozen = 0;
+            is_replacement = 1; dead[r] = 0
+        }
         goto start
     }
 }

@@ -1,11 +1,16 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The step ring and its bells (shm/wakeup.c), with a leader and two ranks of which any one can die
- * between any two statements. No rank may see a torn or a wrong frame, the leader no wrong reply,
- * and everyone must end. A sleep times out only after a death, so a lost wake-up is a deadlock.
+ * A model of the step ring and its wakeups (shm/wakeup.c), with a leader and two ranks. Any one of
+ * them can die between any two statements. No rank may see a torn or a wrong frame, the leader may
+ * see no wrong reply, and every process must end. Here a sleep times out only after a death, so a
+ * lost wakeup shows as a deadlock.
  *
- * spin interleaves statements, and does not reorder them. Each of these puts in a reordering that
- * a fence or a release store forbids, and must fail: NO_FENCE, NO_RELEASE, EARLY_DONE.
+ * spin interleaves statements, but does not reorder them. Each of these flags puts in a reordering
+ * that a fence or a release store forbids, and must make the search fail:
+ *
+ *   NO_FENCE     a sleeper checks its counter before it sets `sleeping`
+ *   NO_RELEASE   the leader stores `published` before the end of the frame
+ *   EARLY_DONE   a rank stores `done` before it has read the end of the frame
  */
 #define ENTRIES 2
 #define STEPS 3
@@ -15,7 +20,7 @@ byte published;
 byte frame[2 * ENTRIES]; /* two words each */
 byte done[2];
 byte reply[2 * ENTRIES];
-bit sleeping[4]; /* the ranks' bells, then the leader's for each rank */
+bit sleeping[4]; /* the ranks' wakeups, then the leader's for each rank */
 byte posts[4];
 bit dead[3];
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The objects: their protection, their names and their room. */
+/* The shared-memory objects: their permissions, their names and their sizes. */
 #include <errno.h>
 #include <fcntl.h>
 #include <sched.h>
@@ -230,7 +230,7 @@ static void crash_again_and_again(const void *argument)
     (void)argument;
     enter_small_shm();
     REQUIRE(!create(NULL, 1, &live));
-    for (int i = 0; i < 20; i++) /* two would not fit */
+    for (int i = 0; i < 20; i++) /* two that were left behind would not fit */
         REQUIRE(join(spawn(create_and_die, NULL)) == 128 + SIGKILL);
     for (int i = 0; i < 20; i++)
         REQUIRE(join(spawn(create_and_die, "chat")) == 128 + SIGKILL);

@@ -33,7 +33,7 @@ static uint64_t digest_of(uint64_t digest, const int32_t *cells, size_t n)
     return digest;
 }
 
-/* Checks each payload word for word, dawdles at random, and replies with its table's digest. */
+/* A rank that checks each payload, pauses at random, and replies with a digest of its table. */
 static void check_and_digest(const void *argument)
 {
     uint64_t random = *(const int *)argument;
@@ -129,7 +129,7 @@ TEST(a_stalled_rank_is_named_with_its_pid_step_and_phase)
     kill(pids[2], SIGSTOP);
     assert_int_equal(waitpid(pids[2], &status, WUNTRACED), pids[2]);
     assert_ok(kvshm_step_publish(leader, NULL, 0));
-    do /* until the ranks before it are through */
+    do /* until the lower ranks have finished the step */
         assert_status(kvshm_step_wait(leader, 20, NULL), KVSHM_TIMED_OUT);
     while (kvshm_leader_stats(leader)->blamed_rank != 2);
     snprintf(expected, sizeof(expected), "(pid %d, step 40, ", pids[2]);
@@ -173,7 +173,7 @@ TEST(a_rank_that_has_left_fails_only_what_it_did_not_finish)
     assert_error_has("has left the group");
 }
 
-/* Its child lives on until the test closes the pipe. */
+/* A leader whose forked child lives on until the test closes the pipe. */
 static void lead_and_fork(const void *argument)
 {
     const int *pipe_ends = argument;

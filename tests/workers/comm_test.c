@@ -12,7 +12,7 @@
 static struct fake_cuda *cuda;
 static struct fake_nccl *nccl;
 
-/* Loaded by path, as PyTorch loads its own. The library must find this one, and no other. */
+/* This loads the fake NCCL by its path, as PyTorch does. The library must find that copy. */
 static struct kvshm_leader *open_ranks(uint32_t n_ranks, uint32_t recovery_ms, const char *fault)
 {
     cuda = dlsym(dlopen("tests/workers/fake/libcuda.so.1", RTLD_NOW), "fake_cuda");
@@ -36,7 +36,7 @@ static struct kvshm_worker *attach_and_connect(const char *device)
     return worker;
 }
 
-/* It adds its rank to a sum in each step, unless the payload tells it to die or to fail. */
+/* A rank that adds its number to a sum in each step, unless the payload tells it to die or fail. */
 static void serve(const void *argument)
 {
     const struct kvshm_worker_opts opts = {sizeof(opts), .device = "cuda"};
@@ -155,7 +155,7 @@ TEST(a_start_that_hangs_or_is_wrong_fails_by_its_deadline_and_names_the_phase)
     }
 }
 
-/* As an engine's own collective, on its own stream. */
+/* Queue a collective as an engine does, on a stream of its own. */
 static void queue_collective(struct kvshm_worker *worker)
 {
     struct kvs_cuda_driver driver;
@@ -311,7 +311,9 @@ TEST(a_step_is_not_done_before_its_collective_though_the_next_is_uploaded)
     assert_int_equal(cuda->n_resources, n_resources);
 }
 
-/* So here n_resources is what finds the device's leaks. */
+/*
+ * The fake driver's allocations are exempt from the leak check. n_resources counts those instead.
+ */
 const char *__lsan_default_suppressions(void) /* NOLINT: the sanitizer's name */
 {
     return "leak:tests/workers/fake_cuda.c";

@@ -8,7 +8,7 @@
 static struct fake_cuda *fake;
 static struct kvs_cuda_driver driver;
 
-/* Once it is loaded, the library's dlopen() finds it by its soname. */
+/* Once the fake driver is loaded, the library's dlopen() finds it by its soname. */
 static void load_fake(void)
 {
     void *library = dlopen("tests/workers/fake/libcuda.so.1", RTLD_NOW);
@@ -345,7 +345,7 @@ TEST(a_save_that_the_driver_refuses_half_way_waits_for_its_first_half_and_counts
     kvs_cu_address memory;
     struct kvshm_leader *leader = start_saving(&worker, &memory);
 
-    fake->calls_to_fault = 4; /* the second copy, behind each one's context */
+    fake->calls_to_fault = 4; /* the second copy; each follows a push of the context */
     work(worker);
     commit(leader);
     assert_int_equal(kvshm_leader_stats(leader)->open_transfers, 1);

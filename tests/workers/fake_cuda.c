@@ -91,7 +91,7 @@ static bool is_pinned(uintptr_t address, size_t bytes)
 
 static kvs_cu_result query(kvs_cu_stream stream, size_t n_ops);
 
-/* As in the real one, a full queue holds up its caller. */
+/* As in the real driver, a full queue holds up its caller. */
 static kvs_cu_result queue(kvs_cu_stream stream, struct op op)
 {
     stream = stream && stream == capturing ? &graph : or_default(stream);
@@ -129,7 +129,7 @@ static void run_kernel(const struct op *op)
     }
 }
 
-/* Run one operation towards the stream's first n_ops. The answer is that of before. */
+/* Whether the stream's first n_ops operations had run before this call. If not, run one more. */
 static kvs_cu_result query(kvs_cu_stream stream, size_t n_ops)
 {
     if (stream->n_run >= n_ops)
@@ -180,7 +180,7 @@ static void *acquire(size_t bytes, int fill)
     return memset(malloc(bytes), fill, bytes);
 }
 
-/* Giving back is never made to fail: the caller could do nothing about it. */
+/* Freeing a resource never gets a planted fault, since the caller could do nothing about it. */
 static kvs_cu_result give_back(void *resource)
 {
     fake_cuda.n_resources -= fake_cuda.context_depth > 0;
@@ -289,7 +289,7 @@ kvs_cu_result cuMemAlloc_v2(kvs_cu_address *address, size_t bytes)
     return 0;
 }
 
-/* The real one waits for the device, so with a stalled one it would never return. */
+/* The real call waits for the device, so it would never return while the device is stalled. */
 kvs_cu_result cuMemFree_v2(kvs_cu_address address)
 {
     if (fake_cuda.stalled)
@@ -328,7 +328,7 @@ kvs_cu_result cuMemcpyDtoH_v2(void *to, kvs_cu_address from, size_t bytes)
     return 0;
 }
 
-/* One side is pinned. A replay's KV is in pageable memory, which the real one takes too. */
+/* One side is pinned. A replay's KV is in pageable memory, which the real driver accepts too. */
 kvs_cu_result cuMemcpyAsync(kvs_cu_address to, kvs_cu_address from, size_t bytes,
                             kvs_cu_stream stream)
 {

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * A stand-in for libcuda.so.1. It is as unhelpful as the real one may be: queued work runs only
- * when somebody asks after it, a copy reads its source then and not before, device addresses
- * cannot be dereferenced, and nothing works without a current context.
+ * A stand-in for libcuda.so.1, as strict as the real driver is allowed to be. Queued work runs only
+ * when it is queried, a copy reads its source then and not before, device addresses cannot be
+ * dereferenced, and nothing works without a current context.
  */
 #ifndef TESTS_WORKERS_FAKE_CUDA_H
 #define TESTS_WORKERS_FAKE_CUDA_H

@@ -13,7 +13,7 @@
 #include "tests/workers/fake_cuda.h"
 #include "workers/nccl/library.h"
 
-/* Our declarations against the real ones. The two calls that take our structs differ in those. */
+/* Check our declarations against nccl.h, except for the two calls that take our own structs. */
 #define SAME(name)                                                                                 \
     _Static_assert(__builtin_types_compatible_p(__typeof__(&nccl##name), OURS(name)), #name)
 #define OURS(name) __typeof__(((struct kvs_nccl *)0)->name)
@@ -80,7 +80,7 @@ static struct fake_cuda *cuda(void)
     return found ? found : (found = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "fake_cuda"));
 }
 
-/* What would be undefined with the real one ends the process here. */
+/* Log a call. One whose effect the real NCCL leaves undefined ends the process. */
 static void note(const char *call, const struct ncclComm *comm)
 {
     size_t used = strlen(fake_nccl.log);

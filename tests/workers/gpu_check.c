@@ -34,7 +34,7 @@ struct rig {
     struct kvshm_worker
         *hosts[N_HOSTS]; /* the second has the same share of the context as the GPU */
     struct kvshm_worker *gpu;
-    cu_graph_exec graph; /* copies the first group's dense table */
+    cu_graph_exec graph; /* copies the first cache group's dense table */
     kvs_cu_address graph_output;
 };
 
@@ -102,6 +102,7 @@ static void open_rig(const struct kvshm_pool_opts *pool, const struct kvshm_tabl
     check(kvshm_worker_attach(kvshm_leader_name(rig.leader), N_HOSTS, &cuda, 0, &rig.gpu));
 }
 
+/* Prompts of the same `family` share a prefix. */
 static void submit(uint32_t family, uint32_t n_tokens, uint32_t output_tokens)
 {
     static uint32_t prompt[16384];
@@ -186,7 +187,7 @@ static void compare_tables(uint32_t g, size_t n_rows, size_t row_width)
     }
 }
 
-/* As an engine does: on an inert batch, before there is a step. */
+/* Capture a CUDA graph as an engine does: on an inert batch, before the first step. */
 static void capture_graph(uint32_t n_rows)
 {
     const struct kvshm_tables *tables;
@@ -306,7 +307,7 @@ static void print_times(const char *what, uint64_t ns[N_TIMED])
            (double)ns[P99] / 1e3);
 }
 
-/* What it replaces: the batch's rows at their full width, from pinned memory. */
+/* The baseline: copying the batch's rows at their full width, from pinned memory. */
 static void time_full_copy(void)
 {
     const size_t bytes = sizeof(int32_t) * MAX_SEQS * 131072 / 16;

@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * For scripts/check-gpu: a group whose ranks all-reduce in each step. Run it as
+ * For scripts/check-gpu: a worker group whose ranks all-reduce in each step. Run it as
  *
  *   kvshm run -n RANKS --restart 1 --leader 'gpu-nccl lead' -- gpu-nccl
  *
- * With several ranks the last is killed while the others are inside a collective. They must get out
- * of it, and go on with its successor on a new communicator.
+ * With several ranks, the last is killed while the others are inside a collective. They must get
+ * out of it, and go on with its replacement on a new communicator.
  */
 #include <signal.h>
 #include <stdbool.h>

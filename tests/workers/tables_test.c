@@ -160,7 +160,7 @@ static void compare(struct kvshm_worker *worker, const void *array, uint32_t byt
     assert_memory_equal(got, expected, n * sizeof(*got));
 }
 
-/* Token by token, and with nothing carried over from the last step. */
+/* Compute the expected tables token by token, with nothing carried over from the last step. */
 static void expect(struct expected *e, const struct kvshm_view *view, const int64_t *table,
                    const struct kvshm_step *step, const struct kvshm_tables_opts *opts,
                    const uint32_t *encoder_tokens)

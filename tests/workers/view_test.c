@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* What a rank's arrays hold for each sort of group. */
+/* What a rank's arrays hold for each kind of cache group. */
 #include "src/leader/leader.h"
 #include "tests/support/support.h"
 

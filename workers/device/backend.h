@@ -15,36 +15,36 @@ struct kvs_device_sizes {
     uint32_t steps_in_flight;
 };
 
-/* `ring_entry` is a step's slot in the ring. Its last step was finished before it comes up again.
- */
+/* `ring_entry` is a step's entry in the step ring, whose previous step has finished. */
 struct kvs_backend {
     const char *name;
     /* Whether this host and this build have such a device at all. */
     bool (*is_present)(void);
     enum kvshm_status (*open)(const struct kvshm_worker_opts *opts, uint32_t local_rank,
                               void **device);
-    /* NULL if it is none. */
+    /* NULL if the device is not a GPU. */
     const struct kvs_gpu *(*gpu)(void *device);
     void (*close)(void *device);
     /* May be repeated after a failure. */
     enum kvshm_status (*allocate)(void *device, const struct kvs_device_sizes *sizes,
                                   struct kvs_arrays *arrays);
-    /* Where to build the slot's packet. */
+    /* The host buffer in which to build that ring entry's packet. */
     struct kvs_packet *(*staging)(void *device, uint32_t ring_entry);
     /* Apply that packet, behind all work of the previous step. */
     enum kvshm_status (*submit)(void *device, uint32_t ring_entry, const struct kvs_packed *packed,
                                 void *stream);
-    /* KVSHM_WAIT, without a message, while work of the slot's step is running. Never blocks. */
+    /* KVSHM_WAIT, without a message, while that ring entry's step is running. Never blocks. */
     enum kvshm_status (*poll)(void *device, uint32_t ring_entry);
     /* After KVSHM_DEVICE: whether the fault is one after which nothing runs any more. */
     bool (*has_halted)(void *device);
-    /* KVSHM_WAIT while anything on the last stream is running; then it copies. */
+    /* Copy to the host. KVSHM_WAIT while the last upload's stream still has work. */
     enum kvshm_status (*download)(void *device, void *to, const void *from, size_t bytes);
 
     /* The host tier's memory, which close() frees. May be repeated after a failure. */
     enum kvshm_status (*allocate_tier)(void *device, size_t bytes, void **memory);
-    /* Queue a copy to or from that memory, beside all steps. */
+    /* Queue a copy to or from that memory. It runs concurrently with the steps. */
     enum kvshm_status (*move)(void *device, void *to, const void *from, size_t bytes);
+    /* Mark the end of the copies queued so far, replacing the last mark. */
     enum kvshm_status (*mark_moves)(void *device);
     /* KVSHM_WAIT, without a message, while a move from before the last mark is running. */
     enum kvshm_status (*poll_moves)(void *device);

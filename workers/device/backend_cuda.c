@@ -3,10 +3,10 @@
  * The CUDA back end: one copy from pinned memory and one launch for each step, on the caller's
  * stream.
  *
- * A step's fence is an event behind all its work. It is recorded as late as possible: when the
- * next step is uploaded or this one is finished, whichever is first, for by then the caller has
- * queued its kernels. A step is not done before its fence completes, and its slot is not reused
- * before it is done, so a staging buffer is never refilled under a copy.
+ * A step's "fence" is a CUDA event behind all its work. It is recorded as late as possible, when
+ * the next step is uploaded or this one is finished, since by then the caller has queued its
+ * kernels. A step is not done before its fence completes, and its ring entry is not reused before
+ * it is done. So a staging buffer is never refilled while it is being copied.
  */
 #include <stdlib.h>
 
@@ -32,7 +32,7 @@ struct cuda {
 
     kvs_cu_event fences[KVSHM_MAX_IN_FLIGHT];
     kvs_cu_stream stream;    /* of the last upload */
-    uint32_t unfenced_entry; /* that upload's, until its fence is recorded */
+    uint32_t unfenced_entry; /* that upload's ring entry, until its fence is recorded */
 
     void *tier;
     kvs_cu_stream copy_stream;
@@ -72,9 +72,9 @@ static bool may_be_busy(const struct cuda *cuda)
 }
 
 /*
- * Freeing waits for the device, and an unfinished step may be a collective that never ends. So what
- * is in use is left to the process's exit. The message stays, since this also unwinds a failed
- * open.
+ * Freeing waits for the device, and an unfinished step may be a collective that never ends. So
+ * memory that may be in use is left to the process's exit. This does not change the error message,
+ * since it also unwinds a failed cuda_open().
  */
 static void cuda_close(void *device)
 {
@@ -206,7 +206,10 @@ static enum kvshm_status queue_behind_last_step(struct cuda *cuda, uint32_t ring
     /* Waiting for an event that is complete, or was never recorded, does nothing. */
     for (size_t i = 0; !status && stream != cuda->stream && i < KVS_COUNT(cuda->fences); i++)
         status = CU(&cuda->gpu, StreamWaitEvent, stream, cuda->fences[i], 0);
-    /* A stream of another context refuses this. Once adopted, it could never be fenced and left. */
+    /*
+     * This fails for a stream of another context, which must be refused now: if it became
+     * cuda->stream, its fence could never be recorded, and every later upload would fail.
+     */
     if (!status && stream != cuda->stream)
         status = CU(&cuda->gpu, EventRecord, cuda->fences[ring_entry], stream);
     return status;
@@ -251,7 +254,7 @@ static enum kvshm_status cuda_poll(void *device, uint32_t ring_entry)
     return kvs_gpu_leave(&cuda->gpu, status);
 }
 
-/* Such a fault comes back from every later call, so any will do. */
+/* After a fatal fault every driver call returns it, so any call can test for one. */
 static bool cuda_has_halted(void *device)
 {
     struct cuda *cuda = device;
@@ -278,7 +281,7 @@ static enum kvshm_status cuda_download(void *device, void *to, const void *from,
     return kvs_gpu_leave(&cuda->gpu, status);
 }
 
-/* The stream does not block, or the legacy default stream would wait for every move. */
+/* The stream is non-blocking, or the legacy default stream would wait for every copy. */
 static enum kvshm_status cuda_allocate_tier(void *device, size_t bytes, void **memory)
 {
     struct cuda *cuda = device;

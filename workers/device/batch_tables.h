@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The host's half of gather.h: laying out the tables, and adding their part to a packet. */
+/*
+ * The host's half of the batch tables (gather.h): laying them out, and describing them in a packet.
+ */
 #ifndef KVS_WORKERS_DEVICE_BATCH_TABLES_H
 #define KVS_WORKERS_DEVICE_BATCH_TABLES_H
 
@@ -7,30 +9,30 @@
 #include "workers/device/packer.h"
 
 struct kvs_batch_tables {
-    struct kvs_gather head; /* of the last packet; without flags if the rank wants no such tables */
+    struct kvs_gather head; /* of the last packet; flags is zero if the tables are off */
     struct kvs_gather_group groups[KVSHM_MAX_GROUPS];
-    uint32_t *old_cells;      /* for each group and place in the batch */
+    uint32_t *old_cells;      /* for each cache group and batch entry, the last n_cells */
     uint32_t *encoder_tokens; /* for each row */
     size_t tables_bytes;
-    size_t packet_bytes; /* the most that it adds */
-    bool was_submitted;  /* the device got the last packet; or else all is padded afresh */
+    size_t packet_bytes; /* the most that they add to a packet */
+    bool was_submitted;  /* the device got the last packet; if not, the next pads everything */
 };
 
 /* Checks the options, which may be NULL. */
 enum kvshm_status kvs_batch_tables_open(struct kvs_batch_tables *batch_tables,
                                         const struct kvshm_tables_opts *opts);
 
-/* May be repeated. */
+/* Compute the tables' offsets and sizes for a pool. May be repeated. */
 enum kvshm_status kvs_batch_tables_lay_out(struct kvs_batch_tables *batch_tables,
                                            const struct kvs_packer *packer);
 
 struct kvshm_tables kvs_batch_tables_get(const struct kvs_batch_tables *batch_tables,
                                          uint32_t group, const char *memory);
 
-/* For each step that is taken, uploaded or not. */
+/* Note the encoder lengths of new rows. Call it for each step that is taken, uploaded or not. */
 void kvs_batch_tables_track(struct kvs_batch_tables *batch_tables, const struct kvshm_step *step);
 
-/* Add to the packet of a frame. */
+/* Append the batch tables' part to a packet that kvs_packer_pack() has made of the frame. */
 void kvs_batch_tables_pack(struct kvs_batch_tables *batch_tables, const struct kvs_packer *packer,
                            const struct kvs_frame *frame, struct kvs_packet *packet,
                            struct kvs_packed *packed);

@@ -49,7 +49,7 @@ enum kvshm_status kvs_cuda_check(const struct kvs_cuda_driver *driver, const cha
     return result == KVS_CU_OUT_OF_MEMORY ? KVSHM_NO_MEMORY : KVSHM_DEVICE;
 }
 
-/* Those after which, by cuda.h, the context or the whole process cannot be used any more. */
+/* cuda.h says of these errors that the context, or the whole process, cannot be used any more. */
 bool kvs_cuda_is_fatal(kvs_cu_result result)
 {
     static const kvs_cu_result fatal[] = {226, 700, 702, 710, 714, 715, 716,

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The part of the CUDA driver API that we use, declared here so that building needs no toolkit.
- * Where there is one, tests/workers/cuda_abi.c holds every line below against its cuda.h.
+ * Where there is one, tests/workers/cuda_abi.c checks these declarations against its cuda.h.
  */
 #ifndef KVS_WORKERS_DEVICE_CUDA_DRIVER_H
 #define KVS_WORKERS_DEVICE_CUDA_DRIVER_H

@@ -47,7 +47,7 @@ enum kvshm_status kvs_device_hold(struct kvs_device *device, struct kvshm_arrays
 /* The back end's GPU. With the host back end, the first call opens one. */
 enum kvshm_status kvs_device_gpu(struct kvs_device *device, const struct kvs_gpu **gpu);
 
-/* Move host memory to the rank's node, and return the node that it is on. It may write to it. */
+/* Move host memory to the rank's node, and return the node that it is on. It may zero one byte. */
 uint32_t kvs_device_place_memory(const struct kvs_device *device, void *start, size_t bytes);
 
 /* These three are as in struct kvs_backend. */

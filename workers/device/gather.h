@@ -1,9 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The tables in batch order, as the last part of a packet. Like packet.h this is compiled both as C
- * and as CUDA. The team of item i copies entry i's row, which only that team has edited, and all
- * teams share the short arrays. The host says how far the last packet wrote, so that only that much
- * is padded again.
+ * The device's half of the batch tables: block tables and lengths in batch order, as attention
+ * kernels take them (struct kvshm_tables). Their description is the last part of a packet. Like
+ * packet.h, this file is compiled both as C and as CUDA.
+ *
+ * The team of item i copies the row of batch entry i. Only that team has edited the row, so its own
+ * barrier is all the ordering that it needs. The short arrays, such as the lengths, depend only on
+ * the packet, and all teams share that work, each element going to one thread. The packet also says
+ * how far the previous one wrote, in the fields named old_*, so that only that much is padded
+ * again.
  */
 #ifndef KVS_WORKERS_DEVICE_GATHER_H
 #define KVS_WORKERS_DEVICE_GATHER_H
@@ -12,7 +17,7 @@
 
 #define KVS_GATHER_ALIGN_BYTES 256U
 
-/* A struct kvs_gather_group follows for each group. */
+/* A struct kvs_gather_group follows for each cache group. */
 struct kvs_gather {
     uint32_t flags; /* KVSHM_TABLES_* */
     uint32_t id_bytes;
@@ -27,7 +32,10 @@ struct kvs_gather {
     uint32_t old_tokens;
 };
 
-/* Its arrays are found in units of KVS_GATHER_ALIGN_BYTES, and its rows in words of the packet. */
+/*
+ * One cache group. rows_at is the offset of its kvs_gather_row array in the packet, in words. The
+ * other offsets are into kvs_arrays.tables, in units of KVS_GATHER_ALIGN_BYTES.
+ */
 struct kvs_gather_group {
     uint32_t query_offsets_at;
     uint32_t key_offsets_at;
@@ -46,7 +54,7 @@ struct kvs_gather_row {
     uint32_t length;
     uint32_t first_key;
     uint32_t first_index;
-    uint32_t n_cells; /* of the dense row, which has those for lookahead and drafts too */
+    uint32_t n_cells; /* in the dense row, including those for lookahead and drafts */
     uint32_t old_cells;
 };
 
@@ -55,8 +63,8 @@ struct kvs_gather_share {
     const struct kvs_packet *packet;
     const struct kvs_gather *gather;
     struct kvs_arrays arrays;
-    struct kvs_team team; /* for its own row */
-    struct kvs_team all;  /* for the rest */
+    struct kvs_team team; /* the threads that copy this item's row */
+    struct kvs_team all;  /* the threads of all items, which share the other arrays */
     uint32_t index;
 };
 
@@ -135,7 +143,10 @@ KVS_PORTABLE void kvs_gather_lengths(const struct kvs_gather_share *share,
     }
 }
 
-/* Of an inert batch it writes the positions and all slots, since its items map no tokens. */
+/*
+ * Pad the slots, positions and indices behind the batch. For an inert batch this covers the batch's
+ * own tokens too, since its items map none.
+ */
 KVS_PORTABLE void kvs_gather_pad(const struct kvs_gather_share *share, uint32_t g,
                                  const struct kvs_gather_group *to)
 {
@@ -156,7 +167,7 @@ KVS_PORTABLE void kvs_gather_pad(const struct kvs_gather_share *share, uint32_t 
                              gather.pad_block);
 }
 
-/* The last of an item's work, behind the barrier that follows its edits. */
+/* The last of an item's work. Call it after the barrier that follows the item's edits. */
 KVS_PORTABLE void kvs_gather_item(const struct kvs_packet *packet, uint32_t index, uint32_t n_items,
                                   struct kvs_arrays arrays, struct kvs_team team)
 {

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A hold on one GPU's context. The caller's own current context is restored after each use. */
+/* One GPU's CUDA context. The caller's own current context is restored after each use. */
 #ifndef KVS_WORKERS_DEVICE_GPU_H
 #define KVS_WORKERS_DEVICE_GPU_H
 
@@ -18,18 +18,19 @@ struct kvs_gpu {
 
 #define CU(gpu, name, ...) KVS_CU(&(gpu)->driver, name, __VA_ARGS__)
 
-/* In `context`, or else the current one, or else the primary one of GPU local_rank % count. */
+/* Use `context`, or else the current one, or else the primary one of GPU local_rank % n_gpus. */
 enum kvshm_status kvs_gpu_open(struct kvs_gpu *gpu, void *context, uint32_t local_rank);
 
 /* Accepts one that is all zeros. */
 void kvs_gpu_close(struct kvs_gpu *gpu);
 
+/* Make the context current, until kvs_gpu_leave(). */
 enum kvshm_status kvs_gpu_enter(const struct kvs_gpu *gpu);
 
-/* Passes the status on. */
+/* Restore the caller's context, and return `status`. */
 enum kvshm_status kvs_gpu_leave(const struct kvs_gpu *gpu, enum kvshm_status status);
 
-/* The result of a query: KVSHM_WAIT, without a message, while the work is running. */
+/* Translate the result of a query: KVSHM_WAIT, without a message, while the work is running. */
 enum kvshm_status kvs_gpu_check_query(const struct kvs_gpu *gpu, const char *call,
                                       kvs_cu_result result);
 

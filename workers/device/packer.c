@@ -59,7 +59,7 @@ void kvs_packer_close(struct kvs_packer *packer)
     *packer = (struct kvs_packer){0};
 }
 
-/* Twice the rows for the items, which is enough even for a frame that names a row twice. */
+/* There is room for two items a row, which is enough even for a frame that names a row twice. */
 size_t kvs_packer_max_bytes(const struct kvs_packer *packer)
 {
     const struct kvs_shape *shape = packer->shape;
@@ -89,7 +89,10 @@ static uint32_t list_whole_rows(struct kvs_packer *packer, const struct kvs_fram
     return n;
 }
 
-/* A null cell stays null in all its parts. Returns the first id that is no block, or zero. */
+/*
+ * Turn block ids into kernel block ids; the null block splits into null blocks. Returns the first
+ * id that is out of range, or zero.
+ */
 static uint32_t split_ids(const struct kvs_group_shape *group, const int32_t *ids, uint32_t n_ids,
                           uint32_t *words)
 {
@@ -139,7 +142,7 @@ static enum kvshm_status pack_edits(struct kvs_packer *packer, const struct kvs_
     return status;
 }
 
-/* They become the edits first_edit and first_edit + 1. */
+/* The lists of blocks to copy and to clear become the edits first_edit and first_edit + 1. */
 static void pack_lists(const struct kvs_packer *packer, const struct kvs_frame *frame,
                        uint32_t first_edit, struct kvs_packet *packet)
 {
@@ -167,7 +170,7 @@ static uint32_t take_edits(struct kvs_packer *packer, uint32_t row)
     return first;
 }
 
-/* The batch's rows, then the edited rows that it leaves out. */
+/* Make an item for each row of the batch, and then for each other row that has edits. */
 static uint32_t pack_items(struct kvs_packer *packer, const struct kvs_frame *frame,
                            const struct kvs_edit *edits, uint32_t n_edits,
                            struct kvs_packet_item *items)

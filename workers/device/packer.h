@@ -9,7 +9,7 @@
 struct kvs_packer {
     const struct kvs_shape *shape;
     struct kvs_packet_group groups[KVSHM_MAX_GROUPS];
-    uint32_t copies_cell; /* where the two lists lie behind the tables */
+    uint32_t copies_cell; /* where the lists of blocks to copy and to clear begin */
     uint32_t clears_cell;
     uint32_t n_cells;
     uint32_t *edit_of_row;  /* KVS_NO_EDIT between packets */
@@ -33,7 +33,7 @@ void kvs_packer_begin(const struct kvs_packer *packer, struct kvs_packet *packet
 
 /*
  * The frame has passed kvs_frame_check(). With `whole`, every row is sent in place of its edits.
- * KVSHM_CORRUPT: a table holds an id beyond its group's blocks.
+ * KVSHM_CORRUPT: a table holds an id beyond its cache group's blocks.
  */
 enum kvshm_status kvs_packer_pack(struct kvs_packer *packer, const struct kvs_frame *frame,
                                   bool whole, struct kvs_packet *packet, struct kvs_packed *packed);

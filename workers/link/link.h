@@ -34,7 +34,9 @@ enum kvshm_status kvs_link_attach(struct kvs_link *link, const struct kvs_name *
 /* Show the other processes that the rank is starting, with its pid and its NUMA placement. */
 void kvs_link_announce(struct kvs_link *link, uint32_t gpu_node, const struct kvs_placer *placer);
 
-/* Leave the worker group. The last member to leave a crashed one erases the engine's data in it. */
+/*
+ * Leave the worker group. The last process to leave a crashed one erases the engine's data in it.
+ */
 void kvs_link_detach(struct kvs_link *link);
 
 /* The id has passed kvs_model_check_id(), or is empty for none. */

@@ -4,8 +4,8 @@
  * until the rank reports it, and the leader keeps its blocks pinned for that long.
  *
  * A new leader does not know the tickets of the one before it. Transfers that are open when the
- * leader changes become "old": the rank shows only how many there are, and the new leader unpins
- * their blocks once every rank's count is zero.
+ * leader changes become "orphans": the rank shows only how many there are, and the new leader
+ * unpins their blocks once every rank's count is zero.
  */
 #ifndef KVS_WORKERS_LINK_REPORTER_H
 #define KVS_WORKERS_LINK_REPORTER_H
@@ -29,7 +29,7 @@ struct kvs_reporter {
 void kvs_reporter_add_step(struct kvs_reporter *reporter, const struct kvs_link *link,
                            const struct kvshm_step *step);
 
-/* Report an open or an old transfer. KVSHM_STALE: the ticket is neither. */
+/* Report an open transfer or an orphan. KVSHM_STALE: the ticket is neither. */
 enum kvshm_status kvs_reporter_report(struct kvs_reporter *reporter, struct kvs_link *link,
                                       const struct kvs_step_cursor *cursor, uint64_t ticket,
                                       uint32_t valid_tokens);
@@ -37,7 +37,7 @@ enum kvshm_status kvs_reporter_report(struct kvs_reporter *reporter, struct kvs_
 /* For a recovery. With a new leader, kvs_reporter_can_change_leader() must be true. */
 void kvs_reporter_rejoin(struct kvs_reporter *reporter, struct kvs_link *link, bool has_new_leader);
 
-/* Whether there is room for all open transfers to become old ones. */
+/* Whether there is room for all open transfers to become orphans. */
 static inline bool kvs_reporter_can_change_leader(const struct kvs_reporter *reporter)
 {
     return reporter->n_open + reporter->n_orphans <= KVSHM_MAX_TRANSFERS;

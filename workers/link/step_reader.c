@@ -149,8 +149,7 @@ void kvs_step_reader_finish(struct kvs_step_reader *reader, struct kvs_link *lin
     struct kvs_step_cursor *cursor = &reader->cursor;
 
     cursor->done++;
-    /* Before `done`, so that nobody sees a long step finished while the rank still looks stalled.
-     */
+    /* The phase goes before `done`, or the rank could look stalled after finishing a long step. */
     kvs_link_set_phase(link, kvs_cursor_is_in_step(cursor) ? KVS_PHASE_RUNNING : KVS_PHASE_IDLE);
     atomic_store_explicit(&link->own->declared_until_ns, 0, memory_order_release);
     /* The leader must see the reply, and may then overwrite all that we read of the step. */

@@ -35,8 +35,7 @@ static enum kvshm_status find_calls(struct kvs_nccl *nccl, void *library)
     return KVSHM_OK;
 }
 
-/* dlopen() knows a loaded library by its soname, whichever folder it came from, as PyTorch's did.
- */
+/* dlopen() matches a loaded library by its soname, so it finds PyTorch's copy in any folder. */
 enum kvshm_status kvs_nccl_load(struct kvs_nccl *nccl)
 {
     if (dlsym(RTLD_DEFAULT, calls[0].symbol))

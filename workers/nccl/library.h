@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The part of NCCL that we use, declared here so that building needs no NCCL. The tests' stand-in
- * is built on the real nccl.h, and holds every line below against it.
+ * The part of NCCL that we use, declared here so that building needs no NCCL.
+ * tests/workers/fake_nccl.c is built with the real nccl.h, and checks these declarations against
+ * it.
  */
 #ifndef KVS_WORKERS_NCCL_LIBRARY_H
 #define KVS_WORKERS_NCCL_LIBRARY_H
@@ -16,7 +17,7 @@ struct kvs_nccl_id {
     char bytes[KVS_COMM_ID_BYTES];
 };
 
-/* As NCCL 2.17 has it. Later versions give their further fields the defaults. */
+/* ncclConfig_t as of NCCL 2.17. Later versions use defaults for the fields that it lacks. */
 struct kvs_nccl_config {
     size_t size;
     unsigned magic;
@@ -60,7 +61,7 @@ struct kvs_nccl {
 #undef KVS_NCCL_FIELD
 };
 
-/* The NCCL that the process has already, or else libnccl.so.2, which then stays loaded. */
+/* Use the NCCL that the process has loaded, or else load libnccl.so.2, which then stays loaded. */
 enum kvshm_status kvs_nccl_load(struct kvs_nccl *nccl);
 
 /* KVSHM_WAIT for a call that is in progress. A failure gives a message that names the call. */
@@ -71,11 +72,13 @@ enum kvshm_status kvs_nccl_check(const struct kvs_nccl *nccl, const char *call,
 enum kvshm_status kvs_nccl_init(const struct kvs_nccl *nccl, kvs_nccl_comm *comm, uint32_t n_ranks,
                                 const struct kvs_nccl_id *id, uint32_t rank);
 
-/* Waits a second at most. Its kernels end even if the call itself goes on, as it does for as long
- * as a CUDA graph holds one. */
+/*
+ * Abort the communicator, waiting a second at most. Its kernels end even if ncclCommAbort does not
+ * return, which happens while a CUDA graph holds one of its collectives.
+ */
 void kvs_nccl_abort(const struct kvs_nccl *nccl, const struct kvs_gpu *gpu, kvs_nccl_comm comm);
 
-/* How the last call on it is getting on. */
+/* The status of the communicator's last call: KVSHM_WAIT while it is in progress. */
 enum kvshm_status kvs_nccl_poll(const struct kvs_nccl *nccl, kvs_nccl_comm comm);
 
 static inline bool kvs_nccl_has_failed(enum kvshm_status status)

@@ -89,8 +89,7 @@ void kvs_rendezvous_publish_id(struct kvs_rendezvous *rendezvous, const struct k
     atomic_store(&own_part(rendezvous)->comm_round, rendezvous->round);
 }
 
-/* The id cannot change during the copy: rank 0 makes no other until we too request a later round.
- */
+/* The id cannot change during the copy: rank 0 makes no other until we request a later round. */
 bool kvs_rendezvous_get_id(const struct kvs_rendezvous *rendezvous, struct kvs_nccl_id *id)
 {
     if (atomic_load(&peer(rendezvous, 0)->comm_round) != rendezvous->round)
