@@ -63,6 +63,28 @@ static void run_relay(const void *host)
 
 static void start_relays(void)
 {
+    assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets), 0);
+    relays[0] = spawn(run_relay, NULL);
+    relays[1] = spawn(run_relay, "far");
+    close(sockets[0]);
+    close(sockets[1]);
+}
+
+static struct kvshm_leader *open_hosts(uint32_t steps_in_flight, struct kvshm_worker **near,
+                                       struct kvshm_worker **far)
+{
+    struct kvshm_leader *leader =
+        open_group((struct kvshm_leader_opts){.n_ranks = 2,
+                                              .steps_in_flight = steps_in_flight,
+                                              .message_bytes = 256,
+                                              .payload_bytes = 64,
+                                              .name = test_name()},
+                   (struct kvshm_pool_opts){.n_blocks = 64,
+                                            .block_tokens = 2,
+                                            .max_seqs = 4,
+                                            .max_seq_tokens = 32,
+                                            GROUPS(GROUP("window", .span_tokens = 4))});
+
     start_relays();
     *near = attach(leader, 0, NULL);
     assert_ok(kvshm_worker_attach(far_name(), 1, NULL, PATIENCE_MS, far));
