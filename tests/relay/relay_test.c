@@ -40,8 +40,9 @@ static enum kvshm_status receive_message(void *context, uint32_t host, struct kv
     if (damage_seed && bytes > 16 &&
         (buffer[8] == KVS_RECORD_FRAME || buffer[8] == KVS_RECORD_REPLY) &&
         !next_random(&damage_seed, 3))
-        buffer[8 + next_random(&damage_seed, bytes - 8)] = (char)next_random(&damage_seed, 256);
-    *message = (struct kvs_reader){buffer, bytes};
+        buffer[8 + next_random(&damage_seed, (uint32_t)bytes - 8)] =
+            (char)next_random(&damage_seed, 256);
+    *message = (struct kvs_reader){buffer, (size_t)bytes};
     return KVSHM_OK;
 }
 

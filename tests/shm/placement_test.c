@@ -67,7 +67,7 @@ static void make_host(const char *gpu_node, int first_cpu, int last_cpu)
     invents_cpus = true;
     CPU_ZERO(&affinity);
     for (int cpu = first_cpu; cpu <= last_cpu; cpu++)
-        CPU_SET(cpu, &affinity);
+        CPU_SET((size_t)cpu, &affinity);
 }
 
 static struct kvshm_leader *open_placed(const char *numa)

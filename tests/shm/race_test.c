@@ -124,7 +124,7 @@ TEST(threads_that_share_the_ring_agree_on_every_step)
         assert_int_equal(pthread_create(&threads[r], NULL, be_rank, &ranks[r]), 0);
     for (uint64_t step; (step = kvshm_plan_batch(leader)->step) <= N_STEPS;) {
         kvshm_seq_free(leader, seq);
-        seq = new_seq(leader, step % 7, 1 + step % 128);
+        seq = new_seq(leader, (uint32_t)(step % 7), 1 + step % 128);
         assert_ok(kvshm_seq_admit(leader, seq, 128, NULL, NULL));
         assert_ok(kvshm_step_publish(leader, &(uint64_t){step << 8}, sizeof(step)));
 

@@ -41,7 +41,7 @@ static void write_to_table(const void *argument)
 static void unprotect_table(const void *argument)
 {
     const char *table = (const char *)first_table();
-    size_t page_bytes = sysconf(_SC_PAGESIZE);
+    size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
 
     (void)argument;
     REQUIRE(mprotect((void *)(table - (uintptr_t)table % page_bytes), page_bytes,
@@ -112,7 +112,7 @@ TEST(an_object_of_another_user_is_refused_and_left_alone)
 
     assert_ok(kvs_object_open(test_name(), KVS_MAIN, O_RDWR | O_CREAT, &fd));
 
-    bool given_away = fchown(fd, geteuid() + 1, -1) == 0;
+    bool given_away = fchown(fd, geteuid() + 1, (gid_t)-1) == 0;
     close(fd);
     if (!given_away)
         skip();

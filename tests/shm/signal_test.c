@@ -36,7 +36,7 @@ static uint64_t digest_of(uint64_t digest, const int32_t *cells, size_t n)
 /* A rank that checks each payload, pauses at random, and replies with a digest of its table. */
 static void check_and_digest(const void *argument)
 {
-    uint64_t random = *(const int *)argument;
+    uint64_t random = (uint64_t) * (const int *)argument;
     struct kvshm_worker *worker;
     const struct kvshm_step *step;
     const struct kvshm_view *view;

@@ -49,7 +49,7 @@ static void serve(const void *argument)
             !kvshm_worker_comm(worker, PATIENCE_MS, &comm));
     while (kvshm_worker_next(worker, PATIENCE_MS, &step) == KVSHM_OK) {
         const char *order = rank == 1 && step->payload_bytes ? step->payload : "";
-        uint64_t sum = rank;
+        uint64_t sum = (uint64_t)rank;
 
         if (rank == 1 && step->payload_bytes > strlen("fail"))
             REQUIRE(!kvshm_worker_recv(worker, PATIENCE_MS, &(const struct kvshm_message *){NULL}));

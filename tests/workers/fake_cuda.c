@@ -117,14 +117,14 @@ struct fake_cuda fake_cuda = {
 /* Thread blocks and threads run last first, since nothing promises an order. */
 static void run_kernel(const struct op *op)
 {
-    for (size_t block = op->count; block--;) {
+    for (uint32_t block = (uint32_t)op->count; block--;) {
         struct kvs_packet_item item = kvs_packet_get_item(op->from, block);
 
         for (struct kvs_team team = {op->n_threads, op->n_threads}; team.thread--;)
             kvs_packet_apply_edits(op->from, item, op->arrays, team);
         for (struct kvs_team team = {op->n_threads, op->n_threads}; team.thread--;) {
             kvs_packet_map_items(op->from, block, block + 1, op->arrays, team);
-            kvs_gather_item(op->from, block, op->count, op->arrays, team);
+            kvs_gather_item(op->from, block, (uint32_t)op->count, op->arrays, team);
         }
     }
 }
@@ -217,7 +217,7 @@ kvs_cu_result cuDeviceGet(int *device, int ordinal)
 kvs_cu_result cuDeviceGetPCIBusId(char *address, int room, int device)
 {
     BEGIN(false);
-    snprintf(address, room, "0000:%X:00.0", 0x3b + device);
+    snprintf(address, (size_t)room, "0000:%X:00.0", 0x3b + device);
     return 0;
 }
 

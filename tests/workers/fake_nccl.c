@@ -214,6 +214,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm)
     while (has_fault("graph")) /* and for good, as under a graph that holds a collective */
         pause();
     if (has_fault("duplicate"))
-        usleep(100000 * (1 + comm->rank));
+        usleep(100000 * (useconds_t)(1 + comm->rank));
     return ncclSuccess;
 }

@@ -247,7 +247,8 @@ static uint64_t compare_workload(struct kvshm_pool_opts pool, uint32_t width_byt
     if (width_bytes)
         capture_graph(pool.max_seqs);
     for (int i = 0; i < 60; i++)
-        submit(rand_r(&seed) % 20, 1 + rand_r(&seed) % 8000, rand_r(&seed) % 60);
+        submit((uint32_t)rand_r(&seed) % 20, 1 + (uint32_t)rand_r(&seed) % 8000,
+               (uint32_t)rand_r(&seed) % 60);
     while (kvshm_sched_stats(rig.sched)->n_waiting || kvshm_sched_stats(rig.sched)->n_running) {
         const struct kvshm_step *step = next_step();
 

@@ -96,7 +96,7 @@ TEST(an_inert_batch_needs_no_step_and_names_no_sequences_block)
         assert_array(tables->last_lengths, 4, 4, 1);
         for (int i = 0; i < 64; i++)
             assert_true(view->slots[i] == KVSHM_NO_SLOT && view->positions[i] == 0);
-        admit(leader, new_seq(leader, 100 * round, 40));
+        admit(leader, new_seq(leader, 100 * (uint32_t)round, 40));
         run_step(leader, worker);
         assert_array(tables->indices, 1 + 3 * round, 2 + 3 * round, 3 + 3 * round, 0);
     }
@@ -189,7 +189,7 @@ static void expect(struct expected *e, const struct kvshm_view *view, const int6
         for (int64_t cell = 0;
              i < step->n_entries && cell < view->row_width && (cell < n_pages || row[cell]);
              cell++) {
-            e->dense[(size_t)i * view->row_width + cell] = row[cell];
+            e->dense[(size_t)i * view->row_width + (size_t)cell] = row[cell];
             if (cell < n_pages)
                 e->indices[e->indptr[i] + cell] = row[cell];
         }
