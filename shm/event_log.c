@@ -31,7 +31,7 @@ static void write_record(struct kvs_event_record *record, uint64_t number,
                          const struct kvs_event *event, const uint32_t *tokens)
 {
     /* A reader that sees any of the new bytes must then find the old number gone. */
-    kvs_event_log_strike(record);
+    kvs_event_log_mark_unused(record);
     atomic_thread_fence(memory_order_release);
     record->event = *event;
     if (tokens)

@@ -64,7 +64,7 @@ void kvs_event_log_append(const struct kvs_event_log *log, const struct kvs_even
                           const uint32_t *tokens, struct kvs_event_record *entry);
 
 /* Mark an entry as unused, so that readers skip it. */
-static inline void kvs_event_log_strike(struct kvs_event_record *entry)
+static inline void kvs_event_log_mark_unused(struct kvs_event_record *entry)
 {
     atomic_store_explicit(&entry->number, 0, memory_order_relaxed);
 }

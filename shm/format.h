@@ -232,7 +232,7 @@ struct kvs_header {
     _Atomic uint32_t is_erased;    /* the engine's data was erased after a crash */
 
     /* The prefix cache no longer matches the ranks' KV, and has yet to be dropped. */
-    _Atomic uint32_t is_void;
+    _Atomic uint32_t must_drop_cache;
     /* Each rank's `restarts`, as of the last recovery. */
     _Atomic uint32_t admitted[KVSHM_MAX_RANKS];
 

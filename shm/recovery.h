@@ -9,10 +9,11 @@
  *      to its own `recovery_generation`. A replacement for a dead process has nothing to finish,
  *      so it sets its counters to the leader's and joins at once.
  *   3. When all ranks have joined and are alive, the leader compares each rank's `restarts` with
- *      its entry in `admitted`. If they differ, that rank's KV is gone. The leader sets `is_void`,
- *      which says that the prefix cache must be dropped, and only then updates `admitted`.
- *   4. The leader makes `recovery_generation` even, drops the prefix cache if `is_void` is set,
- *      and then clears `is_void`.
+ *      its entry in `admitted`. If they differ, that rank's KV is gone. The leader sets
+ * `must_drop_cache`, which says that the prefix cache must be dropped, and only then updates
+ * `admitted`.
+ *   4. The leader makes `recovery_generation` even, drops the prefix cache if `must_drop_cache` is
+ * set, and then clears `must_drop_cache`.
  *
  * The leader writes the header's fields, and each rank its own `restarts` and
  * `recovery_generation`. Every store is sequentially consistent, and every load is at least an
@@ -31,8 +32,8 @@
  * it without KV, and the leader's wait for that step then finds that `restarts` differs.
  *
  * If the leader dies at any point, the next one starts again at 1. Because of the order in 3, it
- * finds either `is_void` set or `admitted` still different, and drops the prefix cache in both
- * cases.
+ * finds either `must_drop_cache` set or `admitted` still different, and drops the prefix cache in
+ * both cases.
  */
 #ifndef KVS_SHM_RECOVERY_H
 #define KVS_SHM_RECOVERY_H

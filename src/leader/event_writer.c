@@ -45,7 +45,7 @@ static void note_duplicate(struct kvs_key_watcher *watcher, uint32_t record, uin
 
 static void free_entry(struct kvs_event_writer *writer, uint32_t entry)
 {
-    kvs_event_log_strike(kvs_event_log_entry(writer->log, entry));
+    kvs_event_log_mark_unused(kvs_event_log_entry(writer->log, entry));
     writer->free_entries[writer->n_free_entries++] = entry;
 }
 

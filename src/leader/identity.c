@@ -29,7 +29,7 @@ static void change(struct kvshm_leader *leader, const struct kvs_model *model)
     if (kvs_leader_has_pool(leader))
         kvs_identity_invalidate(leader);
     else if (atomic_load(&header->reserved)) /* an earlier leader's pool, not yet mapped here */
-        atomic_store(&header->is_void, 1);
+        atomic_store(&header->must_drop_cache, 1);
     kvs_model_write(&header->model, model);
     take_up(leader, model);
 }

@@ -89,7 +89,7 @@ static void forget_predecessor(struct kvshm_leader *leader)
  * None of the KV in the pool can be used: a rank was replaced, or the model has changed. The host
  * tier lives in the ranks, so it goes too. What an engine's own connector has saved is still good.
  */
-static void void_cache(struct kvshm_leader *leader)
+static void drop_cache(struct kvshm_leader *leader)
 {
     kvs_steps_drop(&leader->steps);
     kvs_tickets_cancel_unsent(&leader->tickets);
@@ -97,7 +97,7 @@ static void void_cache(struct kvshm_leader *leader)
     if (leader->tickets.host_tier)
         kvs_connector_reset(&leader->tickets);
     kvs_identity_invalidate(leader);
-    atomic_store(&leader->segment.header->is_void, 0);
+    atomic_store(&leader->segment.header->must_drop_cache, 0);
 }
 
 void kvs_recover_settle(struct kvshm_leader *leader)
@@ -108,8 +108,8 @@ void kvs_recover_settle(struct kvshm_leader *leader)
         return;
     if (leader->recovery.has_adopted)
         forget_predecessor(leader);
-    if (atomic_load(&leader->segment.header->is_void))
-        void_cache(leader);
+    if (atomic_load(&leader->segment.header->must_drop_cache))
+        drop_cache(leader);
     if (leader->tickets.n_fenced)
         kvs_reports_collect(&leader->tickets);
 }
@@ -145,7 +145,7 @@ static enum kvshm_status admit_ranks(struct kvshm_leader *leader, const uint32_t
         leader->recovery.rank_restarts += restarts[r];
         if (restarts[r] == atomic_load(&header->admitted[r]))
             continue;
-        atomic_store(&header->is_void, 1);
+        atomic_store(&header->must_drop_cache, 1);
         atomic_store(&header->admitted[r], restarts[r]);
         kvs_reports_write_off(&leader->tickets, r);
     }

@@ -8,7 +8,7 @@
  *
  *   NO_ADMISSION     a replacement takes steps once it has joined, without being admitted
  *   NO_SECOND_LOOK   a rank does not load the generation again after reading `published`
- *   LATE_VOID        the leader updates `admitted` before it sets `is_void`
+ *   LATE_DROP        the leader updates `admitted` before it sets `must_drop_cache`
  */
 #define DEATHS 3
 #define COMMITS 2
@@ -17,7 +17,7 @@
 /* The header. has_keys: the prefix cache is not empty. step_hits: the newest step reuses it. */
 byte published, committed, generation;
 byte admitted[2];
-bit is_void, has_keys, step_hits;
+bit must_drop_cache, has_keys, step_hits;
 
 /* The ranks' parts, where `joined` is recovery_generation, and the liveness locks. */
 byte done[2], joined[2], restarts[2];
@@ -49,17 +49,17 @@ start:
             :: else ->
                 for (r : 0 .. 1) {
                     if
-#ifdef LATE_VOID
-                    :: counted[r] != admitted[r] -> admitted[r] = counted[r]; is_void = 1
+#ifdef LATE_DROP
+                    :: counted[r] != admitted[r] -> admitted[r] = counted[r]; must_drop_cache = 1
 #else
-                    :: counted[r] != admitted[r] -> is_void = 1; admitted[r] = counted[r]
+                    :: counted[r] != admitted[r] -> must_drop_cache = 1; admitted[r] = counted[r]
 #endif
                     :: else
                     fi
                 }
                 generation++;
                 committed = published;
-                if :: is_void -> has_keys = 0; is_void = 0 :: else fi
+                if :: must_drop_cache -> has_keys = 0; must_drop_cache = 0 :: else fi
             fi;
             atomic { counted[0] = 0; counted[1] = 0; r = 0 }
         :: !recovers && n_commits < COMMITS ->
