@@ -62,7 +62,8 @@ command_tests = \
 	tests/cli/size.sh \
 	tests/cli/trace.sh \
 	tests/docs/manual.sh \
-	tests/python/package.sh
+	tests/python/package.sh \
+	tests/scripts/circles.sh
 
 TESTS = $(command_tests)
 AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_ZMQ=$(HAVE_ZMQ) CC='$(CC)'; \
