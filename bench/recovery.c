@@ -69,16 +69,16 @@ static struct kvshm_worker *join(void)
     return worker;
 }
 
-enum witness {
+enum observer {
     LEADER_WAITS,
     RANK_WAITS,
     LEADER_POLLS
 };
 
 /* The victim dies at a moment that moves through the waiter's slices, and sends it beforehand. */
-static _Noreturn void be_victim(enum witness witness, int round, int pipe_end)
+static _Noreturn void be_victim(enum observer observer, int round, int pipe_end)
 {
-    if (witness == RANK_WAITS)
+    if (observer == RANK_WAITS)
         lead(64, 0);
     else
         join();
@@ -102,7 +102,7 @@ static enum kvshm_status poll_for_death(struct kvshm_inspector **inspector)
     return status;
 }
 
-static double time_death(enum witness witness, int round)
+static double time_death(enum observer observer, int round)
 {
     struct kvshm_leader *leader = NULL;
     struct kvshm_worker *worker = NULL;
@@ -114,13 +114,13 @@ static double time_death(enum witness witness, int round)
 
     check(victim < 0 ? KVSHM_SYSTEM : KVSHM_OK, KVSHM_OK);
     if (victim == 0)
-        be_victim(witness, round, ends[1]);
-    if (witness == RANK_WAITS) {
+        be_victim(observer, round, ends[1]);
+    if (observer == RANK_WAITS) {
         check(kvshm_worker_next(worker = join(), TIMEOUT_MS, &step), KVSHM_PEER_DEAD);
     } else {
         check(kvshm_step_publish(leader = lead(64, 0), NULL, 0), KVSHM_OK);
-        check(witness == LEADER_POLLS ? poll_for_death(&inspector)
-                                      : kvshm_step_wait(leader, TIMEOUT_MS, NULL),
+        check(observer == LEADER_POLLS ? poll_for_death(&inspector)
+                                       : kvshm_step_wait(leader, TIMEOUT_MS, NULL),
               KVSHM_PEER_DEAD);
     }
 
@@ -184,7 +184,7 @@ static void check_all_hit(struct kvshm_leader *leader)
 }
 
 /* The first fills the pool. All but the last exit without closing the group. */
-static _Noreturn void lead_in_turns(void)
+static _Noreturn void time_adoptions(void)
 {
     double ms[N_ROUNDS];
 
@@ -220,23 +220,23 @@ static _Noreturn void lead_in_turns(void)
 
 int main(void)
 {
-    static const char *const witnesses[] = {"A dead rank, in the leader's wait",
-                                            "A dead leader, in a rank's wait",
-                                            "A dead rank, through the descriptor"};
+    static const char *const labels[] = {"A dead rank, in the leader's wait",
+                                         "A dead leader, in a rank's wait",
+                                         "A dead rank, through the descriptor"};
     const struct kvshm_step *step;
     double ms[N_ROUNDS];
     int status;
 
     snprintf(name, sizeof(name), "bench-%d", getpid());
-    for (enum witness witness = LEADER_WAITS; witness <= LEADER_POLLS; witness++) {
+    for (enum observer observer = LEADER_WAITS; observer <= LEADER_POLLS; observer++) {
         for (int round = 0; round < N_ROUNDS; round++)
-            ms[round] = time_death(witness, round);
-        print_spread(witnesses[witness], ms);
+            ms[round] = time_death(observer, round);
+        print_spread(labels[observer], ms);
     }
 
     fflush(stdout);
     if (fork() == 0)
-        lead_in_turns();
+        time_adoptions();
 
     struct kvshm_worker *worker = join();
     while (kvshm_worker_next(worker, TIMEOUT_MS, &step) == KVSHM_OK)

@@ -105,7 +105,7 @@ static int write_dump(const struct kvshm_report *report, int fd)
 enum kvshm_status kvshm_report_save(const struct kvshm_report *report, const char *path)
 {
     char target[PATH_MAX];
-    char draft[PATH_MAX + 32];
+    char temporary[PATH_MAX + 32];
     struct stat old;
 
     if (!report || !path)
@@ -117,14 +117,14 @@ enum kvshm_status kvshm_report_save(const struct kvshm_report *report, const cha
         return KVS_FAIL_OS(ENAMETOOLONG, "cannot write a dump to %.200s", path);
 
     const char *slash = strrchr(target, '/');
-    snprintf(draft, sizeof(draft), "%.*s.kvshm-%016" PRIx64, slash ? (int)(slash + 1 - target) : 0,
-             target, kvs_random());
+    snprintf(temporary, sizeof(temporary), "%.*s.kvshm-%016" PRIx64,
+             slash ? (int)(slash + 1 - target) : 0, target, kvs_random());
 
-    int fd = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    int fd = open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     int error = fd < 0 ? errno : write_dump(report, fd);
-    if (!error && rename(draft, target) != 0)
+    if (!error && rename(temporary, target) != 0)
         error = errno;
     if (error && fd >= 0)
-        unlink(draft);
+        unlink(temporary);
     return error ? KVS_FAIL_OS(error, "cannot write a dump to %s", path) : KVSHM_OK;
 }
