@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* How long a death takes to be noticed, and a pool to be adopted. See docs/performance.md. */
+/*
+ * Measures how long it takes to notice a member's death, and for a new leader to adopt a full pool.
+ * See docs/performance.md.
+ */
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -69,13 +72,17 @@ static struct kvshm_worker *join(void)
     return worker;
 }
 
+/* Who notices the death, and how. */
 enum observer {
     LEADER_WAITS,
     RANK_WAITS,
     LEADER_POLLS
 };
 
-/* The victim dies at a moment that moves through the waiter's slices, and sends it beforehand. */
+/*
+ * Write the time to the pipe, and die. Each round dies 2.5 ms later, so that the rounds cover the
+ * 50 ms between two of a waiter's checks for dead peers.
+ */
 static _Noreturn void be_victim(enum observer observer, int round, int pipe_end)
 {
     if (observer == RANK_WAITS)
@@ -148,8 +155,10 @@ static kvshm_seq make_prompt(struct kvshm_leader *leader, uint32_t id, uint32_t 
     return seq;
 }
 
-/* The prompts of a batch grow in turns, so neither a prompt's ids nor the order of release is a
- * run. */
+/*
+ * Grow 256 prompts a block at a time and free them out of order. Then neither a prompt's block ids
+ * nor the free queue is sequential, as in a pool that has served for long.
+ */
 static void fill_pool(struct kvshm_leader *leader)
 {
     kvshm_seq seqs[256];
@@ -183,7 +192,10 @@ static void check_all_hit(struct kvshm_leader *leader)
     check(kvshm_leader_audit(leader), KVSHM_OK);
 }
 
-/* The first fills the pool. All but the last exit without closing the group. */
+/*
+ * Run leaders one after another, and time each adoption. The first fills the pool. All but the last
+ * exit without closing the worker group, as in a crash.
+ */
 static _Noreturn void time_adoptions(void)
 {
     double ms[N_ROUNDS];

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Integer helpers, and the carving of one allocation into arrays. */
+/* Integer helpers, and an arena that lays out several arrays in one allocation. */
 #ifndef KVS_BASE_ARITH_H
 #define KVS_BASE_ARITH_H
 
@@ -30,7 +30,7 @@ static inline uint64_t kvs_max64(uint64_t a, uint64_t b)
     return a > b ? a : b;
 }
 
-/* a - b, but never below zero. Every "how many more" goes through here, so that none can wrap. */
+/* a - b, or zero if b is larger. Use it for every "how many more", so that none can wrap. */
 static inline uint32_t kvs_excess(uint32_t a, uint32_t b)
 {
     return a > b ? a - b : 0;
@@ -63,8 +63,9 @@ static inline uint32_t kvs_gcd(uint32_t a, uint32_t b)
 }
 
 /*
- * With a NULL base an arena only measures, so the code that sizes a region is the code that lays
- * it out. The limits in <kvshm/types.h> keep every sum here far below 2^64.
+ * Hands out arrays one after another, each starting on a cache line. With a NULL base it only adds
+ * up `used`, so the same code can first size a region and then lay it out. The limits in
+ * <kvshm/types.h> keep every sum here far below 2^64.
  */
 struct kvs_arena {
     char *base;

@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The monotonic clock, which all processes of a host share. Reading it is no system call. */
+/*
+ * The monotonic clock, which all processes of a host share. Reading it makes no system call. Tests
+ * replace it at link time: see tests/support/clock.h.
+ */
 #ifndef KVS_BASE_CLOCK_H
 #define KVS_BASE_CLOCK_H
 
@@ -28,7 +31,7 @@ static inline struct timespec kvs_timespec(uint64_t ns)
     return (struct timespec){.tv_sec = (time_t)(ns / KVS_S), .tv_nsec = (long)(ns % KVS_S)};
 }
 
-/* A signal may end it early. */
+/* A signal can end the sleep early. */
 static inline void kvs_sleep_ns(uint64_t ns)
 {
     struct timespec span = kvs_timespec(ns);

@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Keeps each thread's last error message. Also has the names of the statuses, and the version. */
 #include "src/base/error.h"
 
 #include <stdarg.h>
@@ -17,7 +18,7 @@ void kvs_set_error(const char *format, ...)
     va_start(args, format);
     vsnprintf(text, sizeof(text), format, args);
     va_end(args);
-    kvs_make_printable(text); /* it quotes names and ranks' texts */
+    kvs_make_printable(text); /* a message can quote text from the caller or from a rank */
     memcpy(last_error, text, strlen(text) + 1);
 }
 

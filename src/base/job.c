@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Reads the variables of each launcher that kvshm knows. docs/hosts.md has them in a table. */
 #include "src/base/job.h"
 
 #include <stdio.h>
@@ -13,16 +14,17 @@
 #include "src/base/sha256.h"
 
 /*
- * Innermost first, since a launcher passes on the variables of the one that started it. A group is
- * on one host, so these are the local pairs.
+ * The first launcher whose variables are set counts. They are listed innermost first, as in srun
+ * starting mpirun starting torchrun, because each passes on the variables of the outer ones. A
+ * segment is shared within one host, so these are the local rank and the local size.
  */
 static const struct launcher {
     const char *rank;
     const char *n_ranks;
-    const char *ids[3]; /* together they tell the job from others on the host */
+    const char *ids[3]; /* variables that tell this job from others on the host */
     /*
-     * Those ids are made of a port or a pid, which another container with the same /dev/shm can
-     * have too. This is the namespace within which they are unique.
+     * The Linux namespace within which those ids are unique. They come from a port or a pid, which
+     * a job in another container with the same /dev/shm can have too.
      */
     const char *namespace;
 } launchers[] = {
@@ -35,7 +37,7 @@ static const struct launcher {
      {"PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR"},
      "/proc/self/ns/pid"},
     {"MPI_LOCALRANKID", "MPI_LOCALNRANKS", {NULL}, "/proc/self/ns/pid"},
-    /* A batch script has SLURM_LOCALID too, but is no step. */
+    /* An sbatch script has SLURM_LOCALID too, but only srun sets the second variable. */
     {"SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", {"SLURM_JOB_ID", "SLURM_STEP_ID"}, NULL},
 };
 
@@ -64,7 +66,10 @@ static enum kvshm_status read_slurm_list(const char *variable, uint32_t *n_ranks
                     variable, text);
 }
 
-/* In the form of a made-up name, so that a dead job's objects are reclaimed as those are. */
+/*
+ * Derive a name on which all processes of the job agree. It starts with "auto-", so a dead job's
+ * objects are removed automatically, like those of any generated name.
+ */
 static void name_after(const struct launcher *launcher, struct kvs_job *job)
 {
     struct stat namespace = {0};
@@ -109,7 +114,7 @@ enum kvshm_status kvs_job_read(struct kvs_job *job)
     if (launcher < launchers + KVS_COUNT(launchers))
         status = read_launcher(launcher, job);
 
-    /* Our own launcher's leader has no rank, whatever started that launcher. */
+    /* The leader under kvshm run has no rank, even if mpirun started kvshm run. */
     if (kvs_env_text(KVS_ENV_RANKS))
         job->rank = KVS_UNKNOWN;
     if (kvs_env_text(KVS_ENV_NAME))

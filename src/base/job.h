@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A process's place in its group, as the launcher that started it has told the environment. */
+/*
+ * A process's rank and its worker group's name and size, from the environment variables of kvshm
+ * run, torchrun, Open MPI, MPICH or Slurm.
+ */
 #ifndef KVS_BASE_JOB_H
 #define KVS_BASE_JOB_H
 
@@ -14,7 +17,7 @@ struct kvs_job {
     char name[KVSHM_MAX_NAME + 2]; /* unchecked; empty if the environment gives none */
 };
 
-/* KVSHM_INVALID names a variable that holds no number. */
+/* KVSHM_INVALID: a variable does not hold a number. The message names it. */
 enum kvshm_status kvs_job_read(struct kvs_job *job);
 
 #endif

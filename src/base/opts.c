@@ -1,4 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Copies and checks option structs, and parses environment variables. */
 #include "src/base/opts.h"
 
 #include <stdlib.h>

@@ -16,20 +16,21 @@
 #define KVS_ENV_LINK     "KVSHM_LINK_MS"
 #define KVS_ENV_SYSFS    "KVSHM_SYSFS"
 
-/* A name that kvshm made up has this, and 16 hexadecimal digits. */
+/* A generated name of a worker group is this prefix and 16 hexadecimal digits. */
 #define KVS_AUTO_PREFIX "auto-"
 
 /*
- * Copy a struct that starts with its size. Fields that an older caller lacks, and all of them for
- * NULL, become zero. Fields of a newer caller are refused unless they are zero.
+ * Copy a caller's struct whose first field is its size. Fields that an older caller lacks become
+ * zero, and so do all if `from` is NULL. KVSHM_INVALID: the size is impossible, or a newer caller
+ * has set a field that this release does not know. `type` names the struct in messages.
  */
 enum kvshm_status kvs_opts_copy(void *to, size_t to_bytes, const void *from, const char *type);
 
-/* Likewise for an item of an array. The structs may be of another release, so they give the stride.
- */
+/* Like kvs_opts_copy(), for array[index]. The first item's size is the array's stride. */
 enum kvshm_status kvs_opts_copy_item(void *to, size_t to_bytes, const void *array, uint32_t index,
                                      const char *type);
 
+/* KVSHM_INVALID if `flags` has a bit that `known` lacks. */
 enum kvshm_status kvs_opts_flags(uint32_t flags, uint32_t known, const char *type);
 
 struct kvs_range {
@@ -39,7 +40,7 @@ struct kvs_range {
     uint64_t most;
 };
 
-/* KVSHM_INVALID names the first value that is outside its range. */
+/* KVSHM_INVALID if a value is outside its range. The message names the first such value. */
 enum kvshm_status kvs_opts_ranges(const struct kvs_range *ranges, size_t n_ranges);
 
 static inline uint32_t kvs_or_default(uint32_t value, uint32_t fallback)
@@ -50,7 +51,7 @@ static inline uint32_t kvs_or_default(uint32_t value, uint32_t fallback)
 /* NULL if the variable is unset or empty. */
 const char *kvs_env_text(const char *name);
 
-/* Leaves *value alone if the variable is unset or empty. */
+/* Parse up to 9 digits. Leaves *value alone if the variable is unset or empty. */
 enum kvshm_status kvs_env_number(const char *name, uint32_t *value);
 
 #endif

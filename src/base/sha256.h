@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* SHA-256, from any release of nettle. */
+/* SHA-256 helpers on top of nettle, whose API differs between releases 3 and 4. */
 #ifndef KVS_BASE_SHA256_H
 #define KVS_BASE_SHA256_H
 
@@ -31,7 +31,10 @@ static inline uint64_t kvs_sha256_short(const char *text)
     return word;
 }
 
-/* Pad a message in place, by FIPS 180-4, and return its new length: at most 72 bytes more. */
+/*
+ * Append the padding of FIPS 180-4 in place, and return the new length. The buffer needs room for
+ * 72 more bytes.
+ */
 static inline size_t kvs_sha256_pad(uint8_t *message, size_t bytes)
 {
     uint64_t bits = htobe64(bytes * 8);
@@ -44,6 +47,7 @@ static inline size_t kvs_sha256_pad(uint8_t *message, size_t bytes)
     return padded;
 }
 
+/* The digest of a message that kvs_sha256_pad() has padded. This skips nettle's final step. */
 static inline void kvs_sha256_of_padded(const uint8_t *message, size_t bytes,
                                         uint8_t digest[SHA256_DIGEST_SIZE])
 {

@@ -1,10 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Finds control characters and invalid UTF-8 in a string. */
 #include "src/base/text.h"
 
 #include <stddef.h>
 #include <stdint.h>
 
-/* The bytes of the printable character that the text starts with, or zero. It ends with a NUL. */
+/* The length of the first character of a string, or zero if that is invalid or not printable. */
 static size_t printable_bytes(const unsigned char *text)
 {
     static const uint32_t least[] = {0, 0x20, 0xa0, 0x800, 0x10000};

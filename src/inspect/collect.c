@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Filling a report from a segment, or from a copy of its cache. Any value there can be wild. */
+/*
+ * kvshm_inspector_report(): fills a report from a worker group's segment, or from a snapshot of its
+ * cache. The segment may be changing or corrupt, so every index and length from it is bounded here.
+ */
 #include <string.h>
 
 #include "shm/health.h"
@@ -25,7 +28,7 @@ static const char *copy_text(struct kvshm_report *report, const char *text)
     return kvs_report_text(report, text, SIZE_MAX);
 }
 
-/* By a vote of some of its pages. */
+/* The NUMA node that most of the mapping is on, by a majority vote of NODE_SAMPLES pages. */
 static uint32_t find_node(const struct kvs_mapping *mapping)
 {
     uint32_t node = KVSHM_NO_NODE;
@@ -126,7 +129,8 @@ static void collect_counters(struct kvshm_report *report, const struct kvs_heade
     uint32_t n_usable = pool->n_blocks - 1;
     uint32_t n_free = kvs_min(kvs_pool_free_blocks(&counted), n_usable);
 
-    report->committed = atomic_load(&header->committed); /* first, so that it is not ahead */
+    /* First, so that it is never above published. */
+    report->committed = atomic_load(&header->committed);
     report->published = atomic_load(&header->published);
     report->evictions = counters.evictions;
     report->hit_tokens = atomic_load(&totals->hit_tokens);
@@ -150,6 +154,7 @@ static bool can_be_hit(const struct kvs_pool *pool, uint32_t id)
     return kvs_block_has_key(&pool->blocks[id]) && !kvs_pool_is_stale(pool, id);
 }
 
+/* Split the pool into up to MAP_CELLS ranges, and count the states of some blocks of each. */
 static void collect_map(struct kvshm_report *report, const struct kvs_pool *pool)
 {
     uint64_t n_usable = pool->n_blocks - 1;
@@ -234,7 +239,7 @@ static void add_finding(void *context, const char *invariant)
             (struct kvshm_finding){invariant, copy_text(report, kvshm_last_error())};
 }
 
-/* The ranks go on while the copy is made, so they are held against the header as it is after. */
+/* The ranks keep working after the snapshot, so compare their steps with the live header. */
 static enum kvshm_status audit_steps(const struct kvshm_report *report,
                                      const struct kvs_segment *segment)
 {
@@ -271,6 +276,7 @@ static enum kvshm_status audit(struct kvshm_report *report, const struct kvs_sna
     return status;
 }
 
+/* For KVSHM_REPORT_WHOLE: the rows, the blocks and the audit need a consistent snapshot. */
 static enum kvshm_status collect_whole(struct kvshm_report *report,
                                        const struct kvshm_inspector *inspector,
                                        uint64_t deadline_ns)

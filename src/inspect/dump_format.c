@@ -1,9 +1,10 @@
 /* SPDX-License-Identifier: Apache-2.0 */
+/* Lists the record types of a dump, and the fields of each in the order of the file. */
 #include "src/inspect/dump_format.h"
 
 #include "src/base/arith.h"
 
-/* Each table defines RECORD as its struct. */
+/* Describe a member of RECORD, which each table below defines as its struct. */
 #define FIELD(member)                                                                                                                                                                                     \
     {                                                                                                                                                                                                     \
         _Generic(((RECORD *)0)->member, uint32_t: KVS_FIELD_U32, int32_t: KVS_FIELD_U32, uint64_t: KVS_FIELD_U64, const char *: KVS_FIELD_TEXT, const int32_t *: KVS_FIELD_IDS), offsetof(RECORD, member) \

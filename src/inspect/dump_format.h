@@ -41,9 +41,9 @@ struct kvs_dump_type {
     const char *name;
     const struct kvs_dump_field *fields;
     size_t n_fields;
-    size_t n_required; /* a dump of the first release ends its records after so many */
+    size_t n_required; /* the fields that the first release wrote; later ones may be absent */
     size_t record_bytes;
-    uint32_t most; /* in a dump */
+    uint32_t most; /* the most records of this type in one dump */
 };
 
 extern const struct kvs_dump_type kvs_dump_types[KVS_DUMP_TYPES];
@@ -54,6 +54,9 @@ struct kvs_dump_array {
     uint32_t n;
 };
 
+/*
+ * Get or set the report's array for a type. KVS_DUMP_REPORT is the report itself, and is not set.
+ */
 struct kvs_dump_array kvs_dump_get(const struct kvshm_report *report, unsigned type);
 void kvs_dump_set(struct kvshm_report *report, unsigned type, struct kvs_dump_array array);
 

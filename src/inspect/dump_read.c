@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Reading a dump. What it allocates is bounded by a multiple of the file's size. */
+/*
+ * Reads a dump, which is untrusted input. Memory use is bounded by a multiple of the file's size.
+ */
 #include "src/inspect/dump_read.h"
 
 #include <errno.h>
@@ -17,7 +19,7 @@
 
 #define MAX_FILE_BYTES (UINT64_C(1) << 33)
 
-/* Once it has failed it gives zeros, so one check at the end will do. */
+/* After an error every read returns zero, so has_failed needs checking only at the end. */
 struct reader {
     const uint8_t *at;
     const uint8_t *end;
@@ -31,6 +33,7 @@ static uint64_t fail(struct reader *reader)
     return 0;
 }
 
+/* Read an unsigned LEB128 number, and fail if it is above `most`. */
 static uint64_t get_number(struct reader *reader, uint64_t most)
 {
     uint64_t value = 0;
@@ -45,7 +48,7 @@ static uint64_t get_number(struct reader *reader, uint64_t most)
     return fail(reader);
 }
 
-/* A count of things that each take at least a byte. */
+/* Read a count of items. Each takes at least a byte, so it cannot exceed the bytes left. */
 static size_t get_count(struct reader *reader)
 {
     uint64_t count = get_number(reader, UINT32_MAX);
@@ -53,6 +56,7 @@ static size_t get_count(struct reader *reader)
     return count <= (size_t)(reader->end - reader->at) ? count : fail(reader);
 }
 
+/* Read a length, and return a reader for that many bytes. */
 static struct reader get_span(struct reader *reader)
 {
     size_t bytes = get_count(reader);
@@ -85,6 +89,7 @@ static void get_field(struct kvshm_report *report, struct reader *reader,
     }
 }
 
+/* The first pass: count the records of each type, and allocate the report's arrays. */
 static enum kvshm_status allocate_records(struct kvshm_report *report, struct reader reader)
 {
     uint64_t counts[KVS_DUMP_TYPES] = {0};
@@ -113,6 +118,7 @@ static enum kvshm_status allocate_records(struct kvshm_report *report, struct re
     return kvs_report_status(report);
 }
 
+/* The second pass. Record types and trailing fields of a later release are skipped. */
 static enum kvshm_status read_records(struct kvshm_report *report, struct reader reader)
 {
     size_t n_read[KVS_DUMP_TYPES] = {0};
@@ -136,7 +142,7 @@ static enum kvshm_status read_records(struct kvshm_report *report, struct reader
     return kvs_report_status(report);
 }
 
-/* What a report from a segment guarantees, so that no user of one need check. */
+/* Check what always holds for a report from a live segment, so that its users need not. */
 static enum kvshm_status check_counts(const struct kvshm_report *report)
 {
     uint32_t n_blocks = report->pool ? report->pool->n_blocks : 0;
@@ -164,6 +170,7 @@ static enum kvshm_status check_magic(const uint8_t *bytes, size_t n_bytes)
     return KVS_FAIL(KVSHM_CORRUPT, "it is %s", n_bytes ? "not a kvshm dump" : "empty");
 }
 
+/* Check the magic, the format number and the checksum. *reader gets the records between them. */
 static enum kvshm_status open_envelope(const uint8_t *bytes, size_t n_bytes, struct reader *reader)
 {
     uint8_t digest[SHA256_DIGEST_SIZE];
@@ -210,7 +217,7 @@ enum kvshm_status kvs_dump_parse(const uint8_t *bytes, size_t n_bytes,
     return status;
 }
 
-/* To its end, since it may be a pipe; but no further than its first bytes if it is no dump. */
+/* Read until end of file, since a pipe has no size. Stop after 64 KiB if the magic is wrong. */
 static enum kvshm_status read_file(int fd, uint8_t **bytes, size_t *n_bytes)
 {
     for (size_t room = 0;;) {

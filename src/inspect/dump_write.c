@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Writing a dump: beside its place first, and then under its name. */
+/* Writes a dump to a temporary file, and renames that, so that nobody sees half a dump. */
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -13,7 +13,7 @@
 #include "src/base/sha256.h"
 #include "src/inspect/dump_format.h"
 
-/* Without a file it only counts, which gives a record's length before the record. */
+/* With a NULL file it only counts bytes, to find the length that goes in front of a record. */
 struct writer {
     FILE *file;
     struct sha256_ctx sha;
@@ -29,6 +29,7 @@ static void put_bytes(struct writer *writer, const void *data, size_t bytes)
     }
 }
 
+/* Write an unsigned LEB128 number. */
 static void put_number(struct writer *writer, uint64_t value)
 {
     uint8_t digits[10];
@@ -75,7 +76,7 @@ static void put_record(struct writer *writer, const struct kvs_dump_type *type, 
         put_field(writer, &type->fields[i], record);
 }
 
-/* It closes the descriptor. Returns zero or an errno value. */
+/* Closes fd. Returns zero or an errno value. */
 static int write_dump(const struct kvshm_report *report, int fd)
 {
     struct writer writer = {.file = fdopen(fd, "w")};
@@ -110,7 +111,9 @@ enum kvshm_status kvshm_report_save(const struct kvshm_report *report, const cha
 
     if (!report || !path)
         return KVS_FAIL_NULL("report or path");
-    /* A rename would put a file in the place of a link, a pipe or /dev/null. */
+    /*
+     * rename() would replace a pipe, /dev/null or a link: refuse the first two, and resolve a link.
+     */
     if (stat(path, &old) == 0 && !S_ISREG(old.st_mode))
         return KVS_FAIL(KVSHM_INVALID, "cannot write a dump to %s: it is not a regular file", path);
     if (!realpath(path, target) && snprintf(target, sizeof(target), "%s", path) >= PATH_MAX)

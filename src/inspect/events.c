@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Reading a group's KV events. shm/event_log.h says why a snapshot needs no help from the leader.
+/*
+ * The public calls that read a worker group's KV events from its event log. A reader starts with a
+ * snapshot of the cached keys, and takes another if the ring overwrites events that it has not
+ * read. shm/event_log.h says why a snapshot needs no help from the leader.
  */
 #include <kvshm/events.h>
 
@@ -16,10 +19,10 @@
 
 struct kvshm_events {
     struct kvs_segment segment;
-    uint64_t position; /* the newest event that was handed out, or is in the snapshot */
+    uint64_t position; /* the newest event that was returned, or that the snapshot covers */
     bool needs_snapshot;
 
-    char *snapshot; /* slots, by the position of their first token */
+    char *snapshot; /* event records, sorted by first_token */
     uint32_t n_in_snapshot;
     uint32_t n_replayed;
 
@@ -27,7 +30,9 @@ struct kvshm_events {
     struct kvshm_event event;
 };
 
-/* There is no bell, since the leader must not know of its readers. So this looks ever more rarely.
+/*
+ * Repeat `attempt` while it returns KVSHM_WAIT, with sleeps that double from 50 us to 5 ms. There
+ * is no wakeup to wait on, because the leader does not know of its readers.
  */
 static enum kvshm_status poll_until(enum kvshm_status (*attempt)(struct kvshm_events *events),
                                     struct kvshm_events *events, uint64_t deadline_ns)
@@ -114,7 +119,7 @@ static struct kvs_event_record *snapshot_record(const struct kvshm_events *event
                                        index * events->segment.events.record_bytes);
 }
 
-/* A parent's tokens come before its child's. */
+/* Sorting by first_token puts every block after its parent. */
 static int by_position(const void *left, const void *right)
 {
     uint32_t a = ((const struct kvs_event_record *)left)->event.first_token;
@@ -156,6 +161,7 @@ static enum kvshm_status take_snapshot(struct kvshm_events *events)
     return KVSHM_OK;
 }
 
+/* Check the record's bounds, and fill events->event from it. */
 static enum kvshm_status decode_record(struct kvshm_events *events, struct kvs_event_record *record)
 {
     const struct kvs_shape *shape = &events->segment.shape;
@@ -208,7 +214,8 @@ static enum kvshm_status read_next(struct kvshm_events *events)
     if (!has_new_events(events)) {
         enum kvshm_status status = kvs_segment_check_leader(&events->segment);
 
-        if (!has_new_events(events)) /* or else those were its last words */
+        /* A leader can write events just before it goes; read those first. */
+        if (!has_new_events(events))
             return status ? status : (enum kvshm_status)KVS_FAIL(KVSHM_WAIT, "it has no new event");
     }
     if (!kvs_event_log_read(log, kvs_event_log_ring_entry(log, number), number, number,

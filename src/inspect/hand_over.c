@@ -1,5 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Asking a group's launcher to replace its leader. src/launch/watch.c sees the request. */
+/*
+ * kvshm_group_hand_over(): asks a worker group's supervisor to replace the leader. The request is a
+ * word in the sync object, which src/launch/watch.c polls.
+ */
 #include <kvshm/inspect.h>
 
 #include "shm/health.h"

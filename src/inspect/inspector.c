@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Finding groups, and judging their health. */
+/* Opens a worker group from outside, without joining it, and checks its health. */
 #include "src/inspect/inspector.h"
 
 #include <stdlib.h>
@@ -96,17 +96,17 @@ enum kvshm_status kvs_inspector_check_health(const struct kvshm_inspector *inspe
 {
     const struct kvs_segment *segment = &inspector->segment;
     const struct kvs_header *header = segment->header;
-    /* Looked at on both sides of the probe, for a hand-over can begin or end in between. */
+    /* Check for a hand-over before and after probing the lock: one can begin or end in between. */
     bool was_handing_over = kvs_segment_is_handing_over(segment);
     bool has_leader = kvs_liveness_is_held(segment->fd, KVS_LOCK_LEADER);
     bool awaits_successor = !has_leader && kvs_liveness_any_rank(segment->sync_fd) &&
                             (was_handing_over || kvs_segment_is_handing_over(segment));
     uint32_t r = kvs_health_first_dead(segment, has_leader);
 
-    /* Last, since the members of a group that has closed are right to be gone. */
+    /* Read this last. If the group closed while we probed, its members have left and not died. */
     bool is_closed = atomic_load(&header->closed);
     *culprit = KVSHM_THE_LEADER;
-    *due_ns = kvs_deadline_ns(KVS_SLICE_MS); /* a successor's coming closes no file */
+    *due_ns = kvs_deadline_ns(KVS_SLICE_MS); /* inotify does not report a new leader */
     if (is_closed)
         return KVS_FAIL(KVSHM_CLOSED, "the leader (pid %d) has closed group \"%s\"%s%.*s",
                         atomic_load(&header->leader_pid), segment->name.text,

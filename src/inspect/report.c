@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A report's memory, which is freed as a whole, and its texts, which are safe to print. */
+/* Keeps a list of a report's allocations, hidden behind the public struct. */
 #include "src/inspect/report.h"
 
 #include <stdbool.h>
@@ -15,7 +15,7 @@ struct allocation {
 };
 
 struct owned_report {
-    struct kvshm_report report; /* first, so that its address is this one's */
+    struct kvshm_report report; /* first, so that pointers to the two can be cast */
     struct allocation *allocations;
     bool is_out_of_memory;
 };
@@ -26,7 +26,7 @@ struct kvshm_report *kvs_report_create(void)
 
     if (!owned)
         return NULL;
-    /* What an older dump lacks. */
+    /* Defaults for the fields that an older dump does not have. */
     owned->report.model_id = owned->report.awaited = "";
     owned->report.culprit = KVSHM_NOBODY;
     return &owned->report;

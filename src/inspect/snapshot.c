@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Copying a cache that its leader may be changing. A copy is good if the header's `changes` was
- * even and the same before and after. An idle or slow leader leaves time for that, and a busy one
- * is asked to pause.
+ * Copies a cache that its leader may be changing. The header's `changes` works as a seqlock: a copy
+ * is good if that counter was even, and the same before and after. An idle or slow leader leaves
+ * enough time between changes. A busy one is asked to pause.
  */
 #include "src/inspect/snapshot.h"
 
@@ -25,7 +25,10 @@ enum {
     PAUSE_RETRY_MS = 1000
 };
 
-/* It gives up at the first sign of a change. A dead leader's copy is as good as it will get. */
+/*
+ * Copy once, and return false at the first change. If the leader died in the middle of a change, no
+ * better copy will come, so accept that one.
+ */
 static bool try_copy(struct kvs_snapshot *snapshot, const struct kvs_segment *segment)
 {
     const struct kvs_header *header = segment->header;
@@ -51,13 +54,13 @@ struct pause_request {
     uint64_t request;
 };
 
-/* Inspectors take turns by a lock. KVSHM_WAIT: it is another's. */
+/* Ask the leader to pause. KVSHM_WAIT: another inspector holds the lock for doing so. */
 static enum kvshm_status request_pause(struct pause_request *pause,
                                        const struct kvs_segment *segment)
 {
     char path[32];
 
-    /* Not by its name, which may be another group's by now. */
+    /* Reopen the object for writing through its descriptor: the name may be another group's now. */
     snprintf(path, sizeof(path), "/proc/self/fd/%d", segment->sync_fd);
     pause->fd = open(path, O_RDWR | O_CLOEXEC);
     if (pause->fd < 0)
@@ -86,7 +89,7 @@ static void end_pause(struct pause_request *pause)
         close(pause->fd);
 }
 
-/* KVSHM_WAIT: it was not our turn. KVSHM_TIMED_OUT: the pause was too short, or never came. */
+/* KVSHM_WAIT: another inspector has the pause. KVSHM_TIMED_OUT: it was too short, or never came. */
 static enum kvshm_status copy_in_pause(struct kvs_snapshot *snapshot,
                                        const struct kvs_segment *segment, uint64_t deadline_ns)
 {
@@ -107,7 +110,7 @@ static enum kvshm_status copy_in_pause(struct kvs_snapshot *snapshot,
     return status;
 }
 
-/* One pause is enough unless we lose the CPU in it. Further ones are far apart. */
+/* One pause is enough unless we lose the CPU during it. Ask for another only after a second. */
 static enum kvshm_status copy(struct kvs_snapshot *snapshot, const struct kvs_segment *segment,
                               uint64_t deadline_ns)
 {
