@@ -22,18 +22,25 @@ static struct kvshm_leader *open_ranks(uint32_t n_ranks, uint32_t stall_ms)
         (struct kvshm_pool_opts){.n_blocks = 8});
 }
 
-/* As an engine's event loop would. */
-static enum kvshm_status poll_for_trouble(int32_t *culprit)
+/* Check the health whenever the descriptor is readable, as an engine's event loop would. */
+static enum kvshm_status poll_inspector(struct kvshm_inspector *inspector, int32_t *culprit)
 {
-    struct kvshm_inspector *inspector;
     struct pollfd watched = {.events = POLLIN};
-    enum kvshm_status status = kvshm_inspector_open(test_name(), &inspector);
+    enum kvshm_status status = kvshm_inspector_fd(inspector, &watched.fd);
 
-    if (!status)
-        status = kvshm_inspector_fd(inspector, &watched.fd);
     while (!status)
         status = poll(&watched, 1, PATIENCE_MS) == 1 ? kvshm_inspector_health(inspector, culprit)
                                                      : KVSHM_TIMED_OUT;
+    return status;
+}
+
+static enum kvshm_status poll_for_trouble(int32_t *culprit)
+{
+    struct kvshm_inspector *inspector;
+    enum kvshm_status status = kvshm_inspector_open(test_name(), &inspector);
+
+    if (!status)
+        status = poll_inspector(inspector, culprit);
     kvshm_inspector_close(inspector);
     return status;
 }
@@ -104,8 +111,8 @@ TEST(idling_a_declared_phase_and_waiting_for_the_leader_are_no_stalls)
 
     pthread_t listener;
     assert_int_equal(pthread_create(&listener, NULL, listen_once, workers[0]), 0);
-    while (atomic_load(&kvs_segment_rank(&leader->segment, 0)->phase) != KVS_PHASE_LISTENING)
-        usleep(100);
+    assert_eventually(atomic_load(&kvs_segment_rank(&leader->segment, 0)->phase) ==
+                      KVS_PHASE_LISTENING);
     assert_status(kvshm_step_wait(leader, 10, NULL), KVSHM_TIMED_OUT);
     assert_error_has("step 1, listening for");
     assert_ok(kvshm_message_send(leader, "mask", 4, 0, 0));
@@ -198,25 +205,30 @@ TEST(every_survivor_in_a_collective_hears_of_a_dead_rank)
     assert_ok(kvshm_group_remove(test_name()));
 }
 
-static void lead_and_die(const void *argument)
+static void lead_until_killed(const void *argument)
 {
     struct kvshm_leader *leader = open_ranks(1, 0);
 
     (void)argument;
     REQUIRE(!kvshm_leader_wait_ranks(leader, PATIENCE_MS));
-    usleep(20000);
-    raise(SIGKILL);
+    pause();
 }
 
 TEST(a_rank_that_waits_for_something_else_hears_of_a_dead_leader)
 {
+    pid_t pid = spawn(lead_until_killed, NULL);
+    struct kvshm_inspector *inspector;
     int32_t culprit = -2;
 
-    spawn(lead_and_die, NULL);
     assert_ok(kvshm_worker_report(attach(NULL, 0, NULL), 8));
-    assert_status(poll_for_trouble(&culprit), KVSHM_PEER_DEAD);
+    assert_ok(kvshm_inspector_open(test_name(), &inspector));
+    assert_ok(kvshm_inspector_fd(inspector, &(int){0}));
+    assert_ok(kvshm_inspector_health(inspector, NULL));
+    kill(pid, SIGKILL);
+    assert_status(poll_inspector(inspector, &culprit), KVSHM_PEER_DEAD);
     assert_int_equal(culprit, KVSHM_THE_LEADER);
     assert_error_has("step 0) is dead");
+    kvshm_inspector_close(inspector);
 }
 
 TEST(garbage_in_a_ranks_part_gives_the_leader_an_error_or_nothing)

@@ -145,8 +145,8 @@ static pthread_t start_listener(uint32_t *slice_ms)
 
     take(0);
     assert_int_equal(pthread_create(&thread, NULL, listen_on_rank_0, slice_ms), 0);
-    while (atomic_load(&kvs_segment_rank(&leader->segment, 0)->phase) != KVS_PHASE_LISTENING)
-        usleep(100);
+    assert_eventually(atomic_load(&kvs_segment_rank(&leader->segment, 0)->phase) ==
+                      KVS_PHASE_LISTENING);
     return thread;
 }
 

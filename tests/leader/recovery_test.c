@@ -106,8 +106,7 @@ static void ask_and_leave_half_a_message(struct kvshm_leader *leader)
     assert_ok(kvshm_message_send(leader, "?", 1, KVSHM_MESSAGE_WANTS_REPLY, 0));
     assert_status(kvshm_message_send(leader, text, sizeof(text), 0, 0), KVSHM_TIMED_OUT);
     for (uint32_t r = 0; r < 2; r++)
-        while (!atomic_load(&kvs_segment_rank(&leader->segment, r)->phase))
-            usleep(1000);
+        assert_eventually(atomic_load(&kvs_segment_rank(&leader->segment, r)->phase));
 }
 
 TEST(before_the_pool_whole_messages_arrive_and_half_ones_are_dropped)

@@ -109,10 +109,7 @@ TEST(idle_ranks_go_to_sleep)
     for (uint32_t r = 0; r < N_RANKS; r++) {
         struct kvs_wakeup *wakeup = &kvs_segment_rank(&leader->segment, r)->rank_wakeup;
 
-        for (int ms = 0; !atomic_load(&wakeup->sleeping); ms++) {
-            assert_true(ms < PATIENCE_MS);
-            usleep(1000);
-        }
+        assert_eventually(atomic_load(&wakeup->sleeping));
     }
     run_step(leader, NULL);
 }

@@ -34,6 +34,12 @@ void check_status(enum kvshm_status got, enum kvshm_status expected, const char 
                   const char *file, int line);
 void check_text(const char *text, const char *part, const char *file, int line);
 
+/* Wait until another thread or process makes the condition true. Fails after PATIENCE_MS. */
+#define assert_eventually(condition)                                                               \
+    for (int n_sleeps_ = 0; !(condition); usleep(100))                                             \
+        if (++n_sleeps_ > 10 * PATIENCE_MS)                                                        \
+    fail_msg("never came true: %s", #condition)
+
 /* In a child process, where cmocka's assertions must not be used. */
 #define REQUIRE(condition) ((condition) ? (void)0 : unmet(#condition, __LINE__))
 _Noreturn void unmet(const char *condition, int line);
