@@ -155,8 +155,17 @@ endif
 AM_CPPFLAGS += $(CMOCKA_CFLAGS)
 LDADD = tests/libsupport.la
 tests_libsupport_la_SOURCES = \
+	tests/support/clock.c tests/support/clock.h \
 	tests/support/reports.c tests/support/reports.h tests/support/support.c tests/support/support.h
 tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
+
+# For the tests that include tests/support/clock.h.
+wrap_clock = -Wl,--wrap=clock_gettime,--wrap=sem_clockwait,--wrap=timerfd_settime
+tests_inspect_health_test_LDFLAGS = $(wrap_clock)
+tests_inspect_stall_test_LDFLAGS = $(wrap_clock)
+tests_leader_recovery_test_LDFLAGS = $(wrap_clock)
+tests_leader_retain_test_LDFLAGS = $(wrap_clock)
+
 tests_launch_launch_test_LDFLAGS = -Wl,--wrap=execvpe
 tests_leader_adoption_test_SOURCES = \
 	tests/leader/adoption_test.c tests/leader/restarts.c tests/leader/restarts.h

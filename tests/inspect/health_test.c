@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 
 #include "src/leader/leader.h"
+#include "tests/support/clock.h"
 #include "tests/support/reports.h"
 
 enum {
@@ -52,6 +53,7 @@ TEST(a_stopped_rank_stalls_the_group_by_name_and_leaves_a_post_mortem)
     char expected[64];
     int32_t culprit = -2;
 
+    run_clock();
     for (int r = 0; r < N_RANKS; r++)
         pids[r] = spawn(serve_as_rank, &ranks[r]);
     assert_ok(kvshm_leader_wait_ranks(leader, PATIENCE_MS));
@@ -60,6 +62,10 @@ TEST(a_stopped_rank_stalls_the_group_by_name_and_leaves_a_post_mortem)
     kill(pids[2], SIGSTOP);
     assert_int_equal(waitpid(pids[2], NULL, WUNTRACED), pids[2]);
     assert_ok(kvshm_step_publish(leader, NULL, 0));
+    for (uint32_t r = 0; r < N_RANKS; r++)
+        assert_eventually(r == 2 ||
+                          atomic_load(&kvs_segment_rank(&leader->segment, r)->done) == 41);
+    advance_clock(980 * KVS_MS); /* the rest is real time, so that the descriptor's timer fires */
 
     snprintf(expected, sizeof(expected), "(pid %d, step 40, ", pids[2]);
     assert_status(poll_for_trouble(&culprit), KVSHM_STALLED);
@@ -79,6 +85,12 @@ TEST(a_stopped_rank_stalls_the_group_by_name_and_leaves_a_post_mortem)
     kvshm_report_free(report);
 }
 
+static enum kvshm_status step_status_after(struct kvshm_leader *leader, uint64_t ns)
+{
+    advance_clock(ns);
+    return kvshm_step_wait(leader, 0, NULL);
+}
+
 static void *listen_once(void *worker)
 {
     const struct kvshm_message *message;
@@ -94,15 +106,16 @@ TEST(idling_a_declared_phase_and_waiting_for_the_leader_are_no_stalls)
     const struct kvshm_message *message;
     const struct kvshm_step *step;
 
-    usleep(5000);
-    assert_status(kvshm_leader_wait_ranks(leader, 5), KVSHM_TIMED_OUT);
+    advance_clock(KVS_S);
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
     assert_status(kvshm_worker_declare(workers[1], "", 1), KVSHM_INVALID);
     assert_ok(kvshm_worker_declare(workers[1], "warm-up", PATIENCE_MS));
     assert_ok(kvshm_step_publish(leader, NULL, 0));
-    assert_status(kvshm_step_wait(leader, 10, NULL), KVSHM_TIMED_OUT);
+    assert_status(step_status_after(leader, 10 * KVS_S), KVSHM_TIMED_OUT);
 
-    assert_ok(kvshm_worker_declare(workers[1], "warm-up", 1));
-    assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_STALLED);
+    assert_ok(kvshm_worker_declare(workers[1], "warm-up", 500));
+    assert_status(step_status_after(leader, 500 * KVS_MS - 1), KVSHM_TIMED_OUT);
+    assert_status(step_status_after(leader, 1), KVSHM_STALLED);
     assert_error_has("rank 1 of group");
     assert_error_has("step 0, warm-up for");
 
@@ -113,14 +126,15 @@ TEST(idling_a_declared_phase_and_waiting_for_the_leader_are_no_stalls)
     assert_int_equal(pthread_create(&listener, NULL, listen_once, workers[0]), 0);
     assert_eventually(atomic_load(&kvs_segment_rank(&leader->segment, 0)->phase) ==
                       KVS_PHASE_LISTENING);
-    assert_status(kvshm_step_wait(leader, 10, NULL), KVSHM_TIMED_OUT);
+    assert_status(step_status_after(leader, 10 * KVS_MS), KVSHM_TIMED_OUT);
     assert_error_has("step 1, listening for");
     assert_ok(kvshm_message_send(leader, "mask", 4, 0, 0));
     pthread_join(listener, NULL);
 
     /* One that has given up listening is at work again. */
     assert_status(kvshm_worker_recv(workers[0], 0, &message), KVSHM_TIMED_OUT);
-    assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_STALLED);
+    assert_status(step_status_after(leader, KVS_MS - 1), KVSHM_TIMED_OUT);
+    assert_status(step_status_after(leader, 1), KVSHM_STALLED);
     assert_ok(kvshm_worker_done(workers[0], NULL, 0, 0));
     commit(leader);
     close_group(leader);
@@ -136,7 +150,8 @@ TEST(a_declaration_that_ran_out_long_ago_takes_no_blame)
     assert_ok(kvshm_worker_declare(workers[1], "warm-up", 1));
     assert_ok(kvshm_step_publish(leader, NULL, 0));
     assert_ok(kvshm_worker_next(workers[1], 0, &step));
-    assert_status(kvshm_step_wait(leader, PATIENCE_MS, NULL), KVSHM_STALLED);
+    assert_status(step_status_after(leader, 20 * KVS_MS - 1), KVSHM_TIMED_OUT);
+    assert_status(step_status_after(leader, 1), KVSHM_STALLED);
     assert_error_has("rank 0 of group");
 }
 
@@ -148,7 +163,11 @@ TEST(a_rank_that_holds_up_a_restart_has_stalled)
 
     attach(leader, 1, NULL);
     detach(attach(leader, 0, NULL));
-    assert_status(kvshm_leader_wait_ranks(leader, PATIENCE_MS), KVSHM_STALLED);
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
+    advance_clock(20 * KVS_MS - 1);
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
+    advance_clock(1);
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_STALLED);
     assert_error_has("rank 1 of group");
     assert_error_has("a restart has waited for");
 }
@@ -268,10 +287,10 @@ TEST(garbage_in_a_ranks_part_gives_the_leader_an_error_or_nothing)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        CASE(a_stopped_rank_stalls_the_group_by_name_and_leaves_a_post_mortem),
-        CASE(idling_a_declared_phase_and_waiting_for_the_leader_are_no_stalls),
-        CASE(a_declaration_that_ran_out_long_ago_takes_no_blame),
-        CASE(a_rank_that_holds_up_a_restart_has_stalled),
+        CLOCK_CASE(a_stopped_rank_stalls_the_group_by_name_and_leaves_a_post_mortem),
+        CLOCK_CASE(idling_a_declared_phase_and_waiting_for_the_leader_are_no_stalls),
+        CLOCK_CASE(a_declaration_that_ran_out_long_ago_takes_no_blame),
+        CLOCK_CASE(a_rank_that_holds_up_a_restart_has_stalled),
         CASE(the_descriptor_is_quiet_while_all_is_well),
         CASE(every_survivor_in_a_collective_hears_of_a_dead_rank),
         CASE(a_rank_that_waits_for_something_else_hears_of_a_dead_leader),

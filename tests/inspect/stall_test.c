@@ -1,14 +1,16 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Every wait that can hang, and who is named for it. health_test.c has the step that stands still.
- */
+/* Every wait that can hang, and who is blamed. health_test.c has a step that no rank finishes. */
 #include <pthread.h>
 
 #include "src/leader/leader.h"
+#include "tests/support/clock.h"
 #include "tests/support/reports.h"
 
 enum {
     STALL_MS = 20
 };
+
+#define STALL_NS (STALL_MS * KVS_MS)
 
 static struct kvshm_leader *leader;
 static struct kvshm_worker *ranks[2];
@@ -28,12 +30,12 @@ static void start(struct kvshm_leader_opts opts, struct kvshm_pool_opts pool)
 
 #define START(...) start((struct kvshm_leader_opts){__VA_ARGS__}, (struct kvshm_pool_opts){0})
 
-/* What an inspector finds once stall_ms have surely passed. */
-static enum kvshm_status health_later(int32_t *culprit)
+/* Advance the clock, and return what an inspector finds then. */
+static enum kvshm_status health_after(uint64_t ns, int32_t *culprit)
 {
     struct kvshm_inspector *inspector;
 
-    usleep(2000 * STALL_MS);
+    advance_clock(ns);
     assert_ok(kvshm_inspector_open(test_name(), &inspector));
 
     enum kvshm_status status = kvshm_inspector_health(inspector, culprit);
@@ -41,11 +43,18 @@ static enum kvshm_status health_later(int32_t *culprit)
     return status;
 }
 
-static void assert_stalled(int32_t expected, const char *text)
+static void assert_no_stall(void)
+{
+    assert_ok(health_after(10 * STALL_NS, NULL));
+}
+
+/* The stall begins exactly stall_ms from now. */
+static void assert_stalls(int32_t expected, const char *text)
 {
     int32_t culprit;
 
-    assert_status(health_later(&culprit), KVSHM_STALLED);
+    assert_ok(health_after(STALL_NS - 1, NULL));
+    assert_status(health_after(1, &culprit), KVSHM_STALLED);
     assert_int_equal(culprit, expected);
     assert_error_has(text);
 }
@@ -66,10 +75,10 @@ TEST(a_leader_that_leaves_a_finished_step_uncommitted_is_named)
     assert_ok(kvshm_step_publish(leader, NULL, 0));
     work(ranks[0]);
     work(ranks[1]);
-    assert_stalled(KVSHM_THE_LEADER, "has stalled: step 1 has been finished and not committed");
+    assert_stalls(KVSHM_THE_LEADER, "has stalled: step 1 has been finished and not committed");
     assert_error_has("the leader of group");
     commit(leader);
-    assert_ok(health_later(NULL));
+    assert_no_stall();
 }
 
 TEST(a_rank_that_never_answers_is_named_to_the_leader_and_to_an_inspector)
@@ -83,31 +92,29 @@ TEST(a_rank_that_never_answers_is_named_to_the_leader_and_to_an_inspector)
     receive(1);
     assert_ok(kvshm_worker_reply(ranks[0], NULL, 0));
     assert_ok(kvshm_worker_declare(ranks[1], "loading", PATIENCE_MS));
-    assert_ok(health_later(NULL));
+    assert_no_stall();
     assert_ok(kvshm_worker_declare(ranks[1], NULL, 0));
-    assert_status(kvshm_message_reply(leader, 1, PATIENCE_MS, &reply, &bytes), KVSHM_STALLED);
+    assert_status(kvshm_message_reply(leader, 1, 0, &reply, &bytes), KVSHM_TIMED_OUT);
+    assert_stalls(1, "has not replied to a message");
+    assert_status(kvshm_message_reply(leader, 1, 0, &reply, &bytes), KVSHM_STALLED);
     assert_error_has("rank 1 of group");
-    assert_stalled(1, "has not replied to a message");
     assert_ok(kvshm_worker_reply(ranks[1], NULL, 0));
-    assert_ok(health_later(NULL));
+    assert_no_stall();
 }
 
 TEST(a_rank_that_reads_no_messages_is_named_though_more_keep_coming)
 {
-    struct kvshm_inspector *inspector;
     int32_t culprit;
 
     START();
     assert_ok(kvshm_message_send(leader, "ping", 4, 0, 0));
     receive(0);
-    usleep(2000 * STALL_MS);
-    assert_ok(kvshm_inspector_open(test_name(), &inspector));
+    assert_ok(health_after(STALL_NS - 1, NULL));
     assert_ok(kvshm_message_send(leader, "ping", 4, 0, 0));
     receive(0);
-    assert_status(kvshm_inspector_health(inspector, &culprit), KVSHM_STALLED);
+    assert_status(health_after(1, &culprit), KVSHM_STALLED);
     assert_int_equal(culprit, 1);
     assert_error_has("has not read a message");
-    kvshm_inspector_close(inspector);
 }
 
 TEST(a_rank_that_is_still_starting_may_leave_a_message_unread)
@@ -116,7 +123,7 @@ TEST(a_rank_that_is_still_starting_may_leave_a_message_unread)
                         (struct kvshm_pool_opts){0});
     attach(leader, 0, NULL);
     assert_ok(kvshm_message_send(leader, "config", 6, 0, 0));
-    assert_ok(health_later(NULL));
+    assert_no_stall();
 }
 
 TEST(a_rank_owes_no_reply_before_it_has_attached)
@@ -124,12 +131,12 @@ TEST(a_rank_owes_no_reply_before_it_has_attached)
     leader = open_group((struct kvshm_leader_opts){.stall_ms = STALL_MS, .name = test_name()},
                         (struct kvshm_pool_opts){0});
     assert_ok(kvshm_message_send(leader, "?", 1, KVSHM_MESSAGE_WANTS_REPLY, 0));
-    assert_ok(health_later(NULL));
+    assert_no_stall();
     attach(leader, 0, NULL);
-    assert_stalled(0, "has not replied to a message");
+    assert_stalls(0, "has not replied to a message");
 }
 
-/* In slices of that many ms, as the Python package waits. */
+/* Wait for a message in calls of slice_ms each, as the Python package does. */
 static void *listen_on_rank_0(void *slice_ms)
 {
     const struct kvshm_message *message;
@@ -150,7 +157,7 @@ static pthread_t start_listener(uint32_t *slice_ms)
     return thread;
 }
 
-/* The thread is gone before any assertion can end the test. */
+/* Needs a running clock. The thread is gone before any assertion can end the test. */
 static enum kvshm_status wait_beside_listener(uint32_t slice_ms)
 {
     pthread_t listener = start_listener(&slice_ms);
@@ -189,9 +196,11 @@ TEST(a_leader_that_withholds_a_message_is_named)
     work(ranks[1]);
 
     pthread_t listener = start_listener(&slice_ms);
-    enum kvshm_status status = health_later(&culprit);
+    enum kvshm_status early = health_after(STALL_NS - 1, NULL);
+    enum kvshm_status status = health_after(1, &culprit);
     assert_ok(kvshm_message_send(leader, "mask", 4, 0, 0));
     pthread_join(listener, NULL);
+    assert_ok(early);
     assert_true(status == KVSHM_STALLED && culprit == KVSHM_THE_LEADER);
     assert_error_has("rank 0 has waited for a message");
 }
@@ -205,7 +214,7 @@ TEST(a_leader_that_stops_in_the_middle_of_a_message_is_named)
     assert_status(kvshm_message_send(leader, text, sizeof(text), 0, 0), KVSHM_TIMED_OUT);
     for (int r = 0; r < 2; r++)
         assert_status(kvshm_worker_recv(ranks[r], 0, &message), KVSHM_TIMED_OUT);
-    assert_stalled(KVSHM_THE_LEADER, "a message has been half sent");
+    assert_stalls(KVSHM_THE_LEADER, "a message has been half sent");
 }
 
 static void let_ranks_join(void)
@@ -224,10 +233,10 @@ TEST(a_leader_that_leaves_a_restart_unfinished_is_named)
     let_ranks_join();
     assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_OK);
 
-    atomic_fetch_add(&leader->segment.header->recovery_generation,
-                     1); /* as if it had stopped just short of that */
+    /* As if the leader had hung just before the end of that call. */
+    atomic_fetch_add(&leader->segment.header->recovery_generation, 1);
     let_ranks_join();
-    assert_stalled(KVSHM_THE_LEADER, "kvshm_leader_wait_ranks");
+    assert_stalls(KVSHM_THE_LEADER, "kvshm_leader_wait_ranks");
 }
 
 TEST(a_successor_may_start_as_slowly_as_the_first_leader)
@@ -245,15 +254,15 @@ TEST(a_successor_may_start_as_slowly_as_the_first_leader)
     opts.pool = NULL;
     assert_ok(kvshm_leader_create(&opts, &leader));
     let_ranks_join();
-    assert_ok(health_later(NULL));
+    assert_no_stall();
     assert_ok(kvshm_leader_wait_ranks(leader, PATIENCE_MS));
-    assert_ok(health_later(NULL));
+    assert_no_stall();
     assert_ok(kvshm_leader_reserve(leader, &pool));
 
     assert_ok(kvshm_step_publish(leader, NULL, 0));
     for (int r = 0; r < 2; r++)
         work(ranks[r]);
-    assert_stalled(KVSHM_THE_LEADER, "step 2 has been finished and not committed");
+    assert_stalls(KVSHM_THE_LEADER, "step 2 has been finished and not committed");
     kvshm_leader_close(leader);
 }
 
@@ -275,6 +284,7 @@ TEST(an_open_transfer_is_a_stall_only_once_the_leader_waits_for_it)
 {
     const struct kvshm_connector saver = {sizeof(saver), .begin = save_all, .end = ignore_end};
     const struct kvshm_step *step = NULL;
+    int32_t culprit;
 
     start((struct kvshm_leader_opts){0}, (struct kvshm_pool_opts){.connector = &saver});
     admit(leader, new_seq(leader, 0, 17));
@@ -287,13 +297,16 @@ TEST(an_open_transfer_is_a_stall_only_once_the_leader_waits_for_it)
 
     uint64_t ticket = step->transfers->ticket;
     assert_ok(kvshm_worker_end_transfer(ranks[0], ticket, KVSHM_ALL_TOKENS));
-    assert_ok(health_later(NULL));
+    assert_no_stall();
     for (int i = 0; i < 2; i++) {
         assert_status(kvshm_transfer_wait(leader, 0), KVSHM_TIMED_OUT);
-        assert_ok(health_later(NULL));
+        assert_no_stall();
     }
+    run_clock();
     assert_status(kvshm_transfer_wait(leader, PATIENCE_MS), KVSHM_STALLED);
-    assert_stalled(1, "has not ended a transfer");
+    assert_status(health_after(0, &culprit), KVSHM_STALLED);
+    assert_int_equal(culprit, 1);
+    assert_error_has("has not ended a transfer");
 
     const struct kvshm_request_opts request = {sizeof(request), .tokens = (uint32_t[]){9},
                                                .n_tokens = 1};
@@ -306,7 +319,7 @@ TEST(an_open_transfer_is_a_stall_only_once_the_leader_waits_for_it)
 
     assert_ok(kvshm_worker_end_transfer(ranks[1], ticket, KVSHM_ALL_TOKENS));
     assert_ok(kvshm_transfer_wait(leader, 0));
-    assert_ok(health_later(NULL));
+    assert_no_stall();
 }
 
 static void assert_awaits(const char *text)
@@ -335,18 +348,18 @@ TEST(a_group_is_ready_once_it_could_run_a_step)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        CASE(a_leader_that_leaves_a_finished_step_uncommitted_is_named),
-        CASE(a_rank_that_never_answers_is_named_to_the_leader_and_to_an_inspector),
-        CASE(a_rank_that_reads_no_messages_is_named_though_more_keep_coming),
-        CASE(a_rank_that_is_still_starting_may_leave_a_message_unread),
-        CASE(a_rank_owes_no_reply_before_it_has_attached),
+        CLOCK_CASE(a_leader_that_leaves_a_finished_step_uncommitted_is_named),
+        CLOCK_CASE(a_rank_that_never_answers_is_named_to_the_leader_and_to_an_inspector),
+        CLOCK_CASE(a_rank_that_reads_no_messages_is_named_though_more_keep_coming),
+        CLOCK_CASE(a_rank_that_is_still_starting_may_leave_a_message_unread),
+        CLOCK_CASE(a_rank_owes_no_reply_before_it_has_attached),
         CASE(a_rank_that_hangs_in_a_step_is_named_while_another_waits_for_a_message),
         CASE(a_wait_for_a_message_that_is_cut_into_slices_is_no_progress),
-        CASE(a_leader_that_withholds_a_message_is_named),
-        CASE(a_leader_that_stops_in_the_middle_of_a_message_is_named),
-        CASE(a_leader_that_leaves_a_restart_unfinished_is_named),
-        CASE(a_successor_may_start_as_slowly_as_the_first_leader),
-        CASE(an_open_transfer_is_a_stall_only_once_the_leader_waits_for_it),
+        CLOCK_CASE(a_leader_that_withholds_a_message_is_named),
+        CLOCK_CASE(a_leader_that_stops_in_the_middle_of_a_message_is_named),
+        CLOCK_CASE(a_leader_that_leaves_a_restart_unfinished_is_named),
+        CLOCK_CASE(a_successor_may_start_as_slowly_as_the_first_leader),
+        CLOCK_CASE(an_open_transfer_is_a_stall_only_once_the_leader_waits_for_it),
         CASE(a_group_is_ready_once_it_could_run_a_step),
     };
 

@@ -2,6 +2,7 @@
 /* Restarts after a death, case by case. */
 #include "src/leader/leader.h"
 #include "tests/leader/restarts.h"
+#include "tests/support/clock.h"
 
 static void replace_rank(int r)
 {
@@ -290,6 +291,20 @@ TEST(a_rank_gives_up_on_a_successor_after_recovery_ms)
                   KVSHM_PEER_DEAD);
 }
 
+TEST(a_rank_waits_for_a_successor_for_exactly_recovery_ms)
+{
+    pid_t pid = spawn(lead_briefly, NULL);
+    struct kvshm_worker *worker = attach(NULL, 0, NULL);
+
+    assert_status(kvshm_worker_wait_pool(worker, 0, NULL), KVSHM_TIMED_OUT);
+    assert_int_equal(join(pid), 0);
+    assert_status(kvshm_worker_wait_pool(worker, 0, NULL), KVSHM_TIMED_OUT);
+    advance_clock(20 * KVS_MS - 1);
+    assert_status(kvshm_worker_wait_pool(worker, 0, NULL), KVSHM_TIMED_OUT);
+    advance_clock(1);
+    assert_status(kvshm_worker_wait_pool(worker, 0, NULL), KVSHM_PEER_DEAD);
+}
+
 TEST(a_new_rank_on_its_leaders_thread_has_joined_once_it_is_attached)
 {
     struct kvshm_leader_opts opts = group_opts();
@@ -318,6 +333,7 @@ int main(void)
         CASE(a_rank_that_dies_in_a_recovery_is_waited_for_again),
         CASE(a_transfer_fails_with_a_dead_rank_but_ends_only_when_the_others_let_go),
         CASE(a_rank_gives_up_on_a_successor_after_recovery_ms),
+        CLOCK_CASE(a_rank_waits_for_a_successor_for_exactly_recovery_ms),
         CASE(a_new_rank_on_its_leaders_thread_has_joined_once_it_is_attached),
     };
 

@@ -1,8 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Retaining, pinning and forgetting cached blocks, under each eviction policy. */
-#include "src/base/clock.h"
-#include "src/cache/pool/retention.h"
-#include "src/leader/leader.h"
+#include "tests/support/clock.h"
 #include "tests/support/reports.h"
 
 #define RETAIN(leader, first, length, ...)                                                         \
@@ -27,11 +25,6 @@ static uint32_t retain(struct kvshm_leader *leader, uint32_t first, uint32_t n_t
     assert_ok(kvshm_seq_free(leader, seq));
     assert_ok(kvshm_leader_audit(leader));
     return n_blocks;
-}
-
-static void let_time_pass(struct kvshm_leader *leader, uint64_t ms)
-{
-    kvs_retention_expire(&leader->cache.pool, (uint32_t)(kvs_deadline_ns(ms) / KVS_TICK_NS));
 }
 
 static void flood(struct kvshm_leader *leader, uint32_t n_blocks)
@@ -103,7 +96,7 @@ TEST(a_claim_ends_when_its_time_has_come_and_not_before)
     cache_prompt(leader, 200, 33);
     RETAIN(leader, 200, 33, .flags = KVSHM_RETAIN_PIN, .expiry_ms = 4096001);
     RETAIN(leader, 100, 33, .flags = KVSHM_RETAIN_PIN, .expiry_ms = 1);
-    let_time_pass(leader, 200);
+    advance_clock(200 * KVS_MS);
     flood(leader, 6);
     assert_int_equal(free_blocks(leader), 8);
     assert_int_equal(probe(leader, 100, 33), 0);
@@ -115,13 +108,29 @@ TEST(a_short_pin_ends_on_time_and_the_longer_claim_under_it_stays)
     struct kvshm_leader *leader = open_ten(2);
 
     cache_prompt(leader, 100, 33);
+    advance_clock(30 * KVS_MS); /* so the pin's end, at 130 ms, is rounded up to 200 ms */
     RETAIN(leader, 100, 33, .expiry_ms = 300000);
     RETAIN(leader, 100, 33, .flags = KVSHM_RETAIN_PIN, .expiry_ms = 100);
-    for (uint64_t end_ns = kvs_deadline_ns(PATIENCE_MS); kvshm_leader_stats(leader)->pinned_blocks;
-         kvs_sleep_ns(KVS_MS))
-        assert_true(kvs_now_ns() < end_ns);
+    advance_clock(170 * KVS_MS - 1);
+    assert_int_equal(kvshm_leader_stats(leader)->pinned_blocks, 2);
+    advance_clock(1);
+    assert_int_equal(kvshm_leader_stats(leader)->pinned_blocks, 0);
     flood(leader, 8);
     assert_int_equal(probe(leader, 100, 33), 32);
+}
+
+TEST(retention_lasts_five_minutes_by_default)
+{
+    struct kvshm_leader *leader = open_ten(0);
+
+    cache_prompt(leader, 100, 33);
+    RETAIN(leader, 100, 33, .level = 1);
+    advance_clock(300 * KVS_S - 1);
+    flood(leader, 8);
+    assert_int_equal(probe(leader, 100, 33), 32);
+    advance_clock(100 * KVS_MS + 1);
+    flood(leader, 8);
+    assert_int_equal(probe(leader, 100, 33), 0);
 }
 
 TEST(each_level_of_a_block_ends_at_its_own_time)
@@ -133,7 +142,7 @@ TEST(each_level_of_a_block_ends_at_its_own_time)
     RETAIN(leader, 100, 33, .level = 8, .expiry_ms = 1000000);
     RETAIN(leader, 100, 33, .level = 1, .expiry_ms = 3000000);
     RETAIN(leader, 200, 33, .level = 2, .expiry_ms = 3000000);
-    let_time_pass(leader, 2000000);
+    advance_clock(2000 * KVS_S);
     flood(leader, 6);
     assert_int_equal(probe(leader, 100, 33), 32);
     flood(leader, 8);
@@ -148,7 +157,7 @@ TEST(a_prefix_that_was_claimed_again_outlives_its_suffix_once_the_claims_end)
     cache_prompt(leader, 100, 97);
     RETAIN(leader, 100, 33, .expiry_ms = 1);
     RETAIN(leader, 100, 97, .expiry_ms = 1);
-    let_time_pass(leader, 200);
+    advance_clock(200 * KVS_MS);
     cache_prompt(leader, 900, 6 * 16);
     assert_int_equal(probe(leader, 100, 97), 64);
 }
@@ -159,7 +168,8 @@ TEST(a_pin_is_counted_and_can_be_ended_with_its_blocks_still_cached)
 
     cache_prompt(leader, 100, 65);
     RETAIN(leader, 100, 65, .flags = KVSHM_RETAIN_PIN);
-    kvs_retention_expire(&leader->cache.pool, KVS_NEVER - 1);
+    advance_clock(KVS_S * 3600 * 24 * 365);
+    assert_int_equal(kvshm_leader_stats(leader)->pinned_blocks, 4);
 
     const struct kvshm_report *report = report_on(kvshm_leader_name(leader));
     assert_int_equal(report->pinned_blocks, 4);
@@ -252,11 +262,12 @@ int main(void)
         CASE(a_retained_range_outlasts_all_else_but_never_causes_a_refusal),
         CASE(the_lower_level_goes_first_and_a_claim_outlives_a_hit),
         CASE(a_pin_takes_its_blocks_out_of_the_pool_up_to_the_cap),
-        CASE(a_claim_ends_when_its_time_has_come_and_not_before),
-        CASE(a_short_pin_ends_on_time_and_the_longer_claim_under_it_stays),
-        CASE(each_level_of_a_block_ends_at_its_own_time),
-        CASE(a_prefix_that_was_claimed_again_outlives_its_suffix_once_the_claims_end),
-        CASE(a_pin_is_counted_and_can_be_ended_with_its_blocks_still_cached),
+        CLOCK_CASE(a_claim_ends_when_its_time_has_come_and_not_before),
+        CLOCK_CASE(a_short_pin_ends_on_time_and_the_longer_claim_under_it_stays),
+        CLOCK_CASE(retention_lasts_five_minutes_by_default),
+        CLOCK_CASE(each_level_of_a_block_ends_at_its_own_time),
+        CLOCK_CASE(a_prefix_that_was_claimed_again_outlives_its_suffix_once_the_claims_end),
+        CLOCK_CASE(a_pin_is_counted_and_can_be_ended_with_its_blocks_still_cached),
         CASE(a_sequence_of_an_old_epoch_pins_nothing),
         CASE(forgetting_waits_for_a_step_and_passes_over_a_held_copy),
         CASE(only_what_is_written_can_be_retained),
