@@ -54,9 +54,7 @@ struct kvs_dump_array {
     uint32_t n;
 };
 
-/*
- * Get or set the report's array for a type. KVS_DUMP_REPORT is the report itself, and is not set.
- */
+/* Get or set a report's array of one type. KVS_DUMP_REPORT is the report, and cannot be set. */
 struct kvs_dump_array kvs_dump_get(const struct kvshm_report *report, unsigned type);
 void kvs_dump_set(struct kvshm_report *report, unsigned type, struct kvs_dump_array array);
 

@@ -48,6 +48,12 @@ static bool try_copy(struct kvs_snapshot *snapshot, const struct kvs_segment *se
     return restarts == atomic_load(&header->leader_restarts);
 }
 
+/*
+ * An inspector's use of kvs_requests.pause. Only the holder of KVS_LOCK_PAUSE writes that word, so
+ * a load and a store are enough to advance it. If the holder dies, the kernel drops the lock, and
+ * the leader goes on after KVS_PAUSE_MS. Whether a copy is good never depends on the pause, since
+ * try_copy() checks `changes` in any case.
+ */
 struct pause_request {
     int fd;
     struct kvs_mapping part;

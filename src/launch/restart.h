@@ -45,7 +45,7 @@ void kvs_restarts_init(struct kvs_restarts *restarts, const struct kvs_members *
 void kvs_restarts_reset(struct kvs_restarts *restarts);
 
 /*
- * Tell of a SIGSTOP or a SIGCONT to all members, so that the time between is not taken for a stall.
+ * Call when all members get SIGSTOP or SIGCONT, so that the time between is not taken for a stall.
  */
 void kvs_restarts_set_suspended(struct kvs_restarts *restarts, bool is_suspended);
 

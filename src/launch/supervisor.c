@@ -212,7 +212,7 @@ static bool should_restart_all(const struct supervisor *supervisor)
            !supervisor->shutdown.was_requested;
 }
 
-/* A failure that was to be mended by a restart counts after all if the restart never came. */
+/* If the worker group stopped before a failed member was restarted, report that failure. */
 static void note_pending_failures(struct supervisor *supervisor)
 {
     for (uint32_t i = 0; i < supervisor->spec->n_members; i++) {

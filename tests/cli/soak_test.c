@@ -3,7 +3,7 @@
  * SIGKILLs at random moments, start-up and recovery included, over the leader and the ranks of a
  * replay with --restart. Each replay must serve every request once, and leave nothing behind.
  *
- * $KVSHM_TEST_KILLS makes it longer, and $KVSHM_TEST_SEED makes it another.
+ * $KVSHM_TEST_KILLS sets the number of kills, and $KVSHM_TEST_SEED their timing.
  */
 #include <dirent.h>
 #include <fcntl.h>
@@ -40,7 +40,7 @@ static void replay(const void *options)
     _exit(127);
 }
 
-/* Those that have this test's name in their environment: the keeper's members, and no others. */
+/* Find the leader and the ranks, which alone have this test's name in their environment. */
 static int find_members(pid_t members[MAX_MEMBERS])
 {
     static char environment[1 << 16];

@@ -49,7 +49,7 @@ TEST(a_spawning_thread_that_exits_kills_nobody)
     assert_int_equal(pthread_join(thread, &launch), 0);
     assert_status(kvshm_launch_wait(launch, 300, &outcome), KVSHM_TIMED_OUT);
     assert_status(kvshm_launch_signal(launch, 0), KVSHM_INVALID);
-    for (int i = 0; i < 20; i++) /* more than the keeper may live to read */
+    for (int i = 0; i < 20; i++) /* more than the supervisor may live to read */
         kvshm_launch_signal(launch, SIGINT);
     assert_int_equal(finish(launch).signo, SIGINT);
 }

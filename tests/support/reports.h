@@ -5,10 +5,10 @@
 
 #include "tests/support/support.h"
 
-/* With everything in it. */
+/* A report with the rows, the blocks, the audit and the map. The caller frees it. */
 const struct kvshm_report *report_on(const char *name);
 
-/* Of group test_name(), once a step of it has committed. */
+/* Wait until worker group test_name() has committed a step, and return an inspector of it. */
 struct kvshm_inspector *inspect_when_serving(void);
 
 #endif

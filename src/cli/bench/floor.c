@@ -57,7 +57,12 @@ struct signal {
     _Alignas(64) sem_t semaphore;
 };
 
-/* The shared memory: one outgoing buffer for all ranks, and a reply buffer for each. */
+/*
+ * The shared memory: one outgoing buffer for all ranks, and a reply buffer for each. The parent
+ * writes `out` and the requests, and rank r writes its `back` and its reply. A buffer is filled
+ * before the release in post(), and read after the acquire in await(). The parent starts a step
+ * only when it has every reply to the last one, so no buffer is written while it is being read.
+ */
 struct exchange {
     _Alignas(64) char out[MOST_BYTES];
     struct {

@@ -15,6 +15,10 @@
 #include "src/cli/replay/progress.h"
 #include "src/trace/trace.h"
 
+/*
+ * The command writes this before any member starts, and nobody changes it in the memfd afterwards.
+ * Each member works on its own copy, and sets the pointers in that for its own mapping.
+ */
 struct replay_job {
     uint32_t n_ranks;
     uint32_t restarts;

@@ -56,7 +56,16 @@ struct replay_record {
     } state;
 };
 
-/* Rank r writes rank_totals[r], and the leader writes everything else. */
+/*
+ * This is safe without a lock, because each field has one user at a time. Only rank r touches
+ * rank_totals[r]; the leader gets a copy in the rank's reply. Only the leader writes the rest. The
+ * supervisor starts a member's replacement after the old process is gone, and the command reads
+ * after the worker group has ended.
+ *
+ * A leader can die between any two stores. Its successor submits again every request whose `state`
+ * is below REPLAY_COMPLETED and resets its output_tokens, so each request is counted once. The
+ * counters in `result` are not rolled back, so they can include work that was repeated.
+ */
 struct replay_progress {
     struct replay_result result; /* without the sums over `records` */
     struct replay_rank_totals rank_totals[KVSHM_MAX_RANKS];
