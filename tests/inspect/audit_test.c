@@ -259,25 +259,40 @@ TEST(a_truncated_foreign_or_later_segment_is_explained_and_can_be_removed)
     assert_status(kvshm_group_remove(test_name()), KVSHM_STALE);
 }
 
-static int run_kvshm(const char *command, const char *more)
+static FILE *start_kvshm(const char *command, const char *more)
 {
     char line[256];
 
     snprintf(line, sizeof(line), "./kvshm %s %s %s 2>/dev/null", command, test_name(), more);
-    return system(line) >> 8;
+
+    FILE *output = popen(line, "r");
+    assert_non_null(output);
+    return output;
 }
 
-/* As with a busy pool that is too large to copy in a pause. Each command tries for five seconds. */
+static int exit_code_of(FILE *command)
+{
+    return pclose(command) >> 8;
+}
+
+/*
+ * As with a busy pool that is too large to copy in a pause. Each command tries for five seconds of
+ * real time, so they run side by side.
+ */
 TEST(a_cache_that_cannot_be_copied_makes_the_commands_fail_and_leave_no_partial_result)
 {
     struct kvshm_leader *leader = open_group((struct kvshm_leader_opts){.name = test_name()},
                                              (struct kvshm_pool_opts){.n_blocks = 8});
 
     kvs_change_begin(&leader->changes);
-    assert_int_equal(run_kvshm("dump", test_name()), 1);
+
+    FILE *dump = start_kvshm("dump", test_name());
+    FILE *whole = start_kvshm("inspect", "--json 2>/dev/null | grep -q .");
+    FILE *brief = start_kvshm("inspect", "--json --brief | grep -q '\"findings\": null'");
+    assert_int_equal(exit_code_of(dump), 1);
     assert_int_not_equal(unlink(test_name()), 0);
-    assert_int_equal(run_kvshm("inspect", "--json 2>/dev/null | grep -q ."), 1);
-    assert_int_equal(run_kvshm("inspect", "--json --brief | grep -q '\"findings\": null'"), 0);
+    assert_int_equal(exit_code_of(whole), 1);
+    assert_int_equal(exit_code_of(brief), 0);
     kvs_change_end(&(struct kvs_changes *){&leader->changes});
 }
 
