@@ -3,7 +3,7 @@
 #include "src/base/clock.h"
 #include "workers/device_wait.h"
 #include "workers/leader_wait.h"
-#include "workers/pool.h"
+#include "workers/start_up.h"
 #include "workers/transfer.h"
 
 #define OFFLOAD_POLL_NS (KVS_MS / 2)

@@ -3,7 +3,7 @@
  * A rank. The engine runs this loop, and the files of this folder implement its calls:
  *
  *   kvshm_worker_attach                       attach.c
- *   kvshm_worker_wait_pool                    pool.c
+ *   kvshm_worker_wait_pool                    start_up.c
  *   for each step:
  *       kvshm_worker_next                     step.c
  *       kvshm_worker_upload                   upload.c

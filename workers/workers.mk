@@ -43,10 +43,10 @@ libcore_la_SOURCES += \
 	workers/nccl/rendezvous.h \
 	workers/nccl/sum.c \
 	workers/nccl/sum.h \
-	workers/pool.c \
-	workers/pool.h \
 	workers/rejoin.c \
 	workers/rejoin.h \
+	workers/start_up.c \
+	workers/start_up.h \
 	workers/step.c \
 	workers/transfer.c \
 	workers/transfer.h \

@@ -8,10 +8,10 @@ libcore_la_SOURCES += \
 	src/inspect/dump_read.h \
 	src/inspect/dump_write.c \
 	src/inspect/events.c \
-	src/inspect/groups.c \
 	src/inspect/hand_over.c \
 	src/inspect/inspector.c \
 	src/inspect/inspector.h \
+	src/inspect/listing.c \
 	src/inspect/report.c \
 	src/inspect/report.h \
 	src/inspect/snapshot.c \

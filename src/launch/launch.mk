@@ -2,6 +2,8 @@ libcore_la_SOURCES += \
 	src/launch/environment.c \
 	src/launch/environment.h \
 	src/launch/launch.c \
+	src/launch/launch_spec.c \
+	src/launch/launch_spec.h \
 	src/launch/members.c \
 	src/launch/members.h \
 	src/launch/process_tree.c \
@@ -12,8 +14,6 @@ libcore_la_SOURCES += \
 	src/launch/shutdown.h \
 	src/launch/spawn.c \
 	src/launch/spawn.h \
-	src/launch/spec.c \
-	src/launch/spec.h \
 	src/launch/supervisor.c \
 	src/launch/supervisor.h \
 	src/launch/watch.c \

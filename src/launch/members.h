@@ -8,7 +8,7 @@
 
 #include <sys/types.h>
 
-#include "src/launch/spec.h"
+#include "src/launch/launch_spec.h"
 
 /* Other files may read the fields. Only members.c writes them, once `spec` is set. */
 struct kvs_members {

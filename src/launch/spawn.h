@@ -5,7 +5,7 @@
 
 #include <sys/types.h>
 
-#include "src/launch/spec.h"
+#include "src/launch/launch_spec.h"
 
 /*
  * Fork and exec the member with this rank, in process group pgid, or in a new one if pgid is zero

@@ -16,7 +16,7 @@
 
 #include <sys/types.h>
 
-#include "src/launch/spec.h"
+#include "src/launch/launch_spec.h"
 
 /* The first report follows the start, and the last the end. In between is one for each restart. */
 struct kvs_supervisor_report {

@@ -6,8 +6,8 @@
  * it is a process of its own, then the ranks, then the relay if there is one. So member 0 leads. On
  * a host other than the first, member 0 is the relay, which acts as the leader there.
  */
-#ifndef KVS_LAUNCH_SPEC_H
-#define KVS_LAUNCH_SPEC_H
+#ifndef KVS_LAUNCH_LAUNCH_SPEC_H
+#define KVS_LAUNCH_LAUNCH_SPEC_H
 
 #include <kvshm/launch.h>
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "workers/pool.h"
+#include "workers/start_up.h"
 
 #include "src/base/clock.h"
 #include "workers/leader_wait.h"

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Turns struct kvshm_launch_opts into a launch spec. */
-#include "src/launch/spec.h"
+#include "src/launch/launch_spec.h"
 
 #include <unistd.h>
 

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A rank's start-up: reporting its capacity, waiting for the pool, and allocating for it. */
-#ifndef KVS_WORKERS_POOL_H
-#define KVS_WORKERS_POOL_H
+#ifndef KVS_WORKERS_START_UP_H
+#define KVS_WORKERS_START_UP_H
 
 #include "workers/worker.h"
 
