@@ -285,7 +285,7 @@ static int set_up(struct supervisor *supervisor)
     for (size_t i = 0; i < KVS_COUNT(watched); i++)
         sigaddset(&set, watched[i]);
     signal(SIGCHLD, SIG_DFL);
-    prctl(PR_SET_NAME, "kvshm-supervise");
+    prctl(PR_SET_NAME, "kvshm-keeper");
     supervisor->signals = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
     if (supervisor->signals < 0 || setsid() < 0 || prctl(PR_SET_CHILD_SUBREAPER, 1) != 0)
         return errno;
