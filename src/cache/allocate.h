@@ -26,8 +26,7 @@ struct kvs_alloc_request {
     bool transfers;
 };
 
-/* How many free blocks a request takes. A cached block that is hit counts, as it stops being free.
- */
+/* How many free blocks a request takes. That includes the free cached blocks that it hits. */
 struct kvs_demand {
     uint64_t for_step;
     uint64_t for_whole; /* to reach whole_tokens */

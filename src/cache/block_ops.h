@@ -20,11 +20,16 @@ struct kvs_block_ops {
 void kvs_block_ops_carve(struct kvs_block_ops *ops, struct kvs_arena *arena,
                          const struct kvs_config *config);
 
+static inline void kvs_block_ops_clear(struct kvs_block_ops *ops)
+{
+    ops->n_copies = 0;
+    ops->n_clears = 0;
+}
+
 /* Unpin the blocks of a step's copies, now that the step is over. */
 void kvs_cache_end_copies(struct kvs_cache *cache, const struct kvs_block_ops *ops);
 
-/* A step was discarded: drop the keys of those blocks that first_step or a later step was to write.
- */
+/* A step was discarded: drop the keys that first_step or a later one gave to its pinned blocks. */
 void kvs_cache_drop_uncopied(struct kvs_cache *cache, const struct kvs_block_ops *ops,
                              uint64_t first_step);
 

@@ -69,8 +69,7 @@ static uint64_t place_to_save(struct kvs_host_tier *tier, const struct kvs_key *
     return place_of(id);
 }
 
-/* Offering a block that the tier has already counts as a use, so what the device hits stays here.
- */
+/* An offer of a block that is here already counts as a use, so what the device hits stays. */
 static void host_begin(void *context, const struct kvshm_transfer *transfer,
                        const struct kvshm_seq_info *seq, struct kvshm_move *moves)
 {

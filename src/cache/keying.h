@@ -7,7 +7,7 @@
 
 /*
  * Give keys to those blocks of the first n_tokens that are due them. Their KV is there once `step`
- * has committed. ends_step says that the step ends at exactly n_tokens, with no drafts behind them.
+ * has committed. ends_step says that the step ends at exactly n_tokens, with no drafts after them.
  */
 void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_state,
                          const struct kvs_prefix *prefix, uint32_t n_tokens, bool ends_step,

@@ -9,7 +9,8 @@
 
 /*
  * List the blocks that must be loaded to take a row from local_tokens to n_tokens, and return their
- * count. `moves` has room for kvs_config_row_cells(). Releases the blocks that need no load.
+ * count. `moves` has room for kvs_config_row_cells(). Also releases the blocks at the start of a
+ * window that no token will read.
  */
 uint32_t kvs_cache_list_loads(struct kvs_cache *cache, uint32_t row, uint32_t local_tokens,
                               uint32_t n_tokens, struct kvshm_move *moves);

@@ -15,9 +15,7 @@ static void release_rows(struct kvs_pool *pool, struct kvs_table *table)
         for (uint32_t cell = table->width; cell--;) {
             if (ids[cell] == KVSHM_NULL_BLOCK)
                 continue;
-            if ((uint32_t)ids[cell] < pool->n_blocks &&
-                !kvs_pool_is_stale(pool, (uint32_t)ids[cell]))
-                pool->blocks[ids[cell]].released_at = ++pool->counters->releases;
+            kvs_pool_restamp(pool, (uint32_t)ids[cell]);
             ids[cell] = KVSHM_NULL_BLOCK;
         }
         table->rows[row] = (struct kvs_row){0};
@@ -33,7 +31,7 @@ enum kvshm_status kvs_cache_rebuild(struct kvs_cache *cache, uint64_t committed)
         release_rows(pool, &cache->tables[g]);
         if (!cache->config.groups[g].compact)
             continue;
-        memset(pool->pins, 0, pool->n_blocks * sizeof(*pool->pins));
+        kvs_pool_forget_pins(pool);
         if (kvs_pool_rebuild(pool, 0))
             return KVSHM_NO_MEMORY;
     }

@@ -21,7 +21,10 @@ enum kvshm_status kvs_cache_retain(struct kvs_cache *cache, const struct kvs_key
                                    uint32_t n_keys, const struct kvs_retain_request *request,
                                    uint32_t *n_blocks);
 
-/* Evict each block that has one of these keys and that nobody holds. Returns their count. */
+/*
+ * End the retention of each block that has one of these keys, and evict those that nothing else
+ * holds. Returns how many were evicted.
+ */
 uint32_t kvs_cache_forget(struct kvs_cache *cache, const struct kvs_key *keys, uint32_t n_keys);
 
 /* Whether any block was ever retained. Until then, nobody need read the clock for the next two. */

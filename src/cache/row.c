@@ -76,7 +76,6 @@ void kvs_cache_trim_group(struct kvs_cache *cache, uint32_t group, uint32_t row,
 void kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens, uint64_t step)
 {
     for (uint32_t g = 0; g < cache->config.n_groups; g++) {
-        struct kvs_block *blocks = cache->pool_of[g]->blocks;
         const int32_t *ids = kvs_table_row(&cache->tables[g], row);
         uint32_t first = kvs_group_first_cell(&cache->config.groups[g], n_tokens);
 
@@ -86,8 +85,7 @@ void kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens, ui
          * key depend on the committed step instead.
          */
         for (uint32_t cell = cache->tables[g].rows[row].first; cell < first; cell++)
-            if (blocks[ids[cell]].written_step > step)
-                blocks[ids[cell]].written_step = step;
+            kvs_pool_mark_written(cache->pool_of[g], ids[cell], step);
         kvs_cache_trim_group(cache, g, row, first);
     }
 }

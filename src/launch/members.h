@@ -13,7 +13,7 @@
 /* Other files may read the fields. Only members.c writes them, once `spec` is set. */
 struct kvs_members {
     const struct kvs_launch_spec *spec;
-    pid_t pids[KVS_MAX_MEMBERS]; /* by member, as spec.h numbers them; zero if it is not running */
+    pid_t pids[KVS_MAX_MEMBERS]; /* by member: see launch_spec.h; zero if it is not running */
     uint32_t n_alive;
     pid_t pgid; /* their process group, or zero before the first has started */
 };

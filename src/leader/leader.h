@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * A leader is a set of parts. Each has its own struct and its own folder, and is handed pointers to
- * just the parts below it:
+ * A leader is a set of parts. Each has its own struct and its own folder, and calls only the
+ * parts below it:
  *
  *   step/      the open plan and the steps in flight
  *   transfer/  the connector's open transfers

@@ -11,6 +11,7 @@
 #include "src/leader/identity.h"
 #include "src/leader/seq/rows.h"
 #include "src/leader/step/flight.h"
+#include "src/leader/step/write_frame.h"
 #include "src/leader/transfer/connector.h"
 #include "src/leader/transfer/reports.h"
 
@@ -24,7 +25,7 @@ static void begin(struct kvshm_leader *leader)
     kvs_identity_expire_agreement(&leader->identity);
     kvs_steps_abort(&leader->steps);
     kvs_mail_restart(&leader->mail);
-    atomic_store(&header->transfer_wait.first_ns, 0);
+    kvs_tickets_end_wait(&leader->tickets);
     atomic_store(&header->recovering_ns, kvs_now_ns());
     atomic_store(&header->recovery_generation,
                  recovery_generation + 1 + kvs_recovery_is_running(recovery_generation));
@@ -70,15 +71,9 @@ enum kvshm_status kvs_recover_rebuild(struct kvshm_leader *leader)
 static void forget_predecessor(struct kvshm_leader *leader)
 {
     const struct kvs_segment *segment = &leader->segment;
-    const struct kvs_config *config = &leader->cache.config;
 
     kvs_erase_all_payloads(segment);
-    for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++) {
-        segment->frames[ring_entry].head->n_edits = 0;
-        for (uint32_t g = 0; g < config->n_groups; g++)
-            memset(segment->frames[ring_entry].tables[g], 0,
-                   sizeof(int32_t) * config->n_rows * config->groups[g].row_width);
-    }
+    kvs_frames_clear(&leader->steps);
     for (uint32_t r = 0; r < segment->params.n_ranks; r++)
         kvs_reports_write_off(&leader->tickets, r);
     leader->recovery.has_adopted = false;
@@ -114,8 +109,7 @@ void kvs_recover_settle(struct kvshm_leader *leader)
         kvs_reports_collect(&leader->tickets);
 }
 
-/* Whether every rank is alive and has joined that generation. If so, `restarts` has their counts.
- */
+/* Whether every rank is alive and has joined that generation. Fills in their counts of restarts. */
 static bool all_have_joined(const struct kvs_segment *segment, uint32_t recovery_generation,
                             uint32_t *restarts)
 {
@@ -183,8 +177,8 @@ enum kvshm_status kvs_recover(struct kvshm_leader *leader, uint64_t deadline_ns)
     enum kvshm_status status = admit_ranks(leader, restarts);
     if (status)
         return status;
-    if (leader->recovery
-            .has_adopted) /* all mail has been read, and all replies were to the old leader */
+    /* All messages have been read, and all replies were to the earlier leader. */
+    if (leader->recovery.has_adopted)
         kvs_erase_all_mail_and_replies(segment);
     atomic_store(&segment->header->recovery_generation, recovery_generation + 1);
     leader->recovery.is_running = false;

@@ -5,16 +5,14 @@
 
 #include "src/leader/leader.h"
 
-/* Take over from an earlier leader: first the worker group, and then its pool, once it is mapped.
- */
+/* Take over from an earlier leader: first the worker group, and later its mapped pool. */
 void kvs_recover_adopt(struct kvshm_leader *leader);
 enum kvshm_status kvs_recover_rebuild(struct kvshm_leader *leader);
 
 /* Begin a recovery if a rank is gone, and wait until the one that has begun is over. */
 enum kvshm_status kvs_recover(struct kvshm_leader *leader, uint64_t deadline_ns);
 
-/* Bring the cache into line with a recovery. Does nothing until that is over and there is a pool.
- */
+/* Bring the cache into line with a recovery, if that is over and there is a pool. */
 void kvs_recover_settle(struct kvshm_leader *leader);
 
 /* KVSHM_PEER_DEAD during a recovery. */

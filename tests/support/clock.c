@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Wraps the calls through which the library reads CLOCK_MONOTONIC or gives the kernel a deadline.
- */
+/* Wraps the calls by which the library reads CLOCK_MONOTONIC or gives the kernel a deadline. */
 #include "tests/support/clock.h"
 
 #include <semaphore.h>

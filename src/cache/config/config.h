@@ -59,8 +59,8 @@ struct kvs_config {
     bool is_paged;         /* all kinds are */
     bool has_state;        /* some kind is recurrent */
     bool has_partial_keys; /* some group gives them */
-    bool drops;            /* some group does */
-    bool clears;           /* the groups that hold KV do */
+    bool drops;            /* some group's hits leave out their last block */
+    bool clears;           /* the ranks must zero new attention blocks */
     bool trims;            /* some group releases blocks while its sequence runs */
 
     uint32_t n_blocks;
@@ -69,7 +69,7 @@ struct kvs_config {
     uint32_t max_seq_tokens; /* that, or less if the pool cannot hold so long a sequence */
     uint32_t max_step_tokens;
     uint32_t flight_tokens;  /* the most that one sequence can have in the steps in flight */
-    uint32_t encoder_tokens; /* the longest encoder output that all groups for one can hold */
+    uint32_t encoder_tokens; /* the longest encoder output that every cross group holds, or 0 */
     uint32_t watermark_blocks;
     uint32_t max_pinned_blocks;
     uint32_t hash_tokens;   /* a hash unit: each key covers this many more tokens */

@@ -154,7 +154,10 @@ static inline struct kvs_cells kvs_group_whole_cells(const struct kvs_group *gro
     return cells;
 }
 
-/* It also takes a hit of zero tokens. A load behind the hit can move first_cell past the hit. */
+/*
+ * hit_tokens may be zero. If a load extends the hit, a window may have moved past all of the hit,
+ * and then no cell is shared.
+ */
 static inline struct kvs_shared kvs_group_shared(const struct kvs_group *group,
                                                  const struct kvs_reach *reach, uint32_t hit_tokens)
 {

@@ -32,8 +32,7 @@ static enum kvshm_status mamba_set_up(struct kvs_group *group, const struct kvs_
     group->spare_cells = config->draft_tokens;
     group->row_width = kvs_ceil_div(config->model_tokens, group->block_tokens) + group->spare_cells;
     group->least_blocks = group->most_blocks = 1 + group->spare_cells;
-    /* A step also holds the state that it starts from, and a copy of it if that has a partial key.
-     */
+    /* A step also holds its starting state, and a copy of that if it has a partial key. */
     if (config->caching)
         group->extra_blocks = 1 + (group->keys_per_block > 1);
     return KVSHM_OK;
@@ -90,8 +89,7 @@ static uint32_t mamba_first_keyable_cell(const struct kvs_group *group,
     return first;
 }
 
-/* The spare cells do not count: the running state can stay in its block only to that block's end.
- */
+/* Spare cells do not count: the running state stays in its block only to that block's end. */
 static uint32_t mamba_room_tokens(const struct kvs_group *group, const struct kvs_row_view *row,
                                   uint32_t n_tokens)
 {

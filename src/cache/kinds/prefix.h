@@ -22,7 +22,7 @@ struct kvs_keying {
     const struct kvs_config *config;
     const struct kvs_prefix *prefix;
     uint32_t limit_tokens; /* only prefixes up to this length get keys */
-    bool ends_step;        /* a step ends at exactly limit_tokens, with no drafts behind them */
+    bool ends_step;        /* a step ends at exactly limit_tokens, with no drafts after them */
 };
 
 #define KVS_MAX_RESUMES 4

@@ -100,8 +100,7 @@ static inline void kvs_index_prefetch(const struct kvs_index *index, const struc
     __builtin_prefetch(&index->buckets[kvs_index_tag(index, key, group) & index->mask]);
 }
 
-/* Once the bucket has arrived, prefetch the record that it names, which is most likely the key's.
- */
+/* Once the bucket has arrived, prefetch its record, which is most likely the key's. */
 static inline void kvs_index_prefetch_block(const struct kvs_index *index,
                                             const struct kvs_key *key, uint32_t group)
 {

@@ -50,6 +50,17 @@ enum kvshm_status kvs_key_opts_read(struct kvshm_key_opts *opts, const struct kv
 void kvs_key_context_init(struct kvs_key_context *context, const struct kvshm_key_opts *opts,
                           const struct kvs_key_origin *origin, struct kvs_media *media);
 
+/* A context with the first n_media items of `parent`, which are copied into `media`. */
+static inline struct kvs_key_context kvs_key_context_fork(const struct kvs_key_context *parent,
+                                                          struct kvs_media *media, uint32_t n_media)
+{
+    struct kvs_key_context context = *parent;
+
+    context.media = memcpy(media, parent->media, n_media * sizeof(*media));
+    context.n_media = n_media;
+    return context;
+}
+
 void kvs_key_context_set_origin(struct kvs_key_context *context,
                                 const struct kvs_key_origin *origin);
 

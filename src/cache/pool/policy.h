@@ -42,8 +42,7 @@ struct kvs_eviction {
      */
     uint32_t (*meet)(struct kvs_pool *pool, const struct kvs_key *keys, uint32_t n_keys,
                      uint32_t hash_tokens, uint32_t eviction_class);
-    /* A sequence is releasing blocks. add() follows for each of them, once its last hold is gone.
-     */
+    /* A sequence is releasing blocks. add() follows for each, once its last hold is gone. */
     void (*label)(struct kvs_pool *pool, const struct kvs_release *release);
 };
 

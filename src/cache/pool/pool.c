@@ -132,8 +132,7 @@ static int32_t take_free(struct kvs_pool *pool)
         __builtin_prefetch(&pool->index.duplicates[id]);
     }
     dequeue(pool, id);
-    /* It is not marked as held until later, and meanwhile the policy must not count it as its own.
-     */
+    /* It is marked as held only later. Meanwhile the policy must not count it as its own. */
     block->lane = KVS_LANE_EMPTY;
     return (int32_t)id;
 }
@@ -158,8 +157,7 @@ enum kvshm_status kvs_pool_take(struct kvs_pool *pool, uint32_t n, int32_t *ids)
         return KVS_FAIL(KVSHM_NO_ROOM, "needs %u blocks, %u are free", n,
                         kvs_pool_free_blocks(pool));
 
-    /* Dropping the old keys lags a few blocks behind, so that their buckets have been prefetched.
-     */
+    /* The old keys are dropped a few blocks later, once their buckets have been prefetched. */
     uint32_t n_held = 0;
     for (uint32_t i = 0; i < n; i++) {
         ids[i] = take_free(pool);
@@ -323,7 +321,10 @@ void kvs_pool_give_partial_key(struct kvs_pool *pool, uint32_t block, const stru
     add_to_index(pool, partial, grant);
 }
 
-/* Give the key before dropping it, so that it is never absent and no event is written. */
+/*
+ * Give the key before dropping it, so that it is never absent and no event is written. If no record
+ * is free, the key is lost.
+ */
 void kvs_pool_move_partial_key(struct kvs_pool *pool, uint32_t from, uint32_t to, uint64_t step)
 {
     const struct kvs_block *partial = &pool->blocks[first_partial_key(pool, from)];

@@ -145,6 +145,13 @@ void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor);
 /* If it is free, queue it afresh, now that its keys or its retention have changed. */
 void kvs_pool_requeue(struct kvs_pool *pool, uint32_t block);
 
+/* The block's KV is complete once `step` has committed, even if a later step gave it its key. */
+static inline void kvs_pool_mark_written(struct kvs_pool *pool, int32_t id, uint64_t step)
+{
+    if (pool->blocks[id].written_step > step)
+        pool->blocks[id].written_step = step;
+}
+
 static inline bool kvs_pool_is_pinned(const struct kvs_pool *pool, int32_t id)
 {
     return pool->pins[id];

@@ -25,7 +25,8 @@ struct kvs_cells {
 
 struct kvs_row {
     uint32_t length;
-    uint32_t first;       /* the cells before this one are null */
+    uint32_t first; /* the cells before this one are null */
+    /* The coordinator owns these four. The table only keeps them with the row. */
     uint32_t keyed;       /* those before this one have their keys, or will get none */
     uint32_t offered;     /* those before this one were offered to the connector */
     uint32_t undo_length; /* `length` and `keyed` from before the row's last allocation */

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The leader's end of the message ring: sending messages to all ranks, and reading their replies.
- */
+/* The leader's end of the message ring: sending to all ranks, and reading their replies. */
 #ifndef KVS_LEADER_PEERS_MAIL_H
 #define KVS_LEADER_PEERS_MAIL_H
 

@@ -49,7 +49,7 @@ enum kvshm_status kvs_ranks_wait(struct kvs_ranks *ranks, const struct kvs_goal 
 /* The same for a step, without waiting. KVSHM_WAIT: a healthy rank is still running it. */
 enum kvshm_status kvs_ranks_poll_step(struct kvs_ranks *ranks, uint64_t step);
 
-/* A step has committed, so whatever stall or death was noted before it is over. */
+/* A step has committed or been discarded, so any stall or death that was noted is over. */
 static inline void kvs_ranks_note_progress(struct kvs_ranks *ranks)
 {
     ranks->saw_stall = false;
@@ -69,8 +69,7 @@ enum kvshm_status kvs_ranks_check_index(const struct kvs_ranks *ranks, uint32_t 
 enum kvshm_status kvs_ranks_reply(struct kvs_ranks *ranks, uint32_t rank, uint32_t ring_entry,
                                   const void **data, size_t *bytes);
 
-/* The least capacity reported so far, in blocks, or KVS_UNLIMITED. *n_reported counts the reports.
- */
+/* The least capacity so far, in blocks, or KVS_UNLIMITED. *n_reported counts the reports. */
 uint32_t kvs_ranks_capacity(const struct kvs_ranks *ranks, uint32_t *n_reported);
 
 /* KVSHM_NEVER_FITS names a rank that reported room for fewer than n_blocks. */

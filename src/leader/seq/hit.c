@@ -3,7 +3,10 @@
 
 #include "src/leader/seq/keys.h"
 
-/* A step in flight moves the state on. The open plan does not count: its copies run before it. */
+/*
+ * A step in flight overwrites the state. An entry in the open plan does no harm, since the ranks
+ * copy a fork's state before that step runs.
+ */
 bool kvs_seq_has_state_at(const struct kvs_seqs *seqs, const struct kvs_seq *seq, uint32_t n_tokens)
 {
     uint64_t last_published = kvs_seq_is_in_plan(seqs, seq) ? seq->undo.last_step : seq->last_step;

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * A sequence's side of a load from the connector. The sequence is admitted with blocks for the
- * tokens to be loaded, and its load is open until it is settled. That happens once both the load's
- * transfer and the step that admitted the sequence are over.
+ * tokens to be loaded, and its load is open until it is settled. A synchronous load is settled when
+ * the admitting step commits. An asynchronous one also waits for its transfer to end.
  */
 #ifndef KVS_LEADER_SEQ_LOAD_H
 #define KVS_LEADER_SEQ_LOAD_H

@@ -130,8 +130,7 @@ static inline bool kvs_seq_commit(struct kvs_seqs *seqs, struct kvs_seq *seq,
         return false;
     }
 
-    /* If an earlier commit gave no token, `end` is past the known ones, and this would leave a gap.
-     */
+    /* After a commit that gave no token, `end` is past the known ones, and nothing is added. */
     if (end == info->n_tokens && (entry->flags & KVSHM_ENTRY_SAMPLES) && !seq->freed)
         kvs_seq_append_output(seqs, seq, tokens, n_sampled);
 

@@ -117,9 +117,7 @@ static void inherit(const struct kvs_seqs *seqs, struct kvs_seq *seq, struct kvs
     seq->encoder_tokens = parent->encoder_tokens;
     memcpy(seq->adapter, parent->adapter, KVS_ADAPTER_BYTES);
     seq->model_generation = parent->model_generation;
-    seq->context = parent->context;
-    seq->context.media = memcpy(media, parent->context.media, n_media * sizeof(*media));
-    seq->context.n_media = n_media;
+    seq->context = kvs_key_context_fork(&parent->context, media, n_media);
     seq->info.n_keys =
         kvs_min(parent->info.n_keys, kvs_keys_within(&seqs->cache->config, seq->parent_tokens));
     memcpy(seq->keys, parent->keys, seq->info.n_keys * sizeof(*seq->keys));

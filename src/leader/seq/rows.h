@@ -25,15 +25,13 @@ static inline uint32_t kvs_seqs_used_rows(const struct kvs_seqs *seqs)
     return seqs->cache->config.n_rows - seqs->rows.n_free;
 }
 
-/* Point a waiting sequence at a free row, to allocate into. The row stays free until it is taken.
- */
+/* Point a waiting sequence at a row to allocate into. The row stays free until it is taken. */
 static inline void kvs_seq_pick_row(const struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
     seq->row_state.row = seqs->rows.free[seqs->rows.n_free - 1];
 }
 
-/* That allocation has succeeded: make the sequence run. It has start_tokens, hit or to be loaded.
- */
+/* That allocation has succeeded, so it runs. Its first start_tokens are hit or will be loaded. */
 void kvs_seq_take_row(struct kvs_seqs *seqs, struct kvs_seq *seq, struct kvs_hit hit,
                       uint32_t start_tokens);
 

@@ -25,8 +25,7 @@ enum kvshm_status kvs_seq_check_truncation(const struct kvs_seq *seq,
     return status ? KVS_BLAME_SEQ(status, seq) : KVSHM_OK;
 }
 
-/* Returns the length that it can go on from, which is at most n_tokens; or zero if there is none.
- */
+/* Returns the length that it can go on from, at most n_tokens; or zero if there is none. */
 static uint32_t roll_back(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t n_tokens)
 {
     if (seqs->cache->config.has_state)

@@ -48,8 +48,7 @@ enum kvshm_status kvs_plan_tokens(const struct kvs_steps *steps, uint32_t *token
 enum kvshm_status kvs_plan_fail_wait(struct kvs_steps *steps, const struct kvs_seq *seq,
                                      uint64_t step);
 
-/* Fail for a length above the sequence's max_tokens, with the status of the limit that it breaks.
- */
+/* Fail for a length above the sequence's max_tokens. The status says which limit it breaks. */
 enum kvshm_status kvs_plan_fail_too_long(const struct kvs_steps *steps, const struct kvs_seq *seq,
                                          uint64_t n_tokens);
 

@@ -14,7 +14,8 @@ enum kvshm_status kvs_slots_read_opts(struct kvshm_slot_opts *opts,
  * Allocate for the sequence's next entry. The caller sets the request's prefix, the start and end
  * of its reach, and what only admissions or extensions have; the rest is filled in here.
  *
- * KVSHM_WAIT: enough blocks may come back without a preemption. KVSHM_NO_ROOM: they will not.
+ * KVSHM_WAIT: enough blocks may come back without a preemption, or the allocator needs a step to
+ * run first. KVSHM_NO_ROOM: only a preemption can help.
  */
 enum kvshm_status kvs_slots_allocate(struct kvs_steps *steps, struct kvs_seq *seq,
                                      const struct kvshm_slot_opts *opts,

@@ -50,8 +50,7 @@ void kvs_steps_open_plan(struct kvs_steps *steps)
         .transfers = plan->transfers,
         .moves = plan->moves,
     };
-    plan->ops.n_copies = 0;
-    plan->ops.n_clears = 0;
+    kvs_block_ops_clear(&plan->ops);
     plan->n_admitted = 0;
     steps->plan = plan;
     kvs_tickets_count_in(steps->tickets, &plan->view);

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The open plan and the steps in flight. Only the files of this folder change these structs.
+ * The open plan and the steps in flight. Only the files of this folder change these structs, except
+ * that the tickets keep the plan's n_transfers up to date.
  *
  * A step is planned (admit.h, extend.h, withdraw.h), published to the ranks (publish.h), and then
  * committed or discarded (flight.h). Its batch stays where it is throughout.

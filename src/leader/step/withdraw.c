@@ -23,8 +23,7 @@ static void remove_entry(struct kvs_steps *steps, uint32_t at)
     kvs_plan_count_block_ops(plan);
 }
 
-/* Whether another sequence has hit the keys that entry `at` gave. Only a later admission can have.
- */
+/* Whether a later admission has hit the keys that entry `at` gave. No other entry can have. */
 static bool is_relied_on(const struct kvs_steps *steps, const struct kvs_seq *seq, uint32_t at)
 {
     const struct kvshm_batch *plan = &steps->plan->view;

@@ -46,6 +46,19 @@ static void copy_edited_cells(struct kvs_cache *cache, const struct kvs_frame *e
     }
 }
 
+void kvs_frames_clear(struct kvs_steps *steps)
+{
+    const struct kvs_segment *segment = steps->segment;
+    const struct kvs_config *config = &steps->cache->config;
+
+    for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++) {
+        segment->frames[ring_entry].head->n_edits = 0;
+        for (uint32_t g = 0; g < config->n_groups; g++)
+            memset(segment->frames[ring_entry].tables[g], 0,
+                   sizeof(int32_t) * config->n_rows * config->groups[g].row_width);
+    }
+}
+
 void kvs_frame_write(struct kvs_steps *steps, const struct kvs_frame_extras *extras)
 {
     const struct kvs_segment *segment = steps->segment;

@@ -19,6 +19,9 @@ struct kvs_frame_extras {
     uint32_t model_id_bytes;
 };
 
+/* Null all versions of the tables, to match a rebuilt cache. No rank may be reading the ring. */
+void kvs_frames_clear(struct kvs_steps *steps);
+
 /* The ring entry must be free, and the payload fit. */
 void kvs_frame_write(struct kvs_steps *steps, const struct kvs_frame_extras *extras);
 

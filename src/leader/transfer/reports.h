@@ -14,7 +14,7 @@ enum kvshm_status kvs_reports_collect(struct kvs_tickets *tickets);
 /* Collect until at least one transfer has ended. KVSHM_INVALID: the ranks know of none. */
 enum kvshm_status kvs_reports_wait(struct kvs_tickets *tickets, uint32_t timeout_ms);
 
-/* Rank r is gone. Take all that it had yet to report as failed. */
+/* Count all transfers that rank r has yet to report as failed, and skip its unread reports. */
 void kvs_reports_write_off(struct kvs_tickets *tickets, uint32_t r);
 
 /* In a worker group without ranks, the engine reports. KVSHM_STALE: no such transfer was sent. */

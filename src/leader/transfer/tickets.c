@@ -55,8 +55,7 @@ enum kvshm_status kvs_tickets_start(struct kvs_tickets *tickets)
     return kvs_host_tier_open(&tickets->host_tier, config, kvs_random(), &tickets->connector);
 }
 
-/* The leader has got on, so the time that it has waited for a transfer starts again from zero. */
-static void end_wait(const struct kvs_tickets *tickets)
+void kvs_tickets_end_wait(const struct kvs_tickets *tickets)
 {
     atomic_store_explicit(&header_of(tickets)->transfer_wait.first_ns, 0, memory_order_relaxed);
 }
@@ -64,7 +63,7 @@ static void end_wait(const struct kvs_tickets *tickets)
 /* Call this whenever a transfer has begun or ended. */
 static void show_count(const struct kvs_tickets *tickets)
 {
-    end_wait(tickets);
+    kvs_tickets_end_wait(tickets);
     atomic_store_explicit(&header_of(tickets)->totals.open_transfers, kvs_tickets_count(tickets),
                           memory_order_relaxed);
 }
@@ -92,8 +91,7 @@ uint64_t kvs_tickets_begin(struct kvs_tickets *tickets, enum kvshm_transfer_type
         .valid_tokens = KVSHM_ALL_TOKENS,
     };
 
-    /* Only the places are read back, so a faulty connector cannot make a ticket pin other blocks.
-     */
+    /* Only the places are read back, so no connector can make a ticket pin other blocks. */
     memcpy(tickets->lent, tickets->scratch, n_moves * sizeof(*tickets->lent));
     tickets->connector.begin(tickets->connector.context, &ticket.transfer, info, tickets->lent);
     ticket.transfer.n_moves = 0;
@@ -133,7 +131,7 @@ uint32_t kvs_tickets_send(struct kvs_tickets *tickets, struct kvshm_transfer *tr
     uint32_t n_moves = 0;
 
     if (tickets->seqs->cache->config.has_connector)
-        end_wait(tickets);
+        kvs_tickets_end_wait(tickets);
     for (uint32_t i = 0; i < n_transfers; i++) {
         struct kvs_ticket *ticket = &tickets->table[tickets->unsent[i]];
 

@@ -114,8 +114,7 @@ static inline void kvs_tickets_count_in(struct kvs_tickets *tickets, struct kvsh
 uint64_t kvs_tickets_begin(struct kvs_tickets *tickets, enum kvshm_transfer_type type,
                            kvshm_seq seq, uint32_t n_moves);
 
-/* Write the unsent tickets into the arrays of the step being published. Returns the moves' count.
- */
+/* Write the unsent tickets into the arrays of a step. Returns the count of their moves. */
 uint32_t kvs_tickets_send(struct kvs_tickets *tickets, struct kvshm_transfer *transfers,
                           struct kvshm_move *moves);
 
@@ -128,8 +127,13 @@ void kvs_tickets_cancel(struct kvs_tickets *tickets, uint64_t ticket);
 /* The same for all unsent tickets. The open plan must have no loads. */
 void kvs_tickets_cancel_unsent(struct kvs_tickets *tickets);
 
-/* Put the blocks that are pinned in a newly rebuilt pool behind the fence, and release them. */
+/* The leader has made progress, so its wait for a transfer no longer counts towards a stall. */
+void kvs_tickets_end_wait(const struct kvs_tickets *tickets);
+
+/* In a newly rebuilt pool, keep the blocks that an earlier leader left pinned. */
 void kvs_tickets_raise_fence(struct kvs_tickets *tickets);
+
+/* Unpin them, once no rank runs that leader's transfers. */
 void kvs_tickets_lift_fence(struct kvs_tickets *tickets);
 
 /*
