@@ -105,6 +105,8 @@ def text(name: str, value: str | bytes | None) -> CData:
     """Return a C string, or NULL for None. Raise Invalid if the text contains a NUL."""
     if value is None:
         return ffi.NULL
+    if not isinstance(value, str | bytes):  # cffi would take a list or a number as an empty text.
+        raise TypeError(f"{name} must be a str or bytes, not {type(value).__name__}")
     encoded = value.encode(errors="surrogateescape") if isinstance(value, str) else value
     if b"\0" in encoded:
         raise Invalid(f"{name} has a NUL character, where the library would cut it short")

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The leader, which owns the KV cache, and plans, publishes and commits steps."""
 
+import os
 from array import array
 from collections.abc import Iterable
 from types import TracebackType
@@ -181,9 +182,11 @@ class Leader(Handle):
 
         Raises:
             Wait: A rank has not attached yet.
-            Invalid: The worker group has no ranks, or spans several hosts.
+            Invalid: The group has no ranks or spans several hosts, or this is a forked child.
         """
         pointer = self._open
+        if self._owner != os.getpid():
+            raise Invalid("a forked child cannot hand over its parent's worker group")
         self._close_schedulers()
         lib.kvshm_leader_hand_over(pointer)
         self._cell[0] = ffi.NULL
@@ -224,7 +227,10 @@ class Leader(Handle):
     def wait_ranks(self, timeout: float) -> None:
         """Wait until every rank has attached and reported its capacity.
 
+        A rank that waits for the pool or a step without reporting counts as having no limit.
+
         With `recovery_ms`, also call it after each `PeerDead`, to wait for the restarted ranks.
+        That discards the steps in flight.
 
         Args:
             timeout: Seconds to wait.

@@ -74,8 +74,27 @@ class Lifetimes(unittest.TestCase):
             self.assertIn(leader.name, kvshm.list_groups())
             self.assertEqual(run_prompt(leader, leader.create([1])), 0)
 
+    def test_a_forked_child_cannot_hand_over(self) -> None:
+        with Leader(SMALL, n_ranks=0) as leader, kvshm.Scheduler(leader) as scheduler:
+            scheduler.submit([1, 2], 4)
+            scheduler.plan()
+            if (child := os.fork()) == 0:
+                try:
+                    leader.hand_over()
+                except kvshm.Invalid:
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            self.assertEqual(os.waitpid(child, 0)[1], 0)
+
 
 class Conversions(unittest.TestCase):
+    def test_a_salt_that_is_no_text_is_refused(self) -> None:
+        with Leader(SMALL, n_ranks=0) as leader:
+            for salt in [], [116], 2:
+                with self.assertRaisesRegex(TypeError, "salt must be a str or bytes"):
+                    leader.create([1], keys=Keys(salt=salt))
+
     def test_every_part_of_the_keys_reaches_the_library(self) -> None:
         keys = Keys(salt="s", adapter="a", adapter_version=2**40, media=[Media(0, 4, "cat")])
         changes = {"salt": "t"}, {"adapter": "b"}, {"adapter_version": 0}, {"media": [(0, 4, "d")]}
