@@ -25,11 +25,12 @@ int main(void)
         /* A real model would run here, on the table and slots of kvshm_worker_view(). */
         for (uint32_t i = 0; i < step->n_entries; i++) {
             const struct kvshm_entry *entry = &step->entries[i];
-            uint32_t *last = &last_sampled[entry->row];
+            uint32_t token = inputs[entry->n_tokens - 1]; /* the entry's last input */
 
+            if (entry->flags & KVSHM_ENTRY_PENDING) /* the payload has KVSHM_NO_TOKEN there */
+                token = last_sampled[entry->row];
+            sampled[i] = last_sampled[entry->row] = token + 1;
             inputs += entry->n_tokens;
-            *last = 1 + (entry->flags & KVSHM_ENTRY_PENDING ? *last : inputs[-1]);
-            sampled[i] = *last;
         }
         status = kvshm_worker_done(worker, sampled, step->n_entries * sizeof(*sampled), TIMEOUT_MS);
     }

@@ -180,7 +180,7 @@ struct kvshm_seq_opts {
     uint64_t request_id;    /* your own id, which ranks and error messages show */
     const uint32_t *tokens; /* the prompt; copied */
     uint32_t n_tokens;
-    uint32_t max_tokens; /* its longest length; default: the pool's max_seq_tokens */
+    uint32_t max_tokens; /* the most that get KV, with the prompt; default: max_seq_tokens */
     void *user;
     const struct kvshm_key_opts *keys; /* default: no salt, adapter or media */
     /*
