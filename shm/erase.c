@@ -10,6 +10,8 @@ void kvs_erase_payload(const struct kvs_segment *segment, uint64_t step)
     const struct kvs_frame *frame = &segment->frames[kvs_segment_ring_entry(segment, step)];
 
     memset(frame->payload, 0, kvs_min(frame->head->payload_bytes, segment->params.payload_bytes));
+    memset(frame->data, 0,
+           kvs_min(frame->head->data_bytes, kvs_layout_data_room(&segment->params)));
 }
 
 static struct kvs_reply *reply_of(const struct kvs_segment *segment, uint32_t r,
@@ -53,6 +55,8 @@ void kvs_erase_all_mail_and_replies(const struct kvs_segment *segment)
 void kvs_erase_all_payloads(const struct kvs_segment *segment)
 {
     for (uint32_t ring_entry = 0;
-         segment->params.n_ranks && ring_entry < segment->params.steps_in_flight; ring_entry++)
+         segment->params.n_ranks && ring_entry < segment->params.steps_in_flight; ring_entry++) {
         memset(segment->frames[ring_entry].payload, 0, segment->params.payload_bytes);
+        memset(segment->frames[ring_entry].data, 0, kvs_layout_data_room(&segment->params));
+    }
 }

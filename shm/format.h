@@ -34,6 +34,7 @@
 #include <kvshm/events.h>
 #include <kvshm/worker.h>
 
+#include "shm/histogram.h"
 #include "shm/wakeup.h"
 
 #define KVS_MAGIC        UINT64_C(0x0a0d206d6873766b) /* "kvshm \r\n" */
@@ -123,14 +124,14 @@ struct kvs_totals {
     _Atomic uint64_t pauses;
     _Atomic uint32_t used_rows;
     _Atomic uint32_t open_transfers;
+    _Atomic uint64_t generated_tokens;
+    _Atomic uint64_t preemptions;
+    _Atomic uint64_t waiting_seqs;   /* neither running nor ended; a new leader starts at zero */
+    _Atomic uint64_t waiting_tokens; /* of those sequences */
+    /* From a step's publication, or from the previous commit if that is later, to its commit. */
+    struct kvs_histogram step_time;
+    struct kvs_histogram first_token_time; /* from a sequence's creation to its first output */
 };
-
-/* There is only one writer, so this needs no atomic read-modify-write. */
-static inline void kvs_total_add(_Atomic uint64_t *total, uint64_t n)
-{
-    atomic_store_explicit(total, atomic_load_explicit(total, memory_order_relaxed) + n,
-                          memory_order_relaxed);
-}
 
 /* The model identity and the epoch, which go into every prefix key. A rank states only the id. */
 struct kvs_model {
@@ -277,7 +278,11 @@ struct kvs_frame_head {
     uint32_t n_moves;
     uint32_t payload_bytes;
     uint32_t model_id_bytes;
+    uint32_t n_finished;
+    uint32_t data_bytes; /* of the started sequences, each rounded up to KVS_DATA_ALIGN */
 };
+
+#define KVS_DATA_ALIGN 16U
 
 /*
  * A run of cells in one row of a cache group's block table that differ from the previous step's.
@@ -476,8 +481,8 @@ struct kvs_requests {
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 7488, "format");
-_Static_assert(sizeof(struct kvs_frame_head) == 48, "format");
+_Static_assert(sizeof(struct kvs_header) == 8192, "format");
+_Static_assert(sizeof(struct kvs_frame_head) == 56, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");
 _Static_assert(sizeof(struct kvshm_copy) == 16, "format");

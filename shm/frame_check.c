@@ -12,6 +12,23 @@ static bool rows_exist(const struct kvshm_row_event *events, uint32_t n, uint32_
     return true;
 }
 
+static bool finished_rows_exist(const struct kvs_frame *frame, uint32_t n_rows)
+{
+    for (uint32_t i = 0; i < frame->head->n_finished; i++)
+        if (frame->finished[i].row >= n_rows && frame->finished[i].row != KVSHM_NO_ROW)
+            return false;
+    return true;
+}
+
+static bool data_adds_up(const struct kvs_frame *frame)
+{
+    uint64_t bytes = 0;
+
+    for (uint32_t i = 0; i < frame->head->n_started; i++)
+        bytes += kvs_data_span(frame->data_sizes[i]);
+    return bytes == frame->head->data_bytes;
+}
+
 static bool edit_fits(const struct kvs_edit *edit, const struct kvs_shape *shape)
 {
     return edit->group < shape->pool.n_groups && edit->row < shape->pool.max_seqs &&
@@ -66,7 +83,9 @@ bool kvs_frame_counts_fit(const struct kvs_frame_head *head, const struct kvs_pa
            head->n_copies <= kvs_shape_max_copies(shape) && head->n_clears <= shape->max_clears &&
            head->n_transfers <= kvs_shape_max_transfers(shape) &&
            head->n_moves <= shape->max_moves && head->payload_bytes <= params->payload_bytes &&
-           head->model_id_bytes <= KVSHM_MAX_MODEL_ID;
+           head->model_id_bytes <= KVSHM_MAX_MODEL_ID &&
+           head->n_finished <= kvs_shape_max_finished(shape) &&
+           head->data_bytes <= kvs_layout_data_room(params);
 }
 
 static bool entries_fit(const struct kvs_frame *frame, const struct kvshm_pool_info *pool,
@@ -110,8 +129,11 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
     if (!transfers_fit(frame, shape))
         return "a transfer";
     if (!rows_exist(frame->released, head->n_released, pool->max_seqs) ||
-        !rows_exist(frame->started, head->n_started, pool->max_seqs))
+        !rows_exist(frame->started, head->n_started, pool->max_seqs) ||
+        !finished_rows_exist(frame, pool->max_seqs))
         return "a started or released row";
+    if (!data_adds_up(frame))
+        return "a sequence's data";
 
     for (uint32_t i = 0; i < head->n_edits; i++) {
         if (!edit_fits(&frame->edits[i], shape))

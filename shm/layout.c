@@ -17,6 +17,10 @@ static void carve_frame(struct kvs_frame *frame, struct kvs_arena *arena,
     frame->entries = kvs_arena_take(arena, n_rows, sizeof(*frame->entries));
     frame->released = kvs_arena_take(arena, n_rows, sizeof(*frame->released));
     frame->started = kvs_arena_take(arena, n_rows, sizeof(*frame->started));
+    frame->finished =
+        kvs_arena_take(arena, kvs_shape_max_finished(shape), sizeof(*frame->finished));
+    frame->data_sizes = kvs_arena_take(arena, n_rows, sizeof(*frame->data_sizes));
+    frame->data = kvs_arena_take(arena, kvs_layout_data_room(params), 1);
     frame->edits = kvs_arena_take(arena, kvs_shape_max_edits(shape), sizeof(*frame->edits));
     frame->copies = kvs_arena_take(arena, kvs_shape_max_copies(shape), sizeof(*frame->copies));
     frame->clears = kvs_arena_take(arena, shape->max_clears, sizeof(*frame->clears));

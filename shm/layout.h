@@ -12,6 +12,9 @@ struct kvs_frame {
     struct kvshm_entry *entries;
     struct kvshm_row_event *released;
     struct kvshm_row_event *started;
+    struct kvshm_row_event *finished;
+    uint32_t *data_sizes; /* one for each started row */
+    char *data;
     struct kvs_edit *edits;
     struct kvshm_copy *copies;
     int32_t *clears;
@@ -36,6 +39,23 @@ static inline uint64_t kvs_shape_cells(const struct kvs_shape *shape)
 static inline uint32_t kvs_shape_max_copies(const struct kvs_shape *shape)
 {
     return shape->pool.max_seqs * shape->pool.n_groups;
+}
+
+/* One for each released row, and as many again for sequences that ended without a row. */
+static inline uint32_t kvs_shape_max_finished(const struct kvs_shape *shape)
+{
+    return 2 * shape->pool.max_seqs;
+}
+
+/* The room that a sequence's data takes in a frame. */
+static inline uint64_t kvs_data_span(uint64_t bytes)
+{
+    return kvs_round_up(bytes, KVS_DATA_ALIGN);
+}
+
+static inline uint32_t kvs_layout_data_room(const struct kvs_params *params)
+{
+    return (uint32_t)kvs_data_span(params->payload_bytes);
 }
 
 static inline uint32_t kvs_shape_max_transfers(const struct kvs_shape *shape)

@@ -84,8 +84,7 @@ void kvs_leftovers_close(const char *name, uint64_t instance, uint32_t leader_re
     if (open_leftovers(&leftovers, name) && segment->header->instance == instance &&
         atomic_load(&segment->header->leader_restarts) == leader_restarts) {
         atomic_store(&segment->header->closed, 1);
-        for (uint32_t r = 0; r < segment->params.n_ranks; r++)
-            kvs_wakeup_signal(&kvs_segment_rank(segment, r)->rank_wakeup);
+        kvs_segment_wake_ranks(segment);
         segment->unlinks = true;
     }
     close_leftovers(&leftovers);

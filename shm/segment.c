@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "shm/limits.h"
@@ -185,6 +186,22 @@ enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment)
                     kvs_segment_is_handing_over(segment) ? "left" : "died",
                     atomic_load(&header->published),
                     successor_ms ? ", and no other has adopted the group" : "");
+}
+
+void kvs_segment_wake_ranks(const struct kvs_segment *segment)
+{
+    bool any_is_armed = false;
+
+    for (uint32_t r = 0; r < segment->params.n_ranks; r++)
+        any_is_armed |= kvs_wakeup_signal(&kvs_segment_rank(segment, r)->rank_wakeup);
+    if (any_is_armed)
+        futimens(segment->fd, NULL);
+}
+
+void kvs_segment_wake_leader(const struct kvs_segment *segment, struct kvs_rank *rank)
+{
+    if (kvs_wakeup_signal(&rank->leader_wakeup))
+        futimens(segment->sync_fd, NULL);
 }
 
 void kvs_segment_close(struct kvs_segment *segment)

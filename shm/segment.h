@@ -87,6 +87,10 @@ uint32_t kvs_segment_successor_ms(const struct kvs_segment *segment);
  */
 enum kvshm_status kvs_segment_check_leader(struct kvs_segment *segment);
 
+/* Call these after storing a counter that the ranks, or the leader, may be waiting for. */
+void kvs_segment_wake_ranks(const struct kvs_segment *segment);
+void kvs_segment_wake_leader(const struct kvs_segment *segment, struct kvs_rank *rank);
+
 /* Unmap everything and give up this process's locks. With `unlinks`, remove the objects first. */
 void kvs_segment_close(struct kvs_segment *segment);
 

@@ -1,6 +1,8 @@
 libcore_la_SOURCES += \
 	shm/adoption.c \
 	shm/adoption.h \
+	shm/alarm.c \
+	shm/alarm.h \
 	shm/erase.c \
 	shm/erase.h \
 	shm/event_log.c \
@@ -10,6 +12,7 @@ libcore_la_SOURCES += \
 	shm/frame_check.h \
 	shm/health.c \
 	shm/health.h \
+	shm/histogram.h \
 	shm/layout.c \
 	shm/layout.h \
 	shm/leftovers.c \

@@ -8,12 +8,14 @@
 #include "src/base/arith.h"
 #include "src/base/clock.h"
 
-#define SUSPENDED_NS KVS_S
-
 enum {
     DEFAULT_SPIN_US = 50,
     POLLS_PER_CLOCK_READ = 32
 };
+
+/* The bits of `waiters`. */
+#define SLEEPING UINT64_C(1)
+#define ARMED    UINT64_C(2)
 
 static void relax_cpu(void)
 {
@@ -29,13 +31,28 @@ void kvs_wakeup_init(struct kvs_wakeup *wakeup)
     sem_init(&wakeup->sem, 1, 0);
 }
 
-void kvs_wakeup_signal(struct kvs_wakeup *wakeup)
+bool kvs_wakeup_signal(struct kvs_wakeup *wakeup)
 {
-    /* Pairs with the fence in sleep_once(): we see the flag, or the sleeper sees our counter. */
+    /* Pairs with the fence in set_flag(): we see the flag, or the sleeper sees our counter. */
     atomic_thread_fence(memory_order_seq_cst);
-    if (atomic_load_explicit(&wakeup->sleeping, memory_order_relaxed) &&
-        atomic_exchange_explicit(&wakeup->sleeping, 0, memory_order_relaxed))
+    if (!atomic_load_explicit(&wakeup->waiters, memory_order_relaxed))
+        return false;
+
+    uint64_t waiters = atomic_exchange_explicit(&wakeup->waiters, 0, memory_order_relaxed);
+    if (waiters & SLEEPING)
         sem_post(&wakeup->sem);
+    return waiters & ARMED;
+}
+
+static void set_flag(struct kvs_wakeup *wakeup, uint64_t flag)
+{
+    atomic_fetch_or_explicit(&wakeup->waiters, flag, memory_order_relaxed);
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
+void kvs_wakeup_arm(struct kvs_wakeup *wakeup)
+{
+    set_flag(wakeup, ARMED);
 }
 
 static bool spin(const struct kvs_wait *wait, uint64_t until_ns)
@@ -54,15 +71,16 @@ static void sleep_once(struct kvs_wakeup *wakeup, const struct kvs_wait *wait, u
 {
     struct timespec until = kvs_timespec(until_ns);
 
-    atomic_store_explicit(&wakeup->sleeping, 1, memory_order_relaxed);
-    atomic_thread_fence(memory_order_seq_cst);
+    set_flag(wakeup, SLEEPING);
 
     bool took_post =
         !wait->is_over(wait->context) && sem_clockwait(&wakeup->sem, CLOCK_MONOTONIC, &until) == 0;
     /*
      * If the signaller cleared the flag and we have not taken its post, take it, or posts pile up.
      */
-    if (!atomic_exchange_explicit(&wakeup->sleeping, 0, memory_order_relaxed) && !took_post)
+    if (!(atomic_fetch_and_explicit(&wakeup->waiters, ~SLEEPING, memory_order_relaxed) &
+          SLEEPING) &&
+        !took_post)
         sem_trywait(&wakeup->sem);
 }
 
@@ -78,7 +96,7 @@ enum kvshm_status kvs_wakeup_wait(struct kvs_wakeup *wakeup, const struct kvs_wa
         if (now_ns < deadline_ns)
             sleep_once(wakeup, wait, kvs_min64(now_ns + KVS_SLICE_MS * KVS_MS, deadline_ns));
         /* If we were suspended, as by Ctrl-Z, our peers probably were too: extend the deadline. */
-        bool was_suspended = kvs_now_ns() - now_ns > SUSPENDED_NS;
+        bool was_suspended = kvs_now_ns() - now_ns > KVS_SUSPENDED_NS;
         if (was_suspended)
             deadline_ns += kvs_now_ns() - now_ns;
         if (wait->is_over(wait->context))

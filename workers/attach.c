@@ -59,6 +59,7 @@ static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_na
     worker->spin_ns = kvs_spin_ns(opts->spin_us, worker->info.n_ranks);
     kvs_comm_init(&worker->comm, &link->segment, job->rank, kvs_worker_cursor(worker));
 
+    kvs_alarm_init(&worker->alarm);
     kvs_membership_begin(&worker->membership, link);
     kvs_link_set_model(link, opts->model_id ? opts->model_id : "");
     kvs_link_announce(link, device->node, &device->placer);
@@ -106,6 +107,7 @@ void kvshm_worker_detach(struct kvshm_worker *worker)
     if (!worker)
         return;
     kvs_comm_close(&worker->comm); /* it uses both the link's segment and the device's GPU */
+    kvs_alarm_close(&worker->alarm);
     kvs_link_detach(&worker->link);
     kvs_device_close(&worker->device);
     kvs_views_close(&worker->views);

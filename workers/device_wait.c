@@ -8,6 +8,12 @@ struct kvs_device_wait kvs_device_wait_begin(uint32_t timeout_ms)
     return (struct kvs_device_wait){.start_ns = kvs_now_ns(), .timeout_ms = timeout_ms};
 }
 
+/* A sleep of 1/32 of the time waited makes a long wait about 3% longer at most. */
+static uint64_t nap_ns(uint64_t waited_ns)
+{
+    return kvs_min64(20 * KVS_US + waited_ns / 32, 5 * KVS_MS);
+}
+
 enum kvshm_status kvs_device_wait_pause(struct kvshm_worker *worker, struct kvs_device_wait *wait)
 {
     uint64_t waited_ns = kvs_now_ns() - wait->start_ns;
@@ -19,11 +25,16 @@ enum kvshm_status kvs_device_wait_pause(struct kvshm_worker *worker, struct kvs_
         if (kvs_link_check_leader(&worker->link))
             return KVSHM_PEER_DEAD;
     }
-    if (timed_out)
+    if (timed_out) {
+        /* An event loop waits in many calls, so count from when the rank took its step. */
+        uint64_t now_ns = wait->start_ns + waited_ns;
+
+        kvs_alarm_hasten(&worker->alarm,
+                         now_ns + nap_ns(now_ns - kvs_link_worked_ns(&worker->link)));
         return KVS_FAIL(KVSHM_TIMED_OUT, "its device is still busy after %u ms", wait->timeout_ms);
-    /* A sleep of 1/32 of the time waited makes a long wait about 3% longer at most. */
+    }
     if (waited_ns >= worker->spin_ns)
-        kvs_sleep_ns(kvs_min64(20 * KVS_US + waited_ns / 32, 5 * KVS_MS));
+        kvs_sleep_ns(nap_ns(waited_ns));
     return KVSHM_OK;
 }
 

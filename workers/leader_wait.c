@@ -60,8 +60,10 @@ static enum kvshm_status advance_comm(struct kvshm_worker *worker, uint64_t dead
     enum kvshm_status status = kvs_comm_advance(comm);
 
     worker->awaits_comm = !kvs_link_is_closed(&worker->link) && kvs_comm_delays_step(comm);
-    *wake_ns = kvs_min64(deadline_ns,
-                         kvs_deadline_ns(kvs_comm_is_ready(comm) ? KVS_SLICE_MS : COMM_POLL_MS));
+
+    uint64_t due_ns = kvs_deadline_ns(kvs_comm_is_ready(comm) ? KVS_SLICE_MS : COMM_POLL_MS);
+    *wake_ns = kvs_min64(deadline_ns, due_ns);
+    kvs_alarm_hasten(&worker->alarm, due_ns);
     return status;
 }
 

@@ -15,8 +15,12 @@ static enum kvshm_status wait_for_step_or_message(struct kvshm_worker *worker, u
         enum kvshm_status status = kvs_worker_report_offloads(worker);
         uint64_t until_ns = deadline_ns;
 
-        if (kvs_offload_is_busy(&worker->offload))
-            until_ns = kvs_min64(deadline_ns, kvs_now_ns() + OFFLOAD_POLL_NS);
+        if (kvs_offload_is_busy(&worker->offload)) {
+            uint64_t due_ns = kvs_now_ns() + OFFLOAD_POLL_NS;
+
+            until_ns = kvs_min64(deadline_ns, due_ns);
+            kvs_alarm_hasten(&worker->alarm, due_ns);
+        }
         if (!status)
             status = kvs_worker_wait(worker, KVS_AWAIT_STEP | KVS_AWAIT_MESSAGE, until_ns);
         if (status != KVSHM_TIMED_OUT || until_ns == deadline_ns)

@@ -10,6 +10,7 @@
  *       (the engine queues its kernels)
  *       kvshm_worker_done                     step.c
  *   as needed: messages, KV transfers, NCCL   message.c, transfer.c, collective.c
+ *   in an event loop                          poll.c
  *
  * The work is done by parts that each own their state and never see a struct kvshm_worker:
  *
@@ -24,6 +25,7 @@
 #ifndef KVS_WORKERS_WORKER_H
 #define KVS_WORKERS_WORKER_H
 
+#include "shm/alarm.h"
 #include "src/base/error.h"
 #include "workers/device/offload.h"
 #include "workers/device/views.h"
@@ -54,6 +56,7 @@ struct kvshm_worker {
     struct kvs_offload offload;
 
     struct kvs_comm comm;
+    struct kvs_alarm alarm; /* closed, unless the engine polls */
 };
 
 static inline const struct kvs_step_cursor *kvs_worker_cursor(const struct kvshm_worker *worker)

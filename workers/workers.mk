@@ -43,6 +43,7 @@ libcore_la_SOURCES += \
 	workers/nccl/rendezvous.h \
 	workers/nccl/sum.c \
 	workers/nccl/sum.h \
+	workers/poll.c \
 	workers/rejoin.c \
 	workers/rejoin.h \
 	workers/start_up.c \

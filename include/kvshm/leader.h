@@ -118,9 +118,11 @@ struct kvshm_stats {
     uint32_t leader_restarts; /* above zero if this leader has adopted the group */
     uint32_t rank_restarts;
     uint32_t n_ranks;
-    int32_t blamed_rank;  /* the rank that the last error about a rank named, or -1 */
-    const char *warning;  /* why the segment's NUMA placement failed, or "" */
-    const char *model_id; /* "" if no member has stated one */
+    int32_t blamed_rank;     /* the rank that the last error about a rank named, or -1 */
+    const char *warning;     /* why the segment's NUMA placement failed, or "" */
+    const char *model_id;    /* "" if no member has stated one */
+    uint64_t missing_blocks; /* how many more the last kvshm_seq_admit() needed, or 0 */
+    uint64_t untold_events;  /* releases and ends that the ranks will learn of in the next step */
 };
 
 /* A snapshot, which the next call of this function overwrites. */
@@ -192,6 +194,13 @@ struct kvshm_seq_opts {
     kvshm_seq parent;
     uint32_t parent_tokens;
     uint32_t encoder_tokens; /* the length of its encoder output, for cross-attention */
+    /*
+     * Bytes of your own, such as sampling parameters; copied, and not inherited by a fork. The
+     * ranks get them with each admission. Each step has payload_bytes of room for these, besides
+     * its payload.
+     */
+    const void *data;
+    size_t data_bytes;
 };
 
 enum kvshm_seq_state {
@@ -232,6 +241,7 @@ struct kvshm_seq_info {
 /*
  * Create a waiting sequence. Its resident memory grows with its tokens, whatever its max_tokens.
  * KVSHM_NEVER_FITS: it is longer than the pool's max_seq_tokens.
+ * KVSHM_TOO_LARGE: its data is over payload_bytes.
  */
 enum kvshm_status kvshm_seq_create(struct kvshm_leader *leader, const struct kvshm_seq_opts *opts,
                                    kvshm_seq *seq);
@@ -281,7 +291,13 @@ enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq, u
  */
 enum kvshm_status kvshm_seq_preempt(struct kvshm_leader *leader, kvshm_seq seq);
 
-/* Like kvshm_seq_preempt(), but the handle goes stale and any further output is dropped. */
+/*
+ * Like kvshm_seq_preempt(), but for good: the ranks learn that it has finished, and any further
+ * output is dropped. The handle still serves to read it, fork it, or retain or forget its blocks.
+ */
+enum kvshm_status kvshm_seq_finish(struct kvshm_leader *leader, kvshm_seq seq);
+
+/* Finish seq if that is still to do, and let the handle go stale. */
 enum kvshm_status kvshm_seq_free(struct kvshm_leader *leader, kvshm_seq seq);
 
 /* ---- Keeping blocks: kvshm_seq_retain(3) ---- */
@@ -319,6 +335,8 @@ enum kvshm_status kvshm_seq_forget(struct kvshm_leader *leader, kvshm_seq seq, u
 
 /* Allow fewer tokens than asked for, but at least one, to end where a Mamba state is cached. */
 #define KVSHM_SLOT_ALIGN 0x1U
+/* For an admission: keep the blocks that the rest of the prompt needs from later admissions. */
+#define KVSHM_SLOT_RESERVE 0x2U
 
 struct kvshm_slot_opts {
     uint32_t size;
@@ -341,6 +359,7 @@ struct kvshm_slot_opts {
  * KVSHM_NO_ROOM: too few blocks or rows are free.
  * KVSHM_WAIT: a step in flight may free enough; or the hit needs a block that the open plan has yet
  * to write; or the sequence is draining.
+ * KVSHM_TOO_LARGE: the step has no room for another token, or for the sequence's data.
  */
 enum kvshm_status kvshm_seq_admit(struct kvshm_leader *leader, kvshm_seq seq, uint32_t max_tokens,
                                   const struct kvshm_slot_opts *opts, struct kvshm_entry *entry);
@@ -442,6 +461,22 @@ enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t 
  * can then go on. After KVSHM_TIMED_OUT, repeat the call: the steps can no longer commit.
  */
 enum kvshm_status kvshm_step_discard(struct kvshm_leader *leader, uint32_t timeout_ms);
+
+/* ---- Event loops: kvshm_leader_fd(3) ---- */
+
+/*
+ * A descriptor for poll() or epoll, which the leader owns. It becomes readable when a call that
+ * timed out may now succeed, and when a rank dies. Then call kvshm_leader_poll().
+ */
+enum kvshm_status kvshm_leader_fd(struct kvshm_leader *leader, int *fd);
+
+/*
+ * Clear the descriptor, and end the transfers that all ranks have reported. Never blocks. After it,
+ * repeat your calls with a timeout of 0 until each would wait: only later news makes the descriptor
+ * readable again.
+ * KVSHM_PEER_DEAD, KVSHM_STALLED: as for a wait, but also while the leader is idle.
+ */
+enum kvshm_status kvshm_leader_poll(struct kvshm_leader *leader);
 
 /* ---- Messages: kvshm_message_send(3) ---- */
 

@@ -59,6 +59,11 @@
 #define KVSHM_ENTRY_PENDING 0x2U
 /* The entry admits its sequence. Its computed_tokens were hit, or are loaded from outside. */
 #define KVSHM_ENTRY_STARTS 0x4U
+/*
+ * Only in the leader's batch, once it has committed: the entry's sampled tokens were dropped,
+ * because its sequence had ended or its load came short.
+ */
+#define KVSHM_ENTRY_DROPPED 0x8U
 
 /* One sequence's share of a step: the positions [computed_tokens, computed_tokens + n_tokens). */
 struct kvshm_entry {

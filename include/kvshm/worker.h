@@ -129,6 +129,11 @@ struct kvshm_row_event {
     uint32_t encoder_tokens; /* encoder KV to write, unless the row has a parent_row */
 };
 
+struct kvshm_data {
+    const void *data; /* aligned to 16 bytes */
+    size_t bytes;
+};
+
 /* Everything here is read-only, and valid until this rank is done with the step. */
 struct kvshm_step {
     uint64_t number;
@@ -153,6 +158,14 @@ struct kvshm_step {
     uint32_t is_fresh;         /* the first step after a restart; it releases all old rows */
     uint32_t max_query_tokens; /* the largest n_tokens of any entry */
     uint32_t max_key_tokens;   /* the largest computed_tokens + n_tokens */
+    uint32_t unused;
+    const struct kvshm_data *started_data; /* for each started row, its sequence's `data` */
+    /*
+     * The sequences that have ended for good. A released row that is not listed here too was
+     * preempted. A sequence that ends while it is preempted is listed with KVSHM_NO_ROW.
+     */
+    const struct kvshm_row_event *finished;
+    uint32_t n_finished;
 };
 
 /*
@@ -190,6 +203,14 @@ enum kvshm_status kvshm_worker_fail(struct kvshm_worker *worker, const char *tex
 /* Copy part of a view to host memory, after the last upload. For checks, not for speed. */
 enum kvshm_status kvshm_worker_download(struct kvshm_worker *worker, void *to, const void *from,
                                         size_t bytes, uint32_t timeout_ms);
+
+/* ---- Event loops: kvshm_leader_fd(3) ---- */
+
+/* Like kvshm_leader_fd(), for all that a rank waits on: the leader, its device and its peers. */
+enum kvshm_status kvshm_worker_fd(struct kvshm_worker *worker, int *fd);
+
+/* Like kvshm_leader_poll(). KVSHM_PEER_DEAD: the leader is gone, and no other will come. */
+enum kvshm_status kvshm_worker_poll(struct kvshm_worker *worker);
 
 /* ---- Messages: kvshm_message_send(3) ---- */
 

@@ -149,7 +149,7 @@ static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
         return KVSHM_OK;
     sum->missing = needed - n_free;
     return KVS_FAIL(KVSHM_NO_ROOM, "needs %" PRIu64 " blocks%s, %u are free", needed,
-                    request->kept_blocks ? " with the watermark and what loads have reserved" : "",
+                    request->kept_blocks ? " with the watermark and what others have reserved" : "",
                     n_free);
 }
 

@@ -1,6 +1,4 @@
 libcore_la_SOURCES += \
-	src/inspect/alarm.c \
-	src/inspect/alarm.h \
 	src/inspect/collect.c \
 	src/inspect/dump_format.c \
 	src/inspect/dump_format.h \

@@ -5,12 +5,12 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "shm/alarm.h"
 #include "shm/health.h"
 #include "shm/liveness.h"
 #include "shm/stall.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
-#include "src/inspect/alarm.h"
 
 struct kvshm_inspector {
     struct kvs_segment segment;
@@ -162,5 +162,5 @@ enum kvshm_status kvshm_inspector_fd(struct kvshm_inspector *inspector, int *fd)
 {
     if (!inspector || !fd)
         return KVS_FAIL_NULL("inspector or fd");
-    return kvs_alarm_open(&inspector->alarm, &inspector->segment, fd);
+    return kvs_alarm_open(&inspector->alarm, &inspector->segment, KVS_ALARM_INSPECTOR, fd);
 }

@@ -17,6 +17,7 @@ static void destroy(struct kvshm_leader *leader)
     const struct kvs_name name = leader->segment.name;
     bool leaves_objects = !leader->segment.unlinks;
 
+    kvs_alarm_close(&leader->ranks.alarm);
     kvs_tickets_close(&leader->tickets);
     kvs_seqs_close(&leader->seqs);
     kvs_cache_close(&leader->cache);

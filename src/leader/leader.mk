@@ -13,6 +13,7 @@ libcore_la_SOURCES += \
 	src/leader/peers/ranks.c \
 	src/leader/peers/ranks.h \
 	src/leader/plan_calls.c \
+	src/leader/poll_calls.c \
 	src/leader/query_calls.c \
 	src/leader/recover.c \
 	src/leader/recover.h \

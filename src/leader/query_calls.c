@@ -25,6 +25,8 @@ static void count_pool(const struct kvshm_leader *leader, struct kvshm_stats *st
     stats->published = leader->steps.timeline.published;
     stats->committed = leader->steps.timeline.committed;
     stats->used_rows = kvs_seqs_used_rows(&leader->seqs);
+    stats->missing_blocks = leader->steps.missing_blocks;
+    stats->untold_events = (uint64_t)leader->seqs.rows.n_released + leader->seqs.rows.n_untold;
     stats->open_transfers = kvs_tickets_count(&leader->tickets);
     stats->loaded_tokens = atomic_load_explicit(&totals->loaded_tokens, memory_order_relaxed);
     stats->saved_blocks = atomic_load_explicit(&totals->saved_blocks, memory_order_relaxed);

@@ -146,6 +146,17 @@ enum kvshm_status kvshm_seq_preempt(struct kvshm_leader *leader, kvshm_seq seq)
     return status;
 }
 
+enum kvshm_status kvshm_seq_finish(struct kvshm_leader *leader, kvshm_seq seq)
+{
+    KVS_LEADER_CHANGING(leader);
+    struct kvs_seq *record;
+    enum kvshm_status status = find_and_withdraw(leader, seq, &record);
+
+    if (!status)
+        kvs_seq_finish(&leader->seqs, record);
+    return status;
+}
+
 enum kvshm_status kvshm_seq_free(struct kvshm_leader *leader, kvshm_seq seq)
 {
     KVS_LEADER_CHANGING(leader);

@@ -11,7 +11,7 @@
 #include "src/base/clock.h"
 
 enum {
-    N_ARRAYS = 9
+    N_ARRAYS = 12
 };
 
 /* The arrays of a frame that travel as they are: public structs, block ids and bytes. */
@@ -30,6 +30,9 @@ static struct frame_arrays arrays_of(const struct kvs_frame *frame)
         {frame->entries, head->n_entries * sizeof(*frame->entries)},
         {frame->released, head->n_released * sizeof(*frame->released)},
         {frame->started, head->n_started * sizeof(*frame->started)},
+        {frame->finished, head->n_finished * sizeof(*frame->finished)},
+        {frame->data_sizes, head->n_started * sizeof(*frame->data_sizes)},
+        {frame->data, head->data_bytes},
         {frame->copies, head->n_copies * sizeof(*frame->copies)},
         {frame->clears, head->n_clears * sizeof(*frame->clears)},
         {frame->transfers, head->n_transfers * sizeof(*frame->transfers)},

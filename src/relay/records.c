@@ -66,6 +66,8 @@ static const struct kvs_field frame_head[] = {
     FIELD(kvs_frame_head, n_moves),
     FIELD(kvs_frame_head, payload_bytes),
     FIELD(kvs_frame_head, model_id_bytes),
+    FIELD(kvs_frame_head, n_finished),
+    FIELD(kvs_frame_head, data_bytes),
 };
 const struct kvs_fields kvs_frame_head_fields = FIELDS(kvs_frame_head, frame_head);
 

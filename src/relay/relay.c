@@ -157,10 +157,9 @@ static enum kvshm_status copy_group(struct relay *relay, uint32_t format,
  */
 static void wake_local_ranks(const struct relay *relay)
 {
+    kvs_segment_wake_ranks(&relay->segment);
     for (uint32_t r = 0; r < relay->segment.params.n_ranks; r++) {
-        if (is_local(relay, r)) {
-            kvs_wakeup_signal(&rank_at(relay, r)->rank_wakeup);
-        } else {
+        if (!is_local(relay, r)) {
             atomic_store_explicit(&rank_at(relay, r)->done, kvs_feed_published(&relay->feed),
                                   memory_order_relaxed);
             atomic_store_explicit(&rank_at(relay, r)->step, kvs_feed_published(&relay->feed),
@@ -184,7 +183,7 @@ static enum kvshm_status read_part(struct relay *relay, uint32_t host,
     enum kvshm_status status =
         kvs_part_read(&relay->parts[r], &relay->segment, record, content, skew_ns);
     if (is_hub(relay) && record->type == KVS_RECORD_RANK)
-        kvs_wakeup_signal(&rank_at(relay, r)->leader_wakeup);
+        kvs_segment_wake_leader(&relay->segment, rank_at(relay, r));
     else if (!is_hub(relay))
         atomic_store(&rank_at(relay, r)->worked_ns, kvs_now_ns());
     return status;

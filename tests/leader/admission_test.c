@@ -132,7 +132,7 @@ TEST(the_watermark_stops_admissions_but_not_running_sequences)
 
     admit(leader, running);
     assert_status(kvshm_seq_admit(leader, new_seq(leader, 500, 17), 17, NULL, NULL), KVSHM_NO_ROOM);
-    assert_error_has("needs 4 blocks with the watermark and what loads have reserved, 3 are free");
+    assert_error_has("needs 4 blocks with the watermark and what others have reserved, 3 are free");
     admit(leader, new_seq(leader, 600, 16));
     run_step(leader, NULL);
     assert_ok(kvshm_seq_extend(leader, running, 1, NULL));

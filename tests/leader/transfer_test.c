@@ -287,7 +287,7 @@ TEST(a_load_starts_only_if_its_request_can_then_run)
 
     assert_int_equal(admit(leader, a), 64);
     assert_status(kvshm_seq_admit(leader, b, 49, NULL, NULL), KVSHM_NO_ROOM);
-    assert_error_has("needs 5 blocks with the watermark and what loads have reserved, 3 are free");
+    assert_error_has("needs 5 blocks with the watermark and what others have reserved, 3 are free");
     assert_int_equal(free_blocks(leader), 3);
 
     const kvshm_seq seqs[] = {a, b};

@@ -62,9 +62,9 @@ static void check_wire(const struct kvs_fields *fields, const void *sent, size_t
 #define CHECK_WHOLE(name, ...)                                                                     \
     check_wire(&name##_fields, &(struct name){__VA_ARGS__}, sizeof(struct name))
 
-TEST(each_struct_goes_whole_and_in_the_order_of_wire_version_1)
+TEST(each_struct_goes_whole_and_in_the_order_of_wire_version_2)
 {
-    assert_int_equal(KVS_WIRE_VERSION, 1);
+    assert_int_equal(KVS_WIRE_VERSION, 2);
     CHECK_WHOLE(kvs_params, .n_ranks = 1, .steps_in_flight = 2, .payload_bytes = 3,
                 .reply_bytes = 4, .message_bytes = 5, .stall_ms = 6, .recovery_ms = 7);
     CHECK_WHOLE(kvs_group_shape, .content = 1, .n_blocks = 2, .row_width = 3,
@@ -72,7 +72,7 @@ TEST(each_struct_goes_whole_and_in_the_order_of_wire_version_1)
                 .span_tokens = 8, .flags = 9, .kind = {10});
     CHECK_WHOLE(kvs_frame_head, .step = 1, .n_entries = 2, .n_released = 3, .n_started = 4,
                 .n_edits = 5, .n_copies = 6, .n_clears = 7, .n_transfers = 8, .n_moves = 9,
-                .payload_bytes = 10, .model_id_bytes = 11);
+                .payload_bytes = 10, .model_id_bytes = 11, .n_finished = 12, .data_bytes = 13);
     CHECK_WHOLE(kvs_edit, .group = 1, .row = 2, .start = 3, .n_cells = 4, .n_ids = 5);
     CHECK_WHOLE(kvs_piece, .after_step = 1, .message_bytes = 2, .offset = 3, .piece_bytes = 4,
                 .wants_reply = 5, .sent_ns = 6);
@@ -214,7 +214,7 @@ TEST(numa_node_0_is_sent_though_the_rank_attached_before_the_relays_first_look)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        CASE(each_struct_goes_whole_and_in_the_order_of_wire_version_1),
+        CASE(each_struct_goes_whole_and_in_the_order_of_wire_version_2),
         CASE(a_shape_goes_whole_but_for_its_events_and_cache_groups),
         CASE(every_field_of_a_rank_is_loaded_sent_and_stored_and_its_times_are_shifted),
         CASE(only_the_changed_fields_of_a_rank_are_sent_and_an_unknown_field_is_refused),

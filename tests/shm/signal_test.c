@@ -109,7 +109,7 @@ TEST(idle_ranks_go_to_sleep)
     for (uint32_t r = 0; r < N_RANKS; r++) {
         struct kvs_wakeup *wakeup = &kvs_segment_rank(&leader->segment, r)->rank_wakeup;
 
-        assert_eventually(atomic_load(&wakeup->sleeping));
+        assert_eventually(atomic_load(&wakeup->waiters));
     }
     run_step(leader, NULL);
 }

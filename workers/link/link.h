@@ -58,6 +58,12 @@ void kvs_link_show_tier_node(struct kvs_link *link, uint32_t node);
 void kvs_link_set_phase(struct kvs_link *link, enum kvs_phase phase);
 void kvs_link_note_progress(struct kvs_link *link);
 
+/* When it last made progress. */
+static inline uint64_t kvs_link_worked_ns(const struct kvs_link *link)
+{
+    return atomic_load_explicit(&link->own->worked_ns, memory_order_relaxed);
+}
+
 /* Begin or end a wait for a message in the middle of a step. Neither counts as progress. */
 void kvs_link_set_listening(struct kvs_link *link, bool is_listening);
 
@@ -96,10 +102,16 @@ static inline enum kvshm_status kvs_link_wait(struct kvs_link *link, const struc
     return kvs_wakeup_wait(&link->own->rank_wakeup, wait);
 }
 
+/* Have the leader's next signal set off this rank's alarm. */
+static inline void kvs_link_arm(struct kvs_link *link)
+{
+    kvs_wakeup_arm(&link->own->rank_wakeup);
+}
+
 /* Call it after storing a counter that the leader may be waiting for. */
 static inline void kvs_link_wake_leader(struct kvs_link *link)
 {
-    kvs_wakeup_signal(&link->own->leader_wakeup);
+    kvs_segment_wake_leader(&link->segment, link->own);
 }
 
 static inline bool kvs_link_pool_is_reserved(const struct kvs_link *link)

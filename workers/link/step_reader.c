@@ -16,7 +16,10 @@ enum kvshm_status kvs_step_reader_allocate(struct kvs_step_reader *reader,
 
     if (!reader->started_rows)
         reader->started_rows = calloc(2 * (size_t)n_rows, sizeof(*reader->started_rows));
-    if (!reader->started_rows)
+    if (!reader->started_data)
+        reader->started_data = calloc((size_t)n_rows * link->segment.params.steps_in_flight,
+                                      sizeof(*reader->started_data));
+    if (!reader->started_rows || !reader->started_data)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u rows", n_rows);
     reader->released_rows = reader->started_rows + n_rows;
     for (uint32_t row = 0; row < n_rows; row++)
@@ -27,6 +30,7 @@ enum kvshm_status kvs_step_reader_allocate(struct kvs_step_reader *reader,
 void kvs_step_reader_close(struct kvs_step_reader *reader)
 {
     free(reader->started_rows);
+    free(reader->started_data);
 }
 
 static enum kvshm_status check_model(const struct kvs_link *link, const struct kvs_frame *frame)
@@ -69,7 +73,21 @@ static void describe(struct kvshm_step *step, uint64_t number, const struct kvs_
         .n_clears = frame->head->n_clears,
         .n_transfers = frame->head->n_transfers,
         .n_moves = frame->head->n_moves,
+        .finished = frame->finished,
+        .n_finished = frame->head->n_finished,
     };
+}
+
+static void find_data(struct kvshm_step *step, const struct kvs_frame *frame,
+                      struct kvshm_data *found)
+{
+    const char *next = frame->data;
+
+    for (uint32_t i = 0; i < step->n_started; i++) {
+        found[i] = (struct kvshm_data){next, frame->data_sizes[i]};
+        next += kvs_data_span(found[i].bytes);
+    }
+    step->started_data = found;
 }
 
 static void release_all_rows(struct kvs_step_reader *reader, struct kvshm_step *step,
@@ -119,6 +137,8 @@ enum kvshm_status kvs_step_reader_take(struct kvs_step_reader *reader, struct kv
         return status;
 
     describe(taken, number, frame, &sums);
+    find_data(taken, frame,
+              reader->started_data + (size_t)ring_entry * segment->shape.pool.max_seqs);
     if (reader->has_rejoined)
         release_all_rows(reader, taken, segment->shape.pool.max_seqs);
     reader->has_rejoined = false;

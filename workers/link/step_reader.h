@@ -21,6 +21,7 @@ struct kvs_step_reader {
     struct kvshm_row_event *started_rows;
     struct kvshm_row_event *released_rows; /* the list that such a step hands out */
 
+    struct kvshm_data *started_data;              /* max_seqs for each ring entry */
     struct kvshm_step steps[KVSHM_MAX_IN_FLIGHT]; /* for each ring entry */
 };
 

@@ -30,12 +30,23 @@ void kvs_ranks_init(struct kvs_ranks *ranks, struct kvs_segment *segment, uint32
         .blamed = -1,
         .spin_ns = kvs_spin_ns(spin_us, segment->params.n_ranks),
     };
+    kvs_alarm_init(&ranks->alarm);
 }
 
-void kvs_ranks_wake(const struct kvs_ranks *ranks)
+void kvs_ranks_wake(struct kvs_ranks *ranks)
 {
+    if (ranks->n_ranks)
+        kvs_segment_wake_ranks(ranks->segment);
+    else if (kvs_alarm_is_open(&ranks->alarm)) /* a step is done as soon as it is published */
+        kvs_alarm_hasten(&ranks->alarm, kvs_now_ns());
+}
+
+void kvs_ranks_arm(struct kvs_ranks *ranks)
+{
+    if (kvs_alarm_renew(&ranks->alarm))
+        ranks->awake_since_ns = kvs_now_ns();
     for (uint32_t r = 0; r < ranks->n_ranks; r++)
-        kvs_wakeup_signal(&rank_at(ranks, r)->rank_wakeup);
+        kvs_wakeup_arm(&rank_at(ranks, r)->leader_wakeup);
 }
 
 /* Each acquire pairs with the rank's release of that counter. */
@@ -191,6 +202,13 @@ static enum kvshm_status check_peers(void *context, bool was_suspended)
         note_trouble(ranks, r);
     ranks->saw_stall |= status == KVSHM_STALLED;
     return status;
+}
+
+enum kvshm_status kvs_ranks_check_health(struct kvs_ranks *ranks)
+{
+    const struct kvs_goal no_goal = {0};
+
+    return check_peers(&(struct waiting){.ranks = ranks, .goal = &no_goal}, false);
 }
 
 enum kvshm_status kvs_ranks_poll_step(struct kvs_ranks *ranks, uint64_t step)

@@ -3,7 +3,7 @@
 #ifndef KVS_LEADER_PEERS_RANKS_H
 #define KVS_LEADER_PEERS_RANKS_H
 
-#include "shm/segment.h"
+#include "shm/alarm.h"
 
 struct kvs_ranks {
     struct kvs_segment *segment;
@@ -12,6 +12,7 @@ struct kvs_ranks {
     uint64_t spin_ns;
     uint64_t awake_since_ns; /* when this process was last found to have been suspended */
     bool saw_stall;          /* and no step has committed since */
+    struct kvs_alarm alarm;  /* closed, unless the engine polls */
 };
 
 /* What to wait for: a counter of each rank from first_rank up to end_rank reaching `value`. */
@@ -40,7 +41,13 @@ static inline struct kvs_goal kvs_goal_for_all(const struct kvs_ranks *ranks, un
 void kvs_ranks_init(struct kvs_ranks *ranks, struct kvs_segment *segment, uint32_t spin_us);
 
 /* Call this after storing a counter that ranks wait for. */
-void kvs_ranks_wake(const struct kvs_ranks *ranks);
+void kvs_ranks_wake(struct kvs_ranks *ranks);
+
+/* Clear the open alarm, and have it go off at any rank's next signal. */
+void kvs_ranks_arm(struct kvs_ranks *ranks);
+
+/* KVSHM_PEER_DEAD or KVSHM_STALLED names a rank, whether or not the leader is waiting for it. */
+enum kvshm_status kvs_ranks_check_health(struct kvs_ranks *ranks);
 
 /* Any status but KVSHM_OK comes with a message that names a rank: late, dead, stalled or failed. */
 enum kvshm_status kvs_ranks_wait(struct kvs_ranks *ranks, const struct kvs_goal *goal,

@@ -78,13 +78,15 @@ enum kvshm_status kvs_seq_memory_init(struct kvs_seqs *seqs, struct kvs_seq *seq
         return KVSHM_NO_MEMORY;
 
     size_t bytes = text_bytes(config, heap_tokens);
-    char *heap = malloc(bytes + n_media * sizeof(**media) + KVS_ADAPTER_BYTES);
+    char *heap = malloc(bytes + n_media * sizeof(**media) + KVS_ADAPTER_BYTES + seq->data_bytes);
     if (!heap)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u tokens", n_tokens);
 
     seq->memory.heap = heap;
     *media = (struct kvs_media *)(heap + bytes);
     seq->adapter = memset(*media + n_media, 0, KVS_ADAPTER_BYTES);
+    if (seq->data_bytes)
+        seq->data = memcpy(seq->adapter + KVS_ADAPTER_BYTES, seq->data, seq->data_bytes);
     if (heap_tokens)
         place_text(config, seq, heap, heap_tokens);
     else

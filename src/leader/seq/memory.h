@@ -12,7 +12,10 @@
 
 #include "src/leader/seq/seq.h"
 
-/* Give a new record, which has its n_tokens and max_tokens, room for its prompt and its media. */
+/*
+ * Give a new record, which has its n_tokens and max_tokens, room for its prompt and its media.
+ * Its `data` becomes a copy.
+ */
 enum kvshm_status kvs_seq_memory_init(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t n_media,
                                       struct kvs_media **media);
 

@@ -92,6 +92,11 @@ static inline void kvs_seq_append_output(struct kvs_seqs *seqs, struct kvs_seq *
 
     for (uint32_t i = 0; i < n_tokens; i++)
         seq->tokens[info->n_tokens++] = tokens[i];
+    kvs_total_add(&seqs->totals->generated_tokens, n_tokens);
+    if (seq->created_ns && n_tokens) {
+        kvs_histogram_add(&seqs->totals->first_token_time, seqs->commit_ns - seq->created_ns);
+        seq->created_ns = 0;
+    }
     if (seq->flags & KVSHM_SEQ_OWN_KEYS) {
         kvs_seq_update_keys(seqs, seq);
     } else if (config->caching && info->n_tokens >= (info->n_keys + 1) * config->hash_tokens +
@@ -131,7 +136,7 @@ static inline bool kvs_seq_commit(struct kvs_seqs *seqs, struct kvs_seq *seq,
     }
 
     /* After a commit that gave no token, `end` is past the known ones, and nothing is added. */
-    if (end == info->n_tokens && (entry->flags & KVSHM_ENTRY_SAMPLES) && !seq->freed)
+    if (end == info->n_tokens && (entry->flags & KVSHM_ENTRY_SAMPLES) && !seq->is_finished)
         kvs_seq_append_output(seqs, seq, tokens, n_sampled);
 
     /*
@@ -166,7 +171,8 @@ static inline bool kvs_seq_commit_in_place(struct kvs_seq *seq, const struct kvs
 
     if (entry->n_tokens != 1 || end != info->n_tokens || token == KVSHM_NO_TOKEN ||
         end + 1 >= (info->n_keys + 1) * hash_tokens || end >= seq->row_state.due_tokens ||
-        info->state != KVSHM_SEQ_RUNNING || (seq->flags & KVSHM_SEQ_OWN_KEYS) || seq->drafted)
+        info->state != KVSHM_SEQ_RUNNING || (seq->flags & KVSHM_SEQ_OWN_KEYS) || seq->drafted ||
+        seq->created_ns)
         return false;
     info->committed_tokens = end;
     info->n_tokens = end + 1;

@@ -54,6 +54,16 @@ static enum kvshm_status check_length(const struct kvs_config *config, uint64_t 
     return KVSHM_OK;
 }
 
+static enum kvshm_status check_data(const struct kvs_seqs *seqs, const struct kvshm_seq_opts *opts)
+{
+    if (opts->data_bytes && !opts->data)
+        return KVS_FAIL(KVSHM_INVALID, "its %zu bytes of data are at NULL", opts->data_bytes);
+    if (opts->data_bytes > seqs->max_data_bytes)
+        return KVS_FAIL(KVSHM_TOO_LARGE, "its data has %zu bytes, and payload_bytes is %u",
+                        opts->data_bytes, seqs->max_data_bytes);
+    return KVSHM_OK;
+}
+
 static enum kvshm_status read_parent(const struct kvs_seqs *seqs, struct seq_spec *spec)
 {
     const struct kvshm_seq_opts *opts = &spec->opts;
@@ -101,6 +111,8 @@ static enum kvshm_status read_spec(const struct kvs_seqs *seqs, struct seq_spec 
     if (!status)
         status = kvs_tokens_check(opts->tokens, opts->n_tokens);
     if (!status)
+        status = check_data(seqs, opts);
+    if (!status)
         status =
             kvs_opts_flags(opts->flags, KVSHM_SEQ_NO_LOOKUP | KVSHM_SEQ_OWN_KEYS, "kvshm_seq_opts");
     if (status)
@@ -143,6 +155,8 @@ static enum kvshm_status add_seq(struct kvs_seqs *seqs, const struct seq_spec *s
     seq->encoder_tokens = opts->encoder_tokens;
     seq->parent_tokens = opts->parent_tokens;
     seq->parent = opts->parent;
+    seq->data = opts->data;
+    seq->data_bytes = (uint32_t)opts->data_bytes;
     seq->model_generation = seqs->model_generation;
     if (kvs_seq_memory_init(seqs, seq, spec->n_media, &media))
         return KVSHM_NO_MEMORY;

@@ -19,8 +19,11 @@ void kvs_seqs_init(struct kvs_seqs *seqs, const struct kvs_segment *segment,
         .cache = cache,
         .timeline = timeline,
         .totals = &segment->header->totals,
+        .max_data_bytes = segment->params.payload_bytes,
         .group_name = segment->name.text,
     };
+    atomic_store(&seqs->totals->waiting_seqs, 0);
+    atomic_store(&seqs->totals->waiting_tokens, 0);
 }
 
 void kvs_seqs_close(struct kvs_seqs *seqs)
@@ -77,6 +80,8 @@ kvshm_seq kvs_seqs_take_record(struct kvs_seqs *seqs)
     struct kvs_seq *seq = &seqs->records[index];
 
     seq->freed = false;
+    seq->created_ns = kvs_now_ns();
+    kvs_seq_show_waiting(seqs, seq);
     seqs->free_record = seq->next_free;
     return (uint64_t)seq->generation << 32 | index;
 }
@@ -84,6 +89,8 @@ kvshm_seq kvs_seqs_take_record(struct kvs_seqs *seqs)
 void kvs_seq_delete(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
     kvs_seq_memory_free(seqs, seq);
+    if (seq->is_untold)
+        return;
     seq->next_free = seqs->free_record;
     seqs->free_record = (uint32_t)(seq - seqs->records);
 }

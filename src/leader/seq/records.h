@@ -10,6 +10,15 @@
 void kvs_seqs_init(struct kvs_seqs *seqs, const struct kvs_segment *segment,
                    struct kvs_cache *cache, const struct kvs_timeline *timeline);
 
+/* A step that was published at that time is committing. */
+static inline void kvs_seqs_begin_commit(struct kvs_seqs *seqs, uint64_t published_ns)
+{
+    uint64_t start_ns = kvs_max64(published_ns, seqs->commit_ns);
+
+    seqs->commit_ns = kvs_now_ns();
+    kvs_histogram_add(&seqs->totals->step_time, seqs->commit_ns - start_ns);
+}
+
 /* Free all sequences' memory. Their blocks stay as they are, for a successor. */
 void kvs_seqs_close(struct kvs_seqs *seqs);
 
@@ -22,7 +31,10 @@ struct kvs_seq *kvs_seqs_next_record(struct kvs_seqs *seqs);
 /* Put that record to use, and return its handle. */
 kvshm_seq kvs_seqs_take_record(struct kvs_seqs *seqs);
 
-/* Free the memory of a sequence that was freed and has no row, and let its record be reused. */
+/*
+ * Free the memory of a sequence that was freed and has no row, and let its record be reused. If it
+ * is untold, the record stays until this is called again.
+ */
 void kvs_seq_delete(struct kvs_seqs *seqs, struct kvs_seq *seq);
 
 #endif

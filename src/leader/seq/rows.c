@@ -8,6 +8,7 @@ void kvs_rows_carve(struct kvs_rows *rows, struct kvs_arena *arena, uint32_t n_r
 {
     rows->free = kvs_arena_take(arena, n_rows, sizeof(*rows->free));
     rows->released = kvs_arena_take(arena, n_rows, sizeof(*rows->released));
+    rows->finished = kvs_arena_take(arena, 2 * (uint64_t)n_rows, sizeof(*rows->finished));
 }
 
 void kvs_rows_start(struct kvs_rows *rows, uint32_t n_rows)
@@ -24,6 +25,7 @@ static void show_used_rows(const struct kvs_seqs *seqs)
 static void set_state(struct kvs_seqs *seqs, struct kvs_seq *seq, enum kvshm_seq_state state)
 {
     seq->info.state = state;
+    kvs_seq_show_waiting(seqs, seq);
     kvs_cache_set_owner_state(seqs->cache, seq->row_state.row, state);
 }
 
@@ -43,7 +45,7 @@ void kvs_seq_take_row(struct kvs_seqs *seqs, struct kvs_seq *seq, struct kvs_hit
         kvs_cache_set_owner(seqs->cache, seq->row_state.row, &owner, seq->keys, seq->info.n_keys);
     seqs->rows.n_free--;
     show_used_rows(seqs);
-    seq->info.state = KVSHM_SEQ_RUNNING;
+    set_state(seqs, seq, KVSHM_SEQ_RUNNING);
     seq->info.row = seq->row_state.row;
     seq->junction_tokens = hit.junction_tokens;
     seq->parent_row = hit.forked ? kvs_seq_record(seqs, seq->parent)->row_state.row : KVSHM_NO_ROW;
@@ -98,6 +100,8 @@ void kvs_seq_drained(struct kvs_seqs *seqs, struct kvs_seq *seq)
         .computed_tokens = seq->info.committed_tokens,
         .parent_row = KVSHM_NO_ROW,
     };
+    if (seq->is_finished)
+        rows->finished[rows->n_finished++] = rows->released[rows->n_released - 1];
     kvs_seq_vacate(seqs, seq);
     if (seq->freed)
         kvs_seq_delete(seqs, seq);
@@ -109,6 +113,7 @@ void kvs_seq_stop(struct kvs_seqs *seqs, struct kvs_seq *seq)
     bool is_busy = kvs_seq_is_busy(seqs, seq);
 
     set_state(seqs, seq, KVSHM_SEQ_DRAINING);
+    kvs_seq_lower_reservation(seqs, seq, UINT64_MAX);
     seq->draining_blocks = is_busy ? kvs_cache_held_blocks(seqs->cache, seq->row_state.row) : 0;
     rows->n_draining++;
     rows->draining_blocks += seq->draining_blocks;
@@ -129,15 +134,51 @@ void kvs_seq_preempt(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
     if (seq->info.state != KVSHM_SEQ_RUNNING)
         return;
+    kvs_total_add(&seqs->totals->preemptions, 1);
     kvs_cache_mark_preempted(seqs->cache, seq->row_state.row);
     kvs_seq_stop(seqs, seq);
 }
 
+/* The ranks may have kept something of a preempted sequence, so they must hear of its end too. */
+void kvs_seq_finish(struct kvs_seqs *seqs, struct kvs_seq *seq)
+{
+    struct kvs_rows *rows = &seqs->rows;
+
+    if (seq->is_finished)
+        return;
+    seq->is_finished = true;
+    kvs_seq_show_waiting(seqs, seq);
+    if (seq->info.state == KVSHM_SEQ_RUNNING) {
+        kvs_seq_stop(seqs, seq);
+    } else if (seq->info.state == KVSHM_SEQ_WAITING && seq->was_counted) {
+        seq->is_untold = true;
+        seq->next_free = rows->first_untold;
+        rows->first_untold = (uint32_t)(seq - seqs->records);
+        rows->n_untold++;
+    }
+}
+
 void kvs_seq_free(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
+    kvs_seq_finish(seqs, seq);
     seq->freed = true;
-    if (seq->info.state == KVSHM_SEQ_RUNNING)
-        kvs_seq_stop(seqs, seq);
-    else if (seq->info.state == KVSHM_SEQ_WAITING)
+    if (seq->info.state == KVSHM_SEQ_WAITING)
         kvs_seq_delete(seqs, seq);
+}
+
+void kvs_seqs_list_untold(struct kvs_seqs *seqs)
+{
+    struct kvs_rows *rows = &seqs->rows;
+
+    for (uint32_t n = kvs_min(rows->n_untold, seqs->cache->config.n_rows); n; n--) {
+        struct kvs_seq *seq = &seqs->records[rows->first_untold];
+
+        rows->first_untold = seq->next_free;
+        rows->n_untold--;
+        rows->finished[rows->n_finished++] = (struct kvshm_row_event){
+            .request_id = seq->info.request_id, .row = KVSHM_NO_ROW, .parent_row = KVSHM_NO_ROW};
+        seq->is_untold = false;
+        if (seq->freed)
+            kvs_seq_delete(seqs, seq);
+    }
 }

@@ -14,10 +14,14 @@ void kvs_rows_carve(struct kvs_rows *rows, struct kvs_arena *arena, uint32_t n_r
 /* Make all rows free. They are handed out from row 0 up. */
 void kvs_rows_start(struct kvs_rows *rows, uint32_t n_rows);
 
-/* A frame has told the ranks of the rows in `released`. */
+/* Before a frame is written: list up to n_rows of the untold sequences in `finished`. */
+void kvs_seqs_list_untold(struct kvs_seqs *seqs);
+
+/* A frame has told the ranks of the rows in `released` and `finished`. */
 static inline void kvs_rows_clear_released(struct kvs_rows *rows)
 {
     rows->n_released = 0;
+    rows->n_finished = 0;
 }
 
 static inline uint32_t kvs_seqs_used_rows(const struct kvs_seqs *seqs)
@@ -39,7 +43,7 @@ void kvs_seq_take_row(struct kvs_seqs *seqs, struct kvs_seq *seq, struct kvs_hit
 void kvs_seq_count_admission(struct kvs_seqs *seqs, struct kvs_seq *seq,
                              const struct kvshm_entry *entry);
 
-/* Keep that many free blocks from other admissions, until it has taken them or left its row. */
+/* Keep that many free blocks from other admissions, until it has taken them or stopped. */
 static inline void kvs_seq_reserve_blocks(struct kvs_seqs *seqs, struct kvs_seq *seq, uint64_t n)
 {
     seq->load.reserved_blocks += n;
@@ -61,8 +65,9 @@ void kvs_seq_stop(struct kvs_seqs *seqs, struct kvs_seq *seq);
 /* The same for all that are running. */
 void kvs_seqs_stop_all(struct kvs_seqs *seqs);
 
-/* The engine's two ways to stop a sequence, which may be in any state. */
+/* The engine's ways to stop a sequence, which may be in any state. */
 void kvs_seq_preempt(struct kvs_seqs *seqs, struct kvs_seq *seq);
+void kvs_seq_finish(struct kvs_seqs *seqs, struct kvs_seq *seq);
 void kvs_seq_free(struct kvs_seqs *seqs, struct kvs_seq *seq);
 
 /* The last step that names a draining sequence is over: release its row, and tell the ranks. */

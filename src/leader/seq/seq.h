@@ -4,7 +4,7 @@
  * read them. All of it is private memory, so it ends with the leader.
  *
  * A sequence is WAITING until it is admitted, which gives it a row and makes it RUNNING. When it is
- * preempted or freed it is DRAINING, until the last step that names it is over. Then it gives up
+ * preempted or finished it is DRAINING, until the last step that names it is over. Then it gives up
  * its row and is WAITING again, or, if it was freed, its record is reused.
  */
 #ifndef KVS_LEADER_SEQ_SEQ_H
@@ -24,6 +24,7 @@ struct kvs_seq {
     uint32_t max_tokens;
     uint32_t flags;
     bool freed;
+    bool is_finished; /* it will never run again; every freed sequence is */
     bool was_counted; /* an admission of it has been published, and is in the totals */
     bool drafted;     /* its last committed step had drafts, so only the ranks can find its state */
 
@@ -43,7 +44,12 @@ struct kvs_seq {
     } memory;
 
     struct kvs_key *keys;
-    char *adapter; /* KVS_ADAPTER_BYTES, for events */
+    char *adapter;    /* KVS_ADAPTER_BYTES, for events */
+    const void *data; /* the engine's bytes for the ranks */
+    uint32_t data_bytes;
+    bool is_untold;          /* it is in the list of kvs_rows.first_untold */
+    uint64_t created_ns;     /* zero once it has had an output */
+    uint32_t waiting_tokens; /* its part of the total of that name */
     uint32_t prompt_tokens;
     uint32_t eviction_class;  /* zero before its first admission */
     uint32_t junction_tokens; /* of its last admission's hit */
@@ -54,7 +60,7 @@ struct kvs_seq {
     uint32_t n_cuts;          /* how many truncations have taken tokens away */
     uint32_t last_cut_tokens; /* how many tokens the latest of them kept */
     uint32_t parent_row;      /* the row that its last admission shared, or KVSHM_NO_ROW */
-    uint32_t next_free;       /* links the unused records */
+    uint32_t next_free;       /* links the unused records, and the untold ones */
     uint64_t draining_blocks; /* its part of kvs_rows.draining_blocks */
 
     /* Its last load through the connector: see load.h. */
@@ -84,10 +90,15 @@ struct kvs_rows {
     uint32_t n_free;
     struct kvshm_row_event *released; /* since the last publication, for the next frame */
     uint32_t n_released;
+    struct kvshm_row_event *finished; /* those of them that will not be back */
+    uint32_t n_finished;
+    /* Sequences that finished while they were preempted, and that no frame has listed yet. */
+    uint32_t first_untold;
+    uint32_t n_untold;
     uint32_t n_draining;
     uint64_t draining_blocks; /* held by the draining sequences */
     uint64_t drain_step;      /* once this has committed, none of them is left */
-    uint64_t reserved_blocks; /* what asynchronously loaded sequences have yet to take */
+    uint64_t reserved_blocks; /* what admitted sequences were promised, and have yet to take */
 };
 
 struct kvs_seqs {
@@ -99,6 +110,8 @@ struct kvs_seqs {
     struct kvs_cache *cache;
     const struct kvs_timeline *timeline;
     struct kvs_totals *totals;
+    uint64_t commit_ns; /* when the last commit began */
+    uint32_t max_data_bytes;
     const char *group_name; /* of the worker group, for messages */
 
     uint64_t model_generation; /* goes up whenever `origin` changes */
@@ -145,6 +158,18 @@ static inline bool kvs_seq_is_in_plan(const struct kvs_seqs *seqs, const struct 
 static inline bool kvs_seq_is_busy(const struct kvs_seqs *seqs, const struct kvs_seq *seq)
 {
     return seq->last_step > seqs->timeline->committed;
+}
+
+/* Bring the totals of waiting sequences up to date, after a change of its state or its length. */
+static inline void kvs_seq_show_waiting(const struct kvs_seqs *seqs, struct kvs_seq *seq)
+{
+    uint32_t before = seq->waiting_tokens;
+    uint32_t now =
+        seq->is_finished || seq->info.state == KVSHM_SEQ_RUNNING ? 0 : seq->info.n_tokens;
+
+    kvs_total_add(&seqs->totals->waiting_seqs, (uint64_t)(now > 0) - (before > 0));
+    kvs_total_add(&seqs->totals->waiting_tokens, (uint64_t)now - before);
+    seq->waiting_tokens = now;
 }
 
 /* Whether the model has changed since its keys were made. */

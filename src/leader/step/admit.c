@@ -9,6 +9,8 @@
 static enum kvshm_status check_admissible(struct kvs_steps *steps, const struct kvs_seq *seq,
                                           uint32_t max_tokens)
 {
+    if (seq->is_finished)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "it has finished");
     if (seq->info.state == KVSHM_SEQ_RUNNING)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "it is admitted already, in row %u",
                             seq->row_state.row);
@@ -20,6 +22,11 @@ static enum kvshm_status check_admissible(struct kvs_steps *steps, const struct 
         return kvs_plan_fail_too_long(steps, seq, seq->info.n_tokens);
     if (max_tokens && !kvs_plan_room(steps))
         return kvs_plan_fail_full(steps, seq, 1);
+    if (seq->data_bytes > kvs_layout_data_room(&steps->segment->params) - steps->plan->data_bytes)
+        return KVS_FAIL_SEQ(
+            KVSHM_TOO_LARGE, seq,
+            "the step has %u bytes of other sequences' data, and no room for %u more",
+            steps->plan->data_bytes, seq->data_bytes);
     if (steps->seqs->rows.n_free)
         return KVSHM_OK;
 
@@ -95,12 +102,13 @@ static enum kvshm_status admit(struct kvs_steps *steps, struct kvs_seq *seq, kvs
         kvs_seq_memory_grow(seqs, seq);
     kvs_seq_take_row(seqs, seq, hit, start);
     steps->plan->n_admitted++;
+    steps->plan->data_bytes += (uint32_t)kvs_data_span(seq->data_bytes);
     kvs_plan_add(
         steps->plan, seq, handle,
         (struct kvshm_entry){seq->row_state.row, start, end - start, KVSHM_ENTRY_STARTS, 0}, true);
     if (load.n_tokens)
         kvs_connector_load(steps->tickets, handle, load);
-    if (load.is_async && demand.for_whole > demand.for_step)
+    if ((load.is_async || (opts->flags & KVSHM_SLOT_RESERVE)) && demand.for_whole > demand.for_step)
         kvs_seq_reserve_blocks(seqs, seq, demand.for_whole - demand.for_step);
     return KVSHM_OK;
 }
@@ -111,6 +119,7 @@ enum kvshm_status kvs_plan_admit(struct kvs_steps *steps, struct kvs_seq *seq, k
     struct kvshm_slot_opts opts;
     enum kvshm_status status = kvs_slots_read_opts(&opts, given, seq);
 
+    steps->missing_blocks = 0;
     if (!status)
         status = check_admissible(steps, seq, max_tokens);
     return status ? status : admit(steps, seq, handle, max_tokens, &opts);

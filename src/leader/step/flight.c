@@ -3,6 +3,7 @@
 
 #include "shm/erase.h"
 #include "src/leader/seq/progress.h"
+#include "src/leader/seq/records.h"
 #include "src/leader/step/withdraw.h"
 #include "src/leader/transfer/connector.h"
 #include "src/leader/transfer/reports.h"
@@ -97,11 +98,14 @@ __attribute__((noinline)) static uint32_t commit_in_place(struct kvs_steps *step
 }
 
 static inline void commit_entry(struct kvs_steps *steps, kvshm_seq handle,
-                                const struct kvshm_entry *entry, const uint32_t *tokens)
+                                struct kvshm_entry *entry, const uint32_t *tokens)
 {
     struct kvs_seq *seq = kvs_seq_record(steps->seqs, handle);
+    bool goes_on = kvs_seq_commit(steps->seqs, seq, entry, tokens);
 
-    if (!kvs_seq_commit(steps->seqs, seq, entry, tokens))
+    if (!goes_on || seq->is_finished)
+        entry->flags |= KVSHM_ENTRY_DROPPED;
+    if (!goes_on)
         return;
     if (steps->cache->config.has_connector)
         kvs_connector_offer_saves(steps->tickets, handle);
@@ -119,11 +123,13 @@ static void commit_entries(struct kvs_steps *steps, struct kvshm_batch batch,
         if (is_plain) {
             uint32_t first = i;
 
-            if ((i = commit_in_place(steps, &batch, i, tokens)) == batch.n_entries)
+            i = commit_in_place(steps, &batch, i, tokens);
+            kvs_total_add(&steps->seqs->totals->generated_tokens, i - first);
+            if (i == batch.n_entries)
                 break;
             tokens += i - first;
         }
-        commit_entry(steps, batch.seqs[i], &batch.entries[i], tokens);
+        commit_entry(steps, batch.seqs[i], (struct kvshm_entry *)&batch.entries[i], tokens);
         if (tokens)
             tokens += 1 + batch.entries[i].n_drafts;
     }
@@ -148,6 +154,7 @@ enum kvshm_status kvs_steps_commit(struct kvs_steps *steps, const uint32_t *toke
         return status;
 
     set_committed(steps, view->step);
+    kvs_seqs_begin_commit(steps->seqs, batch->published_ns);
     kvs_cache_end_copies(steps->cache, &batch->ops);
     commit_entries(steps, *view, tokens);
     return KVSHM_OK;

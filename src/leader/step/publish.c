@@ -63,11 +63,13 @@ enum kvshm_status kvs_steps_publish(struct kvs_steps *steps, const struct kvs_fr
         return status;
 
     plan->view.n_moves = kvs_tickets_send(steps->tickets, plan->transfers, plan->moves);
+    plan->published_ns = kvs_now_ns();
+    kvs_seqs_list_untold(steps->seqs);
     if (steps->ranks->n_ranks) {
         kvs_frame_write(steps, extras);
         erase_replies(steps); /* only now, because the payload may point into one of them */
         atomic_store_explicit(&header->published_ns[kvs_segment_ring_entry(steps->segment, step)],
-                              kvs_now_ns(), memory_order_relaxed);
+                              plan->published_ns, memory_order_relaxed);
     }
     /* A rank that sees the number must see the frame and the tables. */
     atomic_store_explicit(&header->published, step, memory_order_release);

@@ -11,7 +11,8 @@ enum kvshm_status kvs_slots_read_opts(struct kvshm_slot_opts *opts,
     enum kvshm_status status = kvs_opts_copy(opts, sizeof(*opts), given, "kvshm_slot_opts");
 
     if (!status)
-        status = kvs_opts_flags(opts->flags, KVSHM_SLOT_ALIGN, "kvshm_slot_opts");
+        status =
+            kvs_opts_flags(opts->flags, KVSHM_SLOT_ALIGN | KVSHM_SLOT_RESERVE, "kvshm_slot_opts");
     if (status)
         return status;
     if (opts->unused)
@@ -27,27 +28,39 @@ enum kvshm_status kvs_slots_read_opts(struct kvshm_slot_opts *opts,
     return KVSHM_OK;
 }
 
+/* Counted once for each plan, however many sequences it finds short of blocks. */
+static uint64_t passing_blocks(struct kvs_steps *steps)
+{
+    const struct kvs_timeline *timeline = &steps->timeline;
+
+    if (memcmp(&steps->passing.timeline, timeline, sizeof(*timeline)) == 0)
+        return steps->passing.n_blocks;
+    steps->passing.timeline = *timeline;
+    steps->passing.n_blocks = 0;
+    for (uint64_t step = timeline->committed + 1; step <= timeline->published; step++) {
+        const struct kvshm_batch *batch = &kvs_steps_batch(steps, step)->view;
+
+        for (const struct kvshm_entry *e = batch->entries; e < batch->entries + batch->n_entries;
+             e++)
+            steps->passing.n_blocks +=
+                kvs_cache_passed_blocks(steps->cache, e->row, e->computed_tokens + e->n_tokens);
+    }
+    return steps->passing.n_blocks;
+}
+
 /*
  * Whether the steps and transfers in flight may release that many blocks. Shared blocks can make
  * the count too high but never too low, so the engine is never told to preempt without need.
  */
-static bool may_come_back(const struct kvs_steps *steps, uint64_t n_blocks)
+static bool may_come_back(struct kvs_steps *steps, uint64_t n_blocks)
 {
     const struct kvs_timeline *timeline = &steps->timeline;
     uint64_t due = steps->seqs->rows.draining_blocks;
 
-    for (uint64_t step = timeline->committed + 1; step <= timeline->published; step++) {
-        const struct kvshm_batch *batch = &kvs_steps_batch(steps, step)->view;
-
-        due += batch->n_copies;
-        for (uint32_t i = 0; steps->cache->config.trims && due < n_blocks && i < batch->n_entries;
-             i++) {
-            const struct kvshm_entry *entry = &batch->entries[i];
-
-            due += kvs_cache_passed_blocks(steps->cache, entry->row,
-                                           entry->computed_tokens + entry->n_tokens);
-        }
-    }
+    for (uint64_t step = timeline->committed + 1; step <= timeline->published; step++)
+        due += kvs_steps_batch(steps, step)->view.n_copies;
+    if (steps->cache->config.trims)
+        due += passing_blocks(steps);
     return due >= n_blocks || kvs_tickets_will_free(steps->tickets, n_blocks - due);
 }
 
@@ -58,6 +71,8 @@ static enum kvshm_status fail_short(struct kvs_steps *steps, const struct kvs_se
     const struct kvs_rows *rows = &steps->seqs->rows;
     bool is_alone = kvs_seqs_used_rows(steps->seqs) == (seq->info.state == KVSHM_SEQ_RUNNING);
 
+    if (seq->info.state == KVSHM_SEQ_WAITING)
+        steps->missing_blocks = missing;
     if (missing <= rows->draining_blocks)
         return kvs_plan_fail_wait(steps, seq, rows->drain_step);
     if (may_come_back(steps, missing) || (is_alone && kvs_tickets_count(steps->tickets)))

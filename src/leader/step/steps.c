@@ -52,6 +52,7 @@ void kvs_steps_open_plan(struct kvs_steps *steps)
     };
     kvs_block_ops_clear(&plan->ops);
     plan->n_admitted = 0;
+    plan->data_bytes = 0;
     steps->plan = plan;
     kvs_tickets_count_in(steps->tickets, &plan->view);
 }

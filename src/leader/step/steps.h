@@ -21,6 +21,8 @@ struct kvs_batch {
     struct kvshm_transfer *transfers;
     struct kvshm_move *moves;
     uint32_t n_admitted;
+    uint32_t data_bytes; /* of the admitted sequences, as in struct kvs_frame_head */
+    uint64_t published_ns;
 };
 
 struct kvs_steps {
@@ -29,6 +31,13 @@ struct kvs_steps {
     uint64_t aborted;        /* the ranks were told that no step up to this one will commit */
     uint64_t replies_erased; /* the newest step whose replies are gone */
     uint64_t wait_step;      /* what the last KVSHM_WAIT waits for; zero for a transfer */
+    uint64_t missing_blocks; /* of the last admission */
+
+    /* How many blocks the steps in flight will trim away, as of that point of the timeline. */
+    struct {
+        struct kvs_timeline timeline;
+        uint64_t n_blocks;
+    } passing;
 
     struct kvs_cache *cache;
     struct kvs_seqs *seqs;

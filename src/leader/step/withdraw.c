@@ -12,8 +12,10 @@ static void remove_entry(struct kvs_steps *steps, uint32_t at)
 
     plan->view.n_tokens -= entry.n_tokens;
     plan->view.n_samples -= 1U + entry.n_drafts;
-    if (entry.flags & KVSHM_ENTRY_STARTS)
+    if (entry.flags & KVSHM_ENTRY_STARTS) {
         plan->n_admitted--;
+        plan->data_bytes -= (uint32_t)kvs_data_span(seq->data_bytes);
+    }
     memmove(&plan->entries[at], &plan->entries[at + 1], n_after * sizeof(*plan->entries));
     memmove(&plan->seqs[at], &plan->seqs[at + 1], n_after * sizeof(*plan->seqs));
 

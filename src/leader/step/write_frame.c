@@ -13,19 +13,25 @@ static uint32_t write_edits(struct kvs_cache *cache, struct kvs_edit *edits)
     return n;
 }
 
-static uint32_t write_started(const struct kvs_steps *steps, struct kvshm_row_event *started)
+static uint32_t write_started(const struct kvs_steps *steps, const struct kvs_frame *frame)
 {
     const struct kvs_batch *plan = steps->plan;
+    char *data = frame->data;
     uint32_t n = 0;
 
     for (uint32_t i = 0; n < plan->n_admitted; i++) {
         const struct kvshm_entry *entry = &plan->entries[i];
         const struct kvs_seq *seq = kvs_seq_record(steps->seqs, plan->seqs[i]);
 
-        if (entry->flags & KVSHM_ENTRY_STARTS)
-            started[n++] =
-                (struct kvshm_row_event){seq->info.request_id, entry->row, entry->computed_tokens,
-                                         seq->parent_row, seq->encoder_tokens};
+        if (!(entry->flags & KVSHM_ENTRY_STARTS))
+            continue;
+        frame->started[n] =
+            (struct kvshm_row_event){seq->info.request_id, entry->row, entry->computed_tokens,
+                                     seq->parent_row, seq->encoder_tokens};
+        frame->data_sizes[n++] = seq->data_bytes;
+        if (seq->data_bytes)
+            memcpy(data, seq->data, seq->data_bytes);
+        data += kvs_data_span(seq->data_bytes);
     }
     return n;
 }
@@ -68,6 +74,7 @@ void kvs_frame_write(struct kvs_steps *steps, const struct kvs_frame_extras *ext
 
     memcpy(frame->entries, plan->entries, plan->n_entries * sizeof(*plan->entries));
     memcpy(frame->released, rows->released, rows->n_released * sizeof(*rows->released));
+    memcpy(frame->finished, rows->finished, rows->n_finished * sizeof(*rows->finished));
     memcpy(frame->copies, plan->copies, plan->n_copies * sizeof(*plan->copies));
     memcpy(frame->clears, plan->clears, plan->n_clears * sizeof(*plan->clears));
     if (plan->n_transfers) {
@@ -83,7 +90,7 @@ void kvs_frame_write(struct kvs_steps *steps, const struct kvs_frame_extras *ext
         .step = plan->step,
         .n_entries = plan->n_entries,
         .n_released = rows->n_released,
-        .n_started = write_started(steps, frame->started),
+        .n_started = write_started(steps, frame),
         .n_edits = write_edits(steps->cache, frame->edits),
         .n_copies = plan->n_copies,
         .n_clears = plan->n_clears,
@@ -91,6 +98,8 @@ void kvs_frame_write(struct kvs_steps *steps, const struct kvs_frame_extras *ext
         .n_moves = plan->n_moves,
         .payload_bytes = (uint32_t)extras->payload_bytes,
         .model_id_bytes = extras->model_id_bytes,
+        .n_finished = rows->n_finished,
+        .data_bytes = steps->plan->data_bytes,
     };
     for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++)
         copy_edited_cells(steps->cache, &segment->frames[ring_entry], frame);

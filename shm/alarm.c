@@ -1,9 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Combines an inotify descriptor and a timerfd in one epoll descriptor. */
-#include "src/inspect/alarm.h"
+#include "shm/alarm.h"
 
 #include <errno.h>
-#include <limits.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/inotify.h>
@@ -33,16 +32,18 @@ void kvs_alarm_close(struct kvs_alarm *alarm)
  * Each member has one of the objects open for writing, to hold its liveness lock, so its death
  * causes IN_CLOSE_WRITE. Returns -1 without inotify, as when the user has too many instances.
  */
-static int open_inotify(const struct kvs_segment *segment)
+static int open_inotify(const struct kvs_segment *segment, enum kvs_alarm_owner owner)
 {
     const int objects[] = {segment->fd, segment->sync_fd};
+    const uint32_t touches[] = {owner == KVS_ALARM_RANK ? IN_ATTRIB : 0,
+                                owner == KVS_ALARM_LEADER ? IN_ATTRIB : 0};
     int inotify = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
 
     for (size_t i = 0; inotify >= 0 && i < KVS_COUNT(objects); i++) {
         char path[32];
 
         snprintf(path, sizeof(path), "/proc/self/fd/%d", objects[i]);
-        if (inotify_add_watch(inotify, path, IN_CLOSE_WRITE) < 0) {
+        if (inotify_add_watch(inotify, path, IN_CLOSE_WRITE | touches[i]) < 0) {
             close(inotify);
             inotify = -1;
         }
@@ -56,18 +57,24 @@ static bool add_to_epoll(const struct kvs_alarm *alarm, int fd)
            0;
 }
 
-static void set_timer(const struct kvs_alarm *alarm, uint64_t due_ns)
+static void set_timer(struct kvs_alarm *alarm, uint64_t due_ns)
 {
     const struct itimerspec when = {.it_value = kvs_timespec(due_ns)};
 
+    alarm->due_ns = due_ns;
     timerfd_settime(alarm->timer, TFD_TIMER_ABSTIME, &when, NULL);
 }
 
 enum kvshm_status kvs_alarm_open(struct kvs_alarm *alarm, const struct kvs_segment *segment,
-                                 int *fd)
+                                 enum kvs_alarm_owner owner, int *fd)
 {
     if (alarm->epoll < 0) {
-        alarm->inotify = open_inotify(segment);
+        alarm->inotify = open_inotify(segment, owner);
+        if (alarm->inotify < 0 && owner != KVS_ALARM_INSPECTOR)
+            return KVS_FAIL_OS(errno,
+                               "cannot watch group \"%s\" (it needs /proc, and room within "
+                               "fs.inotify.max_user_instances)",
+                               segment->name.text);
         alarm->epoll = epoll_create1(EPOLL_CLOEXEC);
         alarm->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
         if (alarm->epoll < 0 || alarm->timer < 0 || !add_to_epoll(alarm, alarm->timer) ||
@@ -77,7 +84,7 @@ enum kvshm_status kvs_alarm_open(struct kvs_alarm *alarm, const struct kvs_segme
             kvs_alarm_close(alarm);
             return KVSHM_SYSTEM;
         }
-        set_timer(alarm, 1); /* expires at once, so that earlier trouble is seen too */
+        set_timer(alarm, kvs_now_ns()); /* expires at once, so that earlier trouble is seen too */
     }
     *fd = alarm->epoll;
     return KVSHM_OK;
@@ -85,10 +92,16 @@ enum kvshm_status kvs_alarm_open(struct kvs_alarm *alarm, const struct kvs_segme
 
 void kvs_alarm_drain(struct kvs_alarm *alarm)
 {
-    char events[sizeof(struct inotify_event) + NAME_MAX + 1];
+    _Alignas(struct inotify_event) char events[64 * sizeof(struct inotify_event)];
+    ssize_t bytes = sizeof(events);
 
-    while (alarm->inotify >= 0 && read(alarm->inotify, events, sizeof(events)) > 0)
-        alarm->notified_ns = kvs_now_ns();
+    /* The events of a watched file have no names, so all are of one size. */
+    while (alarm->inotify >= 0 && bytes == sizeof(events)) {
+        bytes = read(alarm->inotify, events, sizeof(events));
+        for (ssize_t at = 0; at < bytes; at += (ssize_t)sizeof(struct inotify_event))
+            if (((const struct inotify_event *)(events + at))->mask != IN_ATTRIB)
+                alarm->closed_ns = kvs_now_ns();
+    }
 }
 
 /*
@@ -102,8 +115,24 @@ void kvs_alarm_set(struct kvs_alarm *alarm, uint64_t due_ns)
         return;
 
     uint64_t now_ns = kvs_now_ns();
-    uint64_t since_ns = now_ns - alarm->notified_ns;
+    uint64_t since_ns = now_ns - alarm->closed_ns;
     if (alarm->inotify < 0 || since_ns < KVS_S)
         due_ns = kvs_min64(due_ns, now_ns + kvs_min64(KVS_MS + since_ns, KVS_SLICE_MS * KVS_MS));
     set_timer(alarm, due_ns);
+}
+
+bool kvs_alarm_renew(struct kvs_alarm *alarm)
+{
+    uint64_t now_ns = kvs_now_ns();
+    bool was_suspended = now_ns > alarm->due_ns + KVS_SUSPENDED_NS;
+
+    kvs_alarm_drain(alarm);
+    kvs_alarm_set(alarm, now_ns + KVS_S);
+    return was_suspended;
+}
+
+void kvs_alarm_hasten(struct kvs_alarm *alarm, uint64_t due_ns)
+{
+    if (kvs_alarm_is_open(alarm) && due_ns < alarm->due_ns)
+        set_timer(alarm, due_ns);
 }
