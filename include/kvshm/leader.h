@@ -121,7 +121,7 @@ struct kvshm_stats {
     int32_t blamed_rank;     /* the rank that the last error about a rank named, or -1 */
     const char *warning;     /* why the segment's NUMA placement failed, or "" */
     const char *model_id;    /* "" if no member has stated one */
-    uint64_t missing_blocks; /* how many more the last kvshm_seq_admit() needed, or 0 */
+    uint64_t missing_blocks; /* that the last kvshm_seq_admit() lacked: see its manual page */
     uint64_t untold_events;  /* releases and ends that the ranks will learn of in the next step */
 };
 

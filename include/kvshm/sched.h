@@ -33,9 +33,19 @@ enum kvshm_status kvshm_sched_create(struct kvshm_leader *leader,
 /* Abort all requests, and withdraw them from the open plan. Accepts NULL. */
 void kvshm_sched_close(struct kvshm_sched *sched);
 
+/* Plan each token only once the one before it has committed, as a grammar needs. */
+#define KVSHM_REQUEST_NO_AHEAD 0x100U
+/*
+ * When the request finishes, its sequence keeps its row and blocks, and becomes the engine's own,
+ * until kvshm_seq_free(). Implies KVSHM_REQUEST_NO_AHEAD.
+ */
+#define KVSHM_REQUEST_HOLD 0x200U
+
+#define KVSHM_MAX_SAMPLES 1024U
+
 struct kvshm_request_opts {
     uint32_t size;
-    uint32_t flags; /* KVSHM_SEQ_* */
+    uint32_t flags; /* KVSHM_SEQ_* and KVSHM_REQUEST_* */
     uint64_t request_id;
     const uint32_t *tokens;      /* the prompt; copied */
     const uint32_t *stop_tokens; /* any of these ends the output; copied */
@@ -47,9 +57,22 @@ struct kvshm_request_opts {
     kvshm_seq parent; /* these three as for kvshm_seq_create() */
     uint32_t parent_tokens;
     uint32_t encoder_tokens;
+    /*
+     * Generate this many outputs from the prompt; default 1. Sample i is a request of its own, with
+     * the id request_id + i. The others wait for sample 0 to compute the prompt, and then fork it.
+     */
+    uint32_t n_samples;
+    uint32_t external_tokens; /* as in kvshm_slot_opts; after a preemption they are computed */
+    const void *data;         /* these two as for kvshm_seq_create(); each sample gets them */
+    size_t data_bytes;
+    /* For kvshm_seq_retain() when it finishes; copied. A pin that is refused gets its `level`. */
+    const struct kvshm_retain_opts *retain;
 };
 
-/* Queue a request. seq may be NULL. KVSHM_NEVER_FITS: prompt and output exceed max_seq_tokens. */
+/*
+ * Queue a request. seq is NULL, or has room for a handle for each sample.
+ * KVSHM_NEVER_FITS: prompt and output exceed max_seq_tokens.
+ */
 enum kvshm_status kvshm_sched_submit(struct kvshm_sched *sched,
                                      const struct kvshm_request_opts *opts, kvshm_seq *seq);
 
@@ -61,10 +84,10 @@ enum kvshm_status kvshm_sched_submit(struct kvshm_sched *sched,
 enum kvshm_status kvshm_sched_abort(struct kvshm_sched *sched, kvshm_seq seq);
 
 /*
- * Fill the leader's open plan, and preempt requests if blocks run out. Publish the plan next. With
- * no request and no step in flight, the plan is empty.
- * KVSHM_WAIT: there is nothing to publish until the oldest step has committed or, with none in
- * flight, until a transfer has ended. A request may have been preempted even so.
+ * Fill the leader's open plan, most urgent request first, and preempt others if rows or blocks run
+ * out. Publish the plan next, even if it has no entries.
+ * KVSHM_WAIT: there is nothing to publish until a step commits, a transfer ends, a request arrives
+ * or the engine frees blocks. A request may have been preempted even so.
  */
 enum kvshm_status kvshm_sched_plan(struct kvshm_sched *sched);
 
@@ -77,15 +100,17 @@ enum kvshm_finish {
 struct kvshm_output {
     uint64_t request_id;
     uint32_t token;  /* KVSHM_NO_TOKEN if the request ended without one */
-    uint32_t finish; /* enum kvshm_finish; a finished request's handle is stale */
+    uint32_t finish; /* enum kvshm_finish */
     uint32_t prompt_tokens;
     uint32_t hit_tokens; /* at its first admission */
-    uint64_t unused;
+    uint32_t index;  /* of its token among those given to the commit; without drafts, its entry's */
+    uint32_t sample; /* from 0 to n_samples - 1 */
 };
 
 /*
  * Like kvshm_step_commit(), and return the outputs of the scheduler's requests: one for each token,
  * and one for each request that finished without a token. They are valid until the next commit.
+ * So is the handle of a request that has finished: see kvshm_seq_finish().
  */
 enum kvshm_status kvshm_sched_commit(struct kvshm_sched *sched, const uint32_t *tokens,
                                      uint32_t n_tokens, const struct kvshm_output **outputs,

@@ -7,19 +7,16 @@
 #include "src/base/arith.h"
 #include "src/base/error.h"
 
-static bool make_room_for_request(struct kvs_request_set *set)
+static bool make_room(struct kvs_request_set *set, uint32_t n_more)
 {
-    if (set->waiting.n + set->running.n < set->waiting_capacity)
+    if (set->n_requests + n_more <= set->capacity)
         return true;
 
-    uint32_t capacity = kvs_max(64, 2 * set->waiting_capacity);
-    struct kvs_request **items =
-        reallocarray(set->waiting.items, capacity, sizeof(struct kvs_request *));
-    if (items)
-        set->waiting.items = items;
-    if (!items || !kvs_request_table_resize(&set->table, 4 * capacity))
+    uint32_t capacity = kvs_max(64, 2 * (set->n_requests + n_more));
+    if (!kvs_heap_reserve(&set->waiting, capacity) || !kvs_list_reserve(&set->running, capacity) ||
+        !kvs_request_table_resize(&set->table, 4 * capacity))
         return false;
-    set->waiting_capacity = capacity;
+    set->capacity = capacity;
     return true;
 }
 
@@ -27,66 +24,144 @@ bool kvs_request_set_init(struct kvs_request_set *set, struct kvshm_leader *lead
                           uint32_t max_running)
 {
     *set = (struct kvs_request_set){.leader = leader};
-    set->running.items = calloc(max_running, sizeof(struct kvs_request *));
-    return set->running.items && make_room_for_request(set);
+    set->finished = calloc(max_running, sizeof(*set->finished));
+    return set->finished && make_room(set, 1);
 }
 
-static void enqueue(struct kvs_request_set *set, struct kvs_request *request, bool running)
+static void enqueue(struct kvs_request_set *set, struct kvs_request *request, enum kvs_place place)
 {
-    request->running = running;
-    if (running) {
+    request->place = (uint8_t)place;
+    if (place == KVS_PLACE_RUNNING) {
         kvs_list_add(&set->running, request);
-    } else {
+        return;
+    }
+    set->waiting_tokens += request->prompt_tokens;
+    if (place == KVS_PLACE_WAITING) {
         kvs_heap_add(&set->waiting, request);
-        set->waiting_tokens += request->prompt_tokens;
+    } else {
+        request->next_parked = request->first_sample->next_parked;
+        request->first_sample->next_parked = request;
     }
 }
 
 static void dequeue(struct kvs_request_set *set, struct kvs_request *request)
 {
-    if (request->running) {
+    if (request->place == KVS_PLACE_RUNNING) {
         kvs_list_remove(&set->running, request);
-    } else {
-        kvs_heap_remove(&set->waiting, request);
-        set->waiting_tokens -= request->prompt_tokens;
+        return;
     }
+    set->waiting_tokens -= request->prompt_tokens;
+    if (request->place == KVS_PLACE_WAITING) {
+        kvs_heap_remove(&set->waiting, request);
+        return;
+    }
+
+    struct kvs_request *before = request->first_sample;
+    while (before->next_parked != request)
+        before = before->next_parked;
+    before->next_parked = request->next_parked;
+    request->next_parked = NULL;
+}
+
+static void abort_request(struct kvs_request_set *set, struct kvs_request *request)
+{
+    kvshm_seq_free(set->leader, request->seq);
+    kvs_request_set_remove(set, request);
 }
 
 enum kvshm_status kvs_request_set_add(struct kvs_request_set *set,
-                                      const struct kvshm_request_opts *opts, kvshm_seq *seq)
+                                      const struct kvshm_request_opts *opts, kvshm_seq *seqs)
 {
-    struct kvs_request *request;
+    uint32_t n_samples = kvs_max(opts->n_samples, 1);
+    struct kvs_request *first = NULL;
 
-    if (!make_room_for_request(set))
+    if (!make_room(set, n_samples))
         return KVS_FAIL(KVSHM_NO_MEMORY, "request %" PRIu64 ": out of memory", opts->request_id);
+    for (uint32_t sample = 0; sample < n_samples; sample++) {
+        struct kvs_request *request;
+        enum kvshm_status status = kvs_request_create(set->leader, opts, sample, first, &request);
 
-    enum kvshm_status status = kvs_request_create(set->leader, opts, set->n_arrivals++, &request);
-    if (status)
-        return status;
-    kvs_request_table_add(&set->table, request);
-    enqueue(set, request, false);
-    if (seq)
-        *seq = request->seq;
+        if (status) {
+            while (first && first->next_parked)
+                abort_request(set, first->next_parked);
+            if (first)
+                abort_request(set, first);
+            return status;
+        }
+        request->arrival = set->n_arrivals++;
+        request->first_sample = first;
+        kvs_request_table_add(&set->table, request);
+        set->n_requests++;
+        enqueue(set, request, first ? KVS_PLACE_PARKED : KVS_PLACE_WAITING);
+        first = first ? first : request;
+        if (seqs)
+            seqs[sample] = request->seq;
+    }
     return KVSHM_OK;
 }
 
-void kvs_request_set_move(struct kvs_request_set *set, struct kvs_request *request, bool running)
+void kvs_request_set_move(struct kvs_request_set *set, struct kvs_request *request,
+                          enum kvs_place place)
 {
     dequeue(set, request);
-    enqueue(set, request, running);
+    enqueue(set, request, place);
+}
+
+void kvs_request_set_unpark(struct kvs_request_set *set, struct kvs_request *first)
+{
+    while (!first->sample && first->next_parked)
+        kvs_request_set_move(set, first->next_parked, KVS_PLACE_WAITING);
+}
+
+void kvs_request_set_defer(struct kvs_request_set *set)
+{
+    struct kvs_request *request = set->waiting.items[0];
+
+    kvs_heap_remove(&set->waiting, request);
+    request->next_deferred = set->deferred;
+    set->deferred = request;
+}
+
+bool kvs_request_set_end_plan(struct kvs_request_set *set)
+{
+    bool has_deferred = set->deferred;
+
+    for (; set->deferred; set->deferred = set->deferred->next_deferred)
+        kvs_heap_add(&set->waiting, set->deferred);
+    return has_deferred;
 }
 
 void kvs_request_set_remove(struct kvs_request_set *set, struct kvs_request *request)
 {
+    kvs_request_set_unpark(set, request);
     kvs_request_table_remove(&set->table, request);
     dequeue(set, request);
+    set->n_requests--;
     free(request);
 }
 
-void kvs_request_set_end(struct kvs_request_set *set, struct kvs_request *request)
+void kvs_request_set_drop(struct kvs_request_set *set, struct kvs_request *request)
 {
-    kvshm_seq_free(set->leader, request->seq);
+    kvs_request_retain(set->leader, request);
+    if (!request->holds)
+        kvshm_seq_free(set->leader, request->seq);
     kvs_request_set_remove(set, request);
+}
+
+void kvs_request_set_finish(struct kvs_request_set *set, struct kvs_request *request)
+{
+    if (!request->holds) {
+        kvshm_seq_finish(set->leader, request->seq);
+        set->finished[set->n_finished++] = request->seq;
+    }
+    kvs_request_retain(set->leader, request);
+    kvs_request_set_remove(set, request);
+}
+
+void kvs_request_set_free_finished(struct kvs_request_set *set)
+{
+    while (set->n_finished)
+        kvshm_seq_free(set->leader, set->finished[--set->n_finished]);
 }
 
 bool kvs_request_set_is_planned(const struct kvs_request_set *set)
@@ -109,20 +184,18 @@ void kvs_request_set_withdraw(struct kvs_request_set *set)
             kvshm_plan_cancel(set->leader);
 }
 
-static void free_queue(struct kvs_request_set *set, struct kvs_queue *queue)
-{
-    for (uint32_t i = 0; i < queue->n; i++) {
-        kvshm_seq_free(set->leader, queue->items[i]->seq);
-        free(queue->items[i]);
-    }
-    free(queue->items);
-}
-
 void kvs_request_set_destroy(struct kvs_request_set *set)
 {
-    if (set->running.n || set->waiting.n)
+    if (set->n_requests)
         kvs_request_set_withdraw(set);
-    free_queue(set, &set->running);
-    free_queue(set, &set->waiting);
+    for (uint32_t i = 0; i < set->running.n; i++)
+        if (set->running.items[i])
+            abort_request(set, set->running.items[i]);
+    while (set->waiting.n)
+        abort_request(set, set->waiting.items[set->waiting.n - 1]);
+    kvs_request_set_free_finished(set);
+    free(set->finished);
+    kvs_list_destroy(&set->running);
+    kvs_heap_destroy(&set->waiting);
     kvs_request_table_destroy(&set->table);
 }

@@ -47,11 +47,11 @@ enum kvshm_status kvshm_sched_create(struct kvshm_leader *leader,
         made->outputs =
             calloc((size_t)pool->max_seqs * (1 + pool->draft_tokens), sizeof(*made->outputs));
     }
-    if (!made || !made->outputs || !kvs_request_set_init(&made->requests, leader, pool->max_seqs) ||
-        !kvs_planner_init(&made->planner, &made->requests, &own)) {
+    if (!made || !made->outputs || !kvs_request_set_init(&made->requests, leader, pool->max_seqs)) {
         kvshm_sched_close(made);
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for a scheduler");
     }
+    kvs_planner_init(&made->planner, &made->requests, &own);
     *sched = made;
     return KVSHM_OK;
 }
@@ -61,7 +61,6 @@ void kvshm_sched_close(struct kvshm_sched *sched)
     if (!sched)
         return;
 
-    kvs_planner_destroy(&sched->planner);
     kvs_request_set_destroy(&sched->requests);
     free(sched->outputs);
     free(sched);
@@ -122,6 +121,7 @@ enum kvshm_status kvshm_sched_commit(struct kvshm_sched *sched, const uint32_t *
         status = kvshm_step_commit(sched->leader, tokens, n_tokens);
     if (status)
         return status;
+    kvs_request_set_free_finished(&sched->requests);
     *outputs = sched->outputs;
     *n_outputs = kvs_outputs_collect(&sched->requests, batch, tokens, sched->outputs);
     return KVSHM_OK;
@@ -132,8 +132,9 @@ const struct kvshm_sched_stats *kvshm_sched_stats(struct kvshm_sched *sched)
     if (!sched)
         return NULL;
 
+    uint32_t n_running = kvs_request_set_count_running(&sched->requests);
     sched->stats =
         (struct kvshm_sched_stats){sched->planner.preemptions, sched->requests.waiting_tokens,
-                                   sched->requests.waiting.n, sched->requests.running.n};
+                                   sched->requests.n_requests - n_running, n_running};
     return &sched->stats;
 }

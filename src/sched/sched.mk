@@ -1,8 +1,11 @@
 libcore_la_SOURCES += \
 	src/sched/outputs.c \
 	src/sched/outputs.h \
+	src/sched/pass.h \
 	src/sched/planner.c \
 	src/sched/planner.h \
+	src/sched/preempt.c \
+	src/sched/preempt.h \
 	src/sched/queue.c \
 	src/sched/queue.h \
 	src/sched/request.c \
@@ -11,4 +14,8 @@ libcore_la_SOURCES += \
 	src/sched/request_set.h \
 	src/sched/request_table.c \
 	src/sched/request_table.h \
-	src/sched/sched.c
+	src/sched/running.c \
+	src/sched/running.h \
+	src/sched/sched.c \
+	src/sched/waiting.c \
+	src/sched/waiting.h

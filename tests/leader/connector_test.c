@@ -238,8 +238,11 @@ static void plan(bool may_cancel)
     enum kvshm_status status = kvshm_sched_plan(run.sched);
 
     if (status == KVSHM_WAIT) {
-        assert_true(STATS->published > STATS->committed || STATS->open_transfers);
-        events[TRANSFER_WAITS] += STATS->published == STATS->committed;
+        const struct kvshm_sched_stats *queue = kvshm_sched_stats(run.sched);
+
+        assert_true(STATS->published > STATS->committed || STATS->open_transfers ||
+                    !(queue->n_running + queue->n_waiting));
+        events[TRANSFER_WAITS] += STATS->published == STATS->committed && STATS->open_transfers;
         return;
     }
     assert_ok(status);

@@ -149,7 +149,7 @@ TEST(the_least_urgent_is_preempted_and_its_first_hit_is_the_one_reported)
     SUBMIT(1, 40, 4, .priority = 1);
     assert_step("1:40");
     SUBMIT(2, 32, 2, );
-    assert_step("1:1 2:32");
+    assert_step("2:32 1:1");
     assert_step("2:1");
     assert_int_equal(kvshm_sched_stats(sched)->preemptions, 1);
     assert_step("1:10"); /* it hits two blocks of its own */

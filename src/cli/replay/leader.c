@@ -265,13 +265,16 @@ static enum kvshm_status run_iteration(struct server *server, bool *is_last)
 
     if (!status)
         status = kvshm_sched_plan(server->sched);
-    if (status == KVSHM_WAIT)
-        return has_step_in_flight(server) ? commit(server)
-                                          : kvshm_transfer_wait(server->leader, server->timeout_ms);
+    if (status == KVSHM_WAIT && has_step_in_flight(server))
+        return commit(server);
 
-    *is_last = !kvshm_leader_stats(server->leader)->open_transfers && !server->n_open &&
-               server->n_submitted == server->job->trace.n_requests;
-    if (!status)
+    bool has_transfers = kvshm_leader_stats(server->leader)->open_transfers;
+    if (status == KVSHM_WAIT && has_transfers)
+        return kvshm_transfer_wait(server->leader, server->timeout_ms);
+
+    *is_last =
+        !has_transfers && !server->n_open && server->n_submitted == server->job->trace.n_requests;
+    if (!status || (status == KVSHM_WAIT && *is_last))
         status = publish(server);
     while (!status && *is_last && has_step_in_flight(server))
         status = commit(server);

@@ -10,7 +10,7 @@ static enum kvshm_status check_admissible(struct kvs_steps *steps, const struct 
                                           uint32_t max_tokens)
 {
     if (seq->is_finished)
-        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "it has finished");
+        return KVS_FAIL_SEQ(KVSHM_STALE, seq, "%s", "it has finished");
     if (seq->info.state == KVSHM_SEQ_RUNNING)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "it is admitted already, in row %u",
                             seq->row_state.row);

@@ -72,7 +72,8 @@ static enum kvshm_status fail_short(struct kvs_steps *steps, const struct kvs_se
     bool is_alone = kvs_seqs_used_rows(steps->seqs) == (seq->info.state == KVSHM_SEQ_RUNNING);
 
     if (seq->info.state == KVSHM_SEQ_WAITING)
-        steps->missing_blocks = missing;
+        steps->missing_blocks =
+            missing > rows->draining_blocks ? missing - rows->draining_blocks : missing;
     if (missing <= rows->draining_blocks)
         return kvs_plan_fail_wait(steps, seq, rows->drain_step);
     if (may_come_back(steps, missing) || (is_alone && kvs_tickets_count(steps->tickets)))

@@ -1,0 +1,133 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/sched/running.h"
+
+#include <string.h>
+
+#include "src/base/arith.h"
+#include "src/sched/preempt.h"
+
+/* For one call. A refusal wastes the search for the end of a run, so that search is bounded. */
+#define MOST_STEADY 1024U
+
+/*
+ * The tokens that the request gets in this step. Zero while it waits for a load, for its drafts to
+ * be verified or for a token that it may not plan ahead of, and once all its tokens are planned.
+ */
+static uint32_t next_chunk(const struct kvs_pass *pass, const struct kvs_request *request,
+                           const struct kvshm_seq_info *info)
+{
+    if (info->planned_tokens >= request->compute_tokens || info->n_drafts ||
+        info->load == KVSHM_LOAD_OPEN)
+        return 0;
+
+    uint32_t left = kvs_max(kvs_excess(info->n_tokens, info->planned_tokens), request->plans_ahead);
+    return kvs_min(left, kvs_min(kvs_pass_budget(pass), pass->planner->chunk_tokens));
+}
+
+/* The draft tokens that go with its next decode. A prefill gets none, as no drafter has run yet. */
+static uint32_t next_drafts(const struct kvs_pass *pass, const struct kvs_request *request,
+                            const struct kvshm_seq_info *info)
+{
+    uint32_t end = info->planned_tokens + 1;
+
+    if (end < info->n_tokens || end <= request->prompt_tokens)
+        return 0;
+    return kvs_min(
+        pass->planner->pool->draft_tokens,
+        kvs_min(kvs_excess(kvs_pass_budget(pass), 1), kvs_excess(request->compute_tokens, end)));
+}
+
+static enum kvshm_status extend(struct kvs_pass *pass, struct kvs_request *request,
+                                const struct kvshm_seq_info *info)
+{
+    struct kvshm_slot_opts opts = kvs_pass_slot_opts(pass);
+    uint32_t n_tokens = next_chunk(pass, request, info);
+    enum kvshm_status status = KVSHM_OK;
+
+    if (!request->has_committed) /* a failed load can have shortened its hit */
+        request->hit_tokens = kvs_min(request->hit_tokens, info->planned_tokens);
+    opts.draft_tokens = next_drafts(pass, request, info);
+    while (n_tokens && (status = kvshm_seq_extend(pass->planner->leader, request->seq, n_tokens,
+                                                  &opts)) == KVSHM_NO_ROOM) {
+        pass->admits = false;
+        if ((status = kvs_preempt_for_running(pass)))
+            break;
+    }
+    if (status == KVSHM_WAIT)
+        kvs_pass_await_room(pass, request);
+    return status == KVSHM_WAIT || status == KVSHM_NO_ROOM ? KVSHM_OK : status;
+}
+
+/* Look at what has become of the next request, and give it what it needs. */
+static enum kvshm_status plan_one(struct kvs_pass *pass)
+{
+    struct kvs_request_set *requests = pass->planner->requests;
+    struct kvs_request *request = pass->running->items[pass->next];
+    const struct kvshm_seq_info *info = kvs_request_info(requests->leader, request);
+    enum kvshm_status status = KVSHM_OK;
+
+    pass->running->is_steady[pass->next] = false;
+    if (kvs_request_is_over(request, info))
+        kvs_request_set_drop(requests, request);
+    else if (info->state != KVSHM_SEQ_RUNNING)
+        kvs_request_set_move(requests, request, KVS_PLACE_WAITING);
+    else
+        status = extend(pass, request, info);
+    pass->next = kvs_min(pass->next + 1, pass->end);
+    return status;
+}
+
+/* Where the requests of a later priority begin. */
+static uint32_t end_of_priority(const struct kvs_pass *pass, int32_t priority)
+{
+    struct kvs_request *const *items = pass->running->items;
+    uint32_t low = pass->next;
+    uint32_t high = pass->end;
+
+    if (priority == INT32_MAX)
+        return high;
+    while (low < high) {
+        uint32_t middle = low + (high - low) / 2;
+
+        if (items[middle]->priority <= priority)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/*
+ * Decode the next steady requests, in one call and without looking at them. The leader refuses any
+ * for which that is wrong. Returns how many were planned.
+ */
+static uint32_t plan_steady(struct kvs_pass *pass, int32_t priority)
+{
+    struct kvshm_slot_opts opts = kvs_pass_slot_opts(pass);
+    bool *is_steady = pass->running->is_steady + pass->next;
+    uint32_t n_done = 0;
+
+    if (!*is_steady)
+        return 0;
+    opts.draft_tokens = pass->planner->pool->draft_tokens;
+
+    uint32_t n = kvs_min(end_of_priority(pass, priority) - pass->next,
+                         kvs_pass_budget(pass) / (1 + opts.draft_tokens));
+    const bool *other = memchr(is_steady, false, kvs_min(n, MOST_STEADY));
+    n = other ? (uint32_t)(other - is_steady) : kvs_min(n, MOST_STEADY);
+    kvshm_seq_extend_many(pass->planner->leader, pass->running->seqs + pass->next, NULL, n, &opts,
+                          &n_done);
+    if (opts.draft_tokens) /* they cannot go on until their drafts are verified */
+        memset(is_steady, false, n_done);
+    if (n_done < n)
+        is_steady[n_done] = false;
+    return n_done;
+}
+
+enum kvshm_status kvs_running_plan(struct kvs_pass *pass, int32_t priority)
+{
+    uint32_t n_done = plan_steady(pass, priority);
+
+    pass->next += n_done;
+    return n_done ? KVSHM_OK : plan_one(pass);
+}

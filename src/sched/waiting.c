@@ -1,0 +1,94 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/sched/waiting.h"
+
+#include "src/sched/preempt.h"
+
+static struct kvs_refusal refusal_now(struct kvs_planner *planner,
+                                      const struct kvs_request *request)
+{
+    const struct kvshm_stats *stats = kvshm_leader_stats(planner->leader);
+
+    return (struct kvs_refusal){request->seq, stats->cached_blocks + stats->empty_blocks,
+                                stats->used_rows};
+}
+
+/*
+ * Whether admitting the request would fail as it did last time. An attempt looks up the whole
+ * prompt, which is too slow for every decode step. So try again only when blocks or rows have come
+ * free, or when a prefill may have lengthened the request's hit.
+ */
+static bool is_still_refused(const struct kvs_pass *pass, const struct kvs_request *request)
+{
+    const struct kvs_refusal *then = &pass->planner->refusal;
+
+    if (then->seq != request->seq || !pass->plan->n_entries ||
+        pass->plan->n_tokens != pass->plan->n_samples)
+        return false;
+
+    const struct kvs_refusal now = refusal_now(pass->planner, request);
+    return now.n_free <= then->n_free && now.used_rows == then->used_rows;
+}
+
+/* Admit it, with as many preemptions as that takes and its priority allows. */
+static enum kvshm_status admit(struct kvs_pass *pass, struct kvs_request *request, bool *lacks_room)
+{
+    struct kvs_planner *planner = pass->planner;
+    struct kvshm_slot_opts opts = kvs_pass_slot_opts(pass);
+    struct kvshm_entry entry;
+    enum kvshm_status status;
+
+    opts.flags |= KVSHM_SLOT_RESERVE;
+    opts.external_tokens = request->has_committed ? 0 : request->external_tokens;
+    while ((status = kvshm_seq_admit(planner->leader, request->seq, planner->chunk_tokens, &opts,
+                                     &entry))) {
+        const struct kvshm_stats *stats = kvshm_leader_stats(planner->leader);
+
+        *lacks_room = stats->missing_blocks || stats->used_rows == planner->pool->max_seqs;
+        if (status != KVSHM_NO_ROOM ||
+            (status = kvs_preempt_for_waiting(pass, request, stats->missing_blocks)))
+            return status;
+    }
+    if (!request->has_committed)
+        request->hit_tokens = entry.computed_tokens;
+    kvs_request_set_move(planner->requests, request, KVS_PLACE_RUNNING);
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_waiting_plan(struct kvs_pass *pass)
+{
+    struct kvs_planner *planner = pass->planner;
+    struct kvs_request *request = planner->requests->waiting.items[0];
+    const struct kvshm_seq_info *info = kvs_request_info(planner->leader, request);
+    bool lacks_room = false;
+
+    if (kvs_request_is_over(request, info)) {
+        kvs_request_set_drop(planner->requests, request);
+        return KVSHM_OK;
+    }
+    if (info->state == KVSHM_SEQ_RUNNING) { /* the engine has admitted it */
+        kvs_request_set_move(planner->requests, request, KVS_PLACE_RUNNING);
+        return KVSHM_OK;
+    }
+    if (info->state == KVSHM_SEQ_DRAINING || is_still_refused(pass, request)) {
+        pass->admits = false;
+        return KVSHM_OK;
+    }
+
+    enum kvshm_status status = admit(pass, request, &lacks_room);
+    if (status == KVSHM_NO_ROOM)
+        planner->refusal = refusal_now(planner, request);
+    else if (planner->refusal.seq == request->seq)
+        planner->refusal.seq = 0;
+
+    if (status == KVSHM_WAIT && lacks_room)
+        kvs_pass_await_room(pass, request);
+    else if (status == KVSHM_WAIT)
+        kvs_request_set_defer(planner->requests);
+    else if (status == KVSHM_NO_ROOM || status == KVSHM_TOO_LARGE)
+        pass->admits = false;
+    else if (status == KVSHM_STALE) /* the engine has finished it */
+        kvs_request_set_drop(planner->requests, request);
+    else
+        return status;
+    return KVSHM_OK;
+}
