@@ -36,8 +36,12 @@ unit_tests = \
 	tests/leader/transfer_test \
 	tests/relay/records_test \
 	tests/relay/relay_test \
+	tests/sched/priority_test \
+	tests/sched/property_test \
+	tests/sched/request_test \
 	tests/sched/sched_test \
 	tests/shm/placement_test \
+	tests/shm/poll_test \
 	tests/shm/race_test \
 	tests/shm/segment_test \
 	tests/shm/signal_test \
@@ -165,6 +169,7 @@ tests_inspect_health_test_LDFLAGS = $(wrap_clock)
 tests_inspect_stall_test_LDFLAGS = $(wrap_clock)
 tests_leader_recovery_test_LDFLAGS = $(wrap_clock)
 tests_leader_retain_test_LDFLAGS = $(wrap_clock)
+tests_shm_poll_test_LDFLAGS = $(wrap_clock)
 
 tests_launch_launch_test_LDFLAGS = -Wl,--wrap=execvpe
 tests_leader_adoption_test_SOURCES = \
@@ -186,6 +191,11 @@ tests_leader_crash_test_LDFLAGS = -Wl,--wrap=kvs_segment_adopt_pool
 tests_leader_hybrid_test_SOURCES = $(device_sources) tests/leader/hybrid_test.c
 tests_relay_records_test_LDADD = librelay.la $(LDADD)
 tests_relay_relay_test_LDADD = librelay.la $(LDADD)
+engine_sources = tests/sched/engine.c tests/sched/engine.h
+tests_sched_priority_test_SOURCES = $(engine_sources) tests/sched/priority_test.c
+tests_sched_priority_test_LDFLAGS = -Wl,--wrap=kvshm_seq_get
+tests_sched_request_test_SOURCES = $(engine_sources) tests/sched/request_test.c
+tests_sched_sched_test_SOURCES = $(engine_sources) tests/sched/sched_test.c
 tests_shm_placement_test_LDFLAGS = \
 	-Wl,--wrap=mbind,--wrap=set_mempolicy,--wrap=sched_getaffinity,--wrap=sched_setaffinity
 tests_shm_race_test_LDFLAGS = -Wl,--wrap=kvs_object_map,--wrap=kvs_object_unmap

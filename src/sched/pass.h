@@ -24,6 +24,7 @@ struct kvs_planner {
         kvshm_seq seq;
         uint32_t n_free;
         uint32_t used_rows;
+        uint32_t n_running;
     } refusal;
 };
 

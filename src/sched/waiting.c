@@ -9,13 +9,13 @@ static struct kvs_refusal refusal_now(struct kvs_planner *planner,
     const struct kvshm_stats *stats = kvshm_leader_stats(planner->leader);
 
     return (struct kvs_refusal){request->seq, stats->cached_blocks + stats->empty_blocks,
-                                stats->used_rows};
+                                stats->used_rows, kvs_request_set_count_running(planner->requests)};
 }
 
 /*
  * Whether admitting the request would fail as it did last time. An attempt looks up the whole
  * prompt, which is too slow for every decode step. So try again only when blocks or rows have come
- * free, or when a prefill may have lengthened the request's hit.
+ * free or are about to, or when a prefill may have lengthened the request's hit.
  */
 static bool is_still_refused(const struct kvs_pass *pass, const struct kvs_request *request)
 {
@@ -26,7 +26,8 @@ static bool is_still_refused(const struct kvs_pass *pass, const struct kvs_reque
         return false;
 
     const struct kvs_refusal now = refusal_now(pass->planner, request);
-    return now.n_free <= then->n_free && now.used_rows == then->used_rows;
+    return now.n_free <= then->n_free && now.used_rows == then->used_rows &&
+           now.n_running == then->n_running;
 }
 
 /* Admit it, with as many preemptions as that takes and its priority allows. */

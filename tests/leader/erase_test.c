@@ -45,6 +45,22 @@ TEST(a_payload_goes_when_its_step_is_committed_or_discarded)
     }
 }
 
+TEST(a_sequences_data_goes_when_its_step_is_committed)
+{
+    struct kvshm_leader *leader = lead(0);
+    struct kvshm_worker *worker = attach(leader, 0, NULL);
+    const struct kvshm_seq_opts opts = {sizeof(opts), .tokens = (uint32_t[]){1}, .n_tokens = 1,
+                                        .data = secret, .data_bytes = sizeof(secret)};
+    kvshm_seq seq;
+
+    assert_ok(kvshm_seq_create(leader, &opts, &seq));
+    admit(leader, seq);
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_memory_equal(work(worker)->started_data[0].data, secret, sizeof(secret));
+    commit(leader);
+    assert_false(is_in_shm());
+}
+
 TEST(a_reply_lasts_until_the_next_publication_and_can_be_its_payload)
 {
     struct kvshm_leader *leader = lead(0);
@@ -209,6 +225,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_payload_goes_when_its_step_is_committed_or_discarded),
+        CASE(a_sequences_data_goes_when_its_step_is_committed),
         CASE(a_reply_lasts_until_the_next_publication_and_can_be_its_payload),
         CASE(a_message_goes_once_it_is_read_and_its_reply_with_the_next_question),
         CASE(the_last_member_of_a_crashed_group_erases_it_and_leaves_the_post_mortem),

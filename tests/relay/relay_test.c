@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Two relays in processes of their own, on a link of sockets that can damage what it carries. */
+#include <poll.h>
 #include <signal.h>
 #include <sys/socket.h>
 
@@ -145,6 +146,39 @@ TEST(a_far_rank_sees_the_tables_of_a_near_one_whatever_the_rings_length)
     }
 }
 
+TEST(a_sequences_data_and_its_end_cross_the_link_to_a_rank_that_polls)
+{
+    const struct kvshm_seq_opts opts = {sizeof(opts),  .request_id = 7, .tokens = (uint32_t[]){1},
+                                        .n_tokens = 1, .data = "hello", .data_bytes = 6};
+    struct kvshm_worker *near;
+    struct kvshm_worker *far;
+    struct kvshm_leader *leader = open_hosts(2, &near, &far);
+    struct pollfd descriptor = {.events = POLLIN};
+    const struct kvshm_step *step;
+    kvshm_seq seq;
+
+    assert_ok(kvshm_seq_create(leader, &opts, &seq));
+    admit(leader, seq);
+    assert_ok(kvshm_worker_fd(far, &descriptor.fd));
+    for (int i = 0; i < 2; i++) {
+        assert_ok(kvshm_step_publish(leader, NULL, 0));
+        while (!kvshm_worker_poll(far) && kvshm_worker_next(far, 0, &step) == KVSHM_TIMED_OUT)
+            assert_int_equal(poll(&descriptor, 1, PATIENCE_MS), 1);
+        if (i == 0)
+            assert_string_equal(step->started_data[0].data, "hello");
+        else
+            assert_true(step->n_finished == 1 && step->finished[0].request_id == 7);
+        assert_ok(kvshm_worker_done(far, NULL, 0, 0));
+        work(near);
+        assert_ok(kvshm_step_wait(leader, PATIENCE_MS, NULL));
+        commit(leader);
+        assert_ok(kvshm_seq_finish(leader, seq));
+    }
+    close_group(leader);
+    kvshm_worker_detach(far);
+    assert_int_equal(join(relays[0]) + join(relays[1]), 0);
+}
+
 TEST(messages_replies_failures_and_a_departure_cross_the_link)
 {
     struct kvshm_worker *near;
@@ -266,6 +300,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_far_rank_sees_the_tables_of_a_near_one_whatever_the_rings_length),
+        CASE(a_sequences_data_and_its_end_cross_the_link_to_a_rank_that_polls),
         CASE(messages_replies_failures_and_a_departure_cross_the_link),
         CASE(damage_on_the_link_ends_a_relay_with_an_error_and_crashes_nobody),
         CASE(neither_host_keeps_a_payload_a_message_or_a_reply_that_has_had_its_use),

@@ -17,6 +17,7 @@ struct test_clock {
     _Atomic uint64_t stopped_ns; /* the time that it shows, or zero while it runs */
     _Atomic uint64_t offset_ns;  /* added to the real time while it runs, modulo 2^64 */
     uint64_t give_up_ns;         /* a real time: a test whose clock is still stopped then hangs */
+    bool holds_timers;
 };
 
 static struct test_clock *shared; /* NULL outside a CLOCK_CASE(), where the time is real */
@@ -83,6 +84,8 @@ int __wrap_timerfd_settime(int fd, int flags, const struct itimerspec *when, str
 
     if (shared && flags & TFD_TIMER_ABSTIME && ns_of(&when->it_value))
         real.it_value = real_deadline(&when->it_value);
+    if (shared && shared->holds_timers && ns_of(&when->it_value) > test_now_ns())
+        real.it_value = (struct timespec){0};
     return __real_timerfd_settime(fd, flags, &real, old);
 }
 
@@ -115,6 +118,11 @@ void advance_clock(uint64_t ns)
     assert_non_null(shared);
     atomic_fetch_add(atomic_load(&shared->stopped_ns) ? &shared->stopped_ns : &shared->offset_ns,
                      ns);
+}
+
+void hold_timers(void)
+{
+    shared->holds_timers = true;
 }
 
 void run_clock(void)

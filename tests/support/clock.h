@@ -25,6 +25,9 @@ int tear_down_clock(void **state);
  */
 void advance_clock(uint64_t ns);
 
+/* For the rest of the test, a timerfd goes off only if its time has come when it is set. */
+void hold_timers(void);
+
 /* Let the stopped clock run at real speed, from the time that it shows. */
 void run_clock(void);
 

@@ -355,6 +355,24 @@ void serve_as_rank(const void *argument)
     kvshm_worker_detach(worker);
 }
 
+void save_nothing(void *context, const struct kvshm_transfer *transfer,
+                  const struct kvshm_seq_info *seq, struct kvshm_move *moves)
+{
+    (void)context;
+    (void)seq;
+    for (uint32_t i = 0; i < transfer->n_moves; i++)
+        moves[i].place = KVSHM_NO_PLACE;
+}
+
+void end_nothing(void *context, const struct kvshm_transfer *transfer,
+                 const struct kvshm_move *moves, uint32_t valid_tokens)
+{
+    (void)context;
+    (void)transfer;
+    (void)moves;
+    (void)valid_tokens;
+}
+
 uint32_t next_random(uint64_t *state, uint32_t below)
 {
     *state = *state * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);

@@ -116,6 +116,12 @@ void check_row(struct kvshm_leader *leader, kvshm_seq seq, uint32_t group, const
 /* A hash of all of the cache's shared memory, to show that a call changed nothing. */
 uint64_t cache_digest(const struct kvshm_leader *leader);
 
+/* The calls of a connector that keeps nothing. */
+void save_nothing(void *context, const struct kvshm_transfer *transfer,
+                  const struct kvshm_seq_info *seq, struct kvshm_move *moves);
+void end_nothing(void *context, const struct kvshm_transfer *transfer,
+                 const struct kvshm_move *moves, uint32_t valid_tokens);
+
 /* A name for this process alone. */
 const char *test_name(void);
 bool object_exists(const char *name, const char *suffix);

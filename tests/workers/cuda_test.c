@@ -4,6 +4,7 @@
 
 #include "tests/support/support.h"
 #include "tests/workers/fake_cuda.h"
+#include "workers/worker.h"
 
 static struct fake_cuda *fake;
 static struct kvs_cuda_driver driver;
@@ -122,6 +123,20 @@ TEST(a_step_is_not_done_while_its_work_is_only_queued)
     fake->stalled = false;
     assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
     commit(leader);
+}
+
+TEST(an_event_loop_is_woken_to_look_at_a_busy_device_again)
+{
+    struct kvshm_leader *leader = publish_two_steps();
+    struct kvshm_worker *worker = attach(leader, 0, "cuda");
+
+    fake->stalled = true;
+    upload_next(worker, NULL);
+    assert_ok(kvshm_worker_poll(worker));
+    assert_status(kvshm_worker_done(worker, NULL, 0, 0), KVSHM_TIMED_OUT);
+    assert_true(worker->alarm.due_ns <= kvs_deadline_ns(5));
+    fake->stalled = false;
+    assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
 }
 
 TEST(a_failure_is_heard_at_once_but_its_blocks_wait_for_the_device)
@@ -362,6 +377,7 @@ int main(void)
         CASE(a_step_is_one_copy_one_launch_and_one_event),
         CASE(each_steps_kernels_see_that_steps_tables_on_one_stream_or_two),
         CASE(a_step_is_not_done_while_its_work_is_only_queued),
+        CASE(an_event_loop_is_woken_to_look_at_a_busy_device_again),
         CASE(a_failure_is_heard_at_once_but_its_blocks_wait_for_the_device),
         CASE(a_halted_device_can_still_fail_its_step),
         CASE(a_stream_of_another_context_is_refused_and_forgotten),

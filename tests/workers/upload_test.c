@@ -76,6 +76,8 @@ TEST(a_frame_out_of_bounds_is_refused_before_it_is_used)
         &frame->edits->group,        &frame->edits->row,
         &frame->edits->start,        &frame->edits->n_cells,
         &frame->edits->n_ids,        &frame->entries->computed_tokens,
+        &frame->head->n_finished,    &frame->head->data_bytes,
+        frame->data_sizes,
     };
     const struct kvshm_step *step;
 
