@@ -118,6 +118,23 @@ struct kvshm_finding {
     const char *text;      /* the first violation that was found */
 };
 
+/* The times that are longer than the previous bucket's bound, up to and including this one's. */
+struct kvshm_bucket {
+    uint64_t bound_ns;
+    uint64_t count;
+};
+
+/*
+ * The bounds rise, the last is UINT64_MAX, and the counts add up without overflow. It has no
+ * buckets if the report has no pool, or is from a dump of release 0.2 or earlier.
+ */
+struct kvshm_histogram {
+    struct kvshm_bucket *buckets;
+    uint64_t sum_ns;
+    uint32_t n_buckets;
+    uint32_t unused;
+};
+
 #define KVSHM_REPORT_MAP   0x1U /* sample the pool */
 #define KVSHM_REPORT_WHOLE 0x2U /* copy the cache, for its rows, its blocks and an audit */
 
@@ -181,6 +198,14 @@ struct kvshm_report {
     const char *awaited;  /* why a healthy group is not ready, or "" */
     uint32_t is_ready;    /* it has its leader, its pool and all its ranks, and can run a step */
     int32_t culprit;      /* who causes `trouble`: a rank, KVSHM_THE_LEADER or KVSHM_NOBODY */
+
+    uint64_t generated_tokens;
+    uint64_t preemptions;
+    uint64_t waiting_seqs;   /* neither running nor ended: new ones, and preempted ones */
+    uint64_t waiting_tokens; /* of those sequences */
+    /* From a step's publication, or from the previous commit if that is later, to its commit. */
+    struct kvshm_histogram step_time;
+    struct kvshm_histogram first_token_time; /* from a sequence's creation to its first output */
 };
 
 /*

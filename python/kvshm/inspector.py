@@ -125,6 +125,19 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
+class Histogram:
+    """The distribution of a time, since the worker group was created."""
+
+    buckets: list[tuple[int, int]]
+    """Pairs of a bound in nanoseconds and a count of the times up to that bound, and above the
+    previous one. The last bound is `2**64 - 1`. The list is empty if the report has no pool, or is
+    from a dump of release 0.2 or earlier.
+    """
+    sum_ns: int
+    """The sum of all the times, in nanoseconds."""
+
+
+@dataclass(frozen=True, slots=True)
 class Report:
     """A snapshot of a worker group. It contains no tokens and no cache keys.
 
@@ -217,6 +230,23 @@ class Report:
     """1 if the worker group has its leader, its pool and all its ranks, and can run a step."""
     culprit: int
     """The process to blame for `trouble`: a rank, `THE_LEADER` or `NOBODY`."""
+    generated_tokens: int
+    """How many output tokens have been committed."""
+    preemptions: int
+    """How often a running sequence was preempted."""
+    waiting_seqs: int
+    """Sequences that neither run nor have ended: new ones, and preempted ones."""
+    waiting_tokens: int
+    """The total length of those sequences."""
+    step_time: Histogram
+    """From a step's publication, or from the previous commit if that is later, to its commit."""
+    first_token_time: Histogram
+    """From a sequence's creation to its first output token."""
+
+
+def _read_histogram(histogram: CData) -> Histogram:
+    buckets = read_list(histogram.buckets, histogram.n_buckets)
+    return Histogram([(bucket.bound_ns, bucket.count) for bucket in buckets], histogram.sum_ns)
 
 
 def _take(report: CData) -> Report:
@@ -234,6 +264,8 @@ def _take(report: CData) -> Report:
             ],
             blocks=read_records(BlockReport, report.blocks, report.n_blocks),
             findings=[read(Finding, one) for one in read_list(report.findings, report.n_findings)],
+            step_time=_read_histogram(report.step_time),
+            first_token_time=_read_histogram(report.first_token_time),
         )
     finally:
         lib.kvshm_report_free(report)

@@ -20,6 +20,7 @@ enum {
     MAP_CELLS = 4096,
     NODE_SAMPLES = 15,
     SAMPLES_PER_CELL = 8,
+    HISTOGRAM_TRIES = 4,
     MAX_FINDINGS = 8 * (KVSHM_MAX_GROUPS + 2)
 };
 
@@ -120,6 +121,32 @@ static void collect_shape(struct kvshm_report *report, const struct kvs_shape *s
             g->kernel_block_tokens * g->split * g->cp_ranks, g->row_width};
 }
 
+/*
+ * The leader counts a time and then adds it to the sum. So if the sum holds still while the counts
+ * are read, it lacks at most the one time that is being added.
+ */
+static void collect_histogram(struct kvshm_report *report, const struct kvs_histogram *live,
+                              struct kvshm_histogram *copy)
+{
+    copy->buckets = kvs_report_alloc(report, KVS_HISTOGRAM_BUCKETS, sizeof(*copy->buckets));
+    if (!copy->buckets)
+        return;
+
+    copy->n_buckets = KVS_HISTOGRAM_BUCKETS;
+    for (int n_tries = 0; n_tries < HISTOGRAM_TRIES; n_tries++) {
+        uint64_t room = UINT64_MAX; /* only a damaged segment has more */
+
+        copy->sum_ns = atomic_load(&live->sum_ns);
+        for (uint32_t i = 0; i < KVS_HISTOGRAM_BUCKETS; i++) {
+            copy->buckets[i] = (struct kvshm_bucket){
+                kvs_histogram_bound_ns(i), kvs_min64(atomic_load(&live->counts[i]), room)};
+            room -= copy->buckets[i].count;
+        }
+        if (copy->sum_ns == atomic_load(&live->sum_ns))
+            return;
+    }
+}
+
 static void collect_counters(struct kvshm_report *report, const struct kvs_header *header,
                              const struct kvs_pool *pool)
 {
@@ -142,6 +169,12 @@ static void collect_counters(struct kvshm_report *report, const struct kvs_heade
     report->pauses = atomic_load(&totals->pauses);
     report->used_rows = atomic_load(&totals->used_rows);
     report->open_transfers = atomic_load(&totals->open_transfers);
+    report->generated_tokens = atomic_load(&totals->generated_tokens);
+    report->preemptions = atomic_load(&totals->preemptions);
+    report->waiting_seqs = atomic_load(&totals->waiting_seqs);
+    report->waiting_tokens = atomic_load(&totals->waiting_tokens);
+    collect_histogram(report, &totals->step_time, &report->step_time);
+    collect_histogram(report, &totals->first_token_time, &report->first_token_time);
     report->active_blocks = n_usable - n_free;
     report->empty_blocks = kvs_min(kvs_pool_empty_blocks(&counted), n_free);
     report->cached_blocks = n_free - report->empty_blocks;

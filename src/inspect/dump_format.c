@@ -12,20 +12,52 @@
 
 #define RECORD struct kvshm_report
 static const struct kvs_dump_field report_fields[] = {
-    FIELD(name),         FIELD(version),         FIELD(trouble),
-    FIELD(eviction),     FIELD(time_ms),         FIELD(shm_bytes),
-    FIELD(format),       FIELD(flags),           FIELD(health),
-    FIELD(leader_pid),   FIELD(leader_is_alive), FIELD(leader_restarts),
-    FIELD(stall_ms),     FIELD(recovery_ms),     FIELD(published),
-    FIELD(committed),    FIELD(epoch),           FIELD(evictions),
-    FIELD(admissions),   FIELD(prompt_tokens),   FIELD(hit_tokens),
-    FIELD(readmissions), FIELD(loaded_tokens),   FIELD(saved_blocks),
-    FIELD(pauses),       FIELD(active_blocks),   FIELD(cached_blocks),
-    FIELD(empty_blocks), FIELD(min_free_blocks), FIELD(host_blocks),
-    FIELD(used_rows),    FIELD(open_transfers),  FIELD(warning),
-    FIELD(node),         FIELD(is_relayed),      FIELD(pinned_blocks),
-    FIELD(model_id),     FIELD(awaited),         FIELD(is_ready),
+    FIELD(name),
+    FIELD(version),
+    FIELD(trouble),
+    FIELD(eviction),
+    FIELD(time_ms),
+    FIELD(shm_bytes),
+    FIELD(format),
+    FIELD(flags),
+    FIELD(health),
+    FIELD(leader_pid),
+    FIELD(leader_is_alive),
+    FIELD(leader_restarts),
+    FIELD(stall_ms),
+    FIELD(recovery_ms),
+    FIELD(published),
+    FIELD(committed),
+    FIELD(epoch),
+    FIELD(evictions),
+    FIELD(admissions),
+    FIELD(prompt_tokens),
+    FIELD(hit_tokens),
+    FIELD(readmissions),
+    FIELD(loaded_tokens),
+    FIELD(saved_blocks),
+    FIELD(pauses),
+    FIELD(active_blocks),
+    FIELD(cached_blocks),
+    FIELD(empty_blocks),
+    FIELD(min_free_blocks),
+    FIELD(host_blocks),
+    FIELD(used_rows),
+    FIELD(open_transfers),
+    FIELD(warning),
+    FIELD(node),
+    FIELD(is_relayed),
+    FIELD(pinned_blocks),
+    FIELD(model_id),
+    FIELD(awaited),
+    FIELD(is_ready),
     FIELD(culprit),
+    FIELD(generated_tokens),
+    FIELD(preemptions),
+    FIELD(waiting_seqs),
+    FIELD(waiting_tokens),
+    FIELD(step_time.sum_ns),
+    FIELD(first_token_time.sum_ns),
 };
 #undef RECORD
 
@@ -73,6 +105,10 @@ static const struct kvs_dump_field finding_fields[] = {FIELD(invariant), FIELD(t
 static const struct kvs_dump_field cell_fields[] = {FIELD(active), FIELD(cached), FIELD(empty)};
 #undef RECORD
 
+#define RECORD struct kvshm_bucket
+static const struct kvs_dump_field bucket_fields[] = {FIELD(bound_ns), FIELD(count)};
+#undef RECORD
+
 #define TYPE(name, n_required, record, most)                                                       \
     {                                                                                              \
 #name, name##_fields, KVS_COUNT(name##_fields), n_required, sizeof(record), most           \
@@ -87,6 +123,8 @@ const struct kvs_dump_type kvs_dump_types[KVS_DUMP_TYPES] = {
     TYPE(block, 6, struct kvshm_block_report, KVSHM_MAX_BLOCKS),
     TYPE(finding, 2, struct kvshm_finding, 1 << 16),
     TYPE(cell, 3, struct kvshm_map_cell, 1 << 16),
+    TYPE(bucket, 2, struct kvshm_bucket, 1 << 10),
+    TYPE(bucket, 2, struct kvshm_bucket, 1 << 10),
 };
 
 struct kvs_dump_array kvs_dump_get(const struct kvshm_report *report, unsigned type)
@@ -100,6 +138,8 @@ struct kvs_dump_array kvs_dump_get(const struct kvshm_report *report, unsigned t
         {report->blocks, report->n_blocks},
         {report->findings, report->n_findings},
         {report->map, report->n_cells},
+        {report->step_time.buckets, report->step_time.n_buckets},
+        {report->first_token_time.buckets, report->first_token_time.n_buckets},
     };
 
     return arrays[type];
@@ -130,6 +170,14 @@ void kvs_dump_set(struct kvshm_report *report, unsigned type, struct kvs_dump_ar
     case KVS_DUMP_FINDING:
         report->findings = array.records;
         report->n_findings = array.n;
+        break;
+    case KVS_DUMP_STEP_BUCKET:
+        report->step_time.buckets = array.records;
+        report->step_time.n_buckets = array.n;
+        break;
+    case KVS_DUMP_FIRST_TOKEN_BUCKET:
+        report->first_token_time.buckets = array.records;
+        report->first_token_time.n_buckets = array.n;
         break;
     default:
         report->map = array.records;

@@ -142,6 +142,22 @@ static enum kvshm_status read_records(struct kvshm_report *report, struct reader
     return kvs_report_status(report);
 }
 
+static bool is_sound(const struct kvshm_histogram *histogram)
+{
+    uint64_t bound_ns = 0;
+    uint64_t room = UINT64_MAX;
+
+    for (uint32_t i = 0; i < histogram->n_buckets; i++) {
+        const struct kvshm_bucket *bucket = &histogram->buckets[i];
+
+        if (bucket->bound_ns <= bound_ns || bucket->count > room)
+            return false;
+        bound_ns = bucket->bound_ns;
+        room -= bucket->count;
+    }
+    return !histogram->n_buckets || bound_ns == UINT64_MAX;
+}
+
 /* Check what always holds for a report from a live segment, so that its users need not. */
 static enum kvshm_status check_counts(const struct kvshm_report *report)
 {
@@ -154,6 +170,7 @@ static enum kvshm_status check_counts(const struct kvshm_report *report)
                  report->culprit < (int32_t)report->n_ranks &&
                  report->n_blocks == (report->flags & KVSHM_REPORT_WHOLE ? n_blocks : 0);
 
+    agree &= is_sound(&report->step_time) && is_sound(&report->first_token_time);
     for (uint32_t i = 0; i < report->n_rows; i++)
         agree &= report->rows[i].group < report->n_groups;
     return agree ? KVSHM_OK : KVS_FAIL(KVSHM_CORRUPT, "its records contradict each other");
