@@ -45,6 +45,18 @@ AS_IF([test "$have_zmq" = yes], [AC_DEFINE([HAVE_ZMQ], [1], [Events can be publi
 AM_CONDITIONAL([HAVE_ZMQ], [test "$have_zmq" = yes])
 AC_SUBST([HAVE_ZMQ], [$have_zmq])
 
+AC_ARG_WITH([microhttpd],
+  [AS_HELP_STRING([--without-microhttpd], [leave out serving metrics, even if its library is found])],
+  [], [with_microhttpd=auto])
+have_mhd=no
+AS_IF([test "$with_microhttpd" != no],
+  [PKG_CHECK_MODULES([MHD], [libmicrohttpd >= 0.9.71], [have_mhd=yes], [have_mhd=no])])
+AS_IF([test "$with_microhttpd" = yes && test "$have_mhd" = no],
+  [AC_MSG_ERROR([kvshm metrics --listen needs libmicrohttpd 0.9.71 or later (Debian: libmicrohttpd-dev)])])
+AS_IF([test "$have_mhd" = yes], [AC_DEFINE([HAVE_MHD], [1], [Metrics can be served over HTTP.])])
+AM_CONDITIONAL([HAVE_MHD], [test "$have_mhd" = yes])
+AC_SUBST([HAVE_MHD], [$have_mhd])
+
 AC_ARG_WITH([mpi],
   [AS_HELP_STRING([--without-mpi], [leave out the relay between hosts, even if MPI is found])],
   [], [with_mpi=auto])
@@ -104,6 +116,7 @@ AC_MSG_NOTICE([kvshm $VERSION
   prefix:             $prefix
   CUDA kernel (nvcc): $have_cuda
   events on ZeroMQ:   $have_zmq
+  metrics on HTTP:    $have_mhd
   hosts on MPI:       $have_mpi
   tests (cmocka):     $have_cmocka
 ])

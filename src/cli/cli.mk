@@ -1,6 +1,6 @@
 bin_PROGRAMS += kvshm
-kvshm_CFLAGS = $(STRICT_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS)
-kvshm_LDADD = libkvshm.la $(NETTLE_LIBS) $(JSON_C_LIBS) $(ZMQ_LIBS) -lm
+kvshm_CFLAGS = $(STRICT_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS) $(MHD_CFLAGS)
+kvshm_LDADD = libkvshm.la $(NETTLE_LIBS) $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS) -lm
 kvshm_SOURCES = \
 	src/cli/bench/admit.c \
 	src/cli/bench/admit.h \
@@ -51,16 +51,25 @@ kvshm_SOURCES = \
 	src/cli/inspect/groups.h \
 	src/cli/inspect/hand_over.c \
 	src/cli/inspect/hand_over.h \
+	src/cli/inspect/histogram.c \
+	src/cli/inspect/histogram.h \
 	src/cli/inspect/inspect.c \
 	src/cli/inspect/inspect.h \
 	src/cli/inspect/metrics.c \
 	src/cli/inspect/metrics.h \
+	src/cli/inspect/metrics_http.h \
+	src/cli/inspect/metrics_text.c \
+	src/cli/inspect/metrics_text.h \
+	src/cli/inspect/names.c \
+	src/cli/inspect/names.h \
 	src/cli/inspect/report.c \
 	src/cli/inspect/report.h \
 	src/cli/inspect/report_json.c \
 	src/cli/inspect/report_json.h \
 	src/cli/inspect/report_text.c \
 	src/cli/inspect/report_text.h \
+	src/cli/inspect/scrape.c \
+	src/cli/inspect/scrape.h \
 	src/cli/inspect/top.c \
 	src/cli/inspect/top.h \
 	src/cli/main.c \
@@ -105,4 +114,7 @@ kvshm_SOURCES = \
 	src/cli/size/size.h
 if HAVE_ZMQ
 kvshm_SOURCES += src/cli/events/publish.c src/cli/events/wire.c src/cli/events/wire.h
+endif
+if HAVE_MHD
+kvshm_SOURCES += src/cli/inspect/metrics_http.c
 endif

@@ -36,7 +36,7 @@ static const char help[] =
     "  inspect    show a group, live or dead, or a dump\n"
     "  check      audit a group's cache\n"
     "  dump       save a group's state for a bug report\n"
-    "  metrics    print a group's figures for Prometheus\n"
+    "  metrics    print or serve groups' figures for Prometheus\n"
     "  rm         remove a dead group\n"
     "  events     follow which keys a group has cached, for a cache-aware router\n"
     "  bench      time the library\n"

@@ -187,6 +187,10 @@ test_a_dump_of_format_1_opens_whole() {
     ! grep -q '^<' out || fail "values were lost or changed"
     expect 1 "$kvshm" check "$sample.dump"
     has out "block 2 counts 2 holds"
+    expect 0 "$kvshm" inspect "$sample.dump" --json
+    figures step_time=null first_token_time=null
+    expect 0 "$kvshm" inspect "$sample.dump"
+    ! grep -qE '^  (Queue|Times)' out || fail "it shows figures that the dump does not have"
 }
 
 run_tests

@@ -14,6 +14,7 @@
 #include "src/cli/common/memory.h"
 #include "src/cli/common/numbers.h"
 #include "src/cli/common/options.h"
+#include "src/cli/inspect/names.h"
 #include "src/cli/inspect/report.h"
 #include "src/cli/inspect/report_json.h"
 
@@ -33,24 +34,6 @@ static const char health_help[] =
     "and the reason. It never delays the group, so it suits a container's probe.\n"
     "\n"
     "  --ready   also exit with 1 unless it can run a step now, for a readiness probe\n";
-
-struct names {
-    char (*items)[KVSHM_MAX_NAME + 1];
-    size_t n;
-};
-
-static void add_name(void *context, const char *name)
-{
-    struct names *names = context;
-
-    names->items = must_resize(names->items, names->n + 1, sizeof(*names->items));
-    snprintf(names->items[names->n++], sizeof(*names->items), "%s", name);
-}
-
-static int by_name(const void *left, const void *right)
-{
-    return strcmp(left, right);
-}
 
 static void print_line(const struct kvshm_report *report, int width)
 {
@@ -88,7 +71,7 @@ static void list_group(const char *name, json_object *groups, int width)
 
 int cmd_ls(int argc, char **argv)
 {
-    struct names names = {0};
+    struct names names;
     bool json = false;
     int width = 4;
     const struct option_spec options[] = {{"json", .flag = &json}};
@@ -96,11 +79,9 @@ int cmd_ls(int argc, char **argv)
     parse_operands(&(struct command_line){"ls", ls_help, options, COUNT(options), false}, argc,
                    argv, 0, "no operand");
 
-    enum kvshm_status status = kvshm_group_list(add_name, &names);
+    enum kvshm_status status = list_names(&names);
     if (status)
         return fail_with(status);
-    if (names.n)
-        qsort(names.items, names.n, sizeof(*names.items), by_name);
     for (size_t i = 0; i < names.n; i++)
         width = (int)strlen(names.items[i]) > width ? (int)strlen(names.items[i]) : width;
 

@@ -5,6 +5,7 @@
 #include <json.h>
 
 #include "src/cli/common/json_output.h"
+#include "src/cli/inspect/histogram.h"
 #include "src/cli/inspect/report.h"
 
 #define OBJECT(...)                                                                                \
@@ -61,6 +62,23 @@ static json_object *pool_to_json(const struct kvshm_report *report)
         {"host_blocks", .count = report->host_blocks}, {"groups", FIELD_JSON, .json = groups});
 }
 
+static json_object *histogram_to_json(const struct kvshm_histogram *histogram)
+{
+    if (!histogram->n_buckets)
+        return NULL;
+
+    json_object *buckets = json_object_new_array();
+    for (const struct kvshm_bucket *b = histogram->buckets;
+         b < histogram->buckets + histogram->n_buckets; b++)
+        if (b->count)
+            json_object_array_add(
+                buckets, OBJECT({"bound_ns", b->bound_ns == UINT64_MAX ? FIELD_JSON : FIELD_COUNT,
+                                 .count = b->bound_ns},
+                                {"count", .count = b->count}));
+    return OBJECT({"count", .count = histogram_count(histogram, NULL)},
+                  {"sum_ns", .count = histogram->sum_ns}, {"buckets", FIELD_JSON, .json = buckets});
+}
+
 json_object *report_to_json(const struct kvshm_report *report)
 {
     json_object *leader = OBJECT({"pid", .count = report->leader_pid},
@@ -92,7 +110,13 @@ json_object *report_to_json(const struct kvshm_report *report)
         {"saved_blocks", .count = report->saved_blocks},
         {"open_transfers", .count = report->open_transfers}, {"pauses", .count = report->pauses},
         node_field("node", report->node), {"warning", FIELD_TEXT, .text = report->warning},
-        {"relayed", FIELD_BOOL, .count = report->is_relayed});
+        {"relayed", FIELD_BOOL, .count = report->is_relayed},
+        {"generated_tokens", .count = report->generated_tokens},
+        {"preemptions", .count = report->preemptions},
+        {"waiting_seqs", .count = report->waiting_seqs},
+        {"waiting_tokens", .count = report->waiting_tokens},
+        {"step_time", FIELD_JSON, .json = histogram_to_json(&report->step_time)},
+        {"first_token_time", FIELD_JSON, .json = histogram_to_json(&report->first_token_time)});
 }
 
 json_object *rows_to_json(const struct kvshm_report *report, const uint64_t *request_id)

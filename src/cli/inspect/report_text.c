@@ -7,7 +7,9 @@
 #include <string.h>
 #include <time.h>
 
+#include "src/cli/common/memory.h"
 #include "src/cli/common/numbers.h"
+#include "src/cli/inspect/histogram.h"
 #include "src/cli/inspect/report.h"
 
 enum {
@@ -59,6 +61,42 @@ void print_use(FILE *out, const struct kvshm_report *report)
         fprintf(out, "  Transfers %s open; %s tokens loaded, %s blocks saved\n",
                 with_commas(report->open_transfers).text, with_commas(report->loaded_tokens).text,
                 with_commas(report->saved_blocks).text);
+    if (report->step_time.n_buckets) /* an older dump has none of these, which is not zero */
+        fprintf(out, "  Queue     %s waiting, with %s tokens; %s preempted; %s tokens generated\n",
+                with_commas(report->waiting_seqs).text, with_commas(report->waiting_tokens).text,
+                with_commas(report->preemptions).text, with_commas(report->generated_tokens).text);
+}
+
+static void print_percentiles(FILE *out, const char *what, const struct kvshm_histogram *histogram,
+                              const struct kvshm_histogram *before)
+{
+    static const unsigned percentiles[] = {50, 99};
+
+    if (!histogram_count(histogram, before)) {
+        fprintf(out, "no %s", what);
+        return;
+    }
+    fputs(what, out);
+    for (size_t i = 0; i < COUNT(percentiles); i++) {
+        const struct quantile found = histogram_quantile(histogram, before, percentiles[i] / 100.0);
+        bool is_short = found.seconds < 0.9995; /* or it would be rounded to 1e+03 ms */
+
+        fprintf(out, "%s p%u %s%.3g %s", i ? "," : "", percentiles[i], found.is_above ? ">" : "",
+                found.seconds * (is_short ? 1000 : 1), is_short ? "ms" : "s");
+    }
+}
+
+void print_times(FILE *out, const struct kvshm_report *report, const struct kvshm_report *before)
+{
+    if (!report->step_time.n_buckets)
+        return;
+
+    fputs("  Times     ", out);
+    print_percentiles(out, "step", &report->step_time, before ? &before->step_time : NULL);
+    fputs("; ", out);
+    print_percentiles(out, "first token", &report->first_token_time,
+                      before ? &before->first_token_time : NULL);
+    fputc('\n', out);
 }
 
 static void print_configuration(const struct kvshm_report *report)
@@ -141,6 +179,7 @@ void print_report(const struct kvshm_report *report)
     if (report->pool) {
         print_configuration(report);
         print_use(stdout, report);
+        print_times(stdout, report, NULL);
     } else {
         printf("  Pool      %s\n",
                report->is_relayed ? "on the leader's host" : "not reserved yet");

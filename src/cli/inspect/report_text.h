@@ -11,8 +11,14 @@
 /* A line for each of the first `most` ranks, and for the rank that lags. */
 void print_ranks(FILE *out, const struct kvshm_report *report, uint32_t most);
 
-/* The counts of blocks, rows, hits and transfers. The report must have a pool. */
+/* The counts of blocks, rows, hits, transfers and the queue. The report must have a pool. */
 void print_use(FILE *out, const struct kvshm_report *report);
+
+/*
+ * The p50 and p99 of step time and time to the first token: since the report `before`, or if that
+ * is NULL, since the worker group began.
+ */
+void print_times(FILE *out, const struct kvshm_report *report, const struct kvshm_report *before);
 
 /* The summary: everything but the rows and the audit's findings. */
 void print_report(const struct kvshm_report *report);

@@ -23,13 +23,14 @@
 static const char help[] =
     "usage: kvshm top NAME [--interval SECONDS]\n"
     "\n"
-    "Watch a group's members and a map of its pool, until q or Ctrl-C. It never delays\n"
-    "the group. If standard output is no terminal, it prints one frame.\n"
+    "Watch a group's members, queue and speed, and a map of its pool, until q or Ctrl-C.\n"
+    "Rates and times are those since the previous frame. It never delays the group.\n"
+    "If standard output is no terminal, it prints one frame.\n"
     "\n"
     "  --interval SECONDS   between frames (default: 0.5)\n";
 
 enum {
-    TEXT_LINES = 14 /* the most lines of a frame, besides the ranks and the map */
+    TEXT_LINES = 17 /* the most lines of a frame, besides the ranks and the map */
 };
 
 struct screen {
@@ -88,6 +89,32 @@ static void draw_trouble(FILE *out, const char *trouble, const struct screen *sc
     fprintf(out, "  %s\n", gap ? gap + 2 : trouble);
 }
 
+/* A counter goes back if a new worker group has taken the name. */
+static bool continues(const struct kvshm_report *report, const struct kvshm_report *before)
+{
+    return report->time_ms > before->time_ms && report->published >= before->published &&
+           report->prompt_tokens >= before->prompt_tokens &&
+           report->hit_tokens >= before->hit_tokens &&
+           report->generated_tokens >= before->generated_tokens &&
+           report->preemptions >= before->preemptions;
+}
+
+static void draw_interval(FILE *out, const struct kvshm_report *report,
+                          const struct kvshm_report *before)
+{
+    double seconds = (double)(report->time_ms - before->time_ms) / 1000;
+    uint64_t n_tokens = report->prompt_tokens - before->prompt_tokens;
+
+    fprintf(out, "  Now       %.0f steps/s, %.0f prompt tokens/s, %.1f%% of them hit\n",
+            (double)(report->published - before->published) / seconds, (double)n_tokens / seconds,
+            percent(report->hit_tokens - before->hit_tokens, n_tokens));
+    if (report->pool)
+        fprintf(out, "            %.0f generated tokens/s, %.1f preemptions/s\n",
+                (double)(report->generated_tokens - before->generated_tokens) / seconds,
+                (double)(report->preemptions - before->preemptions) / seconds);
+    print_times(out, report, before);
+}
+
 static void draw(FILE *out, const struct kvshm_report *report, const struct kvshm_report *before,
                  const struct screen *screen)
 {
@@ -101,15 +128,10 @@ static void draw(FILE *out, const struct kvshm_report *report, const struct kvsh
     draw_trouble(out, report->trouble, screen);
     if (report->pool)
         print_use(out, report);
-    if (before && report->time_ms > before->time_ms && report->published >= before->published) {
-        double seconds = (double)(report->time_ms - before->time_ms) / 1000;
-        uint64_t n_tokens = report->prompt_tokens - before->prompt_tokens;
-
-        fprintf(out, "  Now       %.0f steps/s, %.0f prompt tokens/s, %.1f%% of them hit\n",
-                (double)(report->published - before->published) / seconds,
-                (double)n_tokens / seconds,
-                percent(report->hit_tokens - before->hit_tokens, n_tokens));
-    }
+    if (before && continues(report, before))
+        draw_interval(out, report, before);
+    else
+        print_times(out, report, NULL);
     fputc('\n', out);
     print_ranks(out, report, n_ranks);
     if (report->pool)
@@ -234,7 +256,8 @@ int cmd_top(int argc, char **argv)
     if (!status && isatty(STDOUT_FILENO))
         status = run_on_terminal(&inspector, interval_s < 0.02 ? 0.02 : interval_s);
     else if (!status && !(status = kvshm_inspector_report(inspector, KVSHM_REPORT_MAP, 0, &report)))
-        draw(stdout, report, NULL, &(struct screen){80, 24 + 2 * report->n_ranks, false});
+        draw(stdout, report, NULL,
+             &(struct screen){80, TEXT_LINES + 10 + 2 * report->n_ranks, false});
     kvshm_report_free(report);
     kvshm_inspector_close(inspector);
     if (status == KVSHM_CLOSED)

@@ -1,0 +1,18 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* The names of the worker groups on this host. */
+#ifndef KVS_CLI_INSPECT_NAMES_H
+#define KVS_CLI_INSPECT_NAMES_H
+
+#include <stddef.h>
+
+#include <kvshm/kvshm.h>
+
+struct names {
+    char (*items)[KVSHM_MAX_NAME + 1];
+    size_t n;
+};
+
+/* Sorted, and each once. The caller frees `items`. Prints nothing. */
+enum kvshm_status list_names(struct names *names);
+
+#endif
