@@ -53,5 +53,6 @@ include bench/bench.mk
 include examples/examples.mk
 include docs/docs.mk
 include man/man.mk
+include monitoring/monitoring.mk
 include scripts/scripts.mk
 include tests/tests.mk

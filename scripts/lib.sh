@@ -7,7 +7,8 @@ cd "${BASH_SOURCE%/*}/.."
 
 build_packages=(gcc libc6-dev make autoconf automake libtool pkg-config nettle-dev libnuma-dev libjson-c-dev)
 # shellcheck disable=SC2034
-test_packages=(libcmocka-dev libzmq3-dev libmsgpack-dev libopenmpi-dev openmpi-bin iproute2 python3-cffi)
+test_packages=(libcmocka-dev libzmq3-dev libmsgpack-dev libmicrohttpd-dev libopenmpi-dev openmpi-bin
+    curl iproute2 jq python3-cffi)
 
 say() {
     echo "==> $*" >&2
@@ -53,9 +54,27 @@ make_in() {
     make --silent --no-print-directory -j"$(nproc)" LIBTOOLFLAGS=--silent V=1 -C "$@"
 }
 
+# Put promtool on the PATH. Installing Debian 12's package of it would start a Prometheus server on
+# all interfaces, so the package is only unpacked. Later releases have one for promtool alone.
+need_promtool() {
+    local folder=$PWD/build/promtool package=prometheus
+
+    PATH=$PATH:$folder/usr/bin
+    if command -v promtool >/dev/null || ! command -v apt-get >/dev/null; then
+        return
+    fi
+    ! apt-cache show promtool 2>/dev/null | grep -q ^Filename || package=promtool
+    say "Unpacking promtool in build/promtool"
+    mkdir -p "$folder"
+    (cd "$folder" && apt-get download -qq "$package" &&
+        dpkg-deb --fsys-tarfile ./*.deb | tar -x ./usr/bin/promtool && rm ./*.deb) ||
+        say "There is no promtool, so the tests of the alert rules are skipped"
+}
+
 # test_in FOLDER: on a failure, show the failing tests' logs.
 test_in() {
     [ -z "${KVSHM_TRACES-}" ] || KVSHM_TRACES=$(realpath "$KVSHM_TRACES")
+    need_promtool
     make_in "$1" check VERBOSE=1
 }
 
