@@ -41,7 +41,8 @@ class BuildWithLibrary(build_py):
         bundle.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            run(folder, TOP / "configure", "--without-mpi", "--without-zmq", "--with-pic")
+            left_out = "--without-microhttpd", "--without-mpi", "--without-zmq"
+            run(folder, TOP / "configure", *left_out, "--with-pic")
             make = "make", f"-j{os.cpu_count() or 1}"
             run(folder, *make)
             # The command has the library linked in, so that it needs no search path.

@@ -15,6 +15,7 @@ unit_tests = \
 	tests/inspect/events_test \
 	tests/inspect/health_test \
 	tests/inspect/stall_test \
+	tests/inspect/traffic_test \
 	tests/launch/launch_test \
 	tests/leader/admission_test \
 	tests/leader/adoption_test \
@@ -60,18 +61,20 @@ command_tests = \
 	tests/cli/hosts.sh \
 	tests/cli/inspect.sh \
 	tests/cli/kinds.sh \
+	tests/cli/metrics.sh \
 	tests/cli/mooncake.sh \
 	tests/cli/replay.sh \
 	tests/cli/run.sh \
 	tests/cli/size.sh \
 	tests/cli/trace.sh \
 	tests/docs/manual.sh \
+	tests/inspect/monitoring.sh \
 	tests/python/package.sh \
 	tests/scripts/circles.sh
 
 TESTS = $(command_tests)
-AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_ZMQ=$(HAVE_ZMQ) CC='$(CC)'; \
-	export HAVE_CUDA_KERNEL HAVE_ZMQ CC;
+AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_MHD=$(HAVE_MHD) HAVE_ZMQ=$(HAVE_ZMQ) CC='$(CC)'; \
+	export HAVE_CUDA_KERNEL HAVE_MHD HAVE_ZMQ CC;
 EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/docs/context.h \
 	tests/engines/test_arrays.py \
@@ -98,9 +101,9 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 check_PROGRAMS += tests/cli/kvshm-faulty tests/workers/gpu-check tests/workers/gpu-nccl
 
 tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/device/cuda_image.c
-tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS)
+tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS) $(MHD_CFLAGS)
 tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
-tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS) -lm
+tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS) -lm
 
 tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/device/cuda_image.c
 tests_workers_gpu_check_CFLAGS = $(AM_CFLAGS)
@@ -167,6 +170,7 @@ tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
 wrap_clock = -Wl,--wrap=clock_gettime,--wrap=sem_clockwait,--wrap=timerfd_settime
 tests_inspect_health_test_LDFLAGS = $(wrap_clock)
 tests_inspect_stall_test_LDFLAGS = $(wrap_clock)
+tests_inspect_traffic_test_LDFLAGS = $(wrap_clock)
 tests_leader_recovery_test_LDFLAGS = $(wrap_clock)
 tests_leader_retain_test_LDFLAGS = $(wrap_clock)
 tests_shm_poll_test_LDFLAGS = $(wrap_clock)
@@ -181,6 +185,7 @@ tests_leader_property_test_SOURCES = \
 	tests/leader/model.c tests/leader/model.h tests/leader/property_test.c
 tests_cli_options_test_SOURCES = tests/cli/options_test.c \
 	src/cli/common/errors.c src/cli/common/memory.c src/cli/common/options.c
+tests_inspect_traffic_test_SOURCES = tests/inspect/traffic_test.c src/cli/inspect/histogram.c
 tests_cli_publish_test_CFLAGS = $(AM_CFLAGS) $(ZMQ_CFLAGS)
 tests_cli_publish_test_LDADD = $(LDADD) $(ZMQ_LIBS)
 device_sources = \

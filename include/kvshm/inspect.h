@@ -126,7 +126,7 @@ struct kvshm_bucket {
 
 /*
  * The bounds rise, the last is UINT64_MAX, and the counts add up without overflow. It has no
- * buckets if the report has no pool, or is from a dump of release 0.2 or earlier.
+ * buckets if the report has no pool, or is from a dump of release 0.1.
  */
 struct kvshm_histogram {
     struct kvshm_bucket *buckets;

@@ -131,7 +131,7 @@ class Histogram:
     buckets: list[tuple[int, int]]
     """Pairs of a bound in nanoseconds and a count of the times up to that bound, and above the
     previous one. The last bound is `2**64 - 1`. The list is empty if the report has no pool, or is
-    from a dump of release 0.2 or earlier.
+    from a dump of release 0.1.
     """
     sum_ns: int
     """The sum of all the times, in nanoseconds."""

@@ -51,7 +51,7 @@ play() {
 
 # Blank out what differs between runs: the date, pids, times and the size of the segment.
 steady() {
-    sed -E 's/as of .*//; s/pid [0-9]+//; s/^( +[0-9]+) +[0-9]+/\1/; s/[0-9]+\.[0-9] (s|MiB)//'
+    sed -E 's/as of .*//; s/pid [0-9]+//; s/^( +[0-9]+) +[0-9]+/\1/; s/[0-9]+\.[0-9] (s|MiB)//; /^  Times/s/[0-9.]+ m?s//g'
 }
 
 # shows N FILE: the file has what that session shows. A last line of "..." stands for any rest.

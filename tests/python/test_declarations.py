@@ -24,6 +24,7 @@ RECORDS = {
     kvshm.Exit: ("exit", ""),
     kvshm.Finding: ("finding", ""),
     kvshm.GroupReport: ("group_report", ""),
+    kvshm.Histogram: ("histogram", "n_buckets unused"),
     kvshm.Layout: ("layout", ""),
     kvshm.Message: ("message", "bytes"),
     kvshm.Output: ("output", "unused"),

@@ -51,6 +51,8 @@ class Group(unittest.TestCase):
             with tempfile.TemporaryDirectory() as folder:
                 inspector.dump(Path(folder, "dump"))
                 self.assertEqual(kvshm.load_report(Path(folder, "dump")).blocks, report.blocks)
+            self.assertEqual(sum(n for _, n in report.step_time.buckets), report.committed)
+            self.assertEqual(report.first_token_time.buckets[-1], (2**64 - 1, 0))
 
             group.signal(signal.SIGKILL)
             with self.assertRaisesRegex(kvshm.PeerDead, "rank 0"):
