@@ -123,7 +123,7 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
         return "a count";
     /* The entries are still in the leader's CPU cache, so prefetch all their lines at once. */
     for (size_t at = 0; at < head->n_entries * sizeof(*frame->entries); at += KVS_CACHE_LINE)
-        __builtin_prefetch((const char *)frame->entries + at);
+        kvs_prefetch((const char *)frame->entries + at);
     if (!block_operations_fit(frame, shape))
         return "a block to copy or clear";
     if (!transfers_fit(frame, shape))
@@ -142,8 +142,8 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
         const struct kvs_edit *edit = &frame->edits[i];
         const struct kvs_group_shape *group = &shape->groups[edit->group];
         cells += (uint64_t)edit->n_cells * group->split;
-        __builtin_prefetch(frame->tables[edit->group] + (size_t)edit->row * group->row_width +
-                           edit->start); /* for the upload */
+        kvs_prefetch(frame->tables[edit->group] + (size_t)edit->row * group->row_width +
+                     edit->start); /* for the upload */
     }
     if (!entries_fit(frame, pool, sums))
         return "an entry";

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Integer helpers, and an arena that lays out several arrays in one allocation. */
+/* Integer helpers, prefetching, and an arena that lays out several arrays in one allocation. */
 #ifndef KVS_BASE_ARITH_H
 #define KVS_BASE_ARITH_H
 
@@ -60,6 +60,19 @@ static inline uint32_t kvs_gcd(uint32_t a, uint32_t b)
         b = rest;
     }
     return a;
+}
+
+/* gcc takes a function or a loop that only prefetches for one without effect, and deletes it. */
+static inline void kvs_prefetch(const void *address)
+{
+    __builtin_prefetch(address);
+    __asm__ volatile("");
+}
+
+static inline void kvs_prefetch_to_write(const void *address)
+{
+    __builtin_prefetch(address, 1);
+    __asm__ volatile("");
 }
 
 /*

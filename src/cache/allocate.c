@@ -294,51 +294,6 @@ static uint32_t room_tokens(const struct kvs_cache *cache, uint32_t row, uint32_
     return room;
 }
 
-/*
- * A short cut with the same result as the two passes, for the commonest allocation: all kinds are
- * paged, and a running row grows by at most one block in each group. Returns false, with nothing
- * changed, for any other allocation.
- */
-static bool grow_by_one_block(struct kvs_cache *cache, struct kvs_row_state *row_state,
-                              const struct kvs_alloc_request *request, struct kvs_demand *demand)
-{
-    const struct kvs_config *config = &cache->config;
-    const uint32_t slot_tokens = request->reach.slot_tokens;
-    uint32_t n_new = 0;
-
-    if (!config->is_paged || request->hit.n_tokens || request->whole_tokens ||
-        request->kept_blocks || loads(request) || !request->local_tokens)
-        return false;
-    for (uint32_t g = 0; g < config->n_groups; g++) {
-        const struct kvs_group *group = &config->groups[g];
-        uint32_t length = cache->tables[g].rows[row_state->row].length;
-
-        if (slot_tokens > (length + 1) * group->block_tokens || length == group->row_width ||
-            group->clears)
-            return false;
-        n_new += slot_tokens > length * group->block_tokens;
-    }
-    if (n_new && n_new > kvs_pool_free_blocks(&cache->pool))
-        return false;
-
-    *demand = (struct kvs_demand){.for_step = n_new};
-    row_state->room_tokens = UINT32_MAX;
-    for (uint32_t g = 0; g < config->n_groups; g++) {
-        struct kvs_row *record = &cache->tables[g].rows[row_state->row];
-        int32_t id;
-
-        record->undo_length = record->length;
-        record->undo_keyed = record->keyed;
-        if (slot_tokens > record->length * config->groups[g].block_tokens &&
-            !kvs_pool_take(&cache->pool, 1, &id))
-            kvs_table_append(&cache->tables[g], row_state->row, &id, 1);
-        row_state->room_tokens =
-            kvs_min(row_state->room_tokens, record->length * config->groups[g].block_tokens);
-    }
-    give_due_keys(cache, row_state, request);
-    return true;
-}
-
 enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_row_state *row_state,
                                      const struct kvs_alloc_request *request,
                                      struct kvs_demand *demand)
@@ -347,9 +302,6 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_row_sta
     const struct kvs_group *end = groups + cache->config.n_groups;
     const struct kvs_group *group;
     uint32_t row = row_state->row;
-
-    if (grow_by_one_block(cache, row_state, request, demand))
-        return KVSHM_OK;
 
     enum kvshm_status status = measure(cache, row, request, demand);
     if (status)
@@ -366,4 +318,40 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_row_sta
     give_due_keys(cache, row_state, request);
     row_state->room_tokens = room_tokens(cache, row, request->reach.end_tokens - request->n_drafts);
     return KVSHM_OK;
+}
+
+/* If all kinds are paged and no block is cleared, both passes come down to appending blocks. */
+bool kvs_cache_advance(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                       const struct kvs_alloc_request *request)
+{
+    const struct kvs_config *config = &cache->config;
+    const uint32_t slot_tokens = request->reach.slot_tokens;
+    const uint32_t row = row_state->row;
+    uint32_t room = UINT32_MAX;
+
+    if (!config->is_paged || config->clears)
+        return !kvs_cache_allocate(cache, row_state, request, &(struct kvs_demand){0});
+    if (slot_tokens > row_state->room_tokens) {
+        uint64_t n_new = 0;
+
+        for (uint32_t g = 0; g < config->n_groups; g++)
+            n_new += kvs_excess(kvs_ceil_div(slot_tokens, config->groups[g].block_tokens),
+                                cache->tables[g].rows[row].length);
+        if (n_new > kvs_pool_free_blocks(&cache->pool))
+            return false;
+    }
+    for (uint32_t g = 0; g < config->n_groups; g++) {
+        struct kvs_row *record = &cache->tables[g].rows[row];
+        uint32_t block_tokens = config->groups[g].block_tokens;
+        int32_t id;
+
+        record->undo_length = record->length;
+        record->undo_keyed = record->keyed;
+        while (slot_tokens > record->length * block_tokens && !kvs_pool_take(&cache->pool, 1, &id))
+            kvs_table_append(&cache->tables[g], row, &id, 1);
+        room = kvs_min(room, record->length * block_tokens);
+    }
+    row_state->room_tokens = room;
+    give_due_keys(cache, row_state, request);
+    return true;
 }

@@ -42,6 +42,13 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_row_sta
                                      const struct kvs_alloc_request *request,
                                      struct kvs_demand *demand);
 
+/*
+ * The same for a running row that decodes, and loads nothing. Returns false, with nothing changed,
+ * where that would refuse.
+ */
+bool kvs_cache_advance(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                       const struct kvs_alloc_request *request);
+
 /* Take back the keys, blocks and block operations of the row's last allocation, made for `step`. */
 void kvs_cache_undo(struct kvs_cache *cache, uint32_t row, struct kvs_block_ops *ops,
                     uint64_t step);

@@ -13,10 +13,18 @@ void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_stat
                          const struct kvs_prefix *prefix, uint32_t n_tokens, bool ends_step,
                          uint64_t step);
 
-/* The index is too large for the CPU's caches, so fetch a key's bucket well before it is given. */
-static inline void kvs_cache_prefetch_key(const struct kvs_cache *cache, const struct kvs_key *key)
+/* Once the row has been prefetched: the block that gets the next key, and that key's bucket. */
+static inline void kvs_cache_prefetch_keying(const struct kvs_cache *cache, uint32_t row,
+                                             const struct kvs_key *key)
 {
-    kvs_index_prefetch(&cache->pool.index, key, 0);
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        const struct kvs_table *table = &cache->tables[g];
+
+        if (table->rows[row].keyed < table->rows[row].length)
+            kvs_prefetch_to_write(
+                &cache->pool_of[g]->blocks[kvs_table_row(table, row)[table->rows[row].keyed]]);
+        kvs_index_prefetch(&cache->pool.index, key, g);
+    }
 }
 
 /* Where a prefill chunk from `start` should end, at `end` or before, for the most to be cached. */

@@ -23,4 +23,15 @@ uint32_t kvs_cache_list_saves(struct kvs_cache *cache, uint32_t row, uint32_t n_
                               uint32_t committed_tokens, struct kvshm_move *moves,
                               uint32_t max_moves);
 
+/* Below this many committed tokens, that call lists nothing. */
+static inline uint32_t kvs_cache_next_save_tokens(const struct kvs_cache *cache, uint32_t row)
+{
+    uint32_t next = UINT32_MAX;
+
+    for (uint32_t g = 0; g < cache->config.n_groups; g++)
+        next = kvs_min(next, (cache->tables[g].rows[row].offered + 1) *
+                                 cache->config.groups[g].block_tokens);
+    return next;
+}
+
 #endif

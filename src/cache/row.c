@@ -73,8 +73,10 @@ void kvs_cache_trim_group(struct kvs_cache *cache, uint32_t group, uint32_t row,
     kvs_table_trim(table, row, first);
 }
 
-void kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens, uint64_t step)
+uint32_t kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens, uint64_t step)
 {
+    uint32_t next = UINT32_MAX;
+
     for (uint32_t g = 0; g < cache->config.n_groups; g++) {
         const int32_t *ids = kvs_table_row(&cache->tables[g], row);
         uint32_t first = kvs_group_first_cell(&cache->config.groups[g], n_tokens);
@@ -87,7 +89,9 @@ void kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens, ui
         for (uint32_t cell = cache->tables[g].rows[row].first; cell < first; cell++)
             kvs_pool_mark_written(cache->pool_of[g], ids[cell], step);
         kvs_cache_trim_group(cache, g, row, first);
+        next = kvs_min(next, kvs_group_first_cell_moves(&cache->config.groups[g], n_tokens));
     }
+    return next;
 }
 
 bool kvs_cache_can_resume(const struct kvs_cache *cache, uint32_t row, uint32_t n_tokens)

@@ -49,14 +49,44 @@ static inline struct kvs_row_view kvs_cache_row_view(const struct kvs_cache *cac
                                  table->rows[row].length};
 }
 
+/* Prefetch what an allocation at n_tokens reads of the row. */
+static inline void kvs_cache_prefetch_row(const struct kvs_cache *cache, uint32_t row,
+                                          uint32_t n_tokens)
+{
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        const struct kvs_table *table = &cache->tables[g];
+
+        kvs_prefetch_to_write(&table->rows[row]);
+        kvs_prefetch_to_write(
+            kvs_table_row(table, row) +
+            kvs_min(n_tokens / cache->config.groups[g].block_tokens, table->width));
+    }
+}
+
+/* Prefetch the cells that trimming and saving read next. */
+static inline void kvs_cache_prefetch_passed(const struct kvs_cache *cache, uint32_t row)
+{
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        const struct kvs_table *table = &cache->tables[g];
+
+        if (cache->config.groups[g].kind->first_cell)
+            kvs_prefetch_to_write(kvs_table_row(table, row) + table->rows[row].first);
+        if (cache->config.has_connector)
+            kvs_prefetch(kvs_table_row(table, row) + table->rows[row].offered);
+    }
+}
+
 /* How many blocks of the shared pool the row holds. */
 uint64_t kvs_cache_held_blocks(const struct kvs_cache *cache, uint32_t row);
 
 /* How many of those kvs_cache_trim() would release at n_tokens. */
 uint64_t kvs_cache_passed_blocks(const struct kvs_cache *cache, uint32_t row, uint32_t n_tokens);
 
-/* Release the blocks that nothing reads any more, now that `step` has committed n_tokens. */
-void kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens, uint64_t step);
+/*
+ * Release the blocks that nothing reads any more, now that `step` has committed n_tokens. Returns
+ * the length below which there will be no more to release.
+ */
+uint32_t kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens, uint64_t step);
 
 /* In one cache group, release the blocks before cell `first`, or those from cell `length` on. */
 void kvs_cache_trim_group(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t first);

@@ -18,6 +18,7 @@ libcore_la_SOURCES += \
 	src/leader/recover.c \
 	src/leader/recover.h \
 	src/leader/retain_calls.c \
+	src/leader/seq/decoding.h \
 	src/leader/seq/expiry.h \
 	src/leader/seq/hit.c \
 	src/leader/seq/hit.h \
@@ -44,6 +45,8 @@ libcore_la_SOURCES += \
 	src/leader/spec.h \
 	src/leader/step/admit.c \
 	src/leader/step/admit.h \
+	src/leader/step/decode.c \
+	src/leader/step/decode.h \
 	src/leader/step/extend.c \
 	src/leader/step/extend.h \
 	src/leader/step/flight.c \

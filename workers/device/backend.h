@@ -13,6 +13,8 @@ struct kvs_device_sizes {
     size_t tables_bytes;
     size_t packet_bytes;
     uint32_t steps_in_flight;
+    uint32_t n_rows;
+    uint32_t n_groups;
 };
 
 /* `ring_entry` is a step's entry in the step ring, whose previous step has finished. */

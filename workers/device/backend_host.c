@@ -6,11 +6,24 @@
 #include "src/base/error.h"
 #include "workers/device/backend.h"
 
+/*
+ * The cell of a row that was read last. The rows of a table lie so far apart that a CPU would miss
+ * its cache and its TLB for each, in every step, and most steps read the same cell again.
+ */
+struct current {
+    uint32_t cell; /* or NO_CELL */
+    int32_t id;
+};
+
+#define NO_CELL UINT32_MAX
+
 struct host {
     void *memory;
     void *tier;
     struct kvs_arrays arrays;
     struct kvs_packet *packet;
+    struct current *current; /* n_rows for each cache group */
+    uint32_t n_rows;
 };
 
 static bool host_is_present(void)
@@ -53,6 +66,9 @@ static uint64_t carve(struct host *host, const struct kvs_device_sizes *sizes)
     host->arrays.slots = kvs_arena_take(&arena, sizes->slots_bytes, 1);
     host->arrays.tables = kvs_arena_take(&arena, sizes->tables_bytes, 1);
     host->packet = kvs_arena_take(&arena, sizes->packet_bytes, 1);
+    host->n_rows = sizes->n_rows;
+    host->current =
+        kvs_arena_take(&arena, (uint64_t)sizes->n_rows * sizes->n_groups, sizeof(*host->current));
     return arena.used;
 }
 
@@ -66,6 +82,7 @@ static enum kvshm_status host_allocate(void *device, const struct kvs_device_siz
     if (!host->memory)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %" PRIu64 " bytes of tables", bytes);
     carve(host, sizes);
+    memset(host->current, 0xff, sizeof(*host->current) * sizes->n_rows * sizes->n_groups);
     *arrays = host->arrays;
     return KVSHM_OK;
 }
@@ -76,21 +93,66 @@ static struct kvs_packet *host_staging(void *device, uint32_t ring_entry)
     return ((struct host *)device)->packet;
 }
 
+static const struct kvs_team alone = {.n_threads = 1};
+
+static void apply_edits(struct host *host, const struct kvs_packet_item *items, uint32_t n_items)
+{
+    for (const struct kvs_packet_item *item = items; item < items + n_items; item++) {
+        if (item->first_edit == KVS_NO_EDIT)
+            continue;
+        kvs_packet_apply_edits(host->packet, *item, host->arrays, alone);
+        for (uint32_t g = 0; g < host->packet->n_groups; g++)
+            host->current[(size_t)g * host->n_rows + item->row].cell = NO_CELL;
+    }
+}
+
+/* kvs_packet_map_tokens() for all items, in a group that is not sharded and has blocks of 2^n. */
+static void map_plain(struct kvs_packet_group group, const struct kvs_packet_item *items,
+                      uint32_t n_items, struct kvs_arrays arrays, struct current *currents)
+{
+    const int32_t *table = arrays.cells + group.first_cell;
+
+    for (const struct kvs_packet_item *item = items; item < items + n_items; item++) {
+        struct current *current = &currents[item->row];
+        uint32_t position = item->first_position;
+
+        for (size_t at = item->first_token, end = at + item->n_tokens; at < end; at++, position++) {
+            uint32_t cell = position >> group.block_shift;
+
+            if (current->cell != cell)
+                *current =
+                    (struct current){cell, table[(size_t)item->row * group.row_width + cell]};
+            arrays.positions[at] = position;
+            arrays.slots[at] =
+                (int64_t)current->id * group.block_tokens + (position & (group.block_tokens - 1));
+        }
+    }
+}
+
 static enum kvshm_status host_submit(void *device, uint32_t ring_entry,
                                      const struct kvs_packed *packed, void *stream)
 {
-    const struct kvs_packet *packet = ((const struct host *)device)->packet;
-    const struct kvs_arrays arrays = ((const struct host *)device)->arrays;
+    struct host *host = device;
+    const struct kvs_packet *packet = host->packet;
+    const struct kvs_packet_item *items = kvs_packet_items(packet);
     const uint32_t n_items = packed->n_items;
-    const struct kvs_team alone = {.n_threads = 1};
+    struct kvs_arrays arrays = host->arrays;
 
     (void)ring_entry;
     (void)stream;
-    for (uint32_t i = 0; i < n_items; i++)
-        kvs_packet_apply_edits(packet, kvs_packet_get_item(packet, i), arrays, alone);
-    kvs_packet_map_items(packet, 0, n_items, arrays, alone);
+    apply_edits(host, items, n_items);
+    for (uint32_t g = 0; g < packet->n_groups; g++, arrays.slots += packet->slots_stride) {
+        const struct kvs_packet_group group = kvs_packet_groups(packet)[g];
+
+        if (group.content == KVSHM_CONTENT_TOKENS && group.cp_ranks == 1 &&
+            group.block_shift != KVS_NO_SHIFT)
+            map_plain(group, items, n_items, arrays, host->current + (size_t)g * host->n_rows);
+        else
+            for (uint32_t i = 0; i < n_items; i++)
+                kvs_packet_map_tokens(group, items[i], arrays, alone);
+    }
     for (uint32_t i = 0; packet->gather_at && i < n_items; i++)
-        kvs_gather_item(packet, i, n_items, arrays, alone);
+        kvs_gather_item(packet, i, n_items, host->arrays, alone);
     return KVSHM_OK;
 }
 

@@ -98,10 +98,20 @@ KVS_PORTABLE const uint32_t *kvs_packet_at(const struct kvs_packet *packet, uint
     return (const uint32_t *)packet + word;
 }
 
+KVS_PORTABLE const struct kvs_packet_group *kvs_packet_groups(const struct kvs_packet *packet)
+{
+    return (const struct kvs_packet_group *)(packet + 1);
+}
+
+KVS_PORTABLE const struct kvs_packet_item *kvs_packet_items(const struct kvs_packet *packet)
+{
+    return (const struct kvs_packet_item *)kvs_packet_at(packet, packet->items_at);
+}
+
 KVS_PORTABLE struct kvs_packet_item kvs_packet_get_item(const struct kvs_packet *packet,
                                                         uint32_t index)
 {
-    return ((const struct kvs_packet_item *)kvs_packet_at(packet, packet->items_at))[index];
+    return kvs_packet_items(packet)[index];
 }
 
 KVS_PORTABLE uint32_t kvs_packet_cell(struct kvs_packet_group group, uint32_t position)
@@ -183,11 +193,10 @@ KVS_PORTABLE void kvs_packet_map_tokens(struct kvs_packet_group group, struct kv
 KVS_PORTABLE void kvs_packet_map_items(const struct kvs_packet *packet, uint32_t first,
                                        uint32_t end, struct kvs_arrays arrays, struct kvs_team team)
 {
-    const struct kvs_packet_item *items =
-        (const struct kvs_packet_item *)kvs_packet_at(packet, packet->items_at);
+    const struct kvs_packet_item *items = kvs_packet_items(packet);
 
     for (uint32_t g = 0; g < packet->n_groups; g++, arrays.slots += packet->slots_stride) {
-        const struct kvs_packet_group group = ((const struct kvs_packet_group *)(packet + 1))[g];
+        const struct kvs_packet_group group = kvs_packet_groups(packet)[g];
 
         for (uint32_t i = first; i < end; i++)
             kvs_packet_map_tokens(group, items[i], arrays, team);

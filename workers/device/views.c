@@ -62,6 +62,8 @@ enum kvshm_status kvs_views_allocate(struct kvs_views *views, const struct kvs_d
         .tables_bytes = views->batch_tables.tables_bytes,
         .packet_bytes = kvs_packer_max_bytes(&views->packer) + views->batch_tables.packet_bytes,
         .steps_in_flight = steps_in_flight,
+        .n_rows = shape->pool.max_seqs,
+        .n_groups = shape->pool.n_groups,
     };
     if (!status)
         status = device->backend->allocate(device->state, &views->sizes, &views->arrays);

@@ -187,7 +187,7 @@ uint32_t kvs_reuse_sample(const struct kvs_reuse *reuse, const struct kvs_key *k
         n += kvs_reuse_samples(reuse, kvs_reuse_hash(&keys[i]));
     }
     for (uint32_t i = 0; i < n; i++)
-        __builtin_prefetch(set_of(reuse, kvs_reuse_hash(&keys[sampled[i]])), 1);
+        kvs_prefetch_to_write(set_of(reuse, kvs_reuse_hash(&keys[sampled[i]])));
     return n;
 }
 

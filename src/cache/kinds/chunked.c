@@ -24,6 +24,11 @@ static uint32_t chunked_first_cell(const struct kvs_group *group, uint32_t n_tok
     return kvs_round_down(n_tokens, group->span_tokens) / group->block_tokens;
 }
 
+static uint32_t chunked_first_cell_moves(const struct kvs_group *group, uint32_t n_tokens)
+{
+    return kvs_round_down(n_tokens, group->span_tokens) + group->span_tokens;
+}
+
 /* Earlier chunks are never read again, so they count as a hit whether they are cached or not. */
 static uint32_t chunked_find_hit(const struct kvs_search *search, uint32_t limit_tokens)
 {
@@ -50,5 +55,6 @@ const struct kvs_kind kvs_kind_chunked = {
     .is_paged = true,
     .set_up = chunked_set_up,
     .first_cell = chunked_first_cell,
+    .first_cell_moves = chunked_first_cell_moves,
     .find_hit = chunked_find_hit,
 };

@@ -41,7 +41,7 @@ struct kvs_kind {
 
     /*
      * Cell i holds the KV of the tokens from i * block_tokens on, as in paged attention. Such a
-     * kind leaves all hooks under "Allocating" NULL but first_cell, and gets a faster allocator.
+     * kind leaves all hooks under "Allocating" NULL but the first two, and gets a faster allocator.
      */
     bool is_paged;
     /*
@@ -65,6 +65,9 @@ struct kvs_kind {
 
     /* The first cell that is still read once n_tokens are computed. Default: cell 0. */
     uint32_t (*first_cell)(const struct kvs_group *group, uint32_t n_tokens);
+    /* The least length above n_tokens at which first_cell can be another. Default: the next. */
+    uint32_t (*first_cell_moves)(const struct kvs_group *group, uint32_t n_tokens);
+
     /* The cells that need blocks for a step. Default: from first_cell to that of the last slot. */
     struct kvs_cells (*cells)(const struct kvs_group *group, const struct kvs_reach *reach);
     /*
@@ -132,6 +135,13 @@ static inline uint32_t kvs_tiled_row_width(const struct kvs_group *group, uint32
 static inline uint32_t kvs_group_first_cell(const struct kvs_group *group, uint32_t n_tokens)
 {
     return group->kind->first_cell ? group->kind->first_cell(group, n_tokens) : 0;
+}
+
+static inline uint32_t kvs_group_first_cell_moves(const struct kvs_group *group, uint32_t n_tokens)
+{
+    if (group->kind->first_cell_moves)
+        return group->kind->first_cell_moves(group, n_tokens);
+    return group->kind->first_cell ? n_tokens + 1 : UINT32_MAX;
 }
 
 static inline struct kvs_cells kvs_group_cells(const struct kvs_group *group,

@@ -43,6 +43,11 @@ static uint32_t mamba_first_cell(const struct kvs_group *group, uint32_t n_token
     return kvs_excess(n_tokens, 1) / group->block_tokens;
 }
 
+static uint32_t mamba_first_cell_moves(const struct kvs_group *group, uint32_t n_tokens)
+{
+    return (mamba_first_cell(group, n_tokens) + 1) * group->block_tokens + 1;
+}
+
 static struct kvs_cells mamba_cells(const struct kvs_group *group, const struct kvs_reach *reach)
 {
     uint32_t running = mamba_first_cell(group, reach->end_tokens);
@@ -187,6 +192,7 @@ const struct kvs_kind kvs_kind_mamba = {
     .check = mamba_check,
     .set_up = mamba_set_up,
     .first_cell = mamba_first_cell,
+    .first_cell_moves = mamba_first_cell_moves,
     .cells = mamba_cells,
     .whole_cells =
         mamba_cells, /* however long a sequence gets, it holds one state and its spares */

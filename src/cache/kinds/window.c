@@ -25,6 +25,11 @@ static uint32_t window_first_cell(const struct kvs_group *group, uint32_t n_toke
     return kvs_excess(n_tokens, group->held_tokens) / group->block_tokens;
 }
 
+static uint32_t window_first_cell_moves(const struct kvs_group *group, uint32_t n_tokens)
+{
+    return (window_first_cell(group, n_tokens) + 1) * group->block_tokens + group->held_tokens;
+}
+
 /* How many consecutive blocks must be cached for a sequence to resume at their end. */
 static uint32_t run_cells(const struct kvs_group *group, bool drops)
 {
@@ -95,6 +100,7 @@ const struct kvs_kind kvs_kind_window = {
     .is_paged = true,
     .set_up = window_set_up,
     .first_cell = window_first_cell,
+    .first_cell_moves = window_first_cell_moves,
     .find_hit = window_find_hit,
     .keeps = window_keeps,
 };

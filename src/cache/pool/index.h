@@ -97,15 +97,15 @@ static inline uint32_t kvs_index_find(const struct kvs_index *index, const struc
 static inline void kvs_index_prefetch(const struct kvs_index *index, const struct kvs_key *key,
                                       uint32_t group)
 {
-    __builtin_prefetch(&index->buckets[kvs_index_tag(index, key, group) & index->mask]);
+    kvs_prefetch(&index->buckets[kvs_index_tag(index, key, group) & index->mask]);
 }
 
 /* Once the bucket has arrived, prefetch its record, which is most likely the key's. */
 static inline void kvs_index_prefetch_block(const struct kvs_index *index,
                                             const struct kvs_key *key, uint32_t group)
 {
-    __builtin_prefetch(
-        &index->blocks[index->buckets[kvs_index_tag(index, key, group) & index->mask].block], 1);
+    kvs_prefetch_to_write(
+        &index->blocks[index->buckets[kvs_index_tag(index, key, group) & index->mask].block]);
 }
 
 #endif

@@ -126,10 +126,10 @@ static int32_t take_free(struct kvs_pool *pool)
     struct kvs_block *block = &pool->blocks[id];
 
     /* The next call will probably unlink the next block, and so write to the one after that. */
-    __builtin_prefetch(&pool->blocks[pool->blocks[block->next].next], 1);
+    kvs_prefetch_to_write(&pool->blocks[pool->blocks[block->next].next]);
     if (block->state & KVS_BLOCK_KEYED) {
         kvs_index_prefetch(&pool->index, &block->key, block->group);
-        __builtin_prefetch(&pool->index.duplicates[id]);
+        kvs_prefetch(&pool->index.duplicates[id]);
     }
     dequeue(pool, id);
     /* It is marked as held only later. Meanwhile the policy must not count it as its own. */

@@ -122,7 +122,7 @@ static void requeue(struct kvs_pool *pool, struct release *room)
     const struct release *order = sort(room, room + n, n);
     for (uint32_t i = 0; i < n; i++) {
         if (i + AHEAD < n)
-            __builtin_prefetch(&pool->blocks[order[i + AHEAD].id], 1);
+            kvs_prefetch_to_write(&pool->blocks[order[i + AHEAD].id]);
         kvs_pool_enqueue(pool, (uint32_t)order[i].id, &cursor);
     }
     counters->pinned = counters->stale = 0;

@@ -7,7 +7,7 @@
 void kvs_seq_open_load(struct kvs_seq *seq, struct kvs_load load)
 {
     seq->info.load = KVSHM_LOAD_OPEN;
-    seq->row_state.room_tokens = 0; /* so that no extension skips the check for an open load */
+    seq->row_state.room_tokens = 0; /* its next entry must allocate, to lower its reservation */
     seq->load.is_async = load.is_async;
     seq->load.counts_as_hit = !seq->was_counted;
     seq->load.local_tokens = load.local_tokens;

@@ -1,13 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * What one entry of a step does to its sequence: when it is planned, withdrawn or committed. These
- * run for every sequence in every step, which is why they are inline.
+ * What one entry of a step does to its sequence: when it is planned, withdrawn or committed.  These
+ * run for many sequences in every step, which is why they are inline.
  */
 #ifndef KVS_LEADER_SEQ_PROGRESS_H
 #define KVS_LEADER_SEQ_PROGRESS_H
 
 #include "src/cache/allocate.h"
 #include "src/cache/keying.h"
+#include "src/cache/moves.h"
 #include "src/leader/seq/keys.h"
 #include "src/leader/seq/load.h"
 #include "src/leader/seq/rows.h"
@@ -39,32 +40,19 @@ static inline void kvs_seq_plan(struct kvs_seq *seq, const struct kvshm_entry *e
     seq->last_step = step;
 }
 
-/*
- * The short cut for most extensions: by one token that passes every check, into a slot that the row
- * already has, with no key due. Returns false, with nothing changed, for any other.
- */
-static inline bool kvs_seq_plan_in_place(struct kvs_seq *seq, uint64_t step,
-                                         struct kvshm_entry *entry)
+/* Whether an entry with slots up to slot_tokens, and tokens up to known_tokens, calls the cache. */
+static inline bool kvs_seq_needs_allocation(const struct kvs_seq *seq, uint32_t slot_tokens,
+                                            uint32_t known_tokens)
 {
-    uint32_t start = seq->info.planned_tokens;
-    uint32_t known = seq->info.n_tokens;
+    return slot_tokens > seq->row_state.room_tokens || known_tokens >= seq->row_state.due_tokens;
+}
 
-    /* A freed sequence is never running, so `freed` needs no test. */
-    if (seq->info.state != KVSHM_SEQ_RUNNING ||
-        start >= kvs_min(seq->row_state.room_tokens, seq->max_tokens) || start + 1 < known ||
-        known >= seq->row_state.due_tokens || seq->info.committed_tokens >= known ||
-        seq->info.n_drafts || seq->last_step == step)
-        return false;
-    *entry =
-        (struct kvshm_entry){seq->row_state.row, start, 1,
-                             KVSHM_ENTRY_SAMPLES | (start >= known ? KVSHM_ENTRY_PENDING : 0), 0};
-    seq->undo.allocated = false;
-    seq->undo.planned_tokens = start;
-    seq->undo.last_step = seq->last_step;
-    seq->info.planned_tokens = start + 1;
-    seq->last_step = step;
-    __builtin_prefetch(&seq->tokens[known], 1); /* for the commit */
-    return true;
+/* Take back kvs_seq_plan() alone. */
+static inline void kvs_seq_step_back(struct kvs_seq *seq)
+{
+    seq->info.n_drafts = 0;
+    seq->info.planned_tokens = seq->undo.planned_tokens;
+    seq->last_step = seq->undo.last_step;
 }
 
 /* Take back the sequence's entry in the open plan, whose block operations are `ops`. */
@@ -75,13 +63,30 @@ static inline void kvs_seq_unplan(struct kvs_seqs *seqs, struct kvs_seq *seq,
         kvs_cache_undo(seqs->cache, seq->row_state.row, ops, seq->last_step);
         seq->row_state = seq->undo.row_state;
     }
-    seq->info.n_drafts = 0;
-    seq->info.planned_tokens = seq->undo.planned_tokens;
-    seq->last_step = seq->undo.last_step;
+    kvs_seq_step_back(seq);
     if (entry->flags & KVSHM_ENTRY_STARTS)
         kvs_seq_vacate(seqs, seq);
     else
         kvs_seq_key_committed(seqs, seq); /* what kvs_seq_commit() had to put off */
+}
+
+/* How many of an entry's ids are tokens: the accepted drafts, and the one sampled after them. */
+static inline uint32_t kvs_count_sampled(const uint32_t *tokens, uint32_t n_drafts)
+{
+    uint32_t n = *tokens != KVSHM_NO_TOKEN;
+
+    while (n_drafts && n && n <= n_drafts && tokens[n] != KVSHM_NO_TOKEN)
+        n++;
+    return n;
+}
+
+/* The length at which it has tokens for another key. */
+static inline uint32_t kvs_seq_next_key_tokens(const struct kvs_config *config,
+                                               const struct kvs_seq *seq)
+{
+    return config->caching
+               ? (seq->info.n_keys + 1) * config->hash_tokens + kvs_config_hashed_peek(config)
+               : UINT32_MAX;
 }
 
 static inline void kvs_seq_append_output(struct kvs_seqs *seqs, struct kvs_seq *seq,
@@ -91,18 +96,16 @@ static inline void kvs_seq_append_output(struct kvs_seqs *seqs, struct kvs_seq *
     struct kvshm_seq_info *info = &seq->info;
 
     for (uint32_t i = 0; i < n_tokens; i++)
-        seq->tokens[info->n_tokens++] = tokens[i];
+        seq->tokens[info->n_tokens++] = seq->last_token = tokens[i];
     kvs_total_add(&seqs->totals->generated_tokens, n_tokens);
     if (seq->created_ns && n_tokens) {
         kvs_histogram_add(&seqs->totals->first_token_time, seqs->commit_ns - seq->created_ns);
         seq->created_ns = 0;
     }
-    if (seq->flags & KVSHM_SEQ_OWN_KEYS) {
+    if ((seq->flags & KVSHM_SEQ_OWN_KEYS) || info->n_tokens >= kvs_seq_next_key_tokens(config, seq))
         kvs_seq_update_keys(seqs, seq);
-    } else if (config->caching && info->n_tokens >= (info->n_keys + 1) * config->hash_tokens +
-                                                        kvs_config_hashed_peek(config)) {
+    else if (info->n_tokens >= kvs_seq_next_key_tokens(config, seq)) {
         kvs_seq_update_keys(seqs, seq);
-        kvs_cache_prefetch_key(seqs->cache, &seq->keys[info->n_keys - 1]); /* for the next plan */
     }
 }
 
@@ -110,19 +113,17 @@ static inline void kvs_seq_append_output(struct kvs_seqs *seqs, struct kvs_seq *
  * The entry's step has committed. `tokens` has what it sampled, 1 + n_drafts ids, or is NULL.
  * Returns false if the sequence's load is still open or came short, and then no more is to be done.
  * Otherwise the caller may offer its blocks to a connector, and then calls
- * kvs_seq_release_passed().
+ * kvs_seq_end_commit().
  */
 static inline bool kvs_seq_commit(struct kvs_seqs *seqs, struct kvs_seq *seq,
                                   const struct kvshm_entry *entry, const uint32_t *tokens)
 {
     struct kvshm_seq_info *info = &seq->info;
     uint32_t end = entry->computed_tokens + entry->n_tokens - entry->n_drafts;
-    uint32_t n_sampled = tokens && *tokens != KVSHM_NO_TOKEN;
+    uint32_t n_sampled = tokens ? kvs_count_sampled(tokens, entry->n_drafts) : 0;
 
     info->committed_tokens = end;
     if (entry->n_drafts) { /* each accepted draft adds one sampled token, and its KV counts */
-        while (n_sampled && n_sampled <= entry->n_drafts && tokens[n_sampled] != KVSHM_NO_TOKEN)
-            n_sampled++;
         info->planned_tokens = info->committed_tokens += kvs_excess(n_sampled, 1);
         info->n_drafts = 0;
     }
@@ -149,35 +150,27 @@ static inline bool kvs_seq_commit(struct kvs_seqs *seqs, struct kvs_seq *seq,
 }
 
 /* Release what no later step reads: the blocks behind a window, or all of a drained sequence's. */
-static inline void kvs_seq_release_passed(struct kvs_seqs *seqs, struct kvs_seq *seq)
+static inline void kvs_seq_end_commit(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
-    if (seq->info.state == KVSHM_SEQ_RUNNING && seqs->cache->config.trims)
-        kvs_cache_trim(seqs->cache, seq->row_state.row, seq->info.committed_tokens,
-                       seqs->timeline->committed);
-    else if (seq->info.state == KVSHM_SEQ_DRAINING && !kvs_seq_is_busy(seqs, seq))
-        kvs_seq_drained(seqs, seq);
-}
+    const struct kvs_config *config = &seqs->cache->config;
+    uint32_t row = seq->row_state.row;
 
-/*
- * The short cut for most commits, if the cache neither trims nor has a connector: one token is
- * appended, and it completes no key. Returns false, with nothing changed, for any other. Without
- * caching, pass UINT32_MAX as hash_tokens.
- */
-static inline bool kvs_seq_commit_in_place(struct kvs_seq *seq, const struct kvshm_entry *entry,
-                                           uint32_t token, uint32_t hash_tokens)
-{
-    struct kvshm_seq_info *info = &seq->info;
-    uint32_t end = entry->computed_tokens + 1;
+    if (seq->info.state != KVSHM_SEQ_RUNNING) {
+        if (!kvs_seq_is_busy(seqs, seq))
+            kvs_seq_drained(seqs, seq);
+        return;
+    }
 
-    if (entry->n_tokens != 1 || end != info->n_tokens || token == KVSHM_NO_TOKEN ||
-        end + 1 >= (info->n_keys + 1) * hash_tokens || end >= seq->row_state.due_tokens ||
-        info->state != KVSHM_SEQ_RUNNING || (seq->flags & KVSHM_SEQ_OWN_KEYS) || seq->drafted ||
-        seq->created_ns)
-        return false;
-    info->committed_tokens = end;
-    info->n_tokens = end + 1;
-    seq->tokens[end] = token;
-    return true;
+    uint32_t quiet = kvs_seq_next_key_tokens(config, seq) - 1;
+    if (config->trims)
+        quiet = kvs_min(quiet, kvs_cache_trim(seqs->cache, row, seq->info.committed_tokens,
+                                              seqs->timeline->committed));
+    if (config->has_connector)
+        quiet = kvs_min(quiet, kvs_cache_next_save_tokens(seqs->cache, row));
+    if (seq->flags & KVSHM_SEQ_OWN_KEYS)
+        quiet = 1; /* each commit may have to drop keys */
+    seq->quiet_tokens =
+        !seq->created_ns && seq->info.committed_tokens + 1 == seq->info.n_tokens ? quiet : 0;
 }
 
 #endif

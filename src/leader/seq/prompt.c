@@ -171,6 +171,7 @@ static enum kvshm_status add_seq(struct kvs_seqs *seqs, const struct seq_spec *s
     seq->context.peek_tokens = kvs_config_hashed_peek(config);
     if (opts->n_tokens)
         memcpy(seq->tokens + opts->parent_tokens, opts->tokens, opts->n_tokens * sizeof(uint32_t));
+    seq->last_token = seq->tokens[spec->n_tokens - 1];
     kvs_seq_update_keys(seqs, seq);
     *handle = kvs_seqs_take_record(seqs);
     return KVSHM_OK;

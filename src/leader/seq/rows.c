@@ -25,6 +25,7 @@ static void show_used_rows(const struct kvs_seqs *seqs)
 static void set_state(struct kvs_seqs *seqs, struct kvs_seq *seq, enum kvshm_seq_state state)
 {
     seq->info.state = state;
+    seq->quiet_tokens = 0;
     kvs_seq_show_waiting(seqs, seq);
     kvs_cache_set_owner_state(seqs->cache, seq->row_state.row, state);
 }

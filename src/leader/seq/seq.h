@@ -15,14 +15,20 @@
 #include "src/cache/row.h"
 
 struct kvs_seq {
-    /* A decode step touches only the first two cache lines, which end before `memory`. */
+    /* The dense passes of a step touch only the first two cache lines, which end inside `undo`. */
     _Alignas(64) struct kvshm_seq_info info;
     uint64_t last_step; /* the newest step that names it, which may be the open plan */
-    uint32_t *tokens;
     struct kvs_row_state row_state;
     uint32_t generation; /* the upper half of its handle; the lower half is its index */
     uint32_t max_tokens;
-    uint32_t flags;
+    uint32_t last_token; /* a copy, so that planning need not touch the page of its tokens */
+    /*
+     * A commit that stays below this many committed tokens has no key to compute, and no block to
+     * release or to save. Each other commit works it out anew. Zero is always safe. It is zero
+     * unless the sequence is decoding: it runs, has no load, has had an output, and only its last
+     * token has no committed KV.
+     */
+    uint32_t quiet_tokens;
     bool freed;
     bool is_finished; /* it will never run again; every freed sequence is */
     bool was_counted; /* an admission of it has been published, and is in the totals */
@@ -30,11 +36,22 @@ struct kvs_seq {
 
     /* What it was before it entered the open plan, in case it is withdrawn. */
     struct {
-        bool allocated; /* its entry has called the allocator */
-        uint32_t planned_tokens;
         uint64_t last_step;
+        uint32_t planned_tokens;
+        bool allocated; /* its entry has called the allocator */
         struct kvs_row_state row_state;
     } undo;
+
+    /* A block boundary needs these too. */
+    struct kvs_key *keys;
+    uint32_t *tokens;
+    uint64_t model_generation; /* of the model that its keys were made for */
+    uint64_t created_ns;       /* zero once it has had an output */
+    uint32_t flags;
+    uint32_t prompt_tokens;
+    uint32_t junction_tokens; /* of its last admission's hit */
+    uint32_t encoder_tokens;
+    struct kvs_key_context context;
 
     /* See memory.h. */
     struct {
@@ -42,19 +59,14 @@ struct kvs_seq {
         void *mapping;            /* the keys and tokens, unless it is NULL */
         uint32_t capacity_tokens; /* above max_tokens once it has been admitted */
     } memory;
-
-    struct kvs_key *keys;
     char *adapter;    /* KVS_ADAPTER_BYTES, for events */
     const void *data; /* the engine's bytes for the ranks */
     uint32_t data_bytes;
+
     bool is_untold;          /* it is in the list of kvs_rows.first_untold */
-    uint64_t created_ns;     /* zero once it has had an output */
     uint32_t waiting_tokens; /* its part of the total of that name */
-    uint32_t prompt_tokens;
-    uint32_t eviction_class;  /* zero before its first admission */
-    uint32_t junction_tokens; /* of its last admission's hit */
-    uint32_t encoder_tokens;
-    uint32_t parent_tokens; /* for a fork: how many tokens it has from its parent */
+    uint32_t eviction_class; /* zero before its first admission */
+    uint32_t parent_tokens;  /* for a fork: how many tokens it has from its parent */
     kvshm_seq parent;
     uint32_t parent_cuts;     /* the parent's n_cuts at the fork */
     uint32_t n_cuts;          /* how many truncations have taken tokens away */
@@ -73,9 +85,6 @@ struct kvs_seq {
         bool is_async;
         bool counts_as_hit; /* it came with the sequence's first admission */
     } load;
-
-    uint64_t model_generation; /* of the model that its keys were made for */
-    struct kvs_key_context context;
 };
 
 /* How far the steps have got. They count from 1, and the open plan is step published + 1. */

@@ -73,6 +73,8 @@ enum kvshm_status kvs_seq_truncate(struct kvs_seqs *seqs, struct kvs_seq *seq,
     seq->context.n_media = truncation->n_media;
     seq->parent_tokens = kvs_min(seq->parent_tokens, n_kept);
     seq->junction_tokens = 0;
+    seq->last_token = seq->tokens[total - 1];
+    seq->quiet_tokens = 0;
     kvs_seq_show_waiting(seqs, seq);
     kvs_seq_update_keys(seqs, seq);
     return KVSHM_OK;

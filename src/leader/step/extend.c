@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/leader/step/extend.h"
 
+#include "src/leader/step/decode.h"
 #include "src/leader/step/slots.h"
 
 static enum kvshm_status check_drafts(const struct kvs_steps *steps, const struct kvs_seq *seq,
@@ -79,36 +80,6 @@ static enum kvshm_status allocate_entry(struct kvs_steps *steps, struct kvs_seq 
     return status;
 }
 
-/*
- * Extend sequences by one token with kvs_seq_plan_in_place(), until one needs more than that.
- * Returns how many were planned. It is not inlined, so that its loop has all the registers.
- */
-__attribute__((noinline)) static uint32_t decode_in_place(struct kvs_steps *steps,
-                                                          const kvshm_seq *handles, uint32_t n_seqs)
-{
-    struct kvs_batch *plan = steps->plan;
-    struct kvshm_entry *entries = plan->entries + plan->view.n_entries;
-    kvshm_seq *planned = plan->seqs + plan->view.n_entries;
-    struct kvs_seq *records = steps->seqs->records;
-    const uint32_t n_records = steps->seqs->n_records;
-    const uint64_t step = plan->view.step;
-    uint32_t i = 0;
-
-    for (n_seqs = kvs_min(n_seqs, kvs_plan_room(steps));
-         i < n_seqs && (uint32_t)handles[i] < n_records; i++) {
-        const kvshm_seq handle = handles[i];
-        struct kvs_seq *seq = &records[(uint32_t)handle];
-
-        if (seq->generation != handle >> 32 || !kvs_seq_plan_in_place(seq, step, &entries[i]))
-            break;
-        planned[i] = handle;
-    }
-    plan->view.n_entries += i;
-    plan->view.n_tokens += i;
-    plan->view.n_samples += i;
-    return i;
-}
-
 static enum kvshm_status extend(struct kvs_steps *steps, struct kvs_seq *seq, kvshm_seq handle,
                                 uint32_t n_tokens, const struct kvshm_slot_opts *given)
 {
@@ -125,8 +96,8 @@ static enum kvshm_status extend(struct kvs_steps *steps, struct kvs_seq *seq, kv
 
     struct kvshm_entry entry = {seq->row_state.row, start, n_tokens + opts.draft_tokens, 0,
                                 (uint16_t)opts.draft_tokens};
-    bool allocates = start + entry.n_tokens + opts.lookahead_tokens > seq->row_state.room_tokens ||
-                     kvs_min(start + n_tokens, seq->info.n_tokens) >= seq->row_state.due_tokens;
+    bool allocates = kvs_seq_needs_allocation(seq, start + entry.n_tokens + opts.lookahead_tokens,
+                                              kvs_min(start + n_tokens, seq->info.n_tokens));
     if (allocates)
         status = allocate_entry(steps, seq, &opts, &entry);
     if (!status)
@@ -134,11 +105,21 @@ static enum kvshm_status extend(struct kvs_steps *steps, struct kvs_seq *seq, kv
     return status;
 }
 
+/* Whether the options are good for any sequence that decodes. If not, extend() says why. */
+static bool read_decode_opts(const struct kvs_steps *steps, const struct kvshm_slot_opts *given,
+                             struct kvshm_slot_opts *opts)
+{
+    return !kvs_slots_check_opts(opts, given) && !opts->external_tokens &&
+           opts->draft_tokens <= steps->cache->config.draft_tokens;
+}
+
 enum kvshm_status kvs_plan_extend(struct kvs_steps *steps, const kvshm_seq *handles,
                                   const uint32_t *n_tokens, uint32_t n_seqs,
                                   const struct kvshm_slot_opts *opts, uint32_t *n_done)
 {
     enum kvshm_status status = KVSHM_OK;
+    struct kvshm_slot_opts decode_opts;
+    bool may_decode = read_decode_opts(steps, opts, &decode_opts);
     uint32_t ones_end =
         n_tokens ? 0 : n_seqs; /* the extensions from i up to here are by one token */
     uint32_t i = 0;
@@ -148,7 +129,8 @@ enum kvshm_status kvs_plan_extend(struct kvs_steps *steps, const kvshm_seq *hand
 
         while (n_tokens && ones_end < n_seqs && (ones_end < i || n_tokens[ones_end] == 1))
             ones_end++;
-        if (!opts && (i += decode_in_place(steps, handles + i, ones_end - i)) == n_seqs)
+        if (may_decode &&
+            (i += kvs_decode_plan(steps, handles + i, ones_end - i, &decode_opts)) == n_seqs)
             break;
         status = kvs_seq_find(steps->seqs, handles[i], &seq);
         if (!status)

@@ -4,8 +4,8 @@
 #include "shm/erase.h"
 #include "src/leader/seq/progress.h"
 #include "src/leader/seq/records.h"
+#include "src/leader/step/decode.h"
 #include "src/leader/step/withdraw.h"
-#include "src/leader/transfer/connector.h"
 #include "src/leader/transfer/reports.h"
 
 static uint64_t oldest_step(const struct kvs_steps *steps)
@@ -75,66 +75,6 @@ static void set_committed(struct kvs_steps *steps, uint64_t step)
     atomic_store_explicit(&steps->segment->header->committed, step, memory_order_release);
 }
 
-/*
- * Commit entries from i on with kvs_seq_commit_in_place(), until one needs more than that, and
- * return its index. `tokens` starts with entry i's. It is not inlined, so that its loop has all the
- * registers.
- */
-__attribute__((noinline)) static uint32_t commit_in_place(struct kvs_steps *steps,
-                                                          const struct kvshm_batch *batch,
-                                                          uint32_t i, const uint32_t *tokens)
-{
-    const struct kvs_config *config = &steps->cache->config;
-    const struct kvshm_entry *entries = batch->entries;
-    const kvshm_seq *handles = batch->seqs;
-    const uint32_t n_entries = batch->n_entries;
-    const uint32_t hash_tokens = config->caching ? config->hash_tokens : UINT32_MAX;
-    struct kvs_seq *records = steps->seqs->records;
-
-    while (i < n_entries && kvs_seq_commit_in_place(&records[(uint32_t)handles[i]], &entries[i],
-                                                    *tokens++, hash_tokens))
-        i++;
-    return i;
-}
-
-static inline void commit_entry(struct kvs_steps *steps, kvshm_seq handle,
-                                struct kvshm_entry *entry, const uint32_t *tokens)
-{
-    struct kvs_seq *seq = kvs_seq_record(steps->seqs, handle);
-    bool goes_on = kvs_seq_commit(steps->seqs, seq, entry, tokens);
-
-    if (!goes_on || seq->is_finished)
-        entry->flags |= KVSHM_ENTRY_DROPPED;
-    if (!goes_on)
-        return;
-    if (steps->cache->config.has_connector)
-        kvs_connector_offer_saves(steps->tickets, handle);
-    kvs_seq_release_passed(steps->seqs, seq);
-}
-
-/* `tokens` may be NULL. */
-static void commit_entries(struct kvs_steps *steps, struct kvshm_batch batch,
-                           const uint32_t *tokens)
-{
-    const struct kvs_config *config = &steps->cache->config;
-    bool is_plain = tokens && !config->trims && !config->has_connector;
-
-    for (uint32_t i = 0; i < batch.n_entries; i++) {
-        if (is_plain) {
-            uint32_t first = i;
-
-            i = commit_in_place(steps, &batch, i, tokens);
-            kvs_total_add(&steps->seqs->totals->generated_tokens, i - first);
-            if (i == batch.n_entries)
-                break;
-            tokens += i - first;
-        }
-        commit_entry(steps, batch.seqs[i], (struct kvshm_entry *)&batch.entries[i], tokens);
-        if (tokens)
-            tokens += 1 + batch.entries[i].n_drafts;
-    }
-}
-
 enum kvshm_status kvs_steps_commit(struct kvs_steps *steps, const uint32_t *tokens,
                                    uint32_t n_tokens)
 {
@@ -156,7 +96,7 @@ enum kvshm_status kvs_steps_commit(struct kvs_steps *steps, const uint32_t *toke
     set_committed(steps, view->step);
     kvs_seqs_begin_commit(steps->seqs, batch->published_ns);
     kvs_cache_end_copies(steps->cache, &batch->ops);
-    commit_entries(steps, *view, tokens);
+    kvs_decode_commit(steps, batch, tokens);
     return KVSHM_OK;
 }
 

@@ -5,22 +5,22 @@ enum kvshm_status kvs_plan_tokens(const struct kvs_steps *steps, uint32_t *token
                                   uint32_t capacity)
 {
     const struct kvshm_batch *plan = &steps->plan->view;
+    const struct kvs_seq *records = steps->seqs->records;
 
     if (plan->n_tokens > capacity)
         return KVS_FAIL(KVSHM_TOO_LARGE, "the plan has %u tokens, and the array room for %u",
                         plan->n_tokens, capacity);
     for (uint32_t i = 0, n_entries = plan->n_entries; i < n_entries; i++) {
         const struct kvshm_entry *entry = &plan->entries[i];
-        uint32_t n_known =
-            entry->flags & KVSHM_ENTRY_PENDING ? 0 : entry->n_tokens - entry->n_drafts;
-        const uint32_t *known =
-            kvs_seq_record(steps->seqs, plan->seqs[i])->tokens + entry->computed_tokens;
+        const struct kvs_seq *seq = &records[(uint32_t)plan->seqs[i]];
+        uint32_t n_known = entry->n_tokens - entry->n_drafts;
 
-        if (entry->n_tokens == 1) {
-            *tokens++ = n_known ? *known : KVSHM_NO_TOKEN;
-            continue;
-        }
-        memcpy(tokens, known, n_known * sizeof(*tokens));
+        if (entry->flags & KVSHM_ENTRY_PENDING)
+            *tokens = KVSHM_NO_TOKEN;
+        else if (n_known == 1 && (entry->flags & KVSHM_ENTRY_SAMPLES))
+            *tokens = seq->last_token;
+        else
+            memcpy(tokens, seq->tokens + entry->computed_tokens, n_known * sizeof(*tokens));
         for (uint32_t at = n_known; at < entry->n_tokens; at++)
             tokens[at] = KVSHM_NO_TOKEN;
         tokens += entry->n_tokens;

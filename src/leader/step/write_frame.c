@@ -52,6 +52,17 @@ static void copy_edited_cells(struct kvs_cache *cache, const struct kvs_frame *e
     }
 }
 
+/* A store that misses the TLB holds up those behind it, and a prefetch does not. */
+static void prefetch_edited_cells(struct kvs_cache *cache, const struct kvs_frame *edited,
+                                  const struct kvs_frame *into)
+{
+    for (const struct kvs_edit *edit = edited->edits; edit < edited->edits + edited->head->n_edits;
+         edit++)
+        kvs_prefetch_to_write(into->tables[edit->group] +
+                              (size_t)edit->row * kvs_cache_table(cache, edit->group)->width +
+                              edit->start);
+}
+
 void kvs_frames_clear(struct kvs_steps *steps)
 {
     const struct kvs_segment *segment = steps->segment;
@@ -101,6 +112,8 @@ void kvs_frame_write(struct kvs_steps *steps, const struct kvs_frame_extras *ext
         .n_finished = rows->n_finished,
         .data_bytes = steps->plan->data_bytes,
     };
+    for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++)
+        prefetch_edited_cells(steps->cache, &segment->frames[ring_entry], frame);
     for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++)
         copy_edited_cells(steps->cache, &segment->frames[ring_entry], frame);
 }

@@ -1,0 +1,215 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/leader/step/decode.h"
+
+#include "src/leader/seq/decoding.h"
+#include "src/leader/seq/expiry.h"
+#include "src/leader/step/plan.h"
+#include "src/leader/transfer/connector.h"
+
+/* The entries of a strip that are at a boundary. */
+struct boundaries {
+    uint32_t n;
+    uint32_t entries[KVS_STRIP_ENTRIES];
+    uint32_t first_tokens[KVS_STRIP_ENTRIES]; /* for a commit: where each one's ids begin */
+};
+
+/* ---- Planning ---- */
+
+/* Write entries after the plan's last one, without counting them yet. Returns how many. */
+__attribute__((always_inline)) static inline uint32_t
+plan_each(const struct kvs_steps *steps, const kvshm_seq *handles, uint32_t n_seqs,
+          uint32_t n_drafts, uint32_t n_slots, struct boundaries *boundaries)
+{
+    const struct kvs_batch *plan = steps->plan;
+    struct kvshm_entry *entries = plan->entries + plan->view.n_entries;
+    struct kvs_seq *records = steps->seqs->records;
+    const uint32_t n_records = steps->seqs->n_records;
+    const uint64_t step = plan->view.step;
+    uint32_t *listed = boundaries->entries;
+    uint32_t i = 0;
+
+    for (; i < n_seqs && (uint32_t)handles[i] < n_records; i++) {
+        struct kvs_seq *seq = &records[(uint32_t)handles[i]];
+
+        if (seq->generation != handles[i] >> 32 || !kvs_seq_can_decode(seq, step, n_drafts))
+            break;
+        if (kvs_seq_needs_allocation(seq, seq->info.planned_tokens + n_slots, seq->info.n_tokens))
+            *listed++ = i;
+        kvs_seq_plan_decode(seq, step, n_drafts, &entries[i]);
+    }
+    boundaries->n = (uint32_t)(listed - boundaries->entries);
+    return i;
+}
+
+/* Each dense pass is compiled once more for the commonest case, and has the registers to itself. */
+__attribute__((noinline)) static uint32_t plan_dense(const struct kvs_steps *steps,
+                                                     const kvshm_seq *handles, uint32_t n_seqs,
+                                                     const struct kvshm_slot_opts *opts,
+                                                     struct boundaries *boundaries)
+{
+    uint32_t n_slots = 1 + opts->draft_tokens + opts->lookahead_tokens;
+
+    if (n_slots == 1)
+        return plan_each(steps, handles, n_seqs, 0, 1, boundaries);
+    return plan_each(steps, handles, n_seqs, opts->draft_tokens, n_slots, boundaries);
+}
+
+static bool allocate(struct kvs_steps *steps, struct kvs_seq *seq, const struct kvshm_entry *entry,
+                     uint32_t lookahead_tokens)
+{
+    const struct kvs_prefix prefix = kvs_seq_prefix(steps->seqs, seq);
+    uint32_t end = entry->computed_tokens + entry->n_tokens;
+    const struct kvs_alloc_request request = {
+        .prefix = &prefix,
+        .ops = &steps->plan->ops,
+        .step = steps->plan->view.step,
+        .reach = {entry->computed_tokens, end,
+                  kvs_min(end + lookahead_tokens, steps->cache->config.max_seq_tokens),
+                  seq->encoder_tokens},
+        .local_tokens = entry->computed_tokens,
+        .n_drafts = entry->n_drafts,
+    };
+
+    return kvs_seq_allocate_decode(steps->seqs, seq, &request);
+}
+
+/* Returns how many of the strip's n entries stay. Those from the first refusal on are taken back.
+ */
+static uint32_t plan_boundaries(struct kvs_steps *steps, const kvshm_seq *handles, uint32_t n,
+                                uint32_t lookahead_tokens, const struct boundaries *boundaries)
+{
+    const struct kvshm_entry *entries = steps->plan->entries + steps->plan->view.n_entries;
+    const uint32_t *end = boundaries->entries + boundaries->n;
+    const uint32_t *at;
+
+    for (at = boundaries->entries; at < end; at++)
+        kvs_seq_prefetch_row(steps->seqs, kvs_seq_record(steps->seqs, handles[*at]));
+    for (at = boundaries->entries; at < end; at++)
+        kvs_seq_prefetch_keying(steps->seqs, kvs_seq_record(steps->seqs, handles[*at]));
+    kvs_expire_retention(steps->cache, steps->changes);
+    for (at = boundaries->entries; at < end; at++)
+        if (!allocate(steps, kvs_seq_record(steps->seqs, handles[*at]), &entries[*at],
+                      lookahead_tokens))
+            break;
+    kvs_plan_count_block_ops(steps->plan);
+    while (at < end && n > *at)
+        kvs_seq_step_back(kvs_seq_record(steps->seqs, handles[--n]));
+    return n;
+}
+
+uint32_t kvs_decode_plan(struct kvs_steps *steps, const kvshm_seq *handles, uint32_t n_seqs,
+                         const struct kvshm_slot_opts *opts)
+{
+    struct kvs_batch *plan = steps->plan;
+    uint32_t n_each = 1 + opts->draft_tokens;
+    uint32_t n_done = 0;
+
+    n_seqs = kvs_min(n_seqs, kvs_plan_room(steps) / n_each);
+    while (n_done < n_seqs) {
+        struct boundaries boundaries;
+        uint32_t n_wanted = kvs_min(n_seqs - n_done, KVS_STRIP_ENTRIES);
+        uint32_t n = plan_dense(steps, handles + n_done, n_wanted, opts, &boundaries);
+
+        if (boundaries.n)
+            n = plan_boundaries(steps, handles + n_done, n, opts->lookahead_tokens, &boundaries);
+        memmove(plan->seqs + plan->view.n_entries, handles + n_done, n * sizeof(*handles));
+        plan->view.n_entries += n;
+        plan->view.n_tokens += n * n_each;
+        plan->view.n_samples += n * n_each;
+        n_done += n;
+        if (n < n_wanted)
+            break;
+    }
+    return n_done;
+}
+
+/* ---- Committing ---- */
+
+/* A part of a batch, which is about to be committed. */
+struct strip {
+    struct kvshm_entry *entries;
+    const kvshm_seq *handles;
+    const uint32_t *tokens; /* or NULL */
+    uint32_t n_entries;
+};
+
+/* Returns how many ids the strip has. */
+__attribute__((always_inline)) static inline uint32_t commit_each(struct kvs_seqs *seqs,
+                                                                  struct strip strip,
+                                                                  bool has_drafts,
+                                                                  struct boundaries *boundaries)
+{
+    struct kvs_seq *records = seqs->records;
+    uint32_t n_accepted = 0;
+    uint32_t n_drafts = 0;
+    uint32_t n_listed = 0;
+
+    for (uint32_t i = 0; i < strip.n_entries; i++) {
+        struct kvs_seq *seq = &records[(uint32_t)strip.handles[i]];
+        uint32_t own_drafts = has_drafts ? strip.entries[i].n_drafts : 0;
+        uint32_t n = strip.tokens ? kvs_seq_commit_quietly(seq, &strip.entries[i], own_drafts,
+                                                           strip.tokens + i + n_drafts)
+                                  : 0;
+
+        if (n) {
+            n_accepted += n - 1;
+        } else {
+            boundaries->entries[n_listed] = i;
+            boundaries->first_tokens[n_listed++] = i + n_drafts;
+        }
+        n_drafts += own_drafts;
+    }
+    boundaries->n = n_listed;
+    kvs_total_add(&seqs->totals->generated_tokens, strip.n_entries - n_listed + n_accepted);
+    return strip.n_entries + n_drafts;
+}
+
+__attribute__((noinline)) static uint32_t commit_dense(struct kvs_seqs *seqs,
+                                                       const struct strip *strip, bool has_drafts,
+                                                       struct boundaries *boundaries)
+{
+    if (strip->tokens && !has_drafts)
+        return commit_each(seqs, *strip, false, boundaries);
+    return commit_each(seqs, *strip, true, boundaries);
+}
+
+static void commit_entry(struct kvs_steps *steps, kvshm_seq handle, struct kvshm_entry *entry,
+                         const uint32_t *tokens)
+{
+    struct kvs_seq *seq = kvs_seq_record(steps->seqs, handle);
+    bool goes_on = kvs_seq_commit(steps->seqs, seq, entry, tokens);
+
+    if (!goes_on || seq->is_finished)
+        entry->flags |= KVSHM_ENTRY_DROPPED;
+    if (!goes_on)
+        return;
+    if (steps->cache->config.has_connector)
+        kvs_connector_offer_saves(steps->tickets, handle);
+    kvs_seq_end_commit(steps->seqs, seq);
+}
+
+void kvs_decode_commit(struct kvs_steps *steps, const struct kvs_batch *batch,
+                       const uint32_t *tokens)
+{
+    const struct kvshm_batch *view = &batch->view;
+
+    for (uint32_t first = 0; first < view->n_entries; first += KVS_STRIP_ENTRIES) {
+        const struct strip strip = {batch->entries + first, batch->seqs + first, tokens,
+                                    kvs_min(view->n_entries - first, KVS_STRIP_ENTRIES)};
+        struct boundaries boundaries;
+        uint32_t n_ids =
+            commit_dense(steps->seqs, &strip, view->n_samples > view->n_entries, &boundaries);
+
+        for (uint32_t b = 0; b < boundaries.n; b++)
+            kvs_seq_prefetch_commit(
+                steps->seqs, kvs_seq_record(steps->seqs, strip.handles[boundaries.entries[b]]));
+        for (uint32_t b = 0; b < boundaries.n; b++) {
+            uint32_t i = boundaries.entries[b];
+
+            commit_entry(steps, strip.handles[i], &strip.entries[i],
+                         tokens ? tokens + boundaries.first_tokens[b] : NULL);
+        }
+        if (tokens)
+            tokens += n_ids;
+    }
+}
