@@ -95,20 +95,23 @@ static bool entries_fit(const struct kvs_frame *frame, const struct kvshm_pool_i
     uint64_t tokens = 0;
     uint64_t max_seq = 0;
     uint32_t max_query = 0;
-    uint32_t max_row = 0;
+    const uint32_t n_rows = pool->max_seqs;
 
     for (const struct kvshm_entry *entry = frame->entries; entry < end; entry++) {
-        if (entry->n_drafts &&
-            (entry->n_drafts > pool->draft_tokens || entry->n_drafts >= entry->n_tokens))
+        if (entry->row >= n_rows)
             return false;
+        if (entry->n_tokens != 1 || entry->n_drafts) {
+            if (entry->n_drafts &&
+                (entry->n_drafts > pool->draft_tokens || entry->n_drafts >= entry->n_tokens))
+                return false;
+            max_query = kvs_max(max_query, entry->n_tokens);
+        }
         tokens += entry->n_tokens;
-        max_row = kvs_max(max_row, entry->row);
-        max_query = kvs_max(max_query, entry->n_tokens);
         max_seq = kvs_max64(max_seq, (uint64_t)entry->computed_tokens + entry->n_tokens);
     }
-    *sums = (struct kvs_frame_sums){(uint32_t)kvs_min64(tokens, UINT32_MAX), max_query,
-                                    (uint32_t)max_seq};
-    return max_row < pool->max_seqs && max_seq <= pool->max_seq_tokens;
+    *sums = (struct kvs_frame_sums){(uint32_t)kvs_min64(tokens, UINT32_MAX),
+                                    kvs_max(max_query, tokens > 0), (uint32_t)max_seq};
+    return max_seq <= pool->max_seq_tokens;
 }
 
 /* Returns the part of the frame that is out of bounds, or NULL. */

@@ -320,17 +320,13 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_row_sta
     return KVSHM_OK;
 }
 
-/* If all kinds are paged and no block is cleared, both passes come down to appending blocks. */
-bool kvs_cache_advance(struct kvs_cache *cache, struct kvs_row_state *row_state,
-                       const struct kvs_alloc_request *request)
+bool kvs_cache_append(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                      uint32_t slot_tokens)
 {
     const struct kvs_config *config = &cache->config;
-    const uint32_t slot_tokens = request->reach.slot_tokens;
     const uint32_t row = row_state->row;
     uint32_t room = UINT32_MAX;
 
-    if (!config->is_paged || config->clears)
-        return !kvs_cache_allocate(cache, row_state, request, &(struct kvs_demand){0});
     if (slot_tokens > row_state->room_tokens) {
         uint64_t n_new = 0;
 
@@ -352,6 +348,5 @@ bool kvs_cache_advance(struct kvs_cache *cache, struct kvs_row_state *row_state,
         room = kvs_min(room, record->length * block_tokens);
     }
     row_state->room_tokens = room;
-    give_due_keys(cache, row_state, request);
     return true;
 }

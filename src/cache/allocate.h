@@ -42,12 +42,18 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_row_sta
                                      const struct kvs_alloc_request *request,
                                      struct kvs_demand *demand);
 
+/* Whether a running row that loads nothing only ever needs blocks appended, and keys. */
+static inline bool kvs_cache_only_appends(const struct kvs_cache *cache)
+{
+    return cache->config.is_paged && !cache->config.clears;
+}
+
 /*
- * The same for a running row that decodes, and loads nothing. Returns false, with nothing changed,
- * where that would refuse.
+ * If so, this and then kvs_cache_give_keys() are an allocation up to slot_tokens. Returns false,
+ * with nothing changed, if too few blocks are free.
  */
-bool kvs_cache_advance(struct kvs_cache *cache, struct kvs_row_state *row_state,
-                       const struct kvs_alloc_request *request);
+bool kvs_cache_append(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                      uint32_t slot_tokens);
 
 /* Take back the keys, blocks and block operations of the row's last allocation, made for `step`. */
 void kvs_cache_undo(struct kvs_cache *cache, uint32_t row, struct kvs_block_ops *ops,

@@ -23,11 +23,12 @@ static enum kvshm_finish finish_of(const struct kvs_request *request, uint32_t n
     return n_tokens > request->compute_tokens ? KVSHM_FINISH_LENGTH : KVSHM_FINISH_NONE;
 }
 
-static struct kvshm_output output_of(const struct kvs_request *request, uint32_t token,
-                                     enum kvshm_finish finish, uint32_t index)
+static void write_output(struct kvshm_output *output, const struct kvs_request *request,
+                         uint32_t token, uint32_t index)
 {
-    return (struct kvshm_output){request->request_id, token, finish,         request->prompt_tokens,
-                                 request->hit_tokens, index, request->sample};
+    *output = request->output;
+    output->token = token;
+    output->index = index;
 }
 
 /* How far a batch has been read. */
@@ -57,13 +58,14 @@ static void read_entry(struct kvs_request_set *requests, struct kvs_request *req
         requests->running.is_steady[request->index] = samples && request->plans_ahead;
     if (!samples)
         return;
-    if (n_tokens == request->prompt_tokens)
+    if (n_tokens == request->output.prompt_tokens)
         kvs_request_set_unpark(requests, request);
     do {
         uint32_t token = tokens ? tokens[index] : KVSHM_NO_TOKEN;
         enum kvshm_finish finish = finish_of(request, ++n_tokens, token);
 
-        *reader->output++ = output_of(request, token, finish, index);
+        write_output(reader->output, request, token, index);
+        reader->output++->finish = finish;
         if (finish) {
             kvs_request_set_finish(requests, request);
             return;
@@ -89,21 +91,23 @@ __attribute__((noinline)) static void read_steady(const struct kvs_list *running
     const uint32_t index = reader->index;
     const uint32_t n =
         kvs_min(reader->batch->n_entries - reader->entry, running->n - reader->cursor);
-    uint32_t i = 0;
+    size_t i = 0;
 
     for (; i < n && seqs[i] == expected[i] && is_steady[i]; i++) {
         const struct kvs_request *request = items[i];
+        const uint32_t token = tokens[i];
 
-        if ((entries[i].flags & ~KVSHM_ENTRY_PENDING) != KVSHM_ENTRY_SAMPLES ||
-            entries[i].n_drafts ||
-            entries[i].computed_tokens + entries[i].n_tokens >= request->compute_tokens ||
-            may_stop(request, tokens[i]))
+        /* An entry of one token has no drafts. */
+        if (entries[i].n_tokens != 1 ||
+            (entries[i].flags | KVSHM_ENTRY_PENDING) !=
+                (KVSHM_ENTRY_SAMPLES | KVSHM_ENTRY_PENDING) ||
+            entries[i].computed_tokens + 1 >= request->compute_tokens || may_stop(request, token))
             break;
-        outputs[i] = output_of(request, tokens[i], KVSHM_FINISH_NONE, index + i);
+        write_output(&outputs[i], request, token, index + (uint32_t)i);
     }
-    reader->entry += i;
-    reader->index += i;
-    reader->cursor += i;
+    reader->entry += (uint32_t)i;
+    reader->index += (uint32_t)i;
+    reader->cursor += (uint32_t)i;
     reader->output += i;
 }
 

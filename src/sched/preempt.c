@@ -75,7 +75,7 @@ static uint64_t most_blocks(const struct kvs_planner *planner, const struct kvs_
         kvshm_seq_blocks(planner->leader, request->seq, g, &blocks, &n_cells);
         for (uint32_t cell = 0; cell < n_cells; cell++)
             n += blocks[cell] != KVSHM_NULL_BLOCK;
-        if (info->planned_tokens < request->prompt_tokens ||
+        if (info->planned_tokens < request->output.prompt_tokens ||
             info->planned_tokens + 1 < info->n_tokens)
             n += kvs_ceil_div(info->n_tokens - info->planned_tokens, planner->pool->hash_tokens);
     }

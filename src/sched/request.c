@@ -41,7 +41,7 @@ static enum kvshm_status create_seq(struct kvshm_leader *leader,
     struct kvshm_seq_opts seq_opts = {
         .size = sizeof(seq_opts),
         .flags = opts->flags & ~REQUEST_FLAGS,
-        .request_id = request->request_id,
+        .request_id = request->output.request_id,
         .max_tokens = request->compute_tokens,
         .data = opts->data,
         .data_bytes = opts->data_bytes,
@@ -50,7 +50,7 @@ static enum kvshm_status create_seq(struct kvshm_leader *leader,
     if (first) {
         seq_opts.flags &= ~KVSHM_SEQ_NO_LOOKUP; /* sample 0 has the prompt's logprobs */
         seq_opts.parent = first->seq;
-        seq_opts.parent_tokens = first->prompt_tokens;
+        seq_opts.parent_tokens = first->output.prompt_tokens;
     } else {
         seq_opts.tokens = opts->tokens;
         seq_opts.n_tokens = opts->n_tokens;
@@ -89,9 +89,9 @@ enum kvshm_status kvs_request_create(struct kvshm_leader *leader,
     if (!made)
         return KVS_FAIL(KVSHM_NO_MEMORY, "request %" PRIu64 ": out of memory", opts->request_id);
     *made = (struct kvs_request){
-        .request_id = opts->request_id + sample,
-        .prompt_tokens = opts->parent_tokens + opts->n_tokens,
-        .sample = sample,
+        .output = {.request_id = opts->request_id + sample,
+                   .prompt_tokens = opts->parent_tokens + opts->n_tokens,
+                   .sample = sample},
         .output_tokens = opts->output_tokens,
         .compute_tokens = opts->parent_tokens + opts->n_tokens + kvs_excess(opts->output_tokens, 1),
         .n_stop_tokens = opts->n_stop_tokens,

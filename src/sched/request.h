@@ -20,22 +20,20 @@ enum kvs_place {
 };
 
 struct kvs_request {
-    /* An output reads only the first cache line, which ends before `arrival`. */
-    _Alignas(64) kvshm_seq seq;
-    uint64_t request_id;
-    uint64_t stop_bits; /* bit t % 64 is set for each stop token t */
-    uint32_t prompt_tokens;
-    uint32_t hit_tokens; /* the prefix-cache hit before its first committed step */
-    uint32_t sample;
-    uint32_t output_tokens;  /* the most */
+    /* An output reads only the first cache line, which ends after `place`. */
+    _Alignas(64) struct kvshm_output output; /* what all its outputs have in common */
+    uint64_t stop_bits;                      /* bit t % 64 is set for each stop token t */
+    uint32_t output_tokens;                  /* the most */
     uint32_t compute_tokens; /* prompt and output, less the last output, whose KV is never read */
-    uint32_t n_stop_tokens;
-    int32_t priority; /* lower is more urgent */
-    uint32_t index;   /* in its queue; belongs to queue.h */
-    uint8_t place;    /* enum kvs_place; belongs to request_set.h */
+    int32_t priority;        /* lower is more urgent */
+    uint32_t index;          /* in its queue; belongs to queue.h */
     bool has_committed;
     bool plans_ahead;
     bool holds;
+    uint8_t place; /* enum kvs_place; belongs to request_set.h */
+
+    kvshm_seq seq;
+    uint32_t n_stop_tokens;
     uint32_t external_tokens;
 
     uint64_t arrival;                   /* 0 for the first request, 1 for the next, ... */

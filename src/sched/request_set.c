@@ -35,7 +35,7 @@ static void enqueue(struct kvs_request_set *set, struct kvs_request *request, en
         kvs_list_add(&set->running, request);
         return;
     }
-    set->waiting_tokens += request->prompt_tokens;
+    set->waiting_tokens += request->output.prompt_tokens;
     if (place == KVS_PLACE_WAITING) {
         kvs_heap_add(&set->waiting, request);
     } else {
@@ -50,7 +50,7 @@ static void dequeue(struct kvs_request_set *set, struct kvs_request *request)
         kvs_list_remove(&set->running, request);
         return;
     }
-    set->waiting_tokens -= request->prompt_tokens;
+    set->waiting_tokens -= request->output.prompt_tokens;
     if (request->place == KVS_PLACE_WAITING) {
         kvs_heap_remove(&set->waiting, request);
         return;
@@ -109,7 +109,7 @@ void kvs_request_set_move(struct kvs_request_set *set, struct kvs_request *reque
 
 void kvs_request_set_unpark(struct kvs_request_set *set, struct kvs_request *first)
 {
-    while (!first->sample && first->next_parked)
+    while (!first->output.sample && first->next_parked)
         kvs_request_set_move(set, first->next_parked, KVS_PLACE_WAITING);
 }
 

@@ -30,7 +30,7 @@ static uint32_t next_drafts(const struct kvs_pass *pass, const struct kvs_reques
 {
     uint32_t end = info->planned_tokens + 1;
 
-    if (end < info->n_tokens || end <= request->prompt_tokens)
+    if (end < info->n_tokens || end <= request->output.prompt_tokens)
         return 0;
     return kvs_min(
         pass->planner->pool->draft_tokens,
@@ -45,7 +45,7 @@ static enum kvshm_status extend(struct kvs_pass *pass, struct kvs_request *reque
     enum kvshm_status status = KVSHM_OK;
 
     if (!request->has_committed) /* a failed load can have shortened its hit */
-        request->hit_tokens = kvs_min(request->hit_tokens, info->planned_tokens);
+        request->output.hit_tokens = kvs_min(request->output.hit_tokens, info->planned_tokens);
     opts.draft_tokens = next_drafts(pass, request, info);
     while (n_tokens && (status = kvshm_seq_extend(pass->planner->leader, request->seq, n_tokens,
                                                   &opts)) == KVSHM_NO_ROOM) {

@@ -50,7 +50,7 @@ static enum kvshm_status admit(struct kvs_pass *pass, struct kvs_request *reques
             return status;
     }
     if (!request->has_committed)
-        request->hit_tokens = entry.computed_tokens;
+        request->output.hit_tokens = entry.computed_tokens;
     kvs_request_set_move(planner->requests, request, KVS_PLACE_RUNNING);
     return KVSHM_OK;
 }

@@ -11,8 +11,8 @@
  * its cache and its TLB for each, in every step, and most steps read the same cell again.
  */
 struct current {
-    uint32_t cell; /* or NO_CELL */
-    int32_t id;
+    uint32_t cell;       /* or NO_CELL */
+    int64_t slot_offset; /* the slot of a position in that cell, less the position */
 };
 
 #define NO_CELL UINT32_MAX
@@ -98,7 +98,7 @@ static const struct kvs_team alone = {.n_threads = 1};
 static void apply_edits(struct host *host, const struct kvs_packet_item *items, uint32_t n_items)
 {
     for (const struct kvs_packet_item *item = items; item < items + n_items; item++) {
-        if (item->first_edit == KVS_NO_EDIT)
+        if (__builtin_expect(item->first_edit == KVS_NO_EDIT, 1))
             continue;
         kvs_packet_apply_edits(host->packet, *item, host->arrays, alone);
         for (uint32_t g = 0; g < host->packet->n_groups; g++)
@@ -106,25 +106,44 @@ static void apply_edits(struct host *host, const struct kvs_packet_item *items, 
     }
 }
 
-/* kvs_packet_map_tokens() for all items, in a group that is not sharded and has blocks of 2^n. */
-static void map_plain(struct kvs_packet_group group, const struct kvs_packet_item *items,
-                      uint32_t n_items, struct kvs_arrays arrays, struct current *currents)
+/* One cache group that is not sharded, and whose blocks have 2^n tokens. */
+struct plain_group {
+    const int32_t *table;
+    struct current *currents;
+    size_t row_width;
+    uint32_t block_shift;
+};
+
+static inline int64_t slot_of(const struct plain_group *group, size_t row, uint32_t position)
 {
-    const int32_t *table = arrays.cells + group.first_cell;
+    struct current *current = &group->currents[row];
+    uint32_t cell = position >> group->block_shift;
 
+    if (__builtin_expect(current->cell != cell, 0))
+        *current =
+            (struct current){cell, ((int64_t)group->table[row * group->row_width + cell] - cell) *
+                                       (1 << group->block_shift)};
+    return current->slot_offset + position;
+}
+
+/* kvs_packet_map_tokens() for all items. It is not inlined, so that its loop has all the registers.
+ */
+__attribute__((noinline)) static void map_plain(struct plain_group group,
+                                                const struct kvs_packet_item *items,
+                                                uint32_t n_items, int64_t *restrict positions,
+                                                int64_t *restrict slots)
+{
     for (const struct kvs_packet_item *item = items; item < items + n_items; item++) {
-        struct current *current = &currents[item->row];
-        uint32_t position = item->first_position;
+        size_t at = item->first_token;
 
-        for (size_t at = item->first_token, end = at + item->n_tokens; at < end; at++, position++) {
-            uint32_t cell = position >> group.block_shift;
-
-            if (current->cell != cell)
-                *current =
-                    (struct current){cell, table[(size_t)item->row * group.row_width + cell]};
-            arrays.positions[at] = position;
-            arrays.slots[at] =
-                (int64_t)current->id * group.block_tokens + (position & (group.block_tokens - 1));
+        if (item->n_tokens == 1) {
+            positions[at] = item->first_position;
+            slots[at] = slot_of(&group, item->row, item->first_position);
+            continue;
+        }
+        for (uint32_t i = 0; i < item->n_tokens; i++) {
+            positions[at + i] = item->first_position + i;
+            slots[at + i] = slot_of(&group, item->row, item->first_position + i);
         }
     }
 }
@@ -146,7 +165,10 @@ static enum kvshm_status host_submit(void *device, uint32_t ring_entry,
 
         if (group.content == KVSHM_CONTENT_TOKENS && group.cp_ranks == 1 &&
             group.block_shift != KVS_NO_SHIFT)
-            map_plain(group, items, n_items, arrays, host->current + (size_t)g * host->n_rows);
+            map_plain((struct plain_group){arrays.cells + group.first_cell,
+                                           host->current + (size_t)g * host->n_rows,
+                                           group.row_width, group.block_shift},
+                      items, n_items, arrays.positions, arrays.slots);
         else
             for (uint32_t i = 0; i < n_items; i++)
                 kvs_packet_map_tokens(group, items[i], arrays, alone);

@@ -162,11 +162,11 @@ static void pack_lists(const struct kvs_packer *packer, const struct kvs_frame *
     packet->items_at += copy_words + n_clears;
 }
 
-static uint32_t take_edits(struct kvs_packer *packer, uint32_t row)
+static uint32_t take_edits(uint32_t *edit_of_row, uint32_t row)
 {
-    uint32_t first = packer->edit_of_row[row];
+    uint32_t first = edit_of_row[row];
 
-    packer->edit_of_row[row] = KVS_NO_EDIT;
+    edit_of_row[row] = KVS_NO_EDIT;
     return first;
 }
 
@@ -176,19 +176,24 @@ static uint32_t pack_items(struct kvs_packer *packer, const struct kvs_frame *fr
                            struct kvs_packet_item *items)
 {
     uint32_t n_items = frame->head->n_entries;
-    const struct kvshm_entry *entries = frame->entries;
+    uint32_t *edit_of_row = packer->edit_of_row;
+    const struct kvshm_entry *entry = frame->entries;
     uint32_t first_token = 0;
 
-    for (uint32_t i = 0; i < n_items; i++) {
-        const struct kvshm_entry entry = entries[i];
+    for (struct kvs_packet_item *item = items; item < items + n_items; item++, entry++) {
+        uint32_t row = entry->row;
+        uint32_t n_tokens = entry->n_tokens;
 
-        items[i] = (struct kvs_packet_item){(uint16_t)entry.row,   entry.n_drafts,
-                                            entry.computed_tokens, entry.n_tokens,
-                                            first_token,           take_edits(packer, entry.row)};
-        first_token += entry.n_tokens;
+        item->row = (uint16_t)row;
+        item->n_drafts = entry->n_drafts;
+        item->first_position = entry->computed_tokens;
+        item->n_tokens = n_tokens;
+        item->first_token = first_token;
+        item->first_edit = take_edits(edit_of_row, row);
+        first_token += n_tokens;
     }
     for (uint32_t e = 0; e < n_edits; e++) {
-        uint32_t first_edit = take_edits(packer, edits[e].row);
+        uint32_t first_edit = take_edits(edit_of_row, edits[e].row);
 
         if (first_edit != KVS_NO_EDIT)
             items[n_items++] =

@@ -19,26 +19,52 @@ static inline bool kvs_seq_can_decode(const struct kvs_seq *seq, uint64_t step, 
            info->planned_tokens + n_drafts < seq->max_tokens;
 }
 
-/* Plan that entry. If it needs an allocation, kvs_seq_allocate_decode() must follow. */
-static inline void kvs_seq_plan_decode(struct kvs_seq *seq, uint64_t step, uint32_t n_drafts,
-                                       struct kvshm_entry *entry)
+static inline bool kvs_seq_append_blocks(struct kvs_seqs *seqs, struct kvs_seq *seq,
+                                         uint32_t slot_tokens)
 {
-    uint32_t start = seq->info.planned_tokens;
-    const struct kvshm_entry planned = {seq->row_state.row, start, 1 + n_drafts,
-                                        KVSHM_ENTRY_SAMPLES |
-                                            (start >= seq->info.n_tokens ? KVSHM_ENTRY_PENDING : 0),
-                                        (uint16_t)n_drafts};
+    uint32_t n_known = seq->info.n_tokens;
 
-    kvs_seq_plan(seq, &planned, step, false);
-    *entry = planned;
+    if (!kvs_cache_append(seqs->cache, &seq->row_state, slot_tokens))
+        return false;
+    if (n_known >= seq->row_state.due_tokens) {
+        const struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
+
+        kvs_cache_give_keys(seqs->cache, &seq->row_state, &prefix, n_known,
+                            n_known == seq->info.planned_tokens, seq->last_step);
+    }
+    return true;
 }
 
-/* Returns false, with nothing changed, if the cache refuses. */
-static inline bool kvs_seq_allocate_decode(struct kvs_seqs *seqs, struct kvs_seq *seq,
-                                           const struct kvs_alloc_request *request)
+static inline bool kvs_seq_allocate_any(struct kvs_seqs *seqs, struct kvs_seq *seq,
+                                        uint32_t slot_tokens, struct kvs_block_ops *ops)
 {
+    const struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
+    const struct kvs_alloc_request request = {
+        .prefix = &prefix,
+        .ops = ops,
+        .step = seq->last_step,
+        .reach = {seq->undo.planned_tokens, seq->info.planned_tokens, slot_tokens,
+                  seq->encoder_tokens},
+        .local_tokens = seq->undo.planned_tokens,
+        .n_drafts = seq->info.n_drafts,
+    };
+
+    return !kvs_cache_allocate(seqs->cache, &seq->row_state, &request, &(struct kvs_demand){0});
+}
+
+/*
+ * Allocate for that entry, after kvs_seq_plan(). Returns false, with nothing more changed, if the
+ * cache refuses.
+ */
+static inline bool kvs_seq_allocate_decode(struct kvs_seqs *seqs, struct kvs_seq *seq,
+                                           uint32_t lookahead_tokens, struct kvs_block_ops *ops)
+{
+    uint32_t slot_tokens =
+        kvs_min(seq->info.planned_tokens + lookahead_tokens, seqs->cache->config.max_seq_tokens);
+
     seq->undo.row_state = seq->row_state;
-    if (!kvs_cache_advance(seqs->cache, &seq->row_state, request))
+    if (kvs_cache_only_appends(seqs->cache) ? !kvs_seq_append_blocks(seqs, seq, slot_tokens)
+                                            : !kvs_seq_allocate_any(seqs, seq, slot_tokens, ops))
         return false;
     seq->undo.allocated = true;
     if (seqs->rows.reserved_blocks)
@@ -49,9 +75,7 @@ static inline bool kvs_seq_allocate_decode(struct kvs_seqs *seqs, struct kvs_seq
 /* The two stages of prefetching for that call. The second reads what the first has fetched. */
 static inline void kvs_seq_prefetch_row(const struct kvs_seqs *seqs, const struct kvs_seq *seq)
 {
-    kvs_prefetch(&seq->keys);
-    if (seq->info.n_keys)
-        kvs_prefetch(seq->info.keys + (size_t)(seq->info.n_keys - 1) * KVSHM_KEY_BYTES);
+    kvs_prefetch_to_write(&seq->keys);
     kvs_cache_prefetch_row(seqs->cache, seq->row_state.row, seq->undo.planned_tokens);
 }
 

@@ -25,20 +25,33 @@ plan_each(const struct kvs_steps *steps, const kvshm_seq *handles, uint32_t n_se
     struct kvs_seq *records = steps->seqs->records;
     const uint32_t n_records = steps->seqs->n_records;
     const uint64_t step = plan->view.step;
+    uint32_t *inputs = plan->inputs + plan->view.n_entries;
     uint32_t *listed = boundaries->entries;
-    uint32_t i = 0;
+    size_t i = 0;
 
     for (; i < n_seqs && (uint32_t)handles[i] < n_records; i++) {
         struct kvs_seq *seq = &records[(uint32_t)handles[i]];
 
         if (seq->generation != handles[i] >> 32 || !kvs_seq_can_decode(seq, step, n_drafts))
             break;
-        if (kvs_seq_needs_allocation(seq, seq->info.planned_tokens + n_slots, seq->info.n_tokens))
-            *listed++ = i;
-        kvs_seq_plan_decode(seq, step, n_drafts, &entries[i]);
+
+        const uint32_t start = seq->info.planned_tokens;
+        const uint32_t n_known = seq->info.n_tokens;
+        if (__builtin_expect(kvs_seq_needs_allocation(seq, start + n_slots, n_known), 0))
+            *listed++ = (uint32_t)i;
+
+        struct kvshm_entry entry = {seq->row_state.row, start, 1 + n_drafts, KVSHM_ENTRY_SAMPLES,
+                                    (uint16_t)n_drafts};
+        kvs_seq_plan(seq, &entry, step, false);
+        entries[i] = entry;
+        inputs[i] = seq->last_token;
+        if (start >= n_known) {
+            entries[i].flags = KVSHM_ENTRY_SAMPLES | KVSHM_ENTRY_PENDING;
+            inputs[i] = KVSHM_NO_TOKEN;
+        }
     }
     boundaries->n = (uint32_t)(listed - boundaries->entries);
-    return i;
+    return (uint32_t)i;
 }
 
 /* Each dense pass is compiled once more for the commonest case, and has the registers to itself. */
@@ -54,31 +67,11 @@ __attribute__((noinline)) static uint32_t plan_dense(const struct kvs_steps *ste
     return plan_each(steps, handles, n_seqs, opts->draft_tokens, n_slots, boundaries);
 }
 
-static bool allocate(struct kvs_steps *steps, struct kvs_seq *seq, const struct kvshm_entry *entry,
-                     uint32_t lookahead_tokens)
-{
-    const struct kvs_prefix prefix = kvs_seq_prefix(steps->seqs, seq);
-    uint32_t end = entry->computed_tokens + entry->n_tokens;
-    const struct kvs_alloc_request request = {
-        .prefix = &prefix,
-        .ops = &steps->plan->ops,
-        .step = steps->plan->view.step,
-        .reach = {entry->computed_tokens, end,
-                  kvs_min(end + lookahead_tokens, steps->cache->config.max_seq_tokens),
-                  seq->encoder_tokens},
-        .local_tokens = entry->computed_tokens,
-        .n_drafts = entry->n_drafts,
-    };
-
-    return kvs_seq_allocate_decode(steps->seqs, seq, &request);
-}
-
 /* Returns how many of the strip's n entries stay. Those from the first refusal on are taken back.
  */
 static uint32_t plan_boundaries(struct kvs_steps *steps, const kvshm_seq *handles, uint32_t n,
                                 uint32_t lookahead_tokens, const struct boundaries *boundaries)
 {
-    const struct kvshm_entry *entries = steps->plan->entries + steps->plan->view.n_entries;
     const uint32_t *end = boundaries->entries + boundaries->n;
     const uint32_t *at;
 
@@ -88,8 +81,8 @@ static uint32_t plan_boundaries(struct kvs_steps *steps, const kvshm_seq *handle
         kvs_seq_prefetch_keying(steps->seqs, kvs_seq_record(steps->seqs, handles[*at]));
     kvs_expire_retention(steps->cache, steps->changes);
     for (at = boundaries->entries; at < end; at++)
-        if (!allocate(steps, kvs_seq_record(steps->seqs, handles[*at]), &entries[*at],
-                      lookahead_tokens))
+        if (!kvs_seq_allocate_decode(steps->seqs, kvs_seq_record(steps->seqs, handles[*at]),
+                                     lookahead_tokens, &steps->plan->ops))
             break;
     kvs_plan_count_block_ops(steps->plan);
     while (at < end && n > *at)
@@ -114,6 +107,7 @@ uint32_t kvs_decode_plan(struct kvs_steps *steps, const kvshm_seq *handles, uint
             n = plan_boundaries(steps, handles + n_done, n, opts->lookahead_tokens, &boundaries);
         memmove(plan->seqs + plan->view.n_entries, handles + n_done, n * sizeof(*handles));
         plan->view.n_entries += n;
+        plan->n_inputs += n_each == 1 ? n : 0;
         plan->view.n_tokens += n * n_each;
         plan->view.n_samples += n * n_each;
         n_done += n;

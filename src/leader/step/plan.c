@@ -10,20 +10,24 @@ enum kvshm_status kvs_plan_tokens(const struct kvs_steps *steps, uint32_t *token
     if (plan->n_tokens > capacity)
         return KVS_FAIL(KVSHM_TOO_LARGE, "the plan has %u tokens, and the array room for %u",
                         plan->n_tokens, capacity);
+    if (steps->plan->n_inputs == plan->n_entries) {
+        memcpy(tokens, steps->plan->inputs, plan->n_entries * sizeof(*tokens));
+        return KVSHM_OK;
+    }
     for (uint32_t i = 0, n_entries = plan->n_entries; i < n_entries; i++) {
-        const struct kvshm_entry *entry = &plan->entries[i];
+        const struct kvshm_entry entry = plan->entries[i];
         const struct kvs_seq *seq = &records[(uint32_t)plan->seqs[i]];
-        uint32_t n_known = entry->n_tokens - entry->n_drafts;
+        uint32_t n_known = entry.n_tokens - entry.n_drafts;
 
-        if (entry->flags & KVSHM_ENTRY_PENDING)
-            *tokens = KVSHM_NO_TOKEN;
-        else if (n_known == 1 && (entry->flags & KVSHM_ENTRY_SAMPLES))
-            *tokens = seq->last_token;
+        if (entry.n_tokens == 1)
+            *tokens = steps->plan->inputs[i];
+        else if (entry.n_drafts)
+            *tokens = entry.flags & KVSHM_ENTRY_PENDING ? KVSHM_NO_TOKEN : seq->last_token;
         else
-            memcpy(tokens, seq->tokens + entry->computed_tokens, n_known * sizeof(*tokens));
-        for (uint32_t at = n_known; at < entry->n_tokens; at++)
+            memcpy(tokens, seq->tokens + entry.computed_tokens, n_known * sizeof(*tokens));
+        for (uint32_t at = n_known; at < entry.n_tokens; at++)
             tokens[at] = KVSHM_NO_TOKEN;
-        tokens += entry->n_tokens;
+        tokens += entry.n_tokens;
     }
     return KVSHM_OK;
 }

@@ -30,6 +30,11 @@ static inline void kvs_plan_add(struct kvs_batch *plan, struct kvs_seq *seq, kvs
         entry.flags |= KVSHM_ENTRY_SAMPLES;
     if (entry.n_tokens && entry.computed_tokens >= seq->info.n_tokens)
         entry.flags |= KVSHM_ENTRY_PENDING;
+    if (entry.n_tokens == 1) {
+        plan->inputs[plan->view.n_entries] =
+            entry.flags & KVSHM_ENTRY_PENDING ? KVSHM_NO_TOKEN : seq->tokens[entry.computed_tokens];
+        plan->n_inputs++;
+    }
     plan->entries[plan->view.n_entries] = entry;
     plan->seqs[plan->view.n_entries++] = handle;
     plan->view.n_tokens += entry.n_tokens;

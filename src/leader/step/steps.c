@@ -30,6 +30,7 @@ void kvs_steps_carve(struct kvs_steps *steps, struct kvs_arena *arena,
 
         batch->entries = kvs_arena_take(arena, config->n_rows, sizeof(*batch->entries));
         batch->seqs = kvs_arena_take(arena, config->n_rows, sizeof(*batch->seqs));
+        batch->inputs = kvs_arena_take(arena, config->n_rows, sizeof(*batch->inputs));
         kvs_block_ops_carve(&batch->ops, arena, config);
         batch->transfers = kvs_arena_take(arena, max_transfers, sizeof(*batch->transfers));
         batch->moves = kvs_arena_take(arena, kvs_tickets_max_moves(config), sizeof(*batch->moves));
@@ -51,6 +52,7 @@ void kvs_steps_open_plan(struct kvs_steps *steps)
         .moves = plan->moves,
     };
     kvs_block_ops_clear(&plan->ops);
+    plan->n_inputs = 0;
     plan->n_admitted = 0;
     plan->data_bytes = 0;
     steps->plan = plan;

@@ -17,6 +17,8 @@ struct kvs_batch {
     struct kvshm_batch view; /* what the engine reads: the counts, and const pointers to the rest */
     struct kvshm_entry *entries;
     kvshm_seq *seqs;
+    uint32_t *inputs; /* for each entry of one token: that token, as kvshm_plan_tokens() gives it */
+    uint32_t n_inputs; /* how many such entries there are */
     struct kvs_block_ops ops;
     struct kvshm_transfer *transfers;
     struct kvshm_move *moves;

@@ -16,6 +16,8 @@ static void remove_entry(struct kvs_steps *steps, uint32_t at)
         plan->n_admitted--;
         plan->data_bytes -= (uint32_t)kvs_data_span(seq->data_bytes);
     }
+    plan->n_inputs -= entry.n_tokens == 1;
+    memmove(&plan->inputs[at], &plan->inputs[at + 1], n_after * sizeof(*plan->inputs));
     memmove(&plan->entries[at], &plan->entries[at + 1], n_after * sizeof(*plan->entries));
     memmove(&plan->seqs[at], &plan->seqs[at + 1], n_after * sizeof(*plan->seqs));
 
