@@ -16,6 +16,8 @@ kvshm_SOURCES = \
 	src/cli/bench/rank.h \
 	src/cli/bench/spread.c \
 	src/cli/bench/spread.h \
+	src/cli/bench/steps.c \
+	src/cli/bench/steps.h \
 	src/cli/bench/workload.c \
 	src/cli/bench/workload.h \
 	src/cli/common/clock.c \

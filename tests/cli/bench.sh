@@ -19,6 +19,19 @@ test_decode_runs_on_a_fresh_and_on_an_aged_pool() {
     has out "Whole step with ranks"
 }
 
+test_decode_runs_with_a_window_drafts_a_connector_and_descriptors() {
+    local plain options
+    expect 0 "$kvshm" bench decode --seqs 16 --max-len 8k --blocks 16k --json
+    plain=$(figure upload_bytes)
+    for options in "--window 64" "--drafts 3" "--window 64 --drafts 3 --connector --poll -n 2"; do
+        # shellcheck disable=SC2086 # several words
+        expect 0 "$kvshm" bench decode --seqs 16 --max-len 8k --blocks 16k --json $options
+        are_times manager_mean_us step_mean_us scheduled_mean_us loop_us loop_mean_us
+        [ "$(figure upload_bytes)" -gt "$plain" ] || fail "$options changed no more cells"
+    done
+    expect 2 "$kvshm" bench handoff --drafts 3
+}
+
 test_admit_hits_all_but_the_last_block_when_warm() {
     expect 0 "$kvshm" bench admit --blocks 4k --json
     figures warm_hit_tokens=32752

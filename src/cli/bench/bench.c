@@ -29,7 +29,12 @@ static const char help[] =
     "For decode and handoff:\n"
     "  --seqs N        how many sequences (default: 256)\n"
     "  -n, --ranks N   how many ranks (default: 1)\n"
-    "  --pace MS       sleep this long before each step, so that the ranks sleep too\n";
+    "  --pace MS       sleep this long before each step, so that the ranks sleep too\n"
+    "  --poll          wait through descriptors, as an event loop does\n"
+    "For decode:\n"
+    "  --window TOKENS add a cache group with a sliding window\n"
+    "  --drafts N      verify N drafts in each entry\n"
+    "  --connector     save every block through a connector\n";
 
 int cmd_bench(int argc, char **argv)
 {
@@ -40,6 +45,10 @@ int cmd_bench(int argc, char **argv)
         {"blocks", .count = &bench.n_blocks, .least = 2, .most = KVSHM_MAX_BLOCKS},
         {"ranks", 'n', .count = &bench.n_ranks, .least = 1, .most = KVSHM_MAX_RANKS},
         {"pace", .real = &bench.pace_ms, .most = 100},
+        {"window", .count = &bench.window_tokens, .least = 2, .most = KVSHM_MAX_TOKENS},
+        {"drafts", .count = &bench.n_drafts, .least = 1, .most = BENCH_MAX_DRAFTS},
+        {"connector", .flag = &bench.has_connector},
+        {"poll", .flag = &bench.polls},
         {"aged", .flag = &bench.is_aged},
         {"json", .flag = &bench.json},
     };
@@ -53,15 +62,19 @@ int cmd_bench(int argc, char **argv)
 
     if (!run)
         return FAIL(EXIT_USAGE, "bench needs one workload: decode, admit or handoff");
-    if (run == bench_admit && (bench.n_seqs || bench.n_ranks || bench.pace_ms > 0))
-        return FAIL(EXIT_USAGE, "bench admit takes no --seqs, --ranks or --pace");
+    if (run == bench_admit && (bench.n_seqs || bench.n_ranks || bench.pace_ms > 0 || bench.polls))
+        return FAIL(EXIT_USAGE, "bench admit takes no --seqs, --ranks, --pace or --poll");
+    if (run != bench_decode && (bench.window_tokens || bench.n_drafts || bench.has_connector))
+        return FAIL(EXIT_USAGE, "only bench decode takes --window, --drafts and --connector");
     bench.n_seqs = bench.n_seqs ? bench.n_seqs : 256;
     bench.n_ranks = bench.n_ranks ? bench.n_ranks : 1;
 
-    uint32_t longest =
-        run == bench_admit ? BENCH_LONG_TOKENS : BENCH_PROMPT_TOKENS + bench.n_seqs + BENCH_STEPS;
-    uint32_t least_blocks =
-        (run == bench_admit ? 1 : bench.n_seqs) * (longest / BENCH_BLOCK_TOKENS + 1) + 1;
+    uint32_t longest = run == bench_admit
+                           ? BENCH_LONG_TOKENS
+                           : BENCH_PROMPT_TOKENS + bench.n_seqs + bench_output_tokens(&bench);
+    uint32_t least_blocks = (run == bench_admit ? 1 : bench.n_seqs * bench_groups(&bench)) *
+                                (longest / BENCH_BLOCK_TOKENS + 1) +
+                            1;
     if (bench.max_len < longest)
         return FAIL(EXIT_USAGE, "for this workload, --max-len must be at least %u", longest);
     if (bench.n_blocks && bench.n_blocks < least_blocks)

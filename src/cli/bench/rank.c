@@ -1,34 +1,67 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The rank of kvshm bench. It runs no model: it answers input token t with t + 1. */
+/* The rank of kvshm bench. It runs no model, and its transfers move no bytes. */
 #include "src/cli/bench/rank.h"
 
 #include <stdlib.h>
-
-#include <kvshm/kvshm.h>
+#include <string.h>
 
 #include "src/cli/bench/workload.h"
 #include "src/cli/common/errors.h"
 #include "src/cli/common/memory.h"
 
+uint32_t sample_tokens(const struct kvshm_entry *entries, uint32_t n_entries, uint32_t n_tokens,
+                       const uint32_t *inputs, uint32_t *ids)
+{
+    uint32_t n = 0;
+
+    if (n_tokens == n_entries) {
+        for (; n < n_entries; n++)
+            ids[n] = inputs[n] + 1;
+        return n;
+    }
+    for (uint32_t i = 0; i < n_entries; inputs += entries[i++].n_tokens)
+        for (uint32_t at = 0, n_accepted = i % (entries[i].n_drafts + 1U);
+             at <= entries[i].n_drafts; at++)
+            ids[n++] = at <= n_accepted ? *inputs + 1 : KVSHM_NO_TOKEN;
+    return n;
+}
+
+static enum kvshm_status next_by_polling(struct kvshm_worker *worker,
+                                         const struct kvshm_step **step)
+{
+    int fd;
+    enum kvshm_status status = kvshm_worker_fd(worker, &fd);
+
+    while (!status && (status = kvshm_worker_next(worker, 0, step)) == KVSHM_TIMED_OUT) {
+        await_readable(fd);
+        status = kvshm_worker_poll(worker);
+    }
+    return status;
+}
+
 int member_bench_rank(int argc, char **argv)
 {
-    struct reply *reply = must_alloc(1, reply_bytes(BENCH_MAX_SEQS));
+    struct reply *reply = must_alloc(1, reply_bytes(BENCH_MAX_SEQS * (1 + BENCH_MAX_DRAFTS)));
+    bool uploads = argc > 1 && strchr(argv[1], 'u');
+    bool polls = argc > 1 && strchr(argv[1], 'p');
     struct kvshm_worker *worker;
     const struct kvshm_step *step;
     enum kvshm_status status =
         kvshm_worker_attach(NULL, KVSHM_RANK_FROM_ENV, NULL, BENCH_TIMEOUT_MS, &worker);
 
-    (void)argv;
-    while (!status && !(status = kvshm_worker_next(worker, BENCH_TIMEOUT_MS, &step))) {
+    while (!status && !(status = polls ? next_by_polling(worker, &step)
+                                       : kvshm_worker_next(worker, BENCH_TIMEOUT_MS, &step))) {
         uint64_t before = kvshm_worker_get(worker)->upload_bytes;
-        const uint32_t *inputs = step->payload;
-        uint32_t n = step->payload_bytes ? step->n_entries : 0;
+        uint32_t n = 0;
 
-        if (argc > 1)
+        if (uploads)
             status = kvshm_worker_upload(worker, NULL);
         reply->upload_bytes = kvshm_worker_get(worker)->upload_bytes - before;
-        for (uint32_t i = 0; i < n; i++)
-            reply->tokens[i] = inputs[i] + 1;
+        for (uint32_t i = 0; !status && i < step->n_transfers; i++)
+            status = kvshm_worker_end_transfer(worker, step->transfers[i].ticket, KVSHM_ALL_TOKENS);
+        if (step->payload_bytes)
+            n = sample_tokens(step->entries, step->n_entries, step->n_tokens, step->payload,
+                              reply->tokens);
         if (!status)
             status = kvshm_worker_done(worker, reply, reply_bytes(n), BENCH_TIMEOUT_MS);
     }

@@ -8,6 +8,7 @@
 struct spread {
     double median;
     double p99;
+    double mean;
 };
 
 /* Sorts the samples in place. There must be at least one. */

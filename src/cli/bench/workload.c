@@ -2,8 +2,15 @@
 /* Paces the steps of a benchmark, and makes up its prompts. */
 #include "src/cli/bench/workload.h"
 
+#include <poll.h>
+
 #include "src/cli/common/clock.h"
 #include "src/trace/scramble.h"
+
+void await_readable(int fd)
+{
+    poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, -1);
+}
 
 double begin_step(const struct bench *bench)
 {
