@@ -15,6 +15,7 @@ dist_doc_DATA += \
 	docs/python.md \
 	docs/recovery.md \
 	docs/replay.md \
+	docs/serving.md \
 	docs/size.svg \
 	docs/transfers.md \
 	docs/troubleshooting.md \

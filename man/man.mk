@@ -8,6 +8,7 @@ dist_man3_MANS = \
 	man/kvshm_launch_start.3 \
 	man/kvshm_layout_create.3 \
 	man/kvshm_leader_create.3 \
+	man/kvshm_leader_fd.3 \
 	man/kvshm_message_send.3 \
 	man/kvshm_sched_create.3 \
 	man/kvshm_seq_admit.3 \

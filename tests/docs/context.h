@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* What the manual's fragments of C take for granted. */
+#include <poll.h>
+
 #include <kvshm/kvshm.h>
 
 enum {
@@ -20,6 +22,11 @@ extern uint32_t tokens[STEP_TOKENS], sampled[STEP_TOKENS], last_sampled[STEP_TOK
 extern size_t bytes, page_bytes, n, i;
 extern void *stream, *comm, *keys, *values, *hidden;
 
+extern int clients_fd;
+
+void wait_for_a_request(struct kvshm_sched *);
+void submit_and_abort_requests(struct kvshm_sched *);
+void stream_outputs(const struct kvshm_output *, uint32_t);
 void run_model(const struct kvshm_step *, const struct kvshm_view *, void *, uint32_t *);
 
 /* NCCL's header need not be installed. */
