@@ -76,6 +76,19 @@ static inline void kvs_cache_prefetch_passed(const struct kvs_cache *cache, uint
     }
 }
 
+/* Once those have arrived, prefetch their blocks. */
+static inline void kvs_cache_prefetch_passed_blocks(const struct kvs_cache *cache, uint32_t row)
+{
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        const struct kvs_table *table = &cache->tables[g];
+
+        if (cache->config.groups[g].kind->first_cell &&
+            table->rows[row].first < table->rows[row].length)
+            kvs_prefetch_to_write(
+                &cache->pool_of[g]->blocks[kvs_table_row(table, row)[table->rows[row].first]]);
+    }
+}
+
 /* How many blocks of the shared pool the row holds. */
 uint64_t kvs_cache_held_blocks(const struct kvs_cache *cache, uint32_t row);
 

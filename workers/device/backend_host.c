@@ -95,14 +95,32 @@ static struct kvs_packet *host_staging(void *device, uint32_t ring_entry)
 
 static const struct kvs_team alone = {.n_threads = 1};
 
+/* Whether one of the item's edits is of that cell of the arrays. */
+static bool edits_cell(const struct kvs_packet *packet, const struct kvs_packet_item *item,
+                       uint32_t cell)
+{
+    const struct kvs_packet_edit *edits = kvs_packet_edits(packet);
+
+    for (uint32_t e = item->first_edit; e != KVS_NO_EDIT; e = edits[e].next)
+        if (cell - edits[e].first_cell < edits[e].n_cells)
+            return true;
+    return false;
+}
+
 static void apply_edits(struct host *host, const struct kvs_packet_item *items, uint32_t n_items)
 {
     for (const struct kvs_packet_item *item = items; item < items + n_items; item++) {
         if (__builtin_expect(item->first_edit == KVS_NO_EDIT, 1))
             continue;
         kvs_packet_apply_edits(host->packet, *item, host->arrays, alone);
-        for (uint32_t g = 0; g < host->packet->n_groups; g++)
-            host->current[(size_t)g * host->n_rows + item->row].cell = NO_CELL;
+        for (uint32_t g = 0; g < host->packet->n_groups; g++) {
+            const struct kvs_packet_group *group = &kvs_packet_groups(host->packet)[g];
+            struct current *current = &host->current[(size_t)g * host->n_rows + item->row];
+
+            if (edits_cell(host->packet, item,
+                           group->first_cell + item->row * group->row_width + current->cell))
+                current->cell = NO_CELL;
+        }
     }
 }
 

@@ -103,6 +103,11 @@ KVS_PORTABLE const struct kvs_packet_group *kvs_packet_groups(const struct kvs_p
     return (const struct kvs_packet_group *)(packet + 1);
 }
 
+KVS_PORTABLE const struct kvs_packet_edit *kvs_packet_edits(const struct kvs_packet *packet)
+{
+    return (const struct kvs_packet_edit *)kvs_packet_at(packet, packet->edits_at);
+}
+
 KVS_PORTABLE const struct kvs_packet_item *kvs_packet_items(const struct kvs_packet *packet)
 {
     return (const struct kvs_packet_item *)kvs_packet_at(packet, packet->items_at);
@@ -159,8 +164,7 @@ KVS_PORTABLE void kvs_packet_apply_edits(const struct kvs_packet *packet,
                                          struct kvs_packet_item item, struct kvs_arrays arrays,
                                          struct kvs_team team)
 {
-    const struct kvs_packet_edit *edits =
-        (const struct kvs_packet_edit *)kvs_packet_at(packet, packet->edits_at);
+    const struct kvs_packet_edit *edits = kvs_packet_edits(packet);
 
     for (uint32_t e = item.first_edit; e != KVS_NO_EDIT; e = edits[e].next) {
         struct kvs_packet_edit edit = edits[e];

@@ -135,4 +135,13 @@ static inline void kvs_seq_prefetch_commit(const struct kvs_seqs *seqs, const st
         kvs_cache_prefetch_passed(seqs->cache, seq->row_state.row);
 }
 
+/* After kvs_seq_commit(): the blocks that get a key or are released. */
+static inline void kvs_seq_prefetch_settling(const struct kvs_seqs *seqs, const struct kvs_seq *seq)
+{
+    if (seq->info.committed_tokens >= seq->row_state.due_tokens)
+        kvs_seq_prefetch_keying(seqs, seq);
+    if (seqs->cache->config.trims)
+        kvs_cache_prefetch_passed_blocks(seqs->cache, seq->row_state.row);
+}
+
 #endif

@@ -67,7 +67,7 @@ static inline void kvs_seq_unplan(struct kvs_seqs *seqs, struct kvs_seq *seq,
     if (entry->flags & KVSHM_ENTRY_STARTS)
         kvs_seq_vacate(seqs, seq);
     else
-        kvs_seq_key_committed(seqs, seq); /* what kvs_seq_commit() had to put off */
+        kvs_seq_key_committed(seqs, seq); /* what kvs_seq_key_if_due() had to put off */
 }
 
 /* How many of an entry's ids are tokens: the accepted drafts, and the one sampled after them. */
@@ -112,7 +112,7 @@ static inline void kvs_seq_append_output(struct kvs_seqs *seqs, struct kvs_seq *
 /*
  * The entry's step has committed. `tokens` has what it sampled, 1 + n_drafts ids, or is NULL.
  * Returns false if the sequence's load is still open or came short, and then no more is to be done.
- * Otherwise the caller may offer its blocks to a connector, and then calls
+ * Otherwise the caller calls kvs_seq_key_if_due(), may offer its blocks to a connector, and calls
  * kvs_seq_end_commit().
  */
 static inline bool kvs_seq_commit(struct kvs_seqs *seqs, struct kvs_seq *seq,
@@ -139,14 +139,18 @@ static inline bool kvs_seq_commit(struct kvs_seqs *seqs, struct kvs_seq *seq,
     /* After a commit that gave no token, `end` is past the known ones, and nothing is added. */
     if (end == info->n_tokens && (entry->flags & KVSHM_ENTRY_SAMPLES) && !seq->is_finished)
         kvs_seq_append_output(seqs, seq, tokens, n_sampled);
-
-    /*
-     * A block that was planned before its last token was known gets its key now. But not while the
-     * sequence is in the open plan: a withdrawal would take that key back with the plan's own.
-     */
-    if (info->committed_tokens >= seq->row_state.due_tokens && !kvs_seq_is_in_plan(seqs, seq))
-        kvs_seq_key_committed(seqs, seq);
     return true;
+}
+
+/*
+ * A block that was planned before its last token was known gets its key at the commit. But not
+ * while the sequence is in the open plan: a withdrawal would take that key back with the plan's
+ * own.
+ */
+static inline void kvs_seq_key_if_due(struct kvs_seqs *seqs, struct kvs_seq *seq)
+{
+    if (seq->info.committed_tokens >= seq->row_state.due_tokens && !kvs_seq_is_in_plan(seqs, seq))
+        kvs_seq_key_committed(seqs, seq);
 }
 
 /* Release what no later step reads: the blocks behind a window, or all of a drained sequence's. */

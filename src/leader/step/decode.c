@@ -167,19 +167,51 @@ __attribute__((noinline)) static uint32_t commit_dense(struct kvs_seqs *seqs,
     return commit_each(seqs, *strip, true, boundaries);
 }
 
-static void commit_entry(struct kvs_steps *steps, kvshm_seq handle, struct kvshm_entry *entry,
-                         const uint32_t *tokens)
+/* All that touches the pool. A sequence with a load has yet to take its tokens. */
+static void settle(struct kvs_steps *steps, kvshm_seq handle, struct kvshm_entry *entry,
+                   const uint32_t *tokens)
 {
     struct kvs_seq *seq = kvs_seq_record(steps->seqs, handle);
-    bool goes_on = kvs_seq_commit(steps->seqs, seq, entry, tokens);
+    bool goes_on =
+        seq->info.load != KVSHM_LOAD_OPEN || kvs_seq_commit(steps->seqs, seq, entry, tokens);
 
     if (!goes_on || seq->is_finished)
         entry->flags |= KVSHM_ENTRY_DROPPED;
     if (!goes_on)
         return;
+    kvs_seq_key_if_due(steps->seqs, seq);
     if (steps->cache->config.has_connector)
         kvs_connector_offer_saves(steps->tickets, handle);
     kvs_seq_end_commit(steps->seqs, seq);
+}
+
+static const uint32_t *tokens_of(const struct strip *strip, const struct boundaries *boundaries,
+                                 uint32_t b)
+{
+    return strip->tokens ? strip->tokens + boundaries->first_tokens[b] : NULL;
+}
+
+/* All keys are computed before any is given, so that their buckets can be prefetched. */
+static void commit_boundaries(struct kvs_steps *steps, const struct strip *strip,
+                              const struct boundaries *boundaries)
+{
+    struct kvs_seqs *seqs = steps->seqs;
+    const uint32_t *at = boundaries->entries;
+    const uint32_t n = boundaries->n;
+
+    for (uint32_t b = 0; b < n; b++)
+        kvs_seq_prefetch_commit(seqs, kvs_seq_record(seqs, strip->handles[at[b]]));
+    for (uint32_t b = 0; b < n; b++) {
+        struct kvs_seq *seq = kvs_seq_record(seqs, strip->handles[at[b]]);
+
+        if (seq->info.load != KVSHM_LOAD_OPEN)
+            kvs_seq_commit(seqs, seq, &strip->entries[at[b]], tokens_of(strip, boundaries, b));
+    }
+    for (uint32_t b = 0; b < n; b++)
+        kvs_seq_prefetch_settling(seqs, kvs_seq_record(seqs, strip->handles[at[b]]));
+    for (uint32_t b = 0; b < n; b++)
+        settle(steps, strip->handles[at[b]], &strip->entries[at[b]],
+               tokens_of(strip, boundaries, b));
 }
 
 void kvs_decode_commit(struct kvs_steps *steps, const struct kvs_batch *batch,
@@ -194,15 +226,7 @@ void kvs_decode_commit(struct kvs_steps *steps, const struct kvs_batch *batch,
         uint32_t n_ids =
             commit_dense(steps->seqs, &strip, view->n_samples > view->n_entries, &boundaries);
 
-        for (uint32_t b = 0; b < boundaries.n; b++)
-            kvs_seq_prefetch_commit(
-                steps->seqs, kvs_seq_record(steps->seqs, strip.handles[boundaries.entries[b]]));
-        for (uint32_t b = 0; b < boundaries.n; b++) {
-            uint32_t i = boundaries.entries[b];
-
-            commit_entry(steps, strip.handles[i], &strip.entries[i],
-                         tokens ? tokens + boundaries.first_tokens[b] : NULL);
-        }
+        commit_boundaries(steps, &strip, &boundaries);
         if (tokens)
             tokens += n_ids;
     }
