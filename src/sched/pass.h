@@ -35,6 +35,7 @@ struct kvs_pass {
     uint32_t next; /* the running requests from here */
     uint32_t end;  /* up to here have been neither planned nor preempted */
     bool admits;   /* no request so far has lacked room */
+    bool is_short; /* a running one has lacked blocks, so more are likely to be refused */
     /* A request of this priority awaits room, so the less urgent sit out. Otherwise INT32_MAX. */
     int32_t last_priority;
     enum {

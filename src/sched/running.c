@@ -50,11 +50,14 @@ static enum kvshm_status extend(struct kvs_pass *pass, struct kvs_request *reque
     while (n_tokens && (status = kvshm_seq_extend(pass->planner->leader, request->seq, n_tokens,
                                                   &opts)) == KVSHM_NO_ROOM) {
         pass->admits = false;
+        pass->is_short = true;
         if ((status = kvs_preempt_for_running(pass)))
             break;
     }
-    if (status == KVSHM_WAIT)
+    if (status == KVSHM_WAIT) {
         kvs_pass_await_room(pass, request);
+        pass->is_short = true;
+    }
     return status == KVSHM_WAIT || status == KVSHM_NO_ROOM ? KVSHM_OK : status;
 }
 
@@ -107,7 +110,7 @@ static uint32_t plan_steady(struct kvs_pass *pass, int32_t priority)
     bool *is_steady = pass->running->is_steady + pass->next;
     uint32_t n_done = 0;
 
-    if (!*is_steady)
+    if (!*is_steady || pass->is_short)
         return 0;
     opts.draft_tokens = pass->planner->pool->draft_tokens;
 

@@ -112,13 +112,17 @@ static inline uint32_t kvs_pool_block_of(const struct kvs_pool *pool, uint32_t r
     return record < pool->n_blocks ? record : pool->blocks[record].owner;
 }
 
+/* The same for a record that a lookup has found, but the null block if its key is stale. */
+static inline uint32_t kvs_pool_hit_of(const struct kvs_pool *pool, uint32_t record)
+{
+    return kvs_pool_is_stale(pool, record) ? KVSHM_NULL_BLOCK : kvs_pool_block_of(pool, record);
+}
+
 /* The block that has had the key longest, as its own or as a partial key; or the null block. */
 static inline uint32_t kvs_pool_find(const struct kvs_pool *pool, const struct kvs_key *key,
                                      uint32_t group)
 {
-    uint32_t record = kvs_index_find(&pool->index, key, group);
-
-    return kvs_pool_is_stale(pool, record) ? KVSHM_NULL_BLOCK : kvs_pool_block_of(pool, record);
+    return kvs_pool_hit_of(pool, kvs_index_find(&pool->index, key, group));
 }
 
 /* The latest written_step among a block's keys, or zero. */

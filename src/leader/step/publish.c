@@ -28,9 +28,9 @@ static enum kvshm_status check_publishable(struct kvs_steps *steps, size_t paylo
 }
 
 /* The engine may read a step's replies until the first publication after that step's commit. */
-static void erase_replies(struct kvs_steps *steps)
+static void erase_replies(struct kvs_steps *steps, uint64_t last_step)
 {
-    while (steps->replies_erased < steps->timeline.committed) {
+    while (steps->replies_erased < last_step) {
         uint32_t ring_entry = kvs_segment_ring_entry(steps->segment, ++steps->replies_erased);
 
         for (uint32_t r = 0; r < steps->ranks->n_ranks; r++)
@@ -67,7 +67,8 @@ enum kvshm_status kvs_steps_publish(struct kvs_steps *steps, const struct kvs_fr
     kvs_seqs_list_untold(steps->seqs);
     if (steps->ranks->n_ranks) {
         kvs_frame_write(steps, extras);
-        erase_replies(steps); /* only now, because the payload may point into one of them */
+        /* The reply in this ring entry goes only now, because the payload may point into it. */
+        erase_replies(steps, step - kvs_min64(step, steps->segment->params.steps_in_flight));
         atomic_store_explicit(&header->published_ns[kvs_segment_ring_entry(steps->segment, step)],
                               plan->published_ns, memory_order_relaxed);
     }
@@ -75,6 +76,7 @@ enum kvshm_status kvs_steps_publish(struct kvs_steps *steps, const struct kvs_fr
     atomic_store_explicit(&header->published, step, memory_order_release);
     kvs_ranks_wake(steps->ranks);
 
+    erase_replies(steps, steps->timeline.committed); /* the others need not hold up the ranks */
     count_admissions(steps);
     steps->timeline.published = step;
     kvs_rows_clear_released(&steps->seqs->rows);
