@@ -27,13 +27,23 @@ static pthread_mutex_t objects_lock = PTHREAD_MUTEX_INITIALIZER;
 enum kvshm_status __real_kvs_object_map(int fd, uint64_t offset, uint64_t bytes, int protection,
                                         struct kvs_mapping *mapping);
 
+/* A new leader also maps dead groups, to tidy them up. */
+static bool is_ours(int fd)
+{
+    char link[32];
+    char path[256] = "";
+
+    snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
+    return readlink(link, path, sizeof(path) - 1) > 0 && strstr(path, test_name());
+}
+
 /* The leader maps each object first, and its descriptors allow writing. */
 enum kvshm_status __wrap_kvs_object_map(int fd, uint64_t offset, uint64_t bytes, int protection,
                                         struct kvs_mapping *mapping)
 {
     struct stat file;
 
-    if (protection == PROT_NONE || fstat(fd, &file) != 0)
+    if (protection == PROT_NONE || !is_ours(fd) || fstat(fd, &file) != 0)
         return __real_kvs_object_map(fd, offset, bytes, protection, mapping);
 
     pthread_mutex_lock(&objects_lock);
