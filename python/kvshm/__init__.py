@@ -55,7 +55,18 @@ from .inspector import (
 )
 from .launch import NOBODY, THE_LEADER, THE_RELAY, Exit, Launch
 from .leader import KEY_BYTES, Leader
-from .options import KEEP_ALL, Group, Keys, Layer, Layout, Media, Pool, TablesOptions, lay_out
+from .options import (
+    KEEP_ALL,
+    Group,
+    Keys,
+    Layer,
+    Layout,
+    Media,
+    Pool,
+    Retention,
+    TablesOptions,
+    lay_out,
+)
 from .records import (
     Batch,
     Content,
@@ -78,7 +89,7 @@ from .records import (
     Stats,
     Step,
 )
-from .sched import Scheduler
+from .sched import MAX_SAMPLES, Scheduler
 from .worker import Worker
 
 NULL_BLOCK: int = _lib.KVSHM_NULL_BLOCK
@@ -92,11 +103,12 @@ NO_NODE: int = _lib.KVSHM_NO_NODE
 NO_SPIN: int = _lib.KVSHM_NO_SPIN
 """A value for `spin_us` that makes every wait go to sleep at once."""
 NO_ROW: int = _lib.KVSHM_NO_ROW
-"""The value of `RowEvent.parent_row` for a sequence that shares no parent's blocks."""
+"""Stands for no row in a `RowEvent`, as when a sequence shares no parent's blocks."""
 
 __all__ = [
     "KEEP_ALL",
     "KEY_BYTES",
+    "MAX_SAMPLES",
     "NOBODY",
     "NO_NODE",
     "NO_ROW",
@@ -146,6 +158,7 @@ __all__ = [
     "PoolInfo",
     "RankReport",
     "Report",
+    "Retention",
     "RowEvent",
     "RowFull",
     "RowReport",

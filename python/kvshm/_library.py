@@ -25,7 +25,8 @@ from .errors import BY_STATUS, Error, Invalid, TimedOut
 
 SONAME = "libkvshm.so.0"
 BUNDLE = Path(__file__).parent / "_bundle"  # A wheel has the library and the command here.
-SLICE = 0.2  # Seconds that one C call may wait before Python gets to handle signals.
+SLICE_MS = 200  # How long one C call may wait before Python gets to handle signals.
+SLICE = SLICE_MS / 1000
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer as Data
@@ -113,6 +114,17 @@ def text(name: str, value: str | bytes | None) -> CData:
     return ffi.new("char[]", encoded)
 
 
+def as_bytes(data: Data) -> bytes:
+    """Return the bytes of a buffer, and copy them only if they could change."""
+    return data if type(data) is bytes else bytes(memoryview(data))
+
+
+def data_fields(data: Data) -> dict[str, Any]:
+    """Return the values for make() of a struct's `data` and `data_bytes`."""
+    data = as_bytes(data)
+    return {"data": ffi.from_buffer(data), "data_bytes": len(data)} if data else {}
+
+
 def flags(switches: Mapping[int, bool]) -> int:
     """Combine the C flags whose switches are true."""
     return sum(flag for flag, is_set in switches.items() if is_set)
@@ -140,7 +152,7 @@ def make(struct_name: str, /, **values: Any) -> CData:
     """Return a pointer to a new struct that has these values, and zero in its other fields.
 
     The `size` field is set if there is one. A pointer field takes None for NULL, a str if it is a
-    `char *`, an int if it is a `void *`, and otherwise a cffi pointer or array. The result keeps
+    `char *`, and otherwise a cffi pointer or array. A `void *` also takes an int. The result keeps
     all of those alive, so the struct is valid for as long as the caller holds the result.
     """
     struct = ffi.new(f"struct {struct_name} *")
@@ -156,7 +168,7 @@ def make(struct_name: str, /, **values: Any) -> CData:
                 continue
             if field_type is _TEXT:
                 value = text(name, value)
-            elif field_type is _ADDRESS:
+            elif field_type is _ADDRESS and not isinstance(value, ffi.CData):
                 value = address(name, value)
             referents.append(value)
         elif field_type.cname != "double":
@@ -253,21 +265,27 @@ def read_records(kind: type[Record], pointer: CData, count: int) -> list[Record]
     return list(starmap(kind, map(get_fields, ffi.unpack(pointer, count))))
 
 
+def read_fd(function: Callable[[CData, CData], None], pointer: CData) -> int:
+    """Return the descriptor that a function such as kvshm_leader_fd() gives for an object."""
+    fd = ffi.new("int *")
+    function(pointer, fd)
+    return int(fd[0])
+
+
 # ---- Waits and handles ----
 
 
 def wait(timeout: float, call: Callable[[int], object]) -> None:
     """Run `call(timeout_ms)` in short slices, so that Python can handle signals between them."""
-    milliseconds(timeout)
     while timeout > SLICE:
         start = time.monotonic()
         try:
-            call(milliseconds(SLICE))
+            call(SLICE_MS)
             return
         except TimedOut:
             # As in the C library, time during which the process was suspended does not count.
-            timeout -= min(time.monotonic() - start, 5 * SLICE)
-    call(milliseconds(max(timeout, 0)))
+            timeout = max(timeout - min(time.monotonic() - start, 5 * SLICE), 0)
+    call(milliseconds(timeout))
 
 
 class Handle:

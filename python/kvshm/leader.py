@@ -10,6 +10,8 @@ from ._library import (
     CData,
     Data,
     Handle,
+    as_bytes,
+    data_fields,
     ffi,
     flags,
     last_error,
@@ -17,6 +19,7 @@ from ._library import (
     make,
     read,
     read_bytes,
+    read_fd,
     read_list,
     read_text,
     text,
@@ -27,7 +30,7 @@ from ._library import (
     wait,
 )
 from .errors import Error, Invalid
-from .options import Keys, Pool
+from .options import Keys, Pool, Retention
 from .records import Batch, Entries, Entry, Hit, PoolInfo, Seq, SeqInfo, Stats, read_copies
 
 KEY_BYTES: int = lib.KVSHM_KEY_BYTES
@@ -46,13 +49,15 @@ def _read_batch(batch: CData) -> Batch:
     )
 
 
-def _slot_opts(align: bool, external: int, lookahead: int, drafts: int = 0) -> CData:
+def _slot_opts(
+    align: bool, external: int, lookahead: int, drafts: int = 0, reserve: bool = False
+) -> CData:
     """Return a `struct kvshm_slot_opts *`. For the defaults, return NULL, which is faster."""
-    if not (align or external or lookahead or drafts):
+    if not (align or external or lookahead or drafts or reserve):
         return ffi.NULL
     return make(
         "kvshm_slot_opts",
-        flags=flags({lib.KVSHM_SLOT_ALIGN: align}),
+        flags=flags({lib.KVSHM_SLOT_ALIGN: align, lib.KVSHM_SLOT_RESERVE: reserve}),
         external_tokens=external,
         lookahead_tokens=lookahead,
         draft_tokens=drafts,
@@ -131,6 +136,7 @@ class Leader(Handle):
         # A scheduler must be closed before its leader. Weak references to the Scheduler objects
         # would not do, because the garbage collector clears them before it calls __del__.
         self._scheduler_cells: set[CData] = set()
+        self._awaited: CData = None  # The C batch of the last wait().
         opts = make(
             "kvshm_leader_opts",
             flags=flags(
@@ -293,6 +299,25 @@ class Leader(Handle):
         """
         wait(timeout, lambda ms: lib.kvshm_transfer_wait(self._open, ms))
 
+    def fileno(self) -> int:
+        """Return a file descriptor for an event loop. `AsyncLeader` uses it for you.
+
+        It becomes readable when a call that timed out may now succeed, when a rank dies, and once a
+        second. Then call `poll`. The leader owns the descriptor.
+        """
+        return read_fd(lib.kvshm_leader_fd, self._open)
+
+    def poll(self) -> None:
+        """Clear the descriptor, and complete the transfers that have finished. It never waits.
+
+        Afterwards, repeat your calls with a timeout of 0 until each raises `TimedOut`.
+
+        Raises:
+            PeerDead: A rank has died, even if the leader is idle.
+            Stalled: A rank has stalled.
+        """
+        lib.kvshm_leader_poll(self._open)
+
     def audit(self) -> None:
         """Check every invariant of the cache. The time that it takes grows with the pool.
 
@@ -315,6 +340,7 @@ class Leader(Handle):
         encoder_tokens: int = 0,
         lookup: bool = True,
         own_keys: bool = False,
+        data: Data = b"",
     ) -> Seq:
         """Create a waiting sequence, and return its handle. It gets no blocks until `admit`.
 
@@ -330,9 +356,12 @@ class Leader(Handle):
             lookup: Pass False to compute the whole prompt even if it is cached, as for prompt
                 logprobs.
             own_keys: Do not hash the tokens. The caller supplies digests with `add_keys`.
+            data: Bytes of your own, such as sampling parameters. The ranks get them in
+                `Step.started_data` at each admission. A fork does not inherit them.
 
         Raises:
             NeverFits: The prompt or `max_tokens` exceeds the maximum length.
+            TooLarge: `data` exceeds `payload_bytes`.
         """
         prompt = token_array(tokens)
         opts = make(
@@ -346,6 +375,7 @@ class Leader(Handle):
             parent=parent or 0,
             parent_tokens=parent_tokens,
             encoder_tokens=encoder_tokens,
+            **data_fields(data),
         )
         seq = ffi.new("kvshm_seq *")
         lib.kvshm_seq_create(self._open, opts, seq)
@@ -471,16 +501,16 @@ class Leader(Handle):
         Raises:
             TooLarge: More than `Pool.max_pinned_blocks` blocks would be pinned.
         """
-        opts = make(
-            "kvshm_retain_opts",
-            flags=flags({lib.KVSHM_RETAIN_PIN: pin, lib.KVSHM_RETAIN_END: end}),
+        retention = Retention(
             first_token=first_token,
             n_tokens=n_tokens,
             level=level,
             expiry_ms=expiry_ms,
+            pin=pin,
+            end=end,
         )
         n_blocks = ffi.new("uint32_t *")
-        lib.kvshm_seq_retain(self._open, handle_of(seq), opts, n_blocks)
+        lib.kvshm_seq_retain(self._open, handle_of(seq), retention._to_c(), n_blocks)
         return int(n_blocks[0])
 
     def forget(self, seq: Seq, first_token: int = 0) -> int:
@@ -521,8 +551,22 @@ class Leader(Handle):
         """
         lib.kvshm_seq_preempt(self._open, handle_of(seq))
 
+    def finish(self, seq: Seq) -> None:
+        """End a sequence for good, but keep its handle until `free`.
+
+        It is like `preempt`, but the ranks find the sequence in `Step.finished`, and any further
+        output is dropped. You can still read it, fork it, and call `retain` or `forget`.
+
+        Args:
+            seq: The sequence.
+
+        Raises:
+            Busy: A later admission in the open plan has hit blocks that this sequence is to write.
+        """
+        lib.kvshm_seq_finish(self._open, handle_of(seq))
+
     def free(self, seq: Seq) -> None:
-        """End a sequence. It is like `preempt`, but the handle becomes stale at once.
+        """Finish a sequence if that is still to do, and make its handle stale.
 
         Its blocks stay in the prefix cache until they are evicted.
 
@@ -544,6 +588,7 @@ class Leader(Handle):
         external_tokens: int = 0,
         lookahead_tokens: int = 0,
         align: bool = False,
+        reserve: bool = False,
     ) -> Entry:
         """Give a waiting sequence a row and its cached prefix, and plan its first prefill chunk.
 
@@ -556,6 +601,7 @@ class Leader(Handle):
                 step.
             lookahead_tokens: Spare KV slots to allocate after the planned tokens.
             align: Plan fewer tokens if that ends the chunk where a Mamba state can be cached.
+            reserve: Keep later admissions from taking the blocks that the rest of the prompt needs.
 
         Returns:
             The new entry of the plan. Its `computed_tokens` is the cache hit, or `external_tokens`
@@ -565,9 +611,9 @@ class Leader(Handle):
             NoRoom: Too few blocks or rows are free.
             Wait: A step in flight may free enough blocks or still uses the sequence, or the open
                 plan has yet to write a block that the hit needs.
-            TooLarge: The step is full.
+            TooLarge: The step has no room for another token, or for the sequence's `data`.
         """
-        opts = _slot_opts(align, external_tokens, lookahead_tokens)
+        opts = _slot_opts(align, external_tokens, lookahead_tokens, reserve=reserve)
         entry = ffi.new("struct kvshm_entry *")
         lib.kvshm_seq_admit(
             self._open,
@@ -699,7 +745,7 @@ class Leader(Handle):
             Wait: `steps_in_flight` steps are already in flight. The plan stays open.
             TooLarge: The payload exceeds `payload_bytes`. The plan stays open.
         """
-        payload = bytes(memoryview(payload))
+        payload = as_bytes(payload)
         lib.kvshm_step_publish(self._open, payload, len(payload))
 
     def wait(self, timeout: float) -> Batch:
@@ -713,7 +759,8 @@ class Leader(Handle):
         """
         batch = ffi.new("struct kvshm_batch **")
         wait(timeout, lambda ms: lib.kvshm_step_wait(self._open, ms, batch))
-        return _read_batch(batch[0])
+        self._awaited = batch[0]
+        return _read_batch(self._awaited)
 
     def reply(self, rank: int = 0) -> bytes:
         """Return the bytes that a rank passed to `Worker.done` for the oldest step in flight.
@@ -741,6 +788,16 @@ class Leader(Handle):
         samples = token_array(tokens)
         lib.kvshm_step_commit(self._open, samples if len(samples) else ffi.NULL, len(samples))
 
+    def committed_batch(self) -> Batch:
+        """Return the step that `wait` returned, as its commit has left it.
+
+        Only this copy has `EntryFlag.DROPPED`. Call it after the commit, before the next `publish`.
+        """
+        committed = lib.kvshm_leader_stats(self._open).committed
+        if not self._awaited or self._awaited.step != committed:
+            raise Invalid("call committed_batch right after a step's wait and commit")
+        return _read_batch(self._awaited)
+
     def discard(self, timeout: float) -> None:
         """Wait for the ranks to finish all steps in flight, then drop those and the open plan.
 
@@ -765,7 +822,7 @@ class Leader(Handle):
             timeout: Seconds to wait for the ranks to make room by reading.
             wants_reply: Require every rank to answer with `Worker.reply`.
         """
-        data = bytes(memoryview(data))
+        data = as_bytes(data)
         bits = flags({lib.KVSHM_MESSAGE_WANTS_REPLY: wants_reply})
         wait(timeout, lambda ms: lib.kvshm_message_send(self._open, data, len(data), bits, ms))
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Options that describe a pool, a model's layers, a rank's tables and a sequence's cache keys."""
+"""Options that describe a pool, a model's layers, a rank's tables and how a sequence is cached."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -30,6 +30,7 @@ _POOL_FLAGS = {
     "clear_blocks": lib.KVSHM_POOL_CLEAR_BLOCKS,
     "drop_last": lib.KVSHM_POOL_DROP_LAST,
 }
+_RETAIN_FLAGS = {"pin": lib.KVSHM_RETAIN_PIN, "end": lib.KVSHM_RETAIN_END}
 _TABLES_FLAGS = {
     "dense": lib.KVSHM_TABLES_DENSE,
     "compressed": lib.KVSHM_TABLES_COMPRESSED,
@@ -193,6 +194,27 @@ class Keys:
         media = array_of([make("kvshm_media", **Media(*m)._asdict()) for m in self.media])
         values = {**_values_of(Keys, self), "media": media, "n_media": len(self.media)}
         return make("kvshm_key_opts", **values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retention:
+    """How `Scheduler.submit` protects a finished request's blocks. See `Leader.retain`."""
+
+    first_token: int = 0
+    """The position at which the protected range begins."""
+    n_tokens: int = 0
+    """The length of the range. The default is the rest of the sequence."""
+    level: int = 0
+    """The priority, from 1, the default, to 8. Higher levels are evicted later."""
+    expiry_ms: int = 0
+    """Milliseconds until the protection ends. The default is 5 minutes, or never for a pin."""
+    pin: bool = False
+    """Keep the blocks from being evicted at all. If too many would be pinned, they get `level`."""
+    end: bool = False
+    """Remove all protection from the range instead."""
+
+    def _to_c(self) -> CData:
+        return _make_options("kvshm_retain_opts", _RETAIN_FLAGS, _values_of(Retention, self))
 
 
 @dataclass(frozen=True)

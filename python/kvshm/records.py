@@ -2,9 +2,11 @@
 """The values that the library returns. All are copies, so they stay valid after later calls."""
 
 import struct
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
+from itertools import repeat
 from typing import Any, NamedTuple, NewType, overload
 
 from ._library import CData, ffi, lib, read_bytes, read_list
@@ -24,6 +26,10 @@ class EntryFlag(IntFlag):
     """
     STARTS = lib.KVSHM_ENTRY_STARTS
     """The entry admits its sequence, so `computed_tokens` counts cached or external tokens."""
+    DROPPED = lib.KVSHM_ENTRY_DROPPED
+    """The commit dropped the entry's sampled tokens, because its sequence had ended or its load
+    came short. Only `Leader.committed_batch` shows it.
+    """
 
 
 class SeqState(IntEnum):
@@ -144,6 +150,12 @@ class Stats:
     """Why the shared memory is not on the intended NUMA node, or ""."""
     model_id: str
     """The model's identity, or "" if neither the leader nor a rank has stated one."""
+    missing_blocks: int
+    """How many blocks the last `Leader.admit` lacked, or 0. After `NoRoom`, preempt sequences that
+    hold at least so many.
+    """
+    untold_events: int
+    """How many released rows and ended sequences the ranks will learn of in the next step."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,7 +199,7 @@ class Entry(NamedTuple):
 
 def _packing_of(c_type: str) -> struct.Struct:
     """Describe a C struct of unsigned integers to Python's struct module."""
-    codes = {"uint16_t": "H", "uint32_t": "I"}
+    codes = {"uint16_t": "H", "uint32_t": "I", "uint64_t": "Q"}
     return struct.Struct("".join(codes[field.type.cname] for _, field in ffi.typeof(c_type).fields))
 
 
@@ -275,7 +287,7 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class RowEvent:
-    """Tells a rank that a sequence has taken or released a block-table row."""
+    """Tells a rank that a sequence has taken or released a block-table row, or has ended."""
 
     request_id: int
     """The sequence's `request_id`."""
@@ -316,6 +328,12 @@ class Step:
     """The largest `n_tokens` of any entry."""
     max_key_tokens: int
     """The most tokens that any entry's sequence has after the step."""
+    started_data: list[bytes]
+    """For each of `started`, the `data` that its sequence was created with."""
+    finished: list[RowEvent]
+    """The sequences that have ended for good. A row that is only in `released` was preempted. A
+    sequence that ends while it is preempted has the row `NO_ROW`.
+    """
 
 
 class Hit(NamedTuple):
@@ -344,15 +362,38 @@ class Output:
     """One generated token of a request, or the end of a request."""
 
     request_id: int
-    """The id that was passed to `Scheduler.submit`."""
+    """The id that was passed to `Scheduler.submit`, plus `sample`."""
     token: int
     """The token id, or `NO_TOKEN` if the request ended without one."""
     finish: int
-    """A `Finish`. Once it is not `NONE`, the request's handle is stale."""
+    """A `Finish`. Once it is not `NONE`, the request's handle lasts until the next commit."""
     prompt_tokens: int
     """The length of the request's prompt."""
     hit_tokens: int
     """How many prompt tokens were cached when the request was first admitted."""
+    index: int = 0
+    """The token's place among those that were passed to `Scheduler.commit`. Use it to find what
+    else the ranks replied for the token, such as its log-probability.
+    """
+    sample: int = 0
+    """Which of the samples of `Scheduler.submit_samples` this is, from 0 on."""
+
+
+_OUTPUT_PACKED = _packing_of("struct kvshm_output")
+_OUTPUT_SETTERS = [getattr(Output, name).__set__ for name in Output.__match_args__]
+
+
+def read_outputs(pointer: CData, n_outputs: int) -> list[Output]:
+    """Copy an array of `struct kvshm_output`.
+
+    A frozen dataclass's constructor is slow. Filling one field of all the objects at a time runs no
+    Python code for each object.
+    """
+    outputs: list[Output] = list(map(object.__new__, repeat(Output, n_outputs)))
+    rows = _OUTPUT_PACKED.iter_unpack(read_bytes(pointer, n_outputs * _OUTPUT_PACKED.size))
+    for set_field, column in zip(_OUTPUT_SETTERS, zip(*rows, strict=True), strict=False):
+        deque(map(set_field, outputs, column), maxlen=0)
+    return outputs
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,18 +5,23 @@ from collections.abc import Iterable
 
 from ._library import (
     CData,
+    Data,
     Handle,
+    data_fields,
     ffi,
     flags,
     lib,
     make,
     read,
-    read_records,
     token_array,
 )
+from .errors import Invalid
 from .leader import Leader, handle_of
-from .options import Keys
-from .records import Output, SchedStats, Seq
+from .options import Keys, Retention
+from .records import Output, SchedStats, Seq, read_outputs
+
+MAX_SAMPLES: int = lib.KVSHM_MAX_SAMPLES
+"""The most samples in one call of `Scheduler.submit_samples`."""
 
 
 class Scheduler(Handle):
@@ -58,6 +63,11 @@ class Scheduler(Handle):
         parent_tokens: int = 0,
         encoder_tokens: int = 0,
         lookup: bool = True,
+        data: Data = b"",
+        external_tokens: int = 0,
+        retain: Retention | None = None,
+        plan_ahead: bool = True,
+        hold: bool = False,
     ) -> Seq:
         """Queue a request, and return its handle.
 
@@ -72,14 +82,94 @@ class Scheduler(Handle):
             parent_tokens: How many of the parent's tokens come before `tokens`.
             encoder_tokens: The length of the encoder's output, for cross-attention.
             lookup: Pass False to compute the whole prompt even if it is cached.
+            data: Bytes of your own, such as sampling parameters. The ranks get them in
+                `Step.started_data` at each admission.
+            external_tokens: As for `Leader.admit`. After a preemption those tokens are computed.
+            retain: How to protect the request's cached blocks when it finishes.
+            plan_ahead: Pass False to plan each token only once the one before it has committed, as
+                a grammar needs.
+            hold: When the request finishes, its sequence keeps its row and blocks until you call
+                `Leader.free`. This implies `plan_ahead=False`.
 
         Raises:
             NeverFits: The prompt and the output together exceed the maximum length.
+            TooLarge: `data` exceeds the leader's `payload_bytes`.
         """
+        (seq,) = self.submit_samples(
+            tokens,
+            output_tokens,
+            1,
+            request_id=request_id,
+            stop_tokens=stop_tokens,
+            priority=priority,
+            keys=keys,
+            parent=parent,
+            parent_tokens=parent_tokens,
+            encoder_tokens=encoder_tokens,
+            lookup=lookup,
+            data=data,
+            external_tokens=external_tokens,
+            retain=retain,
+            plan_ahead=plan_ahead,
+            hold=hold,
+        )
+        return seq
+
+    def submit_samples(
+        self,
+        tokens: Iterable[int],
+        output_tokens: int,
+        n_samples: int,
+        *,
+        request_id: int = 0,
+        stop_tokens: Iterable[int] = (),
+        priority: int = 0,
+        keys: Keys | None = None,
+        parent: Seq | None = None,
+        parent_tokens: int = 0,
+        encoder_tokens: int = 0,
+        lookup: bool = True,
+        data: Data = b"",
+        external_tokens: int = 0,
+        retain: Retention | None = None,
+        plan_ahead: bool = True,
+        hold: bool = False,
+    ) -> list[Seq]:
+        """Queue several outputs of one prompt, and return a handle for each.
+
+        Each sample is a request of its own. The others wait for sample 0 to compute the prompt, and
+        then fork it. The exceptions are those of `submit`.
+
+        Args:
+            tokens: The prompt's token ids.
+            output_tokens: The most tokens to generate for each sample.
+            n_samples: The number of outputs, from 1 to `MAX_SAMPLES`.
+            request_id: The id of sample 0. Sample `i` has the id `request_id + i`.
+            stop_tokens: As for `submit`.
+            priority: As for `submit`.
+            keys: As for `submit`.
+            parent: As for `submit`.
+            parent_tokens: As for `submit`.
+            encoder_tokens: As for `submit`.
+            lookup: As for `submit`, for sample 0.
+            data: As for `submit`. Every sample gets the same bytes.
+            external_tokens: As for `submit`, for sample 0.
+            retain: As for `submit`.
+            plan_ahead: As for `submit`.
+            hold: As for `submit`.
+        """
+        if not 1 <= n_samples <= MAX_SAMPLES:
+            raise Invalid(f"n_samples is {n_samples}, but must be from 1 to {MAX_SAMPLES}")
         prompt, stops = token_array(tokens), token_array(stop_tokens)
         opts = make(
             "kvshm_request_opts",
-            flags=flags({lib.KVSHM_SEQ_NO_LOOKUP: not lookup}),
+            flags=flags(
+                {
+                    lib.KVSHM_SEQ_NO_LOOKUP: not lookup,
+                    lib.KVSHM_REQUEST_NO_AHEAD: not plan_ahead,
+                    lib.KVSHM_REQUEST_HOLD: hold,
+                }
+            ),
             request_id=request_id,
             tokens=prompt,
             stop_tokens=stops,
@@ -91,10 +181,14 @@ class Scheduler(Handle):
             parent=parent or 0,
             parent_tokens=parent_tokens,
             encoder_tokens=encoder_tokens,
+            n_samples=n_samples,
+            external_tokens=external_tokens,
+            retain=retain._to_c() if retain else None,
+            **data_fields(data),
         )
-        seq = ffi.new("kvshm_seq *")
-        lib.kvshm_sched_submit(self._open, opts, seq)
-        return Seq(seq[0])
+        seqs = ffi.new("kvshm_seq[]", opts.n_samples)
+        lib.kvshm_sched_submit(self._open, opts, seqs)
+        return list(seqs)
 
     def abort(self, seq: Seq) -> None:
         """End a request without further output.
@@ -109,18 +203,22 @@ class Scheduler(Handle):
         lib.kvshm_sched_abort(self._open, handle_of(seq))
 
     def plan(self) -> None:
-        """Fill the leader's open plan, and preempt requests if blocks run out.
+        """Fill the leader's open plan, most urgent request first, and preempt others if need be.
 
-        With no request and no step in flight, the plan stays empty.
+        Publish the plan next, even if it has no entries: it then tells the ranks of requests that
+        have ended, or carries transfers.
 
         Raises:
-            Wait: There is nothing to publish until the oldest step commits. If no step is in
-                flight, call `Leader.wait_transfer`. A request may have been preempted even so.
+            Wait: There is nothing to publish until a step commits, a transfer ends, a request
+                arrives or you free a sequence of your own. So an idle scheduler raises it too. A
+                request may have been preempted even so.
         """
         lib.kvshm_sched_plan(self._open)
 
     def commit(self, tokens: Iterable[int] = ()) -> list[Output]:
-        """Commit the oldest step in flight, and free the requests that it finishes.
+        """Commit the oldest step in flight, and end the requests that it finishes.
+
+        Their handles stay valid until the next commit, as after `Leader.finish`.
 
         Args:
             tokens: The sampled token ids, as for `Leader.commit`.
@@ -140,7 +238,7 @@ class Scheduler(Handle):
             outputs,
             n_outputs,
         )
-        return read_records(Output, outputs[0], n_outputs[0])
+        return read_outputs(outputs[0], n_outputs[0])
 
     def stats(self) -> SchedStats:
         """Return a snapshot of the scheduler's counters."""

@@ -9,12 +9,14 @@ from ._library import (
     Handle,
     address,
     array_of,
+    as_bytes,
     ffi,
     lib,
     make,
     milliseconds,
     read,
     read_bytes,
+    read_fd,
     read_list,
     read_records,
     read_text,
@@ -126,6 +128,24 @@ class Worker(Handle):
         """
         lib.kvshm_worker_declare(self._open, text("phase", phase), milliseconds(limit_s))
 
+    def fileno(self) -> int:
+        """Return a file descriptor for an event loop. `AsyncWorker` uses it for you.
+
+        It becomes readable when a call that timed out may now succeed, when the leader dies, and
+        once a second. Then call `poll`. The worker owns the descriptor.
+        """
+        return read_fd(lib.kvshm_worker_fd, self._open)
+
+    def poll(self) -> None:
+        """Clear the descriptor. It never waits.
+
+        Afterwards, repeat your calls with a timeout of 0 until each raises `TimedOut`.
+
+        Raises:
+            PeerDead: The leader is gone, and no other will come.
+        """
+        lib.kvshm_worker_poll(self._open)
+
     def wait_pool(self, timeout: float) -> PoolInfo:
         """Wait until the leader has reserved the pool, allocate the tables, and return its sizes.
 
@@ -228,6 +248,8 @@ class Worker(Handle):
             bool(step.is_fresh),
             step.max_query_tokens,
             step.max_key_tokens,
+            [read_bytes(d.data, d.bytes) for d in read_list(step.started_data, step.n_started)],
+            read_records(RowEvent, step.finished, step.n_finished),
         )
 
     def upload(self, stream: int = 0) -> None:
@@ -252,7 +274,7 @@ class Worker(Handle):
         Raises:
             TooLarge: The reply exceeds the leader's `reply_bytes`. The step stays unfinished.
         """
-        reply = bytes(memoryview(reply))
+        reply = as_bytes(reply)
         wait(timeout, lambda ms: lib.kvshm_worker_done(self._open, reply, len(reply), ms))
 
     def fail(self, reason: str, *, timeout: float) -> None:
@@ -353,5 +375,5 @@ class Worker(Handle):
         Raises:
             TooLarge: The reply exceeds the leader's `reply_bytes`.
         """
-        data = bytes(memoryview(data))
+        data = as_bytes(data)
         lib.kvshm_worker_reply(self._open, data, len(data))

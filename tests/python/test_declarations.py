@@ -12,6 +12,7 @@ from pathlib import Path
 
 import kvshm
 from kvshm._library import ffi, lib
+from kvshm.records import _OUTPUT_PACKED
 
 TOP = Path(__file__).resolve().parents[2]
 
@@ -26,7 +27,7 @@ RECORDS = {
     kvshm.GroupReport: ("group_report", ""),
     kvshm.Layout: ("layout", ""),
     kvshm.Message: ("message", "bytes"),
-    kvshm.Output: ("output", "unused"),
+    kvshm.Output: ("output", ""),
     kvshm.Place: ("place", ""),
     kvshm.PoolInfo: ("pool_info", ""),
     kvshm.RankReport: ("rank_report", "unused"),
@@ -42,7 +43,7 @@ RECORDS = {
     kvshm.Step: (
         "step",
         "n_entries n_released n_started n_copies n_clears payload_bytes tables "
-        "transfers n_transfers moves n_moves",
+        "transfers n_transfers moves n_moves n_finished unused",
     ),
     kvshm.Tables: ("tables", "id_bytes length_bytes"),
     kvshm.View: ("view", "copies clears"),
@@ -55,6 +56,7 @@ OPTIONS = {
     kvshm.Layer: ("layer_opts", "size flags"),
     kvshm.Media: ("media", ""),
     kvshm.Pool: ("pool_opts", "size flags n_groups connector"),
+    kvshm.Retention: ("retain_opts", "size flags"),
     kvshm.TablesOptions: ("tables_opts", "size flags"),
 }
 
@@ -92,9 +94,11 @@ class Drift(unittest.TestCase):
         # Copy has a test of its own, and Hit holds two output arguments, not a struct.
         self.assertEqual(records, {*RECORDS, *OPTIONS, kvshm.Copy, kvshm.Hit})
 
-    def test_entries_and_copies_have_their_fields_in_the_order_of_c(self) -> None:
+    def test_entries_outputs_and_copies_have_their_fields_in_the_order_of_c(self) -> None:
         self.assertEqual(list(kvshm.Entry._fields), c_fields("entry"))
         self.assertEqual(kvshm.Entries._PACKED.size, ffi.sizeof("struct kvshm_entry"))
+        self.assertEqual(list(kvshm.Output.__match_args__), c_fields("output"))
+        self.assertEqual(_OUTPUT_PACKED.size, ffi.sizeof("struct kvshm_output"))
         renamed = {"from": "source", "to": "target"}
         self.assertEqual(list(kvshm.Copy._fields), [renamed.get(n, n) for n in c_fields("copy")])
 
@@ -103,6 +107,7 @@ class Drift(unittest.TestCase):
             (kvshm.Group(), "KVSHM_GROUP_"),
             (kvshm.Layer("full", 1), "KVSHM_GROUP_"),
             (kvshm.Pool(max_seq_tokens=1), "KVSHM_POOL_"),
+            (kvshm.Retention(), "KVSHM_RETAIN_"),
             (kvshm.TablesOptions(), "KVSHM_TABLES_"),
         ):
             flags = {}
