@@ -3,7 +3,9 @@ EXTRA_DIST += \
 	python/kvshm/__init__.py \
 	python/kvshm/__main__.py \
 	python/kvshm/_declarations.pyi \
+	python/kvshm/_event_loop.py \
 	python/kvshm/_library.py \
+	python/kvshm/aio.py \
 	python/kvshm/arrays.py \
 	python/kvshm/errors.py \
 	python/kvshm/inspector.py \

@@ -23,6 +23,7 @@ CHAPTERS = {
     "leader": "The leader",
     "sched": "The scheduler",
     "worker": "Ranks",
+    "aio": "asyncio",
     "arrays": "Device arrays",
     "options": "Options and layout",
     "records": "Results",
@@ -57,7 +58,11 @@ def table(headings: list[str], rows: list[list[str]]) -> Iterator[str]:
 
 
 def arguments_of(function: griffe.Function) -> list[griffe.Parameter]:
-    return [argument for argument in function.parameters if argument.name != "self"]
+    return [argument for argument in function.parameters if argument.name not in ("self", "cls")]
+
+
+def name_of(argument: griffe.Parameter) -> str:
+    return "**" * (argument.kind is griffe.ParameterKind.var_keyword) + argument.name
 
 
 def signature(name: str, function: griffe.Function) -> str:
@@ -65,9 +70,14 @@ def signature(name: str, function: griffe.Function) -> str:
     for argument in arguments_of(function):
         if argument.kind is griffe.ParameterKind.keyword_only and "*" not in words:
             words.append("*")
-        default = "" if argument.default is None else f" = {argument.default}"
-        words.append(f"{argument.name}: {argument.annotation}{default}")
+        has_default = argument.default is not None and not name_of(argument).startswith("**")
+        default = f" = {argument.default}" if has_default else ""
+        words.append(f"{name_of(argument)}: {argument.annotation}{default}")
     result = "" if function.name == "__init__" else f" -> {function.returns}"
+    if "classmethod" in function.labels and function.parent:
+        name = f"{function.parent.name}.{name}"
+    if "async" in function.labels:
+        name = f"await {name}"
     line = f"{name}({', '.join(words)}){result}"
     if len(line) > 100:
         line = f"{name}(\n" + "".join(f"    {word},\n" for word in words) + f"){result}"
@@ -90,7 +100,7 @@ def prose(item: griffe.Object, function: griffe.Function | None = None) -> Itera
             yield textwrap.fill(f"**Returns:** {result}", 100)
         else:
             yield section.value
-    if function and described != [argument.name for argument in arguments_of(function)]:
+    if function and described != list(map(name_of, arguments_of(function))):
         sys.exit(f"the Args of {item.path} must describe each of its arguments, in order")
 
 
@@ -110,8 +120,8 @@ def describe_class(kind: griffe.Class) -> Iterator[str]:
     elif "dataclass" in kind.labels:
         by_keyword = any("kw_only=True" in str(decorator.value) for decorator in kind.decorators)
         yield f"*A frozen dataclass{' with keyword-only fields' * by_keyword}.*"
-    elif kind.bases:
-        yield f"*Based on {' and '.join(map(code, kind.bases))}.*"
+    elif bases := [base for base in kind.bases if str(base) != "Watched"]:  # That one is private.
+        yield f"*Based on {' and '.join(map(code, bases))}.*"
     yield from prose(kind, constructor)
 
     members = {**kind.members, **(kind.inherited_members if constructor else {})}

@@ -18,6 +18,7 @@ exceptions.
 """
 
 from ._library import lib as _lib
+from .aio import AsyncLeader, AsyncWorker
 from .arrays import DeviceArray, Tables, View
 from .errors import (
     Busy,
@@ -118,6 +119,8 @@ __all__ = [
     "NULL_BLOCK",
     "THE_LEADER",
     "THE_RELAY",
+    "AsyncLeader",
+    "AsyncWorker",
     "Batch",
     "BlockReport",
     "Busy",
