@@ -7,5 +7,7 @@ examples_worker_CFLAGS = $(STRICT_CFLAGS)
 examples_worker_LDADD = libkvshm.la
 
 EXTRA_DIST += \
+	examples/completions.py \
 	examples/llama.py \
+	examples/server.py \
 	examples/tp_generate.py

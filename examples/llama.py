@@ -1,5 +1,24 @@
 # SPDX-License-Identifier: Apache-2.0
-"""One rank's shard of a Llama model, whose attention goes through kvshm's tables."""
+"""A rank of a tensor-parallel Llama model, whose attention goes through kvshm's tables.
+
+This is what the rank and its leader exchange:
+
+    a message          a new file's path, at which the ranks meet to make their process group
+    a request's data   nothing, for greedy decoding, or the fields of Sampling as a JSON object
+    a step's payload   Leader.plan_tokens()
+    a step's reply     JSON: each entry's token, and each entry's result of Sampling.describe()
+"""
+
+import json
+import math
+import os
+import random
+from array import array
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -8,6 +27,45 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 from transformers import AutoModelForCausalLM
 
 import kvshm
+
+TIMEOUT = 600
+PEER_TIMEOUT = timedelta(seconds=60)  # How long a rank that dies while they meet holds up the rest.
+
+
+class PeerLost(Exception):
+    """A collective has failed, as it does when another rank dies."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How one sequence chooses its tokens."""
+
+    request_id: int
+    first_id: int = 0
+    """The id of its request's sample 0. All samples get the same data, but must differ."""
+    temperature: float = 0
+    seed: int = 0
+    logprobs: int | None = None
+
+    def choose(self, logits: Tensor, position: int) -> int:
+        """Draw the token at `position`.
+
+        No state is kept between tokens. So all ranks draw the same, also after a preemption and if
+        one of them is new.
+        """
+        if self.temperature < 1e-5:
+            return int(logits.argmax())
+        key = f"{self.seed} {self.request_id - self.first_id} {position}"
+        generator = torch.Generator(logits.device).manual_seed(random.Random(key).getrandbits(63))
+        return int((logits / self.temperature).softmax(-1).multinomial(1, generator=generator))
+
+    def describe(self, logits: Tensor, token: int) -> Any:
+        """If asked to, return pairs of id and log-probability: the token, then the likeliest."""
+        if self.logprobs is None:
+            return None
+        logprobs = logits.log_softmax(-1)
+        ids = [token, *logprobs.topk(self.logprobs).indices.tolist()]
+        return list(zip(ids, logprobs[ids].tolist(), strict=True))
 
 
 class Shard:
@@ -69,8 +127,8 @@ class Shard:
         self.kv = [torch.zeros(shape, device=self.device) for _ in range(2 * len(self.layers))]
         return self.kv
 
-    def forward(self, step: kvshm.Step, tokens: Tensor) -> list[int]:
-        """Run one step, and return the most likely next token for each entry.
+    def forward(self, step: kvshm.Step, tokens: Tensor) -> Tensor:
+        """Run one step, and return the logits of each entry's next token.
 
         Attention pads every entry's queries to the length of the longest.
         """
@@ -91,7 +149,10 @@ class Shard:
             return heads * cos + torch.cat((-second, first), -1) * sin
 
         def add_up(part: Tensor) -> Tensor:
-            dist.all_reduce(part)
+            try:
+                dist.all_reduce(part)
+            except (RuntimeError, ValueError) as error:  # ValueError: there is no process group.
+                raise PeerLost(str(error)) from None
             return part
 
         for w, k_pages, v_pages in zip(self.layers, self.kv[::2], self.kv[1::2], strict=True):
@@ -106,5 +167,96 @@ class Shard:
             h = rms_norm(x, x.shape[1:], w["post_attention_layernorm"], self.config.rms_norm_eps)
             h = silu(linear(h, w["gate_proj"])) * linear(h, w["up_proj"])
             x = x + add_up(linear(h, w["down_proj"]))
-        sampled: list[int] = self.head(self.norm(x[offsets[1:, 0] - 1])).argmax(-1).tolist()
-        return sampled
+        return self.head(self.norm(x[offsets[1:, 0] - 1]))
+
+
+class Rank:
+    """Runs the leader's steps on a shard, and keeps what it must know of each row."""
+
+    def __init__(self, worker: kvshm.Worker, shard: Shard) -> None:
+        self.worker, self.shard = worker, shard
+        self.sampling: dict[int, Sampling] = {}
+        self.last_sampled: dict[int, int] = {}
+
+    def disconnect(self) -> None:
+        """Close the connections, so that the ranks that wait for this one fail too."""
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def connect(self, path: str) -> None:
+        """Make a new process group. If that fails, so does the next step."""
+        self.disconnect()
+        backend = "nccl" if self.worker.device == "cuda" else "gloo"
+        with suppress(RuntimeError):
+            store = dist.FileStore(path, self.worker.n_ranks)
+            store.set_timeout(PEER_TIMEOUT)
+            size, rank = self.worker.n_ranks, self.worker.rank
+            dist.init_process_group(backend, None, PEER_TIMEOUT, size, rank, store)
+
+    def run(self, step: kvshm.Step) -> bytes:
+        """Run a step, and return its reply."""
+        for event, data in zip(step.started, step.started_data, strict=True):
+            self.sampling[event.row] = Sampling(event.request_id, **json.loads(data or "{}"))
+        on_gpu = self.worker.device == "cuda"
+        self.worker.upload(torch.cuda.current_stream().cuda_stream if on_gpu else 0)
+        for copy in step.copies:
+            for pages in self.shard.kv:
+                pages[copy.target] = pages[copy.source]
+
+        inputs, first = array("I", step.payload), 0
+        for entry in step.entries:
+            # The leader planned this entry while its input token was still being sampled. If that
+            # step failed, this one is discarded too, and any token will do.
+            if entry.flags & kvshm.EntryFlag.PENDING:
+                inputs[first] = self.last_sampled.get(entry.row, 0)
+            first += entry.n_tokens
+        if inputs:
+            logits = self.shard.forward(step, torch.tensor(inputs, device=self.shard.device))
+
+        tokens, logprobs = [0] * len(step.entries), [None] * len(step.entries)
+        for i, entry in enumerate(step.entries):
+            if entry.flags & kvshm.EntryFlag.SAMPLES:
+                sampling = self.sampling[entry.row]
+                tokens[i] = sampling.choose(logits[i], entry.computed_tokens + entry.n_tokens)
+                logprobs[i] = sampling.describe(logits[i], tokens[i])
+                self.last_sampled[entry.row] = tokens[i]
+        return json.dumps({"tokens": tokens, "logprobs": logprobs}).encode()
+
+    def serve(self) -> None:
+        """Follow the leader until it closes the worker group."""
+        while True:
+            try:
+                self.worker.done(self.run(self.worker.next(math.inf)), timeout=TIMEOUT)
+            except kvshm.MessageFirst:
+                self.connect(self.worker.recv(TIMEOUT).data.decode())
+            except PeerLost as error:
+                self.disconnect()
+                self.worker.fail(str(error), timeout=TIMEOUT)
+            except kvshm.Closed:
+                return self.disconnect()
+
+
+def run_rank(
+    model: str, kv_mib: int, pool: kvshm.Pool, on_load: Callable[[], None] = lambda: None
+) -> None:
+    """Load this rank's shard, report its share of `kv_mib`, and run steps until the end."""
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    tables = kvshm.TablesOptions(dense=True, id_bytes=8, length_bytes=8)
+    worker = kvshm.Worker(
+        timeout=TIMEOUT, device="cuda" if on_gpu else "host", tables=tables, model_id=model
+    )
+    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // worker.n_ranks, 1))
+    shard = Shard(model, worker.rank, worker.n_ranks, device)
+    on_load()
+    free = torch.cuda.mem_get_info()[0] // 2 if on_gpu else math.inf
+    room = min(free, kv_mib * 2**20 / worker.n_ranks)
+    with worker, torch.inference_mode(), suppress(kvshm.Closed):
+        worker.report(int(room // (shard.token_bytes * pool.block_tokens)))
+        worker.wait_pool(TIMEOUT)
+        kv = shard.allocate(worker)
+        if pool.host_blocks:
+            worker.register([(pages.data_ptr(), pages[0].nbytes) for pages in kv])
+        Rank(worker, shard).serve()

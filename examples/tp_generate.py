@@ -14,7 +14,6 @@ import os
 import signal
 import sys
 import tempfile
-from array import array
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -50,56 +49,12 @@ PROMPTS = [
 
 
 def run_rank(args: argparse.Namespace) -> None:
-    """Load this rank's shard, report its KV capacity, and run steps until the leader closes."""
-    import torch
+    import llama
 
-    from llama import Shard
+    def count_load() -> None:
+        write_journal(args.folder, [], Counter(shards_loaded=1))
 
-    tables = kvshm.TablesOptions(dense=True, id_bytes=8, length_bytes=8)
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
-    if on_gpu:
-        torch.cuda.set_device(device)
-    worker = kvshm.Worker(
-        timeout=TIMEOUT, device="cuda" if on_gpu else "host", tables=tables, model_id=args.model
-    )
-    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // worker.n_ranks, 1))
-    torch.distributed.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        f"file://{args.folder}/ranks",
-        None,
-        worker.n_ranks,
-        worker.rank,
-    )
-    shard = Shard(args.model, worker.rank, worker.n_ranks, device)
-    write_journal(args.folder, [], Counter(shards_loaded=1))
-    free = torch.cuda.mem_get_info()[0] // 2 if on_gpu else math.inf
-    room = min(free, args.kv_mib * 2**20 / worker.n_ranks)
-    worker.report(int(room // (shard.token_bytes * POOL.block_tokens)))
-    worker.wait_pool(TIMEOUT)
-    kv = shard.allocate(worker)
-    worker.register([(pages.data_ptr(), pages[0].nbytes) for pages in kv])
-    last_sampled = [0] * POOL.max_seqs
-
-    with worker, torch.inference_mode(), suppress(kvshm.Closed):
-        while step := worker.next(TIMEOUT):
-            worker.upload(torch.cuda.current_stream().cuda_stream if on_gpu else 0)
-            for copy in step.copies:
-                for pages in kv:
-                    pages[copy.target] = pages[copy.source]
-            tokens, first = array("I", step.payload), 0
-            for entry in step.entries:
-                # The leader planned this entry while its input token was still being sampled.
-                if entry.flags & kvshm.EntryFlag.PENDING:
-                    tokens[first] = last_sampled[entry.row]
-                first += entry.n_tokens
-            sampled = [0] * len(step.entries)
-            if tokens:
-                sampled = shard.forward(step, torch.tensor(tokens, device=device))
-            for entry, token in zip(step.entries, sampled, strict=True):
-                last_sampled[entry.row] = token
-            worker.done(array("I", sampled), timeout=TIMEOUT)
-    torch.distributed.destroy_process_group()
+    llama.run_rank(args.model, args.kv_mib, POOL, count_load)
 
 
 def write_journal(folder: Path, outputs: list[kvshm.Output], counts: Counter[str]) -> None:
@@ -136,6 +91,7 @@ def run_leader(args: argparse.Namespace) -> None:
     with kvshm.Leader(model_id=args.model) as leader:
         leader.wait_ranks(TIMEOUT)
         leader.reserve(POOL)  # The pool gets as many blocks as fit on every rank.
+        leader.send(f"{args.folder}/ranks-{os.getpid()}".encode(), TIMEOUT)
         scheduler, seqs = kvshm.Scheduler(leader), {}
 
         def submit(request: int, tokens: list[int], **options: Any) -> None:
@@ -159,7 +115,7 @@ def run_leader(args: argparse.Namespace) -> None:
                 leader.wait_transfer(TIMEOUT)
                 continue
             counts = count_events(leader.wait(TIMEOUT))
-            new = scheduler.commit(array("I", leader.reply()))
+            new = scheduler.commit(json.loads(leader.reply())["tokens"])
             for out in new:
                 i = out.request_id
                 if not outputs[i]:
@@ -234,7 +190,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-n", "--ranks", type=int, default=1)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=16, choices=range(2, 129), metavar="2..128")
+    parser.add_argument("--tokens", type=int, default=16, choices=range(1, 129), metavar="1..128")
     parser.add_argument(
         "--kv-mib", type=int, default=9, help="KV memory of all ranks; small, to force preemptions"
     )
