@@ -3,12 +3,13 @@
 
 This is what the rank and its leader exchange:
 
-    a message          a new file's path, at which the ranks meet to make their process group
+    a message          the path of a new file at which to make the process group, or nothing
     a request's data   nothing, for greedy decoding, or the fields of Sampling as a JSON object
     a step's payload   Leader.plan_tokens()
     a step's reply     JSON: each entry's token, and each entry's result of Sampling.describe()
 """
 
+import asyncio
 import json
 import math
 import os
@@ -173,7 +174,7 @@ class Shard:
 class Rank:
     """Runs the leader's steps on a shard, and keeps what it must know of each row."""
 
-    def __init__(self, worker: kvshm.Worker, shard: Shard) -> None:
+    def __init__(self, worker: kvshm.AsyncWorker, shard: Shard) -> None:
         self.worker, self.shard = worker, shard
         self.sampling: dict[int, Sampling] = {}
         self.last_sampled: dict[int, int] = {}
@@ -184,8 +185,10 @@ class Rank:
             dist.destroy_process_group()
 
     def connect(self, path: str) -> None:
-        """Make a new process group. If that fails, so does the next step."""
+        """Replace the process group, or without a path close it. A failure fails the next step."""
         self.disconnect()
+        if not path:
+            return
         backend = "nccl" if self.worker.device == "cuda" else "gloo"
         with suppress(RuntimeError):
             store = dist.FileStore(path, self.worker.n_ranks)
@@ -222,11 +225,15 @@ class Rank:
                 self.last_sampled[entry.row] = tokens[i]
         return json.dumps({"tokens": tokens, "logprobs": logprobs}).encode()
 
-    def serve(self) -> None:
-        """Follow the leader until it closes the worker group."""
+    async def serve(self) -> None:
+        """Follow the leader until it closes the worker group.
+
+        An idle rank wakes once a second in next_async(), but 20 times in next().
+        """
         while True:
             try:
-                self.worker.done(self.run(self.worker.next(math.inf)), timeout=TIMEOUT)
+                step = await self.worker.next_async(math.inf)
+                self.worker.done(self.run(step), timeout=TIMEOUT)
             except kvshm.MessageFirst:
                 self.connect(self.worker.recv(TIMEOUT).data.decode())
             except PeerLost as error:
@@ -245,7 +252,7 @@ def run_rank(
     if on_gpu:
         torch.cuda.set_device(device)
     tables = kvshm.TablesOptions(dense=True, id_bytes=8, length_bytes=8)
-    worker = kvshm.Worker(
+    worker = kvshm.AsyncWorker(
         timeout=TIMEOUT, device="cuda" if on_gpu else "host", tables=tables, model_id=model
     )
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // worker.n_ranks, 1))
@@ -259,4 +266,4 @@ def run_rank(
         kv = shard.allocate(worker)
         if pool.host_blocks:
             worker.register([(pages.data_ptr(), pages[0].nbytes) for pages in kv])
-        Rank(worker, shard).serve()
+        asyncio.run(Rank(worker, shard).serve())

@@ -8,6 +8,7 @@ both serves HTTP and drives the steps. llama.py has the ranks, and completions.p
 
 import argparse
 import asyncio
+import gc
 import json
 import math
 import os
@@ -31,6 +32,7 @@ CHUNK_TOKENS = 32  # The model pads each entry to the longest, so long chunks wo
 MAX_OPEN_SAMPLES = 4096
 MAX_BODY_BYTES = 128 << 10
 DRAIN_S = 2  # How long open requests may go on after a signal to stop.
+REST_S = 5  # An idle process group is closed after this, since gloo wakes 100 times a second.
 
 Sampled = tuple[kvshm.Output, Any]  # A token, and its log-probabilities if they were asked for.
 
@@ -38,31 +40,39 @@ Sampled = tuple[kvshm.Output, Any]  # A token, and its log-probabilities if they
 class Engine:
     """Runs the scheduler's steps, and hands each token to the task that waits for it."""
 
-    def __init__(self, leader: kvshm.AsyncLeader, stop_tokens: list[int]) -> None:
-        self.leader, self.stop_tokens = leader, stop_tokens
+    def __init__(self, leader: kvshm.AsyncLeader, stop_tokens: list[int], folder: str) -> None:
+        self.leader, self.stop_tokens, self.folder = leader, stop_tokens, folder
         self.scheduler = kvshm.Scheduler(leader, chunk_tokens=CHUNK_TOKENS)
         self.listeners: dict[int, asyncio.Queue[Sampled]] = {}  # Of the unfinished samples, by id.
         self.next_id = 0
+        self.is_connected = False  # Whether the ranks have a process group that works.
+        self.last_step_s = -math.inf
 
     def is_in_flight(self) -> bool:
         stats = self.leader.stats()
         return stats.published > stats.committed
 
-    async def run(self, folder: str) -> None:
+    async def run(self) -> None:
         """Run steps for ever. Requests outlive a rank's death, and compute their KV again."""
         while True:
             try:
                 await self.leader.wait_ranks_async(math.inf)
                 if self.is_in_flight():  # A step has failed, though no rank has died.
                     await self.leader.discard_async(math.inf)
-                # The ranks make a new process group, since a failure leaves the old one broken.
-                await self.leader.send_async(f"{folder}/{uuid.uuid4()}".encode(), math.inf)
                 while True:
                     await self.step()
             except (kvshm.PeerDead, kvshm.StepFailed) as error:
                 print(f"Recovering: {error}", file=sys.stderr)
+                self.is_connected = False
 
     async def step(self) -> None:
+        is_needed = bool(self.listeners) or time.monotonic() < self.last_step_s + REST_S
+        if is_needed != self.is_connected:
+            path = f"{self.folder}/{uuid.uuid4()}" if is_needed else ""
+            await self.leader.send_async(path.encode(), math.inf)
+            self.is_connected = is_needed
+            return
+
         with suppress(kvshm.Wait):
             while True:  # Until two steps are in flight, or there is nothing to do.
                 self.scheduler.plan()
@@ -71,6 +81,7 @@ class Engine:
             return await self.leader.changed()
 
         await self.leader.wait_async(math.inf)
+        self.last_step_s = time.monotonic()
         reply = json.loads(self.leader.reply())
         for output in self.scheduler.commit(reply["tokens"]):
             self.listeners[output.request_id].put_nowait((output, reply["logprobs"][output.index]))
@@ -167,11 +178,12 @@ async def run_leader(args: argparse.Namespace) -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(args.model).backend_tokenizer
     eos = GenerationConfig.from_pretrained(args.model).eos_token_id
+    gc.freeze()  # Or each full collection would walk all of transformers, and stall the streams.
     # An error leaves the ranks to the next leader, and a cancellation ends the worker group.
     with kvshm.AsyncLeader(model_id=args.model) as leader:
         await leader.wait_ranks_async(math.inf)
         leader.reserve(POOL)  # The pool gets as many blocks as fit on every rank.
-        engine = Engine(leader, [eos] if isinstance(eos, int) else eos or [])
+        engine = Engine(leader, [eos] if isinstance(eos, int) else eos or [], args.folder)
         api = Api(engine, args.model, tokenizer)
         app = web.Application(middlewares=[report_errors], client_max_size=MAX_BODY_BYTES)
         app.router.add_get("/v1/models", api.models)
@@ -181,7 +193,7 @@ async def run_leader(args: argparse.Namespace) -> None:
         site = web.SockSite(runner, socket.socket(fileno=args.socket), backlog=1024)
         await site.start()
         print(f"Serving {site.name}/v1 as group {leader.name}", flush=True)
-        steps = asyncio.create_task(engine.run(args.folder))
+        steps = asyncio.create_task(engine.run())
         try:
             await asyncio.shield(steps)
         finally:
@@ -210,6 +222,7 @@ def run_group(args: argparse.Namespace) -> int:
             [*command, "--role", "rank"],
             args.ranks,
             leader_command=[*command, "--role", "leader", "--socket", str(listener.fileno())],
+            name=args.name,
             grace_s=30,
             restarts=args.restarts,
         ) as group:
@@ -225,6 +238,7 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000, help="0 for any that is free")
+    parser.add_argument("--name", help="the worker group's, as in `kvshm top NAME`")
     parser.add_argument("--kv-mib", type=int, default=256, help="KV memory of all ranks")
     parser.add_argument("--restarts", type=int, default=3, help="how many deaths to survive")
     parser.add_argument("--role", help=argparse.SUPPRESS)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A rank's arrays in NumPy and PyTorch. scripts/check-engines runs this on the installed wheel."""
 
+import asyncio
 import ctypes
 import gc
 import unittest
@@ -68,4 +69,23 @@ class Arrays(unittest.TestCase):
                 tensor = (ctypes.c_uint32 * 4).from_address(pointer_of(capsule, name) + offset)
                 self.assertEqual((tensor[0] | tensor[1] << 32, *tensor[2:]), (slots.address, 2, 1))
             self.assertRaises((RuntimeError, BufferError), numpy.from_dlpack, slots)
+            worker.close()
+
+    def test_a_task_awaits_a_busy_gpu(self):
+        is_stalled = ctypes.c_bool.in_dll(ctypes.CDLL(str(FAKE_CUDA)), "fake_cuda")
+        self.addCleanup(setattr, is_stalled, "value", False)
+        with kvshm.Leader(POOL) as leader:
+            try:
+                worker = kvshm.AsyncWorker(leader.name, 0, timeout=0, device="cuda")
+            except kvshm.DeviceError as error:
+                self.skipTest(str(error))
+            leader.admit(leader.create([1, 2]))
+            leader.publish()
+            worker.next(0)
+            worker.upload()
+            is_stalled.value = True
+            self.assertRaises(kvshm.TimedOut, asyncio.run, worker.done_async(timeout=0.01))
+            is_stalled.value = False
+            asyncio.run(worker.done_async(b"done", timeout=60))
+            self.assertEqual(leader.reply(), b"done")
             worker.close()

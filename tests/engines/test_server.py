@@ -149,8 +149,8 @@ class Serving(Case):
         start = await read(victim, 2)
 
         # These take every row, and the last ones wait. None ends, so urgent ones must preempt.
-        dull = [await self.stream(**COUNTING, n=4, priority=5) for _ in range(N_ROWS // 4 + 2)]
-        await read(dull[N_ROWS // 4 - 1], 4)
+        dull = [await self.stream(**COUNTING, priority=5) for _ in range(N_ROWS + 2)]
+        await read(dull[N_ROWS - 1], 1)
         earlier = [asyncio.create_task(read(stream, 1)) for stream in dull[-2:]]
         await asyncio.gather(*(self.complete(p, max_tokens=4, priority=-1) for p in PROMPTS[:4]))
         self.assertFalse(any(task.done() for task in earlier))
@@ -186,17 +186,26 @@ class Serving(Case):
         self.assertEqual([text_of(samples, i) for i in range(2)], [c.text for c in calm.choices])
         self.assertEqual(self.server.report().ranks[1].restarts, 1)
 
-    async def test_an_idle_server_replaces_a_killed_rank(self):
-        await self.until(lambda report: report.published == report.committed)
+    async def test_an_idle_server_closes_its_process_group_and_replaces_a_killed_rank(self):
+        def has_gloo(report):
+            names = Path(f"/proc/{report.ranks[1].pid}/task").glob("*/comm")
+            try:
+                return any("gloo" in name.read_text() for name in names)
+            except OSError:  # A thread has just ended.
+                return True
+
+        await self.complete("Hello", max_tokens=1)
+        await self.until(lambda report: not has_gloo(report))
         self.server.kill_rank(0)
         await self.until(lambda report: report.ranks[0].restarts and report.is_ready)
         answer = await self.complete(PROMPTS[1], max_tokens=4)
+        self.assertTrue(has_gloo(self.server.report()))
         self.assertEqual(answer.choices[0].text, decode(greedy(PROMPTS[1:2], 4)[0]))
 
     async def test_samples_differ_and_have_the_logprobs_of_transformers(self):
         model, tokenizer = reference()
-        prompt = tokenizer(" ".join(PROMPTS)).input_ids  # It takes several chunks.
-        options = {"temperature": 0.7, "n": 3, "logprobs": 2, "max_tokens": 6}
+        prompt = tokenizer(", ".join(PROMPTS) + ". Then").input_ids  # It takes several chunks.
+        options = {"temperature": 0.9, "n": 3, "logprobs": 2, "max_tokens": 6}
         answer, other = await asyncio.gather(
             *(self.complete(prompt, seed=seed, **options) for seed in (1, 2))
         )
@@ -231,13 +240,13 @@ class Serving(Case):
         self.assertEqual((last.choices, last.usage.completion_tokens), ([], 2))
 
     async def test_a_character_of_several_tokens_is_streamed_whole(self):
-        prompt = "🦊🐝" * 4
+        prompt = "🐝" * 8
         (tokens,) = greedy([prompt], 8)
         for max_tokens in 7, 8:  # At least one of them ends within a character.
             choices = await read(await self.stream(prompt, max_tokens=max_tokens))
             self.assertEqual(text_of(choices), decode(tokens[:max_tokens]))
             self.assertEqual(choices[0].text, "")
-            self.assertIn("🦊", [choice.text for choice in choices])
+            self.assertIn("🐝", [choice.text for choice in choices])
 
     async def test_bad_input_is_refused_in_the_format_of_openai(self):
         self.assertEqual([model.id async for model in self.client.models.list()], [MODEL])
