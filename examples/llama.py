@@ -30,7 +30,7 @@ from transformers import AutoModelForCausalLM
 import kvshm
 
 TIMEOUT = 600
-PEER_TIMEOUT = timedelta(seconds=60)  # How long a rank that dies while they meet holds up the rest.
+PEER_TIMEOUT = timedelta(seconds=30)  # How long a rank that dies while they meet holds up the rest.
 
 
 class PeerLost(Exception):
@@ -185,16 +185,16 @@ class Rank:
             dist.destroy_process_group()
 
     def connect(self, path: str) -> None:
-        """Replace the process group, or without a path close it. A failure fails the next step."""
+        """Replace the process group, or without a path close it.
+
+        After a failure here, torch's next group would not match that of a new rank. So the error
+        ends this rank, and the launcher replaces it too.
+        """
         self.disconnect()
-        if not path:
-            return
-        backend = "nccl" if self.worker.device == "cuda" else "gloo"
-        with suppress(RuntimeError):
-            store = dist.FileStore(path, self.worker.n_ranks)
-            store.set_timeout(PEER_TIMEOUT)
+        if path:
+            backend = "nccl" if self.worker.device == "cuda" else "gloo"
             size, rank = self.worker.n_ranks, self.worker.rank
-            dist.init_process_group(backend, None, PEER_TIMEOUT, size, rank, store)
+            dist.init_process_group(backend, f"file://{path}", PEER_TIMEOUT, size, rank)
 
     def run(self, step: kvshm.Step) -> bytes:
         """Run a step, and return its reply."""
