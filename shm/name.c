@@ -126,10 +126,29 @@ bool kvs_name_has_live_rank(const char *name)
     return lives;
 }
 
+/* Read-only, since closing a writable descriptor wakes the members' event loops, as a death does.
+ */
+static enum kvshm_status check_leaderless(const char *name)
+{
+    int fd;
+    enum kvshm_status status = kvs_object_open(name, KVS_MAIN, O_RDONLY, &fd);
+
+    if (status || fd < 0)
+        return status;
+    if (kvs_liveness_is_held(fd, KVS_LOCK_LEADER))
+        status = KVS_FAIL(KVSHM_BUSY, "it is live (its leader is pid %d)", leader_pid(fd));
+    close(fd);
+    return status;
+}
+
 /* Any process but a leader holds the lock only briefly, so it is worth waiting for. */
 enum kvshm_status kvs_name_lock_leaderless(const char *name, int *fd)
 {
-    enum kvshm_status status = kvs_object_open(name, KVS_MAIN, O_RDWR, fd);
+    enum kvshm_status status = check_leaderless(name);
+
+    *fd = -1;
+    if (!status)
+        status = kvs_object_open(name, KVS_MAIN, O_RDWR, fd);
 
     if (status)
         return status;

@@ -77,17 +77,21 @@ AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_MHD=$(HAVE_MHD)
 	export HAVE_CUDA_KERNEL HAVE_MHD HAVE_ZMQ CC;
 EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/docs/context.h \
+	tests/engines/idle_cpu.py \
 	tests/engines/test_arrays.py \
 	tests/engines/test_example.py \
+	tests/engines/test_server.py \
 	tests/fuzz/dump.c \
 	tests/fuzz/trace.c \
 	tests/inspect/format-1.dump \
 	tests/inspect/format-1.json \
+	tests/python/test_asyncio.py \
 	tests/python/test_calls.py \
 	tests/python/test_declarations.py \
 	tests/python/test_ending.py \
 	tests/python/test_group.py \
 	tests/python/test_package.py \
+	tests/python/test_requests.py \
 	tests/shm/recovery.pml \
 	tests/shm/ring.pml \
 	tests/vllm/differential.py \

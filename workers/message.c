@@ -46,7 +46,8 @@ enum kvshm_status kvshm_worker_recv(struct kvshm_worker *worker, uint32_t timeou
         kvs_link_set_listening(&worker->link, true);
 
     enum kvshm_status status = receive(worker, kvs_deadline_ns(timeout_ms), message);
-    if (is_in_step)
+    /* An event loop goes on waiting after a timeout, on its descriptor. */
+    if (is_in_step && !(status == KVSHM_TIMED_OUT && kvs_alarm_is_open(&worker->alarm)))
         kvs_link_set_listening(&worker->link, false);
     return kvs_worker_explain(worker, status);
 }

@@ -1,5 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The engine's calls on the device's arrays: finding them, uploading a batch, reading them back. */
+#include <string.h>
+
 #include "src/base/opts.h"
 #include "workers/device_wait.h"
 #include "workers/transfer.h"
@@ -96,6 +98,15 @@ static enum kvshm_status check_inert(const struct kvshm_worker *worker, uint32_t
     return kvs_opts_ranges(ranges, KVS_COUNT(ranges));
 }
 
+/* Whether a call for this same batch has submitted it, and timed out. */
+static bool is_repeated(const struct kvshm_worker *worker, uint32_t n_entries,
+                        struct kvshm_entry entry, void *stream)
+{
+    return worker->inert.is_pending && worker->inert.n_entries == n_entries &&
+           worker->inert.stream == stream &&
+           memcmp(&worker->inert.entry, &entry, sizeof(entry)) == 0;
+}
+
 enum kvshm_status kvshm_worker_upload_inert(struct kvshm_worker *worker, uint32_t n_entries,
                                             uint32_t n_tokens, uint32_t length, void *stream,
                                             uint32_t timeout_ms)
@@ -103,19 +114,23 @@ enum kvshm_status kvshm_worker_upload_inert(struct kvshm_worker *worker, uint32_
     if (!worker)
         return KVS_FAIL_NULL("worker");
 
+    const struct kvshm_entry entry = {.computed_tokens = length - n_tokens, .n_tokens = n_tokens};
+    bool repeats = is_repeated(worker, n_entries, entry, stream);
     enum kvshm_status status = check_inert(worker, n_entries, n_tokens, length);
     if (!status)
         status = finish_inert(worker, timeout_ms);
-    if (status)
+    if (status || repeats)
         return kvs_worker_explain(worker, status);
 
-    const struct kvshm_entry entry = {.computed_tokens = length - n_tokens, .n_tokens = n_tokens};
     struct kvs_upload upload = {
         .ring_entry = kvs_link_ring_entry(&worker->link, kvs_worker_cursor(worker)->taken + 1)};
     worker->inert.is_pending = true;
     worker->inert.ring_entry = upload.ring_entry;
     kvs_views_pack_inert(&worker->views, &worker->device, entry, n_entries, &upload);
     status = submit(worker, &upload, stream);
+    worker->inert.n_entries = status ? UINT32_MAX : n_entries;
+    worker->inert.entry = entry;
+    worker->inert.stream = stream;
     return kvs_worker_explain(worker, status ? status : finish_inert(worker, timeout_ms));
 }
 

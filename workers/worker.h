@@ -43,6 +43,9 @@ struct kvshm_worker {
     struct {
         bool is_pending;
         uint32_t ring_entry;
+        uint32_t n_entries;
+        struct kvshm_entry entry;
+        void *stream;
     } inert; /* upload.c: an inert batch whose staging buffer the device may still be reading */
 
     struct kvs_step_reader steps;

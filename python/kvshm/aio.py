@@ -184,7 +184,7 @@ class AsyncWorker(Worker, Watched):
     """A `Worker` with a coroutine for each wait. The rules of `AsyncLeader` apply.
 
     Its constructor blocks as that of `Worker` does, so in a running event loop use `attach`.
-    `Worker.sum` and `Worker.upload_inert` have no coroutine, since they cannot be resumed.
+    `Worker.sum` has no coroutine, since it cannot be resumed.
     """
 
     @classmethod
@@ -227,6 +227,22 @@ class AsyncWorker(Worker, Watched):
             timeout: Seconds to wait.
         """
         return await self._retry(lambda: self.next(0), timeout)
+
+    async def upload_inert_async(
+        self, n_entries: int, n_tokens: int, length: int, stream: int = 0, *, timeout: float
+    ) -> None:
+        """Await `Worker.upload_inert`.
+
+        Args:
+            n_entries: The number of sequences in the batch.
+            n_tokens: The number of query tokens in each sequence.
+            length: The length of each sequence, including its query tokens.
+            stream: The CUDA stream, as for `upload`.
+            timeout: Seconds to wait for the device.
+        """
+        await self._retry(
+            lambda: self.upload_inert(n_entries, n_tokens, length, stream, timeout=0), timeout
+        )
 
     async def done_async(self, reply: Data = b"", *, timeout: float) -> None:
         """Await `Worker.done`. After a cancellation the step is still unfinished.

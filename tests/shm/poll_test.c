@@ -109,13 +109,11 @@ static void save_all(void *context, const struct kvshm_transfer *transfer,
         moves[i].place = i;
 }
 
-TEST(polling_ends_a_transfer_that_all_ranks_have_reported)
+/* Returns its ticket. */
+static uint64_t open_save(void)
 {
-    const struct kvshm_connector connector = {sizeof(connector), .begin = save_all,
-                                              .end = end_nothing};
     uint64_t ticket = 0;
 
-    open_all((struct kvshm_leader_opts){0}, (struct kvshm_pool_opts){.connector = &connector});
     admit(leader, new_seq(leader, 0, 20));
     for (int i = 0; i < 2; i++) {
         assert_ok(kvshm_step_publish(leader, NULL, 0));
@@ -123,6 +121,17 @@ TEST(polling_ends_a_transfer_that_all_ranks_have_reported)
         ticket = work(workers[1])->transfers[0].ticket;
         commit(leader);
     }
+    return ticket;
+}
+
+TEST(polling_ends_a_transfer_that_all_ranks_have_reported)
+{
+    const struct kvshm_connector connector = {sizeof(connector), .begin = save_all,
+                                              .end = end_nothing};
+
+    open_all((struct kvshm_leader_opts){0}, (struct kvshm_pool_opts){.connector = &connector});
+
+    uint64_t ticket = open_save();
     for (int r = 0; r < 2; r++) {
         poll_all();
         assert_int_equal(kvshm_leader_stats(leader)->open_transfers, 1);
@@ -181,6 +190,41 @@ TEST(a_stall_is_found_without_a_wait_and_a_suspension_is_none)
     assert_status(kvshm_leader_poll(leader), KVSHM_STALLED);
 }
 
+TEST(a_transfer_that_an_event_loop_awaits_can_stall)
+{
+    const struct kvshm_connector connector = {sizeof(connector), .begin = save_all,
+                                              .end = end_nothing};
+
+    open_all((struct kvshm_leader_opts){.stall_ms = 2500},
+             (struct kvshm_pool_opts){.connector = &connector});
+    open_save();
+    for (int seconds = 0; seconds < 3; seconds++, advance_clock(KVS_S + KVS_MS))
+        assert_status(kvshm_transfer_wait(leader, 0), KVSHM_TIMED_OUT);
+    assert_status(kvshm_transfer_wait(leader, 0), KVSHM_STALLED);
+    assert_error_has("has not ended a transfer");
+}
+
+TEST(a_rank_that_awaits_a_message_in_a_step_is_not_blamed)
+{
+    const struct kvshm_message *message;
+    const struct kvshm_step *step;
+
+    open_all((struct kvshm_leader_opts){.stall_ms = 500}, (struct kvshm_pool_opts){0});
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    work(workers[0]);
+    assert_ok(kvshm_worker_next(workers[1], 0, &step));
+    assert_status(kvshm_worker_recv(workers[1], 0, &message), KVSHM_TIMED_OUT);
+    advance_clock(KVS_S);
+    assert_ok(kvshm_leader_poll(leader));
+}
+
+TEST(another_groups_start_wakes_nobody)
+{
+    open_all((struct kvshm_leader_opts){0}, (struct kvshm_pool_opts){0});
+    close_group(open_pool(8));
+    assert_string_equal(woken(), "");
+}
+
 TEST(a_descriptor_also_becomes_readable_as_time_passes)
 {
     leader = open_pool(8);
@@ -199,6 +243,9 @@ int main(void)
         CLOCK_CASE(an_idle_leader_learns_of_a_death),
         CLOCK_CASE(a_rank_learns_of_a_close),
         CLOCK_CASE(a_stall_is_found_without_a_wait_and_a_suspension_is_none),
+        CLOCK_CASE(a_transfer_that_an_event_loop_awaits_can_stall),
+        CLOCK_CASE(a_rank_that_awaits_a_message_in_a_step_is_not_blamed),
+        CLOCK_CASE(another_groups_start_wakes_nobody),
         CLOCK_CASE(a_descriptor_also_becomes_readable_as_time_passes),
     };
 

@@ -139,6 +139,19 @@ TEST(an_event_loop_is_woken_to_look_at_a_busy_device_again)
     assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
 }
 
+TEST(an_inert_upload_that_timed_out_goes_on_when_it_is_repeated)
+{
+    const struct kvshm_tables_opts tables = {sizeof(tables), .flags = KVSHM_TABLES_DENSE};
+    struct kvshm_worker *worker = attach_with(
+        publish_two_steps(), 0, (struct kvshm_worker_opts){.device = "cuda", .tables = &tables});
+
+    assert_ok(kvshm_worker_wait_pool(worker, 0, NULL));
+    fake->stalled = true;
+    assert_status(kvshm_worker_upload_inert(worker, 1, 1, 1, NULL, 0), KVSHM_TIMED_OUT);
+    fake->stalled = false;
+    assert_eventually(kvshm_worker_upload_inert(worker, 1, 1, 1, NULL, 0) == KVSHM_OK);
+}
+
 TEST(a_failure_is_heard_at_once_but_its_blocks_wait_for_the_device)
 {
     struct kvshm_leader *leader = publish_two_steps();
@@ -378,6 +391,7 @@ int main(void)
         CASE(each_steps_kernels_see_that_steps_tables_on_one_stream_or_two),
         CASE(a_step_is_not_done_while_its_work_is_only_queued),
         CASE(an_event_loop_is_woken_to_look_at_a_busy_device_again),
+        CASE(an_inert_upload_that_timed_out_goes_on_when_it_is_repeated),
         CASE(a_failure_is_heard_at_once_but_its_blocks_wait_for_the_device),
         CASE(a_halted_device_can_still_fail_its_step),
         CASE(a_stream_of_another_context_is_refused_and_forgotten),

@@ -85,7 +85,7 @@ static struct kvs_goal next_goal(const struct kvs_tickets *tickets)
     return kvs_goal_for_all(tickets->ranks, KVS_GOAL_UNFENCED, 0);
 }
 
-/* Record the wait for stall detection. Waits that are less than a second apart count as one. */
+/* Record the wait for stall detection. Waits that are up to two seconds apart count as one. */
 static void show_wait(const struct kvs_tickets *tickets, const struct kvs_goal *goal)
 {
     struct kvs_transfer_wait *wait = &tickets->ranks->segment->header->transfer_wait;
@@ -93,7 +93,7 @@ static void show_wait(const struct kvs_tickets *tickets, const struct kvs_goal *
 
     atomic_store(&wait->rank, goal->counter == KVS_GOAL_UNFENCED ? rank_behind_fence(tickets)
                                                                  : goal->first_rank);
-    if (!atomic_load(&wait->first_ns) || now_ns - atomic_load(&wait->last_ns) > KVS_S)
+    if (!atomic_load(&wait->first_ns) || now_ns - atomic_load(&wait->last_ns) > 2 * KVS_S)
         atomic_store(&wait->first_ns, now_ns);
     atomic_store(&wait->last_ns, now_ns);
 }
@@ -111,7 +111,8 @@ enum kvshm_status kvs_reports_wait(struct kvs_tickets *tickets, uint32_t timeout
         const struct kvs_goal goal = next_goal(tickets);
         uint64_t slice_end_ns = kvs_min64(deadline_ns, kvs_now_ns() + SLICE_NS);
 
-        if (timeout_ms) /* a leader that only polls is not held up, so that is no stall */
+        /* A leader that only looks is not held up, unless it then sleeps on its descriptor. */
+        if (timeout_ms || kvs_alarm_is_open(&tickets->ranks->alarm))
             show_wait(tickets, &goal);
         status = kvs_ranks_wait(tickets->ranks, &goal, slice_end_ns);
         if (status && (status != KVSHM_TIMED_OUT || slice_end_ns == deadline_ns))
