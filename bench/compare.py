@@ -33,9 +33,11 @@ ROWS = (
     ("decode", "manager", "decode", "hash_only"),
     ("decode", "step", "handoff", "floor"),
     ("decode", "scheduled", "handoff", "floor"),
+    ("decode", "loop", "handoff", "floor"),
     ("admit", "cold", "admit", "hash_only"),
     ("admit", "warm", "admit", "hash_only"),
     ("handoff", "round_trip", "handoff", "floor"),
+    ("decode --poll", "step", "handoff", "floor"),
     ("decode --aged", "manager", "decode --aged", "hash_only"),
     ("decode --aged", "step", "handoff", "floor"),
     ("admit --aged", "cold", "admit --aged", "hash_only"),
@@ -43,11 +45,14 @@ ROWS = (
     ("decode --pace 5", "step", "handoff --pace 5", "floor"),
     ("decode --pace 5 -n 4", "step", "handoff --pace 5 -n 4", "floor"),
 )
-# Pairs of workloads that differ in one size, to show how the step time grows with it.
+# Pairs of workloads that differ in one thing, to show how the step time grows with it.
 GROWTH = (
     ("decode --max-len 4k", "decode --max-len 1M"),
     ("decode", "decode --blocks 2560k"),
     ("decode", "decode --seqs 2560"),
+    ("decode", "decode --window 1024"),
+    ("decode", "decode --drafts 3"),
+    ("decode", "decode --connector"),
 )
 
 
@@ -104,6 +109,8 @@ def report(rounds: list[Round]) -> None:
     for small, large in GROWTH:
         before, after = column(small, "step"), column(large, "step")
         print(f"| `{small}` | {brief(median(before))} | `{large}` | {beside(before, after)} |")
+    for figure in "step", "scheduled", "loop":
+        print(f"\nThe mean of {figure}:", brief(median(column("decode", f"{figure}_mean"))))
     print("\nA step through the Python package:", with_p99(rounds, "python", "step"))
 
 

@@ -69,6 +69,15 @@ static void abort_request(struct kvs_request_set *set, struct kvs_request *reque
     kvs_request_set_remove(set, request);
 }
 
+static void abort_samples(struct kvs_request_set *set, struct kvs_request *first)
+{
+    for (struct kvs_request *parked = first->next_parked, *next; parked; parked = next) {
+        next = parked->next_parked;
+        abort_request(set, parked);
+    }
+    abort_request(set, first);
+}
+
 enum kvshm_status kvs_request_set_add(struct kvs_request_set *set,
                                       const struct kvshm_request_opts *opts, kvshm_seq *seqs)
 {
@@ -82,10 +91,8 @@ enum kvshm_status kvs_request_set_add(struct kvs_request_set *set,
         enum kvshm_status status = kvs_request_create(set->leader, opts, sample, first, &request);
 
         if (status) {
-            while (first && first->next_parked)
-                abort_request(set, first->next_parked);
             if (first)
-                abort_request(set, first);
+                abort_samples(set, first);
             return status;
         }
         request->arrival = set->n_arrivals++;

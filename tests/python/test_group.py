@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import unittest
+import uuid
 from array import array
 from pathlib import Path
 
@@ -33,7 +34,8 @@ class Group(unittest.TestCase):
         self.assertRaises(kvshm.Invalid, kvshm.Launch, ["./missing"])
 
     def test_an_inspector_sees_a_group_live_and_dead_and_in_a_dump(self):
-        leader = Leader(SMALL)
+        # Any new leader would remove a dead group whose name was generated.
+        leader = Leader(SMALL, name=f"test-{uuid.uuid4().hex}")
         self.addCleanup(leader.close)
         name = leader.name
         rank = python(

@@ -162,8 +162,10 @@ TEST(a_sequences_data_and_its_end_cross_the_link_to_a_rank_that_polls)
     assert_ok(kvshm_worker_fd(far, &descriptor.fd));
     for (int i = 0; i < 2; i++) {
         assert_ok(kvshm_step_publish(leader, NULL, 0));
-        while (!kvshm_worker_poll(far) && kvshm_worker_next(far, 0, &step) == KVSHM_TIMED_OUT)
+        while (kvshm_worker_next(far, 0, &step) == KVSHM_TIMED_OUT) {
             assert_int_equal(poll(&descriptor, 1, PATIENCE_MS), 1);
+            assert_ok(kvshm_worker_poll(far));
+        }
         if (i == 0)
             assert_string_equal(step->started_data[0].data, "hello");
         else

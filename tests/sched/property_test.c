@@ -66,7 +66,8 @@ enum {
 static uint64_t events[N_EVENTS];
 
 #define DRAW(below) next_random(&run.random, below)
-#define EACH(r)     for (struct request *r = run.requests; r < run.requests + run.n_requests; r++)
+#define EACH(r)                                                                                    \
+    for (struct request * (r) = run.requests; (r) < run.requests + run.n_requests; (r)++)
 
 static uint32_t match(void *context, const struct kvshm_seq_info *seq, uint32_t local_tokens,
                       uint32_t *flags)

@@ -36,6 +36,25 @@ static const char help[] =
     "  --drafts N      verify N drafts in each entry\n"
     "  --connector     save every block through a connector\n";
 
+/* Returns an exit status, which is zero unless a size that was given is too small. */
+static int fill_in_sizes(struct bench *bench, bool admits)
+{
+    bench->n_seqs = bench->n_seqs ? bench->n_seqs : 256;
+    bench->n_ranks = bench->n_ranks ? bench->n_ranks : 1;
+
+    uint32_t longest = admits ? BENCH_LONG_TOKENS
+                              : BENCH_PROMPT_TOKENS + bench->n_seqs + bench_output_tokens(bench);
+    uint32_t least_blocks =
+        (admits ? 1 : bench->n_seqs * bench_groups(bench)) * (longest / BENCH_BLOCK_TOKENS + 1) + 1;
+    if (bench->max_len < longest)
+        return FAIL(EXIT_USAGE, "for this workload, --max-len must be at least %u", longest);
+    if (bench->n_blocks && bench->n_blocks < least_blocks)
+        return FAIL(EXIT_USAGE, "for this workload, --blocks must be at least %u", least_blocks);
+    if (!bench->n_blocks)
+        bench->n_blocks = admits ? 65536 : least_blocks > 262144 ? least_blocks : 262144;
+    return EXIT_OK;
+}
+
 int cmd_bench(int argc, char **argv)
 {
     struct bench bench = {.max_len = 131072};
@@ -66,22 +85,10 @@ int cmd_bench(int argc, char **argv)
         return FAIL(EXIT_USAGE, "bench admit takes no --seqs, --ranks, --pace or --poll");
     if (run != bench_decode && (bench.window_tokens || bench.n_drafts || bench.has_connector))
         return FAIL(EXIT_USAGE, "only bench decode takes --window, --drafts and --connector");
-    bench.n_seqs = bench.n_seqs ? bench.n_seqs : 256;
-    bench.n_ranks = bench.n_ranks ? bench.n_ranks : 1;
 
-    uint32_t longest = run == bench_admit
-                           ? BENCH_LONG_TOKENS
-                           : BENCH_PROMPT_TOKENS + bench.n_seqs + bench_output_tokens(&bench);
-    uint32_t least_blocks = (run == bench_admit ? 1 : bench.n_seqs * bench_groups(&bench)) *
-                                (longest / BENCH_BLOCK_TOKENS + 1) +
-                            1;
-    if (bench.max_len < longest)
-        return FAIL(EXIT_USAGE, "for this workload, --max-len must be at least %u", longest);
-    if (bench.n_blocks && bench.n_blocks < least_blocks)
-        return FAIL(EXIT_USAGE, "for this workload, --blocks must be at least %u", least_blocks);
-    if (!bench.n_blocks)
-        bench.n_blocks = run == bench_admit ? 65536 : least_blocks > 262144 ? least_blocks : 262144;
-
+    int exit_status = fill_in_sizes(&bench, run == bench_admit);
+    if (exit_status)
+        return exit_status;
     block_stop_signals();
 
     enum kvshm_status status = run(&bench);

@@ -104,9 +104,6 @@ static inline void kvs_seq_append_output(struct kvs_seqs *seqs, struct kvs_seq *
     }
     if ((seq->flags & KVSHM_SEQ_OWN_KEYS) || info->n_tokens >= kvs_seq_next_key_tokens(config, seq))
         kvs_seq_update_keys(seqs, seq);
-    else if (info->n_tokens >= kvs_seq_next_key_tokens(config, seq)) {
-        kvs_seq_update_keys(seqs, seq);
-    }
 }
 
 /*
