@@ -121,7 +121,7 @@ struct kvshm_stats {
     int32_t blamed_rank;     /* the rank that the last error about a rank named, or -1 */
     const char *warning;     /* why the segment's NUMA placement failed, or "" */
     const char *model_id;    /* "" if no member has stated one */
-    uint64_t missing_blocks; /* that the last kvshm_seq_admit() lacked: see its manual page */
+    uint64_t missing_blocks; /* how many free blocks the last kvshm_seq_admit() lacked */
     uint64_t untold_events;  /* releases and ends that the ranks will learn of in the next step */
 };
 
@@ -363,6 +363,17 @@ struct kvshm_slot_opts {
  */
 enum kvshm_status kvshm_seq_admit(struct kvshm_leader *leader, kvshm_seq seq, uint32_t max_tokens,
                                   const struct kvshm_slot_opts *opts, struct kvshm_entry *entry);
+
+/*
+ * How many of the candidates, counted from the last, would have to be preempted to make room for
+ * that admission. Changes nothing.
+ * KVSHM_NO_ROOM: it would not fit even without all of them.
+ * KVSHM_WAIT: that depends on a connector's answer, or on a hit that is not written yet.
+ */
+enum kvshm_status kvshm_seq_count_victims(struct kvshm_leader *leader, kvshm_seq seq,
+                                          uint32_t max_tokens, const struct kvshm_slot_opts *opts,
+                                          const kvshm_seq *candidates, uint32_t n_candidates,
+                                          uint32_t *n_victims);
 
 /*
  * Add the next n_tokens of a running sequence to the plan, and allocate their slots in every cache

@@ -62,7 +62,7 @@ struct kvshm_request_opts {
      * the id request_id + i. The others wait for sample 0 to compute the prompt, and then fork it.
      */
     uint32_t n_samples;
-    uint32_t external_tokens; /* as in kvshm_slot_opts; after a preemption they are computed */
+    uint32_t external_tokens; /* as in kvshm_slot_opts, until a step of it has committed */
     const void *data;         /* these two as for kvshm_seq_create(); each sample gets them */
     size_t data_bytes;
     /* For kvshm_seq_retain() when it finishes; copied. A pin that is refused gets its `level`. */

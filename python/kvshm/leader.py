@@ -624,6 +624,32 @@ class Leader(Handle):
         )
         return read(Entry, entry)
 
+    def count_victims(
+        self, seq: Seq, candidates: Iterable[int], max_tokens: int = 0xFFFFFFFF
+    ) -> int:
+        """Return how many of the last candidates must be preempted for `admit` to find room.
+
+        Args:
+            seq: A waiting sequence.
+            candidates: Running sequences that may give way, the most expendable last.
+            max_tokens: As for `admit`.
+
+        Raises:
+            NoRoom: The sequence would not fit even without all of them.
+            Wait: Its hit needs a block that the open plan has yet to write.
+        """
+        handles, n_victims = uint64_array("a sequence", candidates), ffi.new("uint32_t *")
+        lib.kvshm_seq_count_victims(
+            self._open,
+            handle_of(seq),
+            unsigned("max_tokens", max_tokens),
+            ffi.NULL,
+            handles,
+            len(handles),
+            n_victims,
+        )
+        return int(n_victims[0])
+
     def extend(
         self,
         seq: Seq,

@@ -151,9 +151,7 @@ class Stats:
     model_id: str
     """The model's identity, or "" if neither the leader nor a rank has stated one."""
     missing_blocks: int
-    """How many blocks the last `Leader.admit` lacked, or 0. After `NoRoom`, preempt sequences that
-    hold at least so many.
-    """
+    """How many blocks the last `Leader.admit` lacked, or 0."""
     untold_events: int
     """How many released rows and ended sequences the ranks will learn of in the next step."""
 

@@ -104,9 +104,9 @@ static enum kvshm_status measure_group(const struct kvs_cache *cache, const stru
     const struct kvs_block *blocks = cache->pool_of[group->id]->blocks;
     const int32_t *found = cache->scratch[group->id];
     const struct kvs_shared shared = shared_of(group, request);
-    uint32_t length = table->rows[row].length;
+    uint32_t length = row == KVSHM_NO_ROW ? 0 : table->rows[row].length;
     struct row_end end = {length, length ? group->spare_cells : 0};
-    uint32_t n = shared.copies_last || block_to_preserve(cache, group, row, request);
+    uint32_t n = shared.copies_last || (length && block_to_preserve(cache, group, row, request));
 
     if (hit_is_too_new(cache, group, request, shared))
         return KVS_FAIL(KVSHM_WAIT, "its hit of %u tokens in group %u is not written yet",
@@ -120,7 +120,7 @@ static enum kvshm_status measure_group(const struct kvs_cache *cache, const stru
     if (loads(request))
         n += count_growth(group, &end, loaded_cells(group, request));
     demand->for_step = n + count_growth(group, &end, kvs_group_cells(group, &request->reach));
-    return kvs_table_check_room(table, row, end.length - length);
+    return row == KVSHM_NO_ROW ? KVSHM_OK : kvs_table_check_room(table, row, end.length - length);
 }
 
 static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
@@ -137,7 +137,8 @@ static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
         if (!cache->config.groups[g].compact) {
             sum->for_step += demand.for_step;
             sum->for_whole += demand.for_whole;
-        } else if (demand.for_step > kvs_pool_free_blocks(cache->pool_of[g])) {
+        } else if (row != KVSHM_NO_ROW &&
+                   demand.for_step > kvs_pool_free_blocks(cache->pool_of[g])) {
             /* A compact pool has blocks for every row, so only copies can make it run short. */
             return KVS_FAIL(KVSHM_WAIT, "the last states of group %u are being copied", g);
         }
@@ -151,6 +152,42 @@ static enum kvshm_status measure(const struct kvs_cache *cache, uint32_t row,
     return KVS_FAIL(KVSHM_NO_ROOM, "needs %" PRIu64 " blocks%s, %u are free", needed,
                     request->kept_blocks ? " with the watermark and what others have reserved" : "",
                     n_free);
+}
+
+enum kvshm_status kvs_cache_measure(const struct kvs_cache *cache,
+                                    const struct kvs_alloc_request *request, uint64_t *n_blocks)
+{
+    struct kvs_demand demand;
+    enum kvshm_status status = measure(cache, KVSHM_NO_ROW, request, &demand);
+
+    *n_blocks = kvs_max64(demand.for_step, demand.for_whole) + request->kept_blocks;
+    return status == KVSHM_NO_ROOM ? KVSHM_OK : status;
+}
+
+void kvs_cache_pretend_hit(struct kvs_cache *cache, const struct kvs_alloc_request *request,
+                           int change)
+{
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        const struct kvs_cells cells = shared_of(&cache->config.groups[g], request).cells;
+
+        kvs_pool_pretend(cache->pool_of[g], cache->scratch[g] + cells.start,
+                         cells.end - cells.start, change);
+    }
+}
+
+uint64_t kvs_cache_pretend_row(struct kvs_cache *cache, uint32_t row, int change)
+{
+    uint64_t n = 0;
+
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        const struct kvs_row *record = &cache->tables[g].rows[row];
+
+        if (!cache->config.groups[g].compact)
+            n += kvs_pool_pretend(&cache->pool,
+                                  kvs_table_row(&cache->tables[g], row) + record->first,
+                                  record->length - record->first, change);
+    }
+    return n;
 }
 
 /* ---- The second pass: measure() has shown that neither a pool nor a table will refuse ---- */

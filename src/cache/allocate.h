@@ -42,6 +42,19 @@ enum kvshm_status kvs_cache_allocate(struct kvs_cache *cache, struct kvs_row_sta
                                      const struct kvs_alloc_request *request,
                                      struct kvs_demand *demand);
 
+/* How many free blocks an admission needs, with its kept_blocks. It needs no free row. */
+enum kvshm_status kvs_cache_measure(const struct kvs_cache *cache,
+                                    const struct kvs_alloc_request *request, uint64_t *n_blocks);
+
+/*
+ * For asking what a preemption would free. These add `change` to the count of holds on each block
+ * of an admission's hit, or of a row. The second returns how many counts reach zero. The caller
+ * must undo all that before the cache is used again.
+ */
+void kvs_cache_pretend_hit(struct kvs_cache *cache, const struct kvs_alloc_request *request,
+                           int change);
+uint64_t kvs_cache_pretend_row(struct kvs_cache *cache, uint32_t row, int change);
+
 /* Whether a running row that loads nothing only ever needs blocks appended, and keys. */
 static inline bool kvs_cache_only_appends(const struct kvs_cache *cache)
 {

@@ -40,6 +40,8 @@ libcore_la_SOURCES += \
 	src/leader/seq/seq.h \
 	src/leader/seq/truncate.c \
 	src/leader/seq/truncate.h \
+	src/leader/seq/victims.c \
+	src/leader/seq/victims.h \
 	src/leader/seq_calls.c \
 	src/leader/spec.c \
 	src/leader/spec.h \

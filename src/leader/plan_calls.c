@@ -20,6 +20,23 @@ enum kvshm_status kvshm_seq_admit(struct kvshm_leader *leader, kvshm_seq seq, ui
     return status;
 }
 
+enum kvshm_status kvshm_seq_count_victims(struct kvshm_leader *leader, kvshm_seq seq,
+                                          uint32_t max_tokens, const struct kvshm_slot_opts *opts,
+                                          const kvshm_seq *candidates, uint32_t n_candidates,
+                                          uint32_t *n_victims)
+{
+    KVS_LEADER_CHANGING(leader); /* it changes counts for a moment */
+    struct kvs_seq *record;
+    enum kvshm_status status = kvs_leader_find(leader, seq, &record);
+
+    if (status)
+        return status;
+    if (!n_victims || (n_candidates && !candidates))
+        return KVS_FAIL_NULL("candidates or n_victims");
+    return kvs_plan_count_victims(&leader->steps, record, max_tokens, opts,
+                                  (struct kvs_candidates){candidates, n_candidates}, n_victims);
+}
+
 enum kvshm_status kvshm_seq_extend(struct kvshm_leader *leader, kvshm_seq seq, uint32_t n_tokens,
                                    const struct kvshm_slot_opts *opts)
 {

@@ -36,8 +36,8 @@ struct kvs_pass {
     uint32_t end;  /* up to here have been neither planned nor preempted */
     bool admits;   /* no request so far has lacked room */
     bool is_short; /* a running one has lacked blocks, so more are likely to be refused */
-    /* A request of this priority awaits room, so the less urgent sit out. Otherwise INT32_MAX. */
-    int32_t last_priority;
+    /* Requests of later priorities sit out, since one of this awaits room. Otherwise INT32_MAX. */
+    int32_t cut_off;
     enum {
         KVS_ENDING_UNKNOWN,
         KVS_ENDING_NONE,
@@ -51,11 +51,34 @@ static inline uint32_t kvs_pass_budget(const struct kvs_pass *pass)
     return pass->planner->pool->max_step_tokens - pass->plan->n_tokens;
 }
 
-/* The room that the request lacks is on its way. Keep the less urgent from taking it. */
+/*
+ * The room that the request lacks is on its way. Keep the less urgent from taking it, but only
+ * while steps are in flight: a transfer may take any time.
+ */
 static inline void kvs_pass_await_room(struct kvs_pass *pass, const struct kvs_request *request)
 {
+    const struct kvshm_stats *stats = kvshm_leader_stats(pass->planner->leader);
+
     pass->admits = false;
-    pass->last_priority = request->priority;
+    if (stats->published > stats->committed)
+        pass->cut_off = request->priority;
+}
+
+/* Where, among the running requests that are left, those of a later priority begin. */
+static inline uint32_t kvs_pass_end_of_priority(const struct kvs_pass *pass, int32_t priority)
+{
+    struct kvs_request *const *items = pass->running->items;
+    uint32_t low = priority == INT32_MAX ? pass->end : pass->next;
+
+    for (uint32_t high = pass->end; low < high;) {
+        uint32_t middle = low + (high - low) / 2;
+
+        if (items[middle]->priority <= priority)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
 }
 
 static inline struct kvshm_slot_opts kvs_pass_slot_opts(const struct kvs_pass *pass)

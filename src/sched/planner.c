@@ -28,12 +28,12 @@ static enum kvshm_status fill(struct kvs_planner *planner, const struct kvshm_ba
     const struct kvs_heap *waiting = &planner->requests->waiting;
     struct kvs_list *running = &planner->requests->running;
     struct kvs_pass pass = {planner,           plan,           running,
-                            .end = running->n, .admits = true, .last_priority = INT32_MAX};
+                            .end = running->n, .admits = true, .cut_off = INT32_MAX};
     enum kvshm_status status = KVSHM_OK;
 
     while (!status && kvs_pass_budget(&pass)) {
         bool may_admit = pass.admits && waiting->n;
-        int32_t priority = may_admit ? waiting->items[0]->priority : pass.last_priority;
+        int32_t priority = may_admit ? waiting->items[0]->priority : pass.cut_off;
 
         if (pass.next < pass.end && running->items[pass.next]->priority <= priority)
             status = kvs_running_plan(&pass, priority);
@@ -77,13 +77,15 @@ static enum kvshm_status judge_empty_plan(struct kvs_planner *planner,
     if (plan->n_transfers || stats->untold_events || plan->step == planner->first_step ||
         running->n > running->n_sorted)
         return KVSHM_OK;
+    if (has_deferred && stats->open_transfers < KVSHM_MAX_TRANSFERS)
+        return KVSHM_OK;
     if (stats->open_transfers)
         return KVS_FAIL(KVSHM_WAIT, "nothing can run until a transfer ends");
-    if (has_deferred)
+    if (!planner->requests->n_requests)
+        return KVS_FAIL(KVSHM_WAIT, "there is no request");
+    if (kvs_request_set_find_admitted(planner->requests))
         return KVSHM_OK;
-    if (planner->requests->n_requests)
-        return KVS_FAIL(KVSHM_WAIT, "nothing can run until the engine frees its own sequences");
-    return KVS_FAIL(KVSHM_WAIT, "there is no request");
+    return KVS_FAIL(KVSHM_WAIT, "nothing can run until the engine frees its own sequences");
 }
 
 enum kvshm_status kvs_planner_plan(struct kvs_planner *planner)

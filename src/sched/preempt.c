@@ -1,8 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/sched/preempt.h"
 
-#include "src/base/arith.h"
-
 static bool is_about_to_release(const struct kvs_request *request,
                                 const struct kvshm_seq_info *info)
 {
@@ -54,48 +52,19 @@ enum kvshm_status kvs_preempt_for_running(struct kvs_pass *pass)
     if (items[pass->end - 1]->priority == items[pass->next]->priority &&
         any_is_about_to_release(pass))
         return KVSHM_WAIT;
+    if (kvs_request_set_count_running(pass->planner->requests) == 1)
+        return KVSHM_NO_ROOM; /* only the engine can free blocks, so starting again would not help
+                               */
     if (!take_victim(pass))
         return KVSHM_WAIT;
     return pass->next < pass->end ? KVSHM_OK : KVSHM_NO_ROOM;
 }
 
-/*
- * The most blocks that preempting a request can bring: those that it holds, which it may share, and
- * those that are reserved for the rest of its prompt.
- */
-static uint64_t most_blocks(const struct kvs_planner *planner, const struct kvs_request *request)
+enum kvshm_status kvs_preempt_last(struct kvs_pass *pass, uint32_t n)
 {
-    const struct kvshm_seq_info *info = kvs_request_info(planner->leader, request);
-    uint64_t n = 0;
-
-    for (uint32_t g = 0; info && g < planner->pool->n_groups; g++) {
-        const int32_t *blocks;
-        uint32_t n_cells = 0;
-
-        kvshm_seq_blocks(planner->leader, request->seq, g, &blocks, &n_cells);
-        for (uint32_t cell = 0; cell < n_cells; cell++)
-            n += blocks[cell] != KVSHM_NULL_BLOCK;
-        if (info->planned_tokens < request->output.prompt_tokens ||
-            info->planned_tokens + 1 < info->n_tokens)
-            n += kvs_ceil_div(info->n_tokens - info->planned_tokens, planner->pool->hash_tokens);
-    }
-    return n;
-}
-
-enum kvshm_status kvs_preempt_for_waiting(struct kvs_pass *pass, const struct kvs_request *request,
-                                          uint64_t missing_blocks)
-{
-    struct kvs_request *const *items = pass->running->items;
-    uint32_t first_victim = pass->end;
-    uint64_t n_blocks = 0;
     bool has_spared = false;
 
-    do {
-        if (first_victim <= pass->next || items[first_victim - 1]->priority <= request->priority)
-            return KVSHM_NO_ROOM;
-        n_blocks += most_blocks(pass->planner, items[--first_victim]);
-    } while (n_blocks < missing_blocks);
-    while (pass->end > first_victim)
+    while (n--)
         has_spared |= !take_victim(pass);
     return has_spared ? KVSHM_WAIT : KVSHM_OK;
 }

@@ -12,15 +12,11 @@
 
 /*
  * For the pass's next running request, which lacks blocks. Any request after it can be the victim.
- * If there is none, it is preempted itself, and that gives KVSHM_NO_ROOM.
+ * If there is none, the result is KVSHM_NO_ROOM, and it is preempted itself unless it runs alone.
  */
 enum kvshm_status kvs_preempt_for_running(struct kvs_pass *pass);
 
-/*
- * For a waiting request, which lacks that many blocks, or with zero a row. Only requests of a later
- * priority can be victims, and none is if all of them together would not do.
- */
-enum kvshm_status kvs_preempt_for_waiting(struct kvs_pass *pass, const struct kvs_request *request,
-                                          uint64_t missing_blocks);
+/* Preempt the last n running requests, for a waiting one. Never returns KVSHM_NO_ROOM. */
+enum kvshm_status kvs_preempt_last(struct kvs_pass *pass, uint32_t n);
 
 #endif

@@ -120,6 +120,22 @@ void kvs_request_set_unpark(struct kvs_request_set *set, struct kvs_request *fir
         kvs_request_set_move(set, first->next_parked, KVS_PLACE_WAITING);
 }
 
+bool kvs_request_set_find_admitted(struct kvs_request_set *set)
+{
+    uint32_t n_before = set->running.n;
+
+    for (uint32_t i = 0; i < set->table.n_buckets; i++) {
+        for (struct kvs_request *request = set->table.buckets[i]; request;
+             request = request->next_in_bucket) {
+            const struct kvshm_seq_info *info = kvs_request_info(set->leader, request);
+
+            if (request->place != KVS_PLACE_RUNNING && info && info->state == KVSHM_SEQ_RUNNING)
+                kvs_request_set_move(set, request, KVS_PLACE_RUNNING);
+        }
+    }
+    return set->running.n > n_before;
+}
+
 void kvs_request_set_defer(struct kvs_request_set *set)
 {
     struct kvs_request *request = set->waiting.items[0];

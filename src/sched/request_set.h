@@ -54,6 +54,10 @@ void kvs_request_set_move(struct kvs_request_set *set, struct kvs_request *reque
 /* Let the samples that are parked behind a request join the queue. */
 void kvs_request_set_unpark(struct kvs_request_set *set, struct kvs_request *first);
 
+/* Find the requests that the engine has admitted, anywhere in the queue. Returns whether any was.
+ */
+bool kvs_request_set_find_admitted(struct kvs_request_set *set);
+
 /* A plan begins: put the running requests in order. */
 static inline void kvs_request_set_begin_plan(struct kvs_request_set *set)
 {
@@ -72,8 +76,10 @@ void kvs_request_set_remove(struct kvs_request_set *set, struct kvs_request *req
 /* Free a request that the engine has brought to its end, and its sequence unless that is held. */
 void kvs_request_set_drop(struct kvs_request_set *set, struct kvs_request *request);
 
-/* A commit has given the request its last output. Its handle lasts until the call below. */
+/* A commit has given the request its last output. Its handle lasts for now. */
 void kvs_request_set_finish(struct kvs_request_set *set, struct kvs_request *request);
+
+/* Free the handles of those requests. */
 void kvs_request_set_free_finished(struct kvs_request_set *set);
 
 /* Whether any request is in the open plan. */

@@ -46,6 +46,8 @@ static enum kvshm_status extend(struct kvs_pass *pass, struct kvs_request *reque
 
     if (!request->has_committed) /* a failed load can have shortened its hit */
         request->output.hit_tokens = kvs_min(request->output.hit_tokens, info->planned_tokens);
+    if (info->n_tokens > request->output.prompt_tokens) /* the engine may have committed that */
+        kvs_request_set_unpark(pass->planner->requests, request);
     opts.draft_tokens = next_drafts(pass, request, info);
     while (n_tokens && (status = kvshm_seq_extend(pass->planner->leader, request->seq, n_tokens,
                                                   &opts)) == KVSHM_NO_ROOM) {
@@ -80,26 +82,6 @@ static enum kvshm_status plan_one(struct kvs_pass *pass)
     return status;
 }
 
-/* Where the requests of a later priority begin. */
-static uint32_t end_of_priority(const struct kvs_pass *pass, int32_t priority)
-{
-    struct kvs_request *const *items = pass->running->items;
-    uint32_t low = pass->next;
-    uint32_t high = pass->end;
-
-    if (priority == INT32_MAX)
-        return high;
-    while (low < high) {
-        uint32_t middle = low + (high - low) / 2;
-
-        if (items[middle]->priority <= priority)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
-}
-
 /*
  * Decode the next steady requests, in one call and without looking at them. The leader refuses any
  * for which that is wrong. Returns how many were planned.
@@ -114,7 +96,7 @@ static uint32_t plan_steady(struct kvs_pass *pass, int32_t priority)
         return 0;
     opts.draft_tokens = pass->planner->pool->draft_tokens;
 
-    uint32_t n = kvs_min(end_of_priority(pass, priority) - pass->next,
+    uint32_t n = kvs_min(kvs_pass_end_of_priority(pass, priority) - pass->next,
                          kvs_pass_budget(pass) / (1 + opts.draft_tokens));
     const bool *other = memchr(is_steady, false, kvs_min(n, MOST_STEADY));
     n = other ? (uint32_t)(other - is_steady) : kvs_min(n, MOST_STEADY);

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/sched/waiting.h"
 
+#include "src/base/arith.h"
 #include "src/sched/preempt.h"
 
 static struct kvs_refusal refusal_now(struct kvs_planner *planner,
@@ -19,15 +20,37 @@ static struct kvs_refusal refusal_now(struct kvs_planner *planner,
  */
 static bool is_still_refused(const struct kvs_pass *pass, const struct kvs_request *request)
 {
-    const struct kvs_refusal *then = &pass->planner->refusal;
+    struct kvs_refusal *then = &pass->planner->refusal;
 
     if (then->seq != request->seq || !pass->plan->n_entries ||
         pass->plan->n_tokens != pass->plan->n_samples)
         return false;
 
     const struct kvs_refusal now = refusal_now(pass->planner, request);
-    return now.n_free <= then->n_free && now.used_rows == then->used_rows &&
-           now.n_running == then->n_running;
+    if (now.n_free > then->n_free || now.used_rows != then->used_rows ||
+        now.n_running != then->n_running)
+        return false;
+    /* What the less urgent take is still to be had, so with them any rise may be enough. */
+    if (pass->next < pass->end)
+        then->n_free = now.n_free;
+    return true;
+}
+
+/* The running requests that are left are all less urgent, or they would have had their turn. */
+static enum kvshm_status make_room(struct kvs_pass *pass, const struct kvs_request *request,
+                                   const struct kvshm_slot_opts *opts, bool *lacks_room)
+{
+    const struct kvs_planner *planner = pass->planner;
+    uint32_t n_victims;
+
+    if (pass->next == pass->end)
+        return KVSHM_NO_ROOM;
+
+    enum kvshm_status status = kvshm_seq_count_victims(
+        planner->leader, request->seq, planner->chunk_tokens, opts,
+        pass->running->seqs + pass->next, pass->end - pass->next, &n_victims);
+    *lacks_room = status != KVSHM_WAIT;
+    return status ? status : kvs_preempt_last(pass, kvs_max(n_victims, 1));
 }
 
 /* Admit it, with as many preemptions as that takes and its priority allows. */
@@ -45,8 +68,7 @@ static enum kvshm_status admit(struct kvs_pass *pass, struct kvs_request *reques
         const struct kvshm_stats *stats = kvshm_leader_stats(planner->leader);
 
         *lacks_room = stats->missing_blocks || stats->used_rows == planner->pool->max_seqs;
-        if (status != KVSHM_NO_ROOM ||
-            (status = kvs_preempt_for_waiting(pass, request, stats->missing_blocks)))
+        if (status != KVSHM_NO_ROOM || (status = make_room(pass, request, &opts, lacks_room)))
             return status;
     }
     if (!request->has_committed)
@@ -87,8 +109,8 @@ enum kvshm_status kvs_waiting_plan(struct kvs_pass *pass)
         kvs_request_set_defer(planner->requests);
     else if (status == KVSHM_NO_ROOM || status == KVSHM_TOO_LARGE)
         pass->admits = false;
-    else if (status == KVSHM_STALE) /* the engine has finished it */
-        kvs_request_set_drop(planner->requests, request);
+    else if (status == KVSHM_STALE) /* the engine has finished it, and keeps its handle */
+        kvs_request_set_remove(planner->requests, request);
     else
         return status;
     return KVSHM_OK;

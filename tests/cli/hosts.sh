@@ -110,7 +110,8 @@ test_a_dead_rank_of_another_host_ends_the_group() {
     start_slow_group "${on_loopback[@]}" -n 2
     kill -KILL "$(sed 's/.*"rank": 3, "pid": \([0-9]*\).*/\1/' out)"
     ends_badly
-    grep -qE "host 1 \(.*\): rank 3 \(pid" err || fail "the rank is not named"
+        # Either host can be the first to say so, and mpirun then ends the other.
+    grep -qE "host 1 \(.*\): rank 3 \(pid|rank 3 .* on host 1 \(.* is dead" err || fail "the rank is not named"
 }
 
 test_hosts_in_two_network_namespaces_serve_as_one_does_until_their_link_is_cut() {

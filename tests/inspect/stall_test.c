@@ -266,23 +266,9 @@ TEST(a_successor_may_start_as_slowly_as_the_first_leader)
     kvshm_leader_close(leader);
 }
 
-static void save_all(void *context, const struct kvshm_transfer *transfer,
-                     const struct kvshm_seq_info *seq, struct kvshm_move *moves)
-{
-    (void)context, (void)seq;
-    for (uint32_t i = 0; i < transfer->n_moves; i++)
-        moves[i].place = i;
-}
-
-static void ignore_end(void *context, const struct kvshm_transfer *transfer,
-                       const struct kvshm_move *moves, uint32_t valid_tokens)
-{
-    (void)context, (void)transfer, (void)moves, (void)valid_tokens;
-}
-
 TEST(an_open_transfer_is_a_stall_only_once_the_leader_waits_for_it)
 {
-    const struct kvshm_connector saver = {sizeof(saver), .begin = save_all, .end = ignore_end};
+    const struct kvshm_connector saver = {sizeof(saver), .begin = save_all, .end = end_nothing};
     const struct kvshm_step *step = NULL;
     int32_t culprit;
 

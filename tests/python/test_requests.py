@@ -32,6 +32,21 @@ class Requests(unittest.TestCase):
         step = self.publish()
         return step, self.scheduler.commit(range(100, 100 + len(step.entries)))
 
+    def test_victims_count_only_for_blocks_that_would_come_free(self):
+        prompts = [range(65), range(65), range(100, 165)]  # The first two share four blocks.
+        a, b, c = seqs = [self.leader.create(prompt) for prompt in prompts]
+        for seq in seqs:
+            self.leader.admit(seq)
+        self.publish()
+        self.leader.commit([1, 1, 1])
+        new = self.leader.create(range(200, 360))  # Ten blocks, and four are free.
+        self.assertEqual(self.leader.count_victims(new, [a, b, c]), 2)
+        self.assertEqual(self.leader.count_victims(new, [c, a, b, b]), 3)
+        self.assertRaises(kvshm.NoRoom, self.leader.count_victims, new, [c])
+        hits = self.leader.create([*range(64), *range(200, 312)])  # Seven more than it hits.
+        self.assertRaises(kvshm.NoRoom, self.leader.count_victims, hits, [a, b])
+        self.leader.audit()
+
     def test_the_ranks_get_a_sequences_data_at_each_admission(self):
         data = array("B", b"a\0text that is longer than eight bytes")
         seqs = self.leader.create([1], data=data), self.leader.create([2])

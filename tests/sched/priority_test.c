@@ -121,6 +121,69 @@ TEST(nobody_is_preempted_for_a_request_that_would_still_not_fit)
     drain();
 }
 
+TEST(a_victim_is_not_counted_on_for_blocks_that_others_share_or_for_its_row_alone)
+{
+    static const uint32_t shared[65] = {99};
+
+    for (uint32_t n_rows = 3; n_rows <= 4; n_rows++) {
+        start((struct kvshm_pool_opts){.n_blocks = 11, .max_seqs = n_rows}, 1, 0);
+        for (uint32_t id = 1; id <= 3; id++)
+            SUBMIT(id, 65, 10, .tokens = shared, .priority = id == 1 ? 0 : 9);
+        assert_step("1:65 2:1 3:1");
+        SUBMIT(4, 96, 1);
+        assert_step("1:1 2:1 3:1");
+        assert_int_equal(preemptions(), 0);
+        drain();
+        close_group(leader);
+    }
+}
+
+TEST(the_watermark_does_not_protect_the_last_victim)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 101, .max_seq_tokens = 1600, .watermark = 0.1}, 2,
+          0);
+    SUBMIT(1, 8, 300, .priority = 9);
+    turn_until_output(1, 2);
+    SUBMIT(2, 93 * 16, 1);
+    assert_int_equal(steps_until_output(2), 2);
+    drain();
+}
+
+TEST(a_request_that_runs_alone_waits_for_the_engines_blocks)
+{
+    start((struct kvshm_pool_opts){.flags = KVSHM_POOL_OVERCOMMIT,
+                                   .n_blocks = 9,
+                                   .max_seq_tokens = 128},
+          1, 16);
+
+    kvshm_seq held = SUBMIT(1, 80, 1, .flags = KVSHM_REQUEST_HOLD);
+    turn_until_output(1, 1);
+    SUBMIT(2, 100, 1);
+    for (int turns = 0; turn(); turns++)
+        assert_true(turns < 100);
+    assert_int_equal(preemptions(), 0);
+    assert_ok(kvshm_seq_free(leader, held));
+    drain();
+}
+
+TEST(a_slow_save_holds_up_neither_a_decode_nor_a_deferred_request)
+{
+    const struct kvshm_connector connector = {sizeof(connector), .match = match_later,
+                                              .begin = save_all, .end = end_nothing};
+
+    n_later = 3;
+    start((struct kvshm_pool_opts){.n_blocks = 9, .max_seq_tokens = 128, .connector = &connector},
+          2, 0);
+    SUBMIT(2, 65, 1);
+    turn_until_output(2, 1);
+    SUBMIT(1, 8, 8, .priority = 9);
+    turn_until_output(1, 1);
+    SUBMIT(3, 100, 1); /* fits once the save has ended */
+    turn_until_output(1, 8);
+    assert_int_equal(kvshm_leader_stats(leader)->open_transfers, 1);
+    kvshm_sched_close(sched);
+}
+
 TEST(an_equal_never_preempts_to_be_admitted)
 {
     start((struct kvshm_pool_opts){.n_blocks = 64, .max_seqs = 1}, 2, 0);
@@ -233,6 +296,10 @@ int main(void)
         CASE(a_burst_of_urgent_requests_is_admitted_in_one_step),
         CASE(an_urgent_request_takes_only_the_blocks_that_it_needs),
         CASE(nobody_is_preempted_for_a_request_that_would_still_not_fit),
+        CASE(a_victim_is_not_counted_on_for_blocks_that_others_share_or_for_its_row_alone),
+        CASE(the_watermark_does_not_protect_the_last_victim),
+        CASE(a_request_that_runs_alone_waits_for_the_engines_blocks),
+        CASE(a_slow_save_holds_up_neither_a_decode_nor_a_deferred_request),
         CASE(an_equal_never_preempts_to_be_admitted),
         CASE(an_urgent_prompt_gets_its_tokens_before_a_running_prefill),
         CASE(chunked_prompts_are_admitted_only_if_all_of_them_fit),

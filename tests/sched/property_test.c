@@ -370,6 +370,7 @@ static void open_run(uint64_t seed)
                                          .n_groups = n_groups,
                                          .groups = groups,
                                          .draft_tokens = DRAW(3) ? 0 : MAX_DRAFTS,
+                                         .watermark = DRAW(3) ? 0 : 0.2,
                                          .connector = &connector};
     const struct kvshm_sched_opts opts = {sizeof(opts), .chunk_tokens = DRAW(2) ? 0 : 1 + DRAW(16)};
 

@@ -139,6 +139,23 @@ TEST(samples_outlive_each_other_in_any_order)
                         9 * sizeof(uint32_t));
 }
 
+TEST(samples_go_on_when_the_engine_commits_or_admits_one_itself)
+{
+    start((struct kvshm_pool_opts){.n_blocks = 64, .max_seqs = 2}, 1, 0);
+    SUBMIT(1, 8, 3, .n_samples = 2);
+    assert_ok(kvshm_sched_plan(sched));
+    run_step(leader, NULL);
+    assert_step("1:1 2:1");
+    while (turn())
+        continue;
+    SUBMIT(3, 8, 3, .n_samples = 3);
+    admit(leader, submitted[1]);
+    admit(leader, submitted[2]);
+    run_step(leader, NULL);
+    drain();
+    assert_int_equal(n_generated[3], 3);
+}
+
 TEST(closing_frees_samples_that_wait_for_their_prompt)
 {
     const struct kvshm_seq_info *info;
@@ -231,6 +248,7 @@ TEST(a_request_whose_sequence_the_engine_finishes_ends)
     publish();
     assert_ok(kvshm_seq_finish(leader, running));
     drain();
+    assert_ok(kvshm_seq_free(leader, running));
     assert_memory_equal(n_generated, ((uint32_t[]){0, 0, 0, 9}), 4 * sizeof(uint32_t));
 }
 
@@ -243,6 +261,7 @@ int main(void)
         CASE(bad_options_are_refused_at_once_and_leave_nothing),
         CASE(samples_compute_their_prompt_once_even_without_caching),
         CASE(samples_outlive_each_other_in_any_order),
+        CASE(samples_go_on_when_the_engine_commits_or_admits_one_itself),
         CASE(closing_frees_samples_that_wait_for_their_prompt),
         CASE(an_output_names_its_place_among_the_steps_tokens),
         CASE(a_request_with_a_grammar_is_planned_only_once_its_last_token_is_known),

@@ -100,15 +100,6 @@ TEST(a_message_in_pieces_and_its_replies_move_without_blocking)
     assert_ok(kvshm_message_reply(leader, 1, 0, &reply, &bytes));
 }
 
-static void save_all(void *context, const struct kvshm_transfer *transfer,
-                     const struct kvshm_seq_info *seq, struct kvshm_move *moves)
-{
-    (void)context;
-    (void)seq;
-    for (uint32_t i = 0; i < transfer->n_moves; i++)
-        moves[i].place = i;
-}
-
 /* Returns its ticket. */
 static uint64_t open_save(void)
 {

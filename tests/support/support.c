@@ -355,6 +355,15 @@ void serve_as_rank(const void *argument)
     kvshm_worker_detach(worker);
 }
 
+void save_all(void *context, const struct kvshm_transfer *transfer,
+              const struct kvshm_seq_info *seq, struct kvshm_move *moves)
+{
+    (void)context;
+    (void)seq;
+    for (uint32_t i = 0; i < transfer->n_moves; i++)
+        moves[i].place = i;
+}
+
 void save_nothing(void *context, const struct kvshm_transfer *transfer,
                   const struct kvshm_seq_info *seq, struct kvshm_move *moves)
 {

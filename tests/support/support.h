@@ -116,7 +116,9 @@ void check_row(struct kvshm_leader *leader, kvshm_seq seq, uint32_t group, const
 /* A hash of all of the cache's shared memory, to show that a call changed nothing. */
 uint64_t cache_digest(const struct kvshm_leader *leader);
 
-/* The calls of a connector that keeps nothing. */
+/* The calls of a connector that keeps nothing, though it may say that it saves all. */
+void save_all(void *context, const struct kvshm_transfer *transfer,
+              const struct kvshm_seq_info *seq, struct kvshm_move *moves);
 void save_nothing(void *context, const struct kvshm_transfer *transfer,
                   const struct kvshm_seq_info *seq, struct kvshm_move *moves);
 void end_nothing(void *context, const struct kvshm_transfer *transfer,

@@ -183,6 +183,16 @@ void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n)
     note_low_water(pool);
 }
 
+uint32_t kvs_pool_pretend(struct kvs_pool *pool, const int32_t *ids, uint32_t n, int change)
+{
+    uint32_t n_zero = 0;
+
+    for (uint32_t i = 0; i < n; i++)
+        if (ids[i] != KVSHM_NULL_BLOCK)
+            n_zero += (pool->blocks[ids[i]].refs += (uint32_t)change) == 0;
+    return n_zero;
+}
+
 /* An id may occur twice, so the only way to check the counts is to lower them. */
 static enum kvshm_status lower_refs(struct kvs_pool *pool, const int32_t *ids, uint32_t n)
 {

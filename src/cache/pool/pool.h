@@ -140,6 +140,9 @@ void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
  */
 enum kvshm_status kvs_pool_release(struct kvs_pool *pool, const int32_t *ids, uint32_t n);
 
+/* Add `change` to each block's `refs`, and do nothing else. Returns how many reach zero. */
+uint32_t kvs_pool_pretend(struct kvs_pool *pool, const int32_t *ids, uint32_t n, int change);
+
 /*
  * Put a block that has become free into its lane. Pass the same cursor, zero at first, for all
  * blocks of one release: it keeps those without a key in their order.

@@ -10,7 +10,8 @@
 
 /* ---- Planning ---- */
 
-/* Whether it passes every check for an entry of its last token, known or pending, and n_drafts. */
+/* If so, it would pass every check for an entry of its last token, known or pending, and n_drafts.
+ */
 static inline bool kvs_seq_can_decode(const struct kvs_seq *seq, uint64_t step, uint32_t n_drafts)
 {
     const struct kvshm_seq_info *info = &seq->info;

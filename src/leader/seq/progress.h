@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * What one entry of a step does to its sequence: when it is planned, withdrawn or committed.  These
+ * What one entry of a step does to its sequence: when it is planned, withdrawn or committed. These
  * run for many sequences in every step, which is why they are inline.
  */
 #ifndef KVS_LEADER_SEQ_PROGRESS_H
@@ -150,7 +150,10 @@ static inline void kvs_seq_key_if_due(struct kvs_seqs *seqs, struct kvs_seq *seq
         kvs_seq_key_committed(seqs, seq);
 }
 
-/* Release what no later step reads: the blocks behind a window, or all of a drained sequence's. */
+/*
+ * Release what no later step reads: the blocks behind a window, or all of a drained sequence's.
+ * Then set quiet_tokens.
+ */
 static inline void kvs_seq_end_commit(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
     const struct kvs_config *config = &seqs->cache->config;
@@ -169,7 +172,7 @@ static inline void kvs_seq_end_commit(struct kvs_seqs *seqs, struct kvs_seq *seq
     if (config->has_connector)
         quiet = kvs_min(quiet, kvs_cache_next_save_tokens(seqs->cache, row));
     if (seq->flags & KVSHM_SEQ_OWN_KEYS)
-        quiet = 1; /* each commit may have to drop keys */
+        quiet = 1; /* so that no commit is dense, since each may have to drop keys */
     seq->quiet_tokens =
         !seq->created_ns && seq->info.committed_tokens + 1 == seq->info.n_tokens ? quiet : 0;
 }

@@ -46,14 +46,14 @@ void kvs_seq_count_admission(struct kvs_seqs *seqs, struct kvs_seq *seq,
 /* Keep that many free blocks from other admissions, until it has taken them or stopped. */
 static inline void kvs_seq_reserve_blocks(struct kvs_seqs *seqs, struct kvs_seq *seq, uint64_t n)
 {
-    seq->load.reserved_blocks += n;
+    seq->reserved_blocks += n;
     seqs->rows.reserved_blocks += n;
 }
 
 static inline void kvs_seq_lower_reservation(struct kvs_seqs *seqs, struct kvs_seq *seq, uint64_t n)
 {
-    n = kvs_min64(n, seq->load.reserved_blocks);
-    seq->load.reserved_blocks -= n;
+    n = kvs_min64(n, seq->reserved_blocks);
+    seq->reserved_blocks -= n;
     seqs->rows.reserved_blocks -= n;
 }
 

@@ -23,10 +23,11 @@ struct kvs_seq {
     uint32_t max_tokens;
     uint32_t last_token; /* a copy, so that planning need not touch the page of its tokens */
     /*
-     * A commit that stays below this many committed tokens has no key to compute, and no block to
-     * release or to save. Each other commit works it out anew. Zero is always safe. It is zero
-     * unless the sequence is decoding: it runs, has no load, has had an output, and only its last
-     * token has no committed KV.
+     * Above zero only if the sequence is decoding: it runs, has no load, has had an output, and
+     * only its last token has no committed KV. That lets it be planned in a dense pass. It is
+     * committed in one as long as it stays below this length, at which it next has a key to
+     * compute, or a block to release or to save. kvs_seq_end_commit() works it out, and zero is
+     * always safe.
      */
     uint32_t quiet_tokens;
     bool freed;
@@ -63,6 +64,7 @@ struct kvs_seq {
     const void *data; /* the engine's bytes for the ranks */
     uint32_t data_bytes;
 
+    bool is_victim;          /* only within kvs_seqs_count_victims() */
     bool is_untold;          /* it is in the list of kvs_rows.first_untold */
     uint32_t waiting_tokens; /* its part of the total of that name */
     uint32_t eviction_class; /* zero before its first admission */
@@ -74,14 +76,14 @@ struct kvs_seq {
     uint32_t parent_row;      /* the row that its last admission shared, or KVSHM_NO_ROW */
     uint32_t next_free;       /* links the unused records, and the untold ones */
     uint64_t draining_blocks; /* its part of kvs_rows.draining_blocks */
+    uint64_t reserved_blocks; /* and of kvs_rows.reserved_blocks */
 
     /* Its last load through the connector: see load.h. */
     struct {
-        uint64_t ticket; /* zero once the load has ended, or the sequence has left its row */
-        uint64_t reserved_blocks; /* its part of kvs_rows.reserved_blocks */
-        uint32_t local_tokens;    /* the load is of the tokens from here */
-        uint32_t n_tokens;        /* up to here */
-        uint32_t valid_tokens;    /* and the ranks got this far */
+        uint64_t ticket;       /* zero once the load has ended, or the sequence has left its row */
+        uint32_t local_tokens; /* the load is of the tokens from here */
+        uint32_t n_tokens;     /* up to here */
+        uint32_t valid_tokens; /* and the ranks got this far */
         bool is_async;
         bool counts_as_hit; /* it came with the sequence's first admission */
     } load;

@@ -27,6 +27,11 @@ static enum kvshm_status check_admissible(struct kvs_steps *steps, const struct 
             KVSHM_TOO_LARGE, seq,
             "the step has %u bytes of other sequences' data, and no room for %u more",
             steps->plan->data_bytes, seq->data_bytes);
+    return KVSHM_OK;
+}
+
+static enum kvshm_status check_row(struct kvs_steps *steps, const struct kvs_seq *seq)
+{
     if (steps->seqs->rows.n_free)
         return KVSHM_OK;
 
@@ -55,14 +60,22 @@ static uint64_t kept_blocks(const struct kvs_seqs *seqs)
     return (others_run ? seqs->cache->config.watermark_blocks : 0) + seqs->rows.reserved_blocks;
 }
 
-static enum kvshm_status admit(struct kvs_steps *steps, struct kvs_seq *seq, kvshm_seq handle,
-                               uint32_t max_tokens, const struct kvshm_slot_opts *opts)
+/* What admitting a sequence now would take. */
+struct admission {
+    struct kvs_prefix prefix;
+    struct kvs_load load;
+    struct kvs_alloc_request request;
+};
+
+static enum kvshm_status prepare(struct kvs_steps *steps, struct kvs_seq *seq, uint32_t max_tokens,
+                                 const struct kvshm_slot_opts *opts, struct admission *admission)
 {
     struct kvs_seqs *seqs = steps->seqs;
     struct kvs_hit hit = kvs_seq_lookup(seqs, seq);
-    struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
+    struct kvs_prefix *prefix = &admission->prefix;
     struct kvs_load load = {0};
 
+    *prefix = kvs_seq_prefix(seqs, seq);
     if (opts->draft_tokens)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "only an extension can have drafts");
     if (!opts->external_tokens && kvs_connector_match(steps->tickets, seq, &hit, &load))
@@ -70,21 +83,17 @@ static enum kvshm_status admit(struct kvs_steps *steps, struct kvs_seq *seq, kvs
 
     uint32_t start = kvs_max(hit.n_tokens, kvs_max(opts->external_tokens, load.n_tokens));
     uint32_t end = start;
-    prefix.junction_tokens = hit.junction_tokens;
+    prefix->junction_tokens = hit.junction_tokens;
     if (!load.is_async)
-        end += kvs_min(kvs_min(max_tokens, kvs_plan_room(steps)), prefix.n_tokens - start);
+        end += kvs_min(kvs_min(max_tokens, kvs_plan_room(steps)), prefix->n_tokens - start);
     if (opts->flags & KVSHM_SLOT_ALIGN)
-        end = kvs_cache_chunk_end(steps->cache, &prefix, start, end);
+        end = kvs_cache_chunk_end(steps->cache, prefix, start, end);
     if (!end)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "it has no hit, and no token to compute");
 
-    bool must_grow = kvs_seq_memory_is_short(seq);
-    if (must_grow && kvs_seq_memory_reserve(seqs))
-        return KVS_BLAME_SEQ(KVSHM_NO_MEMORY, seq);
-
-    struct kvs_demand demand;
-    struct kvs_alloc_request request = {
-        .prefix = &prefix,
+    admission->load = load;
+    admission->request = (struct kvs_alloc_request){
+        .prefix = prefix,
         .reach = {.start_tokens = start, .end_tokens = end},
         .local_tokens = hit.n_tokens,
         .hit = hit,
@@ -92,10 +101,31 @@ static enum kvshm_status admit(struct kvs_steps *steps, struct kvs_seq *seq, kvs
         .kept_blocks = kept_blocks(seqs),
         .transfers = load.n_tokens,
     };
-    kvs_seq_pick_row(seqs, seq);
-    enum kvshm_status status = kvs_slots_allocate(steps, seq, opts, &request, &demand);
+    return KVSHM_OK;
+}
+
+static enum kvshm_status admit(struct kvs_steps *steps, struct kvs_seq *seq, kvshm_seq handle,
+                               uint32_t max_tokens, const struct kvshm_slot_opts *opts)
+{
+    struct kvs_seqs *seqs = steps->seqs;
+    struct admission admission;
+    struct kvs_demand demand;
+    enum kvshm_status status = prepare(steps, seq, max_tokens, opts, &admission);
+
     if (status)
         return status;
+
+    bool must_grow = kvs_seq_memory_is_short(seq);
+    if (must_grow && kvs_seq_memory_reserve(seqs))
+        return KVS_BLAME_SEQ(KVSHM_NO_MEMORY, seq);
+    kvs_seq_pick_row(seqs, seq);
+    if ((status = kvs_slots_allocate(steps, seq, opts, &admission.request, &demand)))
+        return status;
+
+    const struct kvs_hit hit = admission.request.hit;
+    const struct kvs_load load = admission.load;
+    const uint32_t start = admission.request.reach.start_tokens;
+    const uint32_t end = admission.request.reach.end_tokens;
 
     /* Nothing fails from here on. */
     if (must_grow)
@@ -122,5 +152,24 @@ enum kvshm_status kvs_plan_admit(struct kvs_steps *steps, struct kvs_seq *seq, k
     steps->missing_blocks = 0;
     if (!status)
         status = check_admissible(steps, seq, max_tokens);
+    if (!status)
+        status = check_row(steps, seq);
     return status ? status : admit(steps, seq, handle, max_tokens, &opts);
+}
+
+enum kvshm_status kvs_plan_count_victims(struct kvs_steps *steps, struct kvs_seq *seq,
+                                         uint32_t max_tokens, const struct kvshm_slot_opts *given,
+                                         struct kvs_candidates candidates, uint32_t *n_victims)
+{
+    struct kvshm_slot_opts opts;
+    struct admission admission;
+    enum kvshm_status status = kvs_slots_read_opts(&opts, given, seq);
+
+    if (!status)
+        status = check_admissible(steps, seq, max_tokens);
+    if (status || (status = prepare(steps, seq, max_tokens, &opts, &admission)))
+        return status;
+    kvs_slots_complete(steps, seq, &opts, &admission.request);
+    status = kvs_seqs_count_victims(steps->seqs, &admission.request, candidates, n_victims);
+    return status ? KVS_BLAME_SEQ(status, seq) : KVSHM_OK;
 }

@@ -80,8 +80,7 @@ static enum kvshm_status fail_short(struct kvs_steps *steps, const struct kvs_se
     bool is_alone = kvs_seqs_used_rows(steps->seqs) == (seq->info.state == KVSHM_SEQ_RUNNING);
 
     if (seq->info.state == KVSHM_SEQ_WAITING)
-        steps->missing_blocks =
-            missing > rows->draining_blocks ? missing - rows->draining_blocks : missing;
+        steps->missing_blocks = missing;
     if (missing <= rows->draining_blocks)
         return kvs_plan_fail_wait(steps, seq, rows->drain_step);
     if (may_come_back(steps, missing) || (is_alone && kvs_tickets_count(steps->tickets)))
@@ -93,9 +92,8 @@ static enum kvshm_status fail_short(struct kvs_steps *steps, const struct kvs_se
     return KVS_BLAME_SEQ(KVSHM_NO_ROOM, seq);
 }
 
-enum kvshm_status kvs_slots_allocate(struct kvs_steps *steps, struct kvs_seq *seq,
-                                     const struct kvshm_slot_opts *opts,
-                                     struct kvs_alloc_request *request, struct kvs_demand *demand)
+void kvs_slots_complete(struct kvs_steps *steps, const struct kvs_seq *seq,
+                        const struct kvshm_slot_opts *opts, struct kvs_alloc_request *request)
 {
     struct kvs_batch *plan = steps->plan;
 
@@ -105,6 +103,15 @@ enum kvshm_status kvs_slots_allocate(struct kvs_steps *steps, struct kvs_seq *se
     request->reach.slot_tokens = kvs_min(request->reach.end_tokens + opts->lookahead_tokens,
                                          steps->cache->config.max_seq_tokens);
     request->reach.encoder_tokens = seq->encoder_tokens;
+}
+
+enum kvshm_status kvs_slots_allocate(struct kvs_steps *steps, struct kvs_seq *seq,
+                                     const struct kvshm_slot_opts *opts,
+                                     struct kvs_alloc_request *request, struct kvs_demand *demand)
+{
+    struct kvs_batch *plan = steps->plan;
+
+    kvs_slots_complete(steps, seq, opts, request);
 
     enum kvshm_status status = kvs_seq_allocate(steps->seqs, seq, request, demand);
     if (status == KVSHM_WAIT)

@@ -12,6 +12,10 @@ enum kvshm_status kvs_slots_read_opts(struct kvshm_slot_opts *opts,
                                       const struct kvshm_slot_opts *given,
                                       const struct kvs_seq *seq);
 
+/* Fill in the rest of a request, as kvs_slots_allocate() does. */
+void kvs_slots_complete(struct kvs_steps *steps, const struct kvs_seq *seq,
+                        const struct kvshm_slot_opts *opts, struct kvs_alloc_request *request);
+
 /*
  * Allocate for the sequence's next entry. The caller sets the request's prefix, the start and end
  * of its reach, and what only admissions or extensions have; the rest is filled in here.
