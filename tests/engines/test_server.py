@@ -122,8 +122,9 @@ class Serving(Case):
         outcome = cls.server.stop(signal.SIGTERM)
         assert outcome == (0, []), outcome
 
-    async def test_200_streams_with_priorities_samples_and_disconnects_match_transformers(self):
+    async def test_200_mixed_streams_match_transformers_through_the_kill_of_a_rank(self):
         expected = greedy(PROMPTS, 6)
+        restarts = self.server.report().ranks[1].restarts
         first_step = self.server.report().committed
 
         async def stay(i):
@@ -137,7 +138,12 @@ class Serving(Case):
             async with await self.stream(**COUNTING, n=1 + i % 3, priority=i % 7) as stream:
                 await read(stream, i % 4)
 
-        await asyncio.gather(*(stay(i) if i % 9 else leave(i // 9) for i in range(200)))
+        async def kill():
+            await self.until(lambda r: r.committed > first_step + 8 and r.waiting_seqs > 100)
+            self.server.kill_rank(1)
+
+        await asyncio.gather(kill(), *(stay(i) if i % 9 else leave(i // 9) for i in range(200)))
+        self.assertEqual(self.server.report().ranks[1].restarts, restarts + 1)
         await self.assert_nothing_is_left(first_step)
 
     async def test_urgent_requests_overtake_and_a_preempted_one_keeps_its_seed(self):
@@ -172,6 +178,7 @@ class Serving(Case):
     async def test_streams_go_on_unchanged_when_a_rank_is_killed(self):
         seeded = {"prompt": "Once upon a time", "temperature": 1, "seed": 3, "n": 2}
         calm = await self.complete(**seeded, max_tokens=20)
+        restarts = self.server.report().ranks[1].restarts
         expected = [decode(tokens) for tokens in greedy(PROMPTS[:4], 20)]
 
         streams = [await self.stream(prompt, max_tokens=20) for prompt in PROMPTS[:4]]
@@ -184,7 +191,7 @@ class Serving(Case):
 
         self.assertEqual([*map(text_of, outputs), late.choices[0].text], [*expected, expected[0]])
         self.assertEqual([text_of(samples, i) for i in range(2)], [c.text for c in calm.choices])
-        self.assertEqual(self.server.report().ranks[1].restarts, 1)
+        self.assertEqual(self.server.report().ranks[1].restarts, restarts + 1)
 
     async def test_an_idle_server_closes_its_process_group_and_replaces_a_killed_rank(self):
         def has_gloo(report):
