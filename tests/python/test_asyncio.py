@@ -103,6 +103,18 @@ class Case(unittest.IsolatedAsyncioTestCase):
         return worker
 
 
+class Device(Case):
+    async def test_an_inert_upload_can_be_awaited(self):
+        self.lead(SMALL)
+        worker = await AsyncWorker.attach(
+            self.name, 0, timeout=PATIENCE, tables=kvshm.TablesOptions(dense=True)
+        )
+        self.addCleanup(worker.close)
+        await worker.wait_pool_async(PATIENCE)
+        await worker.upload_inert_async(2, 1, 5, timeout=PATIENCE)
+        self.assertEqual(worker.download(worker.tables().lengths, 0), [5, 5, 0, 0])
+
+
 class Processes(Case):
     async def group(self, pool=SMALL, **options):
         ranks = [self.start(RANK, rank) for rank in range(2)]
