@@ -52,9 +52,9 @@ enum kvshm_status kvs_preempt_for_running(struct kvs_pass *pass)
     if (items[pass->end - 1]->priority == items[pass->next]->priority &&
         any_is_about_to_release(pass))
         return KVSHM_WAIT;
+    /* Alone, it gains nothing by starting again: only the engine can free blocks. */
     if (kvs_request_set_count_running(pass->planner->requests) == 1)
-        return KVSHM_NO_ROOM; /* only the engine can free blocks, so starting again would not help
-                               */
+        return KVSHM_NO_ROOM;
     if (!take_victim(pass))
         return KVSHM_WAIT;
     return pass->next < pass->end ? KVSHM_OK : KVSHM_NO_ROOM;
