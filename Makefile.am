@@ -33,13 +33,15 @@ libkvshm_la_LDFLAGS = -version-info $(ABI_VERSION) -Wl,-z,nodelete \
 EXTRA_libkvshm_la_DEPENDENCIES = src/libkvshm.map
 
 noinst_LTLIBRARIES = libcore.la
-libcore_la_CFLAGS = $(STRICT_CFLAGS) -fno-semantic-interposition $(NETTLE_CFLAGS) $(NUMA_CFLAGS)
-libcore_la_LIBADD = $(NETTLE_LIBS) $(NUMA_LIBS)
+libcore_la_CFLAGS = $(STRICT_CFLAGS) -fno-semantic-interposition $(NETTLE_CFLAGS) $(NUMA_CFLAGS) \
+	$(XXHASH_CFLAGS)
+libcore_la_LIBADD = $(NETTLE_LIBS) $(NUMA_LIBS) $(XXHASH_LIBS)
 
 include include/include.mk
 include src/base/base.mk
 include shm/shm.mk
 include src/cache/cache.mk
+include src/store/store.mk
 include src/leader/leader.mk
 include workers/workers.mk
 include src/inspect/inspect.mk

@@ -25,6 +25,8 @@ PKG_CHECK_MODULES([NETTLE], [nettle], [],
   [AC_MSG_ERROR([libkvshm needs nettle for SHA-256 (Debian: nettle-dev)])])
 PKG_CHECK_MODULES([NUMA], [numa], [],
   [AC_MSG_ERROR([libkvshm needs libnuma to place memory (Debian: libnuma-dev)])])
+PKG_CHECK_MODULES([XXHASH], [libxxhash >= 0.8], [],
+  [AC_MSG_ERROR([libkvshm needs libxxhash 0.8 or later for the store's checksums (Debian: libxxhash-dev)])])
 PKG_CHECK_MODULES([JSON_C], [json-c >= 0.15], [],
   [AC_MSG_ERROR([the kvshm command needs json-c 0.15 or later (Debian: libjson-c-dev)])])
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])

@@ -1,0 +1,4 @@
+libcore_la_SOURCES += \
+	src/store/checksum.h
+
+include src/store/remote/remote.mk
