@@ -16,7 +16,9 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 TOP = Path(__file__).resolve().parent
-NEEDS = "gcc make autoconf automake libtool pkg-config nettle-dev libnuma-dev libjson-c-dev"
+NEEDS = (
+    "gcc make autoconf automake libtool pkg-config nettle-dev libnuma-dev libxxhash-dev libjson-c-dev"
+)
 
 
 def run(folder: Path, *command: str | Path) -> None:

@@ -5,7 +5,8 @@
 set -euo pipefail
 cd "${BASH_SOURCE%/*}/.."
 
-build_packages=(gcc libc6-dev make autoconf automake libtool pkg-config nettle-dev libnuma-dev libjson-c-dev)
+build_packages=(gcc libc6-dev make autoconf automake libtool pkg-config nettle-dev libnuma-dev libjson-c-dev
+    libxxhash-dev)
 # shellcheck disable=SC2034
 test_packages=(libcmocka-dev libzmq3-dev libmsgpack-dev libmicrohttpd-dev libopenmpi-dev openmpi-bin
     curl iproute2 jq python3-cffi)
