@@ -48,6 +48,7 @@ unit_tests = \
 	tests/shm/signal_test \
 	tests/vllm/recorded_test \
 	tests/workers/cuda_test \
+	tests/workers/offload_test \
 	tests/workers/tables_test \
 	tests/workers/upload_test \
 	tests/workers/view_test
@@ -120,7 +121,8 @@ tests_workers_gpu_nccl_LDADD = libcore.la
 # The stand-in driver needs the real one's name and nothing that libtool offers.
 check_DATA = tests/workers/fake/libcuda.so.1
 tests/workers/fake/libcuda.so.1: tests/workers/fake_cuda.c tests/workers/fake_cuda.h \
-		tests/workers/cuda_graphs.h workers/device/cuda_driver.h workers/device/gather.h workers/device/packet.h
+		tests/workers/cuda_graphs.h workers/device/copy.h workers/device/cuda_driver.h \
+		workers/device/gather.h workers/device/packet.h
 	$(AM_V_GEN)$(MKDIR_P) tests/workers/fake && \
 	$(COMPILE) -shared -fPIC -Wl,-soname,libcuda.so.1 -o $@ $(srcdir)/tests/workers/fake_cuda.c
 

@@ -7,7 +7,7 @@
 #include "src/base/job.h"
 #include "src/base/opts.h"
 #include "workers/rejoin.h"
-#include "workers/worker.h"
+#include "workers/transfer.h"
 
 /* Take the worker group's name and the rank from the arguments, or else from the environment. */
 static enum kvshm_status find_identity(const char *given_name, int given_rank,
@@ -109,9 +109,9 @@ void kvshm_worker_detach(struct kvshm_worker *worker)
     kvs_comm_close(&worker->comm); /* it uses both the link's segment and the device's GPU */
     kvs_alarm_close(&worker->alarm);
     kvs_link_detach(&worker->link);
+    kvs_worker_close_offloads(worker);
     kvs_device_close(&worker->device);
     kvs_views_close(&worker->views);
-    kvs_offload_close(&worker->offload);
     kvs_step_reader_close(&worker->steps);
     kvs_inbox_close(&worker->inbox);
     free(worker);

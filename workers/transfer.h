@@ -14,4 +14,7 @@ void kvs_worker_start_offloads(struct kvshm_worker *worker, uint64_t step);
 /* Report the host tier's transfers that have finished. It never waits. */
 enum kvshm_status kvs_worker_report_offloads(struct kvshm_worker *worker);
 
+/* Give back the host tier's memory, unless the device may be using it. The device is still open. */
+void kvs_worker_close_offloads(struct kvshm_worker *worker);
+
 #endif

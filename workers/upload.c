@@ -68,10 +68,13 @@ static enum kvshm_status upload_step(struct kvshm_worker *worker, void *stream)
     if (status)
         return status;
 
-    kvs_worker_start_offloads(worker, step);
     status = kvs_views_pack(&worker->views, &worker->device,
                             kvs_link_frame(&worker->link, upload.ring_entry), &upload);
-    return status ? status : submit(worker, &upload, stream);
+    if (!status)
+        status = submit(worker, &upload, stream);
+    if (!status) /* last, since the step waits for its upload and not for these copies */
+        kvs_worker_start_offloads(worker, step);
+    return status;
 }
 
 enum kvshm_status kvshm_worker_upload(struct kvshm_worker *worker, void *stream)

@@ -6,6 +6,7 @@ libcore_la_SOURCES += \
 	workers/device/backend_host.c \
 	workers/device/batch_tables.c \
 	workers/device/batch_tables.h \
+	workers/device/copy.h \
 	workers/device/cuda_driver.c \
 	workers/device/cuda_driver.h \
 	workers/device/device.c \
@@ -54,14 +55,14 @@ libcore_la_SOURCES += \
 	workers/upload.c \
 	workers/worker.h
 
-# The kernel is linked apart from libcore.la, so that tests can do without it.
+# The kernels are linked apart from libcore.la, so that tests can do without them.
 libkvshm_la_SOURCES = workers/device/cuda_image.c
 EXTRA_DIST += workers/device/apply.cu
 
-# The kernel, as the bytes of a C initialiser.
+# The kernels, as the bytes of a C initialiser.
 if HAVE_CUDA
 BUILT_SOURCES = workers/device/apply.inc
-workers/device/apply.inc: workers/device/apply.cu workers/device/gather.h \
+workers/device/apply.inc: workers/device/apply.cu workers/device/copy.h workers/device/gather.h \
 		workers/device/packet.h include/kvshm/kernel.h
 	$(AM_V_GEN)$(MKDIR_P) workers/device && \
 	$(NVCC) $(NVCCFLAGS) -I$(srcdir) -I$(srcdir)/include -fatbin \

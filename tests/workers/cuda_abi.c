@@ -22,3 +22,9 @@ _Static_assert((int)KVS_CU_OUT_OF_MEMORY == (int)CUDA_ERROR_OUT_OF_MEMORY &&
                    (int)KVS_CU_STREAM_NON_BLOCKING == (int)CU_STREAM_NON_BLOCKING &&
                    (int)KVS_CU_EVENT_DISABLE_TIMING == (int)CU_EVENT_DISABLE_TIMING,
                "constants");
+_Static_assert((int)KVS_CU_INVALID_VALUE == (int)CUDA_ERROR_INVALID_VALUE &&
+                   KVS_CU_MEMHOSTREGISTER_PORTABLE == CU_MEMHOSTREGISTER_PORTABLE &&
+                   KVS_CU_MEMHOSTREGISTER_DEVICEMAP == CU_MEMHOSTREGISTER_DEVICEMAP &&
+                   (int)KVS_CU_POINTER_ATTRIBUTE_DEVICE_POINTER ==
+                       (int)CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+               "constants for pinning");

@@ -342,7 +342,7 @@ static void free_memory(kvs_cu_address memory)
     driver.CtxPopCurrent(&popped);
 }
 
-TEST(adjacent_blocks_go_to_the_host_in_one_copy_for_each_buffer_and_hold_up_no_step)
+TEST(blocks_go_to_the_host_in_one_launch_and_hold_up_no_step)
 {
     struct kvshm_worker *worker;
     const struct kvshm_step *step;
@@ -351,8 +351,7 @@ TEST(adjacent_blocks_go_to_the_host_in_one_copy_for_each_buffer_and_hold_up_no_s
 
     fake->log[0] = '\0';
     upload_next(worker, NULL);
-    assert_string_equal(fake->log,
-                        "cuMemcpyAsync cuMemcpyAsync cuMemcpyHtoDAsync_v2 cuLaunchKernel ");
+    assert_string_equal(fake->log, "cuMemcpyHtoDAsync_v2 cuLaunchKernel cuLaunchKernel ");
     assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
     commit(leader);
     assert_int_equal(free_blocks(leader), 1);
@@ -366,19 +365,17 @@ TEST(adjacent_blocks_go_to_the_host_in_one_copy_for_each_buffer_and_hold_up_no_s
     assert_int_equal(fake->n_resources, 0);
 }
 
-TEST(a_save_that_the_driver_refuses_half_way_waits_for_its_first_half_and_counts_for_nothing)
+TEST(a_save_that_the_driver_refuses_counts_for_nothing)
 {
     struct kvshm_worker *worker;
-    const struct kvshm_step *step;
     kvs_cu_address memory;
     struct kvshm_leader *leader = start_saving(&worker, &memory);
 
-    fake->calls_to_fault = 4; /* the second copy; each follows a push of the context */
+    fake->calls_to_fault =
+        5; /* the second launch; the context is pushed before each kernel's calls */
     work(worker);
     commit(leader);
-    assert_int_equal(kvshm_leader_stats(leader)->open_transfers, 1);
-    while (kvshm_transfer_wait(leader, 0) == KVSHM_TIMED_OUT)
-        assert_status(kvshm_worker_next(worker, 0, &step), KVSHM_TIMED_OUT);
+    assert_int_equal(kvshm_leader_stats(leader)->open_transfers, 0);
     assert_int_equal(kvshm_leader_stats(leader)->saved_blocks, 0);
     assert_int_equal(free_blocks(leader), 5);
     free_memory(memory);
@@ -399,9 +396,8 @@ int main(void)
         CASE(the_context_is_the_given_one_or_the_current_one),
         CASE(auto_takes_the_host_only_if_there_is_no_gpu),
         CASE(a_fault_in_any_driver_call_is_reported_and_loses_nothing),
-        CASE(adjacent_blocks_go_to_the_host_in_one_copy_for_each_buffer_and_hold_up_no_step),
-        CASE(
-            a_save_that_the_driver_refuses_half_way_waits_for_its_first_half_and_counts_for_nothing),
+        CASE(blocks_go_to_the_host_in_one_launch_and_hold_up_no_step),
+        CASE(a_save_that_the_driver_refuses_counts_for_nothing),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

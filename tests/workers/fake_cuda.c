@@ -7,19 +7,25 @@
 
 #include "src/base/arith.h"
 #include "tests/workers/cuda_graphs.h"
+#include "workers/device/copy.h"
 #include "workers/device/gather.h"
 
 enum {
-    INVALID_VALUE = 1,
+    INVALID_VALUE = KVS_CU_INVALID_VALUE,
     INVALID_CONTEXT = 201,
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
     ILLEGAL_ADDRESS = 700,
+    ALREADY_REGISTERED = 712,
+    NOT_REGISTERED = 713,
     FAULT = 999,
     MAX_OPS = 1024
 };
 
-#define DEVICE_BIT (1ULL << 55)
+/* A device address is a host address with one of these bits set. */
+#define DEVICE_BIT     (1ULL << 55)
+#define REGISTERED_BIT (1ULL << 54)
+#define SCATTERED_BIT  (1ULL << 53)
 
 /* Each definition below must match its line in the table. */
 #define DECLARE(name, suffix, ...) kvs_cu_result cu##name##suffix(__VA_ARGS__);
@@ -30,6 +36,7 @@ struct op {
     enum {
         COPY,
         LAUNCH,
+        MOVE,
         CALL,
         GATE,
         WAIT
@@ -39,6 +46,7 @@ struct op {
     size_t count; /* bytes, thread blocks, or the other stream's operations */
     unsigned n_threads;
     struct kvs_arrays arrays;
+    struct kvs_copy copy;
     void (*function)(void *);
     bool (*gate)(void *);
     kvs_cu_stream other;
@@ -60,14 +68,20 @@ static struct CUstream_st graph; /* there is one at a time, and it never runs it
 static kvs_cu_stream capturing;
 static kvs_cu_context contexts[8];
 static char primaries[2];
-static struct {
-    void *start;
+static char apply_kernel;
+static char copy_kernel;
+
+/* Pinned host memory. An unused entry has no bytes. */
+static struct pin {
+    uintptr_t start;
     size_t bytes;
-} pinned[16];
+    uintptr_t bit; /* of its device address; zero for memory from cuMemHostAlloc */
+} pins[1024];
 
 static void *host_address(const void *device_address)
 {
-    return (void *)((uintptr_t)device_address - DEVICE_BIT); /* NOLINT(performance-no-int-to-ptr) */
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    return (void *)((uintptr_t)device_address & ~(DEVICE_BIT | REGISTERED_BIT | SCATTERED_BIT));
 }
 
 static void *host_of(kvs_cu_address address)
@@ -80,13 +94,47 @@ static kvs_cu_stream or_default(kvs_cu_stream stream)
     return stream ? stream : &default_stream;
 }
 
+/* A pin that overlaps that range of host memory, or NULL. */
+static struct pin *find_pin(uintptr_t start, size_t bytes)
+{
+    for (struct pin *pin = pins; pin < pins + KVS_COUNT(pins); pin++)
+        if (start < pin->start + pin->bytes && pin->start < start + bytes)
+            return pin;
+    return NULL;
+}
+
+static void add_pin(struct pin added)
+{
+    for (struct pin *pin = pins; pin < pins + KVS_COUNT(pins); pin++)
+        if (!pin->bytes) {
+            *pin = added;
+            return;
+        }
+    abort();
+}
+
+/* The source of a copy must lie within one pin. */
 static bool is_pinned(uintptr_t address, size_t bytes)
 {
-    for (size_t i = 0; i < KVS_COUNT(pinned); i++)
-        if (address >= (uintptr_t)pinned[i].start &&
-            address + bytes <= (uintptr_t)pinned[i].start + pinned[i].bytes)
-            return true;
-    return false;
+    const struct pin *pin = find_pin(address, 1);
+
+    return pin && address + bytes <= pin->start + pin->bytes;
+}
+
+/* A kernel's access may span adjacent pins, but must use their device addresses. */
+static bool kernel_can_touch(const void *device_address, size_t bytes)
+{
+    uintptr_t start = (uintptr_t)host_address(device_address);
+    uintptr_t bit = (uintptr_t)device_address - start;
+
+    for (uintptr_t at = start; bit != DEVICE_BIT && at < start + bytes;) {
+        const struct pin *pin = find_pin(at, 1);
+
+        if (!pin || pin->bit != bit)
+            return false;
+        at = pin->start + pin->bytes;
+    }
+    return true;
 }
 
 static kvs_cu_result query(kvs_cu_stream stream, size_t n_ops);
@@ -129,6 +177,47 @@ static void run_kernel(const struct op *op)
     }
 }
 
+static bool touches_only_what_it_can(struct kvs_copy copy)
+{
+    const struct kvs_copy_buffer *buffers = host_address(copy.buffers);
+
+    if (!kernel_can_touch(copy.buffers, copy.n_buffers * sizeof(*buffers)) ||
+        !kernel_can_touch(copy.ring, copy.ring_moves * sizeof(*copy.ring)))
+        return false;
+    copy.ring = host_address(copy.ring);
+    for (uint32_t i = 0; i < copy.n_moves; i++) {
+        struct kvs_move move = kvs_copy_get_move(copy, i);
+
+        for (const struct kvs_copy_buffer *b = buffers; b < buffers + copy.n_buffers; b++)
+            if (!kernel_can_touch(b->pages + (size_t)move.block * b->page_bytes, b->page_bytes) ||
+                !kernel_can_touch(copy.region + move.offset + b->offset, b->page_bytes))
+                return false;
+    }
+    return true;
+}
+
+static void run_copy_kernel(const struct op *op)
+{
+    struct kvs_copy copy = op->copy;
+
+    if (!touches_only_what_it_can(copy)) {
+        fake_cuda.halted = true;
+        return;
+    }
+
+    struct kvs_copy_buffer *buffers = malloc(copy.n_buffers * sizeof(*buffers));
+    memcpy(buffers, host_address(copy.buffers), copy.n_buffers * sizeof(*buffers));
+    for (uint32_t i = 0; i < copy.n_buffers; i++)
+        buffers[i].pages = host_address(buffers[i].pages);
+    copy.buffers = buffers;
+    copy.ring = host_address(copy.ring);
+    copy.region = host_address(copy.region);
+    for (uint32_t block = (uint32_t)op->count; block--;)
+        for (struct kvs_team team = {op->n_threads, op->n_threads}; team.thread--;)
+            kvs_copy_pages(copy, block, (uint32_t)op->count, team);
+    free(buffers);
+}
+
 /* Whether the stream's first n_ops operations had run before this call. If not, run one more. */
 static kvs_cu_result query(kvs_cu_stream stream, size_t n_ops)
 {
@@ -146,6 +235,8 @@ static kvs_cu_result query(kvs_cu_stream stream, size_t n_ops)
         memcpy(op->to, op->from, op->count);
     else if (op->kind == LAUNCH)
         run_kernel(op);
+    else if (op->kind == MOVE)
+        run_copy_kernel(op);
     else if (op->kind == CALL)
         op->function(op->to);
     stream->n_run++;
@@ -156,6 +247,7 @@ static kvs_cu_result begin(const char *name, bool needs_context)
 {
     size_t used = strlen(fake_cuda.log);
 
+    fake_cuda.n_calls++;
     if (!strstr(name, "cuCtx"))
         snprintf(fake_cuda.log + used, sizeof(fake_cuda.log) - used, "%s ", name);
     if (fake_cuda.calls_to_fault > 0 && --fake_cuda.calls_to_fault == 0)
@@ -273,8 +365,10 @@ kvs_cu_result cuModuleLoadData(kvs_cu_module *module, const void *image)
 kvs_cu_result cuModuleGetFunction(kvs_cu_function *function, kvs_cu_module module, const char *name)
 {
     BEGIN(true);
-    *function = (kvs_cu_function)module;
-    return strcmp(name, "kvs_apply") == 0 ? 0 : NOT_FOUND;
+    *function = strcmp(name, "kvs_apply") == 0        ? (kvs_cu_function)&apply_kernel
+                : strcmp(name, "kvs_copy_moves") == 0 ? (kvs_cu_function)&copy_kernel
+                                                      : NULL;
+    return module && *function ? 0 : NOT_FOUND;
 }
 
 kvs_cu_result cuModuleUnload(kvs_cu_module module)
@@ -299,17 +393,76 @@ kvs_cu_result cuMemFree_v2(kvs_cu_address address)
 
 kvs_cu_result cuMemHostAlloc(void **memory, size_t bytes, unsigned flags)
 {
-    static size_t n_pinned;
-
     BEGIN(true);
-    *memory = pinned[n_pinned % KVS_COUNT(pinned)].start = acquire(bytes, 0xff);
-    pinned[n_pinned++ % KVS_COUNT(pinned)].bytes = bytes;
+    *memory = acquire(bytes, 0xff);
+    add_pin((struct pin){(uintptr_t)*memory, bytes, 0});
     return flags ? INVALID_VALUE : 0;
 }
 
 kvs_cu_result cuMemFreeHost(void *memory)
 {
+    *find_pin((uintptr_t)memory, 1) = (struct pin){0};
     return give_back(memory);
+}
+
+kvs_cu_result cuMemHostRegister_v2(void *start, size_t bytes, unsigned flags)
+{
+    BEGIN(true);
+    if (!bytes || start != host_address(start) ||
+        flags != (KVS_CU_MEMHOSTREGISTER_PORTABLE | KVS_CU_MEMHOSTREGISTER_DEVICEMAP))
+        return INVALID_VALUE;
+    if (find_pin((uintptr_t)start, bytes))
+        return ALREADY_REGISTERED;
+
+    bool scatters = fake_cuda.scatters_pins && find_pin((uintptr_t)start - 1, 1);
+    add_pin((struct pin){(uintptr_t)start, bytes, scatters ? SCATTERED_BIT : REGISTERED_BIT});
+    fake_cuda.n_resources++;
+    return 0;
+}
+
+/* Like cuMemFree, the real call may wait for the device. */
+kvs_cu_result cuMemHostUnregister(void *start)
+{
+    struct pin *pin = find_pin((uintptr_t)start, 1);
+
+    if (fake_cuda.stalled)
+        abort();
+    if (!fake_cuda.context_depth)
+        return INVALID_CONTEXT;
+    if (!pin)
+        return NOT_REGISTERED;
+    if (!pin->bit || pin->start != (uintptr_t)start)
+        return INVALID_VALUE;
+    *pin = (struct pin){0};
+    fake_cuda.n_resources--;
+    return 0;
+}
+
+static kvs_cu_result find_device_address(kvs_cu_address *address, uintptr_t memory)
+{
+    const struct pin *pin = find_pin(memory, 1);
+
+    if (!pin)
+        return INVALID_VALUE;
+    *address = memory + pin->bit;
+    return 0;
+}
+
+kvs_cu_result cuMemHostGetDevicePointer_v2(kvs_cu_address *address, void *memory, unsigned flags)
+{
+    BEGIN(true);
+    return flags ? INVALID_VALUE : find_device_address(address, (uintptr_t)memory);
+}
+
+kvs_cu_result cuPointerGetAttribute(void *value, unsigned attribute, kvs_cu_address memory)
+{
+    BEGIN(true);
+    if (attribute != KVS_CU_POINTER_ATTRIBUTE_DEVICE_POINTER)
+        return INVALID_VALUE;
+    if (!(memory & DEVICE_BIT))
+        return find_device_address(value, memory);
+    *(kvs_cu_address *)value = memory;
+    return 0;
 }
 
 kvs_cu_result cuMemcpyHtoDAsync_v2(kvs_cu_address to, const void *from, size_t bytes,
@@ -328,15 +481,14 @@ kvs_cu_result cuMemcpyDtoH_v2(void *to, kvs_cu_address from, size_t bytes)
     return 0;
 }
 
-/* One side is pinned. A replay's KV is in pageable memory, which the real driver accepts too. */
+/* One side is pinned, and the other is on the device. */
 kvs_cu_result cuMemcpyAsync(kvs_cu_address to, kvs_cu_address from, size_t bytes,
                             kvs_cu_stream stream)
 {
     BEGIN(true);
     if (!stream || is_pinned(to, bytes) == is_pinned(from, bytes))
         return INVALID_VALUE;
-    return queue(stream, (struct op){COPY, host_of(to | DEVICE_BIT), host_of(from | DEVICE_BIT),
-                                     .count = bytes});
+    return queue(stream, (struct op){COPY, host_of(to), host_of(from), .count = bytes});
 }
 
 kvs_cu_result cuEventCreate(kvs_cu_event *event, unsigned flags)
@@ -385,12 +537,15 @@ kvs_cu_result cuLaunchKernel(kvs_cu_function function, unsigned grid_x, unsigned
                              unsigned shared_bytes, kvs_cu_stream stream, void **arguments,
                              void **extra)
 {
-    const struct kvs_arrays *arrays = arguments[1];
-
     BEGIN(true);
     if (!function || !grid_x || block_x > 1024 || grid_y * grid_z * block_y * block_z != 1 ||
         shared_bytes || extra)
         return INVALID_VALUE;
+    if (function == (kvs_cu_function)&copy_kernel)
+        return queue(stream, (struct op){MOVE, .count = grid_x, .n_threads = block_x,
+                                         .copy = *(struct kvs_copy *)arguments[0]});
+
+    const struct kvs_arrays *arrays = arguments[1];
     return queue(
         stream, (struct op){LAUNCH, .from = host_of(*(kvs_cu_address *)arguments[0]),
                             .count = grid_x, .n_threads = block_x,

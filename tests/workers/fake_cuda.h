@@ -2,7 +2,8 @@
 /*
  * A stand-in for libcuda.so.1, as strict as the real driver is allowed to be. Queued work runs only
  * when it is queried, a copy reads its source then and not before, device addresses cannot be
- * dereferenced, and nothing works without a current context.
+ * dereferenced, and nothing works without a current context. A kernel that touches host memory
+ * which is not pinned halts the device.
  */
 #ifndef TESTS_WORKERS_FAKE_CUDA_H
 #define TESTS_WORKERS_FAKE_CUDA_H
@@ -17,7 +18,9 @@ struct fake_cuda {
     int calls_to_fault;           /* counts down; the call that reaches zero fails */
     bool halted;                  /* every call in a context fails, as after an illegal address */
     kvs_cu_stream foreign_stream; /* it belongs to another context */
-    int n_resources;              /* allocations, events, modules and context references */
+    bool scatters_pins; /* adjacent registered ranges get device addresses that are far apart */
+    int n_resources;    /* allocations, registrations, events, modules and context references */
+    int n_calls;        /* all that can fail, those on contexts included */
     int context_depth;
     kvs_cu_context used_context;
     char log[4096]; /* the names of the calls, but for those on contexts */

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The one kernel. Each thread block is the team of one item: see packet.h. */
+/* The two kernels. Each thread block is a team: see packet.h and copy.h. */
+#include "workers/device/copy.h"
 #include "workers/device/gather.h"
 
 extern "C" __global__ void kvs_apply(const struct kvs_packet *packet, struct kvs_arrays arrays)
@@ -11,4 +12,11 @@ extern "C" __global__ void kvs_apply(const struct kvs_packet *packet, struct kvs
     __syncthreads(); /* a token's cell may have been written by another thread just now */
     kvs_packet_map_items(packet, blockIdx.x, blockIdx.x + 1, arrays, team);
     kvs_gather_item(packet, blockIdx.x, gridDim.x, arrays, team);
+}
+
+extern "C" __global__ void kvs_copy_moves(struct kvs_copy copy)
+{
+    struct kvs_team team = {threadIdx.x, blockDim.x};
+
+    kvs_copy_pages(copy, blockIdx.x, gridDim.x, team);
 }

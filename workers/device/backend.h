@@ -4,6 +4,7 @@
 #define KVS_WORKERS_DEVICE_BACKEND_H
 
 #include "workers/device/batch_tables.h"
+#include "workers/device/copy.h"
 #include "workers/device/gpu.h"
 
 struct kvs_device_sizes {
@@ -41,11 +42,26 @@ struct kvs_backend {
     bool (*has_halted)(void *device);
     /* Copy to the host. KVSHM_WAIT while the last upload's stream still has work. */
     enum kvshm_status (*download)(void *device, void *to, const void *from, size_t bytes);
+    /* Whether a step or a move may be running. Freeing or unpinning memory could wait for it. */
+    bool (*may_be_busy)(void *device);
 
-    /* The host tier's memory, which close() frees. May be repeated after a failure. */
-    enum kvshm_status (*allocate_tier)(void *device, size_t bytes, void **memory);
-    /* Queue a copy to or from that memory. It runs concurrently with the steps. */
-    enum kvshm_status (*move)(void *device, void *to, const void *from, size_t bytes);
+    /* The device's address for that memory, or NULL if it is out of the device's reach. */
+    enum kvshm_status (*find_address)(void *device, void *memory, char **address);
+    /* Bring host memory within the device's reach, and give the device's address for it. */
+    enum kvshm_status (*pin)(void *device, void *start, size_t bytes, char **address);
+    void (*unpin)(void *device, void *start);
+
+    /*
+     * Keep a copy of the table of copy->n_buffers buffers, and allocate a ring of copy->ring_moves
+     * moves. Sets copy->buffers and copy->ring, and *ring to where the host writes that ring. May
+     * be repeated after a failure.
+     */
+    enum kvshm_status (*open_copier)(void *device, const struct kvs_copy_buffer *buffers,
+                                     struct kvs_copy *copy, struct kvs_move **ring);
+    /* Free those again. close() does so too. */
+    void (*close_copier)(void *device);
+    /* Queue moves. They run concurrently with the steps. After a failure, none is queued. */
+    enum kvshm_status (*launch_moves)(void *device, struct kvs_copy copy);
     /* Mark the end of the copies queued so far, replacing the last mark. */
     enum kvshm_status (*mark_moves)(void *device);
     /* KVSHM_WAIT, without a message, while a move from before the last mark is running. */

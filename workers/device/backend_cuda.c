@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The CUDA back end: one copy from pinned memory and one launch for each step, on the caller's
- * stream.
+ * stream. The host tier's moves take one more launch, on a stream of their own.
  *
  * A step's "fence" is a CUDA event behind all its work. It is recorded as late as possible, when
  * the next step is uploaded or this one is finished, since by then the caller has queued its
@@ -9,12 +9,16 @@
  * it is done. So a staging buffer is never refilled while it is being copied.
  */
 #include <stdlib.h>
+#include <string.h>
 
 #include "src/base/error.h"
 #include "workers/device/backend.h"
 
 enum {
     TEAM_THREADS = 256,
+    /* 128 KiB in flight: about what PCIe 5 carries in a round trip. It takes at most 16 SMs. */
+    COPY_TEAMS = 16,
+    COPY_TEAM_THREADS = 512,
     DEVICE_ALIGN_BYTES = 256,
     NO_RING_ENTRY = KVSHM_MAX_IN_FLIGHT
 };
@@ -34,7 +38,9 @@ struct cuda {
     kvs_cu_stream stream;    /* of the last upload */
     uint32_t unfenced_entry; /* that upload's ring entry, until its fence is recorded */
 
-    void *tier;
+    kvs_cu_function copy_kernel;
+    void *copy_staging; /* pinned: the table of buffers, then the ring of moves */
+    kvs_cu_address copy_table;
     kvs_cu_stream copy_stream;
     kvs_cu_event copy_event;
 };
@@ -49,15 +55,18 @@ static void free_buffers(struct cuda *cuda)
     cuda->staging = NULL;
 }
 
-static void free_tier(struct cuda *cuda)
+static void free_copier(struct cuda *cuda)
 {
-    if (cuda->tier)
-        cuda->gpu.driver.MemFreeHost(cuda->tier);
+    if (cuda->copy_table)
+        cuda->gpu.driver.MemFree(cuda->copy_table);
+    if (cuda->copy_staging)
+        cuda->gpu.driver.MemFreeHost(cuda->copy_staging);
     if (cuda->copy_stream)
         cuda->gpu.driver.StreamDestroy(cuda->copy_stream);
     if (cuda->copy_event)
         cuda->gpu.driver.EventDestroy(cuda->copy_event);
-    cuda->tier = cuda->copy_stream = NULL;
+    cuda->copy_table = 0;
+    cuda->copy_staging = cuda->copy_stream = NULL;
     cuda->copy_event = NULL;
 }
 
@@ -87,7 +96,7 @@ static void cuda_close(void *device)
             return;
         }
         free_buffers(cuda);
-        free_tier(cuda);
+        free_copier(cuda);
         for (size_t i = 0; i < KVS_COUNT(cuda->fences) && cuda->fences[i]; i++)
             cuda->gpu.driver.EventDestroy(cuda->fences[i]);
         if (cuda->module)
@@ -98,7 +107,7 @@ static void cuda_close(void *device)
     free(cuda);
 }
 
-static enum kvshm_status load_kernel(struct cuda *cuda)
+static enum kvshm_status load_kernels(struct cuda *cuda)
 {
     enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
@@ -107,6 +116,9 @@ static enum kvshm_status load_kernel(struct cuda *cuda)
     status = CU(&cuda->gpu, ModuleLoadData, &cuda->module, kvs_cuda_image());
     if (!status)
         status = CU(&cuda->gpu, ModuleGetFunction, &cuda->kernel, cuda->module, "kvs_apply");
+    if (!status)
+        status =
+            CU(&cuda->gpu, ModuleGetFunction, &cuda->copy_kernel, cuda->module, "kvs_copy_moves");
     for (size_t i = 0; !status && i < KVS_COUNT(cuda->fences); i++)
         status = CU(&cuda->gpu, EventCreate, &cuda->fences[i], KVS_CU_EVENT_DISABLE_TIMING);
     return kvs_gpu_leave(&cuda->gpu, status);
@@ -134,7 +146,7 @@ static enum kvshm_status cuda_open(const struct kvshm_worker_opts *opts, uint32_
 
     enum kvshm_status status = kvs_gpu_open(&cuda->gpu, opts->cuda_context, local_rank);
     if (!status)
-        status = load_kernel(cuda);
+        status = load_kernels(cuda);
     if (status)
         cuda_close(cuda);
     else
@@ -281,35 +293,98 @@ static enum kvshm_status cuda_download(void *device, void *to, const void *from,
     return kvs_gpu_leave(&cuda->gpu, status);
 }
 
-/* The stream is non-blocking, or the legacy default stream would wait for every copy. */
-static enum kvshm_status cuda_allocate_tier(void *device, size_t bytes, void **memory)
+static bool cuda_may_be_busy(void *device)
 {
     struct cuda *cuda = device;
-    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
-    if (status)
-        return status;
-    status = CU(&cuda->gpu, MemHostAlloc, &cuda->tier, bytes, 0);
+    if (cuda->gpu.driver.CtxPushCurrent(cuda->gpu.context) != 0)
+        return true;
+
+    bool is_busy = may_be_busy(cuda);
+    kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
+    return is_busy;
+}
+
+static enum kvshm_status cuda_find_address(void *device, void *memory, char **address)
+{
+    return kvs_gpu_find_address(cuda_gpu(device), memory, address);
+}
+
+static enum kvshm_status cuda_pin(void *device, void *start, size_t bytes, char **address)
+{
+    return kvs_gpu_pin(cuda_gpu(device), start, bytes, address);
+}
+
+static void cuda_unpin(void *device, void *start)
+{
+    kvs_gpu_unpin(cuda_gpu(device), start);
+}
+
+/* The stream is non-blocking, or the legacy default stream would wait for every copy. */
+static enum kvshm_status allocate_copier(struct cuda *cuda, size_t table_bytes, size_t ring_bytes)
+{
+    enum kvshm_status status =
+        CU(&cuda->gpu, MemHostAlloc, &cuda->copy_staging, table_bytes + ring_bytes, 0);
+
+    if (!status)
+        status = CU(&cuda->gpu, MemAlloc, &cuda->copy_table, table_bytes);
     if (!status)
         status = CU(&cuda->gpu, StreamCreate, &cuda->copy_stream, KVS_CU_STREAM_NON_BLOCKING);
     if (!status)
         status = CU(&cuda->gpu, EventCreate, &cuda->copy_event, KVS_CU_EVENT_DISABLE_TIMING);
-    if (status)
-        free_tier(cuda);
-    *memory = cuda->tier;
-    return kvs_gpu_leave(&cuda->gpu, status);
+    return status;
 }
 
-/* With unified addressing the driver knows the direction from the addresses. */
-static enum kvshm_status cuda_move(void *device, void *to, const void *from, size_t bytes)
+/*
+ * The table goes to the device, ahead of the first launch on its stream. The kernel reads the ring
+ * where it is: with unified addressing, memory from cuMemHostAlloc has one address on both sides.
+ */
+static enum kvshm_status cuda_open_copier(void *device, const struct kvs_copy_buffer *buffers,
+                                          struct kvs_copy *copy, struct kvs_move **ring)
 {
     struct cuda *cuda = device;
+    size_t table_bytes = copy->n_buffers * sizeof(*buffers);
     enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
-    return kvs_gpu_leave(&cuda->gpu, CU(&cuda->gpu, MemcpyAsync, (uintptr_t)to, (uintptr_t)from,
-                                        bytes, cuda->copy_stream));
+    status = allocate_copier(cuda, table_bytes, copy->ring_moves * sizeof(**ring));
+    if (!status) {
+        memcpy(cuda->copy_staging, buffers, table_bytes);
+        status = CU(&cuda->gpu, MemcpyHtoDAsync, cuda->copy_table, cuda->copy_staging, table_bytes,
+                    cuda->copy_stream);
+    }
+    if (status) {
+        free_copier(cuda);
+        return kvs_gpu_leave(&cuda->gpu, status);
+    }
+
+    copy->buffers = kvs_gpu_pointer(cuda->copy_table);
+    copy->ring = *ring = (struct kvs_move *)((char *)cuda->copy_staging + table_bytes);
+    return kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
+}
+
+static void cuda_close_copier(void *device)
+{
+    struct cuda *cuda = device;
+
+    if (cuda->gpu.driver.CtxPushCurrent(cuda->gpu.context) == 0) {
+        free_copier(cuda);
+        kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
+    }
+}
+
+static enum kvshm_status cuda_launch_moves(void *device, struct kvs_copy copy)
+{
+    struct cuda *cuda = device;
+    void *arguments[] = {&copy};
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
+
+    if (status)
+        return status;
+    status = CU(&cuda->gpu, LaunchKernel, cuda->copy_kernel, COPY_TEAMS, 1, 1, COPY_TEAM_THREADS, 1,
+                1, 0, cuda->copy_stream, arguments, NULL);
+    return kvs_gpu_leave(&cuda->gpu, status);
 }
 
 static enum kvshm_status cuda_mark_moves(void *device)
@@ -346,8 +421,13 @@ const struct kvs_backend kvs_backend_cuda = {
     .poll = cuda_poll,
     .has_halted = cuda_has_halted,
     .download = cuda_download,
-    .allocate_tier = cuda_allocate_tier,
-    .move = cuda_move,
+    .may_be_busy = cuda_may_be_busy,
+    .find_address = cuda_find_address,
+    .pin = cuda_pin,
+    .unpin = cuda_unpin,
+    .open_copier = cuda_open_copier,
+    .close_copier = cuda_close_copier,
+    .launch_moves = cuda_launch_moves,
     .mark_moves = cuda_mark_moves,
     .poll_moves = cuda_poll_moves,
 };

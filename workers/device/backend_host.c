@@ -19,7 +19,7 @@ struct current {
 
 struct host {
     void *memory;
-    void *tier;
+    void *copier; /* the table of buffers, then the ring of moves */
     struct kvs_arrays arrays;
     struct kvs_packet *packet;
     struct current *current; /* n_rows for each cache group */
@@ -53,7 +53,7 @@ static void host_close(void *device)
     struct host *host = device;
 
     free(host->memory);
-    free(host->tier);
+    free(host->copier);
     free(host);
 }
 
@@ -203,7 +203,7 @@ static enum kvshm_status host_poll(void *device, uint32_t ring_entry)
     return KVSHM_OK;
 }
 
-static bool host_has_halted(void *device)
+static bool host_never(void *device)
 {
     (void)device;
     return false;
@@ -216,11 +216,51 @@ static enum kvshm_status host_copy(void *device, void *to, const void *from, siz
     return KVSHM_OK;
 }
 
-static enum kvshm_status host_allocate_tier(void *device, size_t bytes, void **memory)
+static enum kvshm_status host_find_address(void *device, void *memory, char **address)
 {
-    *memory = ((struct host *)device)->tier = malloc(bytes);
-    if (!*memory)
-        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    (void)device;
+    *address = memory;
+    return KVSHM_OK;
+}
+
+static enum kvshm_status host_pin(void *device, void *start, size_t bytes, char **address)
+{
+    (void)bytes;
+    return host_find_address(device, start, address);
+}
+
+static void host_unpin(void *device, void *start)
+{
+    (void)device;
+    (void)start;
+}
+
+static enum kvshm_status host_open_copier(void *device, const struct kvs_copy_buffer *buffers,
+                                          struct kvs_copy *copy, struct kvs_move **ring)
+{
+    struct host *host = device;
+    size_t table_bytes = copy->n_buffers * sizeof(*buffers);
+
+    host->copier = malloc(table_bytes + copy->ring_moves * sizeof(**ring));
+    if (!host->copier)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u moves", copy->ring_moves);
+    copy->buffers = memcpy(host->copier, buffers, table_bytes);
+    copy->ring = *ring = (struct kvs_move *)((char *)host->copier + table_bytes);
+    return KVSHM_OK;
+}
+
+static void host_close_copier(void *device)
+{
+    struct host *host = device;
+
+    free(host->copier);
+    host->copier = NULL;
+}
+
+static enum kvshm_status host_launch_moves(void *device, struct kvs_copy copy)
+{
+    (void)device;
+    kvs_copy_pages(copy, 0, 1, alone);
     return KVSHM_OK;
 }
 
@@ -240,10 +280,15 @@ const struct kvs_backend kvs_backend_host = {
     .staging = host_staging,
     .submit = host_submit,
     .poll = host_poll,
-    .has_halted = host_has_halted,
+    .has_halted = host_never,
     .download = host_copy,
-    .allocate_tier = host_allocate_tier,
-    .move = host_copy,
+    .may_be_busy = host_never,
+    .find_address = host_find_address,
+    .pin = host_pin,
+    .unpin = host_unpin,
+    .open_copier = host_open_copier,
+    .close_copier = host_close_copier,
+    .launch_moves = host_launch_moves,
     .mark_moves = host_has_moved,
     .poll_moves = host_has_moved,
 };

@@ -20,10 +20,14 @@ typedef struct CUmod_st *kvs_cu_module;
 typedef struct CUfunc_st *kvs_cu_function;
 
 enum {
+    KVS_CU_INVALID_VALUE = 1,
     KVS_CU_OUT_OF_MEMORY = 2,
     KVS_CU_NOT_READY = 600,
     KVS_CU_STREAM_NON_BLOCKING = 1,
-    KVS_CU_EVENT_DISABLE_TIMING = 2
+    KVS_CU_EVENT_DISABLE_TIMING = 2,
+    KVS_CU_MEMHOSTREGISTER_PORTABLE = 1,
+    KVS_CU_MEMHOSTREGISTER_DEVICEMAP = 2,
+    KVS_CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3
 };
 
 /* A call's name, the suffix of its exported symbol, and its parameters. */
@@ -47,6 +51,10 @@ enum {
     X(MemFree,                 _v2, kvs_cu_address)                                                \
     X(MemHostAlloc,            ,    void **, size_t, unsigned)                                     \
     X(MemFreeHost,             ,    void *)                                                        \
+    X(MemHostRegister,         _v2, void *, size_t, unsigned)                                      \
+    X(MemHostUnregister,       ,    void *)                                                        \
+    X(MemHostGetDevicePointer, _v2, kvs_cu_address *, void *, unsigned)                            \
+    X(PointerGetAttribute,     ,    void *, unsigned, kvs_cu_address)                              \
     X(MemcpyHtoDAsync,         _v2, kvs_cu_address, const void *, size_t, kvs_cu_stream)           \
     X(MemcpyDtoH,              _v2, void *, kvs_cu_address, size_t)                                \
     X(MemcpyAsync,             ,    kvs_cu_address, kvs_cu_address, size_t, kvs_cu_stream)         \
@@ -80,7 +88,7 @@ bool kvs_cuda_is_fatal(kvs_cu_result result);
 
 #define KVS_CU(driver, name, ...) kvs_cuda_check(driver, "cu" #name, (driver)->name(__VA_ARGS__))
 
-/* The kernel's fatbin, or NULL in a build that had no nvcc. */
+/* The kernels' fatbin, or NULL in a build that had no nvcc. */
 const void *kvs_cuda_image(void);
 
 #endif

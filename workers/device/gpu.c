@@ -74,3 +74,42 @@ enum kvshm_status kvs_gpu_identify(const struct kvs_gpu *gpu, int *ordinal,
         status = CU(gpu, DeviceGetPCIBusId, address, KVS_PCI_BYTES, *ordinal);
     return kvs_gpu_leave(gpu, status);
 }
+
+enum kvshm_status kvs_gpu_find_address(const struct kvs_gpu *gpu, void *memory, char **address)
+{
+    kvs_cu_address found = 0;
+    enum kvshm_status status = kvs_gpu_enter(gpu);
+
+    if (status)
+        return status;
+
+    kvs_cu_result result = gpu->driver.PointerGetAttribute(
+        &found, KVS_CU_POINTER_ATTRIBUTE_DEVICE_POINTER, (uintptr_t)memory);
+    *address = result == 0 ? kvs_gpu_pointer(found) : NULL;
+    if (result != KVS_CU_INVALID_VALUE) /* its answer for memory that it does not know */
+        status = kvs_cuda_check(&gpu->driver, "cuPointerGetAttribute", result);
+    return kvs_gpu_leave(gpu, status);
+}
+
+enum kvshm_status kvs_gpu_pin(const struct kvs_gpu *gpu, void *start, size_t bytes, char **address)
+{
+    kvs_cu_address found = 0;
+    enum kvshm_status status = kvs_gpu_enter(gpu);
+
+    if (status)
+        return status;
+    status = CU(gpu, MemHostRegister, start, bytes,
+                KVS_CU_MEMHOSTREGISTER_PORTABLE | KVS_CU_MEMHOSTREGISTER_DEVICEMAP);
+    if (!status && (status = CU(gpu, MemHostGetDevicePointer, &found, start, 0)))
+        gpu->driver.MemHostUnregister(start);
+    *address = kvs_gpu_pointer(found);
+    return kvs_gpu_leave(gpu, status);
+}
+
+void kvs_gpu_unpin(const struct kvs_gpu *gpu, void *start)
+{
+    if (gpu->driver.CtxPushCurrent(gpu->context) == 0) {
+        gpu->driver.MemHostUnregister(start);
+        kvs_gpu_leave(gpu, KVSHM_OK);
+    }
+}

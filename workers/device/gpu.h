@@ -40,6 +40,15 @@ enum kvshm_status kvs_gpu_poll_stream(const struct kvs_gpu *gpu, void *stream);
 enum kvshm_status kvs_gpu_identify(const struct kvs_gpu *gpu, int *ordinal,
                                    char address[KVS_PCI_BYTES]);
 
+/* The address at which a kernel can use that memory, or NULL if it cannot. */
+enum kvshm_status kvs_gpu_find_address(const struct kvs_gpu *gpu, void *memory, char **address);
+
+/* Page-lock host memory, and give the address at which a kernel can use it. */
+enum kvshm_status kvs_gpu_pin(const struct kvs_gpu *gpu, void *start, size_t bytes, char **address);
+
+/* Undo one kvs_gpu_pin(). It does not change the error message. */
+void kvs_gpu_unpin(const struct kvs_gpu *gpu, void *start);
+
 static inline void *kvs_gpu_pointer(kvs_cu_address address)
 {
     return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr): the driver's form */

@@ -2,130 +2,219 @@
 #include "workers/device/offload.h"
 
 #include <stdlib.h>
-#include <string.h>
+#include <unistd.h>
 
 #include "src/base/error.h"
 
-static enum kvshm_status check_buffers(const struct kvshm_buffer *buffers, uint32_t n_buffers,
-                                       uint64_t *block_bytes)
+/* NVIDIA's drivers from release 580 on refuse to pin 512 GiB in one call. */
+#define MAX_PIECE_BYTES (UINT64_C(64) << 30)
+
+static enum kvshm_status pin(struct kvs_pins *pins, const struct kvs_device *device, void *start,
+                             size_t bytes, char **address)
+{
+    void **starts = reallocarray(pins->starts, pins->count + 1, sizeof(*starts));
+
+    if (!starts)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    pins->starts = starts;
+
+    enum kvshm_status status = device->backend->pin(device->state, start, bytes, address);
+    if (!status)
+        starts[pins->count++] = start;
+    return status;
+}
+
+static void unpin_last(struct kvs_pins *pins, const struct kvs_device *device)
+{
+    device->backend->unpin(device->state, pins->starts[--pins->count]);
+}
+
+static void forget_pins(struct kvs_pins *pins)
+{
+    free(pins->starts);
+    *pins = (struct kvs_pins){0};
+}
+
+static void unpin_all(struct kvs_pins *pins, const struct kvs_device *device)
+{
+    while (pins->count)
+        unpin_last(pins, device);
+    forget_pins(pins);
+}
+
+static enum kvshm_status check_buffers(const struct kvshm_buffer *buffers, uint32_t n_buffers)
 {
     if (!buffers || !n_buffers || n_buffers > 2 * KVSHM_MAX_LAYERS)
         return KVS_FAIL(KVSHM_INVALID, "it cannot have %u buffers at %p", n_buffers,
                         (const void *)buffers);
-    for (uint32_t i = 0; i < n_buffers; i++) {
+    for (uint32_t i = 0; i < n_buffers; i++)
         if (!buffers[i].address || !buffers[i].page_bytes || buffers[i].page_bytes > UINT32_MAX)
             return KVS_FAIL(KVSHM_INVALID, "buffer %u cannot have pages of %" PRIu64 " bytes at %p",
                             i, buffers[i].page_bytes, buffers[i].address);
-        *block_bytes += buffers[i].page_bytes;
-    }
+    return KVSHM_OK;
+}
+
+/* Find the address at which the device sees a buffer, pinning the buffer if there is none. */
+static enum kvshm_status reach_buffer(struct kvs_offload *offload, const struct kvs_device *device,
+                                      struct kvshm_buffer buffer, uint32_t n_blocks, char **address)
+{
+    enum kvshm_status status =
+        device->backend->find_address(device->state, buffer.address, address);
+
+    if (status || *address)
+        return status;
+    status =
+        pin(&offload->buffer_pins, device, buffer.address, n_blocks * buffer.page_bytes, address);
+    if (status)
+        return KVS_FAIL(status,
+                        "the buffer at %p is not on the rank's GPU, and cannot be pinned: %s",
+                        buffer.address, kvshm_last_error());
     return KVSHM_OK;
 }
 
 enum kvshm_status kvs_offload_register(struct kvs_offload *offload, const struct kvs_device *device,
                                        const struct kvshm_buffer *buffers, uint32_t n_buffers,
-                                       uint32_t n_host_blocks, uint32_t *node)
+                                       uint32_t n_blocks, uint32_t max_moves)
 {
-    uint64_t block_bytes = 0;
-    size_t bytes = 0;
-    void *memory = NULL;
-    enum kvshm_status status = check_buffers(buffers, n_buffers, &block_bytes);
+    uint64_t part_bytes = 0;
+    enum kvshm_status status = check_buffers(buffers, n_buffers);
 
     if (status)
         return status;
 
-    struct kvshm_buffer *copy = reallocarray(NULL, n_buffers, sizeof(*copy));
-    if (!copy || __builtin_mul_overflow(block_bytes, n_host_blocks, &bytes))
-        status = KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
-    if (!status)
-        status = device->backend->allocate_tier(device->state, bytes, &memory);
-    if (status) {
-        free(copy);
-        return KVS_FAIL(status, "cannot hold %u host blocks of %" PRIu64 " bytes: %s",
-                        n_host_blocks, block_bytes, kvshm_last_error());
+    struct kvs_copy_buffer *table = calloc(n_buffers, sizeof(*table));
+    if (!table)
+        return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
+    for (uint32_t i = 0; !status && i < n_buffers; i++) {
+        table[i].page_bytes = buffers[i].page_bytes;
+        table[i].offset = part_bytes;
+        part_bytes += buffers[i].page_bytes;
+        status = reach_buffer(offload, device, buffers[i], n_blocks, &table[i].pages);
     }
-    *node = kvs_device_place_memory(device, memory, bytes);
-    offload->buffers = memcpy(copy, buffers, n_buffers * sizeof(*copy));
-    offload->n_buffers = n_buffers;
-    offload->n_host_blocks = n_host_blocks;
-    offload->memory = memory;
+    offload->copy.n_buffers = n_buffers;
+    offload->copy.ring_moves = max_moves;
+    if (!status)
+        status = device->backend->open_copier(device->state, table, &offload->copy, &offload->ring);
+    free(table);
+    if (status)
+        unpin_all(&offload->buffer_pins, device);
+    else
+        offload->part_bytes = part_bytes;
+    return status;
+}
+
+bool kvs_offload_close(struct kvs_offload *offload, const struct kvs_device *device)
+{
+    bool uses_device = kvs_offload_has_buffers(offload) || offload->region_pins.count;
+
+    if (uses_device && device->backend->may_be_busy(device->state)) {
+        forget_pins(&offload->region_pins);
+        forget_pins(&offload->buffer_pins);
+        return false;
+    }
+    unpin_all(&offload->region_pins, device);
+    unpin_all(&offload->buffer_pins, device);
+    if (kvs_offload_has_buffers(offload))
+        device->backend->close_copier(device->state);
+    memset(offload, 0, sizeof(*offload));
+    return true;
+}
+
+void kvs_offload_set_region(struct kvs_offload *offload, void *start, size_t bytes)
+{
+    offload->region = start;
+    offload->region_bytes = bytes;
+    offload->pinned_bytes = 0;
+}
+
+/* Pieces meet at the boundaries of memory pages, so that no page is pinned twice. */
+static size_t next_piece_bytes(const struct kvs_offload *offload, size_t most_bytes)
+{
+    size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
+    size_t lead = (uintptr_t)(offload->region + offload->pinned_bytes) % page_bytes;
+    size_t n_pages = (lead + kvs_min64(most_bytes, MAX_PIECE_BYTES)) / page_bytes;
+
+    return kvs_min64((n_pages ? n_pages : 1) * page_bytes - lead,
+                     offload->region_bytes - offload->pinned_bytes);
+}
+
+enum kvshm_status kvs_offload_pin(struct kvs_offload *offload, const struct kvs_device *device,
+                                  size_t most_bytes)
+{
+    size_t done = offload->pinned_bytes;
+    char *address = NULL;
+
+    if (done == offload->region_bytes)
+        return KVSHM_OK;
+
+    size_t bytes = device->backend->gpu(device->state) ? next_piece_bytes(offload, most_bytes)
+                                                       : offload->region_bytes;
+    enum kvshm_status status =
+        pin(&offload->region_pins, device, offload->region + done, bytes, &address);
+    if (!status && done && address != offload->copy.region + done) {
+        unpin_last(&offload->region_pins, device);
+        status = KVS_FAIL(KVSHM_DEVICE, "the GPU's addresses for its pieces are not contiguous");
+    }
+    if (status)
+        return KVS_FAIL(status, "cannot pin %zu bytes of host memory, after %zu of them: %s",
+                        offload->region_bytes, done, kvshm_last_error());
+    offload->copy.region = address - done;
+    offload->pinned_bytes += bytes;
     return KVSHM_OK;
 }
 
-void kvs_offload_close(struct kvs_offload *offload)
+enum kvshm_status kvs_offload_drop_region(struct kvs_offload *offload,
+                                          const struct kvs_device *device)
 {
-    free(offload->buffers);
+    if (kvs_offload_is_busy(offload))
+        return KVS_FAIL(KVSHM_INVALID, "host memory cannot be unpinned while transfers use it");
+    unpin_all(&offload->region_pins, device);
+    kvs_offload_set_region(offload, NULL, 0);
+    return KVSHM_OK;
 }
 
-/* Blocks that are adjacent both on the device and on the host: one copy for each buffer. */
-struct run {
-    uint64_t block; /* the lowest on the device */
-    uint64_t place; /* the lowest on the host */
-    uint32_t length;
-};
-
-/* A run may descend: blocks are freed last first, so a sequence often gets ids like 9, 8, 7. */
-static struct run first_run(const struct kvshm_move *moves, uint32_t n_moves)
+static bool can_add(const struct kvs_offload *offload, struct kvs_move move)
 {
-    struct run run = {(uint64_t)moves->block, moves->place, 1};
-
-    for (; run.length < n_moves; run.length++) {
-        uint64_t block = (uint64_t)moves[run.length].block;
-        uint64_t place = moves[run.length].place;
-
-        if (block + 1 == run.block && place + 1 == run.place)
-            run = (struct run){block, place, run.length};
-        else if (block != run.block + run.length || place != run.place + run.length)
-            break;
-    }
-    return run;
+    return kvs_offload_is_ready(offload) && move.offset <= offload->region_bytes &&
+           offload->part_bytes <= offload->region_bytes - move.offset &&
+           offload->added.moves - offload->finished.moves < offload->copy.ring_moves;
 }
 
-static bool copy_run(const struct kvs_offload *offload, const struct kvs_device *device,
-                     struct run run, bool saves)
+void kvs_offload_add_move(struct kvs_offload *offload, struct kvs_move move)
 {
-    char *pages = offload->memory;
-
-    for (uint32_t b = 0; b < offload->n_buffers; b++) {
-        uint64_t page_bytes = offload->buffers[b].page_bytes;
-        char *on_device = (char *)offload->buffers[b].address + run.block * page_bytes;
-        char *on_host = pages + run.place * page_bytes;
-
-        if (device->backend->move(device->state, saves ? on_host : on_device,
-                                  saves ? on_device : on_host, run.length * page_bytes))
-            return false;
-        pages += offload->n_host_blocks * page_bytes;
-    }
-    return true;
+    if (can_add(offload, move))
+        offload->ring[offload->added.moves++ % offload->copy.ring_moves] = move;
+    else
+        offload->has_bad_move = true;
 }
 
-static bool copy_blocks(const struct kvs_offload *offload, const struct kvs_device *device,
-                        const struct kvshm_transfer *transfer, const struct kvshm_move *moves)
+void kvs_offload_add_transfer(struct kvs_offload *offload, uint64_t ticket, uint32_t valid_tokens)
 {
-    struct run run;
-
-    for (uint32_t i = 0; i < transfer->n_moves; i += run.length) {
-        run = first_run(moves + i, transfer->n_moves - i);
-        if (!copy_run(offload, device, run, transfer->type == KVSHM_TRANSFER_SAVE))
-            return false;
-    }
-    return true;
+    offload->results[offload->added.transfers++ % KVSHM_MAX_TRANSFERS] =
+        (struct kvs_offload_result){ticket, valid_tokens};
 }
 
-/*
- * The copies need not wait for any step: when a transfer is published, no step uses the blocks that
- * it loads, and the blocks that it saves are fully written.
- */
-void kvs_offload_start(struct kvs_offload *offload, const struct kvs_device *device,
-                       const struct kvshm_step *step)
+static enum kvshm_status launch_moves(const struct kvs_offload *offload,
+                                      const struct kvs_device *device)
 {
-    for (uint32_t i = 0; i < step->n_transfers; i++) {
-        const struct kvshm_transfer *transfer = &step->transfers[i];
-        bool is_whole = offload->buffers &&
-                        copy_blocks(offload, device, transfer, step->moves + transfer->first_move);
+    struct kvs_copy copy = offload->copy;
 
-        offload->results[offload->n_queued++ % KVSHM_MAX_TRANSFERS] =
-            (struct kvs_offload_result){transfer->ticket, is_whole ? KVSHM_ALL_TOKENS : 0};
+    copy.n_moves = (uint32_t)(offload->added.moves - offload->launched.moves);
+    if (!copy.n_moves)
+        return KVSHM_OK;
+    copy.first_move = (uint32_t)(offload->launched.moves % copy.ring_moves);
+    return device->backend->launch_moves(device->state, copy);
+}
+
+void kvs_offload_launch(struct kvs_offload *offload, const struct kvs_device *device)
+{
+    if (offload->has_bad_move || launch_moves(offload, device) != KVSHM_OK) {
+        for (uint64_t i = offload->launched.transfers; i < offload->added.transfers; i++)
+            offload->results[i % KVSHM_MAX_TRANSFERS].valid_tokens = 0;
+        offload->added.moves = offload->launched.moves;
     }
+    offload->has_bad_move = false;
+    offload->launched = offload->added;
 }
 
 /* One mark is on the device at a time. When it is reached, all copies queued before it are over. */
@@ -133,14 +222,16 @@ static enum kvshm_status poll_mark(struct kvs_offload *offload, const struct kvs
 {
     enum kvshm_status status;
 
-    if (offload->n_marked == offload->n_finished) {
-        if (offload->buffers && (status = device->backend->mark_moves(device->state)))
+    if (offload->marked.transfers == offload->finished.transfers) {
+        if (offload->launched.moves > offload->finished.moves &&
+            (status = device->backend->mark_moves(device->state)))
             return status;
-        offload->n_marked = offload->n_queued;
+        offload->marked = offload->launched;
     }
-    if (offload->buffers && (status = device->backend->poll_moves(device->state)))
+    if (offload->marked.moves > offload->finished.moves &&
+        (status = device->backend->poll_moves(device->state)))
         return status;
-    offload->n_finished = offload->n_marked;
+    offload->finished = offload->marked;
     return KVSHM_OK;
 }
 
@@ -148,7 +239,7 @@ enum kvshm_status kvs_offload_collect(struct kvs_offload *offload, const struct 
                                       struct kvs_offload_result *result)
 {
     enum kvshm_status status =
-        offload->n_collected < offload->n_finished ? KVSHM_OK : poll_mark(offload, device);
+        offload->n_collected < offload->finished.transfers ? KVSHM_OK : poll_mark(offload, device);
 
     if (!status)
         *result = offload->results[offload->n_collected++ % KVSHM_MAX_TRANSFERS];
