@@ -200,7 +200,7 @@ static void run_copy_kernel(const struct op *op)
 {
     struct kvs_copy copy = op->copy;
 
-    if (!touches_only_what_it_can(copy)) {
+    if (!copy.n_buffers || !touches_only_what_it_can(copy)) {
         fake_cuda.halted = true;
         return;
     }

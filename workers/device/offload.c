@@ -116,7 +116,8 @@ bool kvs_offload_close(struct kvs_offload *offload, const struct kvs_device *dev
     unpin_all(&offload->buffer_pins, device);
     if (kvs_offload_has_buffers(offload))
         device->backend->close_copier(device->state);
-    memset(offload, 0, sizeof(*offload));
+    kvs_offload_set_region(offload, NULL, 0);
+    offload->part_bytes = 0;
     return true;
 }
 

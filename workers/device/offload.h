@@ -65,8 +65,8 @@ enum kvshm_status kvs_offload_register(struct kvs_offload *offload, const struct
 
 /*
  * Call it before kvs_device_close(). It never waits for the device. True: the caller may unmap the
- * region, and `offload` is all zeros again. False: the device may still be working, so the region
- * stays pinned and must stay mapped until the process exits.
+ * region, and buffers may be registered again. False: the device may still be working, so the
+ * region stays pinned and must stay mapped until the process exits.
  */
 bool kvs_offload_close(struct kvs_offload *offload, const struct kvs_device *device);
 
