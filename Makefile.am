@@ -34,8 +34,8 @@ EXTRA_libkvshm_la_DEPENDENCIES = src/libkvshm.map
 
 noinst_LTLIBRARIES = libcore.la
 libcore_la_CFLAGS = $(STRICT_CFLAGS) -fno-semantic-interposition $(NETTLE_CFLAGS) $(NUMA_CFLAGS) \
-	$(XXHASH_CFLAGS)
-libcore_la_LIBADD = $(NETTLE_LIBS) $(NUMA_LIBS) $(XXHASH_LIBS)
+	$(XXHASH_CFLAGS) $(HIREDIS_CFLAGS)
+libcore_la_LIBADD = $(NETTLE_LIBS) $(NUMA_LIBS) $(XXHASH_LIBS) $(HIREDIS_LIBS)
 
 include include/include.mk
 include src/base/base.mk

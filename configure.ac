@@ -59,6 +59,28 @@ AS_IF([test "$have_mhd" = yes], [AC_DEFINE([HAVE_MHD], [1], [Metrics can be serv
 AM_CONDITIONAL([HAVE_MHD], [test "$have_mhd" = yes])
 AC_SUBST([HAVE_MHD], [$have_mhd])
 
+AC_ARG_WITH([hiredis],
+  [AS_HELP_STRING([--without-hiredis], [leave out the store's remote tier, even if hiredis is found])],
+  [], [with_hiredis=auto])
+have_hiredis=no
+have_hiredis_ssl=no
+AS_IF([test "$with_hiredis" != no], [
+  hiredis="hiredis >= 0.14"
+  PKG_CHECK_EXISTS([hiredis_ssl openssl], [have_hiredis_ssl=yes hiredis="hiredis_ssl hiredis openssl"])
+  PKG_CHECK_MODULES([HIREDIS], [$hiredis], [have_hiredis=yes], [have_hiredis=no have_hiredis_ssl=no])
+])
+AS_IF([test "$with_hiredis" = yes && test "$have_hiredis" = no],
+  [AC_MSG_ERROR([the store's remote tier needs hiredis 0.14 or later (Debian: libhiredis-dev)])])
+AS_IF([test "$have_hiredis" = yes], [
+  AC_DEFINE([HAVE_HIREDIS], [1], [The store can have a remote tier.])
+  AC_SUBST([HIREDIS_MODULES], [$hiredis])
+  # Its headers do not pass our warnings.
+  HIREDIS_CFLAGS=`echo " $HIREDIS_CFLAGS" | sed 's| -I\([[^ ]]*/hiredis\)| -isystem \1|g'`
+])
+AS_IF([test "$have_hiredis_ssl" = yes], [AC_DEFINE([HAVE_HIREDIS_SSL], [1], [The remote tier can use TLS.])])
+AM_CONDITIONAL([HAVE_HIREDIS], [test "$have_hiredis" = yes])
+AC_SUBST([HAVE_HIREDIS], [$have_hiredis])
+
 AC_ARG_WITH([mpi],
   [AS_HELP_STRING([--without-mpi], [leave out the relay between hosts, even if MPI is found])],
   [], [with_mpi=auto])
@@ -119,6 +141,8 @@ AC_MSG_NOTICE([kvshm $VERSION
   CUDA kernel (nvcc): $have_cuda
   events on ZeroMQ:   $have_zmq
   metrics on HTTP:    $have_mhd
+  remote (hiredis):   $have_hiredis
+  remote over TLS:    $have_hiredis_ssl
   hosts on MPI:       $have_mpi
   tests (cmocka):     $have_cmocka
 ])

@@ -74,8 +74,9 @@ command_tests = \
 	tests/scripts/circles.sh
 
 TESTS = $(command_tests)
-AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_MHD=$(HAVE_MHD) HAVE_ZMQ=$(HAVE_ZMQ) CC='$(CC)'; \
-	export HAVE_CUDA_KERNEL HAVE_MHD HAVE_ZMQ CC;
+AM_TESTS_ENVIRONMENT = HAVE_CUDA_KERNEL=$(HAVE_CUDA_KERNEL) HAVE_HIREDIS=$(HAVE_HIREDIS) HAVE_MHD=$(HAVE_MHD) \
+	HAVE_ZMQ=$(HAVE_ZMQ) CC='$(CC)'; \
+	export HAVE_CUDA_KERNEL HAVE_HIREDIS HAVE_MHD HAVE_ZMQ CC;
 EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/docs/context.h \
 	tests/engines/idle_cpu.py \
