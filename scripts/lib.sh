@@ -9,7 +9,7 @@ build_packages=(gcc libc6-dev make autoconf automake libtool pkg-config nettle-d
     libxxhash-dev)
 # shellcheck disable=SC2034
 test_packages=(libcmocka-dev libzmq3-dev libmsgpack-dev libmicrohttpd-dev libopenmpi-dev openmpi-bin
-    curl iproute2 jq python3-cffi)
+    libhiredis-dev curl iproute2 jq openssl python3-cffi redis-tools)
 
 say() {
     echo "==> $*" >&2

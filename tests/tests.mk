@@ -156,6 +156,10 @@ if HAVE_NCCL_H
 TESTS += tests/workers/comm_test
 check_PROGRAMS += tests/workers/comm_test
 endif
+if HAVE_HIREDIS
+TESTS += tests/store/remote_test
+check_PROGRAMS += tests/store/remote_test
+endif
 if HAVE_ZMQ
 TESTS += tests/cli/publish_test
 check_PROGRAMS += tests/cli/publish_test
@@ -211,6 +215,10 @@ tests_sched_sched_test_SOURCES = $(engine_sources) tests/sched/sched_test.c
 tests_shm_placement_test_LDFLAGS = \
 	-Wl,--wrap=mbind,--wrap=set_mempolicy,--wrap=sched_getaffinity,--wrap=sched_setaffinity
 tests_shm_race_test_LDFLAGS = -Wl,--wrap=kvs_object_map,--wrap=kvs_object_unmap
+tests_store_remote_test_CPPFLAGS = \
+	$(AM_CPPFLAGS) $(HIREDIS_CFLAGS) -DTESTS_DIR='"$(abs_srcdir)/tests/store"'
+tests_store_remote_test_LDFLAGS = $(wrap_clock)
+EXTRA_DIST += tests/store/remote-format-1.value tests/store/servers.sh
 tests_vllm_recorded_test_CPPFLAGS = \
 	$(AM_CPPFLAGS) -DRECORDED_PATH='"$(abs_srcdir)/tests/vllm/recorded.txt"'
 EXTRA_DIST += tests/vllm/recorded.txt
