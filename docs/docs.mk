@@ -14,6 +14,7 @@ dist_doc_DATA += \
 	docs/python-reference.md \
 	docs/python.md \
 	docs/recovery.md \
+	docs/remote.md \
 	docs/replay.md \
 	docs/serving.md \
 	docs/size.svg \

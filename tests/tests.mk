@@ -84,6 +84,7 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/engines/test_example.py \
 	tests/engines/test_server.py \
 	tests/fuzz/dump.c \
+	tests/fuzz/remote.c \
 	tests/fuzz/trace.c \
 	tests/inspect/format-1.dump \
 	tests/inspect/format-1.json \
