@@ -8,6 +8,7 @@ pkginclude_HEADERS = \
 	include/kvshm/pool.h \
 	include/kvshm/sched.h \
 	include/kvshm/status.h \
+	include/kvshm/store.h \
 	include/kvshm/transfer.h \
 	include/kvshm/types.h \
 	include/kvshm/worker.h

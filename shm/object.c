@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -27,40 +28,53 @@ static struct path path_of(const char *name, enum kvs_object object)
     return path;
 }
 
-static enum kvshm_status check_owner(int fd, const struct path *path, bool creating)
+static enum kvshm_status check_owner(int fd, const char *dir, const char *path, bool creating)
 {
     struct stat file;
 
     if (fstat(fd, &file) != 0)
-        return KVS_FAIL_OS(errno, "cannot stat " KVS_SHM_DIR "%s", path->text);
+        return KVS_FAIL_OS(errno, "cannot stat %s%s", dir, path);
     if (file.st_uid != geteuid())
-        return KVS_FAIL(KVSHM_BUSY, KVS_SHM_DIR "%s belongs to another user (uid %u)", path->text,
+        return KVS_FAIL(KVSHM_BUSY, "%s%s belongs to another user (uid %u)", dir, path,
                         file.st_uid);
     if (!S_ISREG(file.st_mode))
-        return KVS_FAIL(KVSHM_BUSY, KVS_SHM_DIR "%s is not a shared-memory object", path->text);
+        return KVS_FAIL(KVSHM_BUSY, "%s%s is not a %s", dir, path,
+                        *dir ? "shared-memory object" : "regular file");
     if (creating && fchmod(fd, 0600) != 0) /* whatever the umask is */
-        return KVS_FAIL_OS(errno, "cannot set the mode of " KVS_SHM_DIR "%s", path->text);
+        return KVS_FAIL_OS(errno, "cannot set the mode of %s%s", dir, path);
     return KVSHM_OK;
 }
 
-enum kvshm_status kvs_object_open(const char *name, enum kvs_object object, int flags, int *fd)
+/* *fd is what opening `path` in `dir` has returned. */
+static enum kvshm_status check_opened(const char *dir, const char *path, int flags, int *fd)
 {
-    struct path path = path_of(name, object);
-
-    /* O_NONBLOCK, or a FIFO of that name would hang us. */
-    *fd = shm_open(path.text, flags | O_NONBLOCK, 0600);
     if (*fd < 0 && errno == ENOENT && !(flags & O_CREAT))
         return KVSHM_OK;
     if (*fd < 0)
-        return KVS_FAIL_OS(errno, "cannot open " KVS_SHM_DIR "%s%s", path.text,
+        return KVS_FAIL_OS(errno, "cannot open %s%s%s", dir, path,
                            errno == EACCES ? ", which may belong to another user" : "");
 
-    enum kvshm_status status = check_owner(*fd, &path, flags & O_CREAT);
+    enum kvshm_status status = check_owner(*fd, dir, path, flags & O_CREAT);
     if (status) {
         close(*fd);
         *fd = -1;
     }
     return status;
+}
+
+/* Both use O_NONBLOCK, or a FIFO of that name would hang us. */
+enum kvshm_status kvs_object_open(const char *name, enum kvs_object object, int flags, int *fd)
+{
+    struct path path = path_of(name, object);
+
+    *fd = shm_open(path.text, flags | O_NONBLOCK, 0600);
+    return check_opened(KVS_SHM_DIR, path.text, flags, fd);
+}
+
+enum kvshm_status kvs_file_open(const char *path, int flags, int *fd)
+{
+    *fd = open(path, flags | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC, 0600);
+    return check_opened("", path, flags, fd);
 }
 
 void kvs_object_unlink(const char *name, enum kvs_object object)
@@ -96,6 +110,11 @@ static uint64_t free_bytes(int fd)
 
 enum kvshm_status kvs_object_reserve(int fd, uint64_t bytes, uint64_t needed_bytes)
 {
+    return kvs_file_reserve(fd, KVS_SHM_DIR, bytes, needed_bytes);
+}
+
+enum kvshm_status kvs_file_reserve(int fd, const char *dir, uint64_t bytes, uint64_t needed_bytes)
+{
     struct rlimit limit;
     int error = ENOSPC;
 
@@ -111,25 +130,23 @@ enum kvshm_status kvs_object_reserve(int fd, uint64_t bytes, uint64_t needed_byt
         while (error == EINTR);
     }
     if (error == ENOSPC)
-        return KVS_FAIL(KVSHM_NO_MEMORY,
-                        "needs %.1f MiB, " KVS_SHM_DIR
-                        " has %.1f MiB free (in Docker, raise --shm-size)",
-                        (double)needed_bytes / MIB, (double)free_bytes(fd) / MIB);
+        return KVS_FAIL(KVSHM_NO_MEMORY, "needs %.1f MiB, %s has %.1f MiB free%s",
+                        (double)needed_bytes / MIB, dir, (double)free_bytes(fd) / MIB,
+                        strcmp(dir, KVS_SHM_DIR) == 0 ? " (in Docker, raise --shm-size)" : "");
     if (error) {
-        kvs_set_os_error(error, "cannot reserve %.1f MiB in " KVS_SHM_DIR, (double)bytes / MIB);
+        kvs_set_os_error(error, "cannot reserve %.1f MiB in %s", (double)bytes / MIB, dir);
         return error == ENOMEM ? KVSHM_NO_MEMORY : KVSHM_SYSTEM;
     }
     return KVSHM_OK;
 }
 
-enum kvshm_status kvs_object_map(int fd, uint64_t offset, uint64_t bytes, int protection,
-                                 struct kvs_mapping *mapping)
+static enum kvshm_status map(int fd, uint64_t offset, uint64_t bytes, int protection, int flags,
+                             struct kvs_mapping *mapping)
 {
     if (bytes == 0)
         return KVSHM_OK;
 
-    /* MAP_POPULATE keeps page faults out of the first steps. */
-    void *start = mmap(NULL, bytes, protection, MAP_SHARED | MAP_POPULATE, fd, (off_t)offset);
+    void *start = mmap(NULL, bytes, protection, MAP_SHARED | flags, fd, (off_t)offset);
     if (start == MAP_FAILED)
         return KVS_FAIL_OS(errno, "cannot map %.1f MiB of shared memory", (double)bytes / MIB);
 
@@ -140,6 +157,19 @@ enum kvshm_status kvs_object_map(int fd, uint64_t offset, uint64_t bytes, int pr
         return KVSHM_SYSTEM;
     }
     return KVSHM_OK;
+}
+
+/* MAP_POPULATE keeps page faults out of the first steps. */
+enum kvshm_status kvs_object_map(int fd, uint64_t offset, uint64_t bytes, int protection,
+                                 struct kvs_mapping *mapping)
+{
+    return map(fd, offset, bytes, protection, MAP_POPULATE, mapping);
+}
+
+enum kvshm_status kvs_object_map_lazily(int fd, uint64_t offset, uint64_t bytes, int protection,
+                                        struct kvs_mapping *mapping)
+{
+    return map(fd, offset, bytes, protection, 0, mapping);
 }
 
 void kvs_object_unmap(struct kvs_mapping *mapping)

@@ -27,6 +27,9 @@ struct kvs_mapping {
  */
 enum kvshm_status kvs_object_open(const char *name, enum kvs_object object, int flags, int *fd);
 
+/* The same for any file. It does not follow a symbolic link. */
+enum kvshm_status kvs_file_open(const char *path, int flags, int *fd);
+
 void kvs_object_unlink(const char *name, enum kvs_object object);
 
 /* False once the name has been removed. */
@@ -41,9 +44,16 @@ uint64_t kvs_object_bytes(int fd);
  */
 enum kvshm_status kvs_object_reserve(int fd, uint64_t bytes, uint64_t needed_bytes);
 
+/* The same for a file in `dir`. */
+enum kvshm_status kvs_file_reserve(int fd, const char *dir, uint64_t bytes, uint64_t needed_bytes);
+
 /* Forked children do not inherit the mapping. If `bytes` is zero, *mapping is left alone. */
 enum kvshm_status kvs_object_map(int fd, uint64_t offset, uint64_t bytes, int protection,
                                  struct kvs_mapping *mapping);
+
+/* The same, but each page is mapped when it is first used. */
+enum kvshm_status kvs_object_map_lazily(int fd, uint64_t offset, uint64_t bytes, int protection,
+                                        struct kvs_mapping *mapping);
 
 /* Accepts an empty mapping. */
 void kvs_object_unmap(struct kvs_mapping *mapping);

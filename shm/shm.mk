@@ -3,6 +3,8 @@ libcore_la_SOURCES += \
 	shm/adoption.h \
 	shm/alarm.c \
 	shm/alarm.h \
+	shm/anonymous.c \
+	shm/anonymous.h \
 	shm/erase.c \
 	shm/erase.h \
 	shm/event_log.c \

@@ -92,6 +92,15 @@ enum kvshm_content {
     KVSHM_CONTENT_ENCODER = 2, /* the KV of a run of the encoder's output */
 };
 
+/* Where KV can be, from the nearest to the farthest. */
+enum kvshm_tier {
+    KVSHM_TIER_NONE = 0,
+    KVSHM_TIER_POOL = 1,   /* on the device */
+    KVSHM_TIER_MEMORY = 2, /* in the store's shared memory, or in the pool's host_blocks */
+    KVSHM_TIER_DISK = 3,
+    KVSHM_TIER_REMOTE = 4,
+};
+
 /* The pool as it was reserved, with every default filled in. */
 struct kvshm_pool_info {
     uint32_t n_blocks; /* with the null block: size each KV buffer for this many */

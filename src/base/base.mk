@@ -8,5 +8,7 @@ libcore_la_SOURCES += \
 	src/base/opts.c \
 	src/base/opts.h \
 	src/base/sha256.h \
+	src/base/sort.c \
+	src/base/sort.h \
 	src/base/text.c \
 	src/base/text.h

@@ -9,16 +9,10 @@
 #include <stdlib.h>
 
 #include "src/base/error.h"
+#include "src/base/sort.h"
 
 enum {
-    RADIX_BITS = 11,
-    RADIX = 1 << RADIX_BITS,
     AHEAD = 16
-};
-
-struct release {
-    uint64_t at;
-    uint64_t id;
 };
 
 static bool has_sound_key(const struct kvs_pool *pool, uint32_t id, uint64_t committed)
@@ -78,31 +72,8 @@ static void reindex(struct kvs_pool *pool)
     }
 }
 
-/* A radix sort, since qsort() takes five times as long. Returns the array that ends up sorted. */
-static struct release *sort(struct release *from, struct release *to, uint32_t n)
-{
-    uint64_t bits = 0;
-
-    for (uint32_t i = 0; i < n; i++)
-        bits |= from[i].at;
-    for (unsigned shift = 0; shift < 64 && bits >> shift; shift += RADIX_BITS) {
-        uint32_t starts[RADIX + 1] = {0};
-        struct release *sorted = to;
-
-        for (uint32_t i = 0; i < n; i++)
-            starts[(from[i].at >> shift) % RADIX + 1]++;
-        for (uint32_t digit = 0; digit < RADIX; digit++)
-            starts[digit + 1] += starts[digit];
-        for (uint32_t i = 0; i < n; i++)
-            to[starts[(from[i].at >> shift) % RADIX]++] = from[i];
-        to = from;
-        from = sorted;
-    }
-    return from;
-}
-
 /* `room` is for twice the blocks. */
-static void requeue(struct kvs_pool *pool, struct release *room)
+static void requeue(struct kvs_pool *pool, struct kvs_sort_item *room)
 {
     struct kvs_pool_counters *counters = pool->counters;
     uint32_t cursor = 0;
@@ -116,10 +87,10 @@ static void requeue(struct kvs_pool *pool, struct release *room)
         if (block->state == KVS_BLOCK_EMPTY)
             kvs_pool_enqueue(pool, id, &cursor);
         else if (!block->refs)
-            room[n++] = (struct release){block->released_at, id};
+            room[n++] = (struct kvs_sort_item){block->released_at, id};
     }
 
-    const struct release *order = sort(room, room + n, n);
+    const struct kvs_sort_item *order = kvs_sort(room, room + n, n);
     for (uint32_t i = 0; i < n; i++) {
         if (i + AHEAD < n)
             kvs_prefetch_to_write(&pool->blocks[order[i + AHEAD].id]);
@@ -131,7 +102,7 @@ static void requeue(struct kvs_pool *pool, struct release *room)
 
 enum kvshm_status kvs_pool_rebuild(struct kvs_pool *pool, uint64_t committed)
 {
-    struct release *room = reallocarray(NULL, pool->n_blocks, 2 * sizeof(*room));
+    struct kvs_sort_item *room = reallocarray(NULL, pool->n_blocks, 2 * sizeof(*room));
 
     if (!room)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to rebuild %u blocks", pool->n_blocks);

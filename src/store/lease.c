@@ -1,0 +1,64 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+#include "src/store/lease.h"
+
+#include <unistd.h>
+
+#include "shm/liveness.h"
+#include "src/base/error.h"
+
+/* Closes fd whatever the outcome. */
+static enum kvshm_status keep(struct kvs_lease *lease, int fd, uint64_t number)
+{
+    enum kvshm_status status = kvs_liveness_anchor(fd, &lease->anchor);
+
+    lease->number = status ? 0 : number;
+    return status;
+}
+
+enum kvshm_status kvs_lease_take(struct kvs_lease *lease, const struct kvs_store *store)
+{
+    int fd;
+    enum kvshm_status status = kvs_store_reopen(store, &fd);
+
+    if (status)
+        return status;
+    for (uint32_t c = 0; c < store->shape.n_clients; c++) {
+        _Atomic uint64_t *taken = &store->clients[c].lease;
+
+        if (atomic_load(taken) || kvs_liveness_lock(fd, c))
+            continue;
+        if (!atomic_load(taken)) {
+            uint64_t number = ((kvs_random() >> 8) + 1) * KVS_STORE_CLIENTS + c;
+
+            atomic_store(taken, number);
+            if (kvs_liveness_share(fd, c) == 0) /* with no moment in which it is unlocked */
+                return keep(lease, fd, number);
+        }
+        kvs_liveness_unlock(fd, c);
+    }
+    close(fd);
+    return KVS_FAIL(KVSHM_BUSY, "store \"%s\" has %u clients, and can take no more",
+                    store->name.text, store->shape.n_clients);
+}
+
+enum kvshm_status kvs_lease_join(struct kvs_lease *lease, const struct kvs_store *store,
+                                 uint64_t number)
+{
+    uint32_t c = kvs_lease_client(number);
+    int fd;
+    enum kvshm_status status = kvs_store_reopen(store, &fd);
+
+    if (status)
+        return status;
+    if (c < store->shape.n_clients && kvs_liveness_share(fd, c) == 0 &&
+        atomic_load(&store->clients[c].lease) == number)
+        return keep(lease, fd, number);
+    close(fd);
+    return KVS_FAIL(KVSHM_STALE, "the leader's lease on store \"%s\" has ended", store->name.text);
+}
+
+void kvs_lease_leave(struct kvs_lease *lease)
+{
+    kvs_liveness_end(lease->anchor);
+    *lease = (struct kvs_lease){0};
+}
