@@ -5,7 +5,7 @@
 
 #define SILENCE_NS KVS_S
 
-/* The nodes that have commands left, each beside its socket. */
+/* The nodes that have queries left, each beside its socket. */
 struct busy {
     uint32_t n;
     struct kvs_node *nodes[KVS_MAX_NODES];

@@ -22,7 +22,7 @@ struct kvs_remote_link {
 };
 
 struct task {
-    struct kvs_command command; /* first, so that a command leads back to its task */
+    struct kvs_query query; /* first, so that a query leads back to its task */
     uint32_t slot;
     bool open;
     struct kvs_node *asked_to; /* where an ASK sends it for the next round */
@@ -58,7 +58,7 @@ void kvs_remote_link_close(struct kvs_remote_link *link)
 /* A corrupt value is reported as such, whatever becomes of deleting it. */
 static void settle(struct call *call, struct task *task, enum kvs_remote_outcome outcome)
 {
-    task->command.item->outcome = task->command.verb == KVS_VERB_DEL ? KVS_REMOTE_CORRUPT : outcome;
+    task->query.item->outcome = task->query.verb == KVS_VERB_DEL ? KVS_REMOTE_CORRUPT : outcome;
     task->open = false;
     call->n_open--;
 }
@@ -82,12 +82,12 @@ static bool follow_redirect(struct call *call, struct task *task, const redisRep
 static bool hear_error(struct call *call, struct task *task, const redisReply *error)
 {
     struct kvs_node *node = task->sent_to;
-    enum kvs_verb verb = task->command.verb;
+    enum kvs_verb verb = task->query.verb;
 
     if (kvs_reply_is_error(error, "MOVED ") || kvs_reply_is_error(error, "ASK "))
         return follow_redirect(call, task, error);
     if (verb == KVS_VERB_GET && kvs_reply_is_error(error, "WRONGTYPE")) {
-        task->command.verb = KVS_VERB_DEL;
+        task->query.verb = KVS_VERB_DEL;
         return true;
     }
     kvs_node_note_error(node, error);
@@ -108,23 +108,23 @@ static bool hear_value(struct call *call, struct task *task, const redisReply *v
         settle(call, task, KVS_REMOTE_ABSENT);
     else if (value && value->type != REDIS_REPLY_STRING)
         return false;
-    else if (value && kvs_format_unpack(value->str, value->len, task->command.item))
+    else if (value && kvs_format_unpack(value->str, value->len, task->query.item))
         settle(call, task, KVS_REMOTE_DONE);
     else
-        task->command.verb = KVS_VERB_DEL;
+        task->query.verb = KVS_VERB_DEL;
     return true;
 }
 
-static bool hear(void *context, struct kvs_node *node, struct kvs_command *command,
+static bool hear(void *context, struct kvs_node *node, struct kvs_query *query,
                  const redisReply *reply)
 {
-    struct task *task = (struct task *)command;
-    bool is_set = command->verb == KVS_VERB_SET;
+    struct task *task = (struct task *)query;
+    bool is_set = query->verb == KVS_VERB_SET;
 
     (void)node;
     if (reply && reply->type == REDIS_REPLY_ERROR)
         return hear_error(context, task, reply);
-    if (command->verb == KVS_VERB_GET)
+    if (query->verb == KVS_VERB_GET)
         return hear_value(context, task, reply);
     if (!reply || reply->type != (is_set ? REDIS_REPLY_STATUS : REDIS_REPLY_INTEGER))
         return false;
@@ -142,11 +142,11 @@ static void queue_or_fail(struct call *call, struct task *task, uint64_t now_ns)
     struct kvs_node *node = node_of(call, task);
 
     if (kvs_node_usable(node, now_ns)) {
-        task->command.asking = task->asked_to != NULL;
+        task->query.asking = task->asked_to != NULL;
         task->asked_to = NULL;
         task->sent_to = node;
         task->redirected = false;
-        kvs_node_queue(node, &task->command);
+        kvs_node_queue(node, &task->query);
         return;
     }
     if (node || (node = call->map->unreachable))
@@ -197,7 +197,7 @@ static void open_tasks(struct call *call, enum kvs_verb verb, struct kvs_remote_
         uint32_t bytes = verb == KVS_VERB_EXISTS ? 0 : items[i].bytes;
 
         call->tasks[i] = (struct task){
-            .command = {.verb = verb, .item = &items[i]},
+            .query = {.verb = verb, .item = &items[i]},
             .slot = kvs_map_slot(items[i].key),
             .open = true,
         };

@@ -161,12 +161,12 @@ static void adopt_single(struct kvs_map *map, struct kvs_node *node)
             map->owners[slot] = node;
 }
 
-static bool hear_slots(void *context, struct kvs_node *node, struct kvs_command *command,
+static bool hear_slots(void *context, struct kvs_node *node, struct kvs_query *query,
                        const redisReply *reply)
 {
     struct kvs_map *map = context;
 
-    (void)command;
+    (void)query;
     if (!reply || (reply->type != REDIS_REPLY_ERROR && !are_ranges(reply)))
         return false;
     if (reply->type == REDIS_REPLY_ERROR)
@@ -188,11 +188,11 @@ static bool ask_around(struct kvs_map *map, bool connected, uint64_t deadline_ns
 
     for (uint32_t i = 0; i < n_nodes && map->stale && kvs_now_ns() < deadline_ns; i++) {
         struct kvs_node *node = map->nodes[(start + i) % n_nodes];
-        struct kvs_command command = {.verb = KVS_VERB_SLOTS};
+        struct kvs_query query = {.verb = KVS_VERB_SLOTS};
 
         if (!kvs_node_usable(node, kvs_now_ns()) || connected != (node->connection != NULL))
             continue;
-        kvs_node_queue(node, &command);
+        kvs_node_queue(node, &query);
         map->unreachable = kvs_exchange(&node, 1, &listener, deadline_ns) ? NULL : node;
         map->next_to_ask = (start + i + 1) % n_nodes;
         asked = true;

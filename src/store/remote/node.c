@@ -73,14 +73,14 @@ static void lose_connection(struct kvs_node *node)
     node->failed = !proven;
 }
 
-void kvs_node_queue(struct kvs_node *node, struct kvs_command *command)
+void kvs_node_queue(struct kvs_node *node, struct kvs_query *query)
 {
-    command->next = NULL;
+    query->next = NULL;
     if (node->first)
-        node->last->next = command;
+        node->last->next = query;
     else
-        node->first = node->unsent = command;
-    node->last = command;
+        node->first = node->unsent = query;
+    node->last = query;
 }
 
 static bool append_login(struct kvs_node *node)
@@ -114,7 +114,7 @@ static void start_connecting(struct kvs_node *node)
         return;
     }
     fcntl(connection->fd, F_SETFD, FD_CLOEXEC);
-    kvs_reader_attach(&node->reader, connection);
+    kvs_reply_reader_attach(&node->reader, connection);
     if (node->remote->tls &&
         !(node->handshake = kvs_tls_start(node->remote->tls, connection, host, &why)))
         kvs_node_fail(node, "cannot connect with TLS: %s", why);
@@ -133,7 +133,7 @@ static void shake_hands(struct kvs_node *node)
         node->events = (short)event;
 }
 
-/* Commands wait for the login. After a refused one they would run as another user. */
+/* Queries wait for the login. After a refused one they would run as another user. */
 static bool logs_in(const struct kvs_node *node)
 {
     return node->awaits_auth || node->awaits_select;
@@ -145,10 +145,10 @@ static void send_some(struct kvs_node *node)
     int done;
 
     for (size_t bytes = 0; refill && node->unsent && bytes < OUTPUT_BYTES;) {
-        size_t added = kvs_command_append(node->connection, node->unsent);
+        size_t added = kvs_query_append(node->connection, node->unsent);
 
         if (!added) {
-            kvs_node_fail(node, "out of memory for a command");
+            kvs_node_fail(node, "out of memory for a query");
             return;
         }
         bytes += added;
@@ -177,7 +177,7 @@ static void take_login_reply(struct kvs_node *node, const redisReply *reply)
 static void take_reply(struct kvs_node *node, const struct kvs_listener *listener,
                        const redisReply *reply)
 {
-    struct kvs_command *command = node->first;
+    struct kvs_query *query = node->first;
 
     if (logs_in(node))
         take_login_reply(node, reply);
@@ -186,21 +186,21 @@ static void take_reply(struct kvs_node *node, const struct kvs_listener *listene
                             "KVSHM_REMOTE_PASSWORD_FILE");
     else if (kvs_reply_is_error(reply, "DENIED") || kvs_reply_is_error(reply, "ERR max number"))
         kvs_node_fail(node, "it refused the connection: %s", quote(node, reply));
-    else if (command->asking)
-        command->asking = false;
-    else if (!listener->hear(listener->context, node, command, reply))
+    else if (query->asking)
+        query->asking = false;
+    else if (!listener->hear(listener->context, node, query, reply))
         kvs_node_fail(node, "its reply makes no sense");
-    else if (!(node->first = command->next))
+    else if (!(node->first = query->next))
         node->proven = true;
 }
 
 /* Returns whether there may be more to take without waiting. */
 static bool receive(struct kvs_node *node, const struct kvs_listener *listener, int *n_reads)
 {
-    struct kvs_command *command = logs_in(node) || node->first->asking ? NULL : node->first;
+    struct kvs_query *query = logs_in(node) || node->first->asking ? NULL : node->first;
     redisReply *reply;
 
-    switch (kvs_reader_next(&node->reader, kvs_command_limits(command), &reply)) {
+    switch (kvs_reply_reader_next(&node->reader, kvs_query_limits(query), &reply)) {
     case KVS_READ_REPLY:
         take_reply(node, listener, reply);
         freeReplyObject(reply);
@@ -212,7 +212,7 @@ static bool receive(struct kvs_node *node, const struct kvs_listener *listener, 
         break;
     case KVS_READ_TOO_LONG:
         kvs_node_fail(node, "its reply is too long");
-        node->failed = !command || !listener->hear(listener->context, node, command, NULL);
+        node->failed = !query || !listener->hear(listener->context, node, query, NULL);
         break;
     case KVS_READ_MALFORMED:
         kvs_node_fail(node, "its reply is malformed: is it a Valkey or Redis server?");

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* One server and our connection to it: logging in, and a pipeline of commands that never blocks. */
+/* One server and our connection to it: logging in, and a pipeline of queries that never blocks. */
 #ifndef KVS_STORE_REMOTE_NODE_H
 #define KVS_STORE_REMOTE_NODE_H
 
@@ -16,14 +16,14 @@ struct kvs_node {
     struct kvs_address address;
 
     redisContext *connection; /* NULL if there is none */
-    struct kvs_reader reader;
+    struct kvs_reply_reader reader;
     struct ssl_st *handshake; /* the TLS session, until it is established */
     bool awaits_auth, awaits_select;
     bool has_output; /* hiredis holds bytes that the socket has not taken yet */
     bool proven;     /* the connection has served a whole queue */
 
-    /* The queue. The commands before `unsent` await their replies. */
-    struct kvs_command *first, *unsent, *last;
+    /* The queue. The queries before `unsent` await their replies. */
+    struct kvs_query *first, *unsent, *last;
     short events;      /* what poll() should wait for */
     bool has_input;    /* its turn ended before its input did, so it must not wait */
     uint64_t heard_ns; /* when the socket was last ready */
@@ -37,15 +37,15 @@ struct kvs_node {
 
 /*
  * Takes each reply, which is NULL for one that was too long to read. Returns false if it makes no
- * sense as an answer to that command, which fails the node.
+ * sense as an answer to that query, which fails the node.
  */
 struct kvs_listener {
-    bool (*hear)(void *context, struct kvs_node *node, struct kvs_command *command,
+    bool (*hear)(void *context, struct kvs_node *node, struct kvs_query *query,
                  const redisReply *reply);
     void *context;
 };
 
-void kvs_node_queue(struct kvs_node *node, struct kvs_command *command);
+void kvs_node_queue(struct kvs_node *node, struct kvs_query *query);
 
 /* Connect if need be, then send and receive what the socket allows. Done once `first` is NULL. */
 void kvs_node_advance(struct kvs_node *node, const struct kvs_listener *listener);

@@ -13,7 +13,7 @@ typedef int array_length;
 /* The maps, sets and pushes of RESP3 come here too. We never ask for that protocol. */
 static void *create_array(const redisReadTask *task, array_length length)
 {
-    struct kvs_reader *reader = task->privdata;
+    struct kvs_reply_reader *reader = task->privdata;
     int depth = 1;
 
     for (const redisReadTask *outer = task->parent; outer; outer = outer->parent)
@@ -25,9 +25,9 @@ static void *create_array(const redisReadTask *task, array_length length)
     return reader->unchecked->createArray(task, length);
 }
 
-void kvs_reader_attach(struct kvs_reader *reader, redisContext *connection)
+void kvs_reply_reader_attach(struct kvs_reply_reader *reader, redisContext *connection)
 {
-    *reader = (struct kvs_reader){
+    *reader = (struct kvs_reply_reader){
         .connection = connection,
         .unchecked = connection->reader->fn,
         .checked = *connection->reader->fn,
@@ -39,8 +39,8 @@ void kvs_reader_attach(struct kvs_reader *reader, redisContext *connection)
     connection->reader->maxbuf = 0;
 }
 
-enum kvs_read kvs_reader_next(struct kvs_reader *reader, struct kvs_reply_limits limits,
-                              redisReply **reply)
+enum kvs_read kvs_reply_reader_next(struct kvs_reply_reader *reader, struct kvs_reply_limits limits,
+                                    redisReply **reply)
 {
     redisReader *parser = reader->connection->reader;
     void *parsed = NULL;

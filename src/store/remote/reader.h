@@ -6,9 +6,9 @@
 #ifndef KVS_STORE_REMOTE_READER_H
 #define KVS_STORE_REMOTE_READER_H
 
-#include "src/store/remote/command.h"
+#include "src/store/remote/query.h"
 
-struct kvs_reader {
+struct kvs_reply_reader {
     redisContext *connection;
     const redisReplyObjectFunctions *unchecked; /* those of hiredis */
     redisReplyObjectFunctions checked;
@@ -25,10 +25,10 @@ enum kvs_read {
 };
 
 /* The reader must stay at its address while the connection is open. */
-void kvs_reader_attach(struct kvs_reader *reader, redisContext *connection);
+void kvs_reply_reader_attach(struct kvs_reply_reader *reader, redisContext *connection);
 
 /* Never blocks, and reads the socket at most once. */
-enum kvs_read kvs_reader_next(struct kvs_reader *reader, struct kvs_reply_limits limits,
-                              redisReply **reply);
+enum kvs_read kvs_reply_reader_next(struct kvs_reply_reader *reader, struct kvs_reply_limits limits,
+                                    redisReply **reply);
 
 #endif

@@ -2,8 +2,6 @@ libcore_la_SOURCES += src/store/remote/remote.h
 
 if HAVE_HIREDIS
 libcore_la_SOURCES += \
-	src/store/remote/command.c \
-	src/store/remote/command.h \
 	src/store/remote/exchange.c \
 	src/store/remote/exchange.h \
 	src/store/remote/format.c \
@@ -13,6 +11,8 @@ libcore_la_SOURCES += \
 	src/store/remote/map.h \
 	src/store/remote/node.c \
 	src/store/remote/node.h \
+	src/store/remote/query.c \
+	src/store/remote/query.h \
 	src/store/remote/reader.c \
 	src/store/remote/reader.h \
 	src/store/remote/settings.c \
