@@ -15,6 +15,8 @@ dist_man3_MANS = \
 	man/kvshm_seq_create.3 \
 	man/kvshm_seq_retain.3 \
 	man/kvshm_step_publish.3 \
+	man/kvshm_store_open.3 \
+	man/kvshm_store_server_create.3 \
 	man/kvshm_worker_attach.3 \
 	man/kvshm_worker_comm.3 \
 	man/kvshm_worker_tables.3 \

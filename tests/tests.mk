@@ -67,6 +67,7 @@ command_tests = \
 	tests/cli/replay.sh \
 	tests/cli/run.sh \
 	tests/cli/size.sh \
+	tests/cli/store.sh \
 	tests/cli/trace.sh \
 	tests/docs/manual.sh \
 	tests/inspect/monitoring.sh \

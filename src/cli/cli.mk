@@ -26,6 +26,8 @@ kvshm_SOURCES = \
 	src/cli/common/errors.h \
 	src/cli/common/hosts.c \
 	src/cli/common/hosts.h \
+	src/cli/common/interrupt.c \
+	src/cli/common/interrupt.h \
 	src/cli/common/json_output.c \
 	src/cli/common/json_output.h \
 	src/cli/common/launch.c \
@@ -44,8 +46,6 @@ kvshm_SOURCES = \
 	src/cli/common/trace_input.h \
 	src/cli/events/events.c \
 	src/cli/events/events.h \
-	src/cli/events/interrupt.c \
-	src/cli/events/interrupt.h \
 	src/cli/events/print.c \
 	src/cli/events/print.h \
 	src/cli/events/publish.h \
@@ -113,7 +113,13 @@ kvshm_SOURCES = \
 	src/cli/size/prompts.c \
 	src/cli/size/prompts.h \
 	src/cli/size/size.c \
-	src/cli/size/size.h
+	src/cli/size/size.h \
+	src/cli/store/serve.c \
+	src/cli/store/serve.h \
+	src/cli/store/stats.c \
+	src/cli/store/stats.h \
+	src/cli/store/store.c \
+	src/cli/store/store.h
 if HAVE_ZMQ
 kvshm_SOURCES += src/cli/events/publish.c src/cli/events/wire.c src/cli/events/wire.h
 endif

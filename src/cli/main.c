@@ -20,6 +20,7 @@
 #include "src/cli/replay/replay.h"
 #include "src/cli/run/run.h"
 #include "src/cli/size/size.h"
+#include "src/cli/store/store.h"
 
 static const char help[] =
     "usage: kvshm COMMAND [OPTION...]\n"
@@ -39,6 +40,7 @@ static const char help[] =
     "  metrics    print or serve groups' figures for Prometheus\n"
     "  rm         remove a dead group\n"
     "  events     follow which keys a group has cached, for a cache-aware router\n"
+    "  store      serve, show, check or remove a store of KV that groups share\n"
     "  bench      time the library\n"
     "\n"
     "`kvshm COMMAND --help` lists a command's options, and --version gives the release.\n"
@@ -61,6 +63,7 @@ static const struct {
     {"metrics", cmd_metrics},
     {"rm", cmd_rm},
     {"events", cmd_events},
+    {"store", cmd_store},
     {"bench", cmd_bench},
     /* Not for users: kvshm replay and kvshm bench start their members with these. */
     {"as-replay-leader", member_replay_leader},

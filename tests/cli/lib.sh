@@ -85,6 +85,43 @@ replay() {
     no_objects || fail "objects were left in /dev/shm"
 }
 
+declare -A store_pids=()
+
+# start_store NAME OPTION...: returns once it serves. Its output goes to NAME.out and NAME.err. When
+# the test ends, its servers are killed and their stores removed. That takes the trap on EXIT, so a
+# test that sets its own calls remove_stores there.
+start_store() {
+    [ -n "${store_pids[*]}" ] || trap remove_stores EXIT
+    : >"$1.out"
+    "$kvshm" store serve "$@" >"$1.out" 2>"$1.err" &
+    store_pids[$1]=$!
+    eventually store_has_started "$1"
+}
+
+store_has_started() {
+    [ ! -s "$1.out" ] || return 0
+    ! is_gone "${store_pids[$1]}" || fail "the server has ended: $(cat "$1.err")"
+    return 1
+}
+
+# stop_store NAME [SIGNAL]: by default TERM. The shared memory stays.
+stop_store() {
+    local signal=${2:-TERM} pid=${store_pids[$1]} status=0
+    store_pids[$1]=none
+    kill -s "$signal" "$pid"
+    wait "$pid" 2>/dev/null || status=$?
+    [ "$signal" = KILL ] || [ "$status" = 0 ] || fail "the server's status is $status: $(cat "$1.err")"
+}
+
+remove_stores() {
+    local store
+    for store in "${!store_pids[@]}"; do
+        [ "${store_pids[$store]}" = none ] || stop_store "$store" KILL
+        "$kvshm" store rm "$store"
+    done 2>/dev/null
+    return 0
+}
+
 run_tests() {
     local test scratch passed=0 failed=0
     for test in $(compgen -A function test_); do

@@ -21,6 +21,19 @@ struct number_text with_commas(uint64_t value)
     return result;
 }
 
+struct number_text in_units(uint64_t bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    struct number_text result;
+    double value = (double)bytes;
+    size_t unit = 0;
+
+    for (; value >= 1024; unit++)
+        value /= 1024;
+    snprintf(result.text, sizeof(result.text), "%.4g %s", value, units[unit]);
+    return result;
+}
+
 double percent(uint64_t part, uint64_t whole)
 {
     return whole ? 100.0 * (double)part / (double)whole : 0;

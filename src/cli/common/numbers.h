@@ -12,6 +12,9 @@ struct number_text {
 /* with_commas(1234567).text is "1,234,567". The text is valid until the end of the expression. */
 struct number_text with_commas(uint64_t value);
 
+/* in_units(1610612736).text is "1.5 GiB", and valid for as long. */
+struct number_text in_units(uint64_t bytes);
+
 /* 100 * part / whole, or zero if whole is zero. */
 double percent(uint64_t part, uint64_t whole);
 

@@ -15,10 +15,11 @@ enum {
     FIRST_LONG_CODE = 256
 };
 
-/* The suffixes k, M and G, or KiB, MiB and GiB, are powers of 1024. Any other suffix gives zero. */
+/* The suffixes k to T, or KiB to TiB, are powers of 1024. Any other suffix gives zero. */
 static double multiplier_of(const char *suffix)
 {
-    static const char *const suffixes[][2] = {{"", ""}, {"k", "KiB"}, {"M", "MiB"}, {"G", "GiB"}};
+    static const char *const suffixes[][2] = {
+        {"", ""}, {"k", "KiB"}, {"M", "MiB"}, {"G", "GiB"}, {"T", "TiB"}};
     double multiplier = 1;
 
     for (size_t i = 0; i < COUNT(suffixes); i++) {
@@ -56,6 +57,22 @@ bool parse_count(const char *what, const char *text, uint32_t least, uint32_t mo
     return false;
 }
 
+static bool parse_bytes(const char *what, const char *text, uint64_t *bytes)
+{
+    const char *suffix;
+    double value;
+
+    if (read_decimal(text, &value, &suffix)) {
+        value *= multiplier_of(suffix);
+        if (value >= 1 && value < 0x1p63) {
+            *bytes = (uint64_t)value;
+            return true;
+        }
+    }
+    return FAIL(false, "%s takes a size such as 512M, 1.5GiB or 2T, in powers of 1024, not \"%s\"",
+                what, text);
+}
+
 static bool set_option(const struct option_spec *spec, const char *text)
 {
     char what[64];
@@ -64,6 +81,8 @@ static bool set_option(const struct option_spec *spec, const char *text)
     snprintf(what, sizeof(what), "--%s", spec->name);
     if (spec->count)
         return parse_count(what, text, (uint32_t)spec->least, (uint32_t)spec->most, spec->count);
+    if (spec->bytes)
+        return parse_bytes(what, text, spec->bytes);
 
     if (spec->flag) {
         *spec->flag = true;

@@ -11,10 +11,11 @@
 struct option_spec {
     const char *name;
     char letter; /* the short form, or zero */
-    /* Set exactly one of these four. It receives the value. */
+    /* Set exactly one of these five. It receives the value. */
     bool *flag;
     const char **text;
     uint32_t *count; /* accepts a suffix, as in 64k or 2MiB */
+    uint64_t *bytes; /* a size above zero, such as 1.5GiB, rounded down to whole bytes */
     double *real;
     double least; /* the range of a count or a real */
     double most;

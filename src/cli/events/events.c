@@ -5,9 +5,9 @@
 #include <kvshm/kvshm.h>
 
 #include "src/cli/common/errors.h"
+#include "src/cli/common/interrupt.h"
 #include "src/cli/common/memory.h"
 #include "src/cli/common/options.h"
-#include "src/cli/events/interrupt.h"
 #include "src/cli/events/print.h"
 #include "src/cli/events/publish.h"
 
@@ -66,7 +66,7 @@ int cmd_events(int argc, char **argv)
     if (status)
         return fail_with(status);
 
-    events_catch_interrupts();
+    catch_interrupts();
     publishes |=
         opts.endpoint || opts.replay_endpoint || opts.topic || opts.dp_rank || opts.whole_hashes;
 

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 #include "src/cli/common/errors.h"
-#include "src/cli/events/interrupt.h"
+#include "src/cli/common/interrupt.h"
 
 static json_object *key_json(const uint8_t *key)
 {
@@ -69,7 +69,7 @@ static void print_event(const struct kvshm_event *event)
 /* Output is buffered while events keep coming, and flushed as soon as none is waiting. */
 int events_print(struct kvshm_events *events)
 {
-    for (uint32_t timeout_ms = 0; !events_interrupted() && !ferror(stdout);) {
+    for (uint32_t timeout_ms = 0; !was_interrupted() && !ferror(stdout);) {
         const struct kvshm_event *event;
         enum kvshm_status status = kvshm_events_next(events, timeout_ms, &event);
 

@@ -15,8 +15,8 @@
 #include <zmq.h>
 
 #include "src/cli/common/errors.h"
+#include "src/cli/common/interrupt.h"
 #include "src/cli/common/memory.h"
-#include "src/cli/events/interrupt.h"
 #include "src/cli/events/wire.h"
 
 enum {
@@ -170,7 +170,7 @@ static int serve(struct publisher *publisher)
 {
     enum kvshm_status status = KVSHM_OK;
 
-    while (!events_interrupted() && !(status = publish_batch(publisher)))
+    while (!was_interrupted() && !(status = publish_batch(publisher)))
         serve_replay(publisher);
 
     /* Subscribers get no more updates, so have them forget all keys, even if the cache lives on. */

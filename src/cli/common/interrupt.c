@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Turns SIGINT and SIGTERM into a flag. */
-#include "src/cli/events/interrupt.h"
+#include "src/cli/common/interrupt.h"
 
 #include <signal.h>
 
@@ -12,7 +12,7 @@ static void note_signal(int signo)
     interrupted = true;
 }
 
-void events_catch_interrupts(void)
+void catch_interrupts(void)
 {
     const struct sigaction action = {.sa_handler = note_signal,
                                      .sa_flags = (int)(SA_RESTART | SA_RESETHAND)};
@@ -21,7 +21,7 @@ void events_catch_interrupts(void)
     sigaction(SIGTERM, &action, NULL);
 }
 
-bool events_interrupted(void)
+bool was_interrupted(void)
 {
     return interrupted;
 }

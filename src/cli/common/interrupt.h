@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Letting SIGINT and SIGTERM end kvshm events in good order. */
-#ifndef KVS_CLI_EVENTS_INTERRUPT_H
-#define KVS_CLI_EVENTS_INTERRUPT_H
+#ifndef KVS_CLI_COMMON_INTERRUPT_H
+#define KVS_CLI_COMMON_INTERRUPT_H
 
 #include <stdbool.h>
 
@@ -11,8 +11,8 @@
 #define EVENTS_POLL_MS 20U
 
 /* From now on, the first SIGINT or SIGTERM only sets a flag. A repeat of it kills the process. */
-void events_catch_interrupts(void);
+void catch_interrupts(void);
 
-bool events_interrupted(void);
+bool was_interrupted(void);
 
 #endif
