@@ -147,7 +147,7 @@ test_warnings_go_to_standard_error_and_into_stats() {
     start_store "$name" --memory 4M --disk disk --disk-size 8M
     stop_store "$name"
     expect 0 "$kvshm" store rm "$name"
-    printf damage | dd of="$(echo disk/*index*)" bs=1 seek=4200 conv=notrunc status=none
+    printf damage | dd of=disk/kvshm.index bs=1 seek=4192 conv=notrunc status=none
     start_store "$name" --memory 4M --disk disk --disk-size 8M
     has "$name.err" "kvshm: store \"$name\": "
     expect 0 "$kvshm" store stats "$name"

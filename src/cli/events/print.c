@@ -79,7 +79,7 @@ int events_print(struct kvshm_events *events)
             fflush(stdout);
         else
             return status == KVSHM_CLOSED ? EXIT_OK : fail_with(status);
-        timeout_ms = status ? EVENTS_POLL_MS : 0;
+        timeout_ms = status ? INTERRUPT_POLL_MS : 0;
     }
     return EXIT_OK;
 }

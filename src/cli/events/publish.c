@@ -108,8 +108,8 @@ static enum kvshm_status publish_batch(struct publisher *publisher)
     enum kvshm_status status = KVSHM_OK;
 
     while (!status && wire_batch_bytes(publisher->batch) < BATCH_BYTES) {
-        status = kvshm_events_next(publisher->events,
-                                   wire_batch_bytes(publisher->batch) ? 0 : EVENTS_POLL_MS, &event);
+        status = kvshm_events_next(
+            publisher->events, wire_batch_bytes(publisher->batch) ? 0 : INTERRUPT_POLL_MS, &event);
         if (!status)
             add(publisher, event);
     }

@@ -27,10 +27,6 @@ static const char help[] =
     "  --remote URL       also keep it on Valkey or Redis, as in redis://cache:6379;\n"
     "                     a password goes in $KVSHM_REMOTE_PASSWORD\n";
 
-enum {
-    SIGNAL_CHECK_MS = 50
-};
-
 static void warn(void *context, const char *text)
 {
     const struct kvshm_store_server_opts *opts = context;
@@ -59,7 +55,7 @@ static int serve(const struct kvshm_store_server_opts *opts)
     if (!status)
         print_ready(opts);
     while (!status && !was_interrupted())
-        status = kvshm_store_server_run(server, SIGNAL_CHECK_MS);
+        status = kvshm_store_server_run(server, INTERRUPT_POLL_MS);
 
     int exit_status = status ? fail_with(status) : EXIT_OK;
     kvshm_store_server_close(server);
