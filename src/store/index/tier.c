@@ -347,10 +347,11 @@ static void rebuild(struct kvs_tier *tier, bool keeps_reserved, struct kvs_sort_
     struct kvs_index_head *head = index->head;
     uint32_t n = 0;
 
+    /* Free records get a new version too: a dead writer may have stored a receipt for the next. */
     for (uint32_t id = 1, end = kvs_store_index_end(index); id < end; id++) {
         if (is_worth_keeping(index, id, keeps_reserved))
             room[n++] = (struct kvs_sort_item){index->records[id].first_unit, id};
-        else if (kvs_tier_state(tier, id) != KVS_OBJECT_FREE)
+        else
             free_record(&index->records[id]);
     }
     rebuild_extents(tier, kvs_sort(room, room + n, n), n);
