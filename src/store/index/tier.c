@@ -308,6 +308,22 @@ static void rebuild_extents(struct kvs_tier *tier, const struct kvs_sort_item *i
     }
 }
 
+/* Of two objects with one key, free the one that was used first. */
+static void drop_duplicate(struct kvs_tier *tier, uint32_t id)
+{
+    const struct kvs_store_index *index = &tier->index;
+    uint32_t loser = kvs_store_index_find(index, &index->records[id].name.key).record;
+
+    if (!loser)
+        return;
+    if (index->records[loser].used_at < index->records[id].used_at)
+        unchain(index, loser);
+    else
+        loser = id;
+    free_record(&index->records[loser]);
+    kvs_extents_remove(&tier->extents, loser);
+}
+
 /* Chain the objects that are left, and list them by their last use. Returns their number. */
 static uint32_t rebuild_chains(struct kvs_tier *tier, struct kvs_sort_item *items)
 {
@@ -324,18 +340,18 @@ static uint32_t rebuild_chains(struct kvs_tier *tier, struct kvs_sort_item *item
             kvs_store_index_prefetch(index, kvs_key_word(&record[2 * AHEAD].name.key));
             kvs_store_index_prefetch_record(index, kvs_key_word(&record[AHEAD].name.key));
         }
-        if (kvs_tier_state(tier, id) != KVS_OBJECT_FREE &&
-            kvs_store_index_find(index, &record->name.key).record) {
-            free_record(record);
-            kvs_extents_remove(&tier->extents, id);
-        }
+        if (kvs_tier_state(tier, id) != KVS_OBJECT_FREE)
+            drop_duplicate(tier, id);
+        if (kvs_tier_state(tier, id) != KVS_OBJECT_FREE)
+            chain(index, id);
+    }
+    for (uint32_t id = 1; id < end; id++) {
         if (kvs_tier_state(tier, id) == KVS_OBJECT_FREE) {
             tier->unused[tier->n_unused++] = id;
             continue;
         }
-        chain(index, id);
         count(tier, id, 1);
-        items[n++] = (struct kvs_sort_item){record->used_at, id};
+        items[n++] = (struct kvs_sort_item){index->records[id].used_at, id};
     }
     return n;
 }
