@@ -6,6 +6,9 @@
 
 #include "src/base/arith.h"
 
+/* In one list. More than one, or the short gap at a tier's end would hide all that follow it. */
+#define MAX_TRIES 4U
+
 static unsigned list_for(uint32_t n_units)
 {
     return 31 - (unsigned)__builtin_clz(n_units);
@@ -62,8 +65,11 @@ uint32_t kvs_extents_find_gap(const struct kvs_extents *extents, uint32_t n_unit
     for (unsigned list = list_for(n_units); list < KVS_COUNT(extents->gaps); list++) {
         uint32_t id = extents->gaps[list];
 
-        if (id != KVS_NO_GAP && kvs_extents_gap(extents, id) >= n_units)
-            return id;
+        for (unsigned n_tried = 0; id != KVS_NO_GAP && n_tried < MAX_TRIES; n_tried++) {
+            if (kvs_extents_gap(extents, id) >= n_units)
+                return id;
+            id = extents->all[id].next_alike;
+        }
     }
     return KVS_NO_GAP;
 }
