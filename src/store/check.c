@@ -63,9 +63,12 @@ static void scrub_object(void *context, uint32_t id, const struct kvs_disk_objec
 {
     struct scrub *scrub = context;
     const struct kvs_store_index *index = &scrub->store->disk;
+
+    if (!object)
+        return; /* the server may be writing that entry just now */
+
     const struct kvs_found found =
         kvs_store_index_hit(index, &object->name.key, object->name.bytes);
-
     if (found.record != id || found.first_unit != object->first_unit)
         return; /* it has been evicted, and the index file does not say so yet */
 
@@ -88,7 +91,6 @@ static void scrub_object(void *context, uint32_t id, const struct kvs_disk_objec
 static enum kvshm_status scrub_disk(struct scrub *scrub)
 {
     const char *dir = scrub->store->header->disk_dir;
-    uint64_t n_damaged;
     int index_fd;
     enum kvshm_status status = kvs_disk_open_file(dir, KVS_DISK_INDEX_FILE, O_RDONLY, &index_fd);
 
@@ -96,8 +98,7 @@ static enum kvshm_status scrub_disk(struct scrub *scrub)
         return status;
     status = kvs_disk_open_file(dir, KVS_DISK_DATA_FILE, O_RDONLY | O_DIRECT, &scrub->data_fd);
     if (!status) {
-        status = kvs_disk_read_index(index_fd, scrub->store->shape.disk, scrub_object, scrub,
-                                     &n_damaged);
+        status = kvs_disk_read_index(index_fd, scrub->store->shape.disk, scrub_object, scrub);
         close(scrub->data_fd);
     }
     close(index_fd);

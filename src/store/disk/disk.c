@@ -28,8 +28,6 @@ struct kvs_tier_shape kvs_disk_shape(uint64_t bytes, uint32_t n_records)
 
 enum kvshm_status kvs_disk_open(struct kvs_disk *disk, const char *dir)
 {
-    uint64_t n_damaged;
-
     *disk = (struct kvs_disk){.index_fd = -1, .data_fd = -1};
     if (mkdir(dir, 0700) != 0 && errno != EEXIST)
         return KVS_FAIL_OS(errno, "cannot create %s", dir);
@@ -45,7 +43,7 @@ enum kvshm_status kvs_disk_open(struct kvs_disk *disk, const char *dir)
     if (error)
         return KVS_FAIL_OS(error, "cannot lock %s", dir);
     status = kvs_disk_read_index(disk->index_fd, (struct kvs_tier_shape){.n_records = 1}, NULL,
-                                 NULL, &n_damaged);
+                                 NULL);
     if (status)
         return KVS_FAIL(status, "cannot use %s: %s", dir, kvshm_last_error());
     return kvs_disk_open_file(dir, KVS_DISK_DATA_FILE, O_RDWR | O_CREAT | O_DIRECT, &disk->data_fd);
@@ -58,12 +56,20 @@ static void mark_page(struct kvs_disk *disk, uint32_t page)
     disk->is_dirty[page] = true;
 }
 
+/* The index file may have an entry for this record, which has no object. */
+static void mark_stale(struct kvs_disk *disk, uint32_t id)
+{
+    disk->n_freed++;
+    mark_page(disk, id / KVS_DISK_PAGE_ENTRIES);
+}
+
 static void mark_record(void *context, uint32_t id)
 {
     struct kvs_disk *disk = context;
 
     if (kvs_tier_state(&disk->tier, id) != KVS_OBJECT_RESERVED)
         disk->is_written[id] = false;
+    disk->n_freed += kvs_tier_state(&disk->tier, id) == KVS_OBJECT_FREE;
     mark_page(disk, id / KVS_DISK_PAGE_ENTRIES);
 }
 
@@ -71,16 +77,18 @@ struct loading {
     struct kvs_disk *disk;
     const struct kvs_store_index *index;
     uint32_t n_units; /* that the data file has */
+    uint64_t n_damaged;
 };
 
 static void restore(void *context, uint32_t id, const struct kvs_disk_object *object)
 {
-    const struct loading *loading = context;
+    struct loading *loading = context;
 
-    /* Once the file has been extended again, this entry would look whole. */
-    if (object->first_unit + kvs_store_index_units(loading->index, object->name.bytes) >
+    /* An entry past the data file's end would look whole once that has been extended again. */
+    if (!object || object->first_unit + kvs_store_index_units(loading->index, object->name.bytes) >
         loading->n_units) {
-        mark_page(loading->disk, id / KVS_DISK_PAGE_ENTRIES);
+        loading->n_damaged += !object;
+        mark_stale(loading->disk, id);
         return;
     }
     loading->disk->checksums[id] = object->checksum;
@@ -93,7 +101,7 @@ enum kvshm_status kvs_disk_load(struct kvs_disk *disk, const struct kvs_store_in
     uint32_t n_records = index->shape.n_records;
     struct loading loading = {
         disk, index,
-        (uint32_t)kvs_min64(kvs_object_bytes(disk->data_fd) / KVS_STORE_UNIT_BYTES, UINT32_MAX)};
+        .n_units = (uint32_t)kvs_min64(kvs_object_bytes(disk->data_fd) / KVS_STORE_UNIT_BYTES, UINT32_MAX)};
 
     disk->checksums = calloc(n_records, sizeof(*disk->checksums));
     disk->is_written = calloc(n_records, sizeof(*disk->is_written));
@@ -105,9 +113,13 @@ enum kvshm_status kvs_disk_load(struct kvs_disk *disk, const struct kvs_store_in
 
     enum kvshm_status status =
         kvs_disk_read_index(disk->index_fd, (struct kvs_tier_shape){UINT32_MAX, n_records}, restore,
-                            &loading, n_damaged);
+                            &loading);
+    *n_damaged = loading.n_damaged;
     if (status || (status = kvs_tier_open(&disk->tier, index, false)))
         return status;
+    for (uint32_t id = 1, end = kvs_store_index_end(index); id < end; id++)
+        if (disk->checksums[id] && kvs_tier_state(&disk->tier, id) == KVS_OBJECT_FREE)
+            mark_stale(disk, id);
     disk->tier.watch = mark_record;
     disk->tier.context = disk;
     mark_page(disk, 0); /* for the header */
@@ -192,6 +204,7 @@ struct kvs_disk_flush *kvs_disk_begin_flush(struct kvs_disk *disk)
             page->entries[i] = entry_of(disk, page->number * KVS_DISK_PAGE_ENTRIES + i);
     }
     disk->n_dirty = 0;
+    flush->n_freed = disk->n_freed;
     return flush;
 }
 
@@ -212,5 +225,7 @@ void kvs_disk_end_flush(struct kvs_disk *disk, struct kvs_disk_flush *flush, boo
 {
     for (uint32_t i = 0; has_failed && i < flush->n_pages; i++)
         mark_page(disk, flush->pages[i].number);
+    if (!has_failed)
+        disk->n_freed_in_file = flush->n_freed;
     free(flush);
 }

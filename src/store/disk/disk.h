@@ -20,10 +20,13 @@ struct kvs_disk {
     bool *is_dirty;      /* for each page of the index file */
     uint32_t *dirty;     /* those pages */
     uint32_t n_dirty;
+    uint64_t n_freed; /* records, ever */
+    uint64_t n_freed_in_file; /* as of the last flush that has been written */
 };
 
 /* A copy of some pages of the index, which another thread can write. */
 struct kvs_disk_flush {
+    uint64_t n_freed;
     uint32_t n_pages;
     struct kvs_disk_page {
         uint32_t number;
@@ -49,6 +52,12 @@ enum kvshm_status kvs_disk_reserve(const struct kvs_disk *disk, const char *dir)
 
 /* Sync and close the files. Accepts a disk that kvs_disk_open() has failed on. */
 void kvs_disk_close(struct kvs_disk *disk);
+
+/* Whether the index file may still name an object in units that are free, or newly reserved. */
+static inline bool kvs_disk_has_stale_entries(const struct kvs_disk *disk)
+{
+    return disk->n_freed_in_file != disk->n_freed;
+}
 
 /* A reserved object's bytes have been written, so the next flush includes it. */
 void kvs_disk_note_written(struct kvs_disk *disk, uint32_t id, uint64_t checksum);

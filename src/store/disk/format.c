@@ -79,12 +79,11 @@ static bool lies_within(const struct kvs_disk_object *object, uint32_t n_units)
 enum kvshm_status kvs_disk_read_index(int fd, struct kvs_tier_shape shape,
                                       void (*visit)(void *context, uint32_t id,
                                                     const struct kvs_disk_object *object),
-                                      void *context, uint64_t *n_damaged)
+                                      void *context)
 {
     struct kvs_disk_entry entries[ENTRIES_AT_ONCE];
     uint32_t id = 0;
 
-    *n_damaged = 0;
     while (id < shape.n_records) {
         ssize_t bytes = pread(fd, entries, sizeof(entries), (off_t)(id * sizeof(*entries)));
 
@@ -101,7 +100,7 @@ enum kvshm_status kvs_disk_read_index(int fd, struct kvs_tier_shape shape,
             if (!id || !entries[i].bytes)
                 continue;
             if (!decode(&entries[i], &object))
-                ++*n_damaged;
+                visit(context, id, NULL);
             else if (lies_within(&object, shape.n_units))
                 visit(context, id, &object);
         }

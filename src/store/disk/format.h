@@ -43,13 +43,13 @@ struct kvs_disk_entry kvs_disk_header(void);
 
 /*
  * Call `visit` for each sound entry among the first shape.n_records of an index file, whose object
- * lies within shape.n_units. *n_damaged counts those that are not sound.
+ * lies within shape.n_units. For an entry that is not sound, `object` is NULL.
  * KVSHM_INVALID, before any visit: it is of a later version.
  */
 enum kvshm_status kvs_disk_read_index(int fd, struct kvs_tier_shape shape,
                                       void (*visit)(void *context, uint32_t id,
                                                     const struct kvs_disk_object *object),
-                                      void *context, uint64_t *n_damaged);
+                                      void *context);
 
 /* Open a file of the folder, for direct I/O if it is asked for and the file system has it. */
 enum kvshm_status kvs_disk_open_file(const char *dir, const char *file, int flags, int *fd);

@@ -26,7 +26,7 @@ struct kvs_writes {
     uint64_t n_added;
     uint64_t n_taken;
     uint64_t writing_bytes;
-    struct kvs_job_list unflushed; /* written, but not in any flush yet */
+    struct kvs_job_list unflushed; /* writes that wait for the next flush, to start or to end */
     struct kvs_job_list flushing;
     bool is_flushing;
     uint64_t next_flush_ns;

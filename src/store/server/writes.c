@@ -123,7 +123,11 @@ static void start_write(struct kvshm_store_server *server, uint64_t receipt)
     }
     job->in_memory = when_ready(record, (uint32_t)receipt);
     server->writes.writing_bytes += kvs_store_span(&server->store, job->name.bytes);
-    kvs_jobs_submit(&server->jobs, job, KVS_JOB_WRITE);
+    /* An evicted object's entry goes before its bytes do, so a killed server leaves no damage. */
+    if (kvs_disk_has_stale_entries(&server->disk))
+        kvs_job_list_add(&server->writes.unflushed, job);
+    else
+        kvs_jobs_submit(&server->jobs, job, KVS_JOB_WRITE);
 }
 
 static void follow_use(struct kvshm_store_server *server, uint64_t receipt, bool asks_write)
@@ -210,8 +214,12 @@ static void finish_write(struct kvshm_store_server *server, struct kvs_job *job)
 
 static void finish_flush(struct kvshm_store_server *server, struct kvs_job *job)
 {
-    for (struct kvs_job *write; (write = kvs_job_list_take(&server->writes.flushing));)
-        end_write(server, write, job->outcome == KVS_JOB_DONE);
+    for (struct kvs_job *write; (write = kvs_job_list_take(&server->writes.flushing));) {
+        if (job->outcome == KVS_JOB_DONE && !server->disk.is_written[write->on_disk.record])
+            kvs_jobs_submit(&server->jobs, write, KVS_JOB_WRITE);
+        else
+            end_write(server, write, job->outcome == KVS_JOB_DONE);
+    }
     kvs_disk_end_flush(&server->disk, job->flush, job->outcome != KVS_JOB_DONE);
     server->writes.is_flushing = false;
     kvs_job_free(&server->jobs, job);
