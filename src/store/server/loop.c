@@ -27,11 +27,7 @@ static void on_used(void *context, uint32_t record)
 
 static void on_missed(void *context, uint64_t key_word)
 {
-    struct kvshm_store_server *server = context;
-    uint32_t id = server->has_disk ? kvs_tier_find_word(&server->disk.tier, key_word) : 0;
-
-    if (id)
-        kvs_tier_touch(&server->disk.tier, id);
+    kvs_writes_note_miss(context, key_word);
 }
 
 static void on_fetch(void *context, const struct kvs_object_name *name, uint32_t client,

@@ -16,6 +16,8 @@
 
 /* In the ring of uses: this is the one that has set KVS_COPY_TO_DISK. No record has this bit. */
 #define ASKS_WRITE (UINT64_C(1) << 31)
+/* And this one is a receipt of the disk, for an object that was not in memory. */
+#define IS_OF_DISK (UINT64_C(1) << 30)
 
 static void change_copies(struct kvshm_store_server *server, uint64_t receipt, unsigned set,
                           unsigned clear)
@@ -77,6 +79,16 @@ void kvs_writes_note_use(struct kvshm_store_server *server, uint32_t record)
         note_for_disk(server, &server->store.memory.records[record], record);
     if (server->remote)
         note_for_remote(server, &server->store.memory.records[record], record);
+}
+
+void kvs_writes_note_miss(struct kvshm_store_server *server, uint64_t key_word)
+{
+    struct kvs_writes *writes = &server->writes;
+    uint32_t id = server->has_disk ? kvs_tier_find_word(&server->disk.tier, key_word) : 0;
+
+    if (id && kvs_writes_backlog(server) < MAX_USES)
+        writes->uses[writes->n_added++ % MAX_USES] =
+            kvs_found_receipt(when_ready(&server->store.disk.records[id], id)) | IS_OF_DISK;
 }
 
 enum kvshm_status kvs_writes_open(struct kvshm_store_server *server)
@@ -147,6 +159,16 @@ static void follow_use(struct kvshm_store_server *server, uint64_t receipt, bool
         start_write(server, receipt);
 }
 
+/* The object may still be only reserved on the disk. */
+static void follow_miss(struct kvshm_store_server *server, uint64_t receipt)
+{
+    uint32_t id = (uint32_t)receipt;
+
+    if (kvs_tier_state(&server->disk.tier, id) != KVS_OBJECT_FREE &&
+        kvs_found_receipt(when_ready(&server->store.disk.records[id], id)) == receipt)
+        kvs_tier_touch(&server->disk.tier, id);
+}
+
 /* New objects are flushed at once, and mere uses and evictions once a second. */
 static void start_flush(struct kvshm_store_server *server, uint64_t now_ns)
 {
@@ -179,7 +201,10 @@ void kvs_writes_submit(struct kvshm_store_server *server, uint64_t now_ns)
     while (kvs_writes_backlog(server) && writes->writing_bytes < most_bytes) {
         uint64_t use = writes->uses[writes->n_taken++ % MAX_USES];
 
-        follow_use(server, use & ~ASKS_WRITE, use & ASKS_WRITE);
+        if (use & IS_OF_DISK)
+            follow_miss(server, use & ~IS_OF_DISK);
+        else
+            follow_use(server, use & ~ASKS_WRITE, use & ASKS_WRITE);
     }
     start_flush(server, now_ns);
 }

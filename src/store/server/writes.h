@@ -14,6 +14,9 @@ void kvs_writes_close(struct kvshm_store_server *server);
 /* An object in memory has been used, or is about to be committed. Queue what a lower tier lacks. */
 void kvs_writes_note_use(struct kvshm_store_server *server, uint32_t record);
 
+/* A key that starts with this word has been used, and is not in memory. */
+void kvs_writes_note_miss(struct kvshm_store_server *server, uint64_t key_word);
+
 /* Submit the disk's next writes, and a flush of its index if one is due. */
 void kvs_writes_submit(struct kvshm_store_server *server, uint64_t now_ns);
 
