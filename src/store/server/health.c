@@ -5,6 +5,7 @@
 
 #include "shm/histogram.h"
 #include "src/base/error.h"
+#include "src/store/server/writes.h"
 
 static void tell(const struct kvshm_store_server *server, const char *text)
 {
@@ -31,6 +32,7 @@ static void set_remote_up(struct kvshm_store_server *server, bool is_up)
         tell(server, "the remote answers again");
     } else if (!is_up && !server->health.has_lost_remote) {
         server->health.quiet_until_ns = 0;
+        kvs_writes_forget_remote(server);
     }
     server->health.has_lost_remote = !is_up;
 }

@@ -91,6 +91,18 @@ void kvs_writes_note_miss(struct kvshm_store_server *server, uint64_t key_word)
             kvs_found_receipt(when_ready(&server->store.disk.records[id], id)) | IS_OF_DISK;
 }
 
+void kvs_writes_forget_remote(struct kvshm_store_server *server)
+{
+    const struct kvs_store_index *memory = &server->store.memory;
+
+    for (uint32_t id = 1, end = kvs_store_index_end(memory); id < end; id++) {
+        _Atomic uint16_t *copies = &memory->records[id].copies;
+
+        atomic_store_explicit(copies, (uint16_t)(*copies & ~KVS_COPY_ON_REMOTE),
+                              memory_order_relaxed);
+    }
+}
+
 enum kvshm_status kvs_writes_open(struct kvshm_store_server *server)
 {
     const struct kvs_store_index *memory = &server->store.memory;
@@ -98,11 +110,12 @@ enum kvshm_status kvs_writes_open(struct kvshm_store_server *server)
     if (server->has_disk && !(server->writes.uses = calloc(MAX_USES, sizeof(uint64_t))))
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
 
-    /* Queue again what an earlier server had queued. */
+    /* Queue again what an earlier server had queued. It may have had another remote. */
+    kvs_writes_forget_remote(server);
     for (uint32_t id = 1, end = kvs_store_index_end(memory); id < end; id++) {
-        if (!(memory->records[id].copies & ~KVS_COPY_ON_REMOTE))
+        if (!memory->records[id].copies)
             continue;
-        memory->records[id].copies &= KVS_COPY_ON_REMOTE;
+        memory->records[id].copies = 0;
         if (kvs_tier_state(&server->memory, id) == KVS_OBJECT_READY)
             kvs_writes_note_use(server, id);
     }

@@ -17,6 +17,9 @@ void kvs_writes_note_use(struct kvshm_store_server *server, uint32_t record);
 /* A key that starts with this word has been used, and is not in memory. */
 void kvs_writes_note_miss(struct kvshm_store_server *server, uint64_t key_word);
 
+/* The remote may have lost its objects, so each one in memory is put again at its next use. */
+void kvs_writes_forget_remote(struct kvshm_store_server *server);
+
 /* Submit the disk's next writes, and a flush of its index if one is due. */
 void kvs_writes_submit(struct kvshm_store_server *server, uint64_t now_ns);
 
