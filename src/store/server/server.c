@@ -241,6 +241,16 @@ enum kvshm_status kvshm_store_server_run(struct kvshm_store_server *server, uint
     }
 }
 
+static void finish_jobs(struct kvshm_store_server *server, uint64_t deadline_ns)
+{
+    for (uint64_t now_ns; (now_ns = kvs_now_ns()) < deadline_ns;) {
+        kvs_server_work(server, now_ns);
+        if (!server->jobs.n_open && !kvs_writes_backlog(server))
+            break;
+        kvs_server_sleep(server, deadline_ns);
+    }
+}
+
 void kvshm_store_server_close(struct kvshm_store_server *server)
 {
     if (!server)
@@ -249,17 +259,11 @@ void kvshm_store_server_close(struct kvshm_store_server *server)
     uint64_t deadline_ns = kvs_now_ns() + CLOSING_NS;
     atomic_store(&server->store.header->heartbeat_ns, 0);
     server->next_sweep_ns = UINT64_MAX;
-    for (uint64_t now_ns; (now_ns = kvs_now_ns()) < deadline_ns;) {
-        kvs_server_work(server, now_ns);
-        if (!server->jobs.n_open && !kvs_writes_backlog(server))
-            break;
-        kvs_server_sleep(server, deadline_ns);
-    }
+    finish_jobs(server, deadline_ns - KVS_S);
+    /* The last flush is a thread's too, since a write can raise SIGXFSZ and threads block it. */
+    server->writes.next_flush_ns = 0;
+    finish_jobs(server, deadline_ns);
     kvs_jobs_stop(&server->jobs);
     kvs_server_work(server, kvs_now_ns()); /* takes back the jobs that are left */
-
-    struct kvs_disk_flush *flush = server->has_disk ? kvs_disk_begin_flush(&server->disk) : NULL;
-    if (flush)
-        kvs_disk_end_flush(&server->disk, flush, kvs_disk_write_flush(&server->disk, flush));
     destroy(server);
 }
