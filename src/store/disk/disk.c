@@ -42,8 +42,8 @@ enum kvshm_status kvs_disk_open(struct kvs_disk *disk, const char *dir)
         return KVS_FAIL(KVSHM_BUSY, "another server is using %s", dir);
     if (error)
         return KVS_FAIL_OS(error, "cannot lock %s", dir);
-    status = kvs_disk_read_index(disk->index_fd, (struct kvs_tier_shape){.n_records = 1}, NULL,
-                                 NULL);
+    status =
+        kvs_disk_read_index(disk->index_fd, (struct kvs_tier_shape){.n_records = 1}, NULL, NULL);
     if (status)
         return KVS_FAIL(status, "cannot use %s: %s", dir, kvshm_last_error());
     return kvs_disk_open_file(dir, KVS_DISK_DATA_FILE, O_RDWR | O_CREAT | O_DIRECT, &disk->data_fd);
@@ -86,7 +86,7 @@ static void restore(void *context, uint32_t id, const struct kvs_disk_object *ob
 
     /* An entry past the data file's end would look whole once that has been extended again. */
     if (!object || object->first_unit + kvs_store_index_units(loading->index, object->name.bytes) >
-        loading->n_units) {
+                       loading->n_units) {
         loading->n_damaged += !object;
         mark_stale(loading->disk, id);
         return;
@@ -101,7 +101,8 @@ enum kvshm_status kvs_disk_load(struct kvs_disk *disk, const struct kvs_store_in
     uint32_t n_records = index->shape.n_records;
     struct loading loading = {
         disk, index,
-        .n_units = (uint32_t)kvs_min64(kvs_object_bytes(disk->data_fd) / KVS_STORE_UNIT_BYTES, UINT32_MAX)};
+        .n_units = (uint32_t)kvs_min64(kvs_object_bytes(disk->data_fd) / KVS_STORE_UNIT_BYTES,
+                                       UINT32_MAX)};
 
     disk->checksums = calloc(n_records, sizeof(*disk->checksums));
     disk->is_written = calloc(n_records, sizeof(*disk->is_written));
@@ -111,9 +112,8 @@ enum kvshm_status kvs_disk_load(struct kvs_disk *disk, const struct kvs_store_in
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for the index of the disk");
     kvs_tier_clear(index);
 
-    enum kvshm_status status =
-        kvs_disk_read_index(disk->index_fd, (struct kvs_tier_shape){UINT32_MAX, n_records}, restore,
-                            &loading);
+    enum kvshm_status status = kvs_disk_read_index(
+        disk->index_fd, (struct kvs_tier_shape){UINT32_MAX, n_records}, restore, &loading);
     *n_damaged = loading.n_damaged;
     if (status || (status = kvs_tier_open(&disk->tier, index, false)))
         return status;

@@ -20,7 +20,7 @@ struct kvs_disk {
     bool *is_dirty;      /* for each page of the index file */
     uint32_t *dirty;     /* those pages */
     uint32_t n_dirty;
-    uint64_t n_freed; /* records, ever */
+    uint64_t n_freed;         /* records, ever */
     uint64_t n_freed_in_file; /* as of the last flush that has been written */
 };
 

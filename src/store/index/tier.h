@@ -27,8 +27,8 @@ struct kvs_tier {
 
 /*
  * Become the writer of an index, whatever state an earlier one has left it in. Of two objects that
- * overlap or share a key, the one that was used last stays. Clients' reservations stay if keeps_reserved is set.
- * It is safe to repeat after a crash.
+ * overlap or share a key, the one that was used last stays. Clients' reservations stay if
+ * keeps_reserved is set. It is safe to repeat after a crash.
  */
 enum kvshm_status kvs_tier_open(struct kvs_tier *tier, const struct kvs_store_index *index,
                                 bool keeps_reserved);
