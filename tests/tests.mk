@@ -46,6 +46,8 @@ unit_tests = \
 	tests/shm/race_test \
 	tests/shm/segment_test \
 	tests/shm/signal_test \
+	tests/store/client_test \
+	tests/store/disk_test \
 	tests/vllm/recorded_test \
 	tests/workers/cuda_test \
 	tests/workers/offload_test \
@@ -84,6 +86,7 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/engines/test_arrays.py \
 	tests/engines/test_example.py \
 	tests/engines/test_server.py \
+	tests/fuzz/disk.c \
 	tests/fuzz/dump.c \
 	tests/fuzz/remote.c \
 	tests/fuzz/trace.c \
@@ -217,6 +220,11 @@ tests_sched_sched_test_SOURCES = $(engine_sources) tests/sched/sched_test.c
 tests_shm_placement_test_LDFLAGS = \
 	-Wl,--wrap=mbind,--wrap=set_mempolicy,--wrap=sched_getaffinity,--wrap=sched_setaffinity
 tests_shm_race_test_LDFLAGS = -Wl,--wrap=kvs_object_map,--wrap=kvs_object_unmap
+store_test_sources = tests/store/stores.c tests/store/stores.h
+tests_store_client_test_SOURCES = $(store_test_sources) tests/store/client_test.c
+tests_store_disk_test_SOURCES = $(store_test_sources) tests/store/disk_test.c
+tests_store_disk_test_CPPFLAGS = $(AM_CPPFLAGS) -DTESTS_DIR='"$(abs_srcdir)/tests/store"'
+EXTRA_DIST += tests/store/disk-1/kvshm.data tests/store/disk-1/kvshm.index
 tests_store_remote_test_CPPFLAGS = \
 	$(AM_CPPFLAGS) $(HIREDIS_CFLAGS) -DTESTS_DIR='"$(abs_srcdir)/tests/store"'
 tests_store_remote_test_LDFLAGS = $(wrap_clock)
