@@ -18,6 +18,16 @@ kvshm_SOURCES = \
 	src/cli/bench/spread.h \
 	src/cli/bench/steps.c \
 	src/cli/bench/steps.h \
+	src/cli/bench/store/client.c \
+	src/cli/bench/store/client.h \
+	src/cli/bench/store/disk.c \
+	src/cli/bench/store/disk.h \
+	src/cli/bench/store/memory.c \
+	src/cli/bench/store/memory.h \
+	src/cli/bench/store/server.c \
+	src/cli/bench/store/server.h \
+	src/cli/bench/store/store.c \
+	src/cli/bench/store/store.h \
 	src/cli/bench/workload.c \
 	src/cli/bench/workload.h \
 	src/cli/common/clock.c \

@@ -46,14 +46,48 @@ test_handoff_has_a_floor_that_spins_or_sleeps() {
     done
 }
 
+# left_nothing PID: of kvshm bench store, which has had this folder's tmp.
+left_nothing() {
+    [ -z "$(ls tmp)" ] || fail "it left $(ls tmp)"
+    ! compgen -G "/dev/shm/kvshm-store*.bench-$1-*" || fail "it left its store"
+}
+
+test_store_times_memory_disk_and_a_restart_and_leaves_nothing() {
+    mkdir tmp
+    TMPDIR=$PWD/tmp "$kvshm" bench store --data 16M --objects 1000 --json >out 2>err &
+    wait $! || fail "status $?"
+    left_nothing $!
+    figures data_bytes=16777216 object_bytes=2097152 restart_objects=1000
+    are_times lookup_us memcpy_gb_s put_gb_s get_gb_s first_put_gb_s first_get_gb_s disk_get_gb_s \
+        restart_s disk_lookup_us
+    expect 0 "$kvshm" bench store --data 33M --objects 2 --disk tmp
+    has out "Objects of 64 KiB, in batches of 64"
+    has out "2 objects of 4 KiB on disk"
+}
+
+test_store_leaves_nothing_when_it_is_interrupted() {
+    mkdir tmp
+    "$kvshm" bench store --data 16M --objects 100k --disk tmp >out 2>err &
+    eventually compgen -G "tmp/*/*" >/dev/null
+    kill $!
+    ends_with 143
+    left_nothing $!
+    [ ! -s err ] || fail "it complained"
+}
+
 test_a_workload_that_cannot_run_is_refused() {
     expect 2 "$kvshm" bench decode --max-len 100
     has err "--max-len must be at least 2816"
     expect 2 "$kvshm" bench decode --blocks 100
     expect 2 "$kvshm" bench admit --blocks 100
     expect 2 "$kvshm" bench admit --pace 5
+    expect 2 "$kvshm" bench store --seqs 4
+    expect 2 "$kvshm" bench store --data 1M
+    expect 2 "$kvshm" bench decode --data 1G
+    expect 1 "$kvshm" bench store --disk absent
+    has err "cannot make a folder in absent"
     expect 2 "$kvshm" bench prefill
-    has err "decode, admit or handoff"
+    has err "decode, admit, handoff or store"
 }
 
 run_tests

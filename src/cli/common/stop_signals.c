@@ -30,7 +30,7 @@ void unblock_stop_signals(void)
     mask_stop_signals(SIG_UNBLOCK);
 }
 
-void stop_if_signalled(struct kvshm_leader *leader)
+bool is_stop_pending(void)
 {
     sigset_t pending;
 
@@ -39,9 +39,16 @@ void stop_if_signalled(struct kvshm_leader *leader)
         struct sigaction action;
 
         if (sigismember(&pending, stop_signals[i]) &&
-            sigaction(stop_signals[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN) {
-            kvshm_leader_close(leader);
-            mask_stop_signals(SIG_UNBLOCK);
-        }
+            sigaction(stop_signals[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
+            return true;
+    }
+    return false;
+}
+
+void stop_if_signalled(struct kvshm_leader *leader)
+{
+    if (is_stop_pending()) {
+        kvshm_leader_close(leader);
+        mask_stop_signals(SIG_UNBLOCK);
     }
 }
