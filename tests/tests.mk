@@ -47,7 +47,9 @@ unit_tests = \
 	tests/shm/segment_test \
 	tests/shm/signal_test \
 	tests/store/client_test \
+	tests/store/crash_test \
 	tests/store/disk_test \
+	tests/store/tier_test \
 	tests/vllm/recorded_test \
 	tests/workers/cuda_test \
 	tests/workers/offload_test \
@@ -101,6 +103,7 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/python/test_requests.py \
 	tests/shm/recovery.pml \
 	tests/shm/ring.pml \
+	tests/store/store.pml \
 	tests/vllm/differential.py \
 	tests/vllm/faults.py \
 	tests/vllm/lockstep.py \
@@ -162,8 +165,8 @@ TESTS += tests/workers/comm_test
 check_PROGRAMS += tests/workers/comm_test
 endif
 if HAVE_HIREDIS
-TESTS += tests/store/remote_test
-check_PROGRAMS += tests/store/remote_test
+TESTS += tests/store/remote_test tests/store/sharing_test
+check_PROGRAMS += tests/store/remote_test tests/store/sharing_test
 endif
 if HAVE_ZMQ
 TESTS += tests/cli/publish_test
@@ -224,6 +227,8 @@ store_test_sources = tests/store/stores.c tests/store/stores.h
 tests_store_client_test_SOURCES = $(store_test_sources) tests/store/client_test.c
 tests_store_disk_test_SOURCES = $(store_test_sources) tests/store/disk_test.c
 tests_store_disk_test_CPPFLAGS = $(AM_CPPFLAGS) -DTESTS_DIR='"$(abs_srcdir)/tests/store"'
+tests_store_sharing_test_SOURCES = $(store_test_sources) tests/store/sharing_test.c
+tests_store_sharing_test_CPPFLAGS = $(tests_store_disk_test_CPPFLAGS)
 EXTRA_DIST += tests/store/disk-1/kvshm.data tests/store/disk-1/kvshm.index
 tests_store_remote_test_CPPFLAGS = \
 	$(AM_CPPFLAGS) $(HIREDIS_CFLAGS) -DTESTS_DIR='"$(abs_srcdir)/tests/store"'
