@@ -117,12 +117,17 @@ static uint32_t longest_unreserved_stretch(const struct run *run)
 /* Any ready object may go. A gap that barely fits may be overlooked, but no larger one. */
 static void follow_loosely(struct run *run, bool has_succeeded, uint32_t n_units)
 {
-    assert_true(has_succeeded || longest_unreserved_stretch(run) < 2 * n_units ||
-                count(run, true) == run->index.shape.n_records - 1);
-    for (struct object *object = run->objects; object < run->objects + N_KEYS; object++)
+    uint32_t n_freed = 0;
+
+    for (struct object *object = run->objects; object < run->objects + N_KEYS; object++) {
         if (kvs_found_is_ready(object->found) &&
-            !kvs_store_index_holds(&run->index, kvs_found_receipt(object->found)))
+            !kvs_store_index_holds(&run->index, kvs_found_receipt(object->found))) {
+            n_freed += units_of(object);
             forget(run, object);
+        }
+    }
+    assert_true(has_succeeded || longest_unreserved_stretch(run) < 2 * n_units ||
+                n_freed >= 8 * n_units || count(run, true) == run->index.shape.n_records - 1);
 }
 
 static void reserve(struct run *run, struct object *object)
@@ -185,25 +190,35 @@ static void step(struct run *run)
     }
 }
 
+static void open_tier(struct run *run, struct kvs_tier_shape shape)
+{
+    struct kvs_arena arena = {0};
+
+    kvs_store_index_carve(&run->index, &arena, shape, UNIT_BYTES, 0);
+    run->memory = memset(aligned_alloc(KVS_CACHE_LINE, arena.used), 0, arena.used);
+    kvs_store_index_carve(&run->index, &(struct kvs_arena){.base = run->memory}, shape, UNIT_BYTES,
+                          run->random * UINT64_C(0x9e3779b97f4a7c15));
+    reopen(run, true);
+}
+
+static void close_tier(struct run *run)
+{
+    kvs_tier_close(&run->tier);
+    free(run->memory);
+}
+
 static void run_seed(uint64_t seed, uint32_t one_size)
 {
     struct run run = {.random = seed, .one_size = one_size};
-    struct kvs_arena arena = {0};
     uint32_t n_units = 20 + next_random(&run.random, 20 + 15 * (one_size ? one_size : 5));
-    const struct kvs_tier_shape shape = {n_units, seed % 4 ? n_units + 1 : 9};
 
-    kvs_store_index_carve(&run.index, &arena, shape, UNIT_BYTES, 0);
-    run.memory = memset(aligned_alloc(KVS_CACHE_LINE, arena.used), 0, arena.used);
-    kvs_store_index_carve(&run.index, &(struct kvs_arena){.base = run.memory}, shape, UNIT_BYTES,
-                          seed * UINT64_C(0x9e3779b97f4a7c15));
-    reopen(&run, true);
+    open_tier(&run, (struct kvs_tier_shape){n_units, seed % 4 ? n_units + 1 : 9});
     for (uint32_t i = 0; i < N_STEPS; i++) {
         step(&run);
         compare(&run);
     }
     assert_true(run.index.head->evictions > 0);
-    kvs_tier_close(&run.tier);
-    free(run.memory);
+    close_tier(&run);
 }
 
 TEST(objects_of_one_size_fill_the_tier_and_go_in_the_order_of_their_uses)
@@ -218,11 +233,32 @@ TEST(objects_of_mixed_sizes_never_overlap_and_never_evict_a_reservation)
         run_seed(seed, 0);
 }
 
+TEST(object_that_fits_between_no_reservations_does_not_empty_the_tier)
+{
+    struct run run = {.random = 1};
+
+    open_tier(&run, (struct kvs_tier_shape){250, 251});
+    for (uint8_t i = 0; i < 250; i++) {
+        const struct kvs_object_name name = {{{i}}, .bytes = UNIT_BYTES};
+        uint32_t id = kvs_tier_reserve(&run.tier, &name, 0, NULL).record;
+
+        if (i % 5)
+            kvs_tier_commit(&run.tier, id);
+    }
+
+    const struct kvs_object_name large = {{{250}}, .bytes = 5 * UNIT_BYTES};
+    assert_int_equal(kvs_tier_reserve(&run.tier, &large, 0, NULL).record, 0);
+    assert_in_range(run.index.head->evictions, 0, 9 * 5);
+    assert_ok(kvs_tier_audit(&run.tier));
+    close_tier(&run);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(objects_of_one_size_fill_the_tier_and_go_in_the_order_of_their_uses),
         CASE(objects_of_mixed_sizes_never_overlap_and_never_evict_a_reservation),
+        CASE(object_that_fits_between_no_reservations_does_not_empty_the_tier),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

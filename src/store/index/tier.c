@@ -171,6 +171,11 @@ static uint32_t widen(struct kvs_tier *tier, uint32_t before, uint32_t n_units)
     return before;
 }
 
+static uint32_t used_units(const struct kvs_tier *tier)
+{
+    return atomic_load_explicit(&tier->index.head->used_units, memory_order_relaxed);
+}
+
 static bool has_free_record(const struct kvs_tier *tier)
 {
     return tier->n_unused || kvs_store_index_end(&tier->index) < tier->index.shape.n_records;
@@ -179,18 +184,20 @@ static bool has_free_record(const struct kvs_tier *tier)
 /*
  * Returns an extent with a gap of n_units, or KVS_NO_GAP. Among objects of one size, the policy's
  * victim leaves just that gap. Smaller victims can leave scattered gaps, so once they have freed
- * twice the room, the last one's neighbours go too.
+ * twice the room, the last one's neighbours go too. If reservations hem in every gap, it gives up
+ * at eight times the room, so that one large object cannot empty the tier in vain.
  */
 static uint32_t make_room(struct kvs_tier *tier, uint32_t n_units)
 {
     const struct kvs_index_head *head = tier->index.head;
     uint32_t before = kvs_extents_find_gap(&tier->extents, n_units);
-    uint64_t freed_units = 0;
+    const uint32_t used_before = used_units(tier);
 
     if ((uint64_t)tier->reserved_units + n_units > tier->index.shape.n_units)
         return KVS_NO_GAP;
     while (before == KVS_NO_GAP || !has_free_record(tier)) {
-        if (!atomic_load_explicit(&head->n_ready, memory_order_relaxed))
+        if (!atomic_load_explicit(&head->n_ready, memory_order_relaxed) ||
+            used_before - used_units(tier) >= 8 * (uint64_t)n_units)
             return KVS_NO_GAP;
 
         uint32_t victim = tier->order.eviction->choose(&tier->order);
@@ -198,9 +205,8 @@ static uint32_t make_room(struct kvs_tier *tier, uint32_t n_units)
             kvs_tier_touch(tier, victim);
             continue;
         }
-        freed_units += tier->extents.all[victim].end - tier->extents.all[victim].start;
         before = evict(tier, victim);
-        if (freed_units >= 2 * (uint64_t)n_units)
+        if (used_before - used_units(tier) >= 2 * (uint64_t)n_units)
             before = widen(tier, before, n_units);
         if (kvs_extents_gap(&tier->extents, before) < n_units)
             before = kvs_extents_find_gap(&tier->extents, n_units);

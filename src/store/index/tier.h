@@ -42,9 +42,9 @@ void kvs_tier_restore(const struct kvs_store_index *index, uint32_t id,
                       const struct kvs_object_name *name, uint32_t first_unit, uint64_t used_at);
 
 /*
- * Reserve room for a key that the tier does not have; none if reservations fill it. *receipt,
- * unless that is NULL, is stored before the reservation counts, so no crash leaves one without a
- * receipt.
+ * Reserve room for a key that the tier does not have; none if reservations are in the way.
+ * *receipt, unless that is NULL, is stored before the reservation counts, so no crash leaves one
+ * without a receipt.
  */
 struct kvs_found kvs_tier_reserve(struct kvs_tier *tier, const struct kvs_object_name *name,
                                   uint16_t owner, _Atomic uint64_t *receipt);
