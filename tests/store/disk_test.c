@@ -324,6 +324,28 @@ TEST(file_size_limit_drops_writes_and_kills_nothing)
     assert_gets(client, 0, N);
 }
 
+/* A limit that allows the first object's bytes, but not its entry, stands for a kill between them.
+ */
+TEST(evicted_object_is_overwritten_only_once_its_entry_is_gone)
+{
+    start(MIB);
+    put_in(client, 0, 125, KVSHM_TIER_DISK);
+    shut_down();
+
+    struct kvs_disk_object oldest = read_entry(1);
+    oldest.used_at = 0;
+    write_entry(200, kvs_disk_encode(&oldest));
+    write_entry(1, (struct kvs_disk_entry){0});
+    start(MIB);
+    assert_int_equal(prlimit(server, RLIMIT_FSIZE, &(struct rlimit){SPAN, SPAN}, NULL), 0);
+    put_in(client, 1000, 1, KVSHM_TIER_MEMORY);
+    assert_eventually(report_of(test_name())->disk.dropped_writes);
+    shut_down();
+    start(MIB);
+    assert_ok(kvshm_store_check(test_name(), NULL));
+    assert_gets(client, 0, 1);
+}
+
 TEST(full_file_system_drops_writes_until_it_has_room)
 {
     if (unshare(CLONE_NEWNS) || mount("none", "/", "none", MS_REC | MS_PRIVATE, NULL) ||
@@ -459,6 +481,7 @@ int main(void)
         STORE_CASE(file_size_limit_drops_writes_and_kills_nothing),
         cmocka_unit_test_setup_teardown(full_file_system_drops_writes_until_it_has_room,
                                         set_up_stores, unmount_and_tear_down),
+        STORE_CASE(evicted_object_is_overwritten_only_once_its_entry_is_gone),
         STORE_CASE(files_never_pass_their_size),
         STORE_CASE(object_larger_than_the_disk_stays_in_memory_and_evicts_nothing),
         STORE_CASE(grown_disk_keeps_all_and_shrunk_disk_keeps_what_fits),

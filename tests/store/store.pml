@@ -190,9 +190,8 @@ inline reply(outcome) {
 active proctype rank() {
     byte number, k;
 
-start:
-    {
 end:
+    {
         do
         :: atomic { copy == ASKED -> number = copy_lease; k = copy_key };
 #ifndef NO_RANK_LOCK
@@ -211,7 +210,7 @@ end:
     } unless {
         atomic { victim == RANK -> victim = 0; reply(FAILED) }
     };
-    goto start
+    goto end
 }
 
 /* One read is enough, since it may come at any time. */
