@@ -67,6 +67,8 @@ static void compare_groups(struct differences *all, const struct kvs_group_shape
     COMPARE("cp_interleave", cp_interleave);
     compare_switches(all, "KVSHM_GROUP_COMPACT", found->flags & KVSHM_GROUP_COMPACT,
                      wanted->flags & KVSHM_GROUP_COMPACT);
+    compare_switches(all, "KVSHM_GROUP_REPLICATED", found->flags & KVSHM_GROUP_REPLICATED,
+                     wanted->flags & KVSHM_GROUP_REPLICATED);
     compare_switches(all, "KVSHM_POOL_DROP_LAST", found->flags & KVSHM_GROUP_DRAFTER,
                      wanted->flags & KVSHM_GROUP_DRAFTER);
 }
@@ -86,8 +88,10 @@ static void compare_shapes(struct differences *all, const struct kvs_shape *foun
     COMPARE("host_blocks", host_blocks);
     compare_texts(all, "eviction", found->eviction, wanted->eviction);
     compare_switches(all, "caching", found->caching, wanted->caching);
-    compare_switches(all, "connector", found->max_moves && !found->host_blocks,
-                     wanted->max_moves && !wanted->host_blocks);
+    compare_texts(all, "store", *found->store ? found->store : "none",
+                  *wanted->store ? wanted->store : "none");
+    COMPARE("digest of kv_format", kv_format);
+    compare_switches(all, "connector", found->has_connector, wanted->has_connector);
     compare_switches(all, "KVSHM_POOL_CLEAR_BLOCKS", found->max_clears, wanted->max_clears);
     for (uint32_t g = 0; g < kvs_min(found->pool.n_groups, wanted->pool.n_groups); g++) {
         snprintf(all->scope, sizeof(all->scope), "cache group %u's ", g);

@@ -9,13 +9,26 @@
 
 #include <stdbool.h>
 
-#include <kvshm/types.h>
+#include "shm/format.h"
 
 /* How another process finds a segment. The kernel reuses ids, so `instance` must match too. */
 struct kvs_anonymous_id {
     uint64_t instance; /* zero for none */
     uint64_t id;
 };
+
+static inline struct kvs_anonymous_id kvs_anonymous_read_id(const struct kvs_shared_id *shared)
+{
+    uint64_t instance = atomic_load(&shared->instance);
+
+    return (struct kvs_anonymous_id){instance, atomic_load(&shared->id)};
+}
+
+static inline void kvs_anonymous_show_id(struct kvs_shared_id *shared, struct kvs_anonymous_id id)
+{
+    atomic_store(&shared->id, id.id);
+    atomic_store(&shared->instance, id.instance);
+}
 
 struct kvs_anonymous {
     struct kvs_anonymous_id id;

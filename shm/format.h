@@ -99,8 +99,11 @@ struct kvs_shape {
     struct kvshm_pool_info pool;
     uint32_t model_tokens; /* the option max_seq_tokens, which a small pool can fall short of */
     uint32_t max_clears;
-    uint32_t max_moves; /* zero without a connector */
+    uint32_t max_moves; /* zero without a store or a connector */
+    uint32_t has_connector;
     uint32_t host_blocks;
+    char store[KVSHM_MAX_NAME + 4]; /* the name of a shared one, or empty */
+    uint32_t kv_format;             /* a short digest, for a new leader to compare */
     uint32_t n_partial_keys;
     uint32_t caching;
     char eviction[16];
@@ -136,7 +139,9 @@ struct kvs_totals {
 /* The model identity and the epoch, which go into every prefix key. A rank states only the id. */
 struct kvs_model {
     uint64_t epoch;
-    uint32_t epoch_leader;           /* `leader_restarts` of the leader that set the epoch */
+    uint32_t epoch_leader;   /* `leader_restarts` of the leader that set the epoch */
+    uint32_t has_bare_epoch; /* the epoch was set after the id, which so names other weights */
+    uint32_t unused;
     char id[KVSHM_MAX_MODEL_ID + 4]; /* empty if none is stated */
 };
 
@@ -148,6 +153,36 @@ struct kvs_model_record {
 
 #define KVS_TROUBLE_BYTES 256U
 #define KVS_WARNING_BYTES 160U
+
+/* A struct kvs_anonymous_id. `instance` announces `id`. */
+struct kvs_shared_id {
+    _Atomic uint64_t instance;
+    _Atomic uint64_t id;
+};
+
+/*
+ * How the worker group uses its store. Only the leader writes it.
+ *
+ * An object in a shared store has one part for each rank. `part_offsets` changes only while no
+ * transfer is open, and a published step announces it. `space` is for readers of events: its
+ * sequence lock is odd while it changes, and it is all zeros while the store is not used.
+ */
+struct kvs_store_use {
+    struct kvs_shared_id index; /* of a private store; the ranks hold it for the next leader */
+    _Atomic uint32_t n_resets;  /* a private store's keys depend on this */
+    _Atomic uint32_t was_reset; /* and no model has been stated since */
+
+    _Atomic uint64_t space_changes;
+    uint8_t space[KVSHM_KEY_BYTES];
+
+    /* Statistics, as in struct kvs_totals. */
+    _Atomic uint64_t dropped_saves; /* of blocks, for lack of an answer or of room in a queue */
+    _Atomic uint64_t fetches;       /* times that a request has asked the disk or the remote */
+    _Atomic uint64_t late_fetches;  /* those that were given up */
+    char trouble[KVS_TROUBLE_BYTES];
+
+    uint32_t part_offsets[KVSHM_MAX_RANKS];
+};
 
 /*
  * How long the leader has been waiting for a transfer to end. Only the leader writes it, and only
@@ -242,6 +277,7 @@ struct kvs_header {
     char trouble[KVS_TROUBLE_BYTES]; /* the first death or stall since the last commit */
 
     alignas(64) struct kvs_model_record model;
+    alignas(64) struct kvs_store_use store;
     alignas(64) struct kvs_shape shape;
 };
 
@@ -280,6 +316,10 @@ struct kvs_frame_head {
     uint32_t model_id_bytes;
     uint32_t n_finished;
     uint32_t data_bytes; /* of the started sequences, each rounded up to KVS_DATA_ALIGN */
+    /* The store's transfers and moves come last, and are for this lease: see src/store/lease.h. */
+    uint32_t n_store_transfers;
+    uint32_t n_store_moves;
+    uint64_t store_lease;
 };
 
 #define KVS_DATA_ALIGN 16U
@@ -421,6 +461,15 @@ struct kvs_rank {
     char cpus[KVS_CPUS_BYTES];
     char warning[KVS_WARNING_BYTES];
 
+    /*
+     * Its part of a stored block. The digest covers the page sizes, announces the rest, and is zero
+     * until this process has registered its buffers. With host_blocks it also covers `arena`, which
+     * holds those blocks. The leader holds that segment too, so that a replacement finds it.
+     */
+    alignas(64) _Atomic uint64_t part_digest;
+    _Atomic uint64_t part_bytes;
+    struct kvs_shared_id arena;
+
     alignas(64) struct kvs_model_record model;
 
     /* The other ranks read these: see workers/nccl/rendezvous.h. */
@@ -481,8 +530,8 @@ struct kvs_requests {
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 8192, "format");
-_Static_assert(sizeof(struct kvs_frame_head) == 56, "format");
+_Static_assert(sizeof(struct kvs_header) == 9664, "format");
+_Static_assert(sizeof(struct kvs_frame_head) == 72, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");
 _Static_assert(sizeof(struct kvshm_copy) == 16, "format");
@@ -490,7 +539,7 @@ _Static_assert(sizeof(struct kvshm_transfer) == 32 && sizeof(struct kvshm_move) 
 _Static_assert(sizeof(struct kvs_edit) == 20, "format");
 _Static_assert(sizeof(struct kvs_event_record) == 152, "format");
 _Static_assert(sizeof(struct kvs_piece) == 32, "format");
-_Static_assert(sizeof(struct kvs_rank) == 3200 + 8 * KVSHM_MAX_TRANSFERS, "format");
+_Static_assert(sizeof(struct kvs_rank) == 3264 + 8 * KVSHM_MAX_TRANSFERS, "format");
 _Static_assert(sizeof(struct kvs_reply) == 16, "format");
 
 #endif

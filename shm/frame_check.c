@@ -67,8 +67,7 @@ static bool transfers_fit(const struct kvs_frame *frame, const struct kvs_shape 
             (uint64_t)t->first_move + t->n_moves > head->n_moves)
             return false;
     for (const struct kvshm_move *m = frame->moves; m < frame->moves + head->n_moves; m++)
-        if (m->group >= shape->pool.n_groups || !is_block(m->block, shape->pool.n_blocks) ||
-            (shape->host_blocks && m->place >= shape->host_blocks))
+        if (m->group >= shape->pool.n_groups || !is_block(m->block, shape->pool.n_blocks))
             return false;
     return true;
 }
@@ -82,6 +81,7 @@ bool kvs_frame_counts_fit(const struct kvs_frame_head *head, const struct kvs_pa
            head->n_edits <= kvs_shape_max_edits(shape) &&
            head->n_copies <= kvs_shape_max_copies(shape) && head->n_clears <= shape->max_clears &&
            head->n_transfers <= kvs_shape_max_transfers(shape) &&
+           head->n_store_transfers <= head->n_transfers && head->n_store_moves <= head->n_moves &&
            head->n_moves <= shape->max_moves && head->payload_bytes <= params->payload_bytes &&
            head->model_id_bytes <= KVSHM_MAX_MODEL_ID &&
            head->n_finished <= kvs_shape_max_finished(shape) &&

@@ -82,6 +82,8 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
         return status;
     if (!memchr(shape->eviction, '\0', sizeof(shape->eviction)))
         return KVS_FAIL(KVSHM_INVALID, "the name of its eviction policy has no end");
+    if (!memchr(shape->store, '\0', KVSHM_MAX_NAME + 1) || strchr(shape->store, '/'))
+        return KVS_FAIL(KVSHM_INVALID, "the name of its store is impossible");
     for (uint32_t g = 0; g < pool->n_groups; g++)
         if (check_group_shape(&shape->groups[g], pool))
             return KVS_FAIL(KVSHM_INVALID, "cache group %u: %s", g, kvshm_last_error());

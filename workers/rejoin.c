@@ -30,6 +30,8 @@ static void join(struct kvshm_worker *worker, const struct kvs_resume_point *poi
     kvs_step_reader_rejoin(&worker->steps, link, point->published);
     kvs_inbox_rejoin(&worker->inbox, link, point->message_head);
     kvs_reporter_rejoin(&worker->reporter, link, point->has_new_leader);
+    if (point->has_new_leader)
+        kvs_host_memory_leave_lease(&worker->host_memory);
     kvs_views_invalidate(&worker->views);
     worker->offloaded_step = point->published;
     kvs_membership_join(&worker->membership, link, point);

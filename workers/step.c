@@ -8,7 +8,7 @@
 
 #define OFFLOAD_POLL_NS (KVS_MS / 2)
 
-/* The host tier's copies signal no wakeup when they end, so while any runs this wakes to poll. */
+/* The store's copies signal no wakeup when they end, so while any runs this wakes to poll. */
 static enum kvshm_status wait_for_step_or_message(struct kvshm_worker *worker, uint64_t deadline_ns)
 {
     for (;;) {

@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "workers/transfer.h"
 
-#include <sys/mman.h>
-
-static uint32_t n_host_blocks(const struct kvshm_worker *worker)
+static bool has_store(const struct kvshm_worker *worker)
 {
-    return kvs_link_shape(&worker->link)->host_blocks;
+    const struct kvs_shape *shape = kvs_link_shape(&worker->link);
+
+    return shape->host_blocks || *shape->store;
 }
 
 static enum kvshm_status report(struct kvshm_worker *worker, uint64_t ticket, uint32_t valid_tokens)
@@ -19,55 +19,34 @@ enum kvshm_status kvshm_worker_end_transfer(struct kvshm_worker *worker, uint64_
 {
     if (!worker)
         return KVS_FAIL_NULL("worker");
-    if (n_host_blocks(worker))
+    if (has_store(worker) && (!kvs_link_shape(&worker->link)->has_connector ||
+                              kvs_reporter_is_of_store(&worker->reporter, ticket)))
         return kvs_worker_explain(
-            worker,
-            KVS_FAIL(KVSHM_INVALID, "the library reports the host tier's transfers itself"));
+            worker, KVS_FAIL(KVSHM_INVALID, "the library reports the store's transfers itself"));
     return kvs_worker_explain(worker, report(worker, ticket, valid_tokens));
-}
-
-static enum kvshm_status map_tier(struct kvshm_worker *worker)
-{
-    struct kvs_offload *offload = &worker->offload;
-    enum kvshm_status status = KVSHM_OK;
-    void *memory = MAP_FAILED;
-    size_t bytes;
-
-    if (!__builtin_mul_overflow(offload->part_bytes, n_host_blocks(worker), &bytes))
-        memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED)
-        return KVS_FAIL(KVSHM_NO_MEMORY,
-                        "cannot hold %u host blocks of %" PRIu64 " bytes: out of memory",
-                        n_host_blocks(worker), offload->part_bytes);
-    kvs_link_show_tier_node(&worker->link, kvs_device_place_memory(&worker->device, memory, bytes));
-    kvs_offload_set_region(offload, memory, bytes);
-    while (!status && !kvs_offload_is_ready(offload))
-        status = kvs_offload_pin(offload, &worker->device, SIZE_MAX);
-    return status;
 }
 
 void kvs_worker_close_offloads(struct kvshm_worker *worker)
 {
-    void *memory = worker->offload.region;
-    size_t bytes = worker->offload.region_bytes;
-
-    if (kvs_offload_close(&worker->offload, &worker->device) && memory)
-        munmap(memory, bytes);
+    if (kvs_offload_close(&worker->offload, &worker->device))
+        kvs_host_memory_close(&worker->host_memory);
 }
 
 static enum kvshm_status register_buffers(struct kvshm_worker *worker,
                                           const struct kvshm_buffer *buffers, uint32_t n_buffers)
 {
-    if (!kvs_views_are_allocated(&worker->views) || !n_host_blocks(worker) ||
+    if (!kvs_views_are_allocated(&worker->views) || !has_store(worker) ||
         kvs_offload_has_buffers(&worker->offload))
         return KVS_FAIL(KVSHM_INVALID, "buffers are registered once, after kvshm_worker_wait_pool, "
-                                       "and only for a pool with host_blocks");
+                                       "and only for a pool with a store or host_blocks");
 
     const struct kvs_shape *shape = kvs_link_shape(&worker->link);
     enum kvshm_status status =
         kvs_offload_register(&worker->offload, &worker->device, buffers, n_buffers,
                              shape->pool.n_blocks, shape->max_moves);
-    if (!status && (status = map_tier(worker)))
+    if (!status &&
+        (status = kvs_host_memory_open(&worker->host_memory, &worker->link, &worker->offload,
+                                       &worker->device, buffers, n_buffers)))
         kvs_worker_close_offloads(worker);
     return status;
 }
@@ -80,28 +59,31 @@ enum kvshm_status kvshm_worker_register(struct kvshm_worker *worker,
     return kvs_worker_explain(worker, register_buffers(worker, buffers, n_buffers));
 }
 
-static void add_transfers(struct kvs_offload *offload, const struct kvshm_step *step)
+static void start_copies(struct kvshm_worker *worker, const struct kvs_frame *frame)
 {
-    for (uint32_t t = 0; t < step->n_transfers; t++) {
-        const struct kvshm_transfer *transfer = &step->transfers[t];
-        const struct kvshm_move *moves = step->moves + transfer->first_move;
+    const struct kvs_frame_head *head = frame->head;
+    const struct kvshm_transfer *end = frame->transfers + head->n_transfers;
+    bool is_ready = kvs_host_memory_follow(&worker->host_memory, head);
 
-        for (uint32_t i = 0; i < transfer->n_moves; i++)
-            kvs_offload_add_move(offload, (struct kvs_move){moves[i].place * offload->part_bytes,
-                                                            moves[i].block,
-                                                            transfer->type == KVSHM_TRANSFER_SAVE});
-        kvs_offload_add_transfer(offload, transfer->ticket, KVSHM_ALL_TOKENS);
+    for (const struct kvshm_transfer *t = end - head->n_store_transfers; t < end; t++) {
+        const struct kvshm_move *moves = frame->moves + t->first_move;
+        struct kvs_move move = {.is_save = t->type == KVSHM_TRANSFER_SAVE};
+
+        for (uint32_t i = 0; is_ready && i < t->n_moves; i++)
+            if (kvs_host_memory_locate(&worker->host_memory, &moves[i], &move))
+                kvs_offload_add_move(&worker->offload, move);
+        kvs_offload_add_transfer(&worker->offload, t->ticket, is_ready ? KVSHM_ALL_TOKENS : 0);
     }
+    kvs_offload_launch(&worker->offload, &worker->device);
 }
 
 void kvs_worker_start_offloads(struct kvshm_worker *worker, uint64_t step)
 {
-    while (n_host_blocks(worker) && worker->offloaded_step < step) {
-        uint64_t next = ++worker->offloaded_step;
+    const struct kvs_link *link = &worker->link;
 
-        add_transfers(&worker->offload, kvs_step_reader_get(&worker->steps, &worker->link, next));
-        kvs_offload_launch(&worker->offload, &worker->device);
-    }
+    while (has_store(worker) && worker->offloaded_step < step)
+        start_copies(worker,
+                     kvs_link_frame(link, kvs_link_ring_entry(link, ++worker->offloaded_step)));
 }
 
 enum kvshm_status kvs_worker_report_offloads(struct kvshm_worker *worker)

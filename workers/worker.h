@@ -15,7 +15,8 @@
  * The work is done by parts that each own their state and never see a struct kvshm_worker:
  *
  *   link/     the protocols with the leader, over shared memory
- *   device/   the arrays on the device, and copies to and from the host tier
+ *   device/   the arrays on the device, and copies to and from the store
+ *   host_memory.h   the store's memory, as this rank has it mapped
  *   nccl/     the communicator; it uses device/
  *
  * This folder calls the parts in the right order, and does the waiting (leader_wait.c and
@@ -29,6 +30,7 @@
 #include "src/base/error.h"
 #include "workers/device/offload.h"
 #include "workers/device/views.h"
+#include "workers/host_memory.h"
 #include "workers/link/inbox.h"
 #include "workers/link/membership.h"
 #include "workers/link/reporter.h"
@@ -39,7 +41,7 @@ struct kvshm_worker {
     struct kvshm_worker_info info;
     uint64_t spin_ns; /* how long a wait spins before it sleeps */
     bool awaits_comm; /* leader_wait.c: steps are held back until the communicator is ready */
-    uint64_t offloaded_step; /* transfer.c: the newest step whose host-tier copies are queued */
+    uint64_t offloaded_step; /* transfer.c: the newest step whose store copies are queued */
     struct {
         bool is_pending;
         uint32_t ring_entry;
@@ -57,6 +59,7 @@ struct kvshm_worker {
     struct kvs_device device;
     struct kvs_views views;
     struct kvs_offload offload;
+    struct kvs_host_memory host_memory;
 
     struct kvs_comm comm;
     struct kvs_alarm alarm; /* closed, unless the engine polls */

@@ -23,6 +23,8 @@ libcore_la_SOURCES += \
 	workers/device/views.h \
 	workers/device_wait.c \
 	workers/device_wait.h \
+	workers/host_memory.c \
+	workers/host_memory.h \
 	workers/leader_wait.c \
 	workers/leader_wait.h \
 	workers/link/inbox.c \

@@ -118,30 +118,38 @@ struct kvshm_stats {
     uint32_t leader_restarts; /* above zero if this leader has adopted the group */
     uint32_t rank_restarts;
     uint32_t n_ranks;
-    int32_t blamed_rank;     /* the rank that the last error about a rank named, or -1 */
-    const char *warning;     /* why the segment's NUMA placement failed, or "" */
-    const char *model_id;    /* "" if no member has stated one */
-    uint64_t missing_blocks; /* how many free blocks the last kvshm_seq_admit() lacked */
-    uint64_t untold_events;  /* releases and ends that the ranks will learn of in the next step */
+    int32_t blamed_rank;       /* the rank that the last error about a rank named, or -1 */
+    const char *warning;       /* why the segment's NUMA placement failed, or "" */
+    const char *model_id;      /* "" if no member has stated one */
+    uint64_t missing_blocks;   /* how many free blocks the last kvshm_seq_admit() lacked */
+    uint64_t untold_events;    /* releases and ends that the ranks will learn of in the next step */
+    const char *store_trouble; /* why the pool's store is not in full use, or "" */
+    /* The last kvshm_seq_admit() waits for the store, and kvshm_transfer_wait() ends that wait. */
+    uint64_t waits_for_store;
 };
 
 /* A snapshot, which the next call of this function overwrites. */
 const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader);
 
-/* Empty the prefix cache. KVSHM_BUSY: a sequence or a transfer holds blocks. */
+/*
+ * Empty the prefix cache, and that of host_blocks. The weights may have changed, so a shared store
+ * is not used again until kvshm_leader_set_model().
+ * KVSHM_BUSY: a sequence or a transfer holds blocks.
+ */
 enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader);
 
 /*
  * Declare that the steps published from now on run another model. Later admissions hit nothing from
  * before. Running sequences go on, but their new blocks are not cached. Passing the current id
- * changes nothing.
+ * changes nothing, except that it takes a shared store up again after a reset.
  */
 enum kvshm_status kvshm_leader_set_model(struct kvshm_leader *leader, const char *model_id);
 
 /*
  * Like kvshm_leader_set_model(), for weights without a name. An epoch may not be lower than this
  * leader's last one, and an equal one changes nothing. After a leader has adopted the group, its
- * first call takes effect whatever the number.
+ * first call takes effect whatever the number. A shared store is not used again until the model has
+ * a new id.
  */
 enum kvshm_status kvshm_leader_set_epoch(struct kvshm_leader *leader, uint64_t epoch);
 
@@ -285,6 +293,23 @@ enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq, u
                                    uint32_t *junction_tokens);
 
 /*
+ * How many leading tokens the tiers from the pool down to `tier` have between them. That is at most
+ * KVSHM_TIER_DISK, since only a round trip would tell what the remote has. Has no side effects.
+ */
+enum kvshm_status kvshm_seq_lookup_tier(struct kvshm_leader *leader, kvshm_seq seq,
+                                        enum kvshm_tier tier, uint32_t *hit_tokens);
+
+/*
+ * For a hand-over to another group: wait until the KV that seq has computed is in `tier` of the
+ * store, or will not get there. *n_tokens is what another group can then hit there. Call
+ * kvshm_seq_finish() first, and kvshm_seq_free() afterwards.
+ * KVSHM_WAIT: a step must be published or committed first.
+ */
+enum kvshm_status kvshm_seq_wait_stored(struct kvshm_leader *leader, kvshm_seq seq,
+                                        enum kvshm_tier tier, uint32_t timeout_ms,
+                                        uint32_t *n_tokens);
+
+/*
  * Withdraw seq from the open plan, and release its row and blocks once no step in flight uses them.
  * It keeps its tokens, and can be admitted again.
  * KVSHM_BUSY: as for kvshm_seq_withdraw().
@@ -358,7 +383,7 @@ struct kvshm_slot_opts {
  * to the plan, as far as the step has room. opts and entry may be NULL.
  * KVSHM_NO_ROOM: too few blocks or rows are free.
  * KVSHM_WAIT: a step in flight may free enough; or the hit needs a block that the open plan has yet
- * to write; or the sequence is draining.
+ * to write; or the sequence is draining; or its KV is on its way from the store.
  * KVSHM_TOO_LARGE: the step has no room for another token, or for the sequence's data.
  */
 enum kvshm_status kvshm_seq_admit(struct kvshm_leader *leader, kvshm_seq seq, uint32_t max_tokens,

@@ -14,6 +14,9 @@ extern "C" {
 #define KVSHM_GROUP_DRAFTER 0x1U /* has a drafter's layers: see KVSHM_POOL_DROP_LAST */
 #define KVSHM_GROUP_COMPACT 0x2U /* for Mamba without caching: take no blocks from the pool */
 
+/* Every rank has the same KV, as with MLA, so a shared store keeps it once. */
+#define KVSHM_GROUP_REPLICATED 0x4U
+
 /* A cache group: layers of one kind that share a block table. */
 struct kvshm_group_opts {
     uint32_t size;
@@ -53,11 +56,15 @@ struct kvshm_pool_opts {
     uint32_t draft_tokens; /* the most drafts in one entry */
     uint32_t peek_tokens;  /* a drafter's KV depends on this many later tokens: 1 for EAGLE */
     uint64_t event_slots;  /* keep this many KV events for kvshm_events_open(); default: none */
-    /* At most one of these two. */
-    uint64_t host_blocks;                    /* size of the host tier, in each rank's memory */
+    uint64_t host_blocks;  /* of a store that is private to the group, in each rank's memory */
     const struct kvshm_connector *connector; /* copied; its context must outlive the leader */
     /* The most that KVSHM_RETAIN_PIN may hold; default 0. A sequence must fit in the rest. */
     uint64_t max_pinned_blocks;
+    /* The name of a shared store, in place of host_blocks. It needs a model_id and a kv_format. */
+    const char *store;
+    const char *kv_format; /* names the element type and the order in a page, such as "bf16 NHD" */
+    /* The longest that a request waits for the store's disk or remote; default 5 s. */
+    uint64_t store_timeout_ms;
 };
 
 /* ---- From layers to a pool: kvshm_layout_create(3) ---- */

@@ -87,8 +87,8 @@ struct kvshm_worker;
 
 /*
  * Wait until every rank has reported some transfer, and end all such transfers. A commit ends them
- * too, without waiting.
- * KVSHM_INVALID: no published transfer is open.
+ * too, without waiting. It also returns when the store has answered something that was awaited.
+ * KVSHM_INVALID: no published transfer is open, and nothing is awaited.
  */
 enum kvshm_status kvshm_transfer_wait(struct kvshm_leader *leader, uint32_t timeout_ms);
 
@@ -110,8 +110,8 @@ struct kvshm_buffer {
 };
 
 /*
- * For a pool with host_blocks: register all of this rank's KV buffers, once, and allocate its host
- * tier. The library then carries out and reports every transfer.
+ * For a pool with a store or host_blocks: register all of this rank's KV buffers, once. The library
+ * then carries out and reports the store's transfers, which the rank's steps do not list.
  */
 enum kvshm_status kvshm_worker_register(struct kvshm_worker *worker,
                                         const struct kvshm_buffer *buffers, uint32_t n_buffers);

@@ -19,8 +19,6 @@ libcore_la_SOURCES += \
 	src/cache/eviction/policies.h \
 	src/cache/eviction/reuse.c \
 	src/cache/eviction/reuse.h \
-	src/cache/host_tier.c \
-	src/cache/host_tier.h \
 	src/cache/keying.c \
 	src/cache/keying.h \
 	src/cache/kinds/chunked.c \

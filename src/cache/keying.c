@@ -76,6 +76,7 @@ static void give_partial_key(struct kvs_cache *cache, const struct kvs_group *gr
     const struct kvs_grant grant =
         grant_of(keying, group, partial, keying->config->hash_tokens, step);
     kvs_pool_give_partial_key(&cache->pool, (uint32_t)id, &grant);
+    cache->tables[group->id].rows[row].partial_tokens = partial;
 }
 
 void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_state,

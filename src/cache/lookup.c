@@ -5,6 +5,7 @@
 struct agreement {
     struct kvs_cache *cache;
     const struct kvs_prefix *prefix;
+    struct kvs_key_set *set;
     uint32_t length;  /* the common hit is no longer than this */
     uint32_t longest; /* the longest hit that any one search found */
     uint64_t dropped; /* a bit for each search that has dropped its last block at this length */
@@ -21,7 +22,7 @@ static void search_once(struct agreement *agreement, uint32_t s)
         .pool = &cache->pool,
         .keys = agreement->prefix->keys,
         .n_keys = agreement->prefix->hashed_tokens / config->hash_tokens,
-        .n_given = agreement->prefix->given_tokens / config->hash_tokens,
+        .set = agreement->set,
         .rows = cache->scratch,
         .drops = group->drops && !(agreement->dropped >> s & 1),
     };
@@ -45,11 +46,12 @@ static void search_once(struct agreement *agreement, uint32_t s)
  * A window or a state that is there at one length need not be there at a shorter one. So the groups
  * take turns to shorten the hit, until a whole round leaves it alone.
  */
-struct kvs_hit kvs_cache_lookup(struct kvs_cache *cache, const struct kvs_prefix *prefix)
+static struct kvs_hit agree(struct kvs_cache *cache, const struct kvs_prefix *prefix,
+                            struct kvs_key_set *set)
 {
     const struct kvs_config *config = &cache->config;
     /* The last token is always computed, for its logits. */
-    struct agreement agreement = {cache, prefix, .length = prefix->n_tokens - 1};
+    struct agreement agreement = {cache, prefix, set, .length = prefix->n_tokens - 1};
     uint32_t n_settled = 0; /* the first searches, which keep all and so need no second turn */
     uint32_t before;
 
@@ -68,6 +70,17 @@ struct kvs_hit kvs_cache_lookup(struct kvs_cache *cache, const struct kvs_prefix
         .n_tokens = agreement.length,
         .junction_tokens = agreement.longest > agreement.length ? agreement.longest : 0,
     };
+}
+
+struct kvs_hit kvs_cache_lookup(struct kvs_cache *cache, const struct kvs_prefix *prefix)
+{
+    return agree(cache, prefix, NULL);
+}
+
+uint32_t kvs_cache_lookup_in(struct kvs_cache *cache, const struct kvs_prefix *prefix,
+                             struct kvs_key_set *set)
+{
+    return agree(cache, prefix, set).n_tokens;
 }
 
 struct kvs_hit kvs_cache_fork(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens)

@@ -26,10 +26,38 @@ uint32_t kvs_cache_list_loads(struct kvs_cache *cache, uint32_t row, uint32_t lo
 
         kvs_cache_trim_group(cache, g->id, row, first);
         for (uint32_t cell = kvs_max(first, local_tokens / g->block_tokens);
-             cell < n_tokens / g->block_tokens; cell++)
-            moves[n_moves++] = move_of(cache, g, row, cell);
+             cell < kvs_ceil_div(n_tokens, g->block_tokens); cell++) {
+            moves[n_moves] = move_of(cache, g, row, cell);
+            moves[n_moves].end_tokens = kvs_min(moves[n_moves].end_tokens, n_tokens);
+            n_moves++;
+        }
     }
     return n_moves;
+}
+
+uint32_t kvs_cache_next_partial_save(struct kvs_cache *cache, uint32_t group, uint32_t row,
+                                     uint32_t n_tokens)
+{
+    struct kvs_row *record = &cache->tables[group].rows[row];
+
+    if (record->partial_tokens == record->offered_partial || record->partial_tokens > n_tokens)
+        return 0;
+    return record->offered_partial = record->partial_tokens;
+}
+
+enum kvshm_status kvs_cache_find_partial(const struct kvs_cache *cache, const struct kvs_key *key,
+                                         uint32_t group, uint64_t committed_step, int32_t *block)
+{
+    const struct kvs_pool *pool = &cache->pool;
+
+    *block = (int32_t)kvs_pool_find(pool, key, group);
+    if (*block == KVSHM_NULL_BLOCK)
+        return KVSHM_STALE;
+    /* A row only appends to a block of tokens, but it overwrites a state. */
+    if (kvs_pool_last_step(pool, (uint32_t)*block) > committed_step ||
+        (cache->config.groups[group].kind->is_recurrent && kvs_pool_is_in_a_row(pool, *block)))
+        return KVSHM_WAIT;
+    return KVSHM_OK;
 }
 
 uint32_t kvs_cache_list_saves(struct kvs_cache *cache, uint32_t row, uint32_t n_keys,

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Choosing which of a row's blocks a connector loads or saves. A move names one such block. */
+/* Choosing which of a row's blocks are loaded or saved. A move names one such block. */
 #ifndef KVS_CACHE_MOVES_H
 #define KVS_CACHE_MOVES_H
 
@@ -23,7 +23,18 @@ uint32_t kvs_cache_list_saves(struct kvs_cache *cache, uint32_t row, uint32_t n_
                               uint32_t committed_tokens, struct kvshm_move *moves,
                               uint32_t max_moves);
 
-/* Below this many committed tokens, that call lists nothing. */
+/* The length of a partial key that the row has got within n_tokens and not yet offered; or zero. */
+uint32_t kvs_cache_next_partial_save(struct kvs_cache *cache, uint32_t group, uint32_t row,
+                                     uint32_t n_tokens);
+
+/*
+ * The block that has a partial key, if its KV is written and will stay. These come with no message.
+ * KVSHM_WAIT: that is not so yet. KVSHM_STALE: no block has the key.
+ */
+enum kvshm_status kvs_cache_find_partial(const struct kvs_cache *cache, const struct kvs_key *key,
+                                         uint32_t group, uint64_t committed_step, int32_t *block);
+
+/* Below this many committed tokens, kvs_cache_list_saves() lists nothing. */
 static inline uint32_t kvs_cache_next_save_tokens(const struct kvs_cache *cache, uint32_t row)
 {
     uint32_t next = UINT32_MAX;

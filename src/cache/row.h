@@ -71,7 +71,7 @@ static inline void kvs_cache_prefetch_passed(const struct kvs_cache *cache, uint
 
         if (cache->config.groups[g].kind->first_cell)
             kvs_prefetch_to_write(kvs_table_row(table, row) + table->rows[row].first);
-        if (cache->config.has_connector)
+        if (cache->config.has_transfers)
             kvs_prefetch(kvs_table_row(table, row) + table->rows[row].offered);
     }
 }

@@ -10,6 +10,7 @@
 #include "src/leader/seq/records.h"
 #include "src/leader/seq/rows.h"
 #include "src/leader/spec.h"
+#include "src/store/space.h"
 
 /* Lay out all private memory that a step needs, so that no step allocates. Returns its size. */
 static uint64_t carve_arrays(struct kvshm_leader *leader, const struct kvs_pool_spec *spec)
@@ -20,6 +21,7 @@ static uint64_t carve_arrays(struct kvshm_leader *leader, const struct kvs_pool_
     kvs_rows_carve(&leader->seqs.rows, &arena, spec->config.n_rows);
     kvs_event_writer_carve(&leader->event_writer, &arena, &spec->shape.events);
     kvs_tickets_carve(&leader->tickets, &arena, &spec->config);
+    kvs_store_link_carve(&leader->store, &arena, &spec->config);
     return arena.used;
 }
 
@@ -40,7 +42,9 @@ static enum kvshm_status open_cache(struct kvshm_leader *leader, const struct kv
     if (!status)
         status = kvs_cache_open(&leader->cache, &spec->config, segment->cache, kvs_random());
     if (!status)
-        status = kvs_tickets_start(&leader->tickets);
+        kvs_tickets_start(&leader->tickets);
+    if (!status)
+        status = kvs_store_link_start(&leader->store, &leader->tickets, &leader->identity.model);
     if (!status && is_there)
         status = kvs_recover_rebuild(leader);
     else if (!status)
@@ -52,6 +56,11 @@ static enum kvshm_status add_pool(struct kvshm_leader *leader, const struct kvs_
 {
     uint32_t n_rows = spec->config.n_rows;
 
+    if (spec->config.store &&
+        kvs_space_check_text("model_id", leader->identity.model.id,
+                             "the weights; state it in the leader, or in the ranks before "
+                             "kvshm_leader_wait_ranks and kvshm_leader_reserve"))
+        return KVSHM_INVALID;
     leader->arrays = calloc(1, carve_arrays(leader, spec));
     if (!leader->arrays)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u rows", n_rows);
@@ -60,6 +69,7 @@ static enum kvshm_status add_pool(struct kvshm_leader *leader, const struct kvs_
     enum kvshm_status status = open_cache(leader, spec);
     if (status) {
         kvs_tickets_close(&leader->tickets);
+        kvs_store_link_close(&leader->store);
         kvs_cache_close(&leader->cache);
         free(leader->arrays);
         leader->arrays = NULL;
@@ -88,7 +98,7 @@ static enum kvshm_status start(struct kvshm_leader *leader, const struct kvs_gro
     kvs_mail_init(&leader->mail, &leader->ranks);
     kvs_seqs_init(&leader->seqs, segment, &leader->cache, &leader->steps.timeline);
     kvs_tickets_init(&leader->tickets, &leader->seqs, &leader->ranks, &leader->changes);
-    kvs_steps_init(&leader->steps, &leader->tickets, &leader->mail);
+    kvs_steps_init(&leader->steps, &leader->tickets, &leader->store, &leader->mail);
 
     if (atomic_load(&segment->header->magic))
         kvs_recover_adopt(leader);

@@ -12,6 +12,7 @@ static void take_up(struct kvshm_leader *leader, const struct kvs_model *model)
     leader->identity.model = *model;
     leader->identity.id_bytes = (uint32_t)strlen(model->id);
     kvs_seqs_set_origin(&leader->seqs, model);
+    kvs_store_link_expire(&leader->store);
 }
 
 void kvs_identity_invalidate(struct kvshm_leader *leader)
@@ -34,10 +35,15 @@ static void change(struct kvshm_leader *leader, const struct kvs_model *model)
     take_up(leader, model);
 }
 
+/* An id that is only learnt from the ranks may be older than an epoch that the leader has set. */
 static void change_id(struct kvshm_leader *leader, const char *id)
 {
-    struct kvs_model model = {leader->identity.model.epoch, leader->identity.model.epoch_leader,
-                              ""};
+    const struct kvs_model *old = &leader->identity.model;
+    struct kvs_model model = {
+        .epoch = old->epoch,
+        .epoch_leader = old->epoch_leader,
+        .has_bare_epoch = old->has_bare_epoch && !*old->id && !leader->identity.is_stated,
+    };
 
     memcpy(model.id, id, strlen(id));
     if (strcmp(id, leader->identity.model.id) != 0)
@@ -89,6 +95,7 @@ enum kvshm_status kvshm_leader_set_model(struct kvshm_leader *leader, const char
         return KVSHM_INVALID;
     leader->identity.is_stated = true;
     change_id(leader, model_id);
+    kvs_store_link_resume(&leader->store, leader->segment.header);
     return KVSHM_OK;
 }
 
@@ -110,6 +117,7 @@ enum kvshm_status kvshm_leader_set_epoch(struct kvshm_leader *leader, uint64_t e
                         "group \"%s\" is at epoch %" PRIu64 ", so cannot go to %" PRIu64,
                         leader->segment.name.text, model.epoch, epoch);
     model.epoch = epoch;
+    model.has_bare_epoch = true;
     model.epoch_leader = leader->recovery.leader_restarts;
     change(leader, &model);
     return KVSHM_OK;
@@ -140,6 +148,7 @@ enum kvshm_status kvshm_leader_reset(struct kvshm_leader *leader)
                         "cannot reset the cache: %u sequences and %u transfers hold blocks", n_seqs,
                         n_transfers);
     kvs_tickets_cancel_unsent(&leader->tickets);
+    kvs_store_link_reset(&leader->store);
     kvs_connector_reset(&leader->tickets);
     kvs_identity_invalidate(leader);
     return KVSHM_OK;

@@ -4,7 +4,8 @@
  * parts below it:
  *
  *   step/      the open plan and the steps in flight
- *   transfer/  the connector's open transfers
+ *   store/     loading from the store and saving to it
+ *   transfer/  the open transfers, and the engine's own connector
  *   seq/       the sequences and their rows
  *   peers/     the ranks, the message ring and the inspectors
  *
@@ -44,6 +45,7 @@ struct kvshm_leader {
     struct kvs_mail mail;
     struct kvs_identity identity;
     struct kvs_tickets tickets;
+    struct kvs_store_link store;
     struct kvs_event_writer event_writer;
     struct kvs_segment segment;
     struct kvs_cache cache;

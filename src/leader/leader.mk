@@ -53,6 +53,8 @@ libcore_la_SOURCES += \
 	src/leader/step/extend.h \
 	src/leader/step/flight.c \
 	src/leader/step/flight.h \
+	src/leader/step/offers.c \
+	src/leader/step/offers.h \
 	src/leader/step/plan.c \
 	src/leader/step/plan.h \
 	src/leader/step/publish.c \
@@ -66,6 +68,22 @@ libcore_la_SOURCES += \
 	src/leader/step/write_frame.c \
 	src/leader/step/write_frame.h \
 	src/leader/step_calls.c \
+	src/leader/store/backlog.c \
+	src/leader/store/backlog.h \
+	src/leader/store/fetches.c \
+	src/leader/store/fetches.h \
+	src/leader/store/hand_over.c \
+	src/leader/store/hand_over.h \
+	src/leader/store/link.c \
+	src/leader/store/link.h \
+	src/leader/store/loads.c \
+	src/leader/store/loads.h \
+	src/leader/store/lookup.c \
+	src/leader/store/lookup.h \
+	src/leader/store/progress.c \
+	src/leader/store/progress.h \
+	src/leader/store/saves.c \
+	src/leader/store/saves.h \
 	src/leader/transfer/connector.c \
 	src/leader/transfer/connector.h \
 	src/leader/transfer/reports.c \

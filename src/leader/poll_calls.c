@@ -2,6 +2,7 @@
 /* The public calls for a leader that runs in an event loop. */
 #include "src/leader/leader.h"
 #include "src/leader/seq/expiry.h"
+#include "src/leader/store/progress.h"
 #include "src/leader/transfer/reports.h"
 
 enum kvshm_status kvshm_leader_fd(struct kvshm_leader *leader, int *fd)
@@ -26,5 +27,6 @@ enum kvshm_status kvshm_leader_poll(struct kvshm_leader *leader)
     if (leader->recovery.is_running)
         return KVSHM_OK;
     status = kvs_reports_collect(&leader->tickets);
+    kvs_store_advance(&leader->store);
     return status ? status : kvs_ranks_check_health(&leader->ranks);
 }

@@ -6,6 +6,7 @@
 #include "src/leader/seq/expiry.h"
 #include "src/leader/seq/row_audit.h"
 #include "src/leader/seq/rows.h"
+#include "src/store/index/audit.h"
 
 const char *kvshm_leader_name(const struct kvshm_leader *leader)
 {
@@ -28,6 +29,7 @@ static void count_pool(const struct kvshm_leader *leader, struct kvshm_stats *st
     stats->missing_blocks = leader->steps.missing_blocks;
     stats->untold_events = (uint64_t)leader->seqs.rows.n_released + leader->seqs.rows.n_untold;
     stats->open_transfers = kvs_tickets_count(&leader->tickets);
+    stats->waits_for_store = leader->store.has_deferred;
     stats->loaded_tokens = atomic_load_explicit(&totals->loaded_tokens, memory_order_relaxed);
     stats->saved_blocks = atomic_load_explicit(&totals->saved_blocks, memory_order_relaxed);
 }
@@ -49,6 +51,7 @@ const struct kvshm_stats *kvshm_leader_stats(struct kvshm_leader *leader)
     stats->n_ranks = leader->ranks.n_ranks;
     stats->blamed_rank = leader->ranks.blamed;
     stats->warning = leader->segment.placer.warning;
+    stats->store_trouble = leader->segment.header->store.trouble;
     stats->model_id = leader->identity.model.id;
     if (kvs_leader_has_pool(leader))
         count_pool(leader, stats);
@@ -63,6 +66,7 @@ static enum kvshm_status audit_pins(const struct kvshm_leader *leader,
     if (!pins)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to audit the pins");
     kvs_tickets_count_pins(&leader->tickets, pins);
+    kvs_backlog_count_pins(&leader->store.backlog, &leader->store.channel, pins);
 
     enum kvshm_status status = kvs_cache_audit_pins(&leader->cache, open, pins);
     free(pins);
@@ -81,6 +85,6 @@ enum kvshm_status kvshm_leader_audit(const struct kvshm_leader *leader)
     if (!status)
         status = audit_pins(leader, &open);
     if (!status)
-        status = kvs_host_tier_audit(leader->tickets.host_tier);
+        status = kvs_tier_audit(&leader->store.private_tier);
     return status ? status : kvs_seqs_audit(&leader->seqs, &open);
 }

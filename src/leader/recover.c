@@ -12,7 +12,6 @@
 #include "src/leader/seq/rows.h"
 #include "src/leader/step/flight.h"
 #include "src/leader/step/write_frame.h"
-#include "src/leader/transfer/connector.h"
 #include "src/leader/transfer/reports.h"
 
 /* Start a new recovery generation, which every rank must join. */
@@ -81,16 +80,15 @@ static void forget_predecessor(struct kvshm_leader *leader)
 }
 
 /*
- * None of the KV in the pool can be used: a rank was replaced, or the model has changed. The host
- * tier lives in the ranks, so it goes too. What an engine's own connector has saved is still good.
+ * None of the KV in the pool can be used: a rank was replaced, or the model has changed. What has
+ * been saved is still good, but nothing more may be saved from the pool.
  */
 static void drop_cache(struct kvshm_leader *leader)
 {
     kvs_steps_drop(&leader->steps);
     kvs_tickets_cancel_unsent(&leader->tickets);
+    kvs_store_link_cancel(&leader->store);
     kvs_seqs_stop_all(&leader->seqs);
-    if (leader->tickets.host_tier)
-        kvs_connector_reset(&leader->tickets);
     kvs_identity_invalidate(leader);
     atomic_store(&leader->segment.header->must_drop_cache, 0);
 }
@@ -105,6 +103,8 @@ void kvs_recover_settle(struct kvshm_leader *leader)
         forget_predecessor(leader);
     if (atomic_load(&leader->segment.header->must_drop_cache))
         drop_cache(leader);
+    kvs_store_link_expire(&leader->store); /* a new rank has yet to register its buffers */
+    kvs_store_link_refresh(&leader->store);
     if (leader->tickets.n_fenced)
         kvs_reports_collect(&leader->tickets);
 }

@@ -5,9 +5,13 @@
 #include "src/leader/seq/hit.h"
 #include "src/leader/seq/prompt.h"
 #include "src/leader/seq/truncate.h"
+#include "src/leader/step/offers.h"
 #include "src/leader/step/plan.h"
 #include "src/leader/step/withdraw.h"
-#include "src/leader/transfer/connector.h"
+#include "src/leader/store/fetches.h"
+#include "src/leader/store/lookup.h"
+#include "src/leader/store/progress.h"
+#include "src/leader/store/saves.h"
 
 enum kvshm_status kvshm_seq_create(struct kvshm_leader *leader, const struct kvshm_seq_opts *opts,
                                    kvshm_seq *seq)
@@ -22,7 +26,10 @@ enum kvshm_status kvshm_seq_create(struct kvshm_leader *leader, const struct kvs
     if (!seq)
         return KVS_FAIL_NULL("seq");
     *seq = 0;
-    return kvs_seq_create(&leader->seqs, &own, seq);
+    status = kvs_seq_create(&leader->seqs, &own, seq);
+    if (!status && kvs_store_fetch_ahead(&leader->store, *seq))
+        kvs_store_send(&leader->store);
+    return status;
 }
 
 enum kvshm_status kvshm_seq_get(const struct kvshm_leader *leader, kvshm_seq seq,
@@ -77,6 +84,24 @@ enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq, u
     return KVSHM_OK;
 }
 
+enum kvshm_status kvshm_seq_lookup_tier(struct kvshm_leader *leader, kvshm_seq seq,
+                                        enum kvshm_tier tier, uint32_t *hit_tokens)
+{
+    if (tier < KVSHM_TIER_POOL || tier > KVSHM_TIER_DISK)
+        return KVS_FAIL(KVSHM_INVALID, "a lookup can go down to tier %u, the disk, not to %u",
+                        KVSHM_TIER_DISK, tier);
+
+    enum kvshm_status status = kvshm_seq_lookup(leader, seq, hit_tokens, NULL);
+    if (status || tier == KVSHM_TIER_POOL)
+        return status;
+
+    const struct kvs_seq *record = kvs_seq_record(&leader->seqs, seq);
+    kvs_store_link_refresh(&leader->store);
+    if (kvs_store_may_serve(&leader->store, record))
+        *hit_tokens = kvs_store_lookup(&leader->store, record, *hit_tokens, tier);
+    return KVSHM_OK;
+}
+
 enum kvshm_status kvshm_seq_add_keys(struct kvshm_leader *leader, kvshm_seq seq,
                                      const uint8_t *digests, uint32_t n_keys)
 {
@@ -100,8 +125,9 @@ enum kvshm_status kvshm_seq_add_keys(struct kvshm_leader *leader, kvshm_seq seq,
     if (record->info.state != KVSHM_SEQ_WAITING && record->info.load != KVSHM_LOAD_OPEN &&
         !kvs_seq_is_in_plan(&leader->seqs, record)) {
         kvs_seq_key_committed(&leader->seqs, record);
-        if (leader->cache.config.has_connector)
-            kvs_connector_offer_saves(&leader->tickets, seq);
+        if (leader->cache.config.has_transfers)
+            kvs_offer_saves(&leader->steps, seq);
+        kvs_store_send(&leader->store);
     }
     return KVSHM_OK;
 }
@@ -125,45 +151,38 @@ enum kvshm_status kvshm_seq_truncate(struct kvshm_leader *leader, kvshm_seq seq,
     return kvs_seq_truncate(&leader->seqs, record, &truncation);
 }
 
-static enum kvshm_status find_and_withdraw(struct kvshm_leader *leader, kvshm_seq handle,
-                                           struct kvs_seq **seq)
+/* Take a sequence out of the open plan, and then call one of the three ways to stop it. */
+static enum kvshm_status stop(struct kvshm_leader *leader, kvshm_seq handle,
+                              void (*how)(struct kvs_seqs *, struct kvs_seq *))
 {
-    enum kvshm_status status = kvs_leader_find(leader, handle, seq);
+    KVS_LEADER_CHANGING(leader);
+    struct kvs_seq *seq;
+    enum kvshm_status status = kvs_leader_find(leader, handle, &seq);
 
-    if (status || !kvs_seq_is_in_plan(&leader->seqs, *seq))
+    if (!status && kvs_seq_is_in_plan(&leader->seqs, seq))
+        status = kvs_plan_withdraw(&leader->steps, seq, handle);
+    if (status)
         return status;
-    return kvs_plan_withdraw(&leader->steps, *seq, handle);
+    /* One that is busy leaves its row at a commit, which does this. */
+    if (seq->info.state == KVSHM_SEQ_RUNNING && !kvs_seq_is_busy(&leader->seqs, seq))
+        kvs_store_touch_all(&leader->store, seq);
+    kvs_store_end_fetch_ahead(&leader->store, seq);
+    how(&leader->seqs, seq);
+    kvs_store_send(&leader->store);
+    return KVSHM_OK;
 }
 
 enum kvshm_status kvshm_seq_preempt(struct kvshm_leader *leader, kvshm_seq seq)
 {
-    KVS_LEADER_CHANGING(leader);
-    struct kvs_seq *record;
-    enum kvshm_status status = find_and_withdraw(leader, seq, &record);
-
-    if (!status)
-        kvs_seq_preempt(&leader->seqs, record);
-    return status;
+    return stop(leader, seq, kvs_seq_preempt);
 }
 
 enum kvshm_status kvshm_seq_finish(struct kvshm_leader *leader, kvshm_seq seq)
 {
-    KVS_LEADER_CHANGING(leader);
-    struct kvs_seq *record;
-    enum kvshm_status status = find_and_withdraw(leader, seq, &record);
-
-    if (!status)
-        kvs_seq_finish(&leader->seqs, record);
-    return status;
+    return stop(leader, seq, kvs_seq_finish);
 }
 
 enum kvshm_status kvshm_seq_free(struct kvshm_leader *leader, kvshm_seq seq)
 {
-    KVS_LEADER_CHANGING(leader);
-    struct kvs_seq *record;
-    enum kvshm_status status = find_and_withdraw(leader, seq, &record);
-
-    if (!status)
-        kvs_seq_free(&leader->seqs, record);
-    return status;
+    return stop(leader, seq, kvs_seq_free);
 }

@@ -4,8 +4,11 @@
 #include "shm/limits.h"
 #include "shm/model.h"
 #include "src/base/opts.h"
+#include "src/base/sha256.h"
 #include "src/cache/config/options.h"
 #include "src/leader/transfer/tickets.h"
+#include "src/store/space.h"
+#include "src/store/store.h"
 
 enum {
     MIB = 1 << 20,
@@ -23,6 +26,25 @@ static struct kvs_event_shape event_shape(const struct kvs_config *config)
     return (struct kvs_event_shape){config->event_slots,
                                     config->n_blocks + kvs_config_partial_keys(config),
                                     block_tokens + kvs_config_hashed_peek(config)};
+}
+
+static enum kvshm_status read_store(struct kvs_shape *shape, const struct kvs_config *config,
+                                    const struct kvs_params *params)
+{
+    struct kvs_name name;
+
+    if (!config->store)
+        return KVSHM_OK;
+    if (!params->n_ranks)
+        return KVS_FAIL(KVSHM_INVALID, "a shared store needs ranks, which move its KV");
+    if (kvs_store_read_name(config->store, &name))
+        return KVS_FAIL(KVSHM_INVALID, "the store's name: %s", kvshm_last_error());
+    if (kvs_space_check_text("kv_format", config->kv_format,
+                             "the element type and the order in a page, such as \"bf16 NHD\""))
+        return KVSHM_INVALID;
+    memcpy(shape->store, name.text, strlen(name.text));
+    shape->kv_format = (uint32_t)kvs_sha256_short(config->kv_format);
+    return KVSHM_OK;
 }
 
 enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kvshm_pool_opts *opts,
@@ -48,6 +70,7 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
         .model_tokens = config->model_tokens,
         .max_clears = kvs_cache_max_clears(config),
         .max_moves = kvs_tickets_max_moves(config),
+        .has_connector = config->connector.begin != NULL,
         .host_blocks = config->host_blocks,
         .n_partial_keys = kvs_config_partial_keys(config),
         .caching = config->caching,
@@ -71,12 +94,14 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
             .cp_interleave = group->cp_interleave,
             .span_tokens = group->span_tokens,
             .flags = (group->drops ? KVSHM_GROUP_DRAFTER : 0) |
-                     (group->compact ? KVSHM_GROUP_COMPACT : 0),
+                     (group->compact ? KVSHM_GROUP_COMPACT : 0) |
+                     (group->is_replicated ? KVSHM_GROUP_REPLICATED : 0),
         };
         memcpy(spec->shape.groups[g].kind, group->kind->name, strlen(group->kind->name));
     }
     spec->cache_bytes = kvs_cache_bytes(config);
-    return kvs_shape_check(&spec->shape);
+    status = read_store(&spec->shape, config, params);
+    return status ? status : kvs_shape_check(&spec->shape);
 }
 
 /* A leader without ranks is no part of another launcher's job, so it ignores that job's name. */

@@ -4,7 +4,10 @@
 #include "src/base/opts.h"
 #include "src/leader/recover.h"
 #include "src/leader/step/flight.h"
+#include "src/leader/step/plan.h"
 #include "src/leader/step/publish.h"
+#include "src/leader/store/hand_over.h"
+#include "src/leader/store/progress.h"
 #include "src/leader/transfer/reports.h"
 
 /* There is a pool, and no recovery is running. */
@@ -88,7 +91,31 @@ enum kvshm_status kvshm_transfer_wait(struct kvshm_leader *leader, uint32_t time
 {
     enum kvshm_status status = check_serving(leader);
 
-    return status ? status : kvs_reports_wait(&leader->tickets, timeout_ms);
+    return status ? status
+                  : kvs_store_wait_for_transfer(&leader->store, &leader->tickets, timeout_ms);
+}
+
+enum kvshm_status kvshm_seq_wait_stored(struct kvshm_leader *leader, kvshm_seq seq,
+                                        enum kvshm_tier tier, uint32_t timeout_ms,
+                                        uint32_t *n_tokens)
+{
+    struct kvs_seq *record;
+    enum kvshm_status status = kvs_leader_find(leader, seq, &record);
+
+    if (status || (status = kvs_recover_check(leader)))
+        return status;
+    if (!n_tokens)
+        return KVS_FAIL_NULL("n_tokens");
+    if (!leader->cache.config.has_store || tier < KVSHM_TIER_MEMORY || tier > KVSHM_TIER_REMOTE)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, record, "its pool has no store with a tier %u", tier);
+    status = kvs_store_wait_stored(&leader->store, seq, tier, timeout_ms, n_tokens);
+    if (status == KVSHM_WAIT)
+        return kvs_plan_fail_wait(
+            &leader->steps, record,
+            leader->steps.plan->view.n_transfers
+                ? 0
+                : kvs_max64(record->last_step, leader->steps.timeline.published));
+    return status;
 }
 
 enum kvshm_status kvshm_transfer_end(struct kvshm_leader *leader, uint64_t ticket,
@@ -97,7 +124,9 @@ enum kvshm_status kvshm_transfer_end(struct kvshm_leader *leader, uint64_t ticke
     KVS_LEADER_CHANGING(leader);
     enum kvshm_status status = kvs_leader_check(leader);
 
-    return status ? status : kvs_reports_take_own(&leader->tickets, ticket, valid_tokens);
+    if (!status && !(status = kvs_reports_take_own(&leader->tickets, ticket, valid_tokens)))
+        kvs_store_advance(&leader->store);
+    return status;
 }
 
 enum kvshm_status kvshm_message_send(struct kvshm_leader *leader, const void *data, size_t bytes,

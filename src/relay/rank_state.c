@@ -34,6 +34,8 @@ void kvs_rank_state_load_outline(struct kvs_rank_state *state, const struct kvs_
     state->gpu_node = atomic_load(&rank->gpu_node);
     state->staging_node = atomic_load(&rank->staging_node);
     state->tier_node = atomic_load(&rank->tier_node);
+    state->part_digest = atomic_load(&rank->part_digest);
+    state->part_bytes = atomic_load(&rank->part_bytes);
     memcpy(state->cpus, rank->cpus, sizeof(state->cpus));
     memcpy(state->warning, rank->warning, sizeof(state->warning));
     kvs_model_read(&rank->model, &state->model);
@@ -84,6 +86,8 @@ void kvs_rank_state_store(struct kvs_rank *rank, const struct kvs_rank_state *no
         kvs_model_write(&rank->model, &now->model);
     STORE_TEXT(warning);
     STORE_TEXT(cpus);
+    STORE(part_bytes);
+    STORE(part_digest);
     STORE(tier_node);
     STORE(staging_node);
     STORE(gpu_node);

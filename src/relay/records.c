@@ -33,7 +33,10 @@ static const struct kvs_field shape[] = {
     FIELD(kvs_shape, model_tokens),
     FIELD(kvs_shape, max_clears),
     FIELD(kvs_shape, max_moves),
+    FIELD(kvs_shape, has_connector),
     FIELD(kvs_shape, host_blocks),
+    FIELD(kvs_shape, store),
+    FIELD(kvs_shape, kv_format),
     FIELD(kvs_shape, n_partial_keys),
     FIELD(kvs_shape, caching),
     FIELD(kvs_shape, eviction),
@@ -68,6 +71,9 @@ static const struct kvs_field frame_head[] = {
     FIELD(kvs_frame_head, model_id_bytes),
     FIELD(kvs_frame_head, n_finished),
     FIELD(kvs_frame_head, data_bytes),
+    FIELD(kvs_frame_head, n_store_transfers),
+    FIELD(kvs_frame_head, n_store_moves),
+    FIELD(kvs_frame_head, store_lease),
 };
 const struct kvs_fields kvs_frame_head_fields = FIELDS(kvs_frame_head, frame_head);
 
@@ -137,6 +143,8 @@ static const struct kvs_field rank_state[] = {
     FIELD(kvs_rank_state, gpu_node),
     FIELD(kvs_rank_state, staging_node),
     FIELD(kvs_rank_state, tier_node),
+    FIELD(kvs_rank_state, part_digest),
+    FIELD(kvs_rank_state, part_bytes),
     FIELD(kvs_rank_state, cpus),
     FIELD(kvs_rank_state, warning),
     FIELD(kvs_rank_state, model.id),

@@ -80,6 +80,8 @@ struct kvs_rank_state {
     uint32_t gpu_node;
     uint32_t staging_node;
     uint32_t tier_node;
+    uint64_t part_digest;
+    uint64_t part_bytes;
     char cpus[KVS_CPUS_BYTES];
     char warning[KVS_WARNING_BYTES];
     struct kvs_model model; /* only its id is sent */

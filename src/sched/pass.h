@@ -18,6 +18,7 @@ struct kvs_planner {
     uint32_t lookahead_tokens;
     uint64_t first_step;
     uint64_t preemptions;
+    bool must_retry; /* this plan has deferred a request that only another plan will look at */
 
     /* The last admission that failed for lack of room, and how full the pool was then. */
     struct kvs_refusal {

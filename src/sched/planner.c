@@ -66,7 +66,7 @@ static enum kvshm_status end_transfers(struct kvshm_leader *leader, const struct
  * again: a request was deferred, or was found to have been admitted by the engine.
  */
 static enum kvshm_status judge_empty_plan(struct kvs_planner *planner,
-                                          const struct kvshm_batch *plan, bool has_deferred)
+                                          const struct kvshm_batch *plan)
 {
     const struct kvshm_stats *stats = kvshm_leader_stats(planner->leader);
     const struct kvs_list *running = &planner->requests->running;
@@ -77,7 +77,7 @@ static enum kvshm_status judge_empty_plan(struct kvs_planner *planner,
     if (plan->n_transfers || stats->untold_events || plan->step == planner->first_step ||
         running->n > running->n_sorted)
         return KVSHM_OK;
-    if (has_deferred && stats->open_transfers < KVSHM_MAX_TRANSFERS)
+    if (planner->must_retry && stats->open_transfers < KVSHM_MAX_TRANSFERS)
         return KVSHM_OK;
     if (stats->open_transfers)
         return KVS_FAIL(KVSHM_WAIT, "nothing can run until a transfer ends");
@@ -104,12 +104,12 @@ enum kvshm_status kvs_planner_plan(struct kvs_planner *planner)
     if (status)
         return status;
     kvs_request_set_begin_plan(planner->requests);
+    planner->must_retry = false;
     status = fill(planner, plan);
-
-    bool has_deferred = kvs_request_set_end_plan(planner->requests);
+    kvs_request_set_end_plan(planner->requests);
     if (status)
         kvs_request_set_withdraw(planner->requests);
     else if (!plan->n_entries)
-        status = judge_empty_plan(planner, plan, has_deferred);
+        status = judge_empty_plan(planner, plan);
     return status;
 }

@@ -145,13 +145,10 @@ void kvs_request_set_defer(struct kvs_request_set *set)
     set->deferred = request;
 }
 
-bool kvs_request_set_end_plan(struct kvs_request_set *set)
+void kvs_request_set_end_plan(struct kvs_request_set *set)
 {
-    bool has_deferred = set->deferred;
-
     for (; set->deferred; set->deferred = set->deferred->next_deferred)
         kvs_heap_add(&set->waiting, set->deferred);
-    return has_deferred;
 }
 
 void kvs_request_set_remove(struct kvs_request_set *set, struct kvs_request *request)

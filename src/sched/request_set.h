@@ -67,8 +67,8 @@ static inline void kvs_request_set_begin_plan(struct kvs_request_set *set)
 /* Take the first waiting request out of the queue, so that this plan can go on to the next. */
 void kvs_request_set_defer(struct kvs_request_set *set);
 
-/* The deferred requests return to their places. Returns whether there were any. */
-bool kvs_request_set_end_plan(struct kvs_request_set *set);
+/* The deferred requests return to their places. */
+void kvs_request_set_end_plan(struct kvs_request_set *set);
 
 /* Free a request, and leave its sequence alone. */
 void kvs_request_set_remove(struct kvs_request_set *set, struct kvs_request *request);

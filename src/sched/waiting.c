@@ -77,6 +77,13 @@ static enum kvshm_status admit(struct kvs_pass *pass, struct kvs_request *reques
     return KVSHM_OK;
 }
 
+/* Nothing tells when a wait is over, unless it is for the store. */
+static void defer(struct kvs_pass *pass)
+{
+    pass->planner->must_retry |= !kvshm_leader_stats(pass->planner->leader)->waits_for_store;
+    kvs_request_set_defer(pass->planner->requests);
+}
+
 enum kvshm_status kvs_waiting_plan(struct kvs_pass *pass)
 {
     struct kvs_planner *planner = pass->planner;
@@ -106,7 +113,7 @@ enum kvshm_status kvs_waiting_plan(struct kvs_pass *pass)
     if (status == KVSHM_WAIT && lacks_room)
         kvs_pass_await_room(pass, request);
     else if (status == KVSHM_WAIT)
-        kvs_request_set_defer(planner->requests);
+        defer(pass);
     else if (status == KVSHM_NO_ROOM || status == KVSHM_TOO_LARGE)
         pass->admits = false;
     else if (status == KVSHM_STALE) /* the engine has finished it, and keeps its handle */

@@ -14,6 +14,7 @@ void kvs_membership_begin(struct kvs_membership *membership, struct kvs_link *li
      */
     atomic_store(&own->recovery_generation, 0);
     atomic_store(&own->capacity, 0);
+    atomic_store(&own->part_digest, 0);
     atomic_store(&own->comm_request, 0);
     atomic_store(&own->comm_failure, 0);
     atomic_store(&own->declared_until_ns, 0);

@@ -6,18 +6,21 @@
 void kvs_reporter_add_step(struct kvs_reporter *reporter, const struct kvs_link *link,
                            const struct kvshm_step *step)
 {
+    uint32_t ring_entry = kvs_link_ring_entry(link, step->number);
+    uint32_t n_transfers =
+        step->n_transfers + kvs_link_frame(link, ring_entry)->head->n_store_transfers;
     uint32_t n_awaited = 0;
 
-    for (uint32_t i = 0; i < step->n_transfers; i++) {
+    for (uint32_t i = 0; i < n_transfers; i++) {
         const struct kvshm_transfer *transfer = &step->transfers[i];
         bool is_awaited = transfer->type == KVSHM_TRANSFER_LOAD;
 
-        reporter->open[transfer->ticket % KVSHM_MAX_TRANSFERS] =
-            (struct kvs_open_transfer){transfer->ticket, is_awaited ? step->number : 0};
+        reporter->open[transfer->ticket % KVSHM_MAX_TRANSFERS] = (struct kvs_open_transfer){
+            transfer->ticket, is_awaited ? step->number : 0, .is_of_store = i >= step->n_transfers};
         n_awaited += is_awaited;
     }
-    reporter->n_awaited[kvs_link_ring_entry(link, step->number)] = n_awaited;
-    reporter->n_open += step->n_transfers;
+    reporter->n_awaited[ring_entry] = n_awaited;
+    reporter->n_open += n_transfers;
 }
 
 /*

@@ -15,6 +15,7 @@
 struct kvs_open_transfer {
     uint64_t ticket;     /* zero if there is none */
     uint64_t awaited_by; /* the step that cannot finish before this load, or zero */
+    bool is_of_store;    /* so the library reports it, and not the engine */
 };
 
 struct kvs_reporter {
@@ -33,6 +34,13 @@ void kvs_reporter_add_step(struct kvs_reporter *reporter, const struct kvs_link 
 enum kvshm_status kvs_reporter_report(struct kvs_reporter *reporter, struct kvs_link *link,
                                       const struct kvs_step_cursor *cursor, uint64_t ticket,
                                       uint32_t valid_tokens);
+
+static inline bool kvs_reporter_is_of_store(const struct kvs_reporter *reporter, uint64_t ticket)
+{
+    const struct kvs_open_transfer *open = &reporter->open[ticket % KVSHM_MAX_TRANSFERS];
+
+    return ticket && open->ticket == ticket && open->is_of_store;
+}
 
 /* For a recovery. With a new leader, kvs_reporter_can_change_leader() must be true. */
 void kvs_reporter_rejoin(struct kvs_reporter *reporter, struct kvs_link *link, bool has_new_leader);

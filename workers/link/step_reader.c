@@ -71,8 +71,8 @@ static void describe(struct kvshm_step *step, uint64_t number, const struct kvs_
         .n_started = frame->head->n_started,
         .n_copies = frame->head->n_copies,
         .n_clears = frame->head->n_clears,
-        .n_transfers = frame->head->n_transfers,
-        .n_moves = frame->head->n_moves,
+        .n_transfers = frame->head->n_transfers - frame->head->n_store_transfers,
+        .n_moves = frame->head->n_moves - frame->head->n_store_moves,
         .finished = frame->finished,
         .n_finished = frame->head->n_finished,
     };

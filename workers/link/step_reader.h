@@ -74,12 +74,4 @@ static inline bool kvs_step_reader_has_failed(const struct kvs_step_reader *read
     return reader->failed > reader->cursor.done;
 }
 
-/* A step that is taken and not finished. */
-static inline const struct kvshm_step *kvs_step_reader_get(const struct kvs_step_reader *reader,
-                                                           const struct kvs_link *link,
-                                                           uint64_t step)
-{
-    return &reader->steps[kvs_link_ring_entry(link, step)];
-}
-
 #endif

@@ -28,6 +28,7 @@ struct kvs_group {
     bool drops;          /* its hits leave out their last block, for a drafter */
     bool clears;         /* the ranks must zero its new blocks */
     bool compact;        /* it has a small pool of its own: see KVSHM_GROUP_COMPACT */
+    bool is_replicated;
 
     /* Set by the kind's set_up(). Only row_width has no default. */
     uint32_t row_width;    /* in cells */
@@ -50,7 +51,11 @@ struct kvs_group {
 struct kvs_config {
     const struct kvs_eviction *eviction;
     struct kvshm_connector connector; /* the caller's, if any */
-    bool has_connector;               /* that one, or the host tier */
+    /* The caller's texts, which last only while the pool is being reserved. */
+    const char *store;
+    const char *kv_format;
+    bool has_store;     /* that one, or a private one of host_blocks */
+    bool has_transfers; /* a store or a connector */
     bool caching;
     bool overcommit;
     bool partial_hits; /* a hit may end inside a block */
@@ -80,6 +85,7 @@ struct kvs_config {
     uint32_t peek_tokens;
     uint32_t event_slots;
     uint32_t host_blocks;
+    uint32_t store_timeout_ms;
     uint32_t n_groups;
     uint32_t n_searches;
     uint8_t searches[KVSHM_MAX_GROUPS]; /* the first group of each search, in a lookup's order */

@@ -17,6 +17,9 @@ static enum kvshm_status check_fit_for_kind(const struct kvs_group *group, bool 
     if (group->cp_ranks > 1 && !kind->can_be_sharded)
         return KVS_FAIL(KVSHM_INVALID, "cp_ranks is %u, but %s cannot be shared out over ranks",
                         group->cp_ranks, kind->name);
+    if (group->cp_ranks > 1 && group->is_replicated)
+        return KVS_FAIL(KVSHM_INVALID, "cp_ranks is %u, so its KV is not the same on every rank",
+                        group->cp_ranks);
     if (kind->check && kind->check(group))
         return KVSHM_INVALID;
     if (group->compact && (!kind->can_be_compact || caching))
@@ -40,7 +43,8 @@ static enum kvshm_status read_group(struct kvs_group *group, const struct kvs_co
         kvs_opts_copy_item(&opts, sizeof(opts), pool->groups, group->id, "kvshm_group_opts");
 
     if (!status)
-        status = kvs_opts_flags(opts.flags, KVSHM_GROUP_DRAFTER | KVSHM_GROUP_COMPACT,
+        status = kvs_opts_flags(opts.flags,
+                                KVSHM_GROUP_DRAFTER | KVSHM_GROUP_COMPACT | KVSHM_GROUP_REPLICATED,
                                 "kvshm_group_opts");
     if (!status)
         status = kvs_kind_find(opts.kind, &group->kind);
@@ -52,6 +56,7 @@ static enum kvshm_status read_group(struct kvs_group *group, const struct kvs_co
     group->span_tokens = opts.span_tokens;
     group->drops = config->drops && (opts.flags & KVSHM_GROUP_DRAFTER);
     group->compact = opts.flags & KVSHM_GROUP_COMPACT;
+    group->is_replicated = opts.flags & KVSHM_GROUP_REPLICATED;
     group->kernel_block_tokens = kvs_or_default(opts.kernel_block_tokens, rank_tokens);
     group->cp_ranks = kvs_or_default(opts.cp_ranks, 1);
     group->cp_interleave = kvs_or_default(opts.cp_interleave, 1);

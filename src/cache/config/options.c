@@ -68,6 +68,7 @@ static enum kvshm_status check_numbers(const struct kvs_config *config,
         {"max_step_tokens", config->max_step_tokens, 1, KVSHM_MAX_TOKENS},
         {"n_groups", config->n_groups, 1, KVSHM_MAX_GROUPS},
         {"host_blocks", opts->host_blocks, 0, KVSHM_MAX_BLOCKS - 1},
+        {"store_timeout_ms", opts->store_timeout_ms, 0, UINT32_MAX},
         {"event_slots", opts->event_slots, 0, KVSHM_MAX_BLOCKS},
         {"draft_tokens", config->draft_tokens, 0, KVSHM_MAX_DRAFTS},
         {"peek_tokens", config->peek_tokens, 0, KVSHM_MAX_DRAFTS},
@@ -84,7 +85,7 @@ static enum kvshm_status check_numbers(const struct kvs_config *config,
     return kvs_opts_ranges(ranges, KVS_COUNT(ranges));
 }
 
-static enum kvshm_status read_connector(struct kvs_config *config,
+static enum kvshm_status read_transfers(struct kvs_config *config,
                                         const struct kvshm_pool_opts *opts)
 {
     struct kvshm_connector *connector = &config->connector;
@@ -92,15 +93,22 @@ static enum kvshm_status read_connector(struct kvs_config *config,
         kvs_opts_copy(connector, sizeof(*connector), opts->connector, "kvshm_connector");
 
     config->host_blocks = (uint32_t)opts->host_blocks;
-    config->has_connector = opts->connector || opts->host_blocks;
+    config->store = opts->store;
+    config->kv_format = opts->kv_format;
+    config->store_timeout_ms = kvs_or_default((uint32_t)opts->store_timeout_ms, 5000);
+    config->has_store = opts->store || opts->host_blocks;
+    config->has_transfers = opts->connector || config->has_store;
     if (!status)
         status = kvs_opts_flags(connector->flags, 0, "kvshm_connector");
-    if (status || !config->has_connector)
+    if (status || !config->has_transfers)
         return status;
     if (!config->caching)
-        return KVS_FAIL(KVSHM_INVALID, "a connector or a host tier needs keys, and so caching");
-    if (opts->connector && (opts->host_blocks || !connector->begin || !connector->end))
-        return KVS_FAIL(KVSHM_INVALID, "a connector needs begin and end, and excludes host_blocks");
+        return KVS_FAIL(KVSHM_INVALID,
+                        "a connector, a store or host_blocks needs keys, and so caching");
+    if (opts->connector && (!connector->begin || !connector->end))
+        return KVS_FAIL(KVSHM_INVALID, "a connector needs begin and end");
+    if (opts->store && opts->host_blocks)
+        return KVS_FAIL(KVSHM_INVALID, "a pool has either a shared store or host_blocks, not both");
     return KVSHM_OK;
 }
 
@@ -138,7 +146,7 @@ enum kvshm_status kvs_config_read_rules(struct kvs_config *config,
     if (!status)
         status = kvs_eviction_find(own.eviction, &config->eviction);
     if (!status)
-        status = read_connector(config, &own);
+        status = read_transfers(config, &own);
     if (!status)
         status = kvs_config_read_groups(config, &own);
     if (!status)

@@ -243,6 +243,7 @@ static void describe_groups(struct sizing *sizing)
         if (!group->size)
             *group = (struct kvshm_group_opts){
                 .size = sizeof(*group),
+                .flags = KVSHM_GROUP_REPLICATED,
                 .kind = family->kind->name,
                 .span_tokens = family->span_tokens,
                 .block_tokens = family->block_tokens,
@@ -250,7 +251,9 @@ static void describe_groups(struct sizing *sizing)
                 .cp_ranks = is_shared_out ? opts->cp_ranks : 0,
                 .cp_interleave = is_shared_out ? opts->cp_interleave : 0,
             };
-        group->flags |= sizing->layers[i].flags;
+        /* It is replicated only if all its layers are. Any one layer gives it the other flags. */
+        group->flags &= sizing->layers[i].flags | ~KVSHM_GROUP_REPLICATED;
+        group->flags |= sizing->layers[i].flags & ~KVSHM_GROUP_REPLICATED;
         /* Kernel blocks lie at even distances only in pages without padding. */
         if (holds_state(family) || stride != page_bytes(family, sizing->layers[i].bytes))
             group->kernel_block_tokens = family->block_tokens;

@@ -12,7 +12,6 @@ struct kvs_prefix {
     uint32_t hashed_tokens;     /* how many tokens those keys cover */
     uint32_t n_tokens;
     uint32_t prompt_tokens;
-    uint32_t given_tokens;    /* a lookup counts this many as hits, since another tier has them */
     uint32_t junction_tokens; /* some cache groups hit this many tokens, but not all; or zero */
     bool is_stale; /* it was admitted before the model changed, so its blocks get no keys */
 };

@@ -7,6 +7,12 @@
 #include "src/cache/pool/pool.h"
 #include "src/cache/pool/table.h"
 
+/* The keys of a tier other than the pool. A search in one finds a length, but no blocks. */
+struct kvs_key_set {
+    bool (*has)(struct kvs_key_set *set, const struct kvs_key *key, uint32_t group);
+    uint32_t given_tokens; /* this many count as hits without asking, since the pool has them */
+};
+
 /*
  * A prefix lookup in one cache group. Groups with the same kind, block size and span always hit the
  * same length, so one search serves `group` and all that are linked to it by next_alike.
@@ -15,9 +21,9 @@ struct kvs_search {
     const struct kvs_config *config;
     const struct kvs_group *group;
     const struct kvs_pool *pool;
+    struct kvs_key_set *set; /* if it is not NULL, this is searched in place of the pool */
     const struct kvs_key *keys;
     uint32_t n_keys;      /* tokens beyond these keys are a miss */
-    uint32_t n_given;     /* the first n_given keys count as hits without being looked up */
     int32_t *const *rows; /* for each cache group, a row that receives the ids of the hit */
     bool drops;           /* find one block more than is returned: see KVSHM_POOL_DROP_LAST */
 };
@@ -29,6 +35,9 @@ static inline const struct kvs_key *kvs_group_key(const struct kvs_group *group,
     return &keys[(size_t)(cell + 1) * group->keys_per_block - 1];
 }
 
+/* kvs_search_probe() in search->set. */
+bool kvs_search_probe_set(const struct kvs_search *search, const struct kvs_key *key);
+
 /* Whether every group of the search has the key. Stores their blocks in that cell of their rows. */
 static inline bool kvs_search_probe(const struct kvs_search *search, const struct kvs_key *key,
                                     uint32_t cell)
@@ -37,8 +46,8 @@ static inline bool kvs_search_probe(const struct kvs_search *search, const struc
 
     if (key >= search->keys + search->n_keys)
         return false;
-    if (key < search->keys + search->n_given)
-        return true;
+    if (search->set)
+        return kvs_search_probe_set(search, key);
     do {
         search->rows[g][cell] = (int32_t)kvs_pool_find(search->pool, key, g);
         if (search->rows[g][cell] == KVSHM_NULL_BLOCK)

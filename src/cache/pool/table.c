@@ -102,6 +102,8 @@ void kvs_table_cut(struct kvs_table *table, uint32_t row, uint32_t length)
     record->first = kvs_min(record->first, length);
     record->keyed = kvs_min(record->keyed, length);
     record->offered = kvs_min(record->offered, length);
+    if (!length)
+        record->partial_tokens = record->offered_partial = 0;
 }
 
 bool kvs_table_pop_change(struct kvs_table *table, struct kvs_change *change)

@@ -26,17 +26,19 @@ struct kvs_cells {
 struct kvs_row {
     uint32_t length;
     uint32_t first; /* the cells before this one are null */
-    /* The coordinator owns these four. The table only keeps them with the row. */
+    /* The coordinator owns these six. The table only keeps them with the row. */
     uint32_t keyed;       /* those before this one have their keys, or will get none */
-    uint32_t offered;     /* those before this one were offered to the connector */
+    uint32_t offered;     /* those before this one were offered to be saved */
     uint32_t undo_length; /* `length` and `keyed` from before the row's last allocation */
     uint32_t undo_keyed;
+    uint32_t partial_tokens;  /* the length that its last partial key stands for */
+    uint32_t offered_partial; /* and the last such length that was offered to the store */
     /* Changes since the last kvs_table_pop_change(). A window changes at both of its ends. */
     struct kvs_cells dirty;
     struct kvs_cells trimmed;
 };
 
-_Static_assert(sizeof(struct kvs_row) == 40, "format");
+_Static_assert(sizeof(struct kvs_row) == 48, "format");
 
 struct kvs_table {
     int32_t *cells;

@@ -132,7 +132,7 @@ static inline void kvs_seq_prefetch_commit(const struct kvs_seqs *seqs, const st
     kvs_prefetch(info->keys + (size_t)kvs_excess(info->n_keys, 1) * KVSHM_KEY_BYTES);
     kvs_prefetch_to_write(info->keys +
                           (size_t)(info->n_keys + 2) * KVSHM_KEY_BYTES); /* for later */
-    if (config->trims || config->has_connector)
+    if (config->trims || config->has_transfers)
         kvs_cache_prefetch_passed(seqs->cache, seq->row_state.row);
 }
 

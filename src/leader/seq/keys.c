@@ -5,7 +5,11 @@
 
 void kvs_seqs_set_origin(struct kvs_seqs *seqs, const struct kvs_model *model)
 {
-    kvs_key_origin_init(&seqs->origin, model->id, model->epoch, model->epoch_leader);
+    /* An id that is newer than the epoch names the weights alone, as it does in other groups. */
+    if (model->has_bare_epoch)
+        kvs_key_origin_init(&seqs->origin, model->id, model->epoch, model->epoch_leader);
+    else
+        kvs_key_origin_init(&seqs->origin, model->id, 0, 0);
     seqs->model_generation++;
 }
 

@@ -32,7 +32,7 @@ bool kvs_seq_settle_load(struct kvs_seqs *seqs, struct kvs_seq *seq)
     /* A synchronous load that outlasts its step has failed, and may still be writing its blocks. */
     uint32_t valid = seq->load.ticket ? 0 : kvs_max(seq->load.valid_tokens, seq->load.local_tokens);
     bool is_whole = valid >= seq->load.n_tokens;
-    valid = kvs_round_down(kvs_min(valid, seq->load.n_tokens), config->common_tokens);
+    valid = is_whole ? seq->load.n_tokens : kvs_round_down(valid, config->common_tokens);
     if (!is_whole) {
         bool can_roll_back = valid && !config->has_state && seq->info.state == KVSHM_SEQ_RUNNING;
 

@@ -1,19 +1,20 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * A sequence's side of a load from the connector. The sequence is admitted with blocks for the
- * tokens to be loaded, and its load is open until it is settled. A synchronous load is settled when
- * the admitting step commits. An asynchronous one also waits for its transfer to end.
+ * A sequence's side of a load from the store or the connector. The sequence is admitted with blocks
+ * for the tokens to be loaded, and its load is open until it is settled. A synchronous load is
+ * settled when the admitting step commits. An asynchronous one also waits for its transfer to end.
  */
 #ifndef KVS_LEADER_SEQ_LOAD_H
 #define KVS_LEADER_SEQ_LOAD_H
 
 #include "src/leader/seq/seq.h"
 
-/* What the connector adds to an admission. */
+/* What a load adds to an admission. */
 struct kvs_load {
     uint32_t local_tokens; /* the hit in the pool, in whole blocks */
     uint32_t n_tokens;     /* the load brings it to this length; zero for no load */
     bool is_async;         /* the admitting step computes nothing, and does not wait for the load */
+    bool is_from_store;
 };
 
 /* The sequence has just been admitted with that load. Its transfer's ticket follows. */

@@ -169,7 +169,7 @@ static inline void kvs_seq_end_commit(struct kvs_seqs *seqs, struct kvs_seq *seq
     if (config->trims)
         quiet = kvs_min(quiet, kvs_cache_trim(seqs->cache, row, seq->info.committed_tokens,
                                               seqs->timeline->committed));
-    if (config->has_connector)
+    if (config->has_transfers)
         quiet = kvs_min(quiet, kvs_cache_next_save_tokens(seqs->cache, row));
     if (seq->flags & KVSHM_SEQ_OWN_KEYS)
         quiet = 1; /* so that no commit is dense, since each may have to drop keys */

@@ -78,7 +78,18 @@ struct kvs_seq {
     uint64_t draining_blocks; /* its part of kvs_rows.draining_blocks */
     uint64_t reserved_blocks; /* and of kvs_rows.reserved_blocks */
 
-    /* Its last load through the connector: see load.h. */
+    /* Only the files of src/leader/store/ change these. */
+    struct kvs_seq_store {
+        uint64_t fetch_bytes; /* that were read ahead for it, and that it has yet to use */
+        kvshm_seq awaited;    /* whose load it last waited to share */
+        uint32_t awaited_at;  /* its hit in the pool at that time */
+        uint16_t n_fetches;   /* since its last admission */
+        bool is_fetching;
+        uint64_t queued_end;  /* its commands are among the first this many of the backlog */
+        uint64_t command_end; /* and of the ring; zero until that is known */
+    } store;
+
+    /* Its last load: see load.h. */
     struct {
         uint64_t ticket;       /* zero once the load has ended, or the sequence has left its row */
         uint32_t local_tokens; /* the load is of the tokens from here */

@@ -4,6 +4,8 @@
 #include "src/leader/seq/hit.h"
 #include "src/leader/seq/memory.h"
 #include "src/leader/step/slots.h"
+#include "src/leader/store/loads.h"
+#include "src/leader/store/progress.h"
 #include "src/leader/transfer/connector.h"
 
 static enum kvshm_status check_admissible(struct kvs_steps *steps, const struct kvs_seq *seq,
@@ -67,6 +69,36 @@ struct admission {
     struct kvs_alloc_request request;
 };
 
+/*
+ * Take the longer of what the store and the connector have beyond *hit. If there is any, *hit is
+ * cut back to whole blocks, since a copy of part of a block would race with the load of all of it.
+ */
+static enum kvshm_status match(struct kvs_steps *steps, struct kvs_seq *seq, struct kvs_hit *hit,
+                               struct kvs_load *load)
+{
+    uint32_t local = kvs_round_down(hit->n_tokens, steps->cache->config.common_tokens);
+
+    /* After a short load it computes its tokens, or a source that keeps failing would starve it. */
+    if (!steps->cache->config.has_transfers || hit->forked || seq->info.load == KVSHM_LOAD_SHORT ||
+        (seq->flags & KVSHM_SEQ_NO_LOOKUP))
+        return KVSHM_OK;
+
+    struct kvs_load found = {local, hit->n_tokens, .is_async = true, .is_from_store = true};
+    if (kvs_store_match(steps->store, seq, &found.n_tokens)) {
+        kvs_store_flush(steps->store);
+        return KVSHM_WAIT;
+    }
+    if (kvs_connector_match(steps->tickets, seq, &found))
+        return KVSHM_WAIT;
+    if (found.n_tokens == hit->n_tokens)
+        return KVSHM_OK;
+    if (steps->tickets->n_open == KVSHM_MAX_TRANSFERS)
+        return KVS_FAIL(KVSHM_WAIT, "all %u transfers are open", KVSHM_MAX_TRANSFERS);
+    hit->n_tokens = local;
+    *load = found;
+    return KVSHM_OK;
+}
+
 static enum kvshm_status prepare(struct kvs_steps *steps, struct kvs_seq *seq, uint32_t max_tokens,
                                  const struct kvshm_slot_opts *opts, struct admission *admission)
 {
@@ -78,7 +110,7 @@ static enum kvshm_status prepare(struct kvs_steps *steps, struct kvs_seq *seq, u
     *prefix = kvs_seq_prefix(seqs, seq);
     if (opts->draft_tokens)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "only an extension can have drafts");
-    if (!opts->external_tokens && kvs_connector_match(steps->tickets, seq, &hit, &load))
+    if (!opts->external_tokens && match(steps, seq, &hit, &load))
         return kvs_plan_fail_wait(steps, seq, 0);
 
     uint32_t start = kvs_max(hit.n_tokens, kvs_max(opts->external_tokens, load.n_tokens));
@@ -136,7 +168,10 @@ static enum kvshm_status admit(struct kvs_steps *steps, struct kvs_seq *seq, kvs
     kvs_plan_add(
         steps->plan, seq, handle,
         (struct kvshm_entry){seq->row_state.row, start, end - start, KVSHM_ENTRY_STARTS, 0}, true);
-    if (load.n_tokens)
+    kvs_store_note_admission(steps->store, seq);
+    if (load.is_from_store)
+        kvs_store_load(steps->store, handle, load);
+    else if (load.n_tokens)
         kvs_connector_load(steps->tickets, handle, load);
     if ((load.is_async || (opts->flags & KVSHM_SLOT_RESERVE)) && demand.for_whole > demand.for_step)
         kvs_seq_reserve_blocks(seqs, seq, demand.for_whole - demand.for_step);
@@ -150,6 +185,7 @@ enum kvshm_status kvs_plan_admit(struct kvs_steps *steps, struct kvs_seq *seq, k
     enum kvshm_status status = kvs_slots_read_opts(&opts, given, seq);
 
     steps->missing_blocks = 0;
+    kvs_store_begin_admission(steps->store);
     if (!status)
         status = check_admissible(steps, seq, max_tokens);
     if (!status)

@@ -3,8 +3,8 @@
 
 #include "src/leader/seq/decoding.h"
 #include "src/leader/seq/expiry.h"
+#include "src/leader/step/offers.h"
 #include "src/leader/step/plan.h"
-#include "src/leader/transfer/connector.h"
 
 /* The entries of a strip that are at a boundary. */
 struct boundaries {
@@ -180,8 +180,8 @@ static void settle(struct kvs_steps *steps, kvshm_seq handle, struct kvshm_entry
     if (!goes_on)
         return;
     kvs_seq_key_if_due(steps->seqs, seq);
-    if (steps->cache->config.has_connector)
-        kvs_connector_offer_saves(steps->tickets, handle);
+    if (steps->cache->config.has_transfers)
+        kvs_offer_saves(steps, handle);
     kvs_seq_end_commit(steps->seqs, seq);
 }
 

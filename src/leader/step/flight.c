@@ -6,6 +6,7 @@
 #include "src/leader/seq/records.h"
 #include "src/leader/step/decode.h"
 #include "src/leader/step/withdraw.h"
+#include "src/leader/store/progress.h"
 #include "src/leader/transfer/reports.h"
 
 static uint64_t oldest_step(const struct kvs_steps *steps)
@@ -96,7 +97,9 @@ enum kvshm_status kvs_steps_commit(struct kvs_steps *steps, const uint32_t *toke
     set_committed(steps, view->step);
     kvs_seqs_begin_commit(steps->seqs, batch->published_ns);
     kvs_cache_end_copies(steps->cache, &batch->ops);
+    kvs_store_link_refresh(steps->store);
     kvs_decode_commit(steps, batch, tokens);
+    kvs_store_advance(steps->store);
     return KVSHM_OK;
 }
 

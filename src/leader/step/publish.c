@@ -62,7 +62,8 @@ enum kvshm_status kvs_steps_publish(struct kvs_steps *steps, const struct kvs_fr
     if (status)
         return status;
 
-    plan->view.n_moves = kvs_tickets_send(steps->tickets, plan->transfers, plan->moves);
+    plan->sent = kvs_tickets_send(steps->tickets, plan->transfers, plan->moves);
+    plan->view.n_moves = plan->sent.n_moves;
     plan->published_ns = kvs_now_ns();
     kvs_seqs_list_untold(steps->seqs);
     if (steps->ranks->n_ranks) {

@@ -63,7 +63,8 @@ static uint64_t passing_blocks(struct kvs_steps *steps)
 static bool may_come_back(struct kvs_steps *steps, uint64_t n_blocks)
 {
     const struct kvs_timeline *timeline = &steps->timeline;
-    uint64_t due = steps->seqs->rows.draining_blocks;
+    uint64_t due = steps->seqs->rows.draining_blocks +
+                   kvs_backlog_will_free(&steps->store->backlog, &steps->store->channel, n_blocks);
 
     for (uint64_t step = timeline->committed + 1; step <= timeline->published; step++)
         due += kvs_steps_batch(steps, step)->view.n_copies;

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/leader/step/steps.h"
 
-void kvs_steps_init(struct kvs_steps *steps, struct kvs_tickets *tickets, struct kvs_mail *mail)
+void kvs_steps_init(struct kvs_steps *steps, struct kvs_tickets *tickets,
+                    struct kvs_store_link *store, struct kvs_mail *mail)
 {
     struct kvs_segment *segment = tickets->ranks->segment;
     uint64_t published = atomic_load(&segment->header->published);
@@ -13,6 +14,7 @@ void kvs_steps_init(struct kvs_steps *steps, struct kvs_tickets *tickets, struct
         .cache = tickets->seqs->cache,
         .seqs = tickets->seqs,
         .tickets = tickets,
+        .store = store,
         .segment = segment,
         .ranks = tickets->ranks,
         .mail = mail,
@@ -23,7 +25,7 @@ void kvs_steps_init(struct kvs_steps *steps, struct kvs_tickets *tickets, struct
 void kvs_steps_carve(struct kvs_steps *steps, struct kvs_arena *arena,
                      const struct kvs_config *config)
 {
-    uint32_t max_transfers = config->has_connector ? KVSHM_MAX_TRANSFERS : 0;
+    uint32_t max_transfers = config->has_transfers ? KVSHM_MAX_TRANSFERS : 0;
 
     for (uint32_t i = 0; i <= steps->segment->params.steps_in_flight; i++) {
         struct kvs_batch *batch = &steps->batches[i];

@@ -11,7 +11,7 @@
 
 #include "src/cache/audit.h"
 #include "src/leader/peers/mail.h"
-#include "src/leader/transfer/tickets.h"
+#include "src/leader/store/link.h"
 
 struct kvs_batch {
     struct kvshm_batch view; /* what the engine reads: the counts, and const pointers to the rest */
@@ -24,6 +24,7 @@ struct kvs_batch {
     struct kvshm_move *moves;
     uint32_t n_admitted;
     uint32_t data_bytes; /* of the admitted sequences, as in struct kvs_frame_head */
+    struct kvs_sent sent;
     uint64_t published_ns;
 };
 
@@ -44,6 +45,7 @@ struct kvs_steps {
     struct kvs_cache *cache;
     struct kvs_seqs *seqs;
     struct kvs_tickets *tickets;
+    struct kvs_store_link *store;
     struct kvs_segment *segment;
     struct kvs_ranks *ranks;
     struct kvs_mail *mail;
@@ -53,7 +55,8 @@ struct kvs_steps {
 };
 
 /* In an adopted worker group, the numbers go on from the last step that was published. */
-void kvs_steps_init(struct kvs_steps *steps, struct kvs_tickets *tickets, struct kvs_mail *mail);
+void kvs_steps_init(struct kvs_steps *steps, struct kvs_tickets *tickets,
+                    struct kvs_store_link *store, struct kvs_mail *mail);
 
 void kvs_steps_carve(struct kvs_steps *steps, struct kvs_arena *arena,
                      const struct kvs_config *config);

@@ -111,6 +111,9 @@ void kvs_frame_write(struct kvs_steps *steps, const struct kvs_frame_extras *ext
         .model_id_bytes = extras->model_id_bytes,
         .n_finished = rows->n_finished,
         .data_bytes = steps->plan->data_bytes,
+        .n_store_transfers = steps->plan->sent.n_store_transfers,
+        .n_store_moves = steps->plan->sent.n_store_moves,
+        .store_lease = steps->store->channel.lease.number,
     };
     for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++)
         prefetch_edited_cells(steps->cache, &segment->frames[ring_entry], frame);

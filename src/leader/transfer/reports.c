@@ -100,14 +100,14 @@ static void show_wait(const struct kvs_tickets *tickets, const struct kvs_goal *
 
 enum kvshm_status kvs_reports_wait(struct kvs_tickets *tickets, uint32_t timeout_ms)
 {
-    if (!kvs_tickets_count_sent(tickets) || !tickets->ranks->n_ranks)
+    if (!kvs_reports_are_due(tickets))
         return KVS_FAIL(KVSHM_INVALID, "group \"%s\" has no transfer that ranks could report",
                         tickets->ranks->segment->name.text);
 
-    uint32_t n_open = kvs_tickets_count(tickets);
+    uint32_t n_open = kvs_tickets_count_sent(tickets);
     uint64_t deadline_ns = kvs_deadline_ns(timeout_ms);
     enum kvshm_status status;
-    while (!(status = kvs_reports_collect(tickets)) && kvs_tickets_count(tickets) == n_open) {
+    while (!(status = kvs_reports_collect(tickets)) && kvs_tickets_count_sent(tickets) == n_open) {
         const struct kvs_goal goal = next_goal(tickets);
         uint64_t slice_end_ns = kvs_min64(deadline_ns, kvs_now_ns() + SLICE_NS);
 

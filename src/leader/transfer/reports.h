@@ -11,6 +11,12 @@
  */
 enum kvshm_status kvs_reports_collect(struct kvs_tickets *tickets);
 
+/* Whether the ranks have a transfer to report. */
+static inline bool kvs_reports_are_due(const struct kvs_tickets *tickets)
+{
+    return kvs_tickets_count_sent(tickets) && tickets->ranks->n_ranks;
+}
+
 /* Collect until at least one transfer has ended. KVSHM_INVALID: the ranks know of none. */
 enum kvshm_status kvs_reports_wait(struct kvs_tickets *tickets, uint32_t timeout_ms);
 

@@ -22,26 +22,27 @@ void kvs_tickets_init(struct kvs_tickets *tickets, struct kvs_seqs *seqs, struct
 void kvs_tickets_carve(struct kvs_tickets *tickets, struct kvs_arena *arena,
                        const struct kvs_config *config)
 {
-    uint64_t row_cells = kvs_config_row_cells(config);
+    uint32_t n_moves = kvs_tickets_scratch_moves(config);
 
-    if (!config->has_connector)
+    if (!config->has_transfers)
         return;
     tickets->table = kvs_arena_take(arena, KVSHM_MAX_TRANSFERS, sizeof(*tickets->table));
     tickets->unused = kvs_arena_take(arena, KVSHM_MAX_TRANSFERS, sizeof(uint32_t));
     tickets->unsent = kvs_arena_take(arena, KVSHM_MAX_TRANSFERS, sizeof(uint32_t));
     tickets->nodes = kvs_arena_take(arena, kvs_tickets_max_moves(config), sizeof(*tickets->nodes));
     tickets->fenced = kvs_arena_take(arena, config->n_blocks, sizeof(*tickets->fenced));
-    tickets->scratch = kvs_arena_take(arena, row_cells, sizeof(struct kvshm_move));
-    tickets->lent = kvs_arena_take(arena, row_cells, sizeof(struct kvshm_move));
+    tickets->scratch = kvs_arena_take(arena, n_moves, sizeof(struct kvshm_move));
+    tickets->lent = kvs_arena_take(arena, n_moves, sizeof(struct kvshm_move));
+    tickets->receipts = kvs_arena_take(arena, n_moves, sizeof(*tickets->receipts));
 }
 
-enum kvshm_status kvs_tickets_start(struct kvs_tickets *tickets)
+void kvs_tickets_start(struct kvs_tickets *tickets)
 {
     const struct kvs_config *config = &tickets->seqs->cache->config;
     const struct kvs_header *header = header_of(tickets);
 
-    if (!config->has_connector)
-        return KVSHM_OK;
+    if (!config->has_transfers)
+        return;
     for (uint32_t index = 0; index < KVSHM_MAX_TRANSFERS; index++)
         tickets->unused[index] = index;
     for (uint32_t node = 0; node < kvs_tickets_max_moves(config); node++)
@@ -50,9 +51,6 @@ enum kvshm_status kvs_tickets_start(struct kvs_tickets *tickets)
     tickets->n_issued =
         ((uint64_t)atomic_load(&header->leader_restarts) << 40) + (uint32_t)header->instance;
     tickets->connector = config->connector;
-    if (!config->host_blocks)
-        return KVSHM_OK;
-    return kvs_host_tier_open(&tickets->host_tier, config, kvs_random(), &tickets->connector);
 }
 
 void kvs_tickets_end_wait(const struct kvs_tickets *tickets)
@@ -68,49 +66,84 @@ static void show_count(const struct kvs_tickets *tickets)
                           memory_order_relaxed);
 }
 
-/* A ticket takes consecutive nodes of the free list, so they are already linked in its order. */
-static void add_move(struct kvs_tickets *tickets, struct kvs_ticket *ticket, struct kvshm_move move)
+void kvs_tickets_await_store(struct kvs_tickets *tickets, bool awaits)
 {
-    tickets->nodes[tickets->free_node].move = move;
-    tickets->free_node = tickets->nodes[tickets->free_node].next;
+    if (tickets->awaits_store == awaits)
+        return;
+    tickets->awaits_store = awaits;
+    show_count(tickets);
+}
+
+/* A ticket takes consecutive nodes of the free list, so they are already linked in its order. */
+static void add_move(struct kvs_tickets *tickets, struct kvs_ticket *ticket, uint32_t i)
+{
+    struct kvs_move_node *node = &tickets->nodes[tickets->free_node];
+
+    node->move = tickets->scratch[i];
+    node->receipt = tickets->receipts[i];
+    tickets->free_node = node->next;
     tickets->n_used_nodes++;
     ticket->transfer.n_moves++;
-    kvs_pool_pin(pool_of(tickets), move.block);
+    kvs_pool_pin(pool_of(tickets), node->move.block);
+}
+
+/* The ticket that is opened next, as yet with no moves. */
+static struct kvs_ticket draft(struct kvs_tickets *tickets, enum kvshm_transfer_type type,
+                               kvshm_seq seq)
+{
+    return (struct kvs_ticket){
+        .transfer = {.ticket = ++tickets->n_issued * KVSHM_MAX_TRANSFERS +
+                               tickets->unused[tickets->n_open],
+                     .request_id = seq ? kvs_seq_record(tickets->seqs, seq)->info.request_id : 0,
+                     .type = type},
+        .seq = seq,
+        .first_node = tickets->free_node,
+        .valid_tokens = KVSHM_ALL_TOKENS,
+    };
+}
+
+static uint64_t open_ticket(struct kvs_tickets *tickets, const struct kvs_ticket *ticket)
+{
+    uint32_t index = tickets->unused[tickets->n_open++];
+
+    tickets->table[index] = *ticket;
+    show_count(tickets);
+    tickets->unsent[(*tickets->n_unsent)++] = index;
+    return ticket->transfer.ticket;
 }
 
 uint64_t kvs_tickets_begin(struct kvs_tickets *tickets, enum kvshm_transfer_type type,
                            kvshm_seq seq, uint32_t n_moves)
 {
-    const struct kvshm_seq_info *info = &kvs_seq_record(tickets->seqs, seq)->info;
-    uint32_t index = tickets->unused[tickets->n_open];
-    struct kvs_ticket ticket = {
-        .transfer = {++tickets->n_issued * KVSHM_MAX_TRANSFERS + index, info->request_id, type,
-                     .n_moves = n_moves},
-        .seq = seq,
-        .first_node = tickets->free_node,
-        .valid_tokens = KVSHM_ALL_TOKENS,
-    };
+    struct kvs_ticket ticket = draft(tickets, type, seq);
 
     /* Only the places are read back, so no connector can make a ticket pin other blocks. */
     memcpy(tickets->lent, tickets->scratch, n_moves * sizeof(*tickets->lent));
-    tickets->connector.begin(tickets->connector.context, &ticket.transfer, info, tickets->lent);
+    ticket.transfer.n_moves = n_moves;
+    tickets->connector.begin(tickets->connector.context, &ticket.transfer,
+                             &kvs_seq_record(tickets->seqs, seq)->info, tickets->lent);
     ticket.transfer.n_moves = 0;
     for (uint32_t i = 0; i < n_moves; i++) {
         tickets->scratch[i].place = tickets->lent[i].place;
         if (type != KVSHM_TRANSFER_SAVE || tickets->scratch[i].place != KVSHM_NO_PLACE)
-            add_move(tickets, &ticket, tickets->scratch[i]);
+            add_move(tickets, &ticket, i);
     }
-    if (type == KVSHM_TRANSFER_SAVE && !ticket.transfer.n_moves)
-        return 0;
-
-    tickets->table[index] = ticket;
-    tickets->n_open++;
-    show_count(tickets);
-    tickets->unsent[(*tickets->n_unsent)++] = index;
-    return ticket.transfer.ticket;
+    return type == KVSHM_TRANSFER_SAVE && !ticket.transfer.n_moves ? 0
+                                                                   : open_ticket(tickets, &ticket);
 }
 
-/* Copy a ticket's moves into an array, and return its last node. */
+uint64_t kvs_tickets_begin_for_store(struct kvs_tickets *tickets, enum kvshm_transfer_type type,
+                                     kvshm_seq seq, uint32_t n_moves)
+{
+    struct kvs_ticket ticket = draft(tickets, type, seq);
+
+    ticket.is_of_store = true;
+    for (uint32_t i = 0; i < n_moves; i++)
+        add_move(tickets, &ticket, i);
+    return open_ticket(tickets, &ticket);
+}
+
+/* Copy a ticket's moves into an array, and its receipts into `receipts`. Returns its last node. */
 static uint32_t copy_moves(const struct kvs_tickets *tickets, const struct kvs_ticket *ticket,
                            struct kvshm_move *moves)
 {
@@ -118,32 +151,39 @@ static uint32_t copy_moves(const struct kvs_tickets *tickets, const struct kvs_t
 
     for (uint32_t i = 0, node = last; i < ticket->transfer.n_moves;
          node = tickets->nodes[node].next) {
+        tickets->receipts[i] = tickets->nodes[node].receipt;
         moves[i++] = tickets->nodes[node].move;
         last = node;
     }
     return last;
 }
 
-uint32_t kvs_tickets_send(struct kvs_tickets *tickets, struct kvshm_transfer *transfers,
-                          struct kvshm_move *moves)
+struct kvs_sent kvs_tickets_send(struct kvs_tickets *tickets, struct kvshm_transfer *transfers,
+                                 struct kvshm_move *moves)
 {
     uint32_t n_transfers = *tickets->n_unsent;
-    uint32_t n_moves = 0;
+    struct kvs_sent sent = {0};
 
-    if (tickets->seqs->cache->config.has_connector)
+    if (tickets->seqs->cache->config.has_transfers)
         kvs_tickets_end_wait(tickets);
-    for (uint32_t i = 0; i < n_transfers; i++) {
-        struct kvs_ticket *ticket = &tickets->table[tickets->unsent[i]];
+    for (int of_store = 0; of_store <= 1; of_store++) {
+        for (uint32_t i = 0; i < n_transfers; i++) {
+            struct kvs_ticket *ticket = &tickets->table[tickets->unsent[i]];
 
-        ticket->published = true;
-        transfers[i] = ticket->transfer;
-        transfers[i].first_move = n_moves;
-        copy_moves(tickets, ticket, moves + n_moves);
-        n_moves += ticket->transfer.n_moves;
+            if (ticket->is_of_store != of_store)
+                continue;
+            ticket->published = true;
+            *transfers = ticket->transfer;
+            transfers++->first_move = sent.n_moves;
+            copy_moves(tickets, ticket, moves + sent.n_moves);
+            sent.n_moves += ticket->transfer.n_moves;
+            sent.n_store_transfers += ticket->is_of_store;
+            sent.n_store_moves += ticket->is_of_store ? ticket->transfer.n_moves : 0;
+        }
     }
     for (uint32_t r = 0; n_transfers && r < tickets->ranks->n_ranks; r++)
         tickets->n_owed[r] += n_transfers;
-    return n_moves;
+    return sent;
 }
 
 static void release(struct kvs_tickets *tickets, struct kvs_ticket *ticket)
@@ -157,8 +197,12 @@ static void release(struct kvs_tickets *tickets, struct kvs_ticket *ticket)
                           tickets->scratch[i].end_tokens <= ticket->valid_tokens);
         kvs_pool_unpin(pool_of(tickets), tickets->scratch[i].block);
     }
-    tickets->connector.end(tickets->connector.context, &ticket->transfer, tickets->scratch,
-                           ticket->valid_tokens);
+    if (ticket->is_of_store)
+        ticket->valid_tokens =
+            tickets->store.end(tickets->store.context, ticket, tickets->scratch, tickets->receipts);
+    else
+        tickets->connector.end(tickets->connector.context, &ticket->transfer, tickets->scratch,
+                               ticket->valid_tokens);
     if (n_moves) {
         tickets->nodes[last].next = tickets->free_node;
         tickets->free_node = ticket->first_node;
@@ -172,7 +216,7 @@ static void release(struct kvs_tickets *tickets, struct kvs_ticket *ticket)
 void kvs_tickets_end(struct kvs_tickets *tickets, struct kvs_ticket *ticket)
 {
     struct kvs_seq *seq = kvs_seq_record(tickets->seqs, ticket->seq);
-    bool is_awaited = seq->load.ticket == ticket->transfer.ticket;
+    bool is_awaited = ticket->seq && seq->load.ticket == ticket->transfer.ticket;
 
     release(tickets, ticket);
     if (is_awaited)
@@ -203,14 +247,15 @@ void kvs_tickets_close(struct kvs_tickets *tickets)
     for (const struct kvs_ticket *ticket = tickets->table; tickets->n_open; ticket++) {
         if (!ticket->transfer.ticket)
             continue;
+        tickets->n_open--;
+        if (ticket->is_of_store)
+            continue;
         copy_moves(tickets, ticket, tickets->scratch);
         tickets->connector.end(tickets->connector.context, &ticket->transfer, tickets->scratch, 0);
-        tickets->n_open--;
     }
-    kvs_host_tier_close(tickets->host_tier);
 }
 
-/* Without a connector, only copies can have left pins, and they are over before a new step runs. */
+/* Without transfers, only copies can have left pins, and they are over before a new step runs. */
 void kvs_tickets_raise_fence(struct kvs_tickets *tickets)
 {
     const struct kvs_config *config = &tickets->seqs->cache->config;
@@ -219,7 +264,7 @@ void kvs_tickets_raise_fence(struct kvs_tickets *tickets)
     for (int32_t id = 1; (uint32_t)id < config->n_blocks; id++) {
         if (!kvs_pool_is_pinned(pool, id))
             continue;
-        if (config->has_connector)
+        if (config->has_transfers)
             tickets->fenced[tickets->n_fenced++] = id;
         else
             kvs_pool_unpin(pool, id);

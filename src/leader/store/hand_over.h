@@ -1,0 +1,13 @@
+/* SPDX-License-Identifier: Apache-2.0 */
+/* Waiting until a sequence's KV is in the store, so that another worker group can go on with it. */
+#ifndef KVS_LEADER_STORE_HAND_OVER_H
+#define KVS_LEADER_STORE_HAND_OVER_H
+
+#include "src/leader/store/link.h"
+
+/* As kvshm_seq_wait_stored(). The caller completes the message of a KVSHM_WAIT. */
+enum kvshm_status kvs_store_wait_stored(struct kvs_store_link *link, kvshm_seq handle,
+                                        enum kvshm_tier tier, uint32_t timeout_ms,
+                                        uint32_t *n_tokens);
+
+#endif
