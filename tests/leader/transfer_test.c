@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Transfers, case by case. tests/leader/connector_test.c has them at random. */
 #include "src/leader/leader.h"
+#include "src/leader/store/lookup.h"
 #include "tests/support/reports.h"
 
 /* A connector that promises what it is told to. */
@@ -418,7 +419,8 @@ TEST(both_tiers_count_their_own_blocks_through_a_thousand_demotions)
     struct kvshm_leader *leader =
         open_group((struct kvshm_leader_opts){0}, POOL(4, .host_blocks = 4));
     struct kvshm_worker *worker = attach(leader, 0, "host");
-    const struct kvs_pool *pools[] = {&leader->cache.pool, &leader->tickets.host_tier->cache.pool};
+    const struct kvs_pool *pool = &leader->cache.pool;
+    uint32_t n_used;
     uint32_t kv[5];
     uint64_t random = 1;
 
@@ -438,18 +440,15 @@ TEST(both_tiers_count_their_own_blocks_through_a_thousand_demotions)
             kv[ids[cell]] = first + cell;
         }
         assert_ok(kvshm_seq_free(leader, seq));
-        for (size_t tier = 0; tier < 2; tier++) {
-            uint32_t n_used = 0;
-
-            for (uint32_t id = 1; id <= 4; id++)
-                n_used += pools[tier]->blocks[id].refs > 0;
-            assert_int_equal(kvs_pool_free_blocks(pools[tier]), 4 - n_used);
-            assert_int_equal(walk_free_list(pools[tier]), 4 - n_used);
-        }
+        n_used = 0;
+        for (uint32_t id = 1; id <= 4; id++)
+            n_used += pool->blocks[id].refs > 0;
+        assert_int_equal(free_blocks(leader), 4 - n_used); /* which audits the tier too */
+        assert_int_equal(walk_free_list(pool), 4 - n_used);
         run_step(leader, worker);
     }
     assert_true(kvshm_leader_stats(leader)->loaded_tokens > 0 &&
-                pools[1]->counters->evictions > 100);
+                leader->store.private_tier.index.head->evictions > 100);
 }
 
 TEST(a_host_block_is_not_hit_before_its_save_has_ended)
@@ -457,18 +456,17 @@ TEST(a_host_block_is_not_hit_before_its_save_has_ended)
     struct kvshm_leader *leader =
         open_group((struct kvshm_leader_opts){0}, POOL(8, .host_blocks = 8));
     struct kvshm_worker *worker = attach(leader, 0, "host");
-    const struct kvshm_connector *tier = &leader->tickets.connector;
     kvshm_seq seq = new_seq(leader, 0, 40);
     uint32_t kv[9] = {0};
-    uint32_t flags;
-
     assert_ok(kvshm_worker_wait_pool(worker, 0, NULL));
     assert_ok(kvshm_worker_register(worker, &(struct kvshm_buffer){kv, sizeof(*kv)}, 1));
     admit(leader, seq);
     run_step(leader, worker);
-    assert_int_equal(tier->match(tier->context, info_of(leader, seq), 0, &flags), 0);
+    assert_int_equal(kvs_store_lookup_only(&leader->store, leader->seqs.records, KVSHM_TIER_MEMORY),
+                     0);
     run_step(leader, worker);
-    assert_int_equal(tier->match(tier->context, info_of(leader, seq), 0, &flags), 32);
+    assert_int_equal(kvs_store_lookup_only(&leader->store, leader->seqs.records, KVSHM_TIER_MEMORY),
+                     32);
 }
 
 TEST(a_rank_that_registers_no_buffers_saves_nothing)
@@ -482,8 +480,9 @@ TEST(a_rank_that_registers_no_buffers_saves_nothing)
     assert_error_has("buffer 0 cannot have pages of 4 bytes");
     admit(leader, new_seq(leader, 0, 40));
     run_step(leader, worker);
-    assert_int_equal(kvshm_leader_stats(leader)->open_transfers, 1);
     run_step(leader, worker);
+    assert_string_equal(kvshm_leader_stats(leader)->store_trouble,
+                        "a rank has not registered its buffers");
     assert_int_equal(kvshm_leader_stats(leader)->open_transfers, 0);
     assert_int_equal(kvshm_leader_stats(leader)->saved_blocks, 0);
 }

@@ -42,7 +42,8 @@ static const char help[] =
     "For decode:\n"
     "  --window TOKENS add a cache group with a sliding window\n"
     "  --drafts N      verify N drafts in each entry\n"
-    "  --connector     save every block through a connector\n";
+    "  --connector     save every block through a connector\n"
+    "  --store NAME    save every block to that store, in the steps with ranks\n";
 
 /* Returns an exit status, which is zero unless a size that was given is too small. */
 static int fill_in_sizes(struct bench *bench, bool admits)
@@ -84,7 +85,8 @@ static int run_group_workload(const char *name, struct bench *bench)
         (bench->n_seqs || bench->n_ranks || bench->pace_ms > 0 || bench->polls))
         return FAIL(EXIT_USAGE, "bench admit takes no --seqs, --ranks, --pace or --poll");
     if (run != bench_decode && (bench->window_tokens || bench->n_drafts || bench->has_connector))
-        return FAIL(EXIT_USAGE, "only bench decode takes --window, --drafts and --connector");
+        return FAIL(EXIT_USAGE,
+                    "only bench decode takes --window, --drafts, --connector and --store");
 
     int exit_status = fill_in_sizes(bench, run == bench_admit);
     if (exit_status)
@@ -109,6 +111,7 @@ int cmd_bench(int argc, char **argv)
         {"window", .count = &bench.window_tokens, .least = 2, .most = KVSHM_MAX_TOKENS},
         {"drafts", .count = &bench.n_drafts, .least = 1, .most = BENCH_MAX_DRAFTS},
         {"connector", .flag = &bench.has_connector},
+        {"store", .text = &bench.store},
         {"poll", .flag = &bench.polls},
         {"aged", .flag = &bench.is_aged},
         {"data", .bytes = &store.data_bytes},

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The rank of kvshm bench. It runs no model, and its transfers move no bytes. */
+/* The rank of kvshm bench. It runs no model, and its transfers move next to no bytes. */
 #include "src/cli/bench/rank.h"
 
 #include <stdlib.h>
@@ -39,6 +39,18 @@ static enum kvshm_status next_by_polling(struct kvshm_worker *worker,
     return status;
 }
 
+static enum kvshm_status register_pages(struct kvshm_worker *worker, void **pages)
+{
+    const struct kvshm_pool_info *pool;
+    enum kvshm_status status = kvshm_worker_wait_pool(worker, BENCH_TIMEOUT_MS, &pool);
+
+    if (status)
+        return status;
+    *pages = must_alloc(pool->n_blocks, BENCH_PAGE_BYTES);
+    memset(*pages, 1, (size_t)pool->n_blocks * BENCH_PAGE_BYTES);
+    return kvshm_worker_register(worker, &(struct kvshm_buffer){*pages, BENCH_PAGE_BYTES}, 1);
+}
+
 int member_bench_rank(int argc, char **argv)
 {
     struct reply *reply = must_alloc(1, reply_bytes(BENCH_MAX_SEQS * (1 + BENCH_MAX_DRAFTS)));
@@ -46,8 +58,12 @@ int member_bench_rank(int argc, char **argv)
     bool polls = argc > 1 && strchr(argv[1], 'p');
     struct kvshm_worker *worker;
     const struct kvshm_step *step;
+    void *pages = NULL;
     enum kvshm_status status =
         kvshm_worker_attach(NULL, KVSHM_RANK_FROM_ENV, NULL, BENCH_TIMEOUT_MS, &worker);
+
+    if (!status && argc > 1 && strchr(argv[1], 's'))
+        status = register_pages(worker, &pages);
 
     while (!status && !(status = polls ? next_by_polling(worker, &step)
                                        : kvshm_worker_next(worker, BENCH_TIMEOUT_MS, &step))) {
@@ -68,6 +84,7 @@ int member_bench_rank(int argc, char **argv)
 
     int exit_status = status == KVSHM_CLOSED ? EXIT_OK : fail_with(status);
     kvshm_worker_detach(worker);
+    free(pages);
     free(reply);
     return exit_status;
 }

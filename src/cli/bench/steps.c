@@ -7,6 +7,7 @@
 #include "src/cli/bench/age.h"
 #include "src/cli/bench/rank.h"
 #include "src/cli/common/clock.h"
+#include "src/cli/common/errors.h"
 #include "src/cli/common/memory.h"
 #include "src/cli/common/programs.h"
 #include "src/cli/common/stop_signals.h"
@@ -135,8 +136,10 @@ static enum kvshm_status prefill(struct engine *engine, uint32_t i)
     enum kvshm_status status = engine->sched
                                    ? kvshm_sched_submit(engine->sched, &request, &engine->seqs[i])
                                    : kvshm_seq_create(engine->leader, &opts, &engine->seqs[i]);
-    if (!status)
-        status = kvshm_seq_admit(engine->leader, engine->seqs[i], opts.n_tokens, NULL, NULL);
+    while (!status &&
+           (status = kvshm_seq_admit(engine->leader, engine->seqs[i], opts.n_tokens, NULL, NULL)) &&
+           kvshm_leader_stats(engine->leader)->waits_for_store)
+        status = kvshm_transfer_wait(engine->leader, BENCH_TIMEOUT_MS);
     return status ? status : run_plan(engine);
 }
 
@@ -158,6 +161,27 @@ static enum kvshm_status run_step(struct engine *engine)
     return status ? status : run_plan(engine);
 }
 
+/* The prompts' saves are no part of a decode step. Exits if the store is not in use. */
+static enum kvshm_status finish_saves(struct engine *engine)
+{
+    struct kvshm_leader *leader = engine->leader;
+    struct kvshm_sched *sched = engine->sched;
+    enum kvshm_status status = KVSHM_OK;
+
+    engine->sched = NULL;
+    while (!status && kvshm_leader_stats(leader)->open_transfers)
+        status = kvshm_plan_batch(leader)->n_transfers
+                     ? run_plan(engine)
+                     : kvshm_transfer_wait(leader, BENCH_TIMEOUT_MS);
+    engine->sched = sched;
+    if (!status && *kvshm_leader_stats(leader)->store_trouble) {
+        complain("%s", kvshm_leader_stats(leader)->store_trouble);
+        kvshm_leader_close(leader);
+        exit(EXIT_FAILED);
+    }
+    return status;
+}
+
 static enum kvshm_status run_steps(struct engine *engine, struct step_times *result)
 {
     const struct bench *bench = engine->bench;
@@ -167,6 +191,9 @@ static enum kvshm_status run_steps(struct engine *engine, struct step_times *res
 
     for (uint32_t i = 0; !status && i < bench->n_seqs; i++)
         status = prefill(engine, i);
+
+    if (!status && bench->store)
+        status = finish_saves(engine);
 
     /* The scheduler learns of those admissions in its first plan, which must not be timed. */
     if (!status && engine->sched && !(status = kvshm_sched_plan(engine->sched)))
@@ -203,13 +230,16 @@ static enum kvshm_status create_leader(struct engine *engine, const char *name)
                                          .n_groups = bench_groups(bench),
                                          .groups = groups,
                                          .draft_tokens = bench->n_drafts,
-                                         .connector = bench->has_connector ? &connector : NULL};
+                                         .connector = bench->has_connector ? &connector : NULL,
+                                         .store = name ? bench->store : NULL,
+                                         .kv_format = "bench"};
     size_t most_reply_bytes = reply_bytes(bench->n_seqs * (1 + bench->n_drafts));
     const struct kvshm_leader_opts opts = {.size = sizeof(opts),
                                            .flags = name ? 0 : KVSHM_LEADER_NO_RANKS,
                                            .n_ranks = name ? bench->n_ranks : 0,
                                            .reply_bytes = (uint32_t)most_reply_bytes,
                                            .name = name,
+                                           .model_id = pool.store ? name : NULL, /* a new one */
                                            .pool = &pool};
 
     engine->reply = must_alloc(1, most_reply_bytes);
@@ -221,7 +251,8 @@ enum kvshm_status time_steps(const struct bench *bench, enum step_part part,
 {
     struct engine engine = {
         bench, part, .max_inputs = BENCH_PROMPT_TOKENS + bench->n_seqs * (1 + bench->n_drafts)};
-    char letters[] = {part == HANDOFF ? '-' : 'u', bench->polls ? 'p' : '-', '\0'};
+    char letters[] = {part == HANDOFF ? '-' : 'u', bench->polls ? 'p' : '-',
+                      bench->store ? 's' : '-', '\0'};
     char *rank_argv[] = {own_program(), "as-bench-rank", letters, NULL};
     const struct kvshm_launch_opts launch_opts = {sizeof(launch_opts), .n_ranks = bench->n_ranks,
                                                   .rank_argv = rank_argv};

@@ -12,6 +12,7 @@ enum {
     BENCH_BLOCK_TOKENS = 16,
     BENCH_PROMPT_TOKENS = 2048, /* in decode and handoff, sequence i has 2048 + i prompt tokens */
     BENCH_LONG_TOKENS = 32768,  /* the prompt of admit */
+    BENCH_PAGE_BYTES = 64,      /* with a store: a GPU's copies would not take the rank's time */
     BENCH_MAX_SEQS = 8192,
     BENCH_MAX_DRAFTS = 15
 };
@@ -25,6 +26,7 @@ struct bench {
     uint32_t window_tokens; /* of a second cache group; or zero */
     uint32_t n_drafts;
     double pace_ms;
+    const char *store; /* the name of a shared one, or NULL */
     bool has_connector;
     bool polls;
     bool is_aged;

@@ -41,6 +41,8 @@ void replay_job_opts(const struct replay_job *job, struct replay_opts *opts)
         .hash_tokens = job->hash_tokens,
         .keep_every_tokens = job->keep_every_tokens,
         .host_blocks = job->host_blocks,
+        .store = *job->store ? job->store : NULL,
+        .kv_format = "32-bit fingerprints",
         .event_slots = job->event_slots,
         .draft_tokens = job->draft_tokens,
         .peek_tokens = job->draft_tokens > 0, /* as for an EAGLE drafter */
@@ -52,6 +54,7 @@ void replay_job_opts(const struct replay_job *job, struct replay_opts *opts)
         .reply_bytes = (uint32_t)(sizeof(struct replay_reply) + n_samples * sizeof(uint32_t)),
         .stall_ms = REPLAY_TIMEOUT_MS / 2 + 2 * (uint32_t)job->step_ms,
         .pool = &opts->pool,
+        .model_id = *job->model_id ? job->model_id : NULL,
     };
 }
 

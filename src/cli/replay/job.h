@@ -31,12 +31,15 @@ struct replay_job {
     uint32_t keep_every_tokens;
     uint32_t event_slots;
     uint32_t host_blocks;
+    uint32_t token_bytes; /* of a token's KV on each rank */
     uint32_t draft_tokens;
     uint32_t encoder_tokens; /* the longest encoder input of a request */
     uint32_t n_groups;
     struct replay_group groups[KVSHM_MAX_GROUPS];
     char eviction[32];
     char device[32];
+    char store[KVSHM_MAX_NAME + 2]; /* with room to show that a name is too long */
+    char model_id[KVSHM_MAX_MODEL_ID + 2];
     double step_ms;
     bool prompts_only;
     bool no_caching;
@@ -51,6 +54,11 @@ struct replay_opts {
     struct kvshm_pool_opts pool;
     struct kvshm_group_opts groups[KVSHM_MAX_GROUPS];
 };
+
+static inline bool replay_job_has_store(const struct replay_job *job)
+{
+    return job->host_blocks || *job->store;
+}
 
 void replay_job_opts(const struct replay_job *job, struct replay_opts *opts);
 

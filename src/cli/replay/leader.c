@@ -176,15 +176,15 @@ static void count_drafts(struct replay_result *result, const struct kvshm_batch 
 }
 
 /*
- * Record a request's hit only at its first admission. After a preemption or a restart it hits
- * blocks that it computed itself, which would inflate the hit rate.
+ * Record a request's hit where it first computes, since a load can come short. After a preemption
+ * or a restart it hits blocks that it computed itself, which would inflate the hit rate.
  */
 static void note_first_hits(struct server *server, const struct kvshm_batch *batch)
 {
     for (uint32_t i = 0; i < batch->n_entries; i++) {
         const struct kvshm_seq_info *info;
 
-        if (!(batch->entries[i].flags & KVSHM_ENTRY_STARTS) ||
+        if (!batch->entries[i].n_tokens || (batch->entries[i].flags & KVSHM_ENTRY_PENDING) ||
             kvshm_seq_get(server->leader, batch->seqs[i], &info))
             continue;
 
@@ -304,6 +304,14 @@ static enum kvshm_status serve(struct server *server)
     return status;
 }
 
+static void warn_of_store(struct server *server)
+{
+    const char *trouble = kvshm_leader_stats(server->leader)->store_trouble;
+
+    if (*trouble)
+        complain("warning: at the end, the store was not in full use: %s", trouble);
+}
+
 static void finish_progress(struct server *server)
 {
     struct replay_result *result = &server->progress->result;
@@ -321,6 +329,7 @@ static void finish_progress(struct server *server)
         server->progress->fails_audit = true;
         complain("the cache fails its audit: %s", kvshm_last_error());
     }
+    warn_of_store(server);
     server->progress->is_final = true;
 }
 

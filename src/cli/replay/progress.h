@@ -46,7 +46,7 @@ struct replay_result {
  * moves it back.
  */
 struct replay_record {
-    uint32_t hit_tokens; /* at the request's first admission */
+    uint32_t hit_tokens; /* where the request first computed */
     uint32_t output_tokens;
     _Atomic enum {
         REPLAY_NEW,

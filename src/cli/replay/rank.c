@@ -133,7 +133,7 @@ static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_in
 {
     rank->totals = &job->progress->rank_totals[kvshm_worker_get(rank->worker)->rank];
     rank->kv = mini_kv_create(
-        rank->worker, pool, job->groups,
+        rank->worker, pool, job,
         (struct mini_kv_counts){rank->totals->verified_tokens, rank->totals->mismatches});
     rank->inherited_bytes = rank->totals->upload_bytes;
     rank->reply = must_alloc(1, sizeof(*rank->reply) +
@@ -143,7 +143,7 @@ static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_in
 
     const struct kvshm_buffer pages = mini_kv_buffer(rank->kv);
     enum kvshm_status status =
-        job->host_blocks ? kvshm_worker_register(rank->worker, &pages, 1) : KVSHM_OK;
+        replay_job_has_store(job) ? kvshm_worker_register(rank->worker, &pages, 1) : KVSHM_OK;
     for (bool has_failed = false; !status;) {
         const struct kvshm_step *step;
 
@@ -163,8 +163,6 @@ static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_in
         if (has_failed)
             status = fail_step(rank);
     }
-    mini_kv_free(rank->kv);
-    free(rank->reply);
     return status;
 }
 
@@ -189,6 +187,8 @@ int member_replay_rank(int argc, char **argv)
         status = run_steps(&rank, pool, &job);
 
     exit_status = status == KVSHM_CLOSED ? EXIT_OK : fail_with(status);
-    kvshm_worker_detach(rank.worker);
+    kvshm_worker_detach(rank.worker); /* first, since the pages are registered with it */
+    mini_kv_free(rank.kv);
+    free(rank.reply);
     return exit_status;
 }

@@ -47,7 +47,11 @@ static const char help[] =
     "  --keep-every N|all    cache windows and states at every multiple of this\n"
     "                        (default: only where prompts end or diverge)\n"
     "  --no-caching          give no keys and no hits; a cross group implies it\n"
-    "  --host-blocks N       blocks in a second tier, in each rank's host memory\n"
+    "  --host-blocks N       blocks in a private store, in each rank's host memory\n"
+    "  --store NAME          use a shared store: see kvshm store; needs --model-id\n"
+    "  --model-id TEXT       names the model, and changes all its KV\n"
+    "  --token-bytes BYTES   of a token's KV on each rank, of which 4 are verified\n"
+    "                        (default: 4)\n"
     "  --events N            keep the last N KV events, for kvshm events\n"
     "  --eviction adaptive|lru\n"
     "                        the eviction policy (default: adaptive)\n"
@@ -66,12 +70,29 @@ struct arguments {
     const char *name;
     const char *eviction;
     const char *device;
+    const char *store;
+    const char *model_id;
     const char *keep_every;
     const char *groups[KVSHM_MAX_GROUPS];
     uint32_t limit;
     bool mpi;
     struct hosts hosts;
 };
+
+static int read_store(struct replay_job *job, const struct arguments *args)
+{
+    if ((args->store && !*args->store) || (args->model_id && !*args->model_id))
+        return FAIL(EXIT_USAGE, "--store and --model-id each need a value");
+    if (args->store && !args->model_id)
+        return FAIL(EXIT_USAGE, "a shared store needs a model identity: add --model-id TEXT");
+    if (args->store && args->mpi)
+        return FAIL(EXIT_USAGE, "a shared store is of one host: with --mpi, use --host-blocks");
+    if (job->token_bytes % sizeof(uint32_t))
+        return FAIL(EXIT_USAGE, "--token-bytes takes a multiple of 4, not %u", job->token_bytes);
+    snprintf(job->store, sizeof(job->store), "%s", args->store ? args->store : "");
+    snprintf(job->model_id, sizeof(job->model_id), "%s", args->model_id ? args->model_id : "");
+    return EXIT_OK;
+}
 
 static int parse(struct replay_job *job, struct arguments *args, int argc, char **argv)
 {
@@ -91,6 +112,9 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
         {"keep-every", .text = &args->keep_every},
         {"no-caching", .flag = &job->no_caching},
         {"host-blocks", .count = &job->host_blocks, .most = KVSHM_MAX_BLOCKS - 1},
+        {"store", .text = &args->store},
+        {"model-id", .text = &args->model_id},
+        {"token-bytes", .count = &job->token_bytes, .least = 4, .most = 1 << 24},
         {"events", .count = &job->event_slots, .most = KVSHM_MAX_BLOCKS},
         {"eviction", .text = &args->eviction},
         {"limit", .count = &args->limit, .least = 1, .most = UINT32_MAX},
@@ -126,7 +150,7 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
     args->path = argv[first];
     snprintf(job->device, sizeof(job->device), "%s", args->device);
     snprintf(job->eviction, sizeof(job->eviction), "%s", args->eviction ? args->eviction : "");
-    return EXIT_OK;
+    return read_store(job, args);
 }
 
 static int parse_groups(struct replay_job *job, const struct arguments *args)
@@ -240,8 +264,12 @@ static int run_job(const struct replay_job *job, const struct arguments *args, i
 
 int cmd_replay(int argc, char **argv)
 {
-    struct replay_job job = {
-        .n_ranks = 1, .n_blocks = 65536, .block_tokens = 16, .max_seqs = 256, .batch_tokens = 8192};
+    struct replay_job job = {.n_ranks = 1,
+                             .n_blocks = 65536,
+                             .block_tokens = 16,
+                             .max_seqs = 256,
+                             .batch_tokens = 8192,
+                             .token_bytes = 4};
     struct arguments args = {
         .device = "auto", .keep_every = "0", .groups = {"full"}, .limit = UINT32_MAX};
     int fd = -1;

@@ -59,9 +59,10 @@ static void print_summary(const struct replay_job *job, const struct replay_resu
     printf("  Hits      %s tokens (%.1f%%) came from the cache, not from the model\n",
            with_commas(result->hit_tokens).text,
            percent(result->hit_tokens, result->prompt_tokens));
-    if (job->host_blocks)
-        printf("  Host tier %s tokens loaded, %s blocks saved\n",
-               with_commas(result->loaded_tokens).text, with_commas(result->saved_blocks).text);
+    if (replay_job_has_store(job))
+        printf("  %-9s %s tokens loaded, %s blocks saved\n",
+               job->host_blocks ? "Host tier" : "Store", with_commas(result->loaded_tokens).text,
+               with_commas(result->saved_blocks).text);
     printf("  Output    %s tokens in %s steps\n", with_commas(result->output_tokens).text,
            with_commas(result->steps).text);
     if (job->draft_tokens)

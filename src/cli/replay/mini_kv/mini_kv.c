@@ -13,11 +13,11 @@
 #include "src/cli/replay/protocol.h"
 
 struct mini_kv *mini_kv_create(struct kvshm_worker *worker, const struct kvshm_pool_info *pool,
-                               const struct replay_group *groups, struct mini_kv_counts counts)
+                               const struct replay_job *job, struct mini_kv_counts counts)
 {
     struct mini_kv *kv = must_alloc(1, sizeof(*kv));
 
-    mini_pages_init(kv, worker, pool, groups);
+    mini_pages_init(kv, worker, pool, job);
     kv->verified_tokens = counts.verified_tokens;
     kv->mismatches = counts.mismatches;
     return kv;
@@ -25,7 +25,8 @@ struct mini_kv *mini_kv_create(struct kvshm_worker *worker, const struct kvshm_p
 
 void mini_kv_free(struct mini_kv *kv)
 {
-    mini_pages_destroy(kv);
+    if (kv)
+        mini_pages_destroy(kv);
     free(kv);
 }
 
@@ -44,6 +45,8 @@ enum kvshm_status mini_kv_release_rows(struct mini_kv *kv, const struct kvshm_st
             mini_context_restart(context, 0, 0);
             continue;
         }
+        if (!context->has_run)
+            mini_context_shorten_hit(context, event->computed_tokens);
         if (event->request_id != context->request_id || event->computed_tokens != context->n_tokens)
             mini_mismatch(kv, event->row, context->n_tokens, 1,
                           "the leader releases another request or length");
@@ -69,7 +72,7 @@ void mini_kv_start_row(struct mini_kv *kv, const struct kvshm_row_event *event)
 
 void mini_kv_add_hit(struct mini_kv *kv, uint32_t row, const uint32_t *tokens, uint32_t n_tokens)
 {
-    mini_context_append(&kv->contexts[row], tokens, n_tokens);
+    mini_context_start_at_hit(&kv->contexts[row], tokens, n_tokens);
 }
 
 /*
@@ -86,6 +89,10 @@ static uint32_t run_model(struct mini_kv *kv, const struct kvshm_step *step,
     for (uint32_t i = 0; i < step->n_entries; i++) {
         const struct kvshm_entry *entry = &step->entries[i];
         struct mini_context *context = &kv->contexts[entry->row];
+
+        if (!context->has_run)
+            mini_context_shorten_hit(context, entry->computed_tokens);
+
         uint32_t own_sample = mini_context_sample(context);
 
         if (entry->computed_tokens != context->n_tokens)

@@ -3,7 +3,7 @@
  * A miniature model and KV cache, which a replay's rank runs to verify the block manager.
  *
  * In place of a token's KV, each slot holds a 32-bit fingerprint of the token and all tokens before
- * it, which also differs between ranks and between cache groups. Fingerprints are written through
+ * it, which also differs between models, ranks and cache groups. Fingerprints are written through
  * the uploaded slot mapping, read back through the uploaded block table, and compared with those
  * that the sequence's tokens imply. So a wrong hit, a block reused too early, a missing copy and a
  * stale row all show as a mismatch. Each cache group reads the positions that a layer of its kind
@@ -20,7 +20,7 @@
 
 #include <kvshm/kvshm.h>
 
-#include "src/cli/replay/cache_group.h"
+#include "src/cli/replay/job.h"
 #include "src/cli/replay/protocol.h"
 
 struct mini_kv;
@@ -31,9 +31,11 @@ struct mini_kv_counts {
     uint64_t mismatches;
 };
 
-/* `groups` has pool->n_groups items. Exits if memory runs out. */
+/* Exits if memory runs out. */
 struct mini_kv *mini_kv_create(struct kvshm_worker *worker, const struct kvshm_pool_info *pool,
-                               const struct replay_group *groups, struct mini_kv_counts counts);
+                               const struct replay_job *job, struct mini_kv_counts counts);
+
+/* Accepts NULL, and may follow kvshm_worker_detach(). */
 void mini_kv_free(struct mini_kv *kv);
 
 /* The pages of the pool's blocks, for kvshm_worker_register(). */

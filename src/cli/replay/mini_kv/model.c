@@ -3,6 +3,7 @@
 #include "src/cli/replay/mini_kv/model.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "src/cli/common/memory.h"
 #include "src/trace/scramble.h"
@@ -11,6 +12,7 @@ void mini_context_restart(struct mini_context *context, uint64_t request_id,
                           uint32_t encoder_tokens)
 {
     free(context->fingerprints);
+    free(context->hit);
     *context = (struct mini_context){
         .request_id = request_id, .chain = 1, .encoder_tokens = encoder_tokens};
 }
@@ -38,6 +40,23 @@ void mini_context_append(struct mini_context *context, const uint32_t *tokens, u
     }
     context->chain = chain;
     context->n_tokens = end;
+}
+
+void mini_context_start_at_hit(struct mini_context *context, const uint32_t *tokens,
+                               uint32_t n_tokens)
+{
+    context->hit = memcpy(must_resize(context->hit, n_tokens, sizeof(*tokens)), tokens,
+                          n_tokens * sizeof(*tokens));
+    mini_context_append(context, tokens, n_tokens);
+}
+
+void mini_context_shorten_hit(struct mini_context *context, uint32_t n_tokens)
+{
+    if (!context->hit || n_tokens >= context->n_tokens)
+        return;
+    context->chain = 1;
+    context->n_tokens = 0;
+    mini_context_append(context, context->hit, n_tokens);
 }
 
 void mini_context_peek(struct mini_context *context, uint32_t token)

@@ -16,6 +16,7 @@ struct mini_context {
     uint64_t request_id;
     uint64_t chain;         /* a hash of all its tokens */
     uint32_t *fingerprints; /* one for each token, and one for mini_context_peek() */
+    uint32_t *hit;          /* the tokens that it started with */
     uint32_t n_tokens;
     uint32_t capacity;
     uint32_t encoder_tokens;
@@ -29,6 +30,13 @@ void mini_context_restart(struct mini_context *context, uint64_t request_id,
                           uint32_t encoder_tokens);
 
 void mini_context_append(struct mini_context *context, const uint32_t *tokens, uint32_t n_tokens);
+
+/* The same for the tokens of an empty context's hit. */
+void mini_context_start_at_hit(struct mini_context *context, const uint32_t *tokens,
+                               uint32_t n_tokens);
+
+/* A load can come short. If n_tokens is less than the hit, go back to it. Nothing has run yet. */
+void mini_context_shorten_hit(struct mini_context *context, uint32_t n_tokens);
 
 /*
  * Store the fingerprint of the next token without appending it, since a drafter's KV depends on it.

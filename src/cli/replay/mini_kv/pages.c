@@ -18,14 +18,25 @@ static uint32_t *alloc_pages(const struct mini_kv *kv, uint32_t n_blocks)
 
     if (!pages)
         exit(FAIL(EXIT_FAILED,
-                  "a rank has no memory for %u blocks of %u tokens, at 4 bytes a token: lower "
-                  "--blocks or --block-size",
-                  n_blocks, kv->page_tokens));
+                  "a rank has no memory for %u blocks of %zu bytes: lower --blocks, --block-size "
+                  "or --token-bytes",
+                  n_blocks, kv->page_tokens * sizeof(*pages)));
     return pages;
 }
 
-static void open_group(struct mini_kv *kv, uint32_t g, const struct replay_group *spec)
+/* All that makes one replay's KV useless to another. */
+static uint64_t model_seed(const struct replay_job *job)
 {
+    uint64_t seed = scramble((uint64_t)job->token_bytes << 32 | job->n_ranks);
+
+    for (const char *c = job->model_id; *c; c++)
+        seed = scramble(seed + (unsigned char)*c);
+    return seed;
+}
+
+static void open_group(struct mini_kv *kv, uint32_t g, const struct replay_job *job)
+{
+    const struct replay_group *spec = &job->groups[g];
     struct mini_group *group = &kv->groups[g];
 
     kvshm_worker_view(kv->worker, g, &group->view);
@@ -35,32 +46,38 @@ static void open_group(struct mini_kv *kv, uint32_t g, const struct replay_group
                               : group->view->block_tokens * group->view->split;
     group->window_tokens = strcmp(spec->kind, "window") == 0 ? spec->opts.span_tokens : 0;
     group->chunk_tokens = strcmp(spec->kind, "chunked") == 0 ? spec->opts.span_tokens : 0;
-    group->salt = (uint32_t)scramble(1 + kvshm_worker_get(kv->worker)->rank * KVSHM_MAX_GROUPS + g);
+    group->salt = (uint32_t)scramble(
+        model_seed(job) + (uint64_t)kvshm_worker_get(kv->worker)->rank * KVSHM_MAX_GROUPS + g);
 }
 
 void mini_pages_init(struct mini_kv *kv, struct kvshm_worker *worker,
-                     const struct kvshm_pool_info *pool, const struct replay_group *specs)
+                     const struct kvshm_pool_info *pool, const struct replay_job *job)
 {
     /* Enough for any download: a slot mapping, the blocks to clear or to copy, or a row. */
     size_t scratch_items = (size_t)pool->max_step_tokens + pool->n_blocks +
                            (size_t)2 * pool->max_seqs * pool->n_groups;
     bool needs_drafter = pool->peek_tokens;
 
-    *kv = (struct mini_kv){.worker = worker, .pool = pool, .page_tokens = 1};
+    *kv = (struct mini_kv){
+        .worker = worker, .pool = pool, .page_tokens = 1, .n_rows = pool->max_seqs};
     for (uint32_t g = 0; g < pool->n_groups; g++) {
         struct mini_group *group = &kv->groups[g];
 
-        open_group(kv, g, &specs[g]);
+        open_group(kv, g, job);
         group->peeks = needs_drafter && group->view->content == KVSHM_CONTENT_TOKENS;
         needs_drafter &= !group->peeks;
         if (group->block_tokens > kv->page_tokens)
             kv->page_tokens = group->block_tokens;
         scratch_items += group->view->row_width;
     }
+    if (__builtin_mul_overflow(kv->page_tokens, job->token_bytes, &kv->page_tokens))
+        exit(FAIL(EXIT_FAILED,
+                  "a block would have over 4 GiB: lower --block-size or --token-bytes"));
+    kv->page_tokens /= sizeof(*kv->pages);
     kv->contexts = must_alloc(pool->max_seqs, sizeof(*kv->contexts));
     kv->pages = alloc_pages(kv, pool->n_blocks);
     for (uint32_t g = 0; g < pool->n_groups; g++)
-        kv->groups[g].pages = specs[g].opts.flags & KVSHM_GROUP_COMPACT
+        kv->groups[g].pages = job->groups[g].opts.flags & KVSHM_GROUP_COMPACT
                                   ? alloc_pages(kv, kv->groups[g].view->n_blocks)
                                   : kv->pages;
     if (strcmp(kvshm_worker_get(worker)->device, "host") != 0)
@@ -69,9 +86,9 @@ void mini_pages_init(struct mini_kv *kv, struct kvshm_worker *worker,
 
 void mini_pages_destroy(struct mini_kv *kv)
 {
-    for (uint32_t row = 0; row < kv->pool->max_seqs; row++)
-        free(kv->contexts[row].fingerprints);
-    for (uint32_t g = 0; g < kv->pool->n_groups; g++)
+    for (uint32_t row = 0; row < kv->n_rows; row++)
+        mini_context_restart(&kv->contexts[row], 0, 0);
+    for (uint32_t g = 0; g < KVSHM_MAX_GROUPS; g++)
         if (kv->groups[g].pages != kv->pages)
             free(kv->groups[g].pages);
     free(kv->contexts);

@@ -9,7 +9,7 @@
 
 #include <kvshm/kvshm.h>
 
-#include "src/cli/replay/cache_group.h"
+#include "src/cli/replay/job.h"
 #include "src/cli/replay/mini_kv/model.h"
 
 /*
@@ -26,7 +26,7 @@ struct mini_group {
     uint32_t block_tokens;  /* the slots of a page that it uses on this rank */
     uint32_t window_tokens; /* at most one of these two is above zero */
     uint32_t chunk_tokens;
-    uint32_t salt; /* XORed into each fingerprint; differs for each rank and cache group */
+    uint32_t salt; /* XORed into each fingerprint; differs for each model, rank and cache group */
     bool peeks;    /* its KV depends on the next token too, like that of an EAGLE drafter */
 };
 
@@ -36,7 +36,8 @@ struct mini_kv {
     struct mini_group groups[KVSHM_MAX_GROUPS];
     struct mini_context *contexts; /* one for each row */
     uint32_t *pages;               /* page_tokens slots for each block of the pool */
-    uint32_t page_tokens;
+    uint32_t page_tokens;          /* with the padding that --token-bytes adds */
+    uint32_t n_rows;
     void *scratch;            /* for downloads; NULL when the views are in host memory */
     enum kvshm_status status; /* of the first download that failed */
     uint64_t verified_tokens;
@@ -45,7 +46,7 @@ struct mini_kv {
 
 /* Exits if memory runs out. */
 void mini_pages_init(struct mini_kv *kv, struct kvshm_worker *worker,
-                     const struct kvshm_pool_info *pool, const struct replay_group *specs);
+                     const struct kvshm_pool_info *pool, const struct replay_job *job);
 void mini_pages_destroy(struct mini_kv *kv);
 
 /*
