@@ -99,12 +99,12 @@ active proctype server() {
 
 start:
     {
-#ifndef OLD_VERSIONS
         if
+#ifndef OLD_VERSIONS
         :: STATE == FREE -> free_record()
+#endif
         :: else
         fi;
-#endif
 end:
         do
         :: atomic { head != tail -> t = tail; h = head };
@@ -192,21 +192,19 @@ active proctype rank() {
 
 end:
     {
-        do
-        :: atomic { copy == ASKED -> number = copy_lease; k = copy_key };
+        atomic { copy == ASKED -> number = copy_lease; k = copy_key };
 #ifndef NO_RANK_LOCK
-            atomic { !server_locks -> rank_locks = 1 };
+        atomic { !server_locks -> rank_locks = 1 };
 #endif
-            if
+        if
 #ifndef NO_LEASE_CHECK
-            :: lease != number -> atomic { reply(FAILED) }
+        :: lease != number -> atomic { reply(FAILED) }
 #endif
-            :: else ->
-                data[0] = k;
-                data[1] = k;
-                atomic { reply(WRITTEN) }
-            fi
-        od
+        :: else ->
+            data[0] = k;
+            data[1] = k;
+            atomic { reply(WRITTEN) }
+        fi
     } unless {
         atomic { victim == RANK -> victim = 0; reply(FAILED) }
     };
