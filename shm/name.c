@@ -184,7 +184,8 @@ enum kvshm_status kvs_name_reclaim(const char *name)
     return status;
 }
 
-enum kvshm_status kvs_name_list(void (*visit)(void *context, const char *name), void *context)
+enum kvshm_status kvs_name_list_files(const char *prefix,
+                                      void (*visit)(void *context, const char *name), void *context)
 {
     DIR *dir = opendir(KVS_SHM_DIR);
     struct kvs_name name;
@@ -192,11 +193,16 @@ enum kvshm_status kvs_name_list(void (*visit)(void *context, const char *name), 
     if (!dir)
         return KVS_FAIL_OS(errno, "cannot list " KVS_SHM_DIR);
     for (const struct dirent *entry = readdir(dir); entry; entry = readdir(dir))
-        if (strncmp(entry->d_name, KVS_OBJECT_PREFIX, strlen(KVS_OBJECT_PREFIX)) == 0 &&
-            kvs_name_choose(entry->d_name + strlen(KVS_OBJECT_PREFIX), &name) == KVSHM_OK)
+        if (strncmp(entry->d_name, prefix, strlen(prefix)) == 0 &&
+            kvs_name_choose(entry->d_name + strlen(prefix), &name) == KVSHM_OK)
             visit(context, name.text);
     closedir(dir);
     return KVSHM_OK;
+}
+
+enum kvshm_status kvs_name_list(void (*visit)(void *context, const char *name), void *context)
+{
+    return kvs_name_list_files(KVS_OBJECT_PREFIX, visit, context);
 }
 
 bool kvs_name_is_made_up(const char *name)

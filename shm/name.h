@@ -48,6 +48,11 @@ enum kvshm_status kvs_name_lock_leaderless(const char *name, int *fd);
 /* Remove both objects. KVSHM_BUSY: the leader or a rank lives. KVSHM_STALE: there are none. */
 enum kvshm_status kvs_name_reclaim(const char *name);
 
+/* Visit each name for which /dev/shm has a file of `prefix` and that name. */
+enum kvshm_status kvs_name_list_files(const char *prefix,
+                                      void (*visit)(void *context, const char *name),
+                                      void *context);
+
 /* Visit the name of each main object, whoever owns it. */
 enum kvshm_status kvs_name_list(void (*visit)(void *context, const char *name), void *context);
 

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Follow which keys a worker group has cached, from any process of the same user:
- * kvshm_events_open(3). A reader never delays the leader.
+ * Follow which keys a worker group has cached, in its pool and in its store, from any process of
+ * the same user: kvshm_events_open(3). A reader never delays the leader.
  */
 #ifndef KVSHM_EVENTS_H
 #define KVSHM_EVENTS_H
@@ -15,10 +15,10 @@ extern "C" {
 struct kvshm_events;
 
 enum kvshm_event_type {
-    KVSHM_EVENT_STORED = 1,  /* a key is now cached */
-    KVSHM_EVENT_REMOVED = 2, /* no block has it any more; can be unknown just after a snapshot */
-    KVSHM_EVENT_CLEARED = 3, /* forget all keys */
-    /* Forget all keys. A stored event follows for each cached key, shorter prefixes first. */
+    KVSHM_EVENT_STORED = 1,  /* a key is now cached in `tier` */
+    KVSHM_EVENT_REMOVED = 2, /* `tier` has it no more; can be unknown just after a snapshot */
+    KVSHM_EVENT_CLEARED = 3, /* forget the keys of all tiers; the store's are then stored anew */
+    /* The same, and a stored event follows for each of the pool's keys, shorter prefixes first. */
     KVSHM_EVENT_SNAPSHOT = 4,
 };
 
@@ -29,7 +29,9 @@ struct kvshm_event {
     const uint8_t *key; /* if stored or removed: KVSHM_KEY_BYTES, as in struct kvshm_seq_info */
 
     /*
-     * The rest is only for a stored event. The key is that of the prefix that ends with `tokens`.
+     * These are only for a stored event. The key is that of the prefix that ends with `tokens`.
+     * Only the pool knows tokens: in other tiers there is no parent or adapter, and the last three
+     * numbers are zero.
      */
     const uint8_t *parent;  /* the key of the prefix before them; NULL if first_token is 0 */
     const uint32_t *tokens; /* n_tokens, and then the n_peeked that the key covers too */
@@ -39,6 +41,10 @@ struct kvshm_event {
     uint32_t first_token;
     uint32_t n_tokens;
     uint32_t n_peeked;
+
+    /* If stored or removed: KVSHM_TIER_POOL, KVSHM_TIER_MEMORY or KVSHM_TIER_DISK. */
+    uint32_t tier;
+    uint32_t unused;
 };
 
 /*

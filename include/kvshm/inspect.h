@@ -6,6 +6,7 @@
 #ifndef KVSHM_INSPECT_H
 #define KVSHM_INSPECT_H
 
+#include <kvshm/store.h>
 #include <kvshm/types.h>
 
 #ifdef __cplusplus
@@ -206,6 +207,18 @@ struct kvshm_report {
     /* From a step's publication, or from the previous commit if that is later, to its commit. */
     struct kvshm_histogram step_time;
     struct kvshm_histogram first_token_time; /* from a sequence's creation to its first output */
+
+    /* The group's use of a shared store or of host_blocks. */
+    const char *store_name;    /* of a shared store, or "" */
+    const char *store_trouble; /* why the group cannot use it now, or "" */
+    uint64_t dropped_saves;    /* blocks that were not saved, because the store was slow or gone */
+    uint64_t fetches;          /* times that a sequence has waited for the disk or the remote */
+    uint64_t late_fetches;     /* those of them that were given up */
+    /*
+     * NULL if there is no store, or it cannot be read. A shared store's figures cover all its
+     * clients. host_blocks has only `memory`, in which an object is a block over all ranks.
+     */
+    struct kvshm_store_report *store;
 };
 
 /*

@@ -151,6 +151,9 @@ struct kvshm_store_report {
     struct kvshm_tier_report remote;
 };
 
+/* Visit the name of each shared store on this host, served or not, in no order. */
+enum kvshm_status kvshm_store_list(void (*visit)(void *context, const char *name), void *context);
+
 /* KVSHM_STALE: there is no such store, or its first server is still starting. */
 enum kvshm_status kvshm_store_inspect(const char *name, const struct kvshm_store_report **report);
 

@@ -12,6 +12,7 @@
 #include "src/base/error.h"
 #include "src/base/opts.h"
 #include "src/cache/audit.h"
+#include "src/inspect/collect_store.h"
 #include "src/inspect/inspector.h"
 #include "src/inspect/report.h"
 #include "src/inspect/snapshot.h"
@@ -345,8 +346,10 @@ static enum kvshm_status collect(struct kvshm_report *report, struct kvshm_inspe
         if (segment->cache)
             collect_counters(report, segment->header, &kvs_inspector_cache(inspector)->pool);
     }
-    if (segment->cache)
+    if (segment->cache) {
         collect_shape(report, &segment->shape);
+        kvs_collect_store(report, segment);
+    }
     if (segment->cache && (report->flags & KVSHM_REPORT_MAP))
         collect_map(report, &kvs_inspector_cache(inspector)->pool);
     return status ? status : kvs_report_status(report);

@@ -58,6 +58,11 @@ static const struct kvs_dump_field report_fields[] = {
     FIELD(waiting_tokens),
     FIELD(step_time.sum_ns),
     FIELD(first_token_time.sum_ns),
+    FIELD(store_name),
+    FIELD(store_trouble),
+    FIELD(dropped_saves),
+    FIELD(fetches),
+    FIELD(late_fetches),
 };
 #undef RECORD
 
@@ -109,6 +114,20 @@ static const struct kvs_dump_field cell_fields[] = {FIELD(active), FIELD(cached)
 static const struct kvs_dump_field bucket_fields[] = {FIELD(bound_ns), FIELD(count)};
 #undef RECORD
 
+#define TIER_FIELDS(tier)                                                                          \
+    FIELD(tier.capacity_bytes), FIELD(tier.used_bytes), FIELD(tier.objects),                       \
+        FIELD(tier.evictions), FIELD(tier.writes), FIELD(tier.reads), FIELD(tier.dropped_writes),  \
+        FIELD(tier.corrupt_objects), FIELD(tier.errors)
+
+#define RECORD struct kvshm_store_report
+static const struct kvs_dump_field store_fields[] = {
+    FIELD(name),         FIELD(memory_dir),   FIELD(disk_dir),         FIELD(warning),
+    FIELD(is_serving),   FIELD(server_pid),   FIELD(server_starts),    FIELD(n_clients),
+    FIELD(has_remote),   FIELD(remote_is_up), FIELD(reserved_objects), FIELD(queued_objects),
+    TIER_FIELDS(memory), TIER_FIELDS(disk),   TIER_FIELDS(remote),
+};
+#undef RECORD
+
 #define TYPE(name, n_required, record, most)                                                       \
     {                                                                                              \
 #name, name##_fields, KVS_COUNT(name##_fields), n_required, sizeof(record), most           \
@@ -125,6 +144,7 @@ const struct kvs_dump_type kvs_dump_types[KVS_DUMP_TYPES] = {
     TYPE(cell, 3, struct kvshm_map_cell, 1 << 16),
     TYPE(bucket, 2, struct kvshm_bucket, 1 << 10),
     TYPE(bucket, 2, struct kvshm_bucket, 1 << 10),
+    TYPE(store, 39, struct kvshm_store_report, 1),
 };
 
 struct kvs_dump_array kvs_dump_get(const struct kvshm_report *report, unsigned type)
@@ -140,6 +160,7 @@ struct kvs_dump_array kvs_dump_get(const struct kvshm_report *report, unsigned t
         {report->map, report->n_cells},
         {report->step_time.buckets, report->step_time.n_buckets},
         {report->first_token_time.buckets, report->first_token_time.n_buckets},
+        {report->store, report->store != NULL},
     };
 
     return arrays[type];
@@ -178,6 +199,9 @@ void kvs_dump_set(struct kvshm_report *report, unsigned type, struct kvs_dump_ar
     case KVS_DUMP_FIRST_TOKEN_BUCKET:
         report->first_token_time.buckets = array.records;
         report->first_token_time.n_buckets = array.n;
+        break;
+    case KVS_DUMP_STORE:
+        report->store = array.n ? array.records : NULL;
         break;
     default:
         report->map = array.records;

@@ -175,8 +175,10 @@ static enum kvshm_status decode_record(struct kvshm_events *events, struct kvs_e
                         atomic_load(&record->number));
 
     *event = (struct kvshm_event){.type = read->type, .group = read->group};
-    if (read->type != KVSHM_EVENT_CLEARED)
-        event->key = read->key;
+    if (read->type == KVSHM_EVENT_CLEARED)
+        return KVSHM_OK;
+    event->key = read->key;
+    event->tier = KVSHM_TIER_POOL;
     if (read->type != KVSHM_EVENT_STORED)
         return KVSHM_OK;
 

@@ -1,5 +1,7 @@
 libcore_la_SOURCES += \
 	src/inspect/collect.c \
+	src/inspect/collect_store.c \
+	src/inspect/collect_store.h \
 	src/inspect/dump_format.c \
 	src/inspect/dump_format.h \
 	src/inspect/dump_read.c \

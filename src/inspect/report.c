@@ -28,6 +28,7 @@ struct kvshm_report *kvs_report_create(void)
         return NULL;
     /* Defaults for the fields that an older dump does not have. */
     owned->report.model_id = owned->report.awaited = "";
+    owned->report.store_name = owned->report.store_trouble = "";
     owned->report.culprit = KVSHM_NOBODY;
     return &owned->report;
 }

@@ -76,6 +76,13 @@ static void ask_kernel(const struct kvs_store *store, struct kvshm_store_report 
     close(fd);
 }
 
+enum kvshm_status kvshm_store_list(void (*visit)(void *context, const char *name), void *context)
+{
+    if (!visit)
+        return KVS_FAIL_NULL("visit");
+    return kvs_name_list_files(KVS_STORE_PREFIX, visit, context);
+}
+
 enum kvshm_status kvshm_store_inspect(const char *name, const struct kvshm_store_report **report)
 {
     struct kvs_store store;

@@ -16,7 +16,7 @@ struct kvs_store_path kvs_store_control_path(const char *name)
 {
     struct kvs_store_path path;
 
-    snprintf(path.text, sizeof(path.text), KVS_SHM_DIR "/kvshm-store.%s", name);
+    snprintf(path.text, sizeof(path.text), KVS_SHM_DIR "/" KVS_STORE_PREFIX "%s", name);
     return path;
 }
 

@@ -47,6 +47,8 @@ struct kvs_store_path {
     char text[KVS_STORE_PATH_BYTES + 32 + KVSHM_MAX_NAME];
 };
 
+#define KVS_STORE_PREFIX "kvshm-store." /* of the first file's name */
+
 /* The first file, and the second. */
 struct kvs_store_path kvs_store_control_path(const char *name);
 struct kvs_store_path kvs_store_kv_path(const char *dir, const char *name);

@@ -34,7 +34,8 @@ RECORDS = {
     kvshm.RankReport: ("rank_report", "unused"),
     kvshm.Report: (
         "report",
-        "format flags pauses map n_cells n_ranks n_groups n_rows n_blocks n_findings",
+        "format flags pauses map n_cells n_ranks n_groups n_rows n_blocks n_findings "
+        "store_name store_trouble dropped_saves fetches late_fetches store",
     ),
     kvshm.RowEvent: ("row_event", ""),
     kvshm.RowReport: ("row_report", "n_blocks"),
