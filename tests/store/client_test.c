@@ -120,7 +120,7 @@ TEST(fetch_without_a_timeout_reads_ahead)
     assert_int_equal(count_in(client, 0, 20, KVSHM_TIER_DISK), 20);
     client->timeout_ms = 0;
     assert_eventually(fetch(client, 0, 20) == 20);
-    assert_int_equal(report_of(test_name())->disk.reads, 20);
+    assert_eventually(report_of(test_name())->disk.reads == 20);
     assert_int_equal(get(client, 0, 20), 20);
 }
 
@@ -312,9 +312,9 @@ enum {
 };
 static char *trap;
 
-static void on_fault(int signo)
+static void on_fault(int signo, siginfo_t *info, void *context)
 {
-    (void)signo;
+    (void)signo, (void)info, (void)context;
     raise(SIGSTOP);
     mprotect(trap + HALF, HALF, PROT_READ | PROT_WRITE);
 }
@@ -324,7 +324,7 @@ static const struct client *open_trapped_client(void)
     abort_on_failure();
     trap = mmap(NULL, 2 * (size_t)HALF, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     mprotect(trap + HALF, HALF, PROT_NONE);
-    signal(SIGSEGV, on_fault);
+    sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO}, NULL);
     return CLIENT(.object_bytes = 2 * (size_t)HALF);
 }
 

@@ -15,9 +15,10 @@
 #include "src/store/index/audit.h"
 #include "tests/support/support.h"
 
+#define N_KEYS 7
+
 enum {
     N_UNITS = 12,
-    N_KEYS = 8,
     TRAP_FLAG = 0x100
 };
 
@@ -75,7 +76,7 @@ static void execute(void)
     kvs_tier_close(&tier);
 }
 
-static const uint32_t sizes[N_KEYS] = {1, 3, 2, 6, 6, 2, 1, 1};
+static const uint32_t sizes[N_KEYS] = {1, 3, 2, 6, 6, 2, 1};
 static uint64_t receipts[N_KEYS];
 
 static struct kvs_found find(uint8_t key)

@@ -129,7 +129,7 @@ TEST(objects_outlive_the_shared_memory)
     assert_int_equal(get(CLIENT(.model_id = "another"), 0, N), 0);
     assert_gets(client, 0, N);
     assert_int_equal(count_in(client, 0, N, KVSHM_TIER_MEMORY), N);
-    assert_int_equal(report_of(test_name())->disk.reads, N);
+    assert_eventually(report_of(test_name())->disk.reads == N);
     assert_int_equal(report_of(test_name())->disk.writes, 0);
 }
 

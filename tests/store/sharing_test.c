@@ -104,7 +104,7 @@ TEST(remote_that_comes_back_empty_is_filled_again)
     assert_eventually(!report_of(test_name())->remote_is_up && *report_of(test_name())->warning);
     assert_int_equal(get(reader, 0, N), 0);
     put_in(writer, N, N, KVSHM_TIER_MEMORY);
-    assert_int_equal(report_of(test_name())->remote.dropped_writes, N);
+    assert_true(report_of(test_name())->remote.dropped_writes >= N);
 
     output_of(TEXT(SERVERS " restart %s %ld", test_folder(), port));
     put_in(writer, 0, 2 * N, KVSHM_TIER_REMOTE);

@@ -343,7 +343,7 @@ static uint32_t rebuild_chains(struct kvs_tier *tier, struct kvs_sort_item *item
         struct kvs_record *record = &index->records[id];
 
         if (id + 2 * AHEAD < end) {
-            kvs_store_index_prefetch(index, kvs_key_word(&record[2 * AHEAD].name.key));
+            kvs_store_index_prefetch(index, kvs_key_word(&index->records[id + 2 * AHEAD].name.key));
             kvs_store_index_prefetch_record(index, kvs_key_word(&record[AHEAD].name.key));
         }
         if (kvs_tier_state(tier, id) != KVS_OBJECT_FREE)
