@@ -2,12 +2,17 @@ EXTRA_DIST += \
 	python/generate_declarations.py \
 	python/kvshm/__init__.py \
 	python/kvshm/__main__.py \
+	python/kvshm/_batches.py \
+	python/kvshm/_callbacks.py \
+	python/kvshm/_connector_calls.py \
 	python/kvshm/_declarations.pyi \
 	python/kvshm/_event_loop.py \
 	python/kvshm/_library.py \
 	python/kvshm/aio.py \
 	python/kvshm/arrays.py \
+	python/kvshm/connector.py \
 	python/kvshm/errors.py \
+	python/kvshm/events.py \
 	python/kvshm/inspector.py \
 	python/kvshm/launch.py \
 	python/kvshm/leader.py \
@@ -15,6 +20,8 @@ EXTRA_DIST += \
 	python/kvshm/py.typed \
 	python/kvshm/records.py \
 	python/kvshm/sched.py \
+	python/kvshm/store.py \
+	python/kvshm/store_server.py \
 	python/kvshm/vllm/__init__.py \
 	python/kvshm/vllm/config.py \
 	python/kvshm/vllm/manager.py \

@@ -27,6 +27,10 @@ CHAPTERS = {
     "arrays": "Device arrays",
     "options": "Options and layout",
     "records": "Results",
+    "store": "The store's client",
+    "store_server": "Running a store",
+    "connector": "Connectors",
+    "events": "KV events",
     "launch": "The launcher",
     "inspector": "The inspector",
     "errors": "Exceptions",
@@ -185,7 +189,8 @@ def describe_package() -> Iterator[str]:
     )
     yield (
         "In signatures, `Data` is any object with the buffer protocol, such as `bytes` or an\n"
-        "`array.array`. `Command` is a sequence of strings or paths."
+        "`array.array`. `Command` is a sequence of strings or paths. `KeyBatch` and `Objects` are\n"
+        "described under [Store](#store)."
     )
 
 

@@ -94,13 +94,17 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/fuzz/trace.c \
 	tests/inspect/format-1.dump \
 	tests/inspect/format-1.json \
+	tests/python/manual.py \
 	tests/python/test_asyncio.py \
 	tests/python/test_calls.py \
+	tests/python/test_connector.py \
 	tests/python/test_declarations.py \
 	tests/python/test_ending.py \
+	tests/python/test_events.py \
 	tests/python/test_group.py \
 	tests/python/test_package.py \
 	tests/python/test_requests.py \
+	tests/python/test_store.py \
 	tests/shm/recovery.pml \
 	tests/shm/ring.pml \
 	tests/store/store.pml \

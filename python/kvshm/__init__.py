@@ -20,6 +20,7 @@ exceptions.
 from ._library import lib as _lib
 from .aio import AsyncLeader, AsyncWorker
 from .arrays import DeviceArray, Tables, View
+from .connector import Connector, ConnectorError, Match, SeqView
 from .errors import (
     Busy,
     Closed,
@@ -41,6 +42,7 @@ from .errors import (
     TooLarge,
     Wait,
 )
+from .events import Event, EventReader, EventType
 from .inspector import (
     BlockReport,
     Finding,
@@ -70,6 +72,8 @@ from .options import (
     lay_out,
 )
 from .records import (
+    ALL_TOKENS,
+    NO_PLACE,
     Batch,
     Content,
     Copy,
@@ -80,6 +84,7 @@ from .records import (
     Hit,
     LoadState,
     Message,
+    Move,
     Output,
     Place,
     PoolInfo,
@@ -90,8 +95,21 @@ from .records import (
     SeqState,
     Stats,
     Step,
+    Tier,
+    Transfer,
+    TransferType,
 )
 from .sched import MAX_SAMPLES, Scheduler
+from .store import Store
+from .store_server import (
+    StoreReport,
+    StoreServer,
+    TierReport,
+    check_store,
+    inspect_store,
+    list_stores,
+    remove_store,
+)
 from .worker import Worker
 
 NULL_BLOCK: int = _lib.KVSHM_NULL_BLOCK
@@ -108,11 +126,13 @@ NO_ROW: int = _lib.KVSHM_NO_ROW
 """Stands for no row in a `RowEvent`, as when a sequence shares no parent's blocks."""
 
 __all__ = [
+    "ALL_TOKENS",
     "KEEP_ALL",
     "KEY_BYTES",
     "MAX_SAMPLES",
     "NOBODY",
     "NO_NODE",
+    "NO_PLACE",
     "NO_ROW",
     "NO_SLOT",
     "NO_SPIN",
@@ -126,6 +146,8 @@ __all__ = [
     "BlockReport",
     "Busy",
     "Closed",
+    "Connector",
+    "ConnectorError",
     "Content",
     "Copy",
     "Corrupt",
@@ -135,6 +157,9 @@ __all__ = [
     "Entry",
     "EntryFlag",
     "Error",
+    "Event",
+    "EventReader",
+    "EventType",
     "Exit",
     "Finding",
     "Finish",
@@ -150,9 +175,11 @@ __all__ = [
     "Layout",
     "Leader",
     "LoadState",
+    "Match",
     "Media",
     "Message",
     "MessageFirst",
+    "Move",
     "NeverFits",
     "NoMemory",
     "NoRoom",
@@ -172,22 +199,34 @@ __all__ = [
     "Seq",
     "SeqInfo",
     "SeqState",
+    "SeqView",
     "Stale",
     "Stalled",
     "Stats",
     "Step",
     "StepFailed",
+    "Store",
+    "StoreReport",
+    "StoreServer",
     "SystemRefused",
     "Tables",
     "TablesOptions",
+    "Tier",
+    "TierReport",
     "TimedOut",
     "TooLarge",
+    "Transfer",
+    "TransferType",
     "View",
     "Wait",
     "Worker",
+    "check_store",
     "hand_over_group",
+    "inspect_store",
     "lay_out",
     "list_groups",
+    "list_stores",
     "load_report",
     "remove_group",
+    "remove_store",
 ]

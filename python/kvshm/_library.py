@@ -272,6 +272,16 @@ def read_fd(function: Callable[[CData, CData], None], pointer: CData) -> int:
     return int(fd[0])
 
 
+def list_names(function: Callable[[CData, CData], None]) -> list[str]:
+    """Return the sorted names that a function such as kvshm_group_list() visits."""
+    names: list[str] = []
+    visit = ffi.callback(
+        "void(void *, const char *)", lambda _, name: names.append(read_text(name))
+    )
+    function(visit, ffi.NULL)
+    return sorted(names)
+
+
 # ---- Waits and handles ----
 
 

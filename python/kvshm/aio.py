@@ -3,14 +3,15 @@
 
 import asyncio
 import math
+from contextlib import suppress
 from typing import Any
 
 from ._event_loop import Watched
 from ._library import Data, as_bytes, milliseconds
 from .arrays import DeviceArray
-from .errors import TimedOut, Wait
+from .errors import Invalid, TimedOut, Wait
 from .leader import Leader
-from .records import Batch, Message, PoolInfo, Step
+from .records import Batch, Message, PoolInfo, Seq, Stats, Step, Tier
 from .worker import Worker
 
 ATTACH_PAUSE = 0.02  # Seconds between looks for a worker group, as in the C library.
@@ -25,6 +26,12 @@ class AsyncLeader(Leader, Watched):
     """
 
     _sending: asyncio.Task[None] | None = None  # Sends the newest message that had to wait.
+
+    def _on_readable(self) -> None:
+        if self._connector.failures:
+            self._wake()  # A task's call must raise them, since nobody would catch them here.
+        else:
+            super()._on_readable()
 
     async def changed(self, timeout: float = math.inf) -> None:
         """Wait until something may have happened, as an idle leader should.
@@ -75,18 +82,34 @@ class AsyncLeader(Leader, Watched):
     async def wait_transfer_async(self, timeout: float) -> None:
         """Await `Leader.wait_transfer`. It also returns if another task's call ends a transfer.
 
+        While an admission waits for the store, it returns whenever the store may have answered.
+
         Args:
             timeout: Seconds to wait.
         """
-        n_open = 0
+        before: Stats | None = None
 
         def check() -> None:
-            nonlocal n_open
-            n_before, n_open = n_open, self.stats().open_transfers
-            if n_open >= n_before:  # Otherwise poll() or a commit has ended one.
-                self.wait_transfer(0)
+            nonlocal before
+            earlier, before = before, self.stats()
+            if not earlier:
+                return self.wait_transfer(0)
+            # Meanwhile poll() or a commit can have ended a transfer, or taken the store's answer.
+            if before.open_transfers >= earlier.open_transfers and not earlier.waits_for_store:
+                with suppress(Invalid):  # Nothing is awaited any more.
+                    self.wait_transfer(0)
 
         await self._retry(check, timeout)
+
+    async def wait_stored_async(self, seq: Seq, tier: Tier, timeout: float) -> int:
+        """Await `Leader.wait_stored`. After `Wait`, let the task that runs the steps go on.
+
+        Args:
+            seq: A sequence that has finished.
+            tier: The tier to wait for.
+            timeout: Seconds to wait.
+        """
+        return await self._retry(lambda: self.wait_stored(seq, tier, 0), timeout)
 
     async def send_async(self, data: Data, timeout: float, *, wants_reply: bool = False) -> None:
         """Await `Leader.send`. Messages go out whole, in the order of the calls.

@@ -10,14 +10,15 @@ from ._library import (
     ffi,
     flags,
     lib,
+    list_names,
     read,
     read_list,
     read_records,
-    read_text,
     text,
     wait,
 )
 from .records import PoolInfo
+from .store_server import StoreReport, read_store_report
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +66,7 @@ class GroupReport:
     kind: str
     """The kind of attention or state, as in `Group.kind`."""
     flags: int
-    """The `KVSHM_GROUP_*` bits of the C API, which `Group.drafter` and `Group.compact` set."""
+    """The `KVSHM_GROUP_*` bits of the C API, which the boolean fields of `Group` set."""
     span_tokens: int
     """The size of the sliding window or attention chunk, or the longest encoder output."""
     block_tokens: int
@@ -242,6 +243,20 @@ class Report:
     """From a step's publication, or from the previous commit if that is later, to its commit."""
     first_token_time: Histogram
     """From a sequence's creation to its first output token."""
+    store_name: str
+    """The name of the pool's shared store, or ""."""
+    store_trouble: str
+    """Why the worker group cannot use that store now, or ""."""
+    dropped_saves: int
+    """How many blocks were not saved, because the store was slow or gone."""
+    fetches: int
+    """How often a sequence has waited for the store's disk or remote."""
+    late_fetches: int
+    """How many of those waits were given up."""
+    store: StoreReport | None
+    """The store, or None if there is none or it cannot be read. A shared store's figures cover all
+    its clients. `host_blocks` has only `memory`, in which an object is a block over all ranks.
+    """
 
 
 def _read_histogram(histogram: CData) -> Histogram:
@@ -266,6 +281,7 @@ def _take(report: CData) -> Report:
             findings=[read(Finding, one) for one in read_list(report.findings, report.n_findings)],
             step_time=_read_histogram(report.step_time),
             first_token_time=_read_histogram(report.first_token_time),
+            store=read_store_report(report.store) if report.store else None,
         )
     finally:
         lib.kvshm_report_free(report)
@@ -356,12 +372,7 @@ def load_report(path: str | os.PathLike[str]) -> Report:
 
 def list_groups() -> list[str]:
     """Return the sorted names of all worker groups on this host, live or dead."""
-    names: list[str] = []
-    visit = ffi.callback(
-        "void(void *, const char *)", lambda _, name: names.append(read_text(name))
-    )
-    lib.kvshm_group_list(visit, ffi.NULL)
-    return sorted(names)
+    return list_names(lib.kvshm_group_list)
 
 
 def hand_over_group(name: str) -> None:

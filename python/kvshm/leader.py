@@ -3,9 +3,10 @@
 
 import os
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 
+from ._connector_calls import ConnectorCalls
 from ._library import (
     CData,
     Data,
@@ -31,13 +32,26 @@ from ._library import (
 )
 from .errors import Error, Invalid
 from .options import Keys, Pool, Retention
-from .records import Batch, Entries, Entry, Hit, PoolInfo, Seq, SeqInfo, Stats, read_copies
+from .records import (
+    ALL_TOKENS,
+    Batch,
+    Entries,
+    Entry,
+    Hit,
+    PoolInfo,
+    Seq,
+    SeqInfo,
+    Stats,
+    Tier,
+    read_copies,
+    read_transfers,
+)
 
 KEY_BYTES: int = lib.KVSHM_KEY_BYTES
 """The size in bytes of a prefix-cache key, and of a digest for `Leader.add_keys`."""
 
 
-def _read_batch(batch: CData) -> Batch:
+def _read_batch(batch: CData, is_published: bool = True) -> Batch:
     return Batch(
         batch.step,
         Entries(batch.entries, batch.n_entries),
@@ -46,6 +60,8 @@ def _read_batch(batch: CData) -> Batch:
         read_list(batch.clears, batch.n_clears),
         batch.n_tokens,
         batch.n_samples,
+        batch.n_transfers,
+        read_transfers(batch) if is_published else [],
     )
 
 
@@ -137,6 +153,7 @@ class Leader(Handle):
         # would not do, because the garbage collector clears them before it calls __del__.
         self._scheduler_cells: set[CData] = set()
         self._awaited: CData = None  # The C batch of the last wait().
+        self._connector = ConnectorCalls()
         opts = make(
             "kvshm_leader_opts",
             flags=flags(
@@ -153,9 +170,27 @@ class Leader(Handle):
             name=name,
             numa=numa,
             model_id=model_id,
-            pool=pool._to_c() if pool else None,
+            pool=self._pool_opts(pool) if pool else None,
         )
         lib.kvshm_leader_create(opts, self._cell)
+        if pool:
+            self._connector.hash_tokens = self.pool.hash_tokens
+
+    def _pool_opts(self, pool: Pool) -> CData:
+        return pool._to_c(self._connector.to_c(pool.connector))
+
+    @property
+    def _open(self) -> CData:
+        """As in Handle, after raising what the connector has raised in an earlier call."""
+        calls = self._connector
+        if calls.is_calling or calls.failures:
+            calls.check()
+        return self._cell[0] or super()._open
+
+    def _end(self, destroy: Callable[[CData], None]) -> None:
+        self._connector.forbid_reentry()
+        super()._end(destroy)
+        self._connector.check()
 
     def _close_schedulers(self) -> None:
         while self._scheduler_cells:
@@ -196,6 +231,7 @@ class Leader(Handle):
         self._close_schedulers()
         lib.kvshm_leader_hand_over(pointer)
         self._cell[0] = ffi.NULL
+        self._connector.check()
 
     def __del__(self) -> None:
         self.abandon()
@@ -258,10 +294,13 @@ class Leader(Handle):
             NeverFits: A rank has reported too little room.
             NoMemory: `/dev/shm` is too small.
         """
-        lib.kvshm_leader_reserve(self._open, pool._to_c())
+        lib.kvshm_leader_reserve(self._open, self._pool_opts(pool))
+        self._connector.hash_tokens = self.pool.hash_tokens
 
     def reset(self) -> None:
-        """Empty the prefix cache.
+        """Empty the prefix cache, and that of `host_blocks`.
+
+        The weights may have changed, so a shared store is not used again until `set_model`.
 
         Raises:
             Busy: A sequence or a transfer holds blocks.
@@ -275,12 +314,15 @@ class Leader(Handle):
         blocks are no longer cached.
 
         Args:
-            model_id: The new model's identity. Passing the current one changes nothing.
+            model_id: The new model's identity. Passing the current one changes nothing, except that
+                it takes a shared store up again after `reset`.
         """
         lib.kvshm_leader_set_model(self._open, text("model_id", model_id))
 
     def set_epoch(self, epoch: int) -> None:
         """State that the weights have changed. It is `set_model` for weights without a name.
+
+        A shared store is not used again until the model has a new id.
 
         Args:
             epoch: A counter that starts at 0 and never decreases. Passing the current one changes
@@ -291,13 +333,29 @@ class Leader(Handle):
     def wait_transfer(self, timeout: float) -> None:
         """Wait until every rank has finished at least one load or save, and complete it.
 
+        It also returns when the store has answered something that was awaited.
+
         Args:
             timeout: Seconds to wait.
 
         Raises:
-            Invalid: No published transfer is open.
+            Invalid: No published transfer is open, and nothing is awaited from the store.
         """
         wait(timeout, lambda ms: lib.kvshm_transfer_wait(self._open, ms))
+
+    def end_transfer(self, ticket: int, valid_tokens: int = ALL_TOKENS) -> None:
+        """For a leader without ranks: end one of `Batch.transfers`, as `Worker.end_transfer` would.
+
+        Args:
+            ticket: The transfer's `ticket`.
+            valid_tokens: The moves whose `end_tokens` is at most this succeeded.
+
+        Raises:
+            Stale: The transfer has ended already, or was never published.
+        """
+        lib.kvshm_transfer_end(
+            self._open, unsigned("ticket", ticket, 64), unsigned("valid_tokens", valid_tokens)
+        )
 
     def fileno(self) -> int:
         """Return a file descriptor for an event loop. `AsyncLeader` uses it for you.
@@ -436,6 +494,42 @@ class Leader(Handle):
         hit, junction = ffi.new("uint32_t *"), ffi.new("uint32_t *")
         lib.kvshm_seq_lookup(self._open, handle_of(seq), hit, junction)
         return Hit(hit[0], junction[0])
+
+    def lookup_tier(self, seq: Seq, tier: Tier) -> int:
+        """Return how many leading tokens the tiers from the pool down to `tier` have between them.
+
+        It has no side effects.
+
+        Args:
+            seq: The sequence.
+            tier: At most `Tier.DISK`, since only a round trip would tell what the remote has.
+        """
+        n_tokens = ffi.new("uint32_t *")
+        lib.kvshm_seq_lookup_tier(self._open, handle_of(seq), unsigned("tier", tier), n_tokens)
+        return int(n_tokens[0])
+
+    def wait_stored(self, seq: Seq, tier: Tier, timeout: float) -> int:
+        """Wait until a sequence's KV is in a tier of the store, or will not get there.
+
+        Use it to hand a request over to another worker group, between `finish` and `free`.
+
+        Args:
+            seq: A sequence that has finished.
+            tier: `Tier.MEMORY` for a worker group on this store, or `Tier.REMOTE` for one on
+                another host. With `Tier.DISK`, the KV outlasts the shared memory.
+            timeout: Seconds to wait.
+
+        Returns:
+            How many tokens the other worker group can hit there.
+
+        Raises:
+            Wait: A step must be published or committed first, if only to carry the saves.
+        """
+        handle, c_tier, n_tokens = handle_of(seq), unsigned("tier", tier), ffi.new("uint32_t *")
+        wait(
+            timeout, lambda ms: lib.kvshm_seq_wait_stored(self._open, handle, c_tier, ms, n_tokens)
+        )
+        return int(n_tokens[0])
 
     def add_keys(self, seq: Seq, digests: Iterable[bytes]) -> None:
         """Append block hashes to a sequence that was created with `own_keys`.
@@ -610,7 +704,8 @@ class Leader(Handle):
         Raises:
             NoRoom: Too few blocks or rows are free.
             Wait: A step in flight may free enough blocks or still uses the sequence, or the open
-                plan has yet to write a block that the hit needs.
+                plan has yet to write a block that the hit needs, or its KV is on its way from the
+                store.
             TooLarge: The step has no room for another token, or for the sequence's `data`.
         """
         opts = _slot_opts(align, external_tokens, lookahead_tokens, reserve=reserve)
@@ -747,7 +842,7 @@ class Leader(Handle):
 
     def plan_batch(self) -> Batch:
         """Return a copy of the open plan."""
-        return _read_batch(self._plan())
+        return _read_batch(self._plan(), is_published=False)
 
     def plan_tokens(self) -> "array[int]":
         """Return the open plan's input token ids in batch order, ready to pass to `publish`.

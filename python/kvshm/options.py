@@ -17,13 +17,18 @@ from ._library import (
     read_records,
     unsigned,
 )
+from .connector import Connector
 from .records import Place
 
 KEEP_ALL: int = lib.KVSHM_KEEP_ALL
 """A value for `Pool.keep_every_tokens` that caches windows and states wherever a hit can end."""
 
 # Each maps the boolean fields of a dataclass to the C flags that they set.
-_GROUP_FLAGS = {"drafter": lib.KVSHM_GROUP_DRAFTER, "compact": lib.KVSHM_GROUP_COMPACT}
+_GROUP_FLAGS = {
+    "drafter": lib.KVSHM_GROUP_DRAFTER,
+    "compact": lib.KVSHM_GROUP_COMPACT,
+    "replicated": lib.KVSHM_GROUP_REPLICATED,
+}
 _POOL_FLAGS = {
     "no_caching": lib.KVSHM_POOL_NO_CACHING,
     "overcommit": lib.KVSHM_POOL_OVERCOMMIT,
@@ -75,6 +80,8 @@ class Group:
     """
     compact: bool = False
     """For Mamba without caching: use a small range of block ids apart from the pool's."""
+    replicated: bool = False
+    """Every rank has the same KV, as with MLA, so a shared store keeps it once."""
 
     def _to_c(self) -> CData:
         return _make_options("kvshm_group_opts", _GROUP_FLAGS, _values_of(Group, self))
@@ -134,9 +141,21 @@ class Pool:
     """List every new attention block in `Step.clears`. A Mamba cache group implies this."""
     drop_last: bool = False
     """Leave the last block out of each hit, instead of hashing `peek_tokens` into the keys."""
+    store: str | None = None
+    """The name of a shared store, in place of `host_blocks`. It needs a `kv_format`, a `model_id`
+    and `Worker.register`.
+    """
+    kv_format: str | None = None
+    """For `store`, a text that names the element type and the order in a page, as "bf16 NHD"."""
+    store_timeout_ms: int = 0
+    """The longest that a request waits for the store's disk or remote. The default is 5 s."""
+    connector: Connector | None = None
+    """Loads and saves blocks in a store of your own. The leader keeps it alive."""
 
-    def _to_c(self) -> CData:
+    def _to_c(self, connector: CData = None) -> CData:
+        """Only a leader can make the `struct kvshm_connector *`, since it must outlive the pool."""
         values = _values_of(Pool, self)
+        values["connector"] = connector
         values["no_caching"] = not values.pop("caching")
         values["groups"] = array_of([group._to_c() for group in self.groups])
         values["n_groups"] = len(self.groups)
@@ -231,6 +250,8 @@ class Layer:
     """The layer belongs to the drafter. See `Group.drafter`."""
     compact: bool = False
     """The layer belongs in a compact cache group. See `Group.compact`."""
+    replicated: bool = False
+    """Every rank has the same KV of this layer. See `Group.replicated`."""
 
     def _to_c(self) -> CData:
         return _make_options("kvshm_layer_opts", _GROUP_FLAGS, _values_of(Layer, self))

@@ -4,15 +4,19 @@
 import struct
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag
 from itertools import repeat
 from typing import Any, NamedTuple, NewType, overload
 
-from ._library import CData, ffi, lib, read_bytes, read_list
+from ._library import CData, ffi, lib, read_bytes, read_list, read_records
 
 Seq = NewType("Seq", int)
 """The integer handle of a sequence. Using it after the sequence is freed raises `Stale`."""
+ALL_TOKENS: int = lib.KVSHM_ALL_TOKENS
+"""A value for `valid_tokens` which says that the whole transfer succeeded."""
+NO_PLACE: int = lib.KVSHM_NO_PLACE
+"""The `Move.place` of a block to which the connector has given no place."""
 
 
 class EntryFlag(IntFlag):
@@ -78,6 +82,32 @@ class Finish(IntEnum):
     """The request has generated all of its `output_tokens`."""
     STOP = lib.KVSHM_FINISH_STOP
     """The request sampled a stop token, or `NO_TOKEN` was committed for it."""
+
+
+class Tier(IntEnum):
+    """Where KV can be, from the nearest to the farthest."""
+
+    NONE = lib.KVSHM_TIER_NONE
+    """Nowhere."""
+    POOL = lib.KVSHM_TIER_POOL
+    """In the pool, on the device."""
+    MEMORY = lib.KVSHM_TIER_MEMORY
+    """In the store's shared memory, or in the pool's `host_blocks`."""
+    DISK = lib.KVSHM_TIER_DISK
+    """On the store's disk."""
+    REMOTE = lib.KVSHM_TIER_REMOTE
+    """On the store's Valkey or Redis servers."""
+
+
+class TransferType(IntEnum):
+    """The values of `Transfer.type`."""
+
+    LOAD = lib.KVSHM_TRANSFER_LOAD
+    """A load whose blocks its own step reads. End it before that step is done."""
+    LOAD_ASYNC = lib.KVSHM_TRANSFER_LOAD_ASYNC
+    """A load whose sequence computes nothing until it has ended."""
+    SAVE = lib.KVSHM_TRANSFER_SAVE
+    """A save of blocks that are complete, and no longer change."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +184,10 @@ class Stats:
     """How many blocks the last `Leader.admit` lacked, or 0."""
     untold_events: int
     """How many released rows and ended sequences the ranks will learn of in the next step."""
+    store_trouble: str
+    """Why the pool's store is not in full use, or ""."""
+    waits_for_store: int
+    """1 if the last `Leader.admit` waits for the store. `Leader.wait_transfer` ends that wait."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,7 +232,7 @@ class Entry(NamedTuple):
 def _packing_of(c_type: str) -> struct.Struct:
     """Describe a C struct of unsigned integers to Python's struct module."""
     codes = {"uint16_t": "H", "uint32_t": "I", "uint64_t": "Q"}
-    return struct.Struct("".join(codes[field.type.cname] for _, field in ffi.typeof(c_type).fields))
+    return struct.Struct("".join(codes[part.type.cname] for _, part in ffi.typeof(c_type).fields))
 
 
 class Entries(Sequence[Entry]):
@@ -263,6 +297,47 @@ def read_copies(pointer: CData, n_copies: int) -> list[Copy]:
     return [Copy(c.group, c.row, getattr(c, "from"), c.to) for c in read_list(pointer, n_copies)]
 
 
+class Move(NamedTuple):
+    """One whole block of a transfer."""
+
+    place: int
+    """Where the block is in the connector's store, as `Connector.begin` has said."""
+    block: int
+    """The block's id in the pool."""
+    group: int
+    """The cache group in whose layers the block is moved."""
+    end_tokens: int
+    """The block's key is that of the sequence's first `end_tokens` tokens."""
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    """A load or a save. It holds its blocks until it has ended, even if its sequence is freed."""
+
+    ticket: int
+    """The number that `end_transfer` takes."""
+    request_id: int
+    """The sequence's `request_id`."""
+    type: int
+    """A `TransferType`."""
+    moves: list[Move]
+    """Its blocks, by cache group and then by position."""
+
+
+def read_transfer(transfer: CData, moves: CData) -> Transfer:
+    """Copy a `struct kvshm_transfer`, whose own moves start at `moves`."""
+    own = read_records(Move, moves, transfer.n_moves)
+    return Transfer(transfer.ticket, transfer.request_id, transfer.type, own)
+
+
+def read_transfers(step: CData) -> list[Transfer]:
+    """Copy the transfers of a `struct kvshm_step`, or of a published `struct kvshm_batch`."""
+    if not step.n_transfers:
+        return []
+    transfers = read_list(step.transfers, step.n_transfers)
+    return [read_transfer(transfer, step.moves + transfer.first_move) for transfer in transfers]
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """A planned or published step, as the leader sees it."""
@@ -281,6 +356,10 @@ class Batch:
     """The total number of tokens in the entries."""
     n_samples: int
     """How many token ids the step's commit takes: one for each entry and one for each draft."""
+    n_transfers: int = 0
+    """How many loads and saves it starts. Publish a plan that has any, even without entries."""
+    transfers: list[Transfer] = field(default_factory=list)
+    """Those loads and saves. The open plan does not list them yet."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -331,6 +410,10 @@ class Step:
     finished: list[RowEvent]
     """The sequences that have ended for good. A row that is only in `released` was preempted. A
     sequence that ends while it is preempted has the row `NO_ROW`.
+    """
+    transfers: list[Transfer] = field(default_factory=list)
+    """The loads and saves of the pool's `Connector`. Each needs one `Worker.end_transfer`, even if
+    the step fails.
     """
 
 

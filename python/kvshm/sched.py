@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The optional continuous-batching scheduler."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ._library import (
     CData,
@@ -45,6 +45,17 @@ class Scheduler(Handle):
         )
         lib.kvshm_sched_create(leader._open, opts, self._cell)
         leader._scheduler_cells.add(self._cell)
+
+    @property
+    def _open(self) -> CData:
+        """As in Handle, after raising what the connector has raised in an earlier call."""
+        self.leader._connector.check()
+        return self._cell[0] or super()._open
+
+    def _end(self, destroy: Callable[[CData], None]) -> None:
+        if self._cell[0]:
+            self.leader._connector.forbid_reentry()
+        super()._end(destroy)
 
     def _destroy(self, pointer: CData) -> None:
         self.leader._scheduler_cells.discard(self._cell)

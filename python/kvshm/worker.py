@@ -26,7 +26,18 @@ from ._library import (
 )
 from .arrays import DeviceArray, Maker, Tables, View
 from .options import TablesOptions
-from .records import Entries, Message, PoolInfo, RowEvent, Step, read_copies
+from .records import (
+    ALL_TOKENS,
+    NO_PLACE,
+    Entries,
+    Message,
+    PoolInfo,
+    RowEvent,
+    Step,
+    Transfer,
+    read_copies,
+    read_transfers,
+)
 
 
 class Worker(Handle):
@@ -161,10 +172,10 @@ class Worker(Handle):
         return read(PoolInfo, pool[0])
 
     def register(self, buffers: Sequence[tuple[int, int]]) -> None:
-        """Register the KV buffers for a pool with `host_blocks`. Call it once, after `wait_pool`.
+        """Register the KV buffers for a pool with a `store` or `host_blocks`.
 
-        The library then moves blocks between these buffers and host memory by itself. Keep the
-        buffers allocated until the worker is closed.
+        Call it once, after `wait_pool`. The library then moves blocks between these buffers and
+        host memory by itself. Keep the buffers allocated until the worker is closed.
 
         Args:
             buffers: For each buffer, its address on the device and the bytes in one of its blocks.
@@ -250,6 +261,32 @@ class Worker(Handle):
             step.max_key_tokens,
             [read_bytes(d.data, d.bytes) for d in read_list(step.started_data, step.n_started)],
             read_records(RowEvent, step.finished, step.n_finished),
+            self._placed_transfers(step) if step.n_transfers else [],
+        )
+
+    def _placed_transfers(self, step: CData) -> list[Transfer]:
+        """Return a step's transfers, but fail the loads whose `Connector.begin` has raised."""
+        placed = []
+        for transfer in read_transfers(step):
+            if any(move.place == NO_PLACE for move in transfer.moves):
+                self.end_transfer(transfer.ticket, 0)
+            else:
+                placed.append(transfer)
+        return placed
+
+    def end_transfer(self, ticket: int, valid_tokens: int = ALL_TOKENS) -> None:
+        """Report that this rank has finished one of `Step.transfers`, and left its blocks.
+
+        Args:
+            ticket: The transfer's `ticket`.
+            valid_tokens: The moves whose `end_tokens` is at most this succeeded. The tokens that a
+                load lacks are computed.
+
+        Raises:
+            Stale: The transfer has been reported already.
+        """
+        lib.kvshm_worker_end_transfer(
+            self._open, unsigned("ticket", ticket, 64), unsigned("valid_tokens", valid_tokens)
         )
 
     def upload(self, stream: int = 0) -> None:

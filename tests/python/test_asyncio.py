@@ -11,11 +11,11 @@ import subprocess
 import sys
 import threading
 import unittest
-from pathlib import Path
 from unittest import mock
 
 import kvshm
 from kvshm import AsyncLeader, AsyncWorker, Pool
+from manual import check_example
 
 PATIENCE = 60
 SMALL = Pool(n_blocks=32, max_seqs=4, max_seq_tokens=256)
@@ -338,9 +338,4 @@ class OneLoop(Case):
 
 class Manual(unittest.TestCase):
     def test_the_manuals_example_prints_what_it_says(self):
-        page = (Path(__file__).resolve().parents[2] / "docs/python.md").read_text()
-        blocks = page.partition("## asyncio")[2].split("```")
-        example, printed = blocks[1].removeprefix("python\n"), blocks[3].removeprefix("text\n")
-        self.assertEqual(
-            subprocess.check_output([sys.executable, "-c", example], text=True), printed
-        )
+        check_example(self, "asyncio")

@@ -19,23 +19,24 @@ TOP = Path(__file__).resolve().parents[2]
 # Each class that a call returns, its struct, and the struct's fields that it leaves out on purpose.
 # The length of an array is left out where the class has the array as a list.
 RECORDS = {
-    kvshm.Batch: ("batch", "n_entries n_copies n_clears transfers n_transfers moves n_moves"),
+    kvshm.Batch: ("batch", "n_entries n_copies n_clears moves n_moves"),
     kvshm.BlockReport: ("block_report", ""),
     kvshm.Entry: ("entry", ""),
+    kvshm.Event: ("event", "n_tokens n_peeked unused"),
     kvshm.Exit: ("exit", ""),
     kvshm.Finding: ("finding", ""),
     kvshm.GroupReport: ("group_report", ""),
     kvshm.Histogram: ("histogram", "n_buckets unused"),
     kvshm.Layout: ("layout", ""),
     kvshm.Message: ("message", "bytes"),
+    kvshm.Move: ("move", "unused"),
     kvshm.Output: ("output", ""),
     kvshm.Place: ("place", ""),
     kvshm.PoolInfo: ("pool_info", ""),
     kvshm.RankReport: ("rank_report", "unused"),
     kvshm.Report: (
         "report",
-        "format flags pauses map n_cells n_ranks n_groups n_rows n_blocks n_findings "
-        "store_name store_trouble dropped_saves fetches late_fetches store",
+        "format flags pauses map n_cells n_ranks n_groups n_rows n_blocks n_findings",
     ),
     kvshm.RowEvent: ("row_event", ""),
     kvshm.RowReport: ("row_report", "n_blocks"),
@@ -45,19 +46,25 @@ RECORDS = {
     kvshm.Step: (
         "step",
         "n_entries n_released n_started n_copies n_clears payload_bytes tables "
-        "transfers n_transfers moves n_moves n_finished unused",
+        "n_transfers moves n_moves n_finished unused",
     ),
+    kvshm.StoreReport: ("store_report", ""),
     kvshm.Tables: ("tables", "id_bytes length_bytes"),
+    kvshm.TierReport: ("tier_report", ""),
+    kvshm.Transfer: ("transfer", "first_move n_moves unused"),
     kvshm.View: ("view", "copies clears"),
 }
 
-# The same for the classes of options. Their boolean fields are the struct's flags.
+# The fields that these classes take from other memory than their struct's.
+ADDED = {kvshm.Event: {"peeked"}, kvshm.Transfer: {"moves"}}
+
+# As RECORDS, for the classes of options. Their boolean fields are the struct's flags.
 OPTIONS = {
     kvshm.Group: ("group_opts", "size flags"),
     kvshm.Keys: ("key_opts", "size n_media"),
     kvshm.Layer: ("layer_opts", "size flags"),
     kvshm.Media: ("media", ""),
-    kvshm.Pool: ("pool_opts", "size flags n_groups connector"),
+    kvshm.Pool: ("pool_opts", "size flags n_groups"),
     kvshm.Retention: ("retain_opts", "size flags"),
     kvshm.TablesOptions: ("tables_opts", "size flags"),
 }
@@ -82,7 +89,8 @@ class Drift(unittest.TestCase):
     def test_each_record_has_the_fields_of_its_struct(self) -> None:
         for kind, (struct, left_out) in RECORDS.items():
             with self.subTest(kind.__name__):
-                self.assert_fields(set(kind.__annotations__), struct, left_out)
+                names = set(kind.__annotations__) - ADDED.get(kind, set())
+                self.assert_fields(names, struct, left_out)
 
     def test_each_class_of_options_has_the_fields_of_its_struct(self) -> None:
         for kind, (struct, left_out) in OPTIONS.items():
@@ -93,8 +101,8 @@ class Drift(unittest.TestCase):
     def test_no_public_record_escapes_these_tests(self) -> None:
         public = (getattr(kvshm, name) for name in kvshm.__all__)
         records = {kind for kind in public if hasattr(kind, "__match_args__")}
-        # Copy has a test of its own, and Hit holds two output arguments, not a struct.
-        self.assertEqual(records, {*RECORDS, *OPTIONS, kvshm.Copy, kvshm.Hit})
+        # Copy has a test of its own, and Hit and Match each hold two results, not a struct.
+        self.assertEqual(records, {*RECORDS, *OPTIONS, kvshm.Copy, kvshm.Hit, kvshm.Match})
 
     def test_entries_outputs_and_copies_have_their_fields_in_the_order_of_c(self) -> None:
         self.assertEqual(list(kvshm.Entry._fields), c_fields("entry"))
@@ -123,6 +131,9 @@ class Drift(unittest.TestCase):
         for kind, prefix, constants in (
             (kvshm.Content, "KVSHM_CONTENT_", vars(lib)),
             (kvshm.EntryFlag, "KVSHM_ENTRY_", vars(lib)),
+            (kvshm.EventType, "KVSHM_EVENT_", vars(lib)),
+            (kvshm.Tier, "KVSHM_TIER_", vars(lib)),
+            (kvshm.TransferType, "KVSHM_TRANSFER_", vars(lib)),
             (kvshm.Finish, "KVSHM_FINISH_", vars(lib)),
             (kvshm.LoadState, "KVSHM_LOAD_", vars(lib)),
             (kvshm.SeqState, "KVSHM_SEQ_", ffi.typeof("enum kvshm_seq_state").relements),

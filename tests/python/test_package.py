@@ -3,7 +3,6 @@
 
 import ctypes
 import os
-import re
 import subprocess
 import sys
 import unittest
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import kvshm
 from kvshm import Group, Keys, Layer, Leader, Pool, Scheduler, Worker
+from manual import check_example
 
 PATIENCE = 60
 SMALL = Pool(n_blocks=32, max_seqs=4, max_seq_tokens=256)
@@ -188,10 +188,4 @@ class Package(unittest.TestCase):
         self.assertRaisesRegex(kvshm.Invalid, "the Leader is closed", leader.stats)
 
     def test_the_manuals_example_prints_what_it_says(self):
-        page = (Path(__file__).resolve().parents[2] / "docs/python.md").read_text()
-        example, printed = re.search(
-            r"```python\n(.*?)```.*?```text\n(.*?)```", page, re.S
-        ).groups()
-        self.assertEqual(
-            subprocess.check_output([sys.executable, "-c", example], text=True), printed
-        )
+        check_example(self, "A first program")
