@@ -9,4 +9,6 @@ EXTRA_DIST += \
 	bench/python_step.py \
 	bench/relay.sh \
 	bench/spread.py \
+	bench/store_peer_runs.py \
+	bench/store_peers.py \
 	bench/vllm_peer.py

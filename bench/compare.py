@@ -15,7 +15,7 @@ from statistics import median
 
 import python_step
 import vllm_peer
-from spread import Figures
+from spread import Figures, brief
 
 Round = dict[str, Figures]
 
@@ -72,10 +72,6 @@ def measure(program: str, peer: str | None) -> Round:
             measured[f"peer {name}"] = run([*shlex.split(peer), name])
         measured[name] = run([program, "bench", "--json", *name.split()])
     return measured
-
-
-def brief(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def with_p99(rounds: list[Round], name: str, figure: str) -> str:

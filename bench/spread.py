@@ -11,3 +11,7 @@ def spread(name: str, seconds: list[float]) -> Figures:
         f"{name}_us": ordered[len(ordered) // 2] * 1e6,
         f"{name}_p99_us": ordered[len(ordered) * 99 // 100] * 1e6,
     }
+
+
+def brief(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
