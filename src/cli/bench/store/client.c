@@ -2,8 +2,8 @@
 #include "src/cli/bench/store/client.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "src/cli/bench/workload.h"
 #include "src/cli/common/clock.h"
@@ -33,11 +33,18 @@ static uint64_t scramble(uint64_t number)
 
 char *make_buffer(uint64_t bytes)
 {
-    uint64_t *words = must_exist(aligned_alloc(4096, bytes));
+    uint64_t *words = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
+    must_exist(words == MAP_FAILED ? NULL : words);
+    madvise(words, bytes, MADV_DONTFORK); /* or after each server's start, every page would fault */
     for (uint64_t i = 0; i < bytes / sizeof(*words); i++)
         words[i] = scramble(i);
     return (char *)words;
+}
+
+void free_buffer(char *buffer, uint64_t bytes)
+{
+    munmap(buffer, bytes);
 }
 
 static void make_key(uint8_t *key, uint64_t number)

@@ -30,8 +30,9 @@ enum client_action {
     CLIENT_GET,
 };
 
-/* Memory that is aligned to a page, and full of bytes that no disk can compress. Free it. */
+/* Memory that is aligned to a page, and full of bytes that no disk can compress. */
 char *make_buffer(uint64_t bytes);
+void free_buffer(char *buffer, uint64_t bytes);
 
 /* How many objects the buffer holds. */
 static inline uint32_t client_capacity(const struct bench_client *client)

@@ -2,7 +2,6 @@
 /* Passes of the store take turns with passes of memcpy(), so each finds the CPU's caches cold. */
 #include "src/cli/bench/store/memory.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "src/cli/common/clock.h"
@@ -43,7 +42,7 @@ static int time_passes(struct bench_client *client, struct memory_times *times)
         memcpy_s[N_PASSES + i] = time_memcpy(client, client->buffer, other);
         status = client_move(client, CLIENT_GET, LAST_PASS * n, n, &get_s[i]);
     }
-    free(other);
+    free_buffer(other, client->buffer_bytes);
     times->memcpy_s = spread_of(memcpy_s, COUNT(memcpy_s)).median;
     times->put_s = spread_of(put_s, N_PASSES).median;
     times->get_s = spread_of(get_s, N_PASSES).median;

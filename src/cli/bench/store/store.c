@@ -67,7 +67,7 @@ static int measure(struct bench_server *server, struct result *result)
     set_object_size(&client, RESTART_OBJECT_BYTES);
     if (!status)
         status = time_restarts(server, &client, result->n_objects, &result->restart);
-    free(client.buffer);
+    free_buffer(client.buffer, client.buffer_bytes);
     return status;
 }
 
