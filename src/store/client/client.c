@@ -3,6 +3,8 @@
 #include "src/store/client/client.h"
 
 #include <stdlib.h>
+
+#define XXH_INLINE_ALL /* for a key, a call would cost more than the hash */
 #include <xxhash.h>
 
 #include "src/base/error.h"
@@ -107,19 +109,34 @@ enum kvshm_status kvs_client_begin(struct kvshm_store *store, const uint8_t *key
     return KVSHM_OK;
 }
 
-/* The index hashes only a key's first word, and a caller's keys may differ only in later ones. */
+/*
+ * The index hashes only a key's first word, and a caller's keys may differ only in later ones. So
+ * their hash is folded into it.
+ */
+void kvs_client_keys(const struct kvshm_store *store, const uint8_t *keys, uint32_t n_keys,
+                     struct kvs_key *object_keys)
+{
+    const struct kvs_key mask = store->mask;
+
+    for (size_t i = 0; i < n_keys; i++) {
+        struct kvs_key key;
+        const uint8_t *given = keys + i * sizeof(key);
+        uint64_t word = htole64(XXH3_64bits(given + sizeof(word), sizeof(key) - sizeof(word)));
+
+        memcpy(&key, given, sizeof(key));
+        word ^= kvs_key_word(&key) ^ kvs_key_word(&mask);
+        object_keys[i] = kvs_space_apply(&mask, &key);
+        memcpy(object_keys[i].bytes, &word, sizeof(word));
+    }
+}
+
 struct kvs_object_name kvs_client_name(const struct kvshm_store *store, const uint8_t *keys,
                                        uint32_t i)
 {
-    struct kvs_key key;
+    struct kvs_object_name name = {.bytes = store->object_bytes, .label = store->label};
 
-    memcpy(&key, keys + (size_t)i * sizeof(key), sizeof(key));
-
-    uint64_t word = kvs_key_word(&key) ^
-                    htole64(XXH3_64bits(key.bytes + sizeof(word), sizeof(key) - sizeof(word)));
-    memcpy(key.bytes, &word, sizeof(word));
-    return (struct kvs_object_name){kvs_space_apply(&store->mask, &key), store->object_bytes,
-                                    store->label};
+    kvs_client_keys(store, keys + (size_t)i * KVSHM_KEY_BYTES, 1, &name.key);
+    return name;
 }
 
 void kvs_client_skip_answers(struct kvshm_store *store)

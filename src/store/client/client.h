@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A client's handle. open.c makes it, reads.c and writes.c have its other calls. */
+/* A client's handle. client.c makes it, reads.c and writes.c have its other calls. */
 #ifndef KVS_STORE_CLIENT_CLIENT_H
 #define KVS_STORE_CLIENT_CLIENT_H
 
@@ -22,6 +22,11 @@ struct kvshm_store {
  */
 enum kvshm_status kvs_client_begin(struct kvshm_store *store, const uint8_t *keys, uint32_t n_keys,
                                    uint8_t *results, bool has_objects, const void *const *objects);
+
+/* Turn a caller's keys into those of its objects. Disks and remotes keep these, so they never
+ * change. */
+void kvs_client_keys(const struct kvshm_store *store, const uint8_t *keys, uint32_t n_keys,
+                     struct kvs_key *object_keys);
 
 /* The object that keys[i] stands for. */
 struct kvs_object_name kvs_client_name(const struct kvshm_store *store, const uint8_t *keys,

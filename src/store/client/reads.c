@@ -6,25 +6,40 @@ enum {
     STRIP_KEYS = 32
 };
 
-/* The keys of a strip are looked up together, so that their cache misses overlap. */
+/*
+ * Look in one tier for the keys that have none yet, and return how many it has. They are looked up
+ * together, so that their cache misses overlap.
+ */
+static uint32_t look_in_tier(const struct kvshm_store *store, enum kvshm_tier tier,
+                             const struct kvs_key *keys, uint32_t n, uint8_t *tiers)
+{
+    const struct kvs_store *shared = &store->channel.store;
+    const struct kvs_store_index index = tier == KVSHM_TIER_DISK ? shared->disk : shared->memory;
+    uint32_t n_found = 0;
+
+    if (!index.shape.n_records)
+        return 0;
+    for (uint32_t i = 0; i < n; i++)
+        kvs_store_index_prefetch(&index, kvs_key_word(&keys[i]));
+    for (uint32_t i = 0; i < n; i++)
+        kvs_store_index_prefetch_record(&index, kvs_key_word(&keys[i]));
+    for (uint32_t i = 0; i < n; i++) {
+        if (!tiers[i] && kvs_store_index_hit(&index, &keys[i], store->object_bytes).record) {
+            tiers[i] = (uint8_t)tier;
+            n_found++;
+        }
+    }
+    return n_found;
+}
+
 static void look_up_strip(const struct kvshm_store *store, const uint8_t *keys, uint32_t n,
                           uint8_t *tiers)
 {
-    const struct kvs_store *shared = &store->channel.store;
-    struct kvs_object_name names[STRIP_KEYS];
+    struct kvs_key object_keys[STRIP_KEYS];
 
-    for (uint32_t i = 0; i < n; i++) {
-        names[i] = kvs_client_name(store, keys, i);
-        kvs_store_index_prefetch(&shared->memory, kvs_key_word(&names[i].key));
-    }
-    for (uint32_t i = 0; i < n; i++)
-        kvs_store_index_prefetch_record(&shared->memory, kvs_key_word(&names[i].key));
-    for (uint32_t i = 0; i < n; i++) {
-        if (kvs_store_index_hit(&shared->memory, &names[i].key, names[i].bytes).record)
-            tiers[i] = KVSHM_TIER_MEMORY;
-        else if (kvs_store_index_hit(&shared->disk, &names[i].key, names[i].bytes).record)
-            tiers[i] = KVSHM_TIER_DISK;
-    }
+    kvs_client_keys(store, keys, n, object_keys);
+    if (look_in_tier(store, KVSHM_TIER_MEMORY, object_keys, n, tiers) < n)
+        look_in_tier(store, KVSHM_TIER_DISK, object_keys, n, tiers);
 }
 
 enum kvshm_status kvshm_store_lookup(struct kvshm_store *store, const uint8_t *keys,
