@@ -34,6 +34,7 @@ unit_tests = \
 	tests/leader/recovery_test \
 	tests/leader/retain_test \
 	tests/leader/step_test \
+	tests/leader/store_test \
 	tests/leader/transfer_test \
 	tests/relay/records_test \
 	tests/relay/relay_test \
@@ -229,6 +230,7 @@ tests_shm_placement_test_LDFLAGS = \
 tests_shm_race_test_LDFLAGS = -Wl,--wrap=kvs_object_map,--wrap=kvs_object_unmap
 store_test_sources = tests/store/stores.c tests/store/stores.h
 tests_store_client_test_SOURCES = $(store_test_sources) tests/store/client_test.c
+tests_leader_store_test_SOURCES = $(store_test_sources) tests/leader/store_test.c
 tests_store_disk_test_SOURCES = $(store_test_sources) tests/store/disk_test.c
 tests_store_disk_test_CPPFLAGS = $(AM_CPPFLAGS) -DTESTS_DIR='"$(abs_srcdir)/tests/store"'
 tests_store_sharing_test_SOURCES = $(store_test_sources) tests/store/sharing_test.c

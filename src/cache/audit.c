@@ -109,9 +109,12 @@ enum kvshm_status kvs_cache_audit_pins(const struct kvs_cache *cache,
     return KVSHM_OK;
 }
 
-/* Whether a block has no key, and is held only by one row and by the copies that it is part of. */
+/*
+ * Whether a block has no key, and is held only by one row and by the copies that it is part of. The
+ * tokens under a partial key may also be being saved, since the row writes only behind them.
+ */
 static bool is_private(const struct kvs_cache *cache, const struct kvs_open_ops *open,
-                       const struct kvs_group *group, int32_t id)
+                       const struct kvs_group *group, int32_t id, bool is_loading)
 {
     const struct kvs_block *block = &cache->pool_of[group->id]->blocks[id];
     uint32_t n_holds = 1;
@@ -120,6 +123,8 @@ static bool is_private(const struct kvs_cache *cache, const struct kvs_open_ops 
         for (uint32_t i = 0; i < open->steps[s]->n_copies; i++)
             n_holds +=
                 open->steps[s]->copies[i].group == group->id && open->steps[s]->pinned[i] == id;
+    if (is_loading || ((block->state & KVS_BLOCK_PARTIAL) && !group->kind->is_recurrent))
+        n_holds = 1 + cache->pool.pins[id];
     return !(block->state & KVS_BLOCK_KEYED) && block->refs == n_holds;
 }
 
@@ -157,8 +162,9 @@ static enum kvshm_status audit_cells(const struct kvs_cache *cache, const struct
                         row->length, group->id, planned);
     for (uint32_t cell = row->first; cell < row->length; cell++)
         if ((group->kind->keeps_all && ids[cell] == KVSHM_NULL_BLOCK) ||
-            (cell < first_unwritten ? !has_right_key(cache, expected, group, cell)
-                                    : !is_private(cache, open, group, ids[cell])))
+            (cell < first_unwritten
+                 ? !has_right_key(cache, expected, group, cell)
+                 : !is_private(cache, open, group, ids[cell], expected->is_loading)))
             return KVS_FAIL(KVSHM_CORRUPT,
                             "block %d, cell %u of group %u, has the wrong key or is shared",
                             ids[cell], cell, group->id);

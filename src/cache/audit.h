@@ -37,6 +37,7 @@ struct kvs_expected_row {
     uint32_t encoder_tokens;
     bool is_fork; /* it may share blocks that have no keys yet, or keys that it has yet to hash */
     bool is_stale;
+    bool is_loading; /* so a transfer pins the blocks that it will write */
 };
 
 /* Check that the row is long enough, has the right keys, and shares no block that it will write. */

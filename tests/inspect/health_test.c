@@ -266,7 +266,10 @@ TEST(garbage_in_a_ranks_part_gives_the_leader_an_error_or_nothing)
         const uint32_t n_words[] = {offsetof(struct kvs_rank, rank_wakeup) / 4, 4, 16};
         const void *reply;
         size_t bytes = 0;
+        uint32_t kv[8] = {0};
 
+        assert_ok(kvshm_worker_wait_pool(worker, 0, NULL));
+        assert_ok(kvshm_worker_register(worker, &(struct kvshm_buffer){kv, sizeof(*kv)}, 1));
         admit(leader, new_seq(leader, 0, 40));
         run_step(leader, worker);
         assert_ok(kvshm_step_publish(leader, NULL, 0));

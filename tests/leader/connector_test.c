@@ -3,8 +3,9 @@
  * The scheduler on every mix of kinds, with a connector that is late, short, failing and wrong
  * about what it has, while requests are aborted and preempted, and plans and steps are dropped. Two
  * ranks carry out the transfers at their leisure, scribbling on a load's blocks until it ends. A
- * third of the runs have the host tier in its place. Every read and every saved block must be
- * right, every transfer must end once, and once the mischief stops, every request must finish.
+ * third of the runs have host_blocks in its place, and some have both. Every read and every saved
+ * block must be right, every transfer must end once, and once the mischief stops, every request
+ * must finish.
  *
  * $KVSHM_TEST_SEEDS runs more seeds.
  */
@@ -193,7 +194,7 @@ static void work_on_step(int rank)
     assert_ok(kvshm_worker_next(device->worker, 0, &step));
     run.worked[rank]++;
     assert_ok(kvshm_worker_upload(device->worker, NULL));
-    for (uint32_t i = 0; !run.has_tier && i < step->n_transfers; i++) {
+    for (uint32_t i = 0; i < step->n_transfers; i++) {
         struct transfer *t = find(step->transfers[i].ticket);
 
         assert_memory_equal(step->moves + step->transfers[i].first_move, t->moves,
@@ -353,12 +354,12 @@ static void open_run(void)
 
     memset(&run, 0, sizeof(run));
     run.random = seed * UINT64_C(0x9e3779b97f4a7c15);
-    run.has_tier = seed % 3 == 0;
+    run.has_tier = seed % 3 == 0 || seed % 5 == 0;
 
     const struct kvshm_leader_opts opts = {.n_ranks = N_RANKS,
                                            .steps_in_flight = 1 + DRAW(N_STEPS - 1)};
     struct kvshm_pool_opts pool = draw_pool(seed % CACHING_MIXES, &run.random, &opts, run.groups);
-    pool.connector = run.has_tier ? NULL : &connector;
+    pool.connector = seed % 3 == 0 ? NULL : &connector;
     pool.host_blocks = run.has_tier ? 1 + DRAW(4 * pool.n_blocks) : 0;
     run.leader = open_group(opts, pool);
 

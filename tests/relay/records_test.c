@@ -72,7 +72,8 @@ TEST(each_struct_goes_whole_and_in_the_order_of_wire_version_2)
                 .span_tokens = 8, .flags = 9, .kind = {10});
     CHECK_WHOLE(kvs_frame_head, .step = 1, .n_entries = 2, .n_released = 3, .n_started = 4,
                 .n_edits = 5, .n_copies = 6, .n_clears = 7, .n_transfers = 8, .n_moves = 9,
-                .payload_bytes = 10, .model_id_bytes = 11, .n_finished = 12, .data_bytes = 13);
+                .payload_bytes = 10, .model_id_bytes = 11, .n_finished = 12, .data_bytes = 13,
+                .n_store_transfers = 14, .n_store_moves = 15, .store_lease = 16);
     CHECK_WHOLE(kvs_edit, .group = 1, .row = 2, .start = 3, .n_cells = 4, .n_ids = 5);
     CHECK_WHOLE(kvs_piece, .after_step = 1, .message_bytes = 2, .offset = 3, .piece_bytes = 4,
                 .wants_reply = 5, .sent_ns = 6);
@@ -97,10 +98,13 @@ TEST(a_shape_goes_whole_but_for_its_events_and_cache_groups)
                                     .model_tokens = 11,
                                     .max_clears = 12,
                                     .max_moves = 13,
-                                    .host_blocks = 14,
-                                    .n_partial_keys = 15,
-                                    .caching = 16,
-                                    .eviction = {17}};
+                                    .has_connector = 14,
+                                    .host_blocks = 15,
+                                    .store = {16},
+                                    .kv_format = 17,
+                                    .n_partial_keys = 18,
+                                    .caching = 19,
+                                    .eviction = {20}};
 
     check_wire(&kvs_shape_fields, &shape,
                sizeof(shape) - sizeof(shape.events) - sizeof(shape.groups));
@@ -130,15 +134,17 @@ static struct kvs_rank_state load_numbered_rank(void)
                                    .gpu_node = 21,
                                    .staging_node = 22,
                                    .tier_node = 23,
-                                   .cpus = {24},
-                                   .warning = {25},
-                                   .comm_request = 27,
-                                   .comm_failure = 28,
-                                   .comm_round = 29,
-                                   .comm_id = {30}};
+                                   .part_digest = 24,
+                                   .part_bytes = 25,
+                                   .cpus = {26},
+                                   .warning = {27},
+                                   .comm_request = 29,
+                                   .comm_failure = 30,
+                                   .comm_round = 31,
+                                   .comm_id = {32}};
     struct kvs_rank_state state = {.is_alive = 1};
 
-    kvs_model_write(&rank.model, &(struct kvs_model){.id = {26}});
+    kvs_model_write(&rank.model, &(struct kvs_model){.id = {28}});
     kvs_rank_state_load_progress(&state, &rank);
     kvs_rank_state_load_outline(&state, &rank);
     return state;
@@ -150,7 +156,7 @@ TEST(every_field_of_a_rank_is_loaded_sent_and_stored_and_its_times_are_shifted)
     struct kvs_rank_state sent = load_numbered_rank();
     struct kvs_rank_state stored = {.is_alive = 1};
 
-    check_wire(&kvs_rank_state_fields, &sent, 1808);
+    check_wire(&kvs_rank_state_fields, &sent, 1824);
     kvs_rank_state_store(&copy, &sent, &(struct kvs_rank_state){0}, 100);
     kvs_rank_state_load_progress(&stored, &copy);
     kvs_rank_state_load_outline(&stored, &copy);
@@ -179,9 +185,12 @@ TEST(only_the_changed_fields_of_a_rank_are_sent_and_an_unknown_field_is_refused)
     assert_int_equal(kvs_fields_compare(fields, &sent, &received), 0);
 
     begin_record();
-    kvs_writer_put_changes(&writer, fields, &sent, 1U << fields->count);
+    kvs_writer_put_changes(&writer, fields, &sent, 1U << (fields->count - 1));
     content = record_content();
-    assert_false(kvs_reader_get_changes(&content, fields, &received));
+
+    struct kvs_fields fewer = *fields;
+    fewer.count--;
+    assert_false(kvs_reader_get_changes(&content, &fewer, &received));
 }
 
 /* Rank 0's part plays the rank's own host, and rank 1's the leader's host. */

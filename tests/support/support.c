@@ -105,6 +105,12 @@ void close_group(struct kvshm_leader *leader)
     kvshm_leader_close(leader);
 }
 
+void hand_over_group(struct kvshm_leader *leader)
+{
+    REPLACE(leaders, leader, NULL)
+    assert_ok(kvshm_leader_hand_over(leader));
+}
+
 void detach(struct kvshm_worker *worker)
 {
     REPLACE(workers, worker, NULL)

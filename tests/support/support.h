@@ -69,6 +69,7 @@ struct kvshm_worker *attach_with(struct kvshm_leader *leader, int rank,
                                  struct kvshm_worker_opts opts);
 
 void close_group(struct kvshm_leader *leader);
+void hand_over_group(struct kvshm_leader *leader);
 void detach(struct kvshm_worker *worker);
 int close_all(void **state);
 

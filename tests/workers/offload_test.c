@@ -330,11 +330,13 @@ static int count_calls(uint32_t n_moves)
     admit(leader, seq);
     run_step(leader, worker);
     assert_ok(kvshm_seq_free(leader, seq));
+
+    const struct kvshm_batch *batch = kvshm_plan_batch(leader);
     assert_ok(kvshm_step_publish(leader, NULL, 0));
     assert_ok(kvshm_worker_next(worker, 0, &step));
-    assert_int_equal(step->n_moves, n_moves);
+    assert_int_equal(batch->n_moves, n_moves);
     for (uint32_t i = 1; i < n_moves; i++)
-        assert_true(abs(step->moves[i].block - step->moves[i - 1].block) > 1);
+        assert_true(abs(batch->moves[i].block - batch->moves[i - 1].block) > 1);
 
     fake->log[0] = '\0';
     fake->n_calls = 0;

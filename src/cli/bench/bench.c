@@ -69,7 +69,7 @@ static bool has_group_options(const struct bench *bench)
 {
     return bench->n_seqs || bench->max_len || bench->n_blocks || bench->n_ranks ||
            bench->pace_ms > 0 || bench->window_tokens || bench->n_drafts || bench->has_connector ||
-           bench->polls || bench->is_aged;
+           bench->store || bench->polls || bench->is_aged;
 }
 
 static int run_group_workload(const char *name, struct bench *bench)
@@ -84,7 +84,8 @@ static int run_group_workload(const char *name, struct bench *bench)
     if (run == bench_admit &&
         (bench->n_seqs || bench->n_ranks || bench->pace_ms > 0 || bench->polls))
         return FAIL(EXIT_USAGE, "bench admit takes no --seqs, --ranks, --pace or --poll");
-    if (run != bench_decode && (bench->window_tokens || bench->n_drafts || bench->has_connector))
+    if (run != bench_decode &&
+        (bench->window_tokens || bench->n_drafts || bench->has_connector || bench->store))
         return FAIL(EXIT_USAGE,
                     "only bench decode takes --window, --drafts, --connector and --store");
 

@@ -23,6 +23,7 @@ static enum kvshm_status audit_seq(const struct kvs_seqs *seqs, const struct kvs
         .encoder_tokens = seq->encoder_tokens,
         .is_fork = seq->parent,
         .is_stale = kvs_seq_is_stale(seqs, seq),
+        .is_loading = seq->info.load == KVSHM_LOAD_OPEN,
     };
 
     if (kvs_cache_audit_row(seqs->cache, open, &expected))

@@ -55,7 +55,7 @@ void kvs_store_offer(struct kvs_store_link *link, kvshm_seq handle, const struct
         else
             save(link, seq, &name, move->group, move->block);
     }
-    if (link->config->has_partial_keys)
+    if (link->config->partial_hits)
         park_partial_keys(link, handle);
 }
 
