@@ -117,13 +117,14 @@ static bool is_private(const struct kvs_cache *cache, const struct kvs_open_ops 
                        const struct kvs_group *group, int32_t id, bool is_loading)
 {
     const struct kvs_block *block = &cache->pool_of[group->id]->blocks[id];
+    bool may_save_partial = cache->config.has_store && cache->config.partial_hits;
     uint32_t n_holds = 1;
 
     for (uint32_t s = 0; s < open->n_steps; s++)
         for (uint32_t i = 0; i < open->steps[s]->n_copies; i++)
             n_holds +=
                 open->steps[s]->copies[i].group == group->id && open->steps[s]->pinned[i] == id;
-    if (is_loading || ((block->state & KVS_BLOCK_PARTIAL) && !group->kind->is_recurrent))
+    if (is_loading || (may_save_partial && !group->kind->is_recurrent))
         n_holds = 1 + cache->pool.pins[id];
     return !(block->state & KVS_BLOCK_KEYED) && block->refs == n_holds;
 }

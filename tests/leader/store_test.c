@@ -623,6 +623,7 @@ TEST(a_load_whose_objects_are_evicted_under_it_comes_short)
     assert_ok(kvshm_sched_plan(reader->sched));
     assert_int_equal(batch->entries[0].computed_tokens, 1024);
     assert_ok(kvshm_step_publish(reader->leader, NULL, 0));
+    assert_eventually(kvs_channel_has_answer(&reader->leader->store.channel)); /* to its touches */
     for (uint32_t i = 1; i <= 7; i++) /* 224 objects, so 32 of the first 64 must go */
         hand_over(group, 5000 * i, 513, KVSHM_TIER_MEMORY);
     run_on_ranks(reader, batch);
