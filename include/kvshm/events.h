@@ -57,7 +57,7 @@ enum kvshm_status kvshm_events_open(const char *name, uint32_t timeout_ms,
 /*
  * Wait for the next event, which is valid until the next call. If events were lost, the next one is
  * a snapshot.
- * KVSHM_CLOSED or KVSHM_PEER_DEAD: the group has ended, and all its events have been read.
+ * KVSHM_CLOSED or KVSHM_PEER_DEAD: the group has ended, and all its pool's events have been read.
  */
 enum kvshm_status kvshm_events_next(struct kvshm_events *events, uint32_t timeout_ms,
                                     const struct kvshm_event **event);

@@ -56,6 +56,7 @@ kvshm_SOURCES = \
 	src/cli/common/trace_input.h \
 	src/cli/events/events.c \
 	src/cli/events/events.h \
+	src/cli/events/medium.h \
 	src/cli/events/print.c \
 	src/cli/events/print.h \
 	src/cli/events/publish.h \

@@ -2,7 +2,8 @@
 /*
  * The public calls that read a worker group's KV events from its event log. A reader starts with a
  * snapshot of the cached keys, and takes another if the ring overwrites events that it has not
- * read. shm/event_log.h says why a snapshot needs no help from the leader.
+ * read. shm/event_log.h says why a snapshot needs no help from the leader. The events of
+ * the group's store come from store_events.h, and the two sources take turns.
  */
 #include <kvshm/events.h>
 
@@ -14,8 +15,15 @@
 #include "src/base/clock.h"
 #include "src/base/error.h"
 #include "src/base/text.h"
+#include "src/inspect/store_events.h"
 
 #define LONGEST_PAUSE_NS (5 * KVS_MS)
+
+/* The most records that the store's turn compares, while the pool has an event and while not. */
+enum {
+    SHORT_TURN_RECORDS = 64,
+    LONG_TURN_RECORDS = 1 << 16
+};
 
 struct kvshm_events {
     struct kvs_segment segment;
@@ -26,13 +34,17 @@ struct kvshm_events {
     uint32_t n_in_snapshot;
     uint32_t n_replayed;
 
+    struct kvs_store_events store;
+    bool is_stores_turn;
+
     struct kvs_event_record *copy;
     struct kvshm_event event;
 };
 
 /*
  * Repeat `attempt` while it returns KVSHM_WAIT, with sleeps that double from 50 us to 5 ms. There
- * is no wakeup to wait on, because the leader does not know of its readers.
+ * is no wakeup to wait on, because the leader does not know of its readers. KVSHM_BUSY asks
+ * for the next attempt at once.
  */
 static enum kvshm_status poll_until(enum kvshm_status (*attempt)(struct kvshm_events *events),
                                     struct kvshm_events *events, uint64_t deadline_ns)
@@ -40,13 +52,14 @@ static enum kvshm_status poll_until(enum kvshm_status (*attempt)(struct kvshm_ev
     for (uint64_t pause_ns = 50 * KVS_US;; pause_ns = kvs_min64(2 * pause_ns, LONGEST_PAUSE_NS)) {
         enum kvshm_status status = attempt(events);
 
-        if (status != KVSHM_WAIT)
+        if (status != KVSHM_WAIT && status != KVSHM_BUSY)
             return status;
 
         uint64_t now_ns = kvs_now_ns();
         if (now_ns >= deadline_ns)
             return KVSHM_TIMED_OUT;
-        kvs_sleep_ns(kvs_min64(pause_ns, deadline_ns - now_ns));
+        if (status == KVSHM_WAIT)
+            kvs_sleep_ns(kvs_min64(pause_ns, deadline_ns - now_ns));
     }
 }
 
@@ -100,6 +113,7 @@ void kvshm_events_close(struct kvshm_events *events)
     kvs_segment_close(&events->segment);
     if (was_attached)
         kvs_leftovers_erase(name.text);
+    kvs_store_events_reset(&events->store);
     free(events->snapshot);
     free(events->copy);
     free(events);
@@ -158,6 +172,7 @@ static enum kvshm_status take_snapshot(struct kvshm_events *events)
     };
     events->position = head;
     events->needs_snapshot = false;
+    kvs_store_events_reset(&events->store);
     return KVSHM_OK;
 }
 
@@ -201,10 +216,31 @@ static bool has_new_events(const struct kvshm_events *events)
            events->position;
 }
 
-static enum kvshm_status read_next(struct kvshm_events *events)
+/* The log has a new event. */
+static enum kvshm_status read_from_pool(struct kvshm_events *events)
 {
     const struct kvs_event_log *log = &events->segment.events;
     uint64_t number = events->position + 1;
+
+    events->is_stores_turn = true;
+    if (!kvs_event_log_read(log, kvs_event_log_ring_entry(log, number), number, number,
+                            events->copy))
+        return take_snapshot(events);
+    events->position = number;
+    if (events->copy->event.type == KVSHM_EVENT_CLEARED)
+        kvs_store_events_reset(&events->store);
+    return decode_record(events, events->copy);
+}
+
+static enum kvshm_status read_from_store(struct kvshm_events *events, uint32_t most_records)
+{
+    events->is_stores_turn = false;
+    return kvs_store_events_next(&events->store, &events->segment, most_records, &events->event);
+}
+
+static enum kvshm_status read_next(struct kvshm_events *events)
+{
+    enum kvshm_status status;
 
     if (events->needs_snapshot)
         return take_snapshot(events);
@@ -213,18 +249,16 @@ static enum kvshm_status read_next(struct kvshm_events *events)
     if (events->snapshot)
         drop_snapshot(events);
 
-    if (!has_new_events(events)) {
-        enum kvshm_status status = kvs_segment_check_leader(&events->segment);
-
-        /* A leader can write events just before it goes; read those first. */
-        if (!has_new_events(events))
-            return status ? status : (enum kvshm_status)KVS_FAIL(KVSHM_WAIT, "it has no new event");
+    if (has_new_events(events)) {
+        status = events->is_stores_turn ? read_from_store(events, SHORT_TURN_RECORDS) : KVSHM_WAIT;
+        return status == KVSHM_WAIT || status == KVSHM_BUSY ? read_from_pool(events) : status;
     }
-    if (!kvs_event_log_read(log, kvs_event_log_ring_entry(log, number), number, number,
-                            events->copy))
-        return take_snapshot(events);
-    events->position = number;
-    return decode_record(events, events->copy);
+
+    /* A leader can write events just before it goes. A shared store's events would never end. */
+    if ((status = kvs_segment_check_leader(&events->segment)))
+        return has_new_events(events) ? read_from_pool(events) : status;
+    status = read_from_store(events, LONG_TURN_RECORDS);
+    return status == KVSHM_WAIT || status == KVSHM_BUSY ? KVS_FAIL(status, "it has no new event") : status;
 }
 
 enum kvshm_status kvshm_events_next(struct kvshm_events *events, uint32_t timeout_ms,

@@ -1,4 +1,6 @@
 libcore_la_SOURCES += \
+	src/inspect/announced.c \
+	src/inspect/announced.h \
 	src/inspect/collect.c \
 	src/inspect/collect_store.c \
 	src/inspect/collect_store.h \
@@ -15,4 +17,6 @@ libcore_la_SOURCES += \
 	src/inspect/report.c \
 	src/inspect/report.h \
 	src/inspect/snapshot.c \
-	src/inspect/snapshot.h
+	src/inspect/snapshot.h \
+	src/inspect/store_events.c \
+	src/inspect/store_events.h

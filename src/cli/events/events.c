@@ -14,9 +14,9 @@
 static const char help[] =
     "usage: kvshm events NAME [OPTION...]\n"
     "\n"
-    "Follow which keys a group has cached, until it ends. The first events are a\n"
-    "snapshot. They go to standard output as JSON lines, or to ZeroMQ subscribers in\n"
-    "vLLM's format. Events carry the prompts' token ids.\n"
+    "Follow which keys a group has cached in its pool and its store, until it ends.\n"
+    "The first events are a snapshot. They go to standard output as JSON lines, or to\n"
+    "ZeroMQ subscribers in vLLM's format. Events carry the prompts' token ids.\n"
     "\n"
     "  --wait SECONDS        how long to wait for the group (default: not at all)\n"
     "  --zmq                 publish; each of the options below implies it\n"

@@ -8,6 +8,7 @@
 
 #include "src/cli/common/errors.h"
 #include "src/cli/common/interrupt.h"
+#include "src/cli/events/medium.h"
 
 static json_object *key_json(const uint8_t *key)
 {
@@ -58,6 +59,7 @@ static void print_event(const struct kvshm_event *event)
     if (event->key) {
         json_object_object_add(line, "group", json_object_new_uint64(event->group));
         json_object_object_add(line, "key", key_json(event->key));
+        json_object_object_add(line, "medium", json_object_new_string(event_medium(event)));
     }
     if (event->type == KVSHM_EVENT_STORED)
         add_stored(line, event);

@@ -10,6 +10,7 @@
 
 #include "src/cli/common/errors.h"
 #include "src/cli/common/memory.h"
+#include "src/cli/events/medium.h"
 
 struct wire_batch {
     uint32_t dp_rank;
@@ -83,7 +84,7 @@ static void pack_block(msgpack_packer *packer, const struct kvshm_event *event, 
               event->type == KVSHM_EVENT_STORED ? "BlockStored" : "BlockRemoved");
     msgpack_pack_array(field(packer, "block_hashes"), 1);
     pack_hash(packer, event->key, whole);
-    pack_text(field(packer, "medium"), "GPU");
+    pack_text(field(packer, "medium"), event_medium(event));
     msgpack_pack_uint32(field(packer, "group_idx"), event->group);
 }
 
