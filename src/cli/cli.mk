@@ -52,6 +52,8 @@ kvshm_SOURCES = \
 	src/cli/common/programs.h \
 	src/cli/common/stop_signals.c \
 	src/cli/common/stop_signals.h \
+	src/cli/common/store_json.c \
+	src/cli/common/store_json.h \
 	src/cli/common/trace_input.c \
 	src/cli/common/trace_input.h \
 	src/cli/events/events.c \
@@ -71,6 +73,10 @@ kvshm_SOURCES = \
 	src/cli/inspect/metrics.c \
 	src/cli/inspect/metrics.h \
 	src/cli/inspect/metrics_http.h \
+	src/cli/inspect/metrics_page.c \
+	src/cli/inspect/metrics_page.h \
+	src/cli/inspect/metrics_store.c \
+	src/cli/inspect/metrics_store.h \
 	src/cli/inspect/metrics_text.c \
 	src/cli/inspect/metrics_text.h \
 	src/cli/inspect/names.c \
@@ -83,6 +89,8 @@ kvshm_SOURCES = \
 	src/cli/inspect/report_text.h \
 	src/cli/inspect/scrape.c \
 	src/cli/inspect/scrape.h \
+	src/cli/inspect/store_text.c \
+	src/cli/inspect/store_text.h \
 	src/cli/inspect/top.c \
 	src/cli/inspect/top.h \
 	src/cli/main.c \

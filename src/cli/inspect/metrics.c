@@ -16,9 +16,10 @@
 static const char help[] =
     "usage: kvshm metrics (NAME | --all) [--listen [ADDRESS:]PORT]\n"
     "\n"
-    "Print a group's figures in Prometheus's text format. It never delays the group.\n"
+    "Print the figures of a group and its store in Prometheus's text format. It never\n"
+    "delays either.\n"
     "\n"
-    "  --all                     cover every group on this host\n"
+    "  --all                     cover every group and every store on this host\n"
     "  --listen [ADDRESS:]PORT   serve them at /metrics until SIGINT or SIGTERM, whether\n"
     "                            the groups are there or not. ADDRESS is an IP address\n"
     "                            (default: 127.0.0.1), and port 0 picks a free one.\n";

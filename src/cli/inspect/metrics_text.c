@@ -1,75 +1,18 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Prints reports as Prometheus metrics. Label values are not escaped: the only text from outside
- * is a worker group's name, which cannot contain a quote, a backslash or a newline.
+ * is a worker group's or a store's name, which cannot contain a quote, a backslash or a newline.
  */
 #include "src/cli/inspect/metrics_text.h"
 
 #include <inttypes.h>
 #include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "src/cli/common/memory.h"
+#include "src/cli/inspect/metrics_page.h"
+#include "src/cli/inspect/metrics_store.h"
 
 #define NS_PER_S UINT64_C(1000000000)
-
-enum {
-    MAX_FAMILIES = 64
-};
-
-/* The format wants all groups' samples of a metric together, so each family collects its own. */
-struct family {
-    const char *name;
-    FILE *stream;
-    char *text;
-    size_t bytes;
-};
-
-struct page {
-    struct family families[MAX_FAMILIES];
-    size_t n_families;
-};
-
-struct metric {
-    const char *name;
-    const char *help;
-    uint64_t value;
-};
-
-/* Where a family's samples go. The first call for a name writes its HELP and TYPE lines. */
-static FILE *stream_of(struct page *page, const char *name, const char *help, const char *type)
-{
-    struct family *family = page->families;
-
-    for (; family < page->families + page->n_families; family++)
-        if (strcmp(family->name, name) == 0)
-            return family->stream;
-    if (page->n_families++ == MAX_FAMILIES)
-        abort(); /* the names are constants of this file */
-
-    family->name = name;
-    family->stream = must_exist(open_memstream(&family->text, &family->bytes));
-    fprintf(family->stream, "# HELP kvshm_%s %s.\n# TYPE kvshm_%s %s\n", name, help, name, type);
-    return family->stream;
-}
-
-/* A name that ends in _total is a counter, and any other a gauge. */
-static FILE *stream_of_metric(struct page *page, const struct metric *metric)
-{
-    const char *last_word = strrchr(metric->name, '_');
-    bool counts = last_word && strcmp(last_word, "_total") == 0;
-
-    return stream_of(page, metric->name, metric->help, counts ? "counter" : "gauge");
-}
-
-static void add_metrics(struct page *page, const char *group, const struct metric *metrics,
-                        size_t n)
-{
-    for (const struct metric *metric = metrics; metric < metrics + n; metric++)
-        fprintf(stream_of_metric(page, metric), "kvshm_%s{group=\"%s\"} %" PRIu64 "\n",
-                metric->name, group, metric->value);
-}
 
 /* A series for each of the cases, whose name is the value of `label`. */
 static void add_cases(struct page *page, const char *group, const struct metric *metric,
@@ -214,7 +157,6 @@ static void add_ranks(struct page *page, const struct kvshm_report *report)
 bool print_metrics(FILE *out, const struct scrape *scrape)
 {
     struct page page = {0};
-    bool is_whole = true;
 
     for (size_t i = 0; i < scrape->n_groups; i++) {
         const struct kvshm_report *report = scrape->groups[i].report;
@@ -229,12 +171,6 @@ bool print_metrics(FILE *out, const struct scrape *scrape)
         }
         add_ranks(&page, report);
     }
-    for (struct family *family = page.families; family < page.families + page.n_families;
-         family++) {
-        is_whole &= !ferror(family->stream);
-        is_whole &= fclose(family->stream) == 0 && family->text;
-        is_whole = is_whole && fwrite(family->text, 1, family->bytes, out) == family->bytes;
-        free(family->text);
-    }
-    return is_whole;
+    add_stores(&page, scrape);
+    return finish_page(&page, out);
 }

@@ -1,36 +1,39 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Collects and sorts the names that kvshm_group_list() visits. */
+/* Collects and sorts the names that kvshm_group_list() or kvshm_store_list() visits. */
 #include "src/cli/inspect/names.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "src/cli/common/memory.h"
 
-static void add_name(void *context, const char *name)
+void add_name(struct names *names, const char *name)
 {
-    struct names *names = context;
+    size_t at = 0;
 
-    /* A worker group that is created anew during the listing can be visited twice. */
-    for (size_t i = 0; i < names->n; i++)
-        if (strcmp(names->items[i], name) == 0)
-            return;
+    while (at < names->n && strcmp(names->items[at], name) < 0)
+        at++;
+    if (at < names->n && strcmp(names->items[at], name) == 0)
+        return;
     names->items = must_resize(names->items, names->n + 1, sizeof(*names->items));
-    snprintf(names->items[names->n++], sizeof(*names->items), "%s", name);
+    memmove(names->items + at + 1, names->items + at, (names->n++ - at) * sizeof(*names->items));
+    snprintf(names->items[at], sizeof(*names->items), "%s", name);
 }
 
-static int by_name(const void *left, const void *right)
+/* What is created anew during the listing can be visited twice. */
+static void visit(void *names, const char *name)
 {
-    return strcmp(left, right);
+    add_name(names, name);
 }
 
 enum kvshm_status list_names(struct names *names)
 {
     *names = (struct names){0};
+    return kvshm_group_list(visit, names);
+}
 
-    enum kvshm_status status = kvshm_group_list(add_name, names);
-    if (names->n)
-        qsort(names->items, names->n, sizeof(*names->items), by_name);
-    return status;
+enum kvshm_status list_store_names(struct names *names)
+{
+    *names = (struct names){0};
+    return kvshm_store_list(visit, names);
 }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The names of the worker groups on this host. */
+/* The names of the worker groups, or of the shared stores, on this host. */
 #ifndef KVS_CLI_INSPECT_NAMES_H
 #define KVS_CLI_INSPECT_NAMES_H
 
@@ -14,5 +14,9 @@ struct names {
 
 /* Sorted, and each once. The caller frees `items`. Prints nothing. */
 enum kvshm_status list_names(struct names *names);
+enum kvshm_status list_store_names(struct names *names);
+
+/* Add a name in its place, unless it is there already. */
+void add_name(struct names *names, const char *name);
 
 #endif

@@ -5,6 +5,7 @@
 #include <json.h>
 
 #include "src/cli/common/json_output.h"
+#include "src/cli/common/store_json.h"
 #include "src/cli/inspect/histogram.h"
 #include "src/cli/inspect/report.h"
 
@@ -116,7 +117,12 @@ json_object *report_to_json(const struct kvshm_report *report)
         {"waiting_seqs", .count = report->waiting_seqs},
         {"waiting_tokens", .count = report->waiting_tokens},
         {"step_time", FIELD_JSON, .json = histogram_to_json(&report->step_time)},
-        {"first_token_time", FIELD_JSON, .json = histogram_to_json(&report->first_token_time)});
+        {"first_token_time", FIELD_JSON, .json = histogram_to_json(&report->first_token_time)},
+        {"store_name", FIELD_TEXT, .text = report->store_name},
+        {"store_trouble", FIELD_TEXT, .text = report->store_trouble},
+        {"dropped_saves", .count = report->dropped_saves}, {"fetches", .count = report->fetches},
+        {"late_fetches", .count = report->late_fetches},
+        {"store", FIELD_JSON, .json = report->store ? store_to_json(report->store) : NULL});
 }
 
 json_object *rows_to_json(const struct kvshm_report *report, const uint64_t *request_id)

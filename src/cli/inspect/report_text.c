@@ -11,6 +11,7 @@
 #include "src/cli/common/numbers.h"
 #include "src/cli/inspect/histogram.h"
 #include "src/cli/inspect/report.h"
+#include "src/cli/inspect/store_text.h"
 
 enum {
     SHORT_ROW_CHARS = 36
@@ -180,6 +181,7 @@ void print_report(const struct kvshm_report *report)
         print_configuration(report);
         print_use(stdout, report);
         print_times(stdout, report, NULL);
+        print_store(stdout, report);
     } else {
         printf("  Pool      %s\n",
                report->is_relayed ? "on the leader's host" : "not reserved yet");

@@ -19,18 +19,19 @@
 #include "src/cli/common/options.h"
 #include "src/cli/inspect/report.h"
 #include "src/cli/inspect/report_text.h"
+#include "src/cli/inspect/store_text.h"
 
 static const char help[] =
     "usage: kvshm top NAME [--interval SECONDS]\n"
     "\n"
-    "Watch a group's members, queue and speed, and a map of its pool, until q or Ctrl-C.\n"
-    "Rates and times are those since the previous frame. It never delays the group.\n"
+    "Watch a group's members, queue, speed and store, and a map of its pool, until q or\n"
+    "Ctrl-C. Rates and times are those since the previous frame. It never delays the group.\n"
     "If standard output is no terminal, it prints one frame.\n"
     "\n"
     "  --interval SECONDS   between frames (default: 0.5)\n";
 
 enum {
-    TEXT_LINES = 17 /* the most lines of a frame, besides the ranks and the map */
+    TEXT_LINES = 17 /* the most lines of a frame, besides the ranks, the store and the map */
 };
 
 struct screen {
@@ -120,6 +121,7 @@ static void draw(FILE *out, const struct kvshm_report *report, const struct kvsh
 {
     uint32_t room = screen->n_lines > TEXT_LINES + 2 ? screen->n_lines - TEXT_LINES : 2;
     uint32_t n_ranks = report->n_ranks < room * 3 / 4 ? report->n_ranks : room * 3 / 4;
+    uint32_t n_taken = n_ranks;
 
     fprintf(out, "Group \"%s\" is %s. Leader: pid %u%s. Step %s, %s committed.\n", report->name,
             report_state(report), report->leader_pid,
@@ -134,8 +136,14 @@ static void draw(FILE *out, const struct kvshm_report *report, const struct kvsh
         print_times(out, report, NULL);
     fputc('\n', out);
     print_ranks(out, report, n_ranks);
+
+    /* The store comes after the ranks, so that it never pushes them off a small screen. */
+    if (report->store || *report->store_trouble) {
+        fputc('\n', out);
+        n_taken += 1 + print_store(out, report);
+    }
     if (report->pool)
-        draw_map(out, report, screen, room - n_ranks);
+        draw_map(out, report, screen, room > n_taken ? room - n_taken : 1);
 }
 
 /* Draw a frame in one write, each line over the old one, so that nothing flickers. */
