@@ -62,6 +62,30 @@ groups:
         annotations:
           summary: Rank {{ $labels.rank }} of group {{ $labels.group }} was restarted, which empties the cache.
 
+  # A store is only a cache: without it requests are slower, but none fails.
+  - name: kvshm-store
+    rules:
+      # `kvshm store rm` ends this for a store that is no longer wanted.
+      - alert: KvshmStoreDown
+        expr: kvshm_store_serving == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Store {{ $labels.store }} has no running server.
+
+      - alert: KvshmStoreRemoteDown
+        expr: kvshm_store_remote_up == 0 and kvshm_store_serving == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Store {{ $labels.store }} cannot reach its remote. `kvshm store stats` says why.
+
+      - alert: KvshmStoreCorrupt
+        expr: increase(kvshm_tier_corrupt_objects_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Store {{ $labels.store }} has found corrupt objects on its {{ $labels.tier }}.
+
   - name: kvshm-load
     rules:
       - alert: KvshmQueueLong

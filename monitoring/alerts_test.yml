@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-# For `promtool test rules`. In each test the group "bad" must fire, and the others must not.
+# For `promtool test rules`. In each test the group or the store "bad" must fire, and the others must not.
 rule_files: [alerts.yml]
 evaluation_interval: 1m
 tests:
@@ -220,3 +220,53 @@ tests:
           - exp_labels: {group: bad, severity: warning}
             exp_annotations:
               summary: Group bad takes 2.5s for a step at p99.
+
+  - name: a store's server stays away
+    interval: 1m
+    input_series:
+      - {series: 'kvshm_store_serving{store="bad"}', values: 0x9 1}
+      - {series: 'kvshm_store_serving{store="restarted"}', values: 1 0x2 1x9}
+    alert_rule_test:
+      - {alertname: KvshmStoreDown, eval_time: 4m}
+      - alertname: KvshmStoreDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {store: bad, severity: warning}
+            exp_annotations:
+              summary: Store bad has no running server.
+      - {alertname: KvshmStoreDown, eval_time: 10m}
+
+  - name: a running server cannot reach its remote
+    interval: 1m
+    input_series:
+      - {series: 'kvshm_store_remote_up{store="bad"}', values: 0x9 1}
+      - {series: 'kvshm_store_serving{store="bad"}', values: 1x10}
+      - {series: 'kvshm_store_remote_up{store="good"}', values: 1 0x2 1x9}
+      - {series: 'kvshm_store_serving{store="good"}', values: 1x10}
+      - {series: 'kvshm_store_remote_up{store="dead"}', values: 0x10}
+      - {series: 'kvshm_store_serving{store="dead"}', values: 0x10}
+    alert_rule_test:
+      - {alertname: KvshmStoreRemoteDown, eval_time: 4m}
+      - alertname: KvshmStoreRemoteDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {store: bad, severity: warning}
+            exp_annotations:
+              summary: Store bad cannot reach its remote. `kvshm store stats` says why.
+      - {alertname: KvshmStoreRemoteDown, eval_time: 10m}
+
+  - name: a store finds a corrupt object
+    interval: 1m
+    input_series:
+      - {series: 'kvshm_tier_corrupt_objects_total{store="bad",tier="disk"}', values: 0x2 1x20}
+      - {series: 'kvshm_tier_corrupt_objects_total{store="bad",tier="remote"}', values: 0x22}
+      - {series: 'kvshm_tier_corrupt_objects_total{store="healed",tier="disk"}', values: 7x22}
+    alert_rule_test:
+      - {alertname: KvshmStoreCorrupt, eval_time: 2m}
+      - alertname: KvshmStoreCorrupt
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {store: bad, tier: disk, severity: warning}
+            exp_annotations:
+              summary: Store bad has found corrupt objects on its disk.
+      - {alertname: KvshmStoreCorrupt, eval_time: 20m}

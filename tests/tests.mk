@@ -15,6 +15,7 @@ unit_tests = \
 	tests/inspect/events_test \
 	tests/inspect/health_test \
 	tests/inspect/stall_test \
+	tests/inspect/store_events_test \
 	tests/inspect/traffic_test \
 	tests/launch/launch_test \
 	tests/leader/admission_test \
@@ -229,6 +230,7 @@ tests_shm_placement_test_LDFLAGS = \
 	-Wl,--wrap=mbind,--wrap=set_mempolicy,--wrap=sched_getaffinity,--wrap=sched_setaffinity
 tests_shm_race_test_LDFLAGS = -Wl,--wrap=kvs_object_map,--wrap=kvs_object_unmap
 store_test_sources = tests/store/stores.c tests/store/stores.h
+tests_inspect_store_events_test_SOURCES = $(store_test_sources) tests/inspect/store_events_test.c
 tests_store_client_test_SOURCES = $(store_test_sources) tests/store/client_test.c
 tests_leader_store_test_SOURCES = $(store_test_sources) tests/leader/store_test.c
 tests_store_disk_test_SOURCES = $(store_test_sources) tests/store/disk_test.c

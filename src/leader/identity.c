@@ -120,6 +120,7 @@ enum kvshm_status kvshm_leader_set_epoch(struct kvshm_leader *leader, uint64_t e
     model.has_bare_epoch = true;
     model.epoch_leader = leader->recovery.leader_restarts;
     change(leader, &model);
+    kvs_store_link_refresh(&leader->store); /* so that readers of events see the new space */
     return KVSHM_OK;
 }
 

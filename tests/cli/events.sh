@@ -20,12 +20,25 @@ test_a_replay_is_followed_as_json_lines_until_a_signal() {
     start_slow_replay --events 64k --blocks 600
     "$kvshm" events "$name" --wait 60 >out 2>err &
     local reader=$!
-    eventually grep -qE '^\{"event":"removed","group":0,"key":"[0-9a-f]{64}"\}$' out
+    eventually grep -qE '^\{"event":"removed","group":0,"key":"[0-9a-f]{64}","medium":"GPU"\}$' out
     kill -TERM "$reader"
     wait "$reader" || fail "status $?"
     [ "$(head -n 1 out)" = '{"event":"snapshot","lost":0}' ] || fail "no snapshot came first"
     grep -qE '"parent":null,"kind":"full","first_token":0,"tokens":\[([0-9]+,){15}[0-9]+\]\}$' out ||
         fail "no first block was stored"
+    stop_replay
+}
+
+test_each_tier_of_a_store_has_vllms_medium() {
+    local medium
+    start_store "$name" --memory 1M --disk disk --disk-size 2M
+    start_slow_replay --events 64k --blocks 600 --store "$name" --model-id m
+    trap 'kill "$launcher" 2>/dev/null; remove_stores' EXIT
+    "$kvshm" events "$name" --wait 60 >out 2>err &
+    for medium in CPU STORAGE; do
+        eventually grep -qE "\"removed\",.*\"medium\":\"$medium\"\}$" out
+        has out "\"medium\":\"$medium\",\"parent\":null,\"kind\":\"full\",\"first_token\":0,\"tokens\":[]}"
+    done
     stop_replay
 }
 

@@ -7,7 +7,8 @@
 shm=/dev/shm/kvshm.$name
 
 clean_up() {
-    kill "${launcher-}" "${server-}" 2>/dev/null
+    kill "${launcher-}" "${server-}" "${other-}" 2>/dev/null
+    remove_stores
     wait
     rm -f "$shm" "$shm".sync "$shm"-*
 }
@@ -156,6 +157,90 @@ test_groups_that_cannot_be_read_do_not_spoil_the_others() {
         expect 1 "$kvshm" metrics "$copy"
         expect 0 "$kvshm" metrics --all
     done
+}
+
+# prints SERIES: a line of kvshm metrics --all, which may be a pattern.
+prints() {
+    "$kvshm" metrics --all >out 2>err && grep -qx "kvshm_$1" out
+}
+
+test_a_shared_store_appears_once_and_outlives_its_groups_and_its_server() {
+    local store="store=\"$name\""
+    start_store "$name" --memory 4M --disk disk --disk-size 8M
+    start_group 4 30000 --store "$name" --model-id m
+    "$kvshm" replay trace --step-time 10 --device host --name "$name-2" --store "$name" --model-id n >log2 2>&1 &
+    other=$!
+    eventually prints "store_clients{$store} 2"
+    eventually prints "tier_objects{$store,tier=\"disk\"} [1-9][0-9]*"
+    is_well_formed
+    [ -z "$(grep -v '^#' out | cut -d' ' -f1 | sort | uniq -d)" ] || fail "a series is there twice"
+    has out "kvshm_store_info{group=\"$name-2\",$store} 1"
+    has out "kvshm_tier_capacity_bytes{$store,tier=\"memory\"} 4194304"
+    ! grep -q "^kvshm_tier_.*group=\"$name\|$store.*remote\|remote.*$store" out || fail "it has a tier too many"
+    eventually shows store_usable=1 late_fetches_total=0
+    has out "kvshm_store_serving{$store} 1"
+
+    stop_store "$name" KILL
+    shows store_usable=0 || fail "the group can use a dead store"
+    kill "$launcher" "$other"
+    wait
+    prints "store_serving{$store} 0" || fail "the dead server is not shown"
+    has out "kvshm_store_up{$store} 1"
+}
+
+test_a_store_that_a_group_names_is_shown_though_it_is_not_there() {
+    start_group 4 30000 --store "$name" --model-id m
+    shows store_usable=0 || fail "the group can use no store"
+    has out "kvshm_store_up{store=\"$name\"} 0"
+    has out "kvshm_store_serving{store=\"$name\"} 0"
+    expect 0 "$kvshm" inspect "$name"
+    has out "Not in use: cannot open store \"$name\": it does not exist"
+    expect 0 "$kvshm" inspect "$name" --json
+    figures store_name="$name" store=null
+}
+
+test_inspect_top_and_a_dump_show_the_tiers_of_a_shared_store() {
+    local command
+    start_store "$name" --memory 4M --disk disk --disk-size 8M
+    start_group 4 30000 --store "$name" --model-id m
+    eventually prints "tier_objects{store=\"$name\",tier=\"disk\"} [1-9][0-9]*"
+    stop_store "$name"
+    expect 0 "$kvshm" dump "$name" saved
+    for command in "inspect $name" "inspect saved" "top $name"; do
+        # shellcheck disable=SC2086
+        expect 0 "$kvshm" $command
+        has out "Store     \"$name\", NOT SERVED; "
+        has out "Not in use: the store's server is not running"
+        grep -qE 'Memory .* of 4 MiB .*; [1-9][0-9]* objects, 0 evicted' out || fail "$command has no memory"
+        grep -qE '[1-9][0-9]* written, 0 read; 0 dropped, 0 corrupt, 0 errors' out || fail "$command has no disk"
+    done
+    expect 1 "$kvshm" store stats "$name" --json
+    mv out stats
+    expect 0 "$kvshm" inspect saved --json
+    has out "\"late_fetches\": 0, \"store\": $(cat stats)"
+}
+
+test_host_blocks_are_a_tier_of_their_group() {
+    local tier="{group=\"$name\",tier=\"memory\"}"
+    start_group 4 30000 --host-blocks 8 -n 2 --token-bytes 64
+    eventually prints "tier_evictions_total$tier [1-9][0-9]*"
+    is_well_formed
+    has out "kvshm_tier_capacity_bytes$tier $((8 * 2 * 16 * 64))"
+    shows host_blocks=8 store_usable=1 || fail "the group does not use them"
+    ! grep -q 'store=' out || fail "it names a shared store"
+    expect 0 "$kvshm" inspect "$name"
+    has out "Store     8 host blocks; "
+}
+
+test_the_commands_for_groups_leave_a_store_of_the_same_name_alone() {
+    start_store "$name" --memory 4M
+    stop_store "$name" KILL
+    expect 0 "$kvshm" ls
+    ! grep -qF "$name" out || fail "the store is listed as a group"
+    expect 1 "$kvshm" rm "$name"
+    start_group 1 1
+    ends_with 0
+    prints "store_up{store=\"$name\"} 1" || fail "the store is gone"
 }
 
 test_the_server_outlives_its_group_and_never_pauses_it() {

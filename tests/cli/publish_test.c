@@ -123,10 +123,43 @@ TEST(a_late_subscriber_gets_the_snapshot_by_replay_and_the_end_live)
     zmq_ctx_term(context);
 }
 
+TEST(a_host_block_is_published_as_vllms_offloading_does)
+{
+    struct kvshm_leader *leader =
+        open_group((struct kvshm_leader_opts){0},
+                   (struct kvshm_pool_opts){.n_blocks = 4, .host_blocks = 4, .event_slots = 64});
+    struct kvshm_worker *worker = attach(leader, 0, "host");
+    uint32_t kv[4] = {0};
+    char text[4096];
+
+    assert_ok(kvshm_worker_wait_pool(worker, 0, NULL));
+    assert_ok(kvshm_worker_register(worker, &(struct kvshm_buffer){kv, sizeof(*kv)}, 1));
+    admit(leader, new_seq(leader, 0, 17));
+    run_step(leader, worker);
+    run_step(leader, worker);
+
+    pid_t pid = spawn(publish, kvshm_leader_name(leader));
+    context = zmq_ctx_new();
+
+    void *replays = open_socket(ZMQ_DEALER, "replay");
+    request(replays, 0);
+    assert_int_equal(receive_replayed(replays, text), 0);
+    check_text(text, "\"medium\"=>\"GPU\"", __FILE__, __LINE__);
+    check_text(text,
+               "\"medium\"=>\"CPU\", \"group_idx\"=>0, \"parent_block_hash\"=>nil, "
+               "\"token_ids\"=>[], \"block_size\"=>0, \"lora_id\"=>nil, \"lora_name\"=>nil, ",
+               __FILE__, __LINE__);
+    close_group(leader);
+    assert_int_equal(join(pid), 0);
+    zmq_close(replays);
+    zmq_ctx_term(context);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_late_subscriber_gets_the_snapshot_by_replay_and_the_end_live),
+        CASE(a_host_block_is_published_as_vllms_offloading_does),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

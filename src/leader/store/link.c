@@ -161,6 +161,10 @@ static struct kvs_key make_space(const struct kvs_store_link *link, const uint64
     kvs_space_add_text(&builder, link->model->id);
     sha256_update(&builder.sha, sizeof(link->kv_format), link->kv_format.bytes);
     kvs_space_add_number(&builder, is_private(link) ? atomic_load(&link->use->n_resets) : 0);
+    if (link->model->has_bare_epoch) { /* only a private store is used then */
+        kvs_space_add_number(&builder, link->model->epoch);
+        kvs_space_add_number(&builder, link->model->epoch_leader);
+    }
     kvs_space_add_number(&builder, link->tickets->ranks->n_ranks);
     for (uint32_t r = 0; r < link->tickets->ranks->n_ranks; r++)
         kvs_space_add_number(&builder, part_digests[r]);
