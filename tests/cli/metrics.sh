@@ -238,8 +238,7 @@ test_the_commands_for_groups_leave_a_store_of_the_same_name_alone() {
     expect 0 "$kvshm" ls
     ! grep -qF "$name" out || fail "the store is listed as a group"
     expect 1 "$kvshm" rm "$name"
-    start_group 1 1
-    ends_with 0
+    start_queue # a group that starts also clears up after dead ones
     prints "store_up{store=\"$name\"} 1" || fail "the store is gone"
 }
 
