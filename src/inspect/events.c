@@ -36,6 +36,7 @@ struct kvshm_events {
 
     struct kvs_store_events store;
     bool is_stores_turn;
+    bool store_has_more; /* its last turn ended with records left to compare */
 
     struct kvs_event_record *copy;
     struct kvshm_event event;
@@ -43,8 +44,7 @@ struct kvshm_events {
 
 /*
  * Repeat `attempt` while it returns KVSHM_WAIT, with sleeps that double from 50 us to 5 ms. There
- * is no wakeup to wait on, because the leader does not know of its readers. KVSHM_BUSY asks
- * for the next attempt at once.
+ * is no wakeup to wait on, because the leader does not know of its readers.
  */
 static enum kvshm_status poll_until(enum kvshm_status (*attempt)(struct kvshm_events *events),
                                     struct kvshm_events *events, uint64_t deadline_ns)
@@ -52,13 +52,13 @@ static enum kvshm_status poll_until(enum kvshm_status (*attempt)(struct kvshm_ev
     for (uint64_t pause_ns = 50 * KVS_US;; pause_ns = kvs_min64(2 * pause_ns, LONGEST_PAUSE_NS)) {
         enum kvshm_status status = attempt(events);
 
-        if (status != KVSHM_WAIT && status != KVSHM_BUSY)
+        if (status != KVSHM_WAIT)
             return status;
 
         uint64_t now_ns = kvs_now_ns();
         if (now_ns >= deadline_ns)
             return KVSHM_TIMED_OUT;
-        if (status == KVSHM_WAIT)
+        if (!events->store_has_more)
             kvs_sleep_ns(kvs_min64(pause_ns, deadline_ns - now_ns));
     }
 }
@@ -234,8 +234,12 @@ static enum kvshm_status read_from_pool(struct kvshm_events *events)
 
 static enum kvshm_status read_from_store(struct kvshm_events *events, uint32_t most_records)
 {
+    enum kvshm_status status =
+        kvs_store_events_next(&events->store, &events->segment, most_records, &events->event);
+
     events->is_stores_turn = false;
-    return kvs_store_events_next(&events->store, &events->segment, most_records, &events->event);
+    events->store_has_more = status == KVSHM_BUSY;
+    return events->store_has_more ? KVSHM_WAIT : status;
 }
 
 static enum kvshm_status read_next(struct kvshm_events *events)
@@ -251,14 +255,14 @@ static enum kvshm_status read_next(struct kvshm_events *events)
 
     if (has_new_events(events)) {
         status = events->is_stores_turn ? read_from_store(events, SHORT_TURN_RECORDS) : KVSHM_WAIT;
-        return status == KVSHM_WAIT || status == KVSHM_BUSY ? read_from_pool(events) : status;
+        return status == KVSHM_WAIT ? read_from_pool(events) : status;
     }
 
     /* A leader can write events just before it goes. A shared store's events would never end. */
     if ((status = kvs_segment_check_leader(&events->segment)))
         return has_new_events(events) ? read_from_pool(events) : status;
     status = read_from_store(events, LONG_TURN_RECORDS);
-    return status == KVSHM_WAIT || status == KVSHM_BUSY ? KVS_FAIL(status, "it has no new event") : status;
+    return status == KVSHM_WAIT ? KVS_FAIL(status, "it has no new event") : status;
 }
 
 enum kvshm_status kvshm_events_next(struct kvshm_events *events, uint32_t timeout_ms,
