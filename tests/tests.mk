@@ -74,6 +74,7 @@ command_tests = \
 	tests/cli/run.sh \
 	tests/cli/size.sh \
 	tests/cli/store.sh \
+	tests/cli/store_replay.sh \
 	tests/cli/trace.sh \
 	tests/docs/manual.sh \
 	tests/inspect/monitoring.sh \
@@ -232,6 +233,7 @@ tests_shm_race_test_LDFLAGS = -Wl,--wrap=kvs_object_map,--wrap=kvs_object_unmap
 store_test_sources = tests/store/stores.c tests/store/stores.h
 tests_inspect_store_events_test_SOURCES = $(store_test_sources) tests/inspect/store_events_test.c
 tests_store_client_test_SOURCES = $(store_test_sources) tests/store/client_test.c
+tests_cli_soak_test_SOURCES = $(store_test_sources) tests/cli/soak_test.c
 tests_leader_store_test_SOURCES = $(store_test_sources) tests/leader/store_test.c
 tests_store_disk_test_SOURCES = $(store_test_sources) tests/store/disk_test.c
 tests_store_disk_test_CPPFLAGS = $(AM_CPPFLAGS) -DTESTS_DIR='"$(abs_srcdir)/tests/store"'

@@ -53,6 +53,27 @@ test_a_host_tier_hits_almost_as_much_as_a_pool_of_its_size() {
     [ "$(figure hit_tokens)" -gt 5000000 ] || fail "the tier gains too little beside decoding"
 }
 
+# on_store GROUP TRACE: its hit tokens go to the file GROUP.
+on_store() {
+    "$kvshm" replay "$2" --device host --json --name "$name-$1" --block-size 512 --blocks 1024 \
+        --prompts-only --store "$name" --model-id "${1%-*}" |
+        jq -e 'select(.mismatches + .leaked_blocks == 0) | .hit_tokens' >"$1"
+}
+
+test_two_groups_on_one_store_hit_almost_as_much_as_one_that_serves_all() {
+    start_store "$name" --memory 1G
+    sed -n '1~2p' "$conversation" >odd.jsonl
+    sed -n '2~2p' "$conversation" >even.jsonl
+    on_store one "$conversation" || fail "one group has failed"
+    stop_store "$name"
+    "$kvshm" store rm "$name"
+    start_store "$name" --memory 1G
+    on_store two-odd odd.jsonl &
+    on_store two-even even.jsonl || fail "the second of two groups has failed"
+    wait $! || fail "the first of two groups has failed"
+    ((100 * ($(<two-odd) + $(<two-even)) >= 95 * $(<one))) || fail "$(grep . one two-*)"
+}
+
 test_four_ranks_serve_the_whole_conversation_trace() {
     replay 0 "$conversation" -n 4 --blocks 65536
     figures completed=12031 prompt_tokens=144793823 output_tokens=4122048 mismatches=0 leaked_blocks=0
