@@ -3,7 +3,7 @@
 #include "src/inspect/collect_store.h"
 
 #include "src/inspect/report.h"
-#include "src/store/report.h"
+#include "src/store/store_report.h"
 
 static void keep_figures(struct kvshm_report *report, const struct kvshm_store_report *figures)
 {

@@ -70,20 +70,20 @@ libcore_la_SOURCES += \
 	src/leader/step_calls.c \
 	src/leader/store/backlog.c \
 	src/leader/store/backlog.h \
-	src/leader/store/fetches.c \
-	src/leader/store/fetches.h \
-	src/leader/store/hand_over.c \
-	src/leader/store/hand_over.h \
-	src/leader/store/link.c \
-	src/leader/store/link.h \
+	src/leader/store/fetch.c \
+	src/leader/store/fetch.h \
+	src/leader/store/hits.c \
+	src/leader/store/hits.h \
 	src/leader/store/loads.c \
 	src/leader/store/loads.h \
-	src/leader/store/lookup.c \
-	src/leader/store/lookup.h \
 	src/leader/store/progress.c \
 	src/leader/store/progress.h \
 	src/leader/store/saves.c \
 	src/leader/store/saves.h \
+	src/leader/store/store_link.c \
+	src/leader/store/store_link.h \
+	src/leader/store/stored.c \
+	src/leader/store/stored.h \
 	src/leader/transfer/connector.c \
 	src/leader/transfer/connector.h \
 	src/leader/transfer/reports.c \

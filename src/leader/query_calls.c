@@ -6,7 +6,7 @@
 #include "src/leader/seq/expiry.h"
 #include "src/leader/seq/row_audit.h"
 #include "src/leader/seq/rows.h"
-#include "src/store/index/audit.h"
+#include "src/store/index/tier_audit.h"
 
 const char *kvshm_leader_name(const struct kvshm_leader *leader)
 {

@@ -8,8 +8,8 @@
 #include "src/leader/step/offers.h"
 #include "src/leader/step/plan.h"
 #include "src/leader/step/withdraw.h"
-#include "src/leader/store/fetches.h"
-#include "src/leader/store/lookup.h"
+#include "src/leader/store/fetch.h"
+#include "src/leader/store/hits.h"
 #include "src/leader/store/progress.h"
 #include "src/leader/store/saves.h"
 

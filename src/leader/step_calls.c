@@ -6,8 +6,8 @@
 #include "src/leader/step/flight.h"
 #include "src/leader/step/plan.h"
 #include "src/leader/step/publish.h"
-#include "src/leader/store/hand_over.h"
 #include "src/leader/store/progress.h"
+#include "src/leader/store/stored.h"
 #include "src/leader/transfer/reports.h"
 
 /* There is a pool, and no recovery is running. */

@@ -11,7 +11,7 @@
 #include "src/base/error.h"
 #include "src/store/channel.h"
 #include "src/store/checksum.h"
-#include "src/store/disk/format.h"
+#include "src/store/disk/disk_format.h"
 
 #define AUDIT_MS 60000U
 

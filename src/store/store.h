@@ -18,7 +18,7 @@
 #include "shm/anonymous.h"
 #include "shm/name.h"
 #include "shm/object.h"
-#include "src/store/index/index.h"
+#include "src/store/index/store_index.h"
 
 struct kvs_store {
     struct kvs_store_header *header; /* NULL unless it is open */

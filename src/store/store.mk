@@ -5,35 +5,33 @@ libcore_la_SOURCES += \
 	src/store/checksum.h \
 	src/store/client/client.c \
 	src/store/client/client.h \
-	src/store/client/reads.c \
-	src/store/client/writes.c \
+	src/store/client/get.c \
+	src/store/client/put.c \
 	src/store/commands.c \
 	src/store/commands.h \
 	src/store/disk/disk.c \
 	src/store/disk/disk.h \
-	src/store/disk/format.c \
-	src/store/disk/format.h \
+	src/store/disk/disk_format.c \
+	src/store/disk/disk_format.h \
 	src/store/format.h \
-	src/store/index/audit.c \
-	src/store/index/audit.h \
 	src/store/index/extents.c \
 	src/store/index/extents.h \
-	src/store/index/index.c \
-	src/store/index/index.h \
+	src/store/index/store_index.c \
+	src/store/index/store_index.h \
 	src/store/index/tier.c \
 	src/store/index/tier.h \
+	src/store/index/tier_audit.c \
+	src/store/index/tier_audit.h \
 	src/store/lease.c \
 	src/store/lease.h \
 	src/store/ownership.c \
 	src/store/ownership.h \
-	src/store/report.c \
-	src/store/report.h \
 	src/store/server/disk_io.c \
 	src/store/server/disk_io.h \
+	src/store/server/failures.c \
+	src/store/server/failures.h \
 	src/store/server/fetches.c \
 	src/store/server/fetches.h \
-	src/store/server/health.c \
-	src/store/server/health.h \
 	src/store/server/jobs.c \
 	src/store/server/jobs.h \
 	src/store/server/leases.c \
@@ -49,6 +47,8 @@ libcore_la_SOURCES += \
 	src/store/space.c \
 	src/store/space.h \
 	src/store/store.c \
-	src/store/store.h
+	src/store/store.h \
+	src/store/store_report.c \
+	src/store/store_report.h
 
 include src/store/remote/remote.mk

@@ -47,7 +47,7 @@ test_adaptive_eviction_gains_on_lru() {
 test_a_host_tier_hits_almost_as_much_as_a_pool_of_its_size() {
     replay 0 "$conversation" --prompts-only --max-seqs 1 --eviction lru --block-size 512 \
         --blocks 1024 --host-blocks 16384
-    figures hit_tokens=39980032 loaded_tokens=33306624 mismatches=0 leaked_blocks=0
+    figures hit_tokens=40001024 loaded_tokens=33327616 mismatches=0 leaked_blocks=0
     replay 0 "$conversation" --limit 2000 -n 2 --blocks 16k --host-blocks 256k
     figures completed=2000 mismatches=0 leaked_blocks=0
     [ "$(figure hit_tokens)" -gt 5000000 ] || fail "the tier gains too little beside decoding"

@@ -25,7 +25,7 @@ is() {
 
 settle() {
     eventually is "$1" '.reserved_objects == 0 and .queued_objects == 0'
-    "$kvshm" store check "$1" >/dev/null || [ -n "${2-}" ] || fail "the store fails its check"
+    "$kvshm" store check "$1" >/dev/null 2>&1 || [ -n "${2-}" ] || fail "the store fails its check"
 }
 
 # Kill the server, and remove its shared memory.
@@ -54,17 +54,17 @@ test_a_group_needs_a_model_but_not_a_store_that_exists() {
 }
 
 test_only_the_same_model_pages_and_ranks_hit() {
-    local other
+    local other own
 
     replay 0 "${chat[@]}" --prompts-only --blocks 64k --max-seqs 1
-    local own=$(($(figure hit_tokens)))
+    own=$(figure hit_tokens)
 
     start_store "$name" --memory 256M
     on_store "$name" --prompts-only --blocks 64k --max-seqs 1
     for other in "--model-id other" "--token-bytes 8" "-n 3"; do
         # shellcheck disable=SC2086
         on_store "$name" --prompts-only --blocks 64k --max-seqs 1 $other
-        figures loaded_tokens=0 hit_tokens=$own
+        figures loaded_tokens=0 hit_tokens="$own"
     done
     on_store "$name" --prompts-only
     hits_share 98 100
@@ -191,13 +191,13 @@ has_failed_over() {
 test_a_remote_that_is_slow_or_gone_holds_up_no_request_and_is_picked_up_again() {
     with_remote single
     during kill -STOP "$(cat "remote/$port.pid")"
-    eventually is "$name" '.remote.is_up | not'
+    eventually is "$name" '.remote.up | not'
     kill -CONT "$(cat "remote/$port.pid")"
-    eventually is "$name" .remote.is_up
+    eventually is "$name" .remote.up
     chat+=(--token-bytes 8)
     during kill -KILL "$(cat "remote/$port.pid")"
     "$servers" restart remote "$port"
-    eventually is "$name" .remote.is_up
+    eventually is "$name" .remote.up
     on_store "$name"
     settle "$name"
     lose "$name"

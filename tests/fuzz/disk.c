@@ -10,7 +10,7 @@
 #include <xxhash.h>
 
 #include "src/store/disk/disk.h"
-#include "src/store/index/audit.h"
+#include "src/store/index/tier_audit.h"
 
 #define REQUIRE(condition) ((condition) ? (void)0 : abort())
 

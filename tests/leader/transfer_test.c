@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Transfers, case by case. tests/leader/connector_test.c has them at random. */
 #include "src/leader/leader.h"
-#include "src/leader/store/lookup.h"
+#include "src/leader/store/hits.h"
 #include "tests/support/reports.h"
 
 /* A connector that promises what it is told to. */

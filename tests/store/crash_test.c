@@ -12,7 +12,7 @@
 
 #include "src/store/channel.h"
 #include "src/store/commands.h"
-#include "src/store/index/audit.h"
+#include "src/store/index/tier_audit.h"
 #include "tests/support/support.h"
 
 #define N_KEYS 7

@@ -6,7 +6,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
-#include "src/store/disk/format.h"
+#include "src/store/disk/disk_format.h"
 #include "tests/store/stores.h"
 
 #define N    20U           /* objects that a test starts with */

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Random reservations, commits, drops, uses and restarts of a tier's writer, against a model. */
-#include "src/store/index/audit.h"
+#include "src/store/index/tier_audit.h"
 #include "tests/support/support.h"
 
 enum {

@@ -11,7 +11,7 @@
 
 #include "src/cache/audit.h"
 #include "src/leader/peers/mail.h"
-#include "src/leader/store/link.h"
+#include "src/leader/store/store_link.h"
 
 struct kvs_batch {
     struct kvshm_batch view; /* what the engine reads: the counts, and const pointers to the rest */

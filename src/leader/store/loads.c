@@ -2,8 +2,8 @@
 #include "src/leader/store/loads.h"
 
 #include "src/cache/moves.h"
-#include "src/leader/store/fetches.h"
-#include "src/leader/store/lookup.h"
+#include "src/leader/store/fetch.h"
+#include "src/leader/store/hits.h"
 
 /*
  * The keys depend on the ranks' pages, so nothing can be found until they have registered their

@@ -4,7 +4,7 @@
 #define KVS_LEADER_STORE_LOADS_H
 
 #include "src/leader/seq/load.h"
-#include "src/leader/store/link.h"
+#include "src/leader/store/store_link.h"
 
 static inline void kvs_store_begin_admission(struct kvs_store_link *link)
 {

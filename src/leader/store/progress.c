@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/leader/store/progress.h"
 
-#include "src/leader/store/fetches.h"
+#include "src/leader/store/fetch.h"
 #include "src/leader/store/saves.h"
 #include "src/leader/transfer/reports.h"
 #include "src/store/commands.h"

@@ -7,7 +7,7 @@
 #ifndef KVS_LEADER_STORE_PROGRESS_H
 #define KVS_LEADER_STORE_PROGRESS_H
 
-#include "src/leader/store/link.h"
+#include "src/leader/store/store_link.h"
 
 /* Send the queued commands, and note whether an answer is awaited. It reads no answer. */
 void kvs_store_flush(struct kvs_store_link *link);

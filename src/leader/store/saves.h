@@ -6,7 +6,7 @@
 #ifndef KVS_LEADER_STORE_SAVES_H
 #define KVS_LEADER_STORE_SAVES_H
 
-#include "src/leader/store/link.h"
+#include "src/leader/store/store_link.h"
 
 /* How many more blocks may be on their way to the store and the connector. */
 static inline uint32_t kvs_store_room_for_saves(const struct kvs_store_link *link,

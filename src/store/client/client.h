@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* A client's handle. client.c makes it, reads.c and writes.c have its other calls. */
+/* A client's handle. client.c makes it, get.c and put.c have its other calls. */
 #ifndef KVS_STORE_CLIENT_CLIENT_H
 #define KVS_STORE_CLIENT_CLIENT_H
 

@@ -6,7 +6,7 @@
 #ifndef KVS_STORE_DISK_DISK_H
 #define KVS_STORE_DISK_DISK_H
 
-#include "src/store/disk/format.h"
+#include "src/store/disk/disk_format.h"
 #include "src/store/index/tier.h"
 
 #define KVS_DISK_PAGE_ENTRIES 64U

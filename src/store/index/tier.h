@@ -8,7 +8,7 @@
 
 #include "src/cache/pool/pool.h"
 #include "src/store/index/extents.h"
-#include "src/store/index/index.h"
+#include "src/store/index/store_index.h"
 
 /* All but `index` is private memory, which kvs_tier_open() derives from the records. */
 struct kvs_tier {

@@ -6,7 +6,7 @@ libcore_la_SOURCES += \
 	src/store/remote/exchange.h \
 	src/store/remote/format.c \
 	src/store/remote/format.h \
-	src/store/remote/link.c \
+	src/store/remote/remote_link.c \
 	src/store/remote/map.c \
 	src/store/remote/map.h \
 	src/store/remote/node.c \

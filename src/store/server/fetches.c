@@ -5,7 +5,7 @@
 
 #include "shm/histogram.h"
 #include "src/base/error.h"
-#include "src/store/server/health.h"
+#include "src/store/server/failures.h"
 #include "src/store/server/writes.h"
 
 enum kvshm_status kvs_fetches_open(struct kvshm_store_server *server)
@@ -106,7 +106,7 @@ static void count_corrupt(struct kvshm_store_server *server, const struct kvs_jo
     kvs_total_add(is_disk ? &header->disk.corrupt_objects : &header->remote.corrupt_objects, 1);
     kvs_set_error("an object %s failed its checksum, and was dropped",
                   is_disk ? "on the disk" : "from the remote");
-    kvs_health_warn(server);
+    kvs_failures_warn(server);
 }
 
 /* A read also fails if its object was evicted from the disk meanwhile. That is no damage. */

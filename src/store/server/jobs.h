@@ -9,7 +9,7 @@
 
 #include <pthread.h>
 
-#include "src/store/index/index.h"
+#include "src/store/index/store_index.h"
 
 #define KVS_MAX_BATCH_JOBS 256U
 #define KVS_MAX_THREADS    16U

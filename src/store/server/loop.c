@@ -5,9 +5,9 @@
 
 #include "src/base/error.h"
 #include "src/store/commands.h"
-#include "src/store/index/audit.h"
+#include "src/store/index/tier_audit.h"
+#include "src/store/server/failures.h"
 #include "src/store/server/fetches.h"
-#include "src/store/server/health.h"
 #include "src/store/server/leases.h"
 #include "src/store/server/writes.h"
 
@@ -46,7 +46,7 @@ static enum kvshm_status on_audit(void *context)
     if (!tier)
         return KVSHM_OK;
     kvs_set_error("in the index of its %s, %s", tier, kvshm_last_error());
-    kvs_health_warn(server);
+    kvs_failures_warn(server);
     return KVSHM_CORRUPT;
 }
 
@@ -72,7 +72,7 @@ static void exchange_jobs(struct kvshm_store_server *server, uint64_t now_ns)
         struct kvs_job_list done = kvs_jobs_exchange(&server->jobs);
         has_taken = done.first;
         for (struct kvs_job *job; (job = kvs_job_list_take(&done));) {
-            if (kvs_health_note_job(server, job))
+            if (kvs_failures_note_job(server, job))
                 continue;
             if (job->counter) {
                 kvs_fetches_continue(server, job);
@@ -103,12 +103,12 @@ void kvs_server_work(struct kvshm_store_server *server, uint64_t now_ns)
     if (now_ns >= server->next_sweep_ns) {
         server->next_sweep_ns = now_ns + SWEEP_PERIOD_NS;
         kvs_leases_sweep(server, now_ns);
-        kvs_health_probe_remote(server, now_ns);
+        kvs_failures_probe_remote(server, now_ns);
     }
     exchange_jobs(server, now_ns);
     atomic_store_explicit(&header->queued_objects,
                           server->jobs.n_open + kvs_writes_backlog(server) -
-                              (server->health.next_probe_ns == UINT64_MAX),
+                              (server->failures.next_probe_ns == UINT64_MAX),
                           memory_order_relaxed);
     wake_clients(server);
 }

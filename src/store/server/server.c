@@ -15,8 +15,8 @@
 #include "src/base/opts.h"
 #include "src/store/ownership.h"
 #include "src/store/server/disk_io.h"
+#include "src/store/server/failures.h"
 #include "src/store/server/fetches.h"
-#include "src/store/server/health.h"
 #include "src/store/server/loop.h"
 #include "src/store/server/remote_io.h"
 #include "src/store/server/writes.h"
@@ -99,13 +99,13 @@ static enum kvshm_status load_disk(struct kvshm_store_server *server, const char
         kvs_total_add(&header->disk.corrupt_objects, n_damaged);
         kvs_set_error("%" PRIu64 " entries of the disk's index were damaged, and were dropped",
                       n_damaged);
-        kvs_health_warn(server);
+        kvs_failures_warn(server);
     }
     status = kvs_disk_reserve(&server->disk, given_dir);
     if (status != KVSHM_NO_MEMORY || !atomic_load(&server->store.disk.head->n_ready))
         return status;
     kvs_set_error("the disk tier %s", kvshm_last_error());
-    kvs_health_warn(server);
+    kvs_failures_warn(server);
     return KVSHM_OK;
 }
 
@@ -198,7 +198,7 @@ enum kvshm_status kvshm_store_server_create(const struct kvshm_store_server_opts
     struct kvshm_store_server *made = calloc(1, sizeof(*made));
     if (!made)
         return KVS_FAIL(KVSHM_NO_MEMORY, "cannot serve store \"%s\": out of memory", name.text);
-    made->health = (struct kvs_health){.warn = own.warn, .context = own.context};
+    made->failures = (struct kvs_failures){.warn = own.warn, .context = own.context};
 
     enum kvshm_status status = start(made, &name, &own, &is_new);
     if (!status) {

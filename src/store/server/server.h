@@ -6,7 +6,7 @@
  *   fetches.h              reading objects from the disk and the remote into memory
  *   writes.h               writing them to those tiers, behind the clients' backs
  *   leases.h               taking back what dead clients had reserved
- *   health.h               noticing that a tier has failed or recovered
+ *   failures.h             noticing that a tier has failed or recovered
  *
  * jobs.h has the threads that do the I/O, and disk_io.h and remote_io.h what they run.
  */
@@ -32,8 +32,8 @@ struct kvs_writes {
     uint64_t next_flush_ns;
 };
 
-/* Only health.c changes it. */
-struct kvs_health {
+/* Only failures.c changes it. */
+struct kvs_failures {
     void (*warn)(void *context, const char *text);
     void *context;
     uint64_t quiet_until_ns;
@@ -53,7 +53,7 @@ struct kvshm_store_server {
     struct kvs_job **fetch_of; /* for each record in memory that the server is filling */
     uint64_t has_news;         /* a bit for each client to wake */
     struct kvs_writes writes;
-    struct kvs_health health;
+    struct kvs_failures failures;
     uint64_t lease_ended_ns[KVS_STORE_CLIENTS]; /* zero unless a lease is being ended */
     uint64_t next_sweep_ns;
     uint64_t worked_ns; /* when a client last sent a command */

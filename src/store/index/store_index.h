@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Reading a tier's index, from any process and without a lock. tier.h writes it. */
-#ifndef KVS_STORE_INDEX_INDEX_H
-#define KVS_STORE_INDEX_INDEX_H
+#ifndef KVS_STORE_INDEX_STORE_INDEX_H
+#define KVS_STORE_INDEX_STORE_INDEX_H
 
 #include "src/base/arith.h"
 #include "src/store/format.h"

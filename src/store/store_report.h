@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Reading a store's counters. */
-#ifndef KVS_STORE_REPORT_H
-#define KVS_STORE_REPORT_H
+#ifndef KVS_STORE_STORE_REPORT_H
+#define KVS_STORE_STORE_REPORT_H
 
 #include <kvshm/store.h>
 

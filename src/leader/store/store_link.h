@@ -2,19 +2,19 @@
 /*
  * The leader's link to its pool's store, shared or private. Only this folder changes these structs.
  *
- *   link.c        attaching to the store, and deciding whether and under which keys it is used
+ *   store_link.c  attaching to the store, and deciding whether and under which keys it is used
  *   backlog.h     the commands on their way to it
  *   saves.h       offering blocks, and turning the answers into transfers
- *   lookup.h      how much of a sequence a tier has
- *   fetches.h     having KV brought from the disk and the remote
+ *   hits.h        how much of a sequence a tier has
+ *   fetch.h       having KV brought from the disk and the remote
  *   loads.h       what an admission takes from the store
  *   progress.h    moving all that along, and waiting for it
- *   hand_over.h   waiting until a sequence's KV is stored
+ *   stored.h      waiting until a sequence's KV is stored
  *
  * A link that is all zeros is that of a pool without a store, and every call accepts it.
  */
-#ifndef KVS_LEADER_STORE_LINK_H
-#define KVS_LEADER_STORE_LINK_H
+#ifndef KVS_LEADER_STORE_STORE_LINK_H
+#define KVS_LEADER_STORE_STORE_LINK_H
 
 #include "src/leader/store/backlog.h"
 #include "src/leader/transfer/tickets.h"

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The public calls that describe a store from outside, and remove it. */
-#include "src/store/report.h"
+#include "src/store/store_report.h"
 
 #include <stdlib.h>
 #include <unistd.h>

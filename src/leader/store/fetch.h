@@ -6,10 +6,10 @@
  * Fetches begin while sequences queue, in the order of their creation, as long as what has been
  * read ahead stays within the client's quota.
  */
-#ifndef KVS_LEADER_STORE_FETCHES_H
-#define KVS_LEADER_STORE_FETCHES_H
+#ifndef KVS_LEADER_STORE_FETCH_H
+#define KVS_LEADER_STORE_FETCH_H
 
-#include "src/leader/store/link.h"
+#include "src/leader/store/store_link.h"
 
 /* A sequence has been created. Returns whether that has started a fetch. */
 bool kvs_store_fetch_ahead(struct kvs_store_link *link, kvshm_seq handle);

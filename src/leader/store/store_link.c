@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/leader/store/link.h"
+#include "src/leader/store/store_link.h"
 
 #include <stdio.h>
 

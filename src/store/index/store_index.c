@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/store/index/index.h"
+#include "src/store/index/store_index.h"
 
 void kvs_store_index_carve(struct kvs_store_index *index, struct kvs_arena *arena,
                            struct kvs_tier_shape shape, uint32_t unit_bytes, uint64_t seed)

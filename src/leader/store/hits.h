@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* How much of a sequence the store has, by the same rules as a lookup in the pool. */
-#ifndef KVS_LEADER_STORE_LOOKUP_H
-#define KVS_LEADER_STORE_LOOKUP_H
+#ifndef KVS_LEADER_STORE_HITS_H
+#define KVS_LEADER_STORE_HITS_H
 
-#include "src/leader/store/link.h"
+#include "src/leader/store/store_link.h"
 
 static inline bool kvs_store_may_serve(const struct kvs_store_link *link, const struct kvs_seq *seq)
 {

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/leader/store/hand_over.h"
+#include "src/leader/store/stored.h"
 
-#include "src/leader/store/lookup.h"
+#include "src/leader/store/hits.h"
 #include "src/leader/store/progress.h"
 #include "src/leader/transfer/reports.h"
 

@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/leader/store/fetches.h"
+#include "src/leader/store/fetch.h"
 
 #include "src/leader/seq/hit.h"
 #include "src/leader/seq/keys.h"
-#include "src/leader/store/lookup.h"
+#include "src/leader/store/hits.h"
 
 /* What was fetched can be evicted while its sequence waits for room, and is then fetched again. */
 #define MAX_FETCHES 4U

@@ -9,8 +9,8 @@
  * ignored, and an object that fails its checksum is dropped when it is read. So after a power loss,
  * whatever is whole is kept. Numbers are little-endian.
  */
-#ifndef KVS_STORE_DISK_FORMAT_H
-#define KVS_STORE_DISK_FORMAT_H
+#ifndef KVS_STORE_DISK_DISK_FORMAT_H
+#define KVS_STORE_DISK_DISK_FORMAT_H
 
 #include "src/store/format.h"
 

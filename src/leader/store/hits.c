@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/leader/store/lookup.h"
+#include "src/leader/store/hits.h"
 
 #include "src/cache/lookup.h"
 #include "src/leader/seq/keys.h"

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/store/disk/format.h"
+#include "src/store/disk/disk_format.h"
 
 #include <endian.h>
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Checking a tier's index against all that its writer derives from it. */
-#ifndef KVS_STORE_INDEX_AUDIT_H
-#define KVS_STORE_INDEX_AUDIT_H
+#ifndef KVS_STORE_INDEX_TIER_AUDIT_H
+#define KVS_STORE_INDEX_TIER_AUDIT_H
 
 #include "src/store/index/tier.h"
 

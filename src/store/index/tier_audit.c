@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-#include "src/store/index/audit.h"
+#include "src/store/index/tier_audit.h"
 
 #include "src/base/error.h"
 
