@@ -105,12 +105,12 @@ def drop_from_page_cache(folder: Path) -> None:
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("rb") as file:
-                os.fdatasync(file)
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def time_disk_tier(work: Workload, put: Prepare, get: Prepare, look_up: Prepare) -> Figures:
     time_puts(work, put)
+    os.sync()  # only clean pages can be dropped
     rates = []
     for _ in range(N_PASSES):
         drop_from_page_cache(work.folder)
@@ -257,7 +257,7 @@ def lmcache_fs(work: Workload) -> Figures:
         return time_disk_tier(work, put, get, look_up)
 
 
-def time_lmcache_client(work: Workload, transfer_mode: str) -> Figures:
+def time_lmcache_client(work: Workload) -> Figures:
     """An object is one chunk: a block of 16 tokens in one layer. A batch is one request."""
     from lmcache.cli.commands.bench.server_bench.client import ServerBenchClient
     from lmcache.cli.commands.bench.server_bench.config import BenchConfig
@@ -268,7 +268,7 @@ def time_lmcache_client(work: Workload, transfer_mode: str) -> Figures:
         rpc_url=f"tcp://{HOST}:{PORT}",
         http_url="",
         mode="cpu",
-        transfer_mode=transfer_mode,
+        transfer_mode="lmcache_driven",
         tp_size=1,
         use_mla=False,
         num_tokens=16 * work.batch_objects,
@@ -302,7 +302,7 @@ def time_lmcache_client(work: Workload, transfer_mode: str) -> Figures:
 
 
 def lmcache_server(work: Workload) -> Figures:
-    """Each figure is that of the faster of its two ways to copy CPU tensors."""
+    """The server copies from and to the client's tensors, as it does for a GPU."""
     with serving(
         beside_python("lmcache"),
         "server",
@@ -311,8 +311,7 @@ def lmcache_server(work: Workload) -> Figures:
         *("--eviction-policy", "LRU", "--chunk-size", 16, "--disable-observability"),
         *("--supported-transfer-mode", "auto"),
     ):
-        runs = [time_lmcache_client(work, mode) for mode in ("lmcache_driven", "engine_driven")]
-    return {key: max(run[key] for run in runs) for key in runs[0]}
+        return time_lmcache_client(work)
 
 
 def mooncake(work: Workload) -> Figures:
