@@ -8,6 +8,8 @@ examples_worker_LDADD = libkvshm.la
 
 EXTRA_DIST += \
 	examples/completions.py \
+	examples/identity.py \
 	examples/llama.py \
+	examples/prefill.py \
 	examples/server.py \
 	examples/tp_generate.py

@@ -28,6 +28,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 from transformers import AutoModelForCausalLM
 
 import kvshm
+from identity import identify
 
 TIMEOUT = 600
 PEER_TIMEOUT = timedelta(seconds=30)  # How long a rank that dies while they meet holds up the rest.
@@ -72,8 +73,10 @@ class Sampling:
 class Shard:
     """One rank's slice of the attention heads and MLP weights, with its KV cache."""
 
-    def __init__(self, name: str, rank: int, n_ranks: int, device: torch.device) -> None:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    def __init__(
+        self, name: str, revision: str, rank: int, n_ranks: int, device: torch.device
+    ) -> None:
+        model = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
         self.config = config = model.config
         if config.model_type != "llama" or n_ranks > config.num_key_value_heads:
             raise SystemExit(f"{name} must be a Llama model with a KV head for each rank")
@@ -252,11 +255,12 @@ def run_rank(
     if on_gpu:
         torch.cuda.set_device(device)
     tables = kvshm.TablesOptions(dense=True, id_bytes=8, length_bytes=8)
+    model_id, revision = identify(model)  # The leader takes the id that its ranks state.
     worker = kvshm.AsyncWorker(
-        timeout=TIMEOUT, device="cuda" if on_gpu else "host", tables=tables, model_id=model
+        timeout=TIMEOUT, device="cuda" if on_gpu else "host", tables=tables, model_id=model_id
     )
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // worker.n_ranks, 1))
-    shard = Shard(model, worker.rank, worker.n_ranks, device)
+    shard = Shard(model, revision, worker.rank, worker.n_ranks, device)
     on_load()
     free = torch.cuda.mem_get_info()[0] // 2 if on_gpu else math.inf
     room = min(free, kv_mib * 2**20 / worker.n_ranks)
@@ -264,6 +268,6 @@ def run_rank(
         worker.report(int(room // (shard.token_bytes * pool.block_tokens)))
         worker.wait_pool(TIMEOUT)
         kv = shard.allocate(worker)
-        if pool.host_blocks:
+        if pool.store or pool.host_blocks:
             worker.register([(pages.data_ptr(), pages[0].nbytes) for pages in kv])
         asyncio.run(Rank(worker, shard).serve())

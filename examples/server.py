@@ -20,12 +20,14 @@ import time
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any
 
 from aiohttp import web
 
 import kvshm
 from completions import Choice, Refusal, Request, join, report_errors
+from identity import KV_FORMAT
 
 POOL = kvshm.Pool(block_tokens=16, max_seqs=32, max_seq_tokens=2048, max_step_tokens=256)
 CHUNK_TOKENS = 32  # The model pads each entry to the longest, so long chunks would be wasteful.
@@ -172,6 +174,10 @@ class Api:
         return stream
 
 
+def pool_of(args: argparse.Namespace) -> kvshm.Pool:
+    return replace(POOL, store=args.store, kv_format=KV_FORMAT) if args.store else POOL
+
+
 async def run_leader(args: argparse.Namespace) -> None:
     """Serve until this task is cancelled, which a signal does."""
     from transformers import AutoTokenizer, GenerationConfig
@@ -180,9 +186,9 @@ async def run_leader(args: argparse.Namespace) -> None:
     eos = GenerationConfig.from_pretrained(args.model).eos_token_id
     gc.freeze()  # Or each full collection would walk all of transformers, and stall the streams.
     # An error leaves the ranks to the next leader, and a cancellation ends the worker group.
-    with kvshm.AsyncLeader(model_id=args.model) as leader:
+    with kvshm.AsyncLeader() as leader:
         await leader.wait_ranks_async(math.inf)
-        leader.reserve(POOL)  # The pool gets as many blocks as fit on every rank.
+        leader.reserve(pool_of(args))  # The pool gets as many blocks as fit on every rank.
         engine = Engine(leader, [eos] if isinstance(eos, int) else eos or [], args.folder)
         api = Api(engine, args.model, tokenizer)
         app = web.Application(middlewares=[report_errors], client_max_size=MAX_BODY_BYTES)
@@ -240,6 +246,7 @@ def main() -> int:
     parser.add_argument("--port", type=int, default=8000, help="0 for any that is free")
     parser.add_argument("--name", help="the worker group's, as in `kvshm top NAME`")
     parser.add_argument("--kv-mib", type=int, default=256, help="KV memory of all ranks")
+    parser.add_argument("--store", metavar="NAME", help="keep KV in `kvshm store serve NAME`")
     parser.add_argument("--restarts", type=int, default=3, help="how many deaths to survive")
     parser.add_argument("--role", help=argparse.SUPPRESS)
     parser.add_argument("--folder", help=argparse.SUPPRESS)
@@ -252,7 +259,7 @@ def main() -> int:
     else:
         import llama
 
-        llama.run_rank(args.model, args.kv_mib, POOL)
+        llama.run_rank(args.model, args.kv_mib, pool_of(args))
     return 0
 
 

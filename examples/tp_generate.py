@@ -5,6 +5,9 @@
 The script launches copies of itself as the leader and as each rank. Generated tokens go to a
 journal file, which plays the part of the clients: if the leader dies or hands the worker group
 over, the new leader reads the journal and resumes the unfinished requests.
+
+With --prefill-store it launches a second worker group, which computes the prompts: see prefill.py.
+The first group gets each request once its KV is in the store, and only decodes.
 """
 
 import argparse
@@ -14,12 +17,17 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import kvshm
+from identity import KV_FORMAT
+from prefill import prefill
 
 TIMEOUT = 600
 POOL = kvshm.Pool(
@@ -48,13 +56,19 @@ PROMPTS = [
 ]
 
 
+def pool_of(args: argparse.Namespace) -> kvshm.Pool:
+    if not args.store:
+        return POOL
+    return replace(POOL, host_blocks=0, store=args.store, kv_format=KV_FORMAT)
+
+
 def run_rank(args: argparse.Namespace) -> None:
     import llama
 
     def count_load() -> None:
         write_journal(args.folder, [], Counter(shards_loaded=1))
 
-    llama.run_rank(args.model, args.kv_mib, POOL, count_load)
+    llama.run_rank(args.model, args.kv_mib, pool_of(args), count_load)
 
 
 def write_journal(folder: Path, outputs: list[kvshm.Output], counts: Counter[str]) -> None:
@@ -75,36 +89,64 @@ def read_journal(folder: Path) -> tuple[list[list[int]], Counter[str]]:
     return outputs, counts
 
 
-def count_events(batch: kvshm.Batch) -> Counter[str]:
+def count_events(batch: kvshm.Batch, requests: list[int], prompts: list[list[int]]) -> Counter[str]:
     """Count the step's forks, tokens and partial prefill chunks, for the final summary."""
     counts = Counter(forks=len(batch.copies), computed_tokens=batch.n_tokens)
     counts["prompt_chunks"] = sum(
         e.n_tokens > 0 and not e.flags & kvshm.EntryFlag.SAMPLES for e in batch.entries
     )
+    for i, entry in zip(requests, batch.entries, strict=True):
+        if (n_left := len(prompts[i]) - entry.computed_tokens) > 0:
+            counts[f"prefilled {i}"] = min(entry.n_tokens, n_left)
     return counts
+
+
+@contextmanager
+def lead(args: argparse.Namespace) -> Iterator[kvshm.Leader]:
+    """Lead the launched ranks, once they have a pool and have been told where to meet."""
+    with kvshm.Leader() as leader:
+        leader.wait_ranks(TIMEOUT)
+        leader.reserve(pool_of(args))  # The pool gets as many blocks as fit on every rank.
+        leader.send(f"{args.folder}/ranks-{os.getpid()}".encode(), TIMEOUT)
+        yield leader
+
+
+def run_prefill_leader(args: argparse.Namespace) -> None:
+    """Compute the prompts, and hand each over to the decode group by creating a file."""
+    prompts = json.loads((args.folder / "prompts").read_text())
+    with lead(args) as leader:
+        for i, n_stored in enumerate(prefill(leader, prompts, kvshm.Tier[args.tier])):
+            write_journal(args.folder, [], Counter(handed_tokens=n_stored))
+            (args.folder / f"handed-{i}").touch()
 
 
 def run_leader(args: argparse.Namespace) -> None:
     """Schedule the unfinished requests until every output is complete."""
     prompts = json.loads((args.folder / "prompts").read_text())
     outputs, _ = read_journal(args.folder)
-    with kvshm.Leader(model_id=args.model) as leader:
-        leader.wait_ranks(TIMEOUT)
-        leader.reserve(POOL)  # The pool gets as many blocks as fit on every rank.
-        leader.send(f"{args.folder}/ranks-{os.getpid()}".encode(), TIMEOUT)
-        scheduler, seqs = kvshm.Scheduler(leader), {}
+    with lead(args) as leader:
+        scheduler, seqs, requests = kvshm.Scheduler(leader), {}, {}
 
         def submit(request: int, tokens: list[int], **options: Any) -> None:
             n_left = args.tokens - len(outputs[request])
             seqs[request] = scheduler.submit(tokens, n_left, request_id=request, **options)
+            requests[seqs[request]] = request
+
+        def has_arrived(i: int) -> bool:
+            if args.prefill_store:
+                return bool((args.folder / f"handed-{i}").exists())
+            return i % 2 == 0 or bool(outputs[i - 1])
 
         # Resumed requests run first, so that new ones cannot evict their cached blocks.
         resumed = {i for i, output in enumerate(outputs) if 0 < len(output) < args.tokens}
-        for i, output in enumerate(outputs):
-            if len(output) < args.tokens and (i % 2 == 0 or outputs[i - 1]):
-                submit(i, prompts[i] + output, priority=-2 * (i in resumed))
+        while unfinished := [i for i, output in enumerate(outputs) if len(output) < args.tokens]:
+            for i in unfinished:
+                if i not in seqs and has_arrived(i):
+                    submit(i, prompts[i] + outputs[i], priority=-2 * (i in resumed))
+            if seqs.keys().isdisjoint(unfinished):
+                time.sleep(0.01)  # The prefill group has yet to hand the next request over.
+                continue
 
-        while any(len(output) < args.tokens for output in outputs):
             before = leader.stats()
             preemptions = scheduler.stats().preemptions
             with suppress(kvshm.Wait):
@@ -114,7 +156,8 @@ def run_leader(args: argparse.Namespace) -> None:
             if leader.stats().published == before.committed:
                 leader.wait_transfer(TIMEOUT)
                 continue
-            counts = count_events(leader.wait(TIMEOUT))
+            batch = leader.wait(TIMEOUT)
+            counts = count_events(batch, [requests[seq] for seq in batch.seqs], prompts)
             new = scheduler.commit(json.loads(leader.reply())["tokens"])
             for out in new:
                 i = out.request_id
@@ -124,7 +167,7 @@ def run_leader(args: argparse.Namespace) -> None:
                     resumed.remove(i)
                     counts.update(resumed_tokens=out.prompt_tokens, reused_tokens=out.hit_tokens)
                 outputs[i].append(out.token)
-                if i % 2 == 0 and i + 1 not in seqs and len(outputs[i]) == 1:
+                if i % 2 == 0 and len(outputs[i]) == 1 and not args.prefill_store:
                     n_shared = len(prompts[i])
                     submit(
                         i + 1,
@@ -156,6 +199,23 @@ def generate_with_transformers(name: str, prompts: list[list[int]], n_tokens: in
     )[:, -n_tokens:].tolist()
 
 
+def launch(args: argparse.Namespace, folder: Path, role: str, *options: str) -> kvshm.Launch:
+    """Launch a worker group whose leader has that role."""
+    command = [sys.executable, *sys.argv, *options, "--folder", str(folder), "--role"]
+    return kvshm.Launch(
+        [*command, "rank"], args.ranks, leader_command=[*command, role], grace_s=30,
+        restarts=int(args.kill_leader > 0),
+    )  # fmt: skip
+
+
+def run_prefill_group(args: argparse.Namespace, folder: Path) -> int:
+    """Run the prefill group to its end, and return its exit status."""
+    tier = kvshm.Tier.MEMORY if args.prefill_store == args.store else kvshm.Tier.REMOTE
+    options = "--store", args.prefill_store, "--tier", tier.name
+    with launch(args, folder, "prefill", *options) as group:
+        return group.wait(math.inf).status
+
+
 def run_group(args: argparse.Namespace, folder: Path) -> int:
     """Launch the worker group, print its outputs, and return the exit status."""
     from transformers import AutoTokenizer
@@ -165,19 +225,19 @@ def run_group(args: argparse.Namespace, folder: Path) -> int:
     (folder / "prompts").write_text(json.dumps(prompts))
     (folder / "journal").touch()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    command = [sys.executable, *sys.argv, "--folder", str(folder), "--role"]
-    with kvshm.Launch(
-        [*command, "rank"], args.ranks, leader_command=[*command, "leader"], grace_s=30,
-        restarts=int(args.kill_leader > 0),
-    ) as group:  # fmt: skip
+    with launch(args, folder, "leader") as group:
         print(f"To watch: kvshm top {group.name}", file=sys.stderr)
+        if args.prefill_store and (status := run_prefill_group(args, folder)):
+            return status
         if status := group.wait(math.inf).status:
             return status
 
     outputs, counts = read_journal(folder)
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         print(f"{prompt[prompt.index('Question') :]!r} -> {tokenizer.decode(output)!r}")
-    print(json.dumps({**counts, "restarts": len(group.restarted), "hand_overs": group.hand_overs}))
+    prefilled = [counts.pop(f"prefilled {i}") for i in range(len(prompts))]
+    counts.update(restarts=len(group.restarted), hand_overs=group.hand_overs)
+    print(json.dumps({**counts, "prefilled_tokens": prefilled}))
     if not args.check:
         return 0
     expected = generate_with_transformers(args.model, prompts, args.tokens)
@@ -194,15 +254,25 @@ def main() -> int:
     parser.add_argument(
         "--kv-mib", type=int, default=9, help="KV memory of all ranks; small, to force preemptions"
     )
+    parser.add_argument("--store", metavar="NAME", help="keep KV in `kvshm store serve NAME`")
+    parser.add_argument(
+        "--prefill-store",
+        metavar="NAME",
+        help="compute the prompts in a second worker group on this store, which is that of --store "
+        "or shares its remote",
+    )
     parser.add_argument("--kill-leader", type=int, default=0, metavar="STEP")
     parser.add_argument("--hand-over", type=int, default=0, metavar="STEP")
     parser.add_argument("--check", action="store_true", help="compare with transformers")
     parser.add_argument("--role", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--tier", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.prefill_store and not args.store:
+        parser.error("--prefill-store needs --store, from which the decode group loads")
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     if args.role:
-        (run_leader if args.role == "leader" else run_rank)(args)
+        {"leader": run_leader, "prefill": run_prefill_leader, "rank": run_rank}[args.role](args)
         return 0
     with tempfile.TemporaryDirectory() as folder:
         return run_group(args, Path(folder))

@@ -91,6 +91,8 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/engines/test_arrays.py \
 	tests/engines/test_example.py \
 	tests/engines/test_server.py \
+	tests/engines/test_store.py \
+	tests/engines/test_store_objects.py \
 	tests/fuzz/disk.c \
 	tests/fuzz/dump.c \
 	tests/fuzz/remote.c \

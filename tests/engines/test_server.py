@@ -58,8 +58,8 @@ def text_of(choices, index=0):
 
 
 class Server:
-    def __init__(self):
-        command = [sys.executable, SERVER, "--ranks", "2", "--port", "0"]
+    def __init__(self, *options):
+        command = [sys.executable, SERVER, "--ranks", "2", "--port", "0", *options]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         _, self.url, _, _, self.name = self.process.stdout.readline().split()
         assert self.url.startswith("http://127.0.0.1:"), self.url
