@@ -18,6 +18,7 @@ dist_doc_DATA += \
 	docs/replay.md \
 	docs/serving.md \
 	docs/size.svg \
+	docs/store.md \
 	docs/transfers.md \
 	docs/troubleshooting.md \
 	docs/tutorial.md \

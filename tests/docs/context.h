@@ -5,6 +5,7 @@
 #include <kvshm/kvshm.h>
 
 enum {
+    N_KEYS = 16,
     STEP_TOKENS = 64,
     TIMEOUT_MS = 60000
 };
@@ -22,8 +23,13 @@ extern uint32_t tokens[STEP_TOKENS], sampled[STEP_TOKENS], last_sampled[STEP_TOK
 extern size_t bytes, page_bytes, n, i;
 extern void *stream, *comm, *keys, *values, *hidden;
 
+extern kvshm_seq seq;
+extern uint32_t n_stored;
+extern const uint8_t *block_keys;
+extern void *blocks[N_KEYS];
 extern int clients_fd;
 
+void run_a_step(struct kvshm_sched *);
 void wait_for_a_request(struct kvshm_sched *);
 void submit_and_abort_requests(struct kvshm_sched *);
 void stream_outputs(const struct kvshm_output *, uint32_t);
