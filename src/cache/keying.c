@@ -1,12 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/cache/keying.h"
 
-/* A drafter that peeks n tokens ahead writes the last n - 1 positions again in the next step. */
-static uint32_t unsettled_tokens(const struct kvs_config *config)
-{
-    return kvs_excess(config->peek_tokens, 1);
-}
-
 /*
  * How many of n_tokens may get keys. A hit ends at a multiple of align_tokens, so blocks after the
  * last such multiple are of no use yet, except for the one block that a drafter's group drops.
@@ -14,7 +8,7 @@ static uint32_t unsettled_tokens(const struct kvs_config *config)
 static uint32_t key_limit(const struct kvs_config *config, const struct kvs_group *group,
                           uint32_t n_tokens)
 {
-    uint32_t settled = kvs_excess(n_tokens, unsettled_tokens(config));
+    uint32_t settled = kvs_excess(n_tokens, kvs_config_unsettled_tokens(config));
 
     if (config->n_groups == 1)
         return settled;
@@ -102,7 +96,8 @@ void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_stat
 
     /* Nothing is due before the next hash unit is full, unless some keys could not be given yet. */
     uint32_t units = kvs_round_down(n_tokens, config->hash_tokens);
-    bool caught_up = prefix->hashed_tokens >= units && n_tokens - units >= unsettled_tokens(config);
+    bool caught_up =
+        prefix->hashed_tokens >= units && n_tokens - units >= kvs_config_unsettled_tokens(config);
     row_state->due_tokens = caught_up ? units + config->hash_tokens : 0;
 }
 

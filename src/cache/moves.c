@@ -70,11 +70,14 @@ uint32_t kvs_cache_list_saves(struct kvs_cache *cache, uint32_t row, uint32_t n_
     for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
         struct kvs_row *record = &cache->tables[g->id].rows[row];
         uint32_t n_keyed = kvs_min(record->keyed, n_keys / g->keys_per_block);
+        /* A key may come from a later step, which has yet to write the block's end again. */
+        uint32_t unsettled =
+            g->drops || config->n_groups == 1 ? kvs_config_unsettled_tokens(config) : 0;
 
         for (; record->offered < n_keyed && n_moves < max_moves; record->offered++) {
             const struct kvshm_move move = move_of(cache, g, row, record->offered);
 
-            if (move.end_tokens > committed_tokens)
+            if (move.end_tokens + unsettled > committed_tokens)
                 break;
             if (cache->pool.blocks[move.block].state & KVS_BLOCK_KEYED)
                 moves[n_moves++] = move;

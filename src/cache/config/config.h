@@ -135,6 +135,12 @@ static inline uint32_t kvs_config_hashed_peek(const struct kvs_config *config)
     return config->drops ? 0 : config->peek_tokens;
 }
 
+/* A drafter that peeks n tokens ahead writes the last n - 1 positions again in the next step. */
+static inline uint32_t kvs_config_unsettled_tokens(const struct kvs_config *config)
+{
+    return kvs_excess(config->peek_tokens, 1);
+}
+
 /* How many keys can be computed from the first n_tokens of a sequence. */
 static inline uint32_t kvs_keys_within(const struct kvs_config *config, uint32_t n_tokens)
 {
