@@ -9,13 +9,13 @@
 /* The leader can sleep on only one thing, and the store cannot set off its alarm. */
 #define POLL_NS KVS_MS
 
+/* Only kvs_store_advance() ends a wait for the store, so that the engine learns of its end. */
 static void note_busy(struct kvs_store_link *link)
 {
-    bool is_busy = kvs_store_link_is_busy(link);
-
-    kvs_tickets_await_store(link->tickets, is_busy);
-    if (is_busy)
-        kvs_alarm_hasten(&link->tickets->ranks->alarm, link->now_ns + POLL_NS);
+    if (!kvs_store_link_is_busy(link))
+        return;
+    kvs_tickets_await_store(link->tickets, true);
+    kvs_alarm_hasten(&link->tickets->ranks->alarm, link->now_ns + POLL_NS);
 }
 
 void kvs_store_flush(struct kvs_store_link *link)
@@ -38,7 +38,7 @@ static bool exchange(struct kvs_store_link *link)
 
     do {
         kvs_backlog_drain(&link->backlog, channel);
-        if (kvs_store_is_private(&channel->store) && channel->n_sent < channel->n_written) {
+        if (kvs_store_is_private(&channel->store) && channel->n_read < channel->n_written) {
             kvs_channel_send(channel, false);
             kvs_commands_execute(&channel->store, &link->private_tier, 0, NULL);
         }
@@ -77,6 +77,7 @@ bool kvs_store_advance(struct kvs_store_link *link)
         has_moved = true;
     }
     kvs_store_flush(link);
+    kvs_tickets_await_store(link->tickets, kvs_store_link_is_busy(link));
     return has_moved || (was_busy && !link->tickets->awaits_store);
 }
 

@@ -116,7 +116,6 @@ void kvs_store_link_cancel(struct kvs_store_link *link)
     KVS_CHANGING(link->tickets->changes);
     kvs_total_add(&link->use->dropped_saves, kvs_backlog_cancel(&link->backlog, &link->channel));
     link->n_parked = 0;
-    kvs_tickets_await_store(link->tickets, kvs_store_link_is_busy(link));
 }
 
 void kvs_store_link_reset(struct kvs_store_link *link)
