@@ -348,6 +348,61 @@ TEST(host_blocks_outlive_the_leader)
     assert_int_equal(ask(group, 0, 1025), 1024);
 }
 
+TEST(host_blocks_that_are_lost_with_a_rank_and_its_leader_are_not_hit)
+{
+    struct group *group =
+        open_engine((struct kvshm_leader_opts){.recovery_ms = PATIENCE_MS, .name = test_name()},
+                    (struct kvshm_pool_opts){.host_blocks = 500});
+
+    ask(group, 0, 1025);
+    close_sched(group);
+    hand_over_group(group->leader);
+    detach(group->ranks[1]);
+    group->leader = open_group(group->opts, group->pool);
+    kvshm_worker_next(group->ranks[0], 0, &(const struct kvshm_step *){0});
+    attach_rank(group, 1);
+    assert_ok(kvshm_leader_wait_ranks(group->leader, PATIENCE_MS));
+    assert_ok(kvshm_sched_create(group->leader, NULL, &group->sched));
+    assert_int_equal(ask(group, 0, 1025), 0);
+    flush_pool(group);
+    assert_int_equal(ask(group, 0, 1025), 1024);
+}
+
+TEST(host_blocks_go_on_after_loads_have_filled_the_ring_of_commands)
+{
+    struct group *group = PRIVATE(.host_blocks = 500, .eviction = "lru");
+
+    ask(group, 0, 1025);
+    flush_pool(group);
+    submit(group, 0, 1025, 0);
+    while (!group->leader->store.backlog.n_waiting) {
+        assert_ok(kvshm_seq_admit(group->leader, group->last_seq, 1, NULL, NULL));
+        assert_ok(kvshm_plan_cancel(group->leader));
+    }
+    run_until_idle(group);
+    assert_int_equal(group->last_hit, 1024);
+}
+
+TEST(a_block_is_not_saved_while_a_drafter_has_yet_to_write_its_end_again)
+{
+    struct group *group = PRIVATE(.host_blocks = 500, .peek_tokens = 3);
+    const struct kvshm_batch *batch = kvshm_plan_batch(group->leader);
+
+    submit(group, 0, 100, 0);
+    assert_ok(kvshm_seq_admit(group->leader, group->last_seq, 32, NULL, NULL));
+    assert_ok(kvshm_step_publish(group->leader, NULL, 0));
+    run_on_ranks(group, batch);
+    assert_ok(kvshm_seq_extend(group->leader, group->last_seq, 8, NULL));
+    assert_ok(kvshm_step_commit(group->leader, NULL, 0));
+    for (int i = 0; i < 2; i++) { /* the first block goes with this step, and the second after it */
+        batch = kvshm_plan_batch(group->leader);
+        assert_ok(kvshm_step_publish(group->leader, NULL, 0));
+        assert_int_equal(batch->n_moves, 1);
+        run_on_ranks(group, batch);
+        assert_ok(kvshm_step_commit(group->leader, NULL, 0));
+    }
+}
+
 TEST(host_blocks_take_no_room_in_dev_shm_and_end_with_their_group)
 {
     struct kvshm_pool_opts pool = {sizeof(pool), .n_blocks = 71, .max_seq_tokens = 1100,
@@ -542,6 +597,28 @@ TEST(a_stopped_server_costs_saves_but_neither_hits_nor_blocks)
     assert_int_equal(report_of(test_name())->reserved_objects, 0);
 }
 
+TEST(a_wait_for_the_store_ends_in_transfer_wait_even_if_a_lookup_finds_the_server_gone)
+{
+    pid_t server = serve_memory();
+    struct group *group = SHARED();
+
+    hand_over(group, 0, 100, KVSHM_TIER_MEMORY);
+    stop_child(server);
+
+    _Atomic uint64_t *heartbeat_ns = &group->leader->store.channel.store.header->heartbeat_ns;
+    atomic_store(heartbeat_ns, INT64_MAX);
+    submit(group, 5000, 1025, 0);
+    submit(group, 9000, 1025, 0);
+    while (try_step(group))
+        continue;
+    assert_int_equal(group->n_open, 1); /* it needs the blocks that wait to be saved */
+    atomic_store(heartbeat_ns, 0);
+    assert_int_equal(look_up(group, 0, 100, KVSHM_TIER_MEMORY), 96);
+    assert_true(STATS(group)->open_transfers);
+    assert_ok(kvshm_transfer_wait(group->leader, 0));
+    run_until_idle(group);
+}
+
 static struct group *restart_from_disk(struct kvshm_pool_opts pool, pid_t *server)
 {
     pool.store = test_name();
@@ -676,6 +753,9 @@ int main(void)
         GROUP_CASE(a_state_inside_a_block_is_hit_from_the_store_as_from_the_pool),
         GROUP_CASE(host_blocks_outlive_each_rank),
         GROUP_CASE(host_blocks_outlive_the_leader),
+        GROUP_CASE(host_blocks_that_are_lost_with_a_rank_and_its_leader_are_not_hit),
+        GROUP_CASE(host_blocks_go_on_after_loads_have_filled_the_ring_of_commands),
+        GROUP_CASE(a_block_is_not_saved_while_a_drafter_has_yet_to_write_its_end_again),
         GROUP_CASE(host_blocks_take_no_room_in_dev_shm_and_end_with_their_group),
         GROUP_CASE(a_reset_or_an_epoch_leaves_nothing_to_hit_in_host_blocks_which_go_on_working),
         GROUP_CASE(a_decode_group_computes_only_the_last_block_in_every_kind),
@@ -685,6 +765,8 @@ int main(void)
         GROUP_CASE(replicated_kv_is_kept_once),
         GROUP_CASE(a_store_is_picked_up_when_it_comes_and_after_it_was_replaced),
         GROUP_CASE(a_stopped_server_costs_saves_but_neither_hits_nor_blocks),
+        GROUP_CASE(
+            a_wait_for_the_store_ends_in_transfer_wait_even_if_a_lookup_finds_the_server_gone),
         GROUP_CASE(the_disk_is_read_ahead_while_a_request_queues_and_defers_only_that_request),
         GROUP_CASE(a_fetch_that_is_late_is_given_up_and_its_tokens_are_computed),
         GROUP_CASE(an_event_loop_learns_that_a_fetch_is_over),
