@@ -172,6 +172,9 @@ struct kvs_store_use {
     _Atomic uint32_t n_resets;  /* a private store's keys depend on this */
     _Atomic uint32_t was_reset; /* and no model has been stated since */
 
+    /* Which ranks have been replaced. Once all have, it starts again from none. */
+    _Atomic uint8_t was_replaced[KVSHM_MAX_RANKS];
+
     _Atomic uint64_t space_changes;
     uint8_t space[KVSHM_KEY_BYTES];
 
@@ -530,7 +533,7 @@ struct kvs_requests {
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 9664, "format");
+_Static_assert(sizeof(struct kvs_header) == 9920, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 72, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");

@@ -318,14 +318,36 @@ static void replace_rank(struct group *group, uint32_t r)
 
 TEST(host_blocks_outlive_each_rank)
 {
-    struct group *group = open_engine((struct kvshm_leader_opts){.recovery_ms = PATIENCE_MS},
-                                      (struct kvshm_pool_opts){.host_blocks = 200});
+    struct group *group =
+        open_engine((struct kvshm_leader_opts){.recovery_ms = PATIENCE_MS, .model_id = "model"},
+                    (struct kvshm_pool_opts){.host_blocks = 200});
 
     ask(group, 0, 1025);
     for (uint32_t r = 0; r < MAX_RANKS; r++) {
         replace_rank(group, r);
         assert_int_equal(look_up(group, 0, 1025, KVSHM_TIER_POOL), 0);
         assert_int_equal(ask(group, 0, 1025), 1024);
+    }
+}
+
+TEST(host_blocks_of_unnamed_weights_end_with_the_last_rank_that_had_those)
+{
+    for (uint32_t has_epoch = 0; has_epoch < 2; has_epoch++) {
+        struct group *group =
+            open_engine((struct kvshm_leader_opts){.recovery_ms = PATIENCE_MS,
+                                                   .model_id = has_epoch ? "model" : NULL},
+                        (struct kvshm_pool_opts){.host_blocks = 200});
+
+        assert_ok(kvshm_leader_set_epoch(group->leader, has_epoch));
+        for (; group->weights < 2; group->weights++) {
+            assert_int_equal(ask(group, 0, 1025), 0);
+            for (int i = 0; i < 2; i++) {
+                replace_rank(group, 0);
+                assert_int_equal(ask(group, 0, 1025), 1024);
+            }
+            replace_rank(group, 1);
+        }
+        close_engine(group);
     }
 }
 
@@ -752,6 +774,7 @@ int main(void)
         GROUP_CASE(a_prefix_that_came_in_chunks_is_evicted_from_its_end),
         GROUP_CASE(a_state_inside_a_block_is_hit_from_the_store_as_from_the_pool),
         GROUP_CASE(host_blocks_outlive_each_rank),
+        GROUP_CASE(host_blocks_of_unnamed_weights_end_with_the_last_rank_that_had_those),
         GROUP_CASE(host_blocks_outlive_the_leader),
         GROUP_CASE(host_blocks_that_are_lost_with_a_rank_and_its_leader_are_not_hit),
         GROUP_CASE(host_blocks_go_on_after_loads_have_filled_the_ring_of_commands),

@@ -81,6 +81,8 @@ void kvs_store_offer_parked(struct kvs_store_link *link)
         const struct kvs_object_name name = kvs_store_link_name(link, &parked->key, parked->group);
         save(link, kvs_seq_record(link->seqs, parked->seq), &name, parked->group, block);
     }
+    if (link->n_parked && !link->is_served)
+        kvs_total_add(&link->use->dropped_saves, link->n_parked);
     link->n_parked = n_kept;
 }
 

@@ -114,7 +114,8 @@ void kvs_store_link_cancel(struct kvs_store_link *link)
         return;
 
     KVS_CHANGING(link->tickets->changes);
-    kvs_total_add(&link->use->dropped_saves, kvs_backlog_cancel(&link->backlog, &link->channel));
+    kvs_total_add(&link->use->dropped_saves,
+                  (uint64_t)kvs_backlog_cancel(&link->backlog, &link->channel) + link->n_parked);
     link->n_parked = 0;
 }
 
@@ -134,6 +135,24 @@ void kvs_store_link_resume(struct kvs_store_link *link, struct kvs_header *heade
     if (atomic_exchange(&header->store.was_reset, 0))
         kvs_store_link_expire(link);
     kvs_store_link_refresh(link);
+}
+
+static bool has_named_weights(const struct kvs_store_use *use, const struct kvs_model *model)
+{
+    return *model->id && !model->has_bare_epoch && !atomic_load(&use->was_reset);
+}
+
+void kvs_store_use_replace_rank(struct kvs_store_use *use, const struct kvs_model *model,
+                                uint32_t rank, uint32_t n_ranks)
+{
+    atomic_store(&use->was_replaced[rank], 1);
+    for (uint32_t r = 0; r < n_ranks; r++)
+        if (!atomic_load(&use->was_replaced[r]))
+            return;
+    if (!has_named_weights(use, model))
+        atomic_fetch_add(&use->n_resets, 1);
+    for (uint32_t r = 0; r < n_ranks; r++)
+        atomic_store(&use->was_replaced[r], 0);
 }
 
 /* ---- Deciding whether the store is used ---- */
@@ -239,7 +258,7 @@ static enum kvshm_status size_objects(struct kvs_store_link *link, const uint64_
         link->backlog.max_unsettled = UINT32_MAX;
         return KVSHM_OK;
     }
-    if (link->model->has_bare_epoch || atomic_load(&link->use->was_reset))
+    if (!has_named_weights(link->use, link->model))
         return KVS_FAIL(KVSHM_INVALID,
                         "the weights may have changed at %s: name them with kvshm_leader_set_model",
                         link->model->has_bare_epoch ? "a new epoch" : "a reset");

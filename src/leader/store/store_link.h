@@ -110,6 +110,13 @@ void kvs_store_link_cancel(struct kvs_store_link *link);
 void kvs_store_link_reset(struct kvs_store_link *link);
 void kvs_store_link_resume(struct kvs_store_link *link, struct kvs_header *header);
 
+/*
+ * A rank has a new process. Weights without a name are known to be the same only while some rank
+ * that had them lives, so a private store is emptied when the last of those is replaced.
+ */
+void kvs_store_use_replace_rank(struct kvs_store_use *use, const struct kvs_model *model,
+                                uint32_t rank, uint32_t n_ranks);
+
 /* The object for a prefix key in a cache group. The store must be usable. */
 static inline struct kvs_object_name kvs_store_link_name(const struct kvs_store_link *link,
                                                          const struct kvs_key *key, uint32_t group)
