@@ -33,8 +33,7 @@ class Store(Handle):
         kv_format: Names the element type, the layout and the shard.
         object_bytes: The size of every object. Clients share objects only if this, `model_id` and
             `kv_format` are all equal.
-        timeout: Seconds to wait for the store to exist. Until its server is ready, `put` stores
-            nothing: see `StoreReport.is_serving`.
+        timeout: Seconds to wait for the store to exist, and for a server that is starting.
         optional: Succeed after the timeout too. The calls then miss until there is a store.
 
     Raises:

@@ -7,26 +7,12 @@
 
 #include <kvshm/store.h>
 
-#include "shm/liveness.h"
 #include "src/base/error.h"
 #include "src/store/channel.h"
 #include "src/store/checksum.h"
 #include "src/store/disk/disk_format.h"
 
 #define AUDIT_MS 60000U
-
-/* The heartbeat of a server that has just been killed is still fresh, but its lock is gone. */
-static bool has_live_server(const struct kvs_store *store)
-{
-    int fd;
-
-    if (kvs_store_reopen(store, &fd))
-        return false;
-
-    bool is_alive = kvs_liveness_is_held(fd, KVS_STORE_LOCK_SERVER);
-    close(fd);
-    return is_alive;
-}
 
 /* Only the server has all that an audit needs. A stopped store is rebuilt by its next server. */
 static enum kvshm_status audit(struct kvs_channel *channel)
@@ -38,7 +24,7 @@ static enum kvshm_status audit(struct kvs_channel *channel)
         return KVSHM_OK;
     kvs_channel_audit(channel);
     while (!kvs_channel_read(channel, &answer)) {
-        if (!has_live_server(&channel->store))
+        if (!kvs_store_has_server(&channel->store))
             return KVSHM_OK;
         if (kvs_now_ns() >= deadline_ns)
             return KVS_FAIL(KVSHM_TIMED_OUT, "its server does not answer");

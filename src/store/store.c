@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "shm/liveness.h"
 #include "src/base/error.h"
 
 #define MAX_RECORDS (UINT32_C(1) << 29)
@@ -193,6 +194,18 @@ enum kvshm_status kvs_store_reopen(const struct kvs_store *store, int *fd)
     if (*fd >= 0)
         close(*fd);
     return KVS_FAIL(KVSHM_STALE, "store \"%s\" has been removed", store->name.text);
+}
+
+bool kvs_store_has_server(const struct kvs_store *store)
+{
+    int fd;
+
+    if (kvs_store_reopen(store, &fd))
+        return false;
+
+    bool is_alive = kvs_liveness_is_held(fd, KVS_STORE_LOCK_SERVER);
+    close(fd);
+    return is_alive;
 }
 
 bool kvs_store_is_removed(const struct kvs_store *store)

@@ -2,6 +2,7 @@
 /* A store's clients against a real server, while either of them stops, dies or comes back. */
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -10,7 +11,7 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-#include "src/store/lease.h"
+#include "src/store/client/client.h"
 #include "tests/store/stores.h"
 
 #define ROOM 128U /* for objects of the default size in the default memory */
@@ -35,6 +36,38 @@ TEST(what_one_client_puts_another_gets)
     assert_int_equal(report->n_clients, 2);
     assert_int_equal(report->memory.objects, 10);
     assert_int_equal(report->memory.used_bytes, 80 * KIB);
+}
+
+static void *beat_soon(void *header)
+{
+    kvs_sleep_ns(50 * KVS_MS);
+    atomic_store(&((struct kvs_store_header *)header)->heartbeat_ns, kvs_now_ns());
+    return NULL;
+}
+
+/* A server that has the store and no heartbeat is what a client sees of one that is starting. */
+TEST(opening_waits_for_a_server_that_is_starting_but_not_for_one_that_has_ended)
+{
+    pid_t server = serve(SERVER());
+    struct kvs_store_header *header = CLIENT()->store->channel.store.header;
+
+    stop_child(server);
+    atomic_store(&header->heartbeat_ns, 0);
+
+    pthread_t beater;
+    assert_int_equal(pthread_create(&beater, NULL, beat_soon, header), 0);
+    CLIENT();
+    assert_int_not_equal(atomic_load(&header->heartbeat_ns), 0);
+    assert_int_equal(pthread_join(beater, NULL), 0);
+
+    kill_child(server);
+    atomic_store(&header->heartbeat_ns, 0);
+
+    struct kvshm_store *store;
+    const struct kvshm_store_opts opts = {sizeof(opts), .name = test_name(), .model_id = "model",
+                                          .kv_format = "format", .object_bytes = 1};
+    assert_ok(kvshm_store_open(&opts, UINT32_MAX, &store));
+    kvshm_store_close(store);
 }
 
 TEST(object_that_is_there_is_not_replaced)
@@ -508,6 +541,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         STORE_CASE(what_one_client_puts_another_gets),
+        STORE_CASE(opening_waits_for_a_server_that_is_starting_but_not_for_one_that_has_ended),
         STORE_CASE(object_that_is_there_is_not_replaced),
         STORE_CASE(other_model_format_or_size_hits_nothing),
         STORE_CASE(prefix_is_evicted_from_its_end_in_memory),

@@ -11,6 +11,8 @@
 #include "src/base/opts.h"
 #include "src/store/space.h"
 
+#define RETRY_NS (5 * KVS_MS)
+
 static enum kvshm_status read_opts(struct kvshm_store *store, struct kvshm_store_opts *opts,
                                    const struct kvshm_store_opts *given)
 {
@@ -54,6 +56,14 @@ static enum kvshm_status connect_to_store(struct kvshm_store *store)
                     store->name.text, most_bytes, store->object_bytes);
 }
 
+/* A server makes the shared memory before it reads the disk's index, and answers only after. */
+static void wait_while_server_starts(const struct kvs_store *store, uint64_t deadline_ns)
+{
+    while (store->header && !atomic_load(&store->header->heartbeat_ns) &&
+           kvs_now_ns() < deadline_ns && kvs_store_has_server(store))
+        kvs_sleep_ns(RETRY_NS);
+}
+
 enum kvshm_status kvshm_store_open(const struct kvshm_store_opts *opts, uint32_t timeout_ms,
                                    struct kvshm_store **store)
 {
@@ -75,13 +85,15 @@ enum kvshm_status kvshm_store_open(const struct kvshm_store_opts *opts, uint32_t
             break;
         }
         status = KVSHM_OK;
-        kvs_sleep_ns(5 * KVS_MS);
+        kvs_sleep_ns(RETRY_NS);
     }
-    if (status)
+    if (status) {
         free(made);
-    else
-        *store = made;
-    return status;
+        return status;
+    }
+    wait_while_server_starts(&made->channel.store, deadline_ns);
+    *store = made;
+    return KVSHM_OK;
 }
 
 void kvshm_store_close(struct kvshm_store *store)
