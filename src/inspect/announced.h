@@ -28,7 +28,8 @@ static inline bool kvs_group_key_equal(const struct kvs_group_key *a, const stru
 }
 
 /* The key that is kept under a record, or NULL. */
-const struct kvs_group_key *kvs_announced_at(const struct kvs_announced *announced, uint32_t record);
+const struct kvs_group_key *kvs_announced_at(const struct kvs_announced *announced,
+                                             uint32_t record);
 
 /* The record that a key is kept under, or zero. */
 uint32_t kvs_announced_find(const struct kvs_announced *announced, const struct kvs_group_key *key);

@@ -114,10 +114,12 @@ static const struct kvs_dump_field cell_fields[] = {FIELD(active), FIELD(cached)
 static const struct kvs_dump_field bucket_fields[] = {FIELD(bound_ns), FIELD(count)};
 #undef RECORD
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): the argument is part of a member's name */
 #define TIER_FIELDS(tier)                                                                          \
     FIELD(tier.capacity_bytes), FIELD(tier.used_bytes), FIELD(tier.objects),                       \
         FIELD(tier.evictions), FIELD(tier.writes), FIELD(tier.reads), FIELD(tier.dropped_writes),  \
         FIELD(tier.corrupt_objects), FIELD(tier.errors)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #define RECORD struct kvshm_store_report
 static const struct kvs_dump_field store_fields[] = {

@@ -3,8 +3,10 @@
 
 #include "shm/histogram.h"
 
+/* How many commands ahead to prefetch: first the command, and later its bucket of the index. */
 enum {
-    AHEAD = 8
+    COMMAND_AHEAD = 16,
+    BUCKET_AHEAD = 8
 };
 
 struct executor {
@@ -119,10 +121,11 @@ void kvs_commands_execute(const struct kvs_store *store, struct kvs_tier *memory
     uint64_t tail = atomic_load_explicit(&client->tail, memory_order_relaxed);
 
     for (tail = head - tail <= KVS_STORE_COMMANDS ? tail : head; tail != head; tail++) {
-        if (head - tail > 2 * AHEAD) {
-            kvs_prefetch_to_write(&client->commands[(tail + 2 * AHEAD) % KVS_STORE_COMMANDS]);
+        if (head - tail > COMMAND_AHEAD) {
+            kvs_prefetch_to_write(&client->commands[(tail + COMMAND_AHEAD) % KVS_STORE_COMMANDS]);
             kvs_store_index_prefetch(
-                &memory->index, client->commands[(tail + AHEAD) % KVS_STORE_COMMANDS].words[0]);
+                &memory->index,
+                client->commands[(tail + BUCKET_AHEAD) % KVS_STORE_COMMANDS].words[0]);
         }
         execute(&executor, &client->commands[tail % KVS_STORE_COMMANDS]);
     }

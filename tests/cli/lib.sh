@@ -86,6 +86,17 @@ replay() {
 }
 
 declare -A store_pids=()
+servers=$(realpath "${BASH_SOURCE%/*}/../store/servers.sh")
+
+# start_remote KIND [ARGUMENT...]: run servers.sh in the folder remote, and set url. The test ends
+# here if no remote can run. remove_stores stops the servers.
+start_remote() {
+    [ "${HAVE_HIREDIS-}" = yes ] || exit 0
+    trap remove_stores EXIT
+    mkdir remote
+    # shellcheck disable=SC2034
+    url=$("$servers" "$1" remote "${@:2}") || exit $(($? != 77))
+}
 
 # start_store NAME OPTION...: returns once it serves. Its output goes to NAME.out and NAME.err. When
 # the test ends, its servers are killed and their stores removed. That takes the trap on EXIT, so a
@@ -119,6 +130,7 @@ remove_stores() {
         [ "${store_pids[$store]}" = none ] || stop_store "$store" KILL
         "$kvshm" store rm "$store"
     done 2>/dev/null
+    [ ! -d remote ] || "$servers" stop remote
     return 0
 }
 

@@ -4,7 +4,6 @@
 # shellcheck source=tests/cli/lib.sh
 . "${BASH_SOURCE%/*}/lib.sh"
 
-servers=$(realpath "${BASH_SOURCE%/*}/../store/servers.sh")
 chat=(--synthetic chat --limit 150 --blocks 700 --max-seqs 8 -n 2)
 disk=(--memory 16M --disk disk --disk-size 96M)
 
@@ -154,14 +153,10 @@ test_a_stopped_server_holds_up_no_request() {
 }
 
 with_remote() {
-    [ "${HAVE_HIREDIS-}" = yes ] || exit 0
-    trap 'remove_stores; "$servers" stop remote' EXIT
-    mkdir remote
-    url=$("$servers" "$1" remote "${@:2}") || exit $(($? != 77))
+    start_remote "$@"
     port=${url%%,*}
     port=${port##*:}
     start_store "$name" --memory 64M --remote "$url"
-    trap 'remove_stores; "$servers" stop remote' EXIT
 }
 
 test_a_second_store_hits_through_a_cluster_that_then_fails_over() {
@@ -184,8 +179,8 @@ test_a_second_store_hits_through_a_cluster_that_then_fails_over() {
 }
 
 has_failed_over() {
-    "$servers" cli "${url##*:}" cluster nodes >nodes
-    [ "$(grep master nodes | grep -vc fail)" = 3 ] && grep -q 'master,fail ' nodes
+    "$servers" cli "${url##*:}" cluster nodes >listed
+    [ "$(grep master listed | grep -vc fail)" = 3 ] && grep -q 'master,fail ' listed
 }
 
 test_a_remote_that_is_slow_or_gone_holds_up_no_request_and_is_picked_up_again() {

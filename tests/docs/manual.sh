@@ -65,8 +65,18 @@ has_as_many_lines_as_session() {
     [ "$(wc -l <"$2")" -ge "$(session "$1" | wc -l)" ]
 }
 
+# has_the_metrics_of HEADING: out has those that this section of the page on operating names.
+has_the_metrics_of() {
+    local metric metrics
+    metrics=$(sed -n "/^#\+ $1\$/,/^##/p" "$top/docs/operating.md" | grep -oE 'kvshm_\w+') ||
+        fail "no metrics are named under $1"
+    for metric in $metrics; do
+        has out "# TYPE $metric "
+    done
+}
+
 test_the_tutorial_runs_as_it_is_shown() {
-    local terminal metric
+    local terminal
     use_this_build
     block c 1 "$tutorial" >server.c
     block c 2 "$tutorial" >rank.c
@@ -83,9 +93,7 @@ test_the_tutorial_runs_as_it_is_shown() {
     play 2 >second
     shows 2 second || fail "the inspector's output differs"
     expect 0 kvshm metrics "$name"
-    while read -r metric; do
-        has out "# TYPE $metric "
-    done < <(sed -n '/^## Metrics/,/^## Restarts/p' "$top/docs/operating.md" | grep -oE 'kvshm_\w+')
+    has_the_metrics_of Metrics
 
     exec 3>&-
     wait "$terminal" || fail "the engine has failed"
@@ -93,6 +101,22 @@ test_the_tutorial_runs_as_it_is_shown() {
     shows 1 first || fail "the engine complained as it ended"
     play 3 >third
     shows 3 third || fail "the group has not ended as it is shown"
+}
+
+test_the_metrics_of_the_store_are_named_as_they_are_shown() {
+    local groups=() slow=(replay --synthetic chat --step-time 100 --device host)
+    start_remote single
+    start_store "$name" --memory 4M --disk disk --disk-size 4M --remote "$url"
+    "$kvshm" "${slow[@]}" --name "$name" --store "$name" --model-id m >log 2>&1 &
+    groups+=($!)
+    "$kvshm" "${slow[@]}" --name "$name-2" --host-blocks 8 >log 2>&1 &
+    groups+=($!)
+    eventually "$kvshm" health --ready "$name" >out 2>err
+    eventually "$kvshm" health --ready "$name-2" >out 2>err
+    expect 0 "$kvshm" metrics --all
+    kill "${groups[@]}"
+    wait "${groups[@]}" || true
+    has_the_metrics_of "Metrics of the store"
 }
 
 test_every_fragment_of_c_compiles() {
@@ -117,9 +141,10 @@ test_the_example_is_shown_as_it_is() {
 }
 
 test_every_command_that_is_shown_exists_with_its_options() {
-    local command rest option n=0
+    local command rest words option n=0
     while read -r _ command rest; do
-        expect 0 "$kvshm" "$command" --help
+        [ "$command" = store ] && words=(store "${rest%% *}") || words=("$command")
+        expect 0 "$kvshm" "${words[@]}" --help
         while read -r option; do
             has out "$option"
             n=$((n + 1))

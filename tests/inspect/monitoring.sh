@@ -2,7 +2,6 @@
 # SPDX-License-Identifier: Apache-2.0
 # The alert rules and the dashboard in monitoring/.
 monitoring=$(cd "${BASH_SOURCE%/*}/../../monitoring" && pwd)
-servers=$monitoring/../tests/store/servers.sh
 # shellcheck source=tests/cli/lib.sh
 . "${BASH_SOURCE%/*}/../cli/lib.sh"
 
@@ -29,12 +28,13 @@ test_each_query_of_the_dashboard_is_promql() {
 
 test_each_series_that_they_name_is_printed() {
     local series url remote=()
-    [ "$HAVE_HIREDIS" = yes ] && url=$("$servers" single "$PWD") && remote=(--remote "$url")
+    mkdir remote
+    [ "$HAVE_HIREDIS" = yes ] && url=$("$servers" single remote) && remote=(--remote "$url")
     start_store "$name" --memory 4M --disk disk --disk-size 4M "${remote[@]}"
     "$kvshm" replay --synthetic chat --step-time 20 --device host --name "$name" --blocks 4k \
         --store "$name" --model-id m >log 2>&1 &
     launcher=$!
-    trap 'kill "$launcher"; remove_stores; "$servers" stop "$PWD"; wait' EXIT
+    trap 'kill "$launcher"; remove_stores; wait' EXIT
     eventually "$kvshm" health "$name" --ready >out 2>err
     expect 0 "$kvshm" metrics "$name"
     grep -ohE 'kvshm_\w+' "$monitoring"/{alerts.yml,alerts_test.yml,dashboard.json} | sort -u >named

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * The remote tier's client: objects on a Valkey or Redis server, or on a cluster of them. Every call
- * blocks, so only the store server's I/O threads use it. It knows nothing of the shared memory.
+ * The remote tier's client: objects on a Valkey or Redis server, or on a cluster of them. Every
+ * call blocks, so only the store server's I/O threads use it. It knows nothing of the shared
+ * memory.
  */
 #ifndef KVS_STORE_REMOTE_REMOTE_H
 #define KVS_STORE_REMOTE_REMOTE_H
