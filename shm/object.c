@@ -172,6 +172,14 @@ enum kvshm_status kvs_object_map_lazily(int fd, uint64_t offset, uint64_t bytes,
     return map(fd, offset, bytes, protection, 0, mapping);
 }
 
+/* A write faults for its page alone, but a read makes Linux map the 64 KiB around it. */
+void kvs_object_prefault(const volatile char *start, uint64_t bytes)
+{
+    for (uint64_t at = 0; at < bytes; at += 65536)
+        (void)start[at];
+    (void)start[bytes - 1];
+}
+
 void kvs_object_unmap(struct kvs_mapping *mapping)
 {
     if (mapping->start)

@@ -55,6 +55,9 @@ enum kvshm_status kvs_object_map(int fd, uint64_t offset, uint64_t bytes, int pr
 enum kvshm_status kvs_object_map_lazily(int fd, uint64_t offset, uint64_t bytes, int protection,
                                         struct kvs_mapping *mapping);
 
+/* Map the pages of a part of such a mapping now, which is faster than a fault for each write. */
+void kvs_object_prefault(const volatile char *start, uint64_t bytes);
+
 /* Accepts an empty mapping. */
 void kvs_object_unmap(struct kvs_mapping *mapping);
 

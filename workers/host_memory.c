@@ -52,6 +52,7 @@ static enum kvshm_status open_store(struct kvs_host_memory *memory)
                                        "can have only host_blocks");
     if (map_store(memory))
         return KVSHM_OK;
+    kvs_object_prefault(memory->store.kv.start, memory->store.kv.bytes);
     return pin_all(memory, memory->store.kv.start, memory->store.kv.bytes);
 }
 

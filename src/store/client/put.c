@@ -4,8 +4,7 @@
 #include "src/store/client/client.h"
 
 enum {
-    MAX_BATCH = 1024,
-    FAULT_AROUND_BYTES = 65536
+    MAX_BATCH = 1024
 };
 
 /* One batch of a put. Its reservations are consecutive commands. */
@@ -37,17 +36,6 @@ static void reserve_batch(struct kvshm_store *store, const uint8_t *keys, uint32
     }
 }
 
-/*
- * A write to a page that this process has not mapped yet faults for that page alone, but a read
- * makes Linux map the 64 KiB around it. That makes a new client's puts three times as fast.
- */
-static void map_by_reading(const volatile char *start, uint32_t bytes)
-{
-    for (uint32_t at = 0; at < bytes; at += FAULT_AROUND_BYTES)
-        (void)start[at];
-    (void)start[bytes - 1];
-}
-
 static void copy_in(struct kvshm_store *store, uint64_t receipt, const void *from)
 {
     struct kvs_channel *channel = &store->channel;
@@ -55,7 +43,7 @@ static void copy_in(struct kvshm_store *store, uint64_t receipt, const void *fro
     bool is_placed = from && kvs_channel_place(channel, receipt, store->object_bytes, &offset);
 
     if (is_placed) {
-        map_by_reading(channel->store.kv.start + offset, store->object_bytes);
+        kvs_object_prefault(channel->store.kv.start + offset, store->object_bytes);
         memcpy(channel->store.kv.start + offset, from, store->object_bytes);
     }
     kvs_channel_settle(channel, receipt, is_placed);
