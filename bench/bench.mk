@@ -9,6 +9,7 @@ EXTRA_DIST += \
 	bench/python_step.py \
 	bench/relay.sh \
 	bench/spread.py \
+	bench/store_decode.py \
 	bench/store_peer_runs.py \
 	bench/store_peers.py \
 	bench/vllm_peer.py
