@@ -191,7 +191,8 @@ AM_CPPFLAGS += $(CMOCKA_CFLAGS)
 LDADD = tests/libsupport.la
 tests_libsupport_la_SOURCES = \
 	tests/support/clock.c tests/support/clock.h \
-	tests/support/reports.c tests/support/reports.h tests/support/support.c tests/support/support.h
+	tests/support/reports.c tests/support/reports.h tests/support/support.c tests/support/support.h \
+	tests/support/traps.c tests/support/traps.h
 tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
 
 # For the tests that include tests/support/clock.h.

@@ -1,12 +1,10 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Cost follows change: counted in bytes, allocations and system calls, never in time. */
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 
 #include "shm/wakeup.h"
 #include "tests/support/support.h"
+#include "tests/support/traps.h"
 
 enum {
     N_SEQS = 256,
@@ -121,23 +119,12 @@ TEST(the_scheduler_plans_a_decode_step_in_one_batch)
     assert_int_equal(n_whole_batches, N_STEPS - 1); /* the first has just left its prefill */
 }
 
-/* Only exit is allowed, and the clock, for hosts that cannot read it in user space. */
 static void decode_without_the_kernel(const void *argument)
 {
-    struct sock_filter filter[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 2, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_clock_gettime, 1, 0),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    };
-    const struct sock_fprog program = {COUNT(filter), filter};
     struct engine engine = start(4096);
 
     (void)argument;
-    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
-        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program))
-        _exit(77);
+    forbid_system_calls();
     run_steps(&engine, N_STEPS, true);
     syscall(SYS_exit_group, 0);
 }

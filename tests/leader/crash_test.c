@@ -12,18 +12,17 @@
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
-#include <ucontext.h>
 
 #include "src/cache/config/options.h"
 #include "src/leader/leader.h"
 #include "tests/leader/device.h"
+#include "tests/support/traps.h"
 
 enum {
     DEFAULT_STRIDE = 7,
     N_TEXTS = 6,
     N_WARM_REQUESTS = 4,
-    SURVIVED = 42,
-    TRAP_FLAG = 0x100
+    SURVIVED = 42
 };
 
 static const struct kvshm_group_opts full[] = {GROUP("full", .block_tokens = 4)};
@@ -37,33 +36,6 @@ static struct device device;
 static long stores_left;
 static struct kvs_mapping guarded[2];
 
-static void protect(int protection)
-{
-    for (size_t i = 0; i < COUNT(guarded); i++)
-        mprotect(guarded[i].start, guarded[i].bytes, protection);
-}
-
-/* A store faults, is let through with the trap flag set, and the trap protects the pages again. */
-static void on_signal(int signo, siginfo_t *info, void *context)
-{
-    (void)info, (void)context;
-    if (signo == SIGSEGV && stores_left-- == 0)
-        raise(SIGKILL);
-    protect(signo == SIGSEGV ? PROT_READ | PROT_WRITE : PROT_READ);
-#ifdef __x86_64__
-    ((ucontext_t *)context)->uc_mcontext.gregs[REG_EFL] ^= TRAP_FLAG;
-#endif
-}
-
-static void count_stores(void)
-{
-    const struct sigaction action = {.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO};
-
-    sigaction(SIGSEGV, &action, NULL);
-    sigaction(SIGTRAP, &action, NULL);
-    protect(PROT_READ);
-}
-
 /* With -Wl,--wrap: an adoption maps the segment and writes to it within one call. */
 static bool guards_next_pool;
 enum kvshm_status __real_kvs_segment_adopt_pool(struct kvs_segment *segment,
@@ -74,7 +46,7 @@ static void guard(const struct kvs_segment *segment)
 {
     guarded[0] = segment->control;
     guarded[1] = segment->pool;
-    count_stores();
+    die_after_stores(stores_left, guarded, COUNT(guarded));
 }
 
 enum kvshm_status __wrap_kvs_segment_adopt_pool(struct kvs_segment *segment,

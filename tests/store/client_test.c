@@ -1,18 +1,16 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* A store's clients against a real server, while either of them stops, dies or comes back. */
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "src/store/client/client.h"
 #include "tests/store/stores.h"
+#include "tests/support/traps.h"
 
 #define ROOM 128U /* for objects of the default size in the default memory */
 
@@ -231,23 +229,12 @@ TEST(shared_memory_is_for_its_user_alone)
         assert_int_not_equal(stat(paths[i].text, &file), 0);
 }
 
-/* Only exit is allowed, and the clock, for hosts that cannot read it in user space. */
 static void look_up_without_the_kernel(const void *argument)
 {
-    struct sock_filter filter[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 2, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_clock_gettime, 1, 0),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    };
-    const struct sock_fprog program = {COUNT(filter), filter};
     const struct client *client = CLIENT();
 
     (void)argument;
-    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
-        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program))
-        _exit(77);
+    forbid_system_calls();
     syscall(SYS_exit_group, count_in(client, 0, 100, KVSHM_TIER_MEMORY) != 50);
 }
 

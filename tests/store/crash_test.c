@@ -1,56 +1,37 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The writer of an index is killed before each single store to shared memory, one run for each,
- * while it takes the index over and executes a batch of commands. tests/leader/crash_test.c has the
- * method. The next writer must leave the client with just the reservations that it is told of.
+ * while it takes the index over and executes a batch of commands. The next writer must leave the
+ * client with just the reservations that it is told of.
  *
  * The store is a private one, which is quick to make and runs the same code as a server.
  */
 #include <signal.h>
-#include <sys/mman.h>
-#include <ucontext.h>
 
 #include "src/store/channel.h"
 #include "src/store/commands.h"
 #include "src/store/index/tier_audit.h"
 #include "tests/support/support.h"
+#include "tests/support/traps.h"
 
 #define N_KEYS 7
 
 enum {
-    N_UNITS = 12,
-    TRAP_FLAG = 0x100
+    N_UNITS = 12
 };
 
 static struct kvs_channel channel;
 static struct kvs_store writers_view;
 static long stores_left;
 
-static void protect(int protection)
-{
-    mprotect(writers_view.segment.start, writers_view.segment.bytes, protection);
-}
-
-static void on_signal(int signo, siginfo_t *info, void *context)
-{
-    (void)info, (void)context;
-    if (signo == SIGSEGV && stores_left-- == 0)
-        raise(SIGKILL);
-    protect(signo == SIGSEGV ? PROT_READ | PROT_WRITE : PROT_READ);
-#ifdef __x86_64__
-    ((ucontext_t *)context)->uc_mcontext.gregs[REG_EFL] ^= TRAP_FLAG;
-#endif
-}
-
 static void execute_and_die(const void *id)
 {
-    const struct sigaction action = {.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO};
     struct kvs_tier tier;
 
     REQUIRE(kvs_store_attach_private(&writers_view, *(const struct kvs_anonymous_id *)id));
-    sigaction(SIGSEGV, &action, NULL);
-    sigaction(SIGTRAP, &action, NULL);
-    protect(PROT_READ);
+
+    const struct kvs_mapping guarded = {writers_view.segment.start, writers_view.segment.bytes};
+    die_after_stores(stores_left, &guarded, 1);
     REQUIRE(kvs_tier_open(&tier, &writers_view.memory, true) == KVSHM_OK);
     kvs_commands_execute(&writers_view, &tier, 0, NULL);
 }
