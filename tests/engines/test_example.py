@@ -2,12 +2,15 @@
 """examples/tp_generate.py against transformers, and ranks under the real torchrun."""
 
 import json
+import os
 import subprocess
 import sys
 import unittest
 from pathlib import Path
 
 TOP = Path(__file__).parents[2]
+
+slow = unittest.skipIf(os.environ.get("KVSHM_TEST_QUICK"), "only in the full run")
 
 
 def run(*command):
@@ -22,20 +25,22 @@ def generate(*options):
 
 
 class Example(unittest.TestCase):
-    def test_one_rank_and_two_give_the_tokens_of_transformers_whatever_the_leader_does(self):
+    def test_one_rank_and_two_give_the_tokens_of_transformers_though_the_leader_is_killed(self):
         outputs, calm = generate("--check")
         again, crashed = generate("-n", "2", "--kv-mib", "9", "--kill-leader", "20")
-        handed, upgraded = generate("-n", "2", "--kv-mib", "9", "--hand-over", "20")
-        self.assertEqual(handed, outputs)
-        self.assertEqual(
-            [upgraded[k] for k in ("hand_overs", "restarts", "shards_loaded")], [1, 0, 2]
-        )
-        self.assertGreater(upgraded["reused_tokens"], 0.8 * upgraded["resumed_tokens"])
         self.assertEqual(again, outputs)
         for event in "hit_tokens", "prompt_chunks", "forks", "preemptions", "loaded_tokens":
             self.assertTrue(calm[event] and crashed[event], event)
         self.assertEqual(crashed["restarts"], 1)
         self.assertGreater(crashed["reused_tokens"], 0.8 * crashed["resumed_tokens"])
+
+    @slow
+    def test_a_hand_over_keeps_the_tokens_the_weights_and_the_cache(self):
+        _, upgraded = generate("-n", "2", "--kv-mib", "9", "--hand-over", "20", "--check")
+        self.assertEqual(
+            [upgraded[k] for k in ("hand_overs", "restarts", "shards_loaded")], [1, 0, 2]
+        )
+        self.assertGreater(upgraded["reused_tokens"], 0.8 * upgraded["resumed_tokens"])
 
     def test_ranks_that_torchrun_starts_need_no_set_up(self):
         script = '[ "$LOCAL_RANK" = 0 ] && { sleep 0.2; "$0/leader" & }; "$0/worker" && wait'

@@ -20,7 +20,7 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from test_example import TOP, generate
+from test_example import TOP, generate, slow
 from test_server import MODEL, PATIENCE, TOPICS, Server, reference
 
 import kvshm
@@ -32,8 +32,6 @@ PROMPTS = [
     f"{topic} is my subject. " + " ".join(f"Fact {k} is number {k * k}." for k in range(7 + i))
     for i, topic in enumerate(TOPICS)
 ]
-
-slow = unittest.skipIf(os.environ.get("KVSHM_TEST_QUICK"), "only in the full run")
 
 
 def wait_until(condition):
