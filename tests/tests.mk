@@ -35,6 +35,7 @@ unit_tests = \
 	tests/leader/recovery_test \
 	tests/leader/retain_test \
 	tests/leader/step_test \
+	tests/leader/private_store_test \
 	tests/leader/store_test \
 	tests/leader/transfer_test \
 	tests/relay/records_test \
@@ -237,7 +238,9 @@ store_test_sources = tests/store/stores.c tests/store/stores.h
 tests_inspect_store_events_test_SOURCES = $(store_test_sources) tests/inspect/store_events_test.c
 tests_store_client_test_SOURCES = $(store_test_sources) tests/store/client_test.c
 tests_cli_soak_test_SOURCES = $(store_test_sources) tests/cli/soak_test.c
-tests_leader_store_test_SOURCES = $(store_test_sources) tests/leader/store_test.c
+stored_group_sources = $(store_test_sources) tests/leader/stored_group.c tests/leader/stored_group.h
+tests_leader_private_store_test_SOURCES = $(stored_group_sources) tests/leader/private_store_test.c
+tests_leader_store_test_SOURCES = $(stored_group_sources) tests/leader/store_test.c
 tests_store_disk_test_SOURCES = $(store_test_sources) tests/store/disk_test.c
 tests_store_disk_test_CPPFLAGS = $(AM_CPPFLAGS) -DTESTS_DIR='"$(abs_srcdir)/tests/store"'
 tests_store_sharing_test_SOURCES = $(store_test_sources) tests/store/sharing_test.c
