@@ -5,9 +5,7 @@ Each figure is a median over the rounds, and each ratio is taken within a round.
 """
 
 import argparse
-import json
 import shlex
-import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +13,7 @@ from statistics import median
 
 import python_step
 import vllm_peer
-from spread import Figures, brief
+from spread import Figures, brief, run
 
 Round = dict[str, Figures]
 
@@ -54,11 +52,6 @@ GROWTH = (
     ("decode", "decode --drafts 3"),
     ("decode", "decode --connector"),
 )
-
-
-def run(command: list[str]) -> Figures:
-    figures: Figures = json.loads(subprocess.check_output(command))
-    return figures
 
 
 def measure(program: str, peer: str | None) -> Round:

@@ -1,7 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Summarise measured times under the same JSON keys that `kvshm bench --json` prints."""
+"""The figures of a benchmark, under the JSON keys that `kvshm bench --json` prints."""
+
+import json
+import subprocess
 
 Figures = dict[str, float]
+
+
+def run(command: list[str]) -> Figures:
+    figures: Figures = json.loads(subprocess.check_output(command))
+    return figures
 
 
 def spread(name: str, seconds: list[float]) -> Figures:

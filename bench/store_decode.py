@@ -5,7 +5,6 @@ Each figure is a median over the rounds, and each ratio is taken within a round.
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
 
-from spread import Figures, brief
+from spread import brief, run
 
 WORKLOADS = ("decode", "decode --pace 5")
 FIGURES = {"step_us": "median", "step_mean_us": "mean"}
@@ -35,11 +34,6 @@ def serving(program: str) -> Iterator[str]:
             subprocess.run([program, "store", "rm", name], check=True)
 
 
-def run(*command: str) -> Figures:
-    figures: Figures = json.loads(subprocess.check_output(command))
-    return figures
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", help="the kvshm command")
@@ -51,8 +45,8 @@ def main() -> None:
     print("| Workload | Step | Without a store | With one | Ratio (range) |\n" + "| --- " * 5 + "|")
     with serving(args.program) as store:
         for workload in WORKLOADS:
-            command = args.program, "bench", "--json", *workload.split()
-            rounds = [(run(*command), run(*command, "--store", store)) for _ in range(args.rounds)]
+            command = [args.program, "bench", "--json", *workload.split()]
+            rounds = [(run(command), run([*command, "--store", store])) for _ in range(args.rounds)]
             for key, title in FIGURES.items():
                 times = [brief(median(pair[i][key] for pair in rounds)) for i in range(2)]
                 ratios = [stored[key] / alone[key] for alone, stored in rounds]

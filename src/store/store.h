@@ -67,8 +67,7 @@ enum kvshm_status kvs_store_open(struct kvs_store *store, const struct kvs_name 
 /* Open the first file once more, to take a lock. KVSHM_STALE: the store has been removed. */
 enum kvshm_status kvs_store_reopen(const struct kvs_store *store, int *fd);
 
-/* Whether a server has the store. Unlike the heartbeat, this is right at its start and its death.
- */
+/* Whether a server holds the store's lock: from before its first heartbeat until its death. */
 bool kvs_store_has_server(const struct kvs_store *store);
 
 /* Whether the name no longer leads to this store. It makes a system call. */
