@@ -3,12 +3,14 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "shm/name.h"
 #include "shm/object.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
+#include "src/base/opts.h"
 #include "src/base/sha256.h"
 
 enum {
@@ -57,12 +59,24 @@ enum kvshm_status kvs_name_reserve(const char *name, bool replaces_leader, int *
     return KVS_FAIL(KVSHM_BUSY, "a live group has that name (another launcher started it)");
 }
 
-bool kvs_name_is_reserved_for_successor(const char *name)
+static bool is_locked(off_t byte)
 {
     int fd = open_directory();
-    bool replaces = is_held_by_another(fd, first_byte(name) + 1);
+    bool is_held = is_held_by_another(fd, byte);
 
     if (fd >= 0)
         close(fd);
-    return replaces;
+    return is_held;
+}
+
+bool kvs_name_is_reserved_for_successor(const char *name)
+{
+    return is_locked(first_byte(name) + 1);
+}
+
+bool kvs_name_is_reserved_by_our_launcher(const char *name)
+{
+    const char *launched_as = kvs_env_text(KVS_ENV_NAME);
+
+    return launched_as && strcmp(launched_as, name) == 0 && is_locked(first_byte(name));
 }

@@ -19,4 +19,7 @@ enum kvshm_status kvs_name_reserve(const char *name, bool replaces_leader, int *
 /* Whether a launcher has reserved the name, and will start a new leader after a hand-over. */
 bool kvs_name_is_reserved_for_successor(const char *name);
 
+/* Whether a launcher has started this process under the name, and so cleans up after its exit. */
+bool kvs_name_is_reserved_by_our_launcher(const char *name);
+
 #endif

@@ -5,6 +5,7 @@
 
 #include "shm/health.h"
 #include "shm/leftovers.h"
+#include "shm/name_reservation.h"
 #include "src/leader/leader.h"
 #include "src/leader/seq/records.h"
 
@@ -43,6 +44,21 @@ static void hand_over(struct kvshm_leader *leader)
     leave(leader);
 }
 
+/*
+ * Whether the objects must stay for an inspector: after a death or a stall, and perhaps after a
+ * rank has left while it was needed. Only a launcher learns whether that rank has failed, so under
+ * one the objects stay, and the launcher removes them if no member has.
+ */
+static bool may_have_crashed(const struct kvshm_leader *leader)
+{
+    const struct kvs_segment *segment = &leader->segment;
+    bool leaving_counts =
+        *segment->header->trouble && kvs_name_is_reserved_by_our_launcher(segment->name.text);
+
+    return leader->ranks.saw_stall ||
+           kvs_health_first_dead(segment, leaving_counts) < segment->params.n_ranks;
+}
+
 void kvshm_leader_close(struct kvshm_leader *leader)
 {
     if (!leader)
@@ -52,14 +68,8 @@ void kvshm_leader_close(struct kvshm_leader *leader)
         return;
     }
 
-    /*
-     * After a death or a stall, keep the objects for an inspector. Decide that now, because the
-     * ranks begin to exit as soon as they see `closed`.
-     */
-    leader->segment.unlinks =
-        !leader->ranks.saw_stall &&
-        kvs_health_first_dead(&leader->segment, false) == leader->segment.params.n_ranks;
-
+    /* Decide this first, because the ranks begin to exit as soon as they see `closed`. */
+    leader->segment.unlinks = !may_have_crashed(leader);
     atomic_store_explicit(&leader->segment.header->closed, 1, memory_order_release);
     kvs_ranks_wake(&leader->ranks);
     destroy(leader);

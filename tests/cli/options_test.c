@@ -9,7 +9,7 @@ enum {
 
 TEST(a_command_can_have_any_number_of_options)
 {
-    static char names[N_OPTIONS][16];
+    static char names[N_OPTIONS][32];
     static struct option_spec options[N_OPTIONS];
     static uint32_t values[N_OPTIONS];
     const struct command_line line = {"many", "", options, N_OPTIONS, false};

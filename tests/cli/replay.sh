@@ -107,8 +107,9 @@ test_bad_options_exit_2_with_the_cause() {
 test_the_cuda_back_end_serves_a_replay_on_the_stand_in_driver() {
     export LD_LIBRARY_PATH=$build/tests/workers/fake
     if [ "$HAVE_CUDA_KERNEL" = no ]; then
-        "$kvshm" replay --synthetic chat --device cuda --name "$name" >out 2>err &
-        crashes_with 1
+        expect 1 "$kvshm" replay --synthetic chat --device cuda --name "$name"
+        # The rank fails before it attaches, so the leader may not have made the group yet.
+        no_objects || "$kvshm" rm "$name" || fail "the group cannot be removed"
         has err "built without nvcc"
         return
     fi

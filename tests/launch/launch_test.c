@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include "shm/name_reservation.h"
 #include "tests/support/support.h"
 
 static struct kvshm_launch *start(uint32_t n_ranks, const char *script)
@@ -207,8 +208,60 @@ TEST(a_killed_supervisor_takes_the_group_with_it)
     assert_all_gone(pipe_ends);
 }
 
-int main(void)
+/* A whole engine in one member. Its rank leaves, and its leader notices that and closes. */
+static void lose_rank_and_close(void)
 {
+    const struct kvshm_leader_opts opts = {sizeof(opts), .n_ranks = 1};
+    const struct kvshm_worker_opts worker_opts = {sizeof(worker_opts), .device = "host"};
+    struct kvshm_leader *leader;
+    struct kvshm_worker *worker;
+
+    REQUIRE(!kvshm_leader_create(&opts, &leader));
+    REQUIRE(!kvshm_worker_attach(NULL, 0, &worker_opts, PATIENCE_MS, &worker));
+    kvshm_worker_detach(worker);
+    REQUIRE(kvshm_leader_wait_ranks(leader, PATIENCE_MS) == KVSHM_PEER_DEAD);
+    kvshm_leader_close(leader);
+}
+
+TEST(a_group_whose_rank_has_left_stays_only_if_a_member_fails)
+{
+    struct kvshm_exit outcome = finish(start(1, "tests/launch/launch_test lose-rank && exit 3"));
+
+    assert_int_equal(outcome.status, 3);
+    assert_true(outcome.has_remains && object_exists(test_name(), ""));
+    assert_ok(kvshm_group_remove(test_name()));
+
+    outcome = finish(start(1, "tests/launch/launch_test lose-rank"));
+    assert_int_equal(outcome.status, 0);
+    assert_false(outcome.has_remains || object_exists(test_name(), ""));
+}
+
+TEST(a_leader_that_no_launcher_started_removes_a_group_whose_rank_has_left)
+{
+    setenv("KVSHM_NAME", test_name(), 1);
+    lose_rank_and_close();
+    unsetenv("KVSHM_NAME");
+    assert_false(object_exists(test_name(), ""));
+
+    /* A launcher that started only the ranks may be gone before the leader is. */
+    struct kvshm_leader *leader = open_group(
+        (struct kvshm_leader_opts){.name = test_name(), .n_ranks = 1}, (struct kvshm_pool_opts){0});
+    int reservation;
+    assert_ok(kvs_name_reserve(test_name(), false, &reservation));
+    detach(attach(leader, 0, NULL));
+    assert_status(kvshm_leader_wait_ranks(leader, PATIENCE_MS), KVSHM_PEER_DEAD);
+    close_group(leader);
+    close(reservation);
+    assert_false(object_exists(test_name(), ""));
+}
+
+int main(int argc, char **argv)
+{
+    if (argc == 2 && strcmp(argv[1], "lose-rank") == 0) {
+        lose_rank_and_close();
+        return 0;
+    }
+
     const struct CMUnitTest tests[] = {
         CASE(the_first_failure_is_reported_and_stops_the_rest),
         CASE(a_spawning_thread_that_exits_kills_nobody),
@@ -221,6 +274,8 @@ int main(void)
         CASE(a_caller_that_ignores_sigchld_still_gets_the_status),
         CASE(closing_stops_the_members_and_their_children),
         CASE(a_killed_supervisor_takes_the_group_with_it),
+        CASE(a_group_whose_rank_has_left_stays_only_if_a_member_fails),
+        CASE(a_leader_that_no_launcher_started_removes_a_group_whose_rank_has_left),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -252,8 +252,8 @@ enum kvshm_status kvs_ranks_check_present(struct kvs_ranks *ranks)
 
     if (r == ranks->n_ranks)
         return KVSHM_OK;
-    ranks->blamed = (int32_t)r;
     kvs_health_report_dead(ranks->segment, r);
+    note_trouble(ranks, r);
     return KVSHM_PEER_DEAD;
 }
 
