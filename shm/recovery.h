@@ -10,10 +10,10 @@
  *      so it sets its counters to the leader's and joins at once.
  *   3. When all ranks have joined and are alive, the leader compares each rank's `restarts` with
  *      its entry in `admitted`. If they differ, that rank's KV is gone. The leader sets
- * `must_drop_cache`, which says that the prefix cache must be dropped, and only then updates
- * `admitted`.
+ *      `must_drop_cache`, which says that the prefix cache must be dropped, and only then updates
+ *      `admitted`.
  *   4. The leader makes `recovery_generation` even, drops the prefix cache if `must_drop_cache` is
- * set, and then clears `must_drop_cache`.
+ *      set, and then clears `must_drop_cache`.
  *
  * The leader writes the header's fields, and each rank its own `restarts` and
  * `recovery_generation`. Every store is sequentially consistent, and every load is at least an

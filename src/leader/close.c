@@ -52,11 +52,11 @@ static void hand_over(struct kvshm_leader *leader)
 static bool may_have_crashed(const struct kvshm_leader *leader)
 {
     const struct kvs_segment *segment = &leader->segment;
-    bool leaving_counts =
-        *segment->header->trouble && kvs_name_is_reserved_by_our_launcher(segment->name.text);
 
     return leader->ranks.saw_stall ||
-           kvs_health_first_dead(segment, leaving_counts) < segment->params.n_ranks;
+           kvs_health_first_dead(segment, false) < segment->params.n_ranks ||
+           (kvs_ranks_have_loss(&leader->ranks) &&
+            kvs_name_is_reserved_by_our_launcher(segment->name.text));
 }
 
 void kvshm_leader_close(struct kvshm_leader *leader)

@@ -184,6 +184,7 @@ enum kvshm_status kvs_recover(struct kvshm_leader *leader, uint64_t deadline_ns)
         kvs_erase_all_mail_and_replies(segment);
     atomic_store(&segment->header->recovery_generation, recovery_generation + 1);
     leader->recovery.is_running = false;
+    kvs_ranks_note_recovery(&leader->ranks);
     kvs_ranks_wake(&leader->ranks);
     kvs_recover_settle(leader);
     return KVSHM_OK;

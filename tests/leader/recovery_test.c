@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Restarts after a death, case by case. */
+#include "shm/segment_rank.h"
 #include "src/leader/leader.h"
 #include "tests/leader/restarts.h"
 #include "tests/support/clock.h"
@@ -253,6 +254,39 @@ TEST(a_rank_that_dies_in_a_recovery_is_waited_for_again)
     step_on_both(leader);
 }
 
+TEST(a_reported_death_starts_a_recovery_while_the_replacement_is_still_attaching)
+{
+    static const char text[2048];
+    struct kvshm_leader_opts opts = group_opts();
+    const struct kvshm_message *message;
+    struct kvs_segment attaching;
+
+    opts.message_bytes = sizeof(text) / 2;
+
+    struct kvshm_leader *leader = open_group(opts, plain);
+    ranks[0] = attach(leader, 0, "host");
+    detach(attach(leader, 1, "host"));
+    assert_status(kvshm_message_send(leader, text, sizeof(text), 0, PATIENCE_MS), KVSHM_PEER_DEAD);
+
+    /* It has the rank's lock and has not yet counted its restart, so it looks like the old one. */
+    assert_ok(kvs_segment_attach(&attaching, &leader->segment.name, 1, NULL));
+    assert_status(kvshm_leader_wait_ranks(leader, 0), KVSHM_TIMED_OUT);
+    kvs_segment_close(&attaching);
+
+    ranks[1] = attach(leader, 1, "host");
+    assert_status(kvshm_worker_recv(ranks[0], PATIENCE_MS, &message), KVSHM_STEP_FAILED);
+    recover(leader);
+    assert_int_equal(kvshm_leader_stats(leader)->rank_restarts, 1);
+    step_on_both(leader);
+
+    /* That death is dealt with, so another wait keeps the step in flight. */
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_ok(kvshm_leader_wait_ranks(leader, 0));
+    work(ranks[0]);
+    work(ranks[1]);
+    commit(leader);
+}
+
 TEST(a_transfer_fails_with_a_dead_rank_but_ends_only_when_the_others_let_go)
 {
     pool = plain;
@@ -331,6 +365,7 @@ int main(void)
         CASE(a_reader_of_events_gets_a_snapshot_of_what_was_kept),
         CASE(a_new_rank_voids_the_cache_and_gets_whole_tables),
         CASE(a_rank_that_dies_in_a_recovery_is_waited_for_again),
+        CASE(a_reported_death_starts_a_recovery_while_the_replacement_is_still_attaching),
         CASE(a_transfer_fails_with_a_dead_rank_but_ends_only_when_the_others_let_go),
         CASE(a_rank_gives_up_on_a_successor_after_recovery_ms),
         CLOCK_CASE(a_rank_waits_for_a_successor_for_exactly_recovery_ms),

@@ -28,6 +28,7 @@ void kvs_ranks_init(struct kvs_ranks *ranks, struct kvs_segment *segment, uint32
         .segment = segment,
         .n_ranks = segment->params.n_ranks,
         .blamed = -1,
+        .lost = -1,
         .spin_ns = kvs_spin_ns(spin_us, segment->params.n_ranks),
     };
     kvs_alarm_init(&ranks->alarm);
@@ -109,6 +110,14 @@ static void note_trouble(struct kvs_ranks *ranks, uint32_t r)
         snprintf(trouble, KVS_TROUBLE_BYTES, "%s", kvshm_last_error());
 }
 
+static enum kvshm_status report_loss(struct kvs_ranks *ranks, uint32_t r)
+{
+    ranks->lost = (int32_t)r;
+    kvs_health_report_dead(ranks->segment, r);
+    note_trouble(ranks, r);
+    return KVSHM_PEER_DEAD;
+}
+
 static enum kvshm_status check_failure(struct kvs_ranks *ranks, uint32_t r, uint64_t step)
 {
     const struct kvs_reply *reply = kvs_layout_reply(&ranks->segment->params, rank_at(ranks, r),
@@ -119,11 +128,8 @@ static enum kvshm_status check_failure(struct kvs_ranks *ranks, uint32_t r, uint
 
     /* When a rank dies, the others fail their collective with it. Report the death, not that. */
     uint32_t dead = kvs_health_first_dead(ranks->segment, false);
-    if (dead < ranks->n_ranks && dead != r) {
-        kvs_health_report_dead(ranks->segment, dead);
-        note_trouble(ranks, dead);
-        return KVSHM_PEER_DEAD;
-    }
+    if (dead < ranks->n_ranks && dead != r)
+        return report_loss(ranks, dead);
     kvs_set_error("failed step %" PRIu64 ": %.*s", step,
                   (int)kvs_min(atomic_load(&reply->bytes), KVS_FAILURE_BYTES), reply->data);
     return kvs_ranks_blame(ranks, r, KVSHM_STEP_FAILED);
@@ -192,14 +198,12 @@ static enum kvshm_status check_peers(void *context, bool was_suspended)
         return status;
 
     r = find_loss(ranks, goal);
-
-    status = KVSHM_PEER_DEAD;
     if (r < segment->params.n_ranks)
-        kvs_health_report_dead(segment, r);
-    else if ((status = kvs_stall_find(segment, ranks->awake_since_ns, true, &stall)))
-        r = (uint32_t)stall.culprit;
+        return report_loss(ranks, r);
+
+    status = kvs_stall_find(segment, ranks->awake_since_ns, true, &stall);
     if (status)
-        note_trouble(ranks, r);
+        note_trouble(ranks, (uint32_t)stall.culprit);
     ranks->saw_stall |= status == KVSHM_STALLED;
     return status;
 }
@@ -250,11 +254,9 @@ enum kvshm_status kvs_ranks_check_present(struct kvs_ranks *ranks)
 {
     uint32_t r = kvs_health_first_dead(ranks->segment, true);
 
-    if (r == ranks->n_ranks)
-        return KVSHM_OK;
-    kvs_health_report_dead(ranks->segment, r);
-    note_trouble(ranks, r);
-    return KVSHM_PEER_DEAD;
+    if (r < ranks->n_ranks)
+        return report_loss(ranks, r);
+    return kvs_ranks_have_loss(ranks) ? report_loss(ranks, (uint32_t)ranks->lost) : KVSHM_OK;
 }
 
 enum kvshm_status kvs_ranks_check_index(const struct kvs_ranks *ranks, uint32_t rank)

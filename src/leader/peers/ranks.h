@@ -9,6 +9,7 @@ struct kvs_ranks {
     struct kvs_segment *segment;
     uint32_t n_ranks;
     int32_t blamed; /* the rank that the last error about a rank named, or -1 */
+    int32_t lost;   /* the last that was reported dead or detached since a recovery, or -1 */
     uint64_t spin_ns;
     uint64_t awake_since_ns; /* when this process was last found to have been suspended */
     bool saw_stall;          /* and no step has committed since */
@@ -66,8 +67,23 @@ static inline void kvs_ranks_note_progress(struct kvs_ranks *ranks)
 /* Put rank r, its pid, its step and its phase in front of the message, and return `status`. */
 enum kvshm_status kvs_ranks_blame(struct kvs_ranks *ranks, uint32_t r, enum kvshm_status status);
 
-/* KVSHM_PEER_DEAD names the first rank that has died or detached. */
+/*
+ * KVSHM_PEER_DEAD names a rank that has died or detached. A loss that was reported counts until
+ * kvs_ranks_note_recovery(), whatever a new probe says: a replacement takes the rank's lock before
+ * it counts its restart, and in between it looks like the process that it replaces.
+ */
 enum kvshm_status kvs_ranks_check_present(struct kvs_ranks *ranks);
+
+static inline bool kvs_ranks_have_loss(const struct kvs_ranks *ranks)
+{
+    return ranks->lost >= 0;
+}
+
+/* Every rank is alive and has joined a recovery. */
+static inline void kvs_ranks_note_recovery(struct kvs_ranks *ranks)
+{
+    ranks->lost = -1;
+}
 
 /* KVSHM_INVALID unless the worker group has such a rank. */
 enum kvshm_status kvs_ranks_check_index(const struct kvs_ranks *ranks, uint32_t rank);
