@@ -74,8 +74,9 @@ enum kvshm_status kvshm_leader_reserve(struct kvshm_leader *leader,
 
 /*
  * End the group. Attached ranks get what was sent, and then KVSHM_CLOSED. The shared memory is
- * removed, unless a rank has died or stalled. After a kvshm_group_hand_over(), this call hands the
- * group over instead. Accepts NULL.
+ * removed, unless a rank has died or stalled. If a call has failed because a rank detached, a
+ * launched leader leaves the removal to its launcher. After a kvshm_group_hand_over(), this call
+ * hands the group over instead. Accepts NULL.
  */
 void kvshm_leader_close(struct kvshm_leader *leader);
 
