@@ -63,6 +63,7 @@ static void compare_groups(struct differences *all, const struct kvs_group_shape
     if (found->split > 1 || wanted->split > 1)
         COMPARE("kernel_block_tokens", kernel_block_tokens);
     COMPARE("span_tokens", span_tokens);
+    COMPARE("checkpoint_align", checkpoint_align);
     COMPARE("cp_ranks", cp_ranks);
     COMPARE("cp_interleave", cp_interleave);
     compare_switches(all, "KVSHM_GROUP_COMPACT", found->flags & KVSHM_GROUP_COMPACT,

@@ -78,6 +78,8 @@ struct kvs_group_shape {
     uint32_t split;
     uint32_t cp_ranks;
     uint32_t cp_interleave;
+    uint32_t tokens_per_slot;
+    uint32_t checkpoint_align;
     uint32_t span_tokens; /* these three are for readers, and for a new leader to compare */
     uint32_t flags;       /* KVSHM_GROUP_* */
     char kind[16];
@@ -533,7 +535,7 @@ struct kvs_requests {
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 9920, "format");
+_Static_assert(sizeof(struct kvs_header) == 10624, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 72, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");

@@ -37,7 +37,8 @@ static enum kvshm_status check_group_shape(const struct kvs_group_shape *group,
     uint64_t rank_tokens = (uint64_t)group->kernel_block_tokens * group->split;
     bool is_state = group->content == KVSHM_CONTENT_STATE;
     const struct kvs_range ranges[] = {
-        {"content", group->content, 0, KVSHM_CONTENT_ENCODER},
+        {"content", group->content, 0, KVSHM_CONTENT_CIRCULAR},
+        {"tokens_per_slot", group->tokens_per_slot, 1, group->kernel_block_tokens},
         {"a block's tokens", rank_tokens, 1, KVSHM_MAX_TOKENS},
         {"cp_ranks", group->cp_ranks, 1, is_state ? 1 : KVSHM_MAX_RANKS},
         {"cp_interleave", group->cp_interleave, 1, rank_tokens},
@@ -49,11 +50,12 @@ static enum kvshm_status check_group_shape(const struct kvs_group_shape *group,
 
     if (!status && !memchr(group->kind, '\0', sizeof(group->kind)))
         return KVS_FAIL(KVSHM_INVALID, "the name of its kind has no end");
-    if (status || group->content == KVSHM_CONTENT_ENCODER)
+    if (status || (!is_state && group->content != KVSHM_CONTENT_TOKENS)) /* its rows are fixed */
         return status;
 
     uint64_t cells = kvs_excess(group->row_width, is_state ? pool->draft_tokens : 0);
-    if (rank_tokens % group->cp_interleave ||
+    if (rank_tokens % group->cp_interleave || group->kernel_block_tokens % group->tokens_per_slot ||
+        (group->tokens_per_slot > 1 && group->cp_ranks > 1) ||
         kvs_min64(cells, KVSHM_MAX_TOKENS) * rank_tokens * group->cp_ranks < pool->max_seq_tokens)
         return KVS_FAIL(KVSHM_INVALID, "its rows do not hold %u tokens", pool->max_seq_tokens);
     return KVSHM_OK;

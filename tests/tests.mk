@@ -126,7 +126,7 @@ check_PROGRAMS += tests/cli/kvshm-faulty tests/workers/gpu-check tests/workers/g
 
 tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/device/cuda_image.c
 tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS) $(MHD_CFLAGS)
-tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
+tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_sched_submit,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
 tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS) -lm
 
 tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/device/cuda_image.c

@@ -29,8 +29,8 @@ struct kvshm_tables_opts {
 /*
  * One cache group's arrays on the device, at fixed addresses. Each is padded to its full size, and
  * so are the view's positions and slots. A CUDA graph may therefore read a larger batch than the
- * step has. Blocks are kernel blocks, and lengths count the tokens that this rank holds after the
- * step.
+ * step has. Blocks are kernel blocks, and lengths count the slots that this rank has filled after
+ * the step.
  */
 struct kvshm_tables {
     const void *query_offsets; /* [max_seqs + 1] where each entry's tokens begin in the batch */

@@ -183,6 +183,11 @@ struct kvshm_key_opts {
     const char *salt;                /* only sequences with the same salt share KV */
     const char *adapter;
     uint64_t adapter_version; /* raise it when the adapter's weights change */
+    /*
+     * Identifies the encoder's input; use a full cryptographic digest. A sequence that has
+     * encoder_tokens needs it, unless the pool has no caching or the keys are its own.
+     */
+    const char *encoder_id;
 };
 
 struct kvshm_seq_opts {

@@ -12,22 +12,31 @@ extern "C" {
 /* ---- The options: kvshm_leader_create(3) ---- */
 
 #define KVSHM_GROUP_DRAFTER 0x1U /* has a drafter's layers: see KVSHM_POOL_DROP_LAST */
-#define KVSHM_GROUP_COMPACT 0x2U /* for Mamba without caching: take no blocks from the pool */
+/* For a circular buffer, or for Mamba without caching: take no blocks from the pool. */
+#define KVSHM_GROUP_COMPACT 0x2U
 
-/* Every rank has the same KV, as with MLA, so a shared store keeps it once. */
+/* Every rank of a stage has the same KV, as with MLA, so a shared store keeps it once. */
 #define KVSHM_GROUP_REPLICATED 0x4U
 
 /* A cache group: layers of one kind that share a block table. */
 struct kvshm_group_opts {
     uint32_t size;
-    uint32_t flags;   /* KVSHM_GROUP_* */
-    const char *kind; /* "full", the default and also MLA; "window", "chunked", "mamba", "cross" */
-    uint32_t span_tokens;         /* the window, the chunk or the longest encoder output */
+    uint32_t flags; /* KVSHM_GROUP_* */
+    /* "full", the default; "window", "chunked", "compressed", "mamba", "circular" or "cross". */
+    const char *kind;
+    /* The window; the chunk; the tokens that are compressed into one slot; the longest encoding. */
+    uint32_t span_tokens;
     uint32_t block_tokens;        /* on one rank; default: the pool's */
     uint32_t kernel_block_tokens; /* views split each block into blocks of this size */
     uint32_t cp_ranks;            /* context parallelism: this many ranks split the tokens */
     uint32_t cp_interleave;       /* in runs of this many; default 1 */
     uint32_t int32_stride;        /* refuse a pool in which block id * this overflows 32 bits */
+    /*
+     * For Mamba: a step can also store the state at a multiple of this many tokens from its entry's
+     * start. See KVSHM_ENTRY_CHECKPOINT. Default: it stores only the state at the entry's end.
+     */
+    uint32_t checkpoint_align;
+    uint32_t stages; /* bit s is set if pipeline stage s has layers in it; default: all do */
 };
 
 #define KVSHM_POOL_NO_CACHING   0x1U /* no keys and no hits */

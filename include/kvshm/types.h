@@ -19,7 +19,8 @@
 #define KVSHM_MAX_TEXT      65536U /* bytes in a salt, an adapter or a media id */
 #define KVSHM_MAX_MODEL_ID  1024U  /* bytes in a model id */
 #define KVSHM_MAX_RANKS     256U
-#define KVSHM_MAX_IN_FLIGHT 8U
+#define KVSHM_MAX_STAGES    16U /* of a pipeline */
+#define KVSHM_MAX_IN_FLIGHT 32U
 #define KVSHM_MAX_GROUPS    64U /* cache groups */
 #define KVSHM_MAX_LAYERS    4096U
 #define KVSHM_MAX_LEVEL     8U         /* the highest retention level */
@@ -64,6 +65,12 @@
  * because its sequence had ended or its load came short.
  */
 #define KVSHM_ENTRY_DROPPED 0x8U
+/*
+ * In the Mamba groups that have checkpoint_align, the entry also stores one earlier state: the one
+ * after (computed_tokens + n_tokens - checkpoint_margin) / align_tokens * align_tokens tokens, with
+ * the pool's values of those two. The view's slots have its block.
+ */
+#define KVSHM_ENTRY_CHECKPOINT 0x10U
 
 /* One sequence's share of a step: the positions [computed_tokens, computed_tokens + n_tokens). */
 struct kvshm_entry {
@@ -87,9 +94,10 @@ struct kvshm_copy {
 
 /* What a cache group's blocks hold. */
 enum kvshm_content {
-    KVSHM_CONTENT_TOKENS = 0,  /* the KV of a run of the sequence's tokens */
-    KVSHM_CONTENT_STATE = 1,   /* one recurrent state */
-    KVSHM_CONTENT_ENCODER = 2, /* the KV of a run of the encoder's output */
+    KVSHM_CONTENT_TOKENS = 0,   /* the KV of a run of the sequence's tokens */
+    KVSHM_CONTENT_STATE = 1,    /* one recurrent state */
+    KVSHM_CONTENT_ENCODER = 2,  /* the KV of a run of the encoder's output */
+    KVSHM_CONTENT_CIRCULAR = 3, /* the sequence's latest tokens, in a circular buffer */
 };
 
 /* Where KV can be, from the nearest to the farthest. */
@@ -113,6 +121,8 @@ struct kvshm_pool_info {
     uint32_t align_tokens; /* a hit in the cache is a multiple of this */
     uint32_t draft_tokens;
     uint32_t peek_tokens;
+    uint32_t n_stages;
+    uint32_t checkpoint_margin; /* in tokens: see KVSHM_ENTRY_CHECKPOINT */
 };
 
 #endif

@@ -92,19 +92,21 @@ struct kvshm_view {
      * For each token, in the same order: where to store its KV, which is block id * block_tokens +
      * offset, or KVSHM_NO_SLOT. In a Mamba group it is the id of the block that takes the state
      * after that token. kvshm_worker_next(3) says where to read a state, and when drafts require
-     * one more to be stored.
+     * one more to be stored. In a compressed group only the last token of each run has a slot, and
+     * in a circular one only an entry's last block_tokens tokens have.
      */
     const int64_t *slots;
     const struct kvshm_copy *copies; /* this and `clears` are the step's, in every view */
     const int32_t *clears;
     uint32_t row_width;
-    uint32_t block_tokens; /* of a kernel block, on this rank */
+    uint32_t block_tokens; /* the slots of a kernel block, on this rank */
     uint32_t split;        /* kernel blocks in each block of the pool */
     uint32_t n_blocks;     /* ids in the pool, or in a KVSHM_GROUP_COMPACT group */
     uint32_t content;      /* enum kvshm_content */
     uint32_t cp_ranks;     /* this rank has position p if p / cp_interleave % cp_ranks is cp_rank */
     uint32_t cp_rank;
     uint32_t cp_interleave;
+    uint32_t tokens_per_slot; /* 1, except in a compressed group */
 };
 
 enum kvshm_status kvshm_worker_view(const struct kvshm_worker *worker, uint32_t group,

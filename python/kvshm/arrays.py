@@ -129,7 +129,7 @@ class View:
     row_width: int
     """The number of cells in one row of the table."""
     block_tokens: int
-    """Tokens in one kernel block on this rank."""
+    """Slots in one kernel block on this rank."""
     split: int
     """The number of kernel blocks in one block of the pool."""
     n_blocks: int
@@ -142,6 +142,8 @@ class View:
     """This rank stores position `p` if `p // cp_interleave % cp_ranks == cp_rank`."""
     cp_interleave: int
     """How many consecutive tokens each context-parallel rank stores in turn."""
+    tokens_per_slot: int
+    """1, except in a compressed cache group, where only the last token of each run has a slot."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,7 +159,7 @@ class Tables:
     key_offsets: DeviceArray
     """The running sums of `lengths`, starting at 0. It has `max_seqs + 1` elements."""
     lengths: DeviceArray
-    """How many tokens this rank holds for each entry after the step."""
+    """How many slots this rank has filled for each entry after the step."""
     dense: DeviceArray | None
     """Each entry's block ids, of shape `(max_seqs, row_width)`."""
     indptr: DeviceArray | None

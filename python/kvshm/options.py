@@ -60,9 +60,11 @@ class Group:
     """A cache group: layers of one kind that share a block table."""
 
     kind: str = "full"
-    """"full" (also for MLA), "window", "chunked", "mamba" or "cross"."""
+    """"full" (also for MLA), "window", "chunked", "compressed", "mamba", "circular" or "cross"."""
     span_tokens: int = 0
-    """The size of the sliding window or attention chunk, or the longest encoder output."""
+    """The size of the sliding window or attention chunk; the number of tokens that are compressed
+    into one slot, also for a circular buffer; or the longest encoder output.
+    """
     block_tokens: int = 0
     """Tokens in one block on one rank. The default is `Pool.block_tokens`."""
     kernel_block_tokens: int = 0
@@ -79,9 +81,15 @@ class Group:
     """The cache group has the drafter's layers. `Pool.drop_last` then applies only to such groups.
     """
     compact: bool = False
-    """For Mamba without caching: use a small range of block ids apart from the pool's."""
+    """For a circular buffer, or Mamba without caching: use block ids apart from the pool's."""
     replicated: bool = False
-    """Every rank has the same KV, as with MLA, so a shared store keeps it once."""
+    """Every rank of a stage has the same KV, as with MLA, so a shared store keeps it once."""
+    checkpoint_align: int = 0
+    """For Mamba: a step can also store the state at a multiple of this many tokens from its entry's
+    start. See `EntryFlag.CHECKPOINT`. By default it stores only the state at the entry's end.
+    """
+    stages: int = 0
+    """Bit `s` is set if pipeline stage `s` has layers in the group. By default all stages have."""
 
     def _to_c(self) -> CData:
         return _make_options("kvshm_group_opts", _GROUP_FLAGS, _values_of(Group, self))
@@ -138,7 +146,7 @@ class Pool:
     overcommit: bool = False
     """Admit a sequence once its first chunk fits, even if its whole prompt does not."""
     clear_blocks: bool = False
-    """List every new attention block in `Step.clears`. A Mamba cache group implies this."""
+    """List every new attention block in `Step.clears`. Mamba or a circular buffer implies this."""
     drop_last: bool = False
     """Leave the last block out of each hit, instead of hashing `peek_tokens` into the keys."""
     store: str | None = None
@@ -208,6 +216,10 @@ class Keys:
     """Raise this when different weights are loaded under the same adapter name."""
     media: Sequence[Media] = ()
     """The prompt's multimodal inputs, in order and not overlapping."""
+    encoder_id: str | None = None
+    """Identifies the encoder's input, as `Media.id` does an image. With prefix caching, a sequence
+    that has `encoder_tokens` needs it.
+    """
 
     def _to_c(self) -> CData:
         media = array_of([make("kvshm_media", **Media(*m)._asdict()) for m in self.media])

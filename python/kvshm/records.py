@@ -34,6 +34,10 @@ class EntryFlag(IntFlag):
     """The commit dropped the entry's sampled tokens, because its sequence had ended or its load
     came short. Only `Leader.committed_batch` shows it.
     """
+    CHECKPOINT = lib.KVSHM_ENTRY_CHECKPOINT
+    """The Mamba groups that have `Group.checkpoint_align` also store the state after
+    `PoolInfo.checkpoint_of(entry)` tokens. `View.slots` has its block.
+    """
 
 
 class SeqState(IntEnum):
@@ -71,6 +75,8 @@ class Content(IntEnum):
     """One recurrent state, as in Mamba."""
     ENCODER = lib.KVSHM_CONTENT_ENCODER
     """The KV of consecutive tokens of the encoder's output, for cross-attention."""
+    CIRCULAR = lib.KVSHM_CONTENT_CIRCULAR
+    """The sequence's latest tokens, in a circular buffer."""
 
 
 class Finish(IntEnum):
@@ -134,6 +140,19 @@ class PoolInfo:
     """The most draft tokens in one entry."""
     peek_tokens: int
     """How many later tokens the drafter's KV at a position depends on."""
+    n_stages: int
+    """The number of pipeline stages."""
+    checkpoint_margin: int
+    """The fewest tokens between a checkpoint and its entry's end."""
+
+    def checkpoint_of(self, entry: "Entry") -> int:
+        """Return the length at which an entry stores a Mamba checkpoint, or 0 if it has none.
+
+        Args:
+            entry: An entry of a step or a batch.
+        """
+        limit = entry.computed_tokens + entry.n_tokens - self.checkpoint_margin
+        return limit - limit % self.align_tokens if entry.flags & EntryFlag.CHECKPOINT else 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,9 @@
 static struct kvs_shared shared_of(const struct kvs_group *group,
                                    const struct kvs_alloc_request *request)
 {
-    return kvs_group_shared(group, &request->reach, request->hit.n_tokens);
+    bool has_hit = group->is_cached || request->hit.forked;
+
+    return kvs_group_shared(group, &request->reach, has_hit ? request->hit.n_tokens : 0);
 }
 
 static int32_t block_to_preserve(const struct kvs_cache *cache, const struct kvs_group *group,
@@ -35,7 +37,7 @@ static struct kvs_cells loaded_cells(const struct kvs_group *group,
 {
     uint32_t n_tokens = request->reach.start_tokens;
 
-    return kvs_group_cells(group, &(struct kvs_reach){n_tokens, n_tokens, n_tokens, 0});
+    return kvs_group_cells(group, &(struct kvs_reach){n_tokens, n_tokens, .slot_tokens = n_tokens});
 }
 
 /*
@@ -87,12 +89,14 @@ static bool hit_is_too_new(const struct kvs_cache *cache, const struct kvs_group
     return group->kind->hit_needs_step(group, &cache->pool, last, key) >= request->step;
 }
 
-static uint32_t count_whole(const struct kvs_group *group, const struct kvs_alloc_request *request,
-                            struct row_end end)
+static uint32_t count_whole(const struct kvs_cache *cache, const struct kvs_group *group,
+                            const struct kvs_alloc_request *request, struct row_end end)
 {
     struct kvs_reach reach = request->reach;
 
     reach.end_tokens = reach.slot_tokens = request->whole_tokens;
+    reach.checkpoint_tokens =
+        kvs_cache_checkpoint(cache, request->prefix, reach.start_tokens, reach.end_tokens);
     return count_growth(group, &end, kvs_group_whole_cells(group, &reach));
 }
 
@@ -116,7 +120,7 @@ static enum kvshm_status measure_group(const struct kvs_cache *cache, const stru
     if (shared.cells.end) /* only an admission has a hit, so the row has no spares yet */
         end.length = shared.cells.end;
 
-    demand->for_whole = request->whole_tokens ? n + count_whole(group, request, end) : 0;
+    demand->for_whole = request->whole_tokens ? n + count_whole(cache, group, request, end) : 0;
     if (loads(request))
         n += count_growth(group, &end, loaded_cells(group, request));
     demand->for_step = n + count_growth(group, &end, kvs_group_cells(group, &request->reach));
@@ -299,11 +303,11 @@ static void grow_for_step(struct kvs_cache *cache, const struct kvs_group *group
          has_grown ? group->spare_cells : 0);
     if (group->kind->first_keyable_cell) {
         const struct kvs_row_view view = kvs_cache_row_view(cache, group->id, row);
-        uint32_t first =
-            group->kind->first_keyable_cell(group, &view, request->reach.start_tokens,
-                                            request->reach.end_tokens - request->n_drafts);
+        struct kvs_reach reach = request->reach;
 
-        record->keyed = kvs_max(record->keyed, first);
+        reach.end_tokens -= request->n_drafts;
+        record->keyed =
+            kvs_max(record->keyed, group->kind->first_keyable_cell(group, &view, &reach));
     }
 }
 
@@ -314,6 +318,9 @@ static void give_due_keys(struct kvs_cache *cache, struct kvs_row_state *row_sta
     uint32_t n_tokens =
         kvs_min(request->reach.end_tokens - request->n_drafts, request->prefix->n_tokens);
 
+    if (request->reach.checkpoint_tokens)
+        kvs_cache_key_checkpoint(cache, row_state->row, request->prefix, &request->reach,
+                                 request->step);
     if (!request->transfers && n_tokens >= row_state->due_tokens)
         kvs_cache_give_keys(cache, row_state, request->prefix, n_tokens,
                             n_tokens == request->reach.end_tokens, request->step);

@@ -117,7 +117,7 @@ static bool is_private(const struct kvs_cache *cache, const struct kvs_open_ops 
                        const struct kvs_group *group, int32_t id, bool is_loading)
 {
     const struct kvs_block *block = &cache->pool_of[group->id]->blocks[id];
-    bool may_save_partial = cache->config.has_store && cache->config.partial_hits;
+    bool may_save_partial = cache->config.has_store && cache->config.hits_partial_keys;
     uint32_t n_holds = 1;
 
     for (uint32_t s = 0; s < open->n_steps; s++)
@@ -153,7 +153,8 @@ static enum kvshm_status audit_cells(const struct kvs_cache *cache, const struct
     const struct kvs_row *row = &cache->tables[group->id].rows[expected->row];
     const int32_t *ids = kvs_table_row(&cache->tables[group->id], expected->row);
     uint32_t planned = expected->planned_tokens;
-    const struct kvs_reach reach = {planned, planned, planned, expected->encoder_tokens};
+    const struct kvs_reach reach = {planned, planned, planned,
+                                    .encoder_tokens = expected->encoder_tokens};
     /* What a fork could share without a copy is what the sequence has finished writing. */
     const struct kvs_shared written = kvs_group_shared(group, &reach, planned);
     uint32_t first_unwritten = written.cells.end - written.copies_last;

@@ -22,8 +22,11 @@ libcore_la_SOURCES += \
 	src/cache/keying.c \
 	src/cache/keying.h \
 	src/cache/kinds/chunked.c \
+	src/cache/kinds/circular.c \
+	src/cache/kinds/compressed.c \
 	src/cache/kinds/cross.c \
 	src/cache/kinds/full.c \
+	src/cache/kinds/full.h \
 	src/cache/kinds/kind.h \
 	src/cache/kinds/kinds.c \
 	src/cache/kinds/mamba.c \

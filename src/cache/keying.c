@@ -36,13 +36,13 @@ static struct kvs_grant grant_of(const struct kvs_keying *keying, const struct k
 }
 
 static void key_blocks(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
-                       const struct kvs_keying *keying, uint64_t step)
+                       const struct kvs_keying *keying, uint32_t end_cell, uint64_t step)
 {
     const struct kvs_key *keys = keying->prefix->keys;
     const int32_t *ids = kvs_table_row(&cache->tables[group->id], row);
     struct kvs_row *record = &cache->tables[group->id].rows[row];
-    uint32_t end =
-        kvs_min(keying->limit_tokens, keying->prefix->hashed_tokens) / group->block_tokens;
+    uint32_t end = kvs_min(end_cell, kvs_min(keying->limit_tokens, keying->prefix->hashed_tokens) /
+                                         group->block_tokens);
 
     for (uint32_t cell = record->keyed; cell < end; cell++) {
         if (ids[cell] == KVSHM_NULL_BLOCK ||
@@ -58,19 +58,56 @@ static void key_blocks(struct kvs_cache *cache, const struct kvs_group *group, u
     record->keyed = kvs_max(record->keyed, end);
 }
 
+/* Give the block in a cell the key of n_tokens: as its own key if the cell ends there. */
+static void key_cell(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
+                     uint32_t cell, const struct kvs_keying *keying, uint32_t n_tokens,
+                     uint64_t step)
+{
+    uint32_t id = (uint32_t)kvs_table_row(&cache->tables[group->id], row)[cell];
+    bool is_whole = n_tokens == (cell + 1) * group->block_tokens;
+
+    if (n_tokens > keying->prefix->hashed_tokens)
+        return;
+
+    const struct kvs_grant grant =
+        grant_of(keying, group, n_tokens,
+                 is_whole ? group->block_tokens : keying->config->hash_tokens, step);
+    if (is_whole) {
+        kvs_pool_give_key(&cache->pool, id, &grant);
+    } else {
+        kvs_pool_give_partial_key(&cache->pool, id, &grant);
+        cache->tables[group->id].rows[row].partial_tokens = n_tokens;
+    }
+}
+
 static void give_partial_key(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
                              const struct kvs_keying *keying, uint64_t step)
 {
     uint32_t partial = group->kind->partial_key_tokens(group, keying);
 
-    if (partial % group->block_tokens == 0 || partial > keying->prefix->hashed_tokens)
-        return;
+    if (partial % group->block_tokens)
+        key_cell(cache, group, row, partial / group->block_tokens, keying, partial, step);
+}
 
-    int32_t id = kvs_table_row(&cache->tables[group->id], row)[partial / group->block_tokens];
-    const struct kvs_grant grant =
-        grant_of(keying, group, partial, keying->config->hash_tokens, step);
-    kvs_pool_give_partial_key(&cache->pool, (uint32_t)id, &grant);
-    cache->tables[group->id].rows[row].partial_tokens = partial;
+void kvs_cache_key_checkpoint(struct kvs_cache *cache, uint32_t row,
+                              const struct kvs_prefix *prefix, const struct kvs_reach *reach,
+                              uint64_t step)
+{
+    const struct kvs_config *config = &cache->config;
+
+    for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
+        if (!g->checkpoint_align || prefix->is_stale)
+            continue;
+
+        const struct kvs_keying keying = {config, prefix,
+                                          .limit_tokens = key_limit(config, g, reach->end_tokens)};
+        uint32_t cell = kvs_group_cells(g, reach).start;
+
+        key_blocks(cache, g, row, &keying, cell, step);
+        cache->tables[g->id].rows[row].keyed = cell + 1;
+        if (g->kind->keeps_checkpoint(g, config, prefix, reach->checkpoint_tokens))
+            key_cell(cache, g, row, cell, &keying, reach->checkpoint_tokens, step);
+    }
 }
 
 void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_state,
@@ -89,7 +126,9 @@ void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_stat
         uint32_t limit = key_limit(config, group, n_tokens);
         const struct kvs_keying keying = {config, prefix, limit, ends_step && limit == n_tokens};
 
-        key_blocks(cache, group, row_state->row, &keying, step);
+        if (!group->is_cached)
+            continue;
+        key_blocks(cache, group, row_state->row, &keying, UINT32_MAX, step);
         if (config->has_partial_keys && group->kind->partial_key_tokens)
             give_partial_key(cache, group, row_state->row, &keying, step);
     }

@@ -31,6 +31,27 @@ static inline void kvs_cache_prefetch_keying(const struct kvs_cache *cache, uint
 uint32_t kvs_cache_chunk_end(const struct kvs_cache *cache, const struct kvs_prefix *prefix,
                              uint32_t start, uint32_t end);
 
+/* The length at which a chunk of known tokens from `start` to `end` has a checkpoint; or zero. */
+static inline uint32_t kvs_cache_checkpoint(const struct kvs_cache *cache,
+                                            const struct kvs_prefix *prefix, uint32_t start,
+                                            uint32_t end)
+{
+    const struct kvs_config *config = &cache->config;
+    const struct kvs_group *group = config->groups + config->checkpoint_group;
+
+    if (config->checkpoint_group == config->n_groups)
+        return 0;
+    return group->kind->checkpoint(group, config, prefix, start, end);
+}
+
+/*
+ * Give the checkpoint that `step` stores its key, if it is worth one. Call this before
+ * kvs_cache_give_keys(), which would take its block for one that ends with its cell.
+ */
+void kvs_cache_key_checkpoint(struct kvs_cache *cache, uint32_t row,
+                              const struct kvs_prefix *prefix, const struct kvs_reach *reach,
+                              uint64_t step);
+
 /* Whether other_row has hit a block that got its key in `row`'s last allocation. */
 bool kvs_cache_keys_were_hit(const struct kvs_cache *cache, uint32_t row, uint32_t other_row);
 

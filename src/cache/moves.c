@@ -24,6 +24,8 @@ uint32_t kvs_cache_list_loads(struct kvs_cache *cache, uint32_t row, uint32_t lo
         /* A window can hold blocks that it never reads, and the connector need not have those. */
         uint32_t first = kvs_group_first_cell(g, n_tokens + g->unread_tokens);
 
+        if (!g->is_cached)
+            continue;
         kvs_cache_trim_group(cache, g->id, row, first);
         for (uint32_t cell = kvs_max(first, local_tokens / g->block_tokens);
              cell < kvs_ceil_div(n_tokens, g->block_tokens); cell++) {
@@ -69,7 +71,7 @@ uint32_t kvs_cache_list_saves(struct kvs_cache *cache, uint32_t row, uint32_t n_
 
     for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
         struct kvs_row *record = &cache->tables[g->id].rows[row];
-        uint32_t n_keyed = kvs_min(record->keyed, n_keys / g->keys_per_block);
+        uint32_t n_keyed = g->is_cached ? kvs_min(record->keyed, n_keys / g->keys_per_block) : 0;
         /* A key may come from a later step, which has yet to write the block's end again. */
         uint32_t unsettled =
             g->drops || config->n_groups == 1 ? kvs_config_unsettled_tokens(config) : 0;

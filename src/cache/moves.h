@@ -40,8 +40,9 @@ static inline uint32_t kvs_cache_next_save_tokens(const struct kvs_cache *cache,
     uint32_t next = UINT32_MAX;
 
     for (uint32_t g = 0; g < cache->config.n_groups; g++)
-        next = kvs_min(next, (cache->tables[g].rows[row].offered + 1) *
-                                 cache->config.groups[g].block_tokens);
+        if (cache->config.groups[g].is_cached)
+            next = kvs_min(next, (cache->tables[g].rows[row].offered + 1) *
+                                     cache->config.groups[g].block_tokens);
     return next;
 }
 

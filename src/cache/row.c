@@ -134,6 +134,7 @@ uint32_t kvs_cache_roll_back(struct kvs_cache *cache, struct kvs_row_state *row_
 {
     const struct kvs_config *config = &cache->config;
 
+    n_tokens = kvs_round_down(n_tokens, config->run_tokens);
     for (uint32_t g = 0; g < config->n_groups; g++)
         if (ends_in_visible_block(cache, &config->groups[g], row_state->row, n_tokens))
             n_tokens = kvs_round_down(n_tokens, config->common_tokens);

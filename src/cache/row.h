@@ -107,14 +107,16 @@ void kvs_cache_shrink(struct kvs_cache *cache, uint32_t group, uint32_t row, uin
 
 /*
  * Whether the row still has every block that a step from n_tokens on would read. For a recurrent
- * kind, the caller must also know that the state is of exactly that length.
+ * kind, and inside a circular buffer's run, the caller must also know that the row is at exactly
+ * that length.
  */
 bool kvs_cache_can_resume(const struct kvs_cache *cache, uint32_t row, uint32_t n_tokens);
 
 /*
  * Cut a row back to n_tokens. If that is inside a block that others can read, cut back to a block
- * boundary instead. Returns the new length; or zero, with nothing changed, if the row cannot resume
- * there. The cache must have no recurrent kind.
+ * boundary instead; and inside a circular buffer's run, to its start. Returns the new length; or
+ * zero, with nothing changed, if the row cannot resume there. The cache must have no recurrent
+ * kind.
  */
 uint32_t kvs_cache_roll_back(struct kvs_cache *cache, struct kvs_row_state *row_state,
                              uint32_t n_tokens);

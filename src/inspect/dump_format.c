@@ -70,7 +70,7 @@ static const struct kvs_dump_field report_fields[] = {
 static const struct kvs_dump_field pool_fields[] = {
     FIELD(n_blocks),        FIELD(n_groups),        FIELD(max_seqs),    FIELD(max_seq_tokens),
     FIELD(max_step_tokens), FIELD(steps_in_flight), FIELD(hash_tokens), FIELD(align_tokens),
-    FIELD(draft_tokens),    FIELD(peek_tokens),
+    FIELD(draft_tokens),    FIELD(peek_tokens),     FIELD(n_stages),    FIELD(checkpoint_margin),
 };
 #undef RECORD
 

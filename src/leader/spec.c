@@ -22,7 +22,8 @@ static struct kvs_event_shape event_shape(const struct kvs_config *config)
     if (!config->event_slots)
         return (struct kvs_event_shape){0};
     for (uint32_t g = 0; g < config->n_groups; g++)
-        block_tokens = kvs_max(block_tokens, config->groups[g].block_tokens);
+        if (config->groups[g].is_cached)
+            block_tokens = kvs_max(block_tokens, config->groups[g].block_tokens);
     return (struct kvs_event_shape){config->event_slots,
                                     config->n_blocks + kvs_config_partial_keys(config),
                                     block_tokens + kvs_config_hashed_peek(config)};
@@ -67,6 +68,8 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
         .pool.align_tokens = config->align_tokens,
         .pool.draft_tokens = config->draft_tokens,
         .pool.peek_tokens = config->peek_tokens,
+        .pool.n_stages = 1,
+        .pool.checkpoint_margin = kvs_config_hit_margin(config, config->align_tokens),
         .model_tokens = config->model_tokens,
         .max_clears = kvs_cache_max_clears(config),
         .max_moves = kvs_tickets_max_moves(config),
@@ -92,6 +95,8 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
             .split = kvs_group_split(group),
             .cp_ranks = group->cp_ranks,
             .cp_interleave = group->cp_interleave,
+            .tokens_per_slot = group->tokens_per_slot,
+            .checkpoint_align = group->checkpoint_align,
             .span_tokens = group->span_tokens,
             .flags = (group->drops ? KVSHM_GROUP_DRAFTER : 0) |
                      (group->compact ? KVSHM_GROUP_COMPACT : 0) |

@@ -26,12 +26,21 @@ TEST(a_group_that_breaks_its_kinds_rules_is_refused_by_number)
     assert_refused("cache group 0: a window of 1 token", GROUPS(GROUP("window", .span_tokens = 1)));
     assert_refused("span_tokens is 8, but mamba takes none",
                    GROUPS(GROUP("mamba", .span_tokens = 8)));
-    assert_refused("cache group 1: cross-attention needs KVSHM_POOL_NO_CACHING",
-                   GROUPS(GROUP("full"), GROUP("cross", .span_tokens = 8)));
+    assert_refused("cross cannot be cached, and there is no cache group that can",
+                   GROUPS(GROUP("cross", .span_tokens = 8)));
+    assert_refused("cache group 1: a buffer of 4 tokens cannot hold a run of 4 and 1 drafts",
+                   .draft_tokens = 1,
+                   GROUPS(GROUP("full"), GROUP("circular", .span_tokens = 4, .block_tokens = 4)));
+    assert_refused("a block of 16 tokens is no whole number of slots of 128",
+                   GROUPS(GROUP("compressed", .span_tokens = 128)));
+    assert_refused(
+        "cache group 1: it has checkpoints, so it needs the block_tokens and checkpoint_align of "
+        "cache group 0",
+        GROUPS(GROUP("mamba", .checkpoint_align = 1), GROUP("mamba", .checkpoint_align = 64)));
     assert_refused("cache group 0: 16 drafts need states more than 16 tokens apart",
                    .draft_tokens = 16, GROUPS(GROUP("mamba")));
     assert_refused("only without caching", GROUPS(GROUP("mamba", .flags = KVSHM_GROUP_COMPACT)));
-    assert_refused("only states can be compact", .flags = KVSHM_POOL_NO_CACHING,
+    assert_refused("circular buffers can be compact, and states", .flags = KVSHM_POOL_NO_CACHING,
                    GROUPS(GROUP("full", .flags = KVSHM_GROUP_COMPACT)));
     assert_refused("one token needs 7 besides the null block, 6 of them in cache group 1 (mamba)",
                    .n_blocks = 7, .draft_tokens = 4, GROUPS(GROUP("full"), GROUP("mamba")));

@@ -5,6 +5,8 @@
  */
 #include <stdlib.h>
 
+#include <kvshm/sched.h>
+
 #include "src/leader/leader.h"
 
 enum kvshm_status __real_kvshm_step_publish(struct kvshm_leader *, const void *, size_t);
@@ -116,16 +118,58 @@ static bool no_clear(struct kvshm_leader *leader, const struct kvshm_entry *entr
     return false;
 }
 
+/* Nor that an entry has a checkpoint, whose block is cached all the same. */
+static bool no_checkpoint(struct kvshm_leader *leader, const struct kvshm_entry *entry)
+{
+    leader->steps.plan->entries[entry - leader->steps.plan->entries].flags &=
+        ~KVSHM_ENTRY_CHECKPOINT;
+    return false;
+}
+
+/* A sequence's circular buffer is exchanged for an empty block in the middle of a run. */
+static bool lost_buffer(struct kvshm_leader *leader, const struct kvshm_entry *entry)
+{
+    int32_t id;
+
+    if (!(entry->flags & KVSHM_ENTRY_PENDING) || entry->computed_tokens % 4 != 2 ||
+        kvs_pool_take(&leader->cache.pool, 1, &id))
+        return false;
+    kvs_table_set(&leader->cache.tables[0], entry->row, 0, id);
+    return true;
+}
+
+enum kvshm_status __real_kvshm_sched_submit(struct kvshm_sched *, const struct kvshm_request_opts *,
+                                            kvshm_seq *);
+
+/* The keys of all requests name the same encoder input. */
+enum kvshm_status __wrap_kvshm_sched_submit(struct kvshm_sched *sched,
+                                            const struct kvshm_request_opts *opts, kvshm_seq *seq)
+{
+    static const struct kvshm_key_opts same = {sizeof(same), .encoder_id = "same"};
+    struct kvshm_request_opts planted = *opts;
+    const char *wanted = getenv("KVSHM_FAULT");
+
+    if (wanted && strcmp(wanted, "one-encoder") == 0)
+        planted.keys = &same;
+    return __real_kvshm_sched_submit(sched, &planted, seq);
+}
+
 enum kvshm_status __wrap_kvshm_step_publish(struct kvshm_leader *leader, const void *payload,
                                             size_t bytes)
 {
     static const struct {
         const char *name;
         bool (*plant)(struct kvshm_leader *leader, const struct kvshm_entry *entry);
-    } faults[] = {{"wrong-hit", wrong_hit},   {"early-reuse", early_reuse},
-                  {"stale-row", stale_row},   {"leak", leak},
-                  {"early-trim", early_trim}, {"wrong-state", wrong_state},
-                  {"no-copy", no_copy},       {"no-clear", no_clear}};
+    } faults[] = {{"wrong-hit", wrong_hit},
+                  {"early-reuse", early_reuse},
+                  {"stale-row", stale_row},
+                  {"leak", leak},
+                  {"early-trim", early_trim},
+                  {"wrong-state", wrong_state},
+                  {"no-copy", no_copy},
+                  {"no-clear", no_clear},
+                  {"no-checkpoint", no_checkpoint},
+                  {"lost-buffer", lost_buffer}};
     static bool planted;
     const char *wanted = getenv("KVSHM_FAULT");
 

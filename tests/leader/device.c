@@ -51,7 +51,7 @@ uint32_t first_read(const struct kvshm_group_opts *group, uint32_t position)
 {
     if (strcmp(group->kind, "window") == 0)
         return position < group->span_tokens ? 0 : position + 1 - group->span_tokens;
-    if (strcmp(group->kind, "chunked") == 0)
+    if (strcmp(group->kind, "chunked") == 0 || strcmp(group->kind, "circular") == 0)
         return position / group->span_tokens * group->span_tokens;
     return 0;
 }
@@ -100,7 +100,16 @@ static uint64_t *block_in(const struct job *job, uint32_t cell)
 
 static uint64_t *kv_at(const struct job *job, uint32_t position)
 {
-    return block_in(job, position / job->view->block_tokens) + position % job->view->block_tokens;
+    uint32_t slot = position / job->view->tokens_per_slot;
+    uint32_t cell =
+        job->view->content == KVSHM_CONTENT_CIRCULAR ? 0 : slot / job->view->block_tokens;
+
+    return block_in(job, cell) + slot % job->view->block_tokens;
+}
+
+static bool has_slot(const struct job *job, uint32_t position)
+{
+    return (position + 1) % job->view->tokens_per_slot == 0;
 }
 
 static void put_state(const struct job *job, uint64_t *page, uint32_t n_tokens)
@@ -113,7 +122,7 @@ static void load(const struct job *job)
 {
     uint32_t start = job->entry->computed_tokens;
     uint32_t first = first_kept(job->device, job->group, start);
-    uint32_t page_tokens = job->view->block_tokens * job->view->split;
+    uint32_t page_tokens = job->device->groups[job->group].block_tokens;
 
     if (job->view->content == KVSHM_CONTENT_STATE && (job->entry->flags & KVSHM_ENTRY_STARTS) &&
         start) {
@@ -123,8 +132,11 @@ static void load(const struct job *job)
         if (job->work->loaded_from < start)
             put_state(job, block_in(job, cell), start);
     }
-    for (uint32_t p = job->work->loaded_from; p < start; p++)
-        if (job->view->content == KVSHM_CONTENT_TOKENS && p / page_tokens >= first / page_tokens)
+    bool refills = job->view->content == KVSHM_CONTENT_CIRCULAR && job->work->loaded_from < start;
+    for (uint32_t p = refills ? first : job->work->loaded_from; p < start; p++)
+        if (job->view->content == KVSHM_CONTENT_TOKENS
+                ? p / page_tokens >= first / page_tokens && has_slot(job, p)
+                : job->view->content == KVSHM_CONTENT_CIRCULAR)
             *kv_at(job, p) = value_at(job, p);
 }
 
@@ -135,6 +147,9 @@ static void read_state(const struct job *job)
     if (job->view->content == KVSHM_CONTENT_STATE && start && !is_garbage(job))
         assert_int_equal(*block_in(job, job->device->state_cells[job->entry->row][job->group]),
                          value_at(job, start - 1));
+    for (uint32_t p = first_read(&job->device->groups[job->group], start); p < start; p++)
+        if (job->view->content == KVSHM_CONTENT_CIRCULAR && !is_garbage(job))
+            assert_int_equal(*kv_at(job, p), value_at(job, p));
 }
 
 static void write_states(const struct job *job)
@@ -143,9 +158,21 @@ static void write_states(const struct job *job)
     uint32_t block_tokens = job->view->block_tokens;
     uint32_t end = entry->computed_tokens + entry->n_tokens;
     uint32_t boundary = job->n_valid / block_tokens * block_tokens;
+    const struct kvshm_pool_info *pool;
+    uint32_t checkpoint = 0;
 
+    assert_ok(kvshm_worker_wait_pool(job->device->worker, 0, &pool));
+    if ((entry->flags & KVSHM_ENTRY_CHECKPOINT) &&
+        job->device->groups[job->group].checkpoint_align) {
+        checkpoint = kvs_round_down(end - pool->checkpoint_margin, pool->align_tokens);
+        assert_in_range(checkpoint, entry->computed_tokens + 1, end - 1);
+        assert_int_equal((checkpoint - entry->computed_tokens) %
+                             job->device->groups[job->group].checkpoint_align,
+                         0);
+    }
     for (uint32_t i = 0; i < entry->n_tokens; i++) {
-        if (i + 1 + entry->n_drafts < entry->n_tokens)
+        if (i + 1 + entry->n_drafts < entry->n_tokens &&
+            entry->computed_tokens + i + 1 != checkpoint)
             assert_int_equal(job->slots[i], KVSHM_NO_SLOT);
         else
             put_state(job, page_of(job->device, job->group, job->slots[i]),
@@ -170,7 +197,9 @@ static void write_step(const struct job *job)
         uint32_t position = job->entry->computed_tokens + i;
         int64_t slot = job->slots[i];
 
-        if (job->view->content == KVSHM_CONTENT_ENCODER) {
+        if (job->view->content == KVSHM_CONTENT_ENCODER || !has_slot(job, position) ||
+            (job->view->content == KVSHM_CONTENT_CIRCULAR &&
+             i + page_tokens < job->entry->n_tokens)) {
             assert_int_equal(slot, KVSHM_NO_SLOT);
             continue;
         }
@@ -185,12 +214,15 @@ static void read_step(const struct job *job)
     bool encoded = job->view->content == KVSHM_CONTENT_ENCODER;
     uint32_t end = encoded ? job->work->text.encoder_tokens : job->n_valid;
 
-    if (job->view->content == KVSHM_CONTENT_STATE || is_garbage(job))
+    if (job->view->content == KVSHM_CONTENT_STATE || job->view->content == KVSHM_CONTENT_CIRCULAR ||
+        is_garbage(job))
         return;
     for (uint32_t p = first_read(&job->device->groups[job->group], job->entry->computed_tokens);
          p < end; p++) {
-        assert_int_equal(*kv_at(job, p), value_at(job, p));
-        assert_true(block_in(job, p / job->view->block_tokens)[job->view->block_tokens - 1] !=
+        if (has_slot(job, p))
+            assert_int_equal(*kv_at(job, p), value_at(job, p));
+        assert_true(block_in(job, p / job->view->tokens_per_slot /
+                                      job->view->block_tokens)[job->view->block_tokens - 1] !=
                     NOT_A_NUMBER);
     }
 }
@@ -289,8 +321,11 @@ uint32_t device_expect(struct device *device, const struct text *text,
         n_words = DEVICE_PAGE_TOKENS;
         put_state(&job, page, move->end_tokens);
     } else {
+        uint32_t run = job.view->tokens_per_slot;
+
+        n_words /= run;
         for (uint32_t i = 0; i < n_words; i++)
-            page[i] = value_at(&job, move->end_tokens - n_words + i);
+            page[i] = value_at(&job, move->end_tokens - 1 - (n_words - 1 - i) * run);
     }
     device->failed = failed;
     return n_words;

@@ -13,7 +13,7 @@
 #include "tests/leader/mixes.h"
 
 enum {
-    DEFAULT_SEEDS = 300,
+    DEFAULT_SEEDS = 380,
     CALLS_PER_SEED = 1500,
     N_SEQS = 8,
     N_STEPS = 4
@@ -37,7 +37,6 @@ struct run {
     struct work work[N_STEPS][DEVICE_ROWS]; /* by step and row */
     struct device device;
     uint64_t worked;
-    uint32_t n_encoded;
 };
 
 /* What the runs must have met, or they show nothing. */
@@ -48,6 +47,9 @@ enum {
     STATE_FORKS,
     ROLLBACKS,
     MOVED_TAILS,
+    CHECKPOINTS,
+    CIRCULAR_FORKS,
+    ENCODED_HITS,
     REJECTED_DRAFTS,
     WITHDRAWALS,
     DISCARDS,
@@ -130,8 +132,10 @@ static void create(struct run *run, struct seq *seq)
         keys.salt = seq->text.salt ? "tenant" : NULL;
         keys.n_media = !seq->own_keys && opts.n_tokens >= 7 && DRAW(8) == 0;
         seq->text.media = keys.n_media ? (uint32_t)media.id[0] : 0;
-        seq->text.encoder_tokens = opts.encoder_tokens = DRAW(CONFIG->encoder_tokens + 1);
-        seq->text.encoder = opts.encoder_tokens ? ++run->n_encoded : 0;
+        seq->text.encoder = CONFIG->encoder_tokens ? DRAW(4) : 0;
+        seq->text.encoder_tokens = opts.encoder_tokens =
+            CONFIG->encoder_tokens * seq->text.encoder / 3;
+        keys.encoder_id = (const char *[]){NULL, "x", "y", "z"}[seq->text.encoder];
         opts.keys = &keys;
     }
     opts.flags = seq->own_keys ? KVSHM_SEQ_OWN_KEYS : 0;
@@ -154,6 +158,10 @@ static bool group_can_resume(struct run *run, const struct seq *seq, uint32_t g,
     uint32_t block_tokens = run->groups[g].block_tokens;
     uint32_t end = (first_read(&run->groups[g], n_tokens) / block_tokens + 1) * block_tokens;
 
+    if (strcmp(run->groups[g].kind, "circular") == 0)
+        return n_tokens % run->groups[g].span_tokens == 0;
+    if (strcmp(run->groups[g].kind, "cross") == 0)
+        return true;
     if (strcmp(run->groups[g].kind, "mamba") == 0)
         return is_cached(run, seq, g, n_tokens);
     for (; end <= n_tokens; end += block_tokens)
@@ -201,6 +209,8 @@ static enum kvshm_status admit_seq(struct run *run, struct seq *seq, struct kvsh
     seq->text.epoch = run->n_weight_changes;
     events[shares ? SHARED_FORKS : HITS] += work->loaded_from > 0;
     events[STATE_FORKS] += shares && CONFIG->has_state;
+    events[CIRCULAR_FORKS] += shares && work->loaded_from % CONFIG->run_tokens;
+    events[ENCODED_HITS] += !shares && work->loaded_from && seq->text.encoder;
     events[HITS_IN_BLOCKS] += !shares && work->loaded_from % CONFIG->common_tokens;
     return KVSHM_OK;
 }
@@ -360,6 +370,7 @@ static void commit_batch(struct run *run, const struct kvshm_batch *batch)
             seq->known += n_sampled;
             add_own_keys(run, seq, seq->known);
         }
+        events[CHECKPOINTS] += (entry->flags & KVSHM_ENTRY_CHECKPOINT) != 0;
         ends[i] = end + work->n_accepted;
         events[REJECTED_DRAFTS] += entry->n_drafts - work->n_accepted;
     }
@@ -434,6 +445,8 @@ static void check_nothing_lingers(struct run *run, const struct seq *seq, uint32
 
     if (strcmp(run->groups[g].kind, "mamba") == 0 && CONFIG->caching)
         first = kvs_excess(committed, 1);
+    if (strcmp(run->groups[g].kind, "circular") == 0)
+        return;
     assert_ok(kvshm_seq_blocks(run->leader, seq->handle, g, &ids, &n_ids));
     for (uint32_t cell = 0; first && cell < first / run->groups[g].block_tokens; cell++)
         assert_int_equal(ids[cell], KVSHM_NULL_BLOCK);

@@ -62,14 +62,15 @@ static void check_wire(const struct kvs_fields *fields, const void *sent, size_t
 #define CHECK_WHOLE(name, ...)                                                                     \
     check_wire(&name##_fields, &(struct name){__VA_ARGS__}, sizeof(struct name))
 
-TEST(each_struct_goes_whole_and_in_the_order_of_wire_version_2)
+TEST(each_struct_goes_whole_and_in_the_order_of_wire_version_3)
 {
-    assert_int_equal(KVS_WIRE_VERSION, 2);
+    assert_int_equal(KVS_WIRE_VERSION, 3);
     CHECK_WHOLE(kvs_params, .n_ranks = 1, .steps_in_flight = 2, .payload_bytes = 3,
                 .reply_bytes = 4, .message_bytes = 5, .stall_ms = 6, .recovery_ms = 7);
     CHECK_WHOLE(kvs_group_shape, .content = 1, .n_blocks = 2, .row_width = 3,
                 .kernel_block_tokens = 4, .split = 5, .cp_ranks = 6, .cp_interleave = 7,
-                .span_tokens = 8, .flags = 9, .kind = {10});
+                .tokens_per_slot = 8, .checkpoint_align = 9, .span_tokens = 10, .flags = 11,
+                .kind = {12});
     CHECK_WHOLE(kvs_frame_head, .step = 1, .n_entries = 2, .n_released = 3, .n_started = 4,
                 .n_edits = 5, .n_copies = 6, .n_clears = 7, .n_transfers = 8, .n_moves = 9,
                 .payload_bytes = 10, .model_id_bytes = 11, .n_finished = 12, .data_bytes = 13,
@@ -94,17 +95,19 @@ TEST(a_shape_goes_whole_but_for_its_events_and_cache_groups)
                                              .hash_tokens = 7,
                                              .align_tokens = 8,
                                              .draft_tokens = 9,
-                                             .peek_tokens = 10},
-                                    .model_tokens = 11,
-                                    .max_clears = 12,
-                                    .max_moves = 13,
-                                    .has_connector = 14,
-                                    .host_blocks = 15,
-                                    .store = {16},
-                                    .kv_format = 17,
-                                    .n_partial_keys = 18,
-                                    .caching = 19,
-                                    .eviction = {20}};
+                                             .peek_tokens = 10,
+                                             .n_stages = 11,
+                                             .checkpoint_margin = 12},
+                                    .model_tokens = 13,
+                                    .max_clears = 14,
+                                    .max_moves = 15,
+                                    .has_connector = 16,
+                                    .host_blocks = 17,
+                                    .store = {18},
+                                    .kv_format = 19,
+                                    .n_partial_keys = 20,
+                                    .caching = 21,
+                                    .eviction = {22}};
 
     check_wire(&kvs_shape_fields, &shape,
                sizeof(shape) - sizeof(shape.events) - sizeof(shape.groups));
@@ -223,7 +226,7 @@ TEST(numa_node_0_is_sent_though_the_rank_attached_before_the_relays_first_look)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        CASE(each_struct_goes_whole_and_in_the_order_of_wire_version_2),
+        CASE(each_struct_goes_whole_and_in_the_order_of_wire_version_3),
         CASE(a_shape_goes_whole_but_for_its_events_and_cache_groups),
         CASE(every_field_of_a_rank_is_loaded_sent_and_stored_and_its_times_are_shifted),
         CASE(only_the_changed_fields_of_a_rank_are_sent_and_an_unknown_field_is_refused),

@@ -124,7 +124,7 @@ static void apply_edits(struct host *host, const struct kvs_packet_item *items, 
     }
 }
 
-/* One cache group that is not sharded, and whose blocks have 2^n tokens. */
+/* One cache group that is neither sharded nor compressed, and whose blocks have 2^n tokens. */
 struct plain_group {
     const int32_t *table;
     struct current *currents;
@@ -182,7 +182,7 @@ static enum kvshm_status host_submit(void *device, uint32_t ring_entry,
         const struct kvs_packet_group group = kvs_packet_groups(packet)[g];
 
         if (group.content == KVSHM_CONTENT_TOKENS && group.cp_ranks == 1 &&
-            group.block_shift != KVS_NO_SHIFT)
+            group.tokens_per_slot == 1 && group.block_shift != KVS_NO_SHIFT)
             map_plain((struct plain_group){arrays.cells + group.first_cell,
                                            host->current + (size_t)g * host->n_rows,
                                            group.row_width, group.block_shift},

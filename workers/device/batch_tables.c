@@ -119,11 +119,11 @@ void kvs_batch_tables_track(struct kvs_batch_tables *batch_tables, const struct 
         batch_tables->encoder_tokens[step->started[i].row] = step->started[i].encoder_tokens;
 }
 
-/* How many of the first n_tokens positions are this rank's. */
+/* How many slots the first n_tokens positions fill on this rank. */
 static uint32_t local_tokens(const struct kvs_packet_group *group, uint32_t n_tokens)
 {
     if (group->cp_ranks == 1)
-        return n_tokens;
+        return group->tokens_per_slot == 1 ? n_tokens : n_tokens / group->tokens_per_slot;
 
     uint64_t cycle = (uint64_t)group->cp_interleave * group->cp_ranks;
     uint64_t before = (uint64_t)group->cp_interleave * group->cp_rank;

@@ -31,13 +31,16 @@ enum kvshm_status kvs_packer_open(struct kvs_packer *packer, const struct kvs_sh
 
     for (uint32_t g = 0; g < shape->pool.n_groups; g++) {
         const struct kvs_group_shape *group = &shape->groups[g];
-        uint32_t tokens = group->kernel_block_tokens;
+        uint32_t tokens = group->kernel_block_tokens / group->tokens_per_slot;
 
         packer->groups[g] = (struct kvs_packet_group){
             .first_cell = first_cell,
             .row_width = group->row_width * group->split,
             .block_tokens = tokens,
             .block_shift = tokens & (tokens - 1) ? KVS_NO_SHIFT : (uint32_t)__builtin_ctz(tokens),
+            .tokens_per_slot = group->tokens_per_slot,
+            .checkpoint_unit = group->checkpoint_align ? shape->pool.align_tokens : 0,
+            .checkpoint_margin = shape->pool.checkpoint_margin,
             .cp_interleave = group->cp_interleave,
             .cp_ranks = (uint16_t)group->cp_ranks,
             .cp_rank = (uint8_t)(rank % group->cp_ranks),
@@ -185,7 +188,8 @@ static uint32_t pack_items(struct kvs_packer *packer, const struct kvs_frame *fr
         uint32_t n_tokens = entry->n_tokens;
 
         item->row = (uint16_t)row;
-        item->n_drafts = entry->n_drafts;
+        item->n_drafts = (uint8_t)entry->n_drafts;
+        item->flags = (uint8_t)entry->flags;
         item->first_position = entry->computed_tokens;
         item->n_tokens = n_tokens;
         item->first_token = first_token;

@@ -55,8 +55,11 @@ struct kvs_packet {
 struct kvs_packet_group {
     uint32_t first_cell; /* of its table, in the one array that holds all tables */
     uint32_t row_width;
-    uint32_t block_tokens;
-    uint32_t block_shift; /* log2(block_tokens), or KVS_NO_SHIFT if not a power of two */
+    uint32_t block_tokens; /* the slots of a block */
+    uint32_t block_shift;  /* log2(block_tokens), or KVS_NO_SHIFT if not a power of two */
+    uint32_t tokens_per_slot;
+    uint32_t checkpoint_unit; /* the pool's align_tokens, or zero if the group has no checkpoints */
+    uint32_t checkpoint_margin;
     uint32_t cp_interleave;
     uint16_t cp_ranks;
     uint8_t cp_rank;
@@ -73,7 +76,8 @@ struct kvs_packet_edit {
 
 struct kvs_packet_item {
     uint16_t row;
-    uint16_t n_drafts;
+    uint8_t n_drafts;
+    uint8_t flags; /* of its entry */
     uint32_t first_position;
     uint32_t n_tokens;
     uint32_t first_token; /* its place in the batch */
@@ -126,13 +130,18 @@ KVS_PORTABLE uint32_t kvs_packet_cell(struct kvs_packet_group group, uint32_t po
 }
 
 /*
+ * With compression, the last token of each run has that run's slot, and the others have none.
  * With context parallelism, runs of cp_interleave tokens go to the ranks in turn. A rank stores its
  * own runs without gaps, and has no slot for the others' tokens.
  */
 KVS_PORTABLE int64_t kvs_packet_token_slot(const int32_t *row, struct kvs_packet_group group,
                                            uint32_t position)
 {
-    if (group.cp_ranks > 1) {
+    if (group.tokens_per_slot > 1) {
+        if ((position + 1) % group.tokens_per_slot)
+            return KVSHM_NO_SLOT;
+        position /= group.tokens_per_slot;
+    } else if (group.cp_ranks > 1) {
         uint32_t run = position / group.cp_interleave;
 
         if (run % group.cp_ranks != group.cp_rank)
@@ -147,17 +156,47 @@ KVS_PORTABLE int64_t kvs_packet_token_slot(const int32_t *row, struct kvs_packet
 /*
  * For a recurrent state, the slot is a block id. The state after the last token that is not a draft
  * goes to the cell of the item's last token, and the state after draft i goes i cells further on,
- * counting from 1. Earlier tokens have no slot.
+ * counting from 1. A checkpoint goes one cell further back. Other tokens have no slot.
  */
 KVS_PORTABLE int64_t kvs_packet_state_slot(const int32_t *row, struct kvs_packet_group group,
                                            struct kvs_packet_item item, uint32_t token)
 {
     uint32_t first_kept = item.n_tokens - 1 - item.n_drafts;
+    uint32_t end = item.first_position + item.n_tokens;
+    uint32_t running = kvs_packet_cell(group, end - 1);
 
-    if (token < first_kept)
+    if (token >= first_kept)
+        return row[running + token - first_kept];
+    if ((item.flags & KVSHM_ENTRY_CHECKPOINT) && group.checkpoint_unit && running &&
+        item.first_position + token + 1 ==
+            (end - group.checkpoint_margin) / group.checkpoint_unit * group.checkpoint_unit)
+        return row[running - 1];
+    return KVSHM_NO_SLOT;
+}
+
+/* A token whose slot a later token of the same item takes has none, so no slot is written twice. */
+KVS_PORTABLE int64_t kvs_packet_circular_slot(const int32_t *row, struct kvs_packet_group group,
+                                              struct kvs_packet_item item, uint32_t token)
+{
+    if (item.n_tokens - token > group.block_tokens)
         return KVSHM_NO_SLOT;
-    return row[kvs_packet_cell(group, item.first_position + item.n_tokens - 1) + token -
-               first_kept];
+    return (int64_t)row[0] * group.block_tokens +
+           (item.first_position + token) % group.block_tokens;
+}
+
+KVS_PORTABLE int64_t kvs_packet_slot(const int32_t *row, struct kvs_packet_group group,
+                                     struct kvs_packet_item item, uint32_t token)
+{
+    switch (group.content) {
+    case KVSHM_CONTENT_TOKENS:
+        return kvs_packet_token_slot(row, group, item.first_position + token);
+    case KVSHM_CONTENT_STATE:
+        return kvs_packet_state_slot(row, group, item, token);
+    case KVSHM_CONTENT_CIRCULAR:
+        return kvs_packet_circular_slot(row, group, item, token);
+    default:
+        return KVSHM_NO_SLOT;
+    }
 }
 
 KVS_PORTABLE void kvs_packet_apply_edits(const struct kvs_packet *packet,
@@ -185,11 +224,7 @@ KVS_PORTABLE void kvs_packet_map_tokens(struct kvs_packet_group group, struct kv
 
     for (uint32_t i = team.thread; i < item.n_tokens; i += team.n_threads) {
         arrays.positions[item.first_token + i] = item.first_position + i;
-        slots[i] = group.content == KVSHM_CONTENT_TOKENS
-                       ? kvs_packet_token_slot(row, group, item.first_position + i)
-                   : group.content == KVSHM_CONTENT_STATE
-                       ? kvs_packet_state_slot(row, group, item, i)
-                       : KVSHM_NO_SLOT;
+        slots[i] = kvs_packet_slot(row, group, item, i);
     }
 }
 

@@ -35,6 +35,7 @@ static void describe_arrays(struct kvs_views *views, const struct kvs_shape *sha
             .cp_ranks = group->cp_ranks,
             .cp_rank = group->cp_rank,
             .cp_interleave = group->cp_interleave,
+            .tokens_per_slot = group->tokens_per_slot,
         };
         views->tables[g] = kvs_batch_tables_get(&views->batch_tables, g, arrays->tables);
     }

@@ -24,10 +24,12 @@ struct kvs_group {
     uint32_t block_tokens; /* summed over its cp_ranks */
     uint32_t keys_per_block;
     uint32_t span_tokens;
-    uint32_t next_alike; /* the next group that one search serves together with it, or zero */
-    bool drops;          /* its hits leave out their last block, for a drafter */
-    bool clears;         /* the ranks must zero its new blocks */
-    bool compact;        /* it has a small pool of its own: see KVSHM_GROUP_COMPACT */
+    uint32_t checkpoint_align; /* zero without checkpoints, and so without caching */
+    uint32_t next_alike;       /* the next group that one search serves together with it, or zero */
+    bool is_cached;            /* its blocks get keys, and a hit needs them */
+    bool drops;                /* its hits leave out their last block, for a drafter */
+    bool clears;               /* the ranks must zero its new blocks */
+    bool compact;              /* it has a small pool of its own: see KVSHM_GROUP_COMPACT */
     bool is_replicated;
 
     /* Set by the kind's set_up(). Only row_width has no default. */
@@ -39,6 +41,8 @@ struct kvs_group {
     uint32_t held_tokens;    /* how far back a window holds on to its blocks */
     uint32_t unread_tokens;  /* how many of those it holds only for a drafter */
     uint32_t encoder_tokens; /* if its rows hold an encoder's output: the longest one */
+    bool has_fixed_row; /* a row gets all its blocks at admission, however long its sequence is */
+    uint32_t tokens_per_slot;
 
     /* For the ranks. */
     uint32_t n_blocks; /* the shared pool's, or a compact group's own */
@@ -46,6 +50,7 @@ struct kvs_group {
     uint32_t cp_ranks;
     uint32_t cp_interleave;
     uint32_t int32_stride;
+    uint32_t stages; /* as in the options */
 };
 
 struct kvs_config {
@@ -61,12 +66,13 @@ struct kvs_config {
     bool partial_hits; /* a hit may end inside a block */
 
     /* Summaries of the groups. */
-    bool is_paged;         /* all kinds are */
-    bool has_state;        /* some kind is recurrent */
-    bool has_partial_keys; /* some group gives them */
-    bool drops;            /* some group's hits leave out their last block */
-    bool clears;           /* the ranks must zero new attention blocks */
-    bool trims;            /* some group releases blocks while its sequence runs */
+    bool is_paged;          /* all kinds are */
+    bool has_state;         /* some kind is recurrent */
+    bool has_partial_keys;  /* some group gives them */
+    bool hits_partial_keys; /* and a hit can need one, so they are worth saving */
+    bool drops;             /* some group's hits leave out their last block */
+    bool clears;            /* the ranks must zero new attention blocks */
+    bool trims;             /* some group releases blocks while its sequence runs */
 
     uint32_t n_blocks;
     uint32_t n_rows;
@@ -80,6 +86,7 @@ struct kvs_config {
     uint32_t hash_tokens;   /* a hash unit: each key covers this many more tokens */
     uint32_t common_tokens; /* every group has a block boundary at the multiples of this */
     uint32_t align_tokens;  /* hits are multiples of this, which is one of the two above */
+    uint32_t run_tokens;    /* every circular buffer is empty at the multiples of this */
     uint32_t keep_every_tokens;
     uint32_t draft_tokens;
     uint32_t peek_tokens;
@@ -87,6 +94,7 @@ struct kvs_config {
     uint32_t host_blocks;
     uint32_t store_timeout_ms;
     uint32_t n_groups;
+    uint32_t checkpoint_group; /* the first with checkpoints, which all are alike; or n_groups */
     uint32_t n_searches;
     uint8_t searches[KVSHM_MAX_GROUPS]; /* the first group of each search, in a lookup's order */
     struct kvs_group groups[KVSHM_MAX_GROUPS];
@@ -108,7 +116,7 @@ static inline uint32_t kvs_group_footprint(const struct kvs_group *group, uint32
 /* How many of a sequence's tokens fit into one of the group's rows. */
 static inline uint64_t kvs_group_row_tokens(const struct kvs_group *group)
 {
-    if (group->encoder_tokens) /* it holds none of them, so it sets no limit */
+    if (group->has_fixed_row)
         return UINT64_MAX;
     return (uint64_t)(group->row_width - group->spare_cells) * group->block_tokens;
 }
@@ -139,6 +147,12 @@ static inline uint32_t kvs_config_hashed_peek(const struct kvs_config *config)
 static inline uint32_t kvs_config_unsettled_tokens(const struct kvs_config *config)
 {
     return kvs_excess(config->peek_tokens, 1);
+}
+
+/* If hits are multiples of `unit`, none reaches into this many last tokens of the same prompt. */
+static inline uint32_t kvs_config_hit_margin(const struct kvs_config *config, uint32_t unit)
+{
+    return config->drops ? unit : kvs_max(config->peek_tokens, 1);
 }
 
 /* How many keys can be computed from the first n_tokens of a sequence. */

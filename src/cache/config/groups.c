@@ -5,7 +5,7 @@
 #include "src/base/opts.h"
 #include "src/cache/kinds/kind.h"
 
-static enum kvshm_status check_fit_for_kind(const struct kvs_group *group, bool caching)
+static enum kvshm_status check_fit_for_kind(const struct kvs_group *group)
 {
     const struct kvs_kind *kind = group->kind;
 
@@ -22,8 +22,12 @@ static enum kvshm_status check_fit_for_kind(const struct kvs_group *group, bool 
                         group->cp_ranks);
     if (kind->check && kind->check(group))
         return KVSHM_INVALID;
-    if (group->compact && (!kind->can_be_compact || caching))
-        return KVS_FAIL(KVSHM_INVALID, "only states can be compact, and only without caching");
+    if (group->compact && (!kind->can_be_compact || group->is_cached))
+        return KVS_FAIL(KVSHM_INVALID,
+                        "circular buffers can be compact, and states only without caching");
+    if (group->checkpoint_align && !kind->checkpoint)
+        return KVS_FAIL(KVSHM_INVALID, "checkpoint_align is %u, but %s has no checkpoints",
+                        group->checkpoint_align, kind->name);
     return KVSHM_OK;
 }
 
@@ -54,6 +58,9 @@ static enum kvshm_status read_group(struct kvs_group *group, const struct kvs_co
     uint32_t rank_tokens = kvs_or_default(
         opts.block_tokens, kvs_or_default(pool->block_tokens, KVS_DEFAULT_BLOCK_TOKENS));
     group->span_tokens = opts.span_tokens;
+    group->checkpoint_align = opts.checkpoint_align;
+    group->stages = opts.stages;
+    group->is_cached = config->caching && group->kind->find_hit;
     group->drops = config->drops && (opts.flags & KVSHM_GROUP_DRAFTER);
     group->compact = opts.flags & KVSHM_GROUP_COMPACT;
     group->is_replicated = opts.flags & KVSHM_GROUP_REPLICATED;
@@ -73,28 +80,55 @@ static enum kvshm_status read_group(struct kvs_group *group, const struct kvs_co
         status = check_divides("kernel_block_tokens", group->kernel_block_tokens, rank_tokens);
     if (!status)
         status = check_divides("cp_interleave", group->cp_interleave, rank_tokens);
-    return status ? status : check_fit_for_kind(group, config->caching);
+    return status ? status : check_fit_for_kind(group);
 }
 
-/* Whether the group's block size matters to the others. Without caching, a state's does not. */
-static bool follows_tokens(const struct kvs_group *group, const struct kvs_config *config)
+static enum kvshm_status add_multiple(uint32_t *multiple, uint32_t n_tokens)
 {
-    return group->kind->is_paged || config->caching;
-}
-
-static enum kvshm_status add_block_size(struct kvs_config *config, const struct kvs_group *group,
-                                        uint32_t given_hash_tokens)
-{
-    uint32_t gcd = kvs_gcd(config->common_tokens, group->block_tokens);
-    uint64_t lcm = (uint64_t)(config->common_tokens / gcd) * group->block_tokens;
+    uint64_t lcm = (uint64_t)(*multiple / kvs_gcd(*multiple, n_tokens)) * n_tokens;
     const struct kvs_range range = {"the least common multiple of the block sizes", lcm, 1,
                                     KVSHM_MAX_TOKENS};
 
-    config->common_tokens = (uint32_t)lcm;
+    *multiple = (uint32_t)lcm;
+    return kvs_opts_ranges(&range, 1);
+}
+
+/* As in vLLM, hits are also multiples of a circular buffer's size, though it has no keys. */
+static enum kvshm_status add_block_size(struct kvs_config *config, const struct kvs_group *group,
+                                        uint32_t given_hash_tokens)
+{
+    if (group->kind->is_circular)
+        return add_multiple(&config->run_tokens, group->span_tokens) ||
+                       add_multiple(&config->common_tokens, group->span_tokens) ||
+                       add_multiple(&config->common_tokens, group->block_tokens)
+                   ? KVSHM_INVALID
+                   : KVSHM_OK;
+    if (!group->kind->is_paged && !group->is_cached) /* its blocks do not follow the tokens */
+        return KVSHM_OK;
+
     config->hash_tokens = kvs_gcd(config->hash_tokens, group->block_tokens);
     if (given_hash_tokens && check_divides("hash_tokens", given_hash_tokens, group->block_tokens))
         return KVSHM_INVALID;
-    return kvs_opts_ranges(&range, 1);
+    return add_multiple(&config->common_tokens, group->block_tokens);
+}
+
+/* An entry has one checkpoint or none, so it must fall in the same place in all groups. */
+static enum kvshm_status add_checkpoints(struct kvs_config *config, struct kvs_group *group)
+{
+    if (!group->is_cached)
+        group->checkpoint_align = 0;
+    if (!group->checkpoint_align)
+        return KVSHM_OK;
+    config->checkpoint_group = kvs_min(config->checkpoint_group, group->id);
+
+    const struct kvs_group *first = &config->groups[config->checkpoint_group];
+    if (group->block_tokens != first->block_tokens ||
+        group->checkpoint_align != first->checkpoint_align)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "it has checkpoints, so it needs the block_tokens and checkpoint_align of "
+                        "cache group %u",
+                        first->id);
+    return KVSHM_OK;
 }
 
 /*
@@ -106,12 +140,12 @@ static bool hits_may_end_in_blocks(const struct kvs_config *config)
     bool coarse = false;
 
     for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
-        if (!g->kind->hits_in_block && g->block_tokens > config->hash_tokens)
+        if (g->is_cached && !g->kind->hits_in_block && g->block_tokens > config->hash_tokens)
             return false;
         coarse |=
             g->cp_ranks > 1 || (g->kind->is_recurrent && g->block_tokens > config->hash_tokens);
     }
-    return coarse && config->has_state;
+    return coarse && config->has_state && config->hash_tokens % config->run_tokens == 0;
 }
 
 static enum kvshm_status settle_units(struct kvs_config *config, uint32_t given_hash_tokens)
@@ -131,6 +165,8 @@ static enum kvshm_status settle_units(struct kvs_config *config, uint32_t given_
     config->hash_tokens = kvs_or_default(given_hash_tokens, kvs_max(config->hash_tokens, 1));
     config->partial_hits = config->caching && hits_may_end_in_blocks(config);
     config->align_tokens = config->partial_hits ? config->hash_tokens : config->common_tokens;
+    /* A checkpoint need not be at the end of its cell, even if hits are of whole blocks. */
+    config->hits_partial_keys = config->partial_hits || config->checkpoint_group < config->n_groups;
     return KVSHM_OK;
 }
 
@@ -171,11 +207,11 @@ static void order_searches(struct kvs_config *config)
         any_drafter |= group->drops;
     for (struct kvs_group *group = config->groups; group < end; group++) {
         group->drops |= config->drops && !any_drafter;
-        if (group->kind->keeps_all)
+        if (group->is_cached && group->kind->keeps_all)
             join_search(config, group);
     }
     for (struct kvs_group *group = config->groups; group < end; group++)
-        if (!group->kind->keeps_all)
+        if (group->is_cached && !group->kind->keeps_all)
             join_search(config, group);
 }
 
@@ -193,25 +229,33 @@ static enum kvshm_status check_ids_fit(const struct kvs_group *group)
     return KVSHM_OK;
 }
 
+/* Such a block is written before it is read, but leaves bytes that attention can read as NaN. */
+static bool overwrites_block(const struct kvs_kind *kind)
+{
+    return kind->is_recurrent || kind->is_circular;
+}
+
 static enum kvshm_status set_up_group(struct kvs_config *config, struct kvs_group *group)
 {
     const struct kvs_kind *kind = group->kind;
     uint32_t dropped_tokens = kvs_min(config->align_tokens, group->block_tokens);
 
-    if (group->drops && dropped_tokens < config->peek_tokens)
+    if (group->drops && group->is_cached && dropped_tokens < config->peek_tokens)
         return KVS_FAIL(KVSHM_INVALID, "dropping %u tokens of a hit does not cover a peek of %u",
                         dropped_tokens, config->peek_tokens);
 
     group->keys_per_block = group->block_tokens / config->hash_tokens;
-    group->clears = config->clears && !kind->is_recurrent;
+    group->clears = config->clears && !overwrites_block(kind);
+    group->tokens_per_slot = 1;
     group->most_blocks = UINT32_MAX;
     /* A hit that ends inside a block holds that block until it has been copied. */
-    group->extra_blocks = config->caching && config->align_tokens < group->block_tokens;
+    group->extra_blocks = group->is_cached && config->align_tokens < group->block_tokens;
     group->n_blocks = group->compact
                           ? (uint32_t)kvs_compact_blocks(config->n_rows, config->draft_tokens)
                           : config->n_blocks;
     config->has_partial_keys |=
-        config->caching && kind->partial_key_tokens && group->keys_per_block > 1;
+        config->hits_partial_keys ||
+        (group->is_cached && kind->partial_key_tokens && group->keys_per_block > 1);
     config->trims |= kind->first_cell != NULL;
 
     enum kvshm_status status = kind->set_up(group, config);
@@ -232,25 +276,30 @@ enum kvshm_status kvs_config_read_groups(struct kvs_config *config,
     if (!opts->groups != !opts->n_groups)
         return KVS_FAIL(KVSHM_INVALID, "give both n_groups and groups, or neither");
 
-    config->common_tokens = 1;
+    config->common_tokens = config->run_tokens = 1;
+    config->checkpoint_group = config->n_groups;
     config->is_paged = true;
     for (uint32_t g = 0; g < config->n_groups; g++) {
         struct kvs_group *group = &config->groups[g];
 
         group->id = g;
-        if (read_group(group, config, opts) ||
-            (follows_tokens(group, config) && add_block_size(config, group, opts->hash_tokens)))
+        if (read_group(group, config, opts) || add_block_size(config, group, opts->hash_tokens) ||
+            add_checkpoints(config, group))
             return blame(group);
 
         config->is_paged &= group->kind->is_paged;
         config->has_state |= group->kind->is_recurrent;
-        /* A block that held a state can read as NaN when it is reused for KV, mask or no mask. */
-        config->clears |= group->kind->is_recurrent && !group->compact;
+        config->clears |= overwrites_block(group->kind) && !group->compact;
     }
     if (settle_units(config, opts->hash_tokens))
         return KVSHM_INVALID;
 
     order_searches(config);
+    if (config->caching && !config->n_searches)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "%s cannot be cached, and there is no cache group that can: "
+                        "set KVSHM_POOL_NO_CACHING",
+                        config->groups->kind->name);
     for (uint32_t g = 0; g < config->n_groups; g++)
         if (set_up_group(config, &config->groups[g]))
             return blame(&config->groups[g]);

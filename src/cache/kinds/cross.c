@@ -1,15 +1,15 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Cross-attention: every token reads all of the encoder's output, which is written once. */
-#include "src/base/error.h"
+/*
+ * Cross-attention: every token reads all of the encoder's output, which is written once, when the
+ * sequence is admitted. It is not cached. The other groups are, under keys that cover its input.
+ */
 #include "src/cache/kinds/kind.h"
 
 static enum kvshm_status cross_set_up(struct kvs_group *group, const struct kvs_config *config)
 {
-    if (config->caching)
-        return KVS_FAIL(KVSHM_INVALID, "cross-attention needs KVSHM_POOL_NO_CACHING, since the "
-                                       "decoder's KV depends on more than its tokens");
-
+    (void)config;
     group->row_width = kvs_tiled_row_width(group, group->span_tokens);
+    group->has_fixed_row = true;
     group->encoder_tokens = group->span_tokens;
     group->least_blocks = kvs_ceil_div(group->span_tokens, group->block_tokens);
     group->most_blocks = group->least_blocks;
@@ -29,16 +29,6 @@ static struct kvs_shared cross_shared(const struct kvs_group *group, const struc
     return (struct kvs_shared){.cells = cross_cells(group, reach)};
 }
 
-/* The row gets all its blocks at admission, so decoding never needs another. */
-static uint32_t cross_room_tokens(const struct kvs_group *group, const struct kvs_row_view *row,
-                                  uint32_t n_tokens)
-{
-    (void)group;
-    (void)row;
-    (void)n_tokens;
-    return UINT32_MAX;
-}
-
 const struct kvs_kind kvs_kind_cross = {
     .name = "cross",
     .span = "the longest output of the encoder",
@@ -47,5 +37,4 @@ const struct kvs_kind kvs_kind_cross = {
     .set_up = cross_set_up,
     .cells = cross_cells,
     .shared = cross_shared,
-    .room_tokens = cross_room_tokens,
 };

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Full attention: every token reads all those before it, so a sequence keeps all its blocks. */
-#include "src/cache/kinds/kind.h"
+#include "src/cache/kinds/full.h"
 
 static enum kvshm_status full_set_up(struct kvs_group *group, const struct kvs_config *config)
 {
@@ -9,7 +9,7 @@ static enum kvshm_status full_set_up(struct kvs_group *group, const struct kvs_c
 }
 
 /* Whole blocks up to the first miss, and then the longest partial key inside the missed block. */
-static uint32_t full_find_hit(const struct kvs_search *search, uint32_t limit_tokens)
+uint32_t kvs_full_find_hit(const struct kvs_search *search, uint32_t limit_tokens)
 {
     uint32_t block_tokens = search->group->block_tokens;
     uint32_t align = search->config->align_tokens;
@@ -28,8 +28,7 @@ static uint32_t full_find_hit(const struct kvs_search *search, uint32_t limit_to
 }
 
 /* The longest prefix that the same prompt would look up if it came again. */
-static uint32_t full_partial_key_tokens(const struct kvs_group *group,
-                                        const struct kvs_keying *keying)
+uint32_t kvs_full_partial_key_tokens(const struct kvs_group *group, const struct kvs_keying *keying)
 {
     const struct kvs_prefix *prefix = keying->prefix;
     uint32_t sought = group->drops ? prefix->prompt_tokens : prefix->prompt_tokens - 1;
@@ -47,6 +46,6 @@ const struct kvs_kind kvs_kind_full = {
     .can_be_sharded = true,
     .hits_in_block = true,
     .set_up = full_set_up,
-    .find_hit = full_find_hit,
-    .partial_key_tokens = full_partial_key_tokens,
+    .find_hit = kvs_full_find_hit,
+    .partial_key_tokens = kvs_full_partial_key_tokens,
 };

@@ -15,10 +15,11 @@
 
 /* How far a step takes a sequence. Each length counts from the sequence's start. */
 struct kvs_reach {
-    uint32_t start_tokens;   /* computed, hit or loaded before the step */
-    uint32_t end_tokens;     /* computed after the step, drafts included */
-    uint32_t slot_tokens;    /* end_tokens and the lookahead: these need slots */
-    uint32_t encoder_tokens; /* the length of the sequence's encoder output, if it has one */
+    uint32_t start_tokens;      /* computed, hit or loaded before the step */
+    uint32_t end_tokens;        /* computed after the step, drafts included */
+    uint32_t slot_tokens;       /* end_tokens and the lookahead: these need slots */
+    uint32_t encoder_tokens;    /* the length of the sequence's encoder output, if it has one */
+    uint32_t checkpoint_tokens; /* the step also stores the state at this length; or zero */
 };
 
 /* What a hook may read of a sequence's row. */
@@ -38,6 +39,8 @@ struct kvs_kind {
     const char *name;
     const char *span;           /* what span_tokens means, for messages; NULL if it takes none */
     enum kvshm_content content; /* tells the ranks how to compute the slot mapping */
+    /* If a slot stands for span_tokens tokens: the kind whose layers can share a group with it. */
+    const struct kvs_kind *compresses;
 
     /*
      * Cell i holds the KV of the tokens from i * block_tokens on, as in paged attention. Such a
@@ -49,6 +52,11 @@ struct kvs_kind {
      * rolled back, and can be forked only at the length where its last step ended.
      */
     bool is_recurrent;
+    /*
+     * A row is one block, which each step overwrites. A sequence can be rolled back only to a
+     * multiple of span_tokens, and forked only there or where its last step ended.
+     */
+    bool is_circular;
     bool keeps_all;      /* a running sequence releases no block, so any prefix of a hit is a hit */
     bool hits_in_block;  /* a hit may end inside a block */
     bool can_be_sharded; /* over ranks, by cp_ranks */
@@ -94,19 +102,19 @@ struct kvs_kind {
     int32_t (*block_to_preserve)(const struct kvs_group *group, const struct kvs_row_view *row,
                                  uint32_t n_tokens);
     /*
-     * After a step from start_tokens to end_tokens has been allocated: the first cell whose block
-     * may still get its key. Default: cell 0, which passes over none.
+     * After a step has been allocated, whose reach is given without its drafts: the first cell
+     * whose block may still get its key. Default: cell 0, which passes over none.
      */
     uint32_t (*first_keyable_cell)(const struct kvs_group *group, const struct kvs_row_view *row,
-                                   uint32_t start_tokens, uint32_t end_tokens);
+                                   const struct kvs_reach *reach);
     /*
      * The length up to which a row with n_tokens planned can go on without another allocation.
-     * Default: as many tokens as its cells hold.
+     * Default: as many tokens as its cells hold, or any length if the group has a fixed row.
      */
     uint32_t (*room_tokens)(const struct kvs_group *group, const struct kvs_row_view *row,
                             uint32_t n_tokens);
 
-    /* ---- Caching. A kind whose set_up() refuses caching needs none of these. ---- */
+    /* ---- Caching. A kind without find_hit is never cached, and needs none of the others. ---- */
 
     /* The longest hit of at most limit_tokens. It must be a multiple of align_tokens. */
     uint32_t (*find_hit)(const struct kvs_search *search, uint32_t limit_tokens);
@@ -117,6 +125,15 @@ struct kvs_kind {
     /* Where a prefill chunk from `start` should end, at `end` or before. Default: at `end`. */
     uint32_t (*chunk_end)(const struct kvs_group *group, const struct kvs_config *config,
                           const struct kvs_prefix *prefix, uint32_t start, uint32_t end);
+    /*
+     * For a kind that takes checkpoint_align: the length inside the chunk from `start` to `end` at
+     * which the step stores a checkpoint, or zero. It goes into the first cell of cells().
+     */
+    uint32_t (*checkpoint)(const struct kvs_group *group, const struct kvs_config *config,
+                           const struct kvs_prefix *prefix, uint32_t start, uint32_t end);
+    /* Whether the checkpoint at that length gets a key. */
+    bool (*keeps_checkpoint)(const struct kvs_group *group, const struct kvs_config *config,
+                             const struct kvs_prefix *prefix, uint32_t n_tokens);
 };
 
 /* Find a kind by its name, or the default one for NULL. KVSHM_INVALID lists the names. */
@@ -191,8 +208,9 @@ static inline int32_t kvs_group_block_to_preserve(const struct kvs_group *group,
 static inline uint32_t kvs_group_room_tokens(const struct kvs_group *group,
                                              const struct kvs_row_view *row, uint32_t n_tokens)
 {
-    return group->kind->room_tokens ? group->kind->room_tokens(group, row, n_tokens)
-                                    : row->length * group->block_tokens;
+    if (group->kind->room_tokens)
+        return group->kind->room_tokens(group, row, n_tokens);
+    return group->has_fixed_row ? UINT32_MAX : row->length * group->block_tokens;
 }
 
 #endif

@@ -4,11 +4,12 @@
 #include "src/cache/kinds/kind.h"
 
 extern const struct kvs_kind kvs_kind_full, kvs_kind_window, kvs_kind_chunked, kvs_kind_mamba,
-    kvs_kind_cross;
+    kvs_kind_cross, kvs_kind_compressed, kvs_kind_circular;
 
 /* The first is the default. */
-static const struct kvs_kind *const kinds[] = {&kvs_kind_full, &kvs_kind_window, &kvs_kind_chunked,
-                                               &kvs_kind_mamba, &kvs_kind_cross};
+static const struct kvs_kind *const kinds[] = {
+    &kvs_kind_full,  &kvs_kind_window,     &kvs_kind_chunked, &kvs_kind_mamba,
+    &kvs_kind_cross, &kvs_kind_compressed, &kvs_kind_circular};
 
 enum kvshm_status kvs_kind_find(const char *name, const struct kvs_kind **kind)
 {

@@ -9,6 +9,9 @@
  *
  * In both modes, draft_tokens spare blocks follow the running state. They receive the state after
  * each draft token.
+ *
+ * Some kernels can also store one state from inside a prompt's last chunk. That checkpoint borrows
+ * the cell before the running one, and spares the prompt the steps that would have ended there.
  */
 #include "src/base/error.h"
 #include "src/cache/kinds/kind.h"
@@ -32,9 +35,10 @@ static enum kvshm_status mamba_set_up(struct kvs_group *group, const struct kvs_
     group->spare_cells = config->draft_tokens;
     group->row_width = kvs_ceil_div(config->model_tokens, group->block_tokens) + group->spare_cells;
     group->least_blocks = group->most_blocks = 1 + group->spare_cells;
-    /* A step also holds its starting state, and a copy of that if it has a partial key. */
+    /* A step also holds its starting state, a copy of that if it has a partial key, and a
+     * checkpoint. */
     if (config->caching)
-        group->extra_blocks = 1 + (group->keys_per_block > 1);
+        group->extra_blocks = 1U + (group->keys_per_block > 1) + (group->checkpoint_align > 0);
     return KVSHM_OK;
 }
 
@@ -51,8 +55,9 @@ static uint32_t mamba_first_cell_moves(const struct kvs_group *group, uint32_t n
 static struct kvs_cells mamba_cells(const struct kvs_group *group, const struct kvs_reach *reach)
 {
     uint32_t running = mamba_first_cell(group, reach->end_tokens);
+    bool has_checkpoint = group->checkpoint_align && reach->checkpoint_tokens;
 
-    return (struct kvs_cells){running, running + 1 + group->spare_cells};
+    return (struct kvs_cells){running - has_checkpoint, running + 1 + group->spare_cells};
 }
 
 /* A step reads its initial state before it writes anything, so the same step cannot supply it. */
@@ -66,11 +71,11 @@ static uint64_t mamba_hit_needs_step(const struct kvs_group *group, const struct
                      pool->blocks[kvs_index_newest_duplicate(&pool->index, oldest)].written_step);
 }
 
-/* The next step advances the running state in place, which would make its partial key wrong. */
+/* From inside a block, the next step advances the state in place, which a key must not name. */
 static int32_t mamba_block_to_preserve(const struct kvs_group *group,
                                        const struct kvs_row_view *row, uint32_t n_tokens)
 {
-    if (!row->pool->n_partial_keys)
+    if (!row->pool->n_partial_keys || n_tokens % group->block_tokens == 0)
         return KVSHM_NULL_BLOCK;
 
     int32_t id = row->ids[mamba_first_cell(group, n_tokens)];
@@ -82,13 +87,13 @@ static int32_t mamba_block_to_preserve(const struct kvs_group *group,
  * step's start. That is not the state at the block's end, so the block must never get that key.
  */
 static uint32_t mamba_first_keyable_cell(const struct kvs_group *group,
-                                         const struct kvs_row_view *row, uint32_t start_tokens,
-                                         uint32_t end_tokens)
+                                         const struct kvs_row_view *row,
+                                         const struct kvs_reach *reach)
 {
-    uint32_t running = mamba_first_cell(group, end_tokens);
+    uint32_t written = mamba_cells(group, reach).start;
     uint32_t first = 0;
 
-    for (uint32_t cell = start_tokens / group->block_tokens; cell < running; cell++)
+    for (uint32_t cell = reach->start_tokens / group->block_tokens; cell < written; cell++)
         if (row->ids[cell] != KVSHM_NULL_BLOCK)
             first = cell + 1;
     return first;
@@ -119,9 +124,7 @@ static uint32_t mamba_find_hit(const struct kvs_search *search, uint32_t limit_t
 /* The longest hit, in multiples of `unit`, that a sequence of n_tokens could ever get. */
 static uint32_t longest_hit(const struct kvs_config *config, uint32_t n_tokens, uint32_t unit)
 {
-    if (config->drops)
-        return kvs_excess(kvs_round_down(n_tokens, unit), unit);
-    return kvs_round_down(kvs_excess(n_tokens, kvs_max(config->peek_tokens, 1)), unit);
+    return kvs_round_down(kvs_excess(n_tokens, kvs_config_hit_margin(config, unit)), unit);
 }
 
 /* limit_tokens, if the same prompt would resume there when it came again. Otherwise zero. */
@@ -141,15 +144,21 @@ static uint32_t mamba_partial_key_tokens(const struct kvs_group *group,
     return keying->ends_step ? limit_if_prompt_resumes(keying) : 0;
 }
 
+static bool is_at_interval(const struct kvs_config *config, uint32_t n_tokens)
+{
+    uint32_t every = config->keep_every_tokens;
+
+    return every == KVSHM_KEEP_ALL || (every && n_tokens % every == 0);
+}
+
 /* Keep a state at each multiple of keep_every_tokens, and where a request is likely to resume. */
 static bool mamba_keeps(const struct kvs_group *group, const struct kvs_keying *keying,
                         uint32_t cell)
 {
-    uint32_t every = keying->config->keep_every_tokens;
     uint32_t end = (cell + 1) * group->block_tokens;
     uint32_t resumes[KVS_MAX_RESUMES];
 
-    if (every == KVSHM_KEEP_ALL || (every && end % every == 0))
+    if (is_at_interval(keying->config, end))
         return true;
     for (uint32_t i = kvs_keying_resumes(keying, group, resumes); i--;)
         if (kvs_round_down(resumes[i], group->block_tokens) == end)
@@ -157,12 +166,52 @@ static bool mamba_keeps(const struct kvs_group *group, const struct kvs_keying *
     return limit_if_prompt_resumes(keying) == end;
 }
 
-/* A state exists only where a step ended, so the prompt's chunks end where one is wanted. */
+/* A sequence that was preempted computes its output again, all but the last token, as a prefill. */
+static uint32_t prefill_end_of(const struct kvs_prefix *prefix)
+{
+    return kvs_max(prefix->prompt_tokens, prefix->n_tokens - 1);
+}
+
+/*
+ * Whether a chunk can store its state at that length. The kernel must be able to stop there, and
+ * the cell before the running one must not be that of the state which the chunk starts from.
+ */
+static bool can_checkpoint(const struct kvs_group *group, const struct kvs_config *config,
+                           uint32_t block_tokens, struct kvs_cells chunk, uint32_t n_tokens)
+{
+    return group->checkpoint_align && chunk.start % config->hash_tokens == 0 &&
+           n_tokens > chunk.start && (n_tokens - chunk.start) % group->checkpoint_align == 0 &&
+           kvs_ceil_div(chunk.end, block_tokens) >= kvs_ceil_div(chunk.start, block_tokens) + 2;
+}
+
+/* A prompt's last chunk has one. With keep_every_tokens, the others may have one worth keeping. */
+static uint32_t mamba_checkpoint(const struct kvs_group *group, const struct kvs_config *config,
+                                 const struct kvs_prefix *prefix, uint32_t start, uint32_t end)
+{
+    uint32_t n_tokens = longest_hit(config, end, config->align_tokens);
+    bool is_wanted = end >= prefill_end_of(prefix) || config->keep_every_tokens;
+
+    return is_wanted && can_checkpoint(group, config, group->block_tokens,
+                                       (struct kvs_cells){start, end}, n_tokens)
+               ? n_tokens
+               : 0;
+}
+
+static bool mamba_keeps_checkpoint(const struct kvs_group *group, const struct kvs_config *config,
+                                   const struct kvs_prefix *prefix, uint32_t n_tokens)
+{
+    return n_tokens == longest_hit(config, prefix->prompt_tokens, config->align_tokens) ||
+           n_tokens == prefix->junction_tokens ||
+           (n_tokens % group->block_tokens == 0 && is_at_interval(config, n_tokens));
+}
+
+/* Short of a checkpoint, a state exists only where a step ended. So chunks end where one is wanted.
+ */
 static uint32_t mamba_chunk_end(const struct kvs_group *group, const struct kvs_config *config,
                                 const struct kvs_prefix *prefix, uint32_t start, uint32_t end)
 {
     uint32_t unit = kvs_max(group->block_tokens, config->align_tokens);
-    uint32_t prefill_end = kvs_max(prefix->prompt_tokens, prefix->n_tokens - 1);
+    uint32_t prefill_end = prefill_end_of(prefix);
 
     if (start >= prefill_end)
         return end;
@@ -172,12 +221,17 @@ static uint32_t mamba_chunk_end(const struct kvs_group *group, const struct kvs_
     uint32_t last_block = longest_hit(config, prefix->n_tokens, unit);
     uint32_t partial = longest_hit(config, prefix->prompt_tokens, config->align_tokens);
     const uint32_t stops[] = {
+        prefix->junction_tokens < end ? kvs_round_down(prefix->junction_tokens, unit) : 0,
         (uint32_t)kvs_round_up(start, unit),
         last_block,
         partial > last_block ? partial : 0,
-        prefix->junction_tokens < end ? kvs_round_down(prefix->junction_tokens, unit) : 0,
     };
-    for (size_t i = 0; i < KVS_COUNT(stops); i++)
+    bool has_checkpoint = end >= prefill_end &&
+                          can_checkpoint(group, config, unit, (struct kvs_cells){start, end},
+                                         longest_hit(config, prefill_end, config->align_tokens));
+
+    /* A checkpoint takes the place of every stop but the junction. */
+    for (size_t i = 0; i < (has_checkpoint ? 1 : KVS_COUNT(stops)); i++)
         if (stops[i] > start && stops[i] < end)
             end = stops[i];
     return end;
@@ -204,4 +258,6 @@ const struct kvs_kind kvs_kind_mamba = {
     .keeps = mamba_keeps,
     .partial_key_tokens = mamba_partial_key_tokens,
     .chunk_end = mamba_chunk_end,
+    .checkpoint = mamba_checkpoint,
+    .keeps_checkpoint = mamba_keeps_checkpoint,
 };

@@ -21,6 +21,7 @@ enum tag {
     TAG_SALT = 'S',
     TAG_ADAPTER = 'A',
     TAG_VERSION = 'V',
+    TAG_ENCODER = 'X',
     TAG_ID = 'I',
 };
 
@@ -102,6 +103,8 @@ enum kvshm_status kvs_key_opts_read(struct kvshm_key_opts *opts, const struct kv
         return status;
     if (is_too_long(opts->salt) || is_too_long(opts->adapter))
         return KVS_FAIL(KVSHM_INVALID, "its salt or adapter has over %u bytes", KVSHM_MAX_TEXT);
+    if (opts->encoder_id && (!*opts->encoder_id || is_too_long(opts->encoder_id)))
+        return KVS_FAIL(KVSHM_INVALID, "an encoder_id has 1 to %u bytes", KVSHM_MAX_TEXT);
     if (opts->adapter_version && !opts->adapter)
         return KVS_FAIL(KVSHM_INVALID, "it has an adapter_version, but no adapter");
     return check_media(opts, n_tokens);
@@ -158,7 +161,9 @@ void kvs_key_context_init(struct kvs_key_context *context, const struct kvshm_ke
         add_field(&sha, TAG_ADAPTER, opts->adapter, strlen(opts->adapter));
         add_number(&sha, TAG_VERSION, opts->adapter_version);
     }
-    if (opts->salt || opts->adapter)
+    if (opts->encoder_id)
+        add_field(&sha, TAG_ENCODER, opts->encoder_id, strlen(opts->encoder_id));
+    if (opts->salt || opts->adapter || opts->encoder_id)
         finish(&sha, &context->scope);
     kvs_key_context_set_origin(context, origin);
 

@@ -36,7 +36,7 @@ void kvs_key_origin_init(struct kvs_key_origin *origin, const char *model_id, ui
 /* All that a sequence's KV depends on besides its tokens. Texts are kept as their digests. */
 struct kvs_key_context {
     struct kvs_key root;           /* the origin and the scope; the parent of the first key */
-    struct kvs_key scope;          /* the salt and the adapter; zero without either */
+    struct kvs_key scope;          /* salt, adapter and encoder input; zero without any */
     const struct kvs_media *media; /* in order, and disjoint */
     uint32_t n_media;
     uint32_t peek_tokens; /* a unit's key also covers this many tokens after the unit */

@@ -25,6 +25,7 @@ static bool parse_setting(struct kvshm_group_opts *opts, const char *name, const
         {"kernel-block-size", &opts->kernel_block_tokens},
         {"cp-ranks", &opts->cp_ranks},
         {"cp-interleave", &opts->cp_interleave},
+        {"checkpoint-align", &opts->checkpoint_align},
     };
 
     for (size_t i = 0; i < COUNT(settings); i++)
@@ -33,7 +34,7 @@ static bool parse_setting(struct kvshm_group_opts *opts, const char *name, const
     if (strcmp(name, "compact") != 0 || value)
         return FAIL(false,
                     "--group has no setting \"%s\"; it takes block-size=B, kernel-block-size=K, "
-                    "cp-ranks=C, cp-interleave=I and compact",
+                    "cp-ranks=C, cp-interleave=I, checkpoint-align=A and compact",
                     name);
     opts->flags |= KVSHM_GROUP_COMPACT;
     return true;
@@ -43,11 +44,14 @@ static bool parse_kind(struct replay_group *group, const char *kind, const char 
 {
     snprintf(group->kind, sizeof(group->kind), "%s", kind);
     if (!*kind)
-        return FAIL(false, "--group needs a kind: full, window=W, chunked=C, mamba or cross");
+        return FAIL(false, "--group needs a kind: full, window=W, chunked=C, compressed=R, mamba, "
+                           "circular=R or cross");
     if (span)
         return parse_count(kind, span, 1, KVSHM_MAX_TOKENS, &group->opts.span_tokens);
     if (strcmp(kind, "window") == 0 || strcmp(kind, "chunked") == 0)
         return FAIL(false, "--group %s needs its length in tokens, as in %s=4096", kind, kind);
+    if (strcmp(kind, "compressed") == 0 || strcmp(kind, "circular") == 0)
+        return FAIL(false, "--group %s needs its run of tokens, as in %s=4", kind, kind);
     if (strcmp(kind, "cross") == 0)
         group->opts.span_tokens = DEFAULT_ENCODER_TOKENS;
     return true;

@@ -20,9 +20,10 @@
 #include "src/trace/scramble.h"
 #include "src/trace/trace.h"
 
-/* A prompt's tokens are generated when it is submitted, so this limit bounds the memory. */
 enum {
-    MAX_WAITING_TOKENS = 1 << 22
+    /* A prompt's tokens are generated when it is submitted, so this limit bounds the memory. */
+    MAX_WAITING_TOKENS = 1 << 22,
+    N_ENCODER_INPUTS = 3
 };
 
 struct server {
@@ -39,10 +40,15 @@ struct server {
     struct replay_progress *progress;
 };
 
-/* A trace has no encoder lengths, so give each request one from 1 to job->encoder_tokens. */
+/*
+ * A trace has no encoder inputs. So each request gets one of a few, and requests that share a
+ * prefix may or may not share their input too. An input is known by its length.
+ */
 static uint32_t encoder_tokens(const struct replay_job *job, uint64_t request)
 {
-    return job->encoder_tokens ? 1 + (uint32_t)(scramble(request) % job->encoder_tokens) : 0;
+    uint64_t input = scramble(request) % N_ENCODER_INPUTS;
+
+    return job->encoder_tokens ? 1 + (uint32_t)(scramble(input) % job->encoder_tokens) : 0;
 }
 
 /* Fill the scheduler's queue from the trace. Skip requests that an earlier leader has finished. */
@@ -53,12 +59,15 @@ static enum kvshm_status submit_requests(struct server *server)
     for (; server->n_submitted < job->trace.n_requests; server->n_submitted++) {
         const struct kvshm_sched_stats *queue = kvshm_sched_stats(server->sched);
         const struct trace_request *request = &job->trace.requests[server->n_submitted];
+        const struct number_text encoder_id = with_commas(encoder_tokens(job, server->n_submitted));
+        const struct kvshm_key_opts keys = {sizeof(keys), .encoder_id = encoder_id.text};
         const struct kvshm_request_opts opts = {
             .size = sizeof(opts),
             .request_id = server->n_submitted,
             .tokens = server->prompt,
             .n_tokens = request->input_tokens,
             .output_tokens = job->prompts_only ? 0 : request->output_tokens,
+            .keys = job->encoder_tokens ? &keys : NULL,
             .encoder_tokens = encoder_tokens(job, server->n_submitted),
         };
         enum kvshm_status status = KVSHM_NEVER_FITS;
@@ -215,6 +224,8 @@ static enum kvshm_status commit(struct server *server)
         return status;
 
     count_drafts(result, batch, tokens);
+    for (uint32_t i = 0; i < batch->n_entries; i++)
+        result->checkpoints += (batch->entries[i].flags & KVSHM_ENTRY_CHECKPOINT) != 0;
     result->copied_blocks += batch->n_copies;
     result->preemptions =
         server->inherited_preemptions + kvshm_sched_stats(server->sched)->preemptions;

@@ -28,6 +28,7 @@ struct replay_result {
     uint64_t draft_tokens;
     uint64_t accepted_tokens;
     uint64_t copied_blocks;
+    uint64_t checkpoints;
     uint64_t loaded_tokens;
     uint64_t saved_blocks;
     uint64_t verified_tokens;

@@ -38,15 +38,16 @@ static const char help[] =
     "  --max-len L           longest sequence, prompt and output (default: the trace's)\n"
     "  --max-seqs S          sequences that hold blocks at once (default: 256)\n"
     "  --batch-tokens T      tokens in a step (default: 8k)\n"
-    "  --group full|window=W|chunked=C|mamba|cross[=E][,SETTING...]\n"
-    "                        add a cache group (default: one of full attention), with\n"
-    "                        block-size=B, kernel-block-size=K, cp-ranks=C,\n"
-    "                        cp-interleave=I or compact\n"
+    "  --group KIND[,SETTING...]\n"
+    "                        add a cache group (default: one of full attention): full,\n"
+    "                        window=W, chunked=C, compressed=R, mamba, circular=R or\n"
+    "                        cross[=E]; with block-size=B, kernel-block-size=K,\n"
+    "                        cp-ranks=C, cp-interleave=I, checkpoint-align=A or compact\n"
     "  --draft-tokens K      verify up to K drafts with each decoded token\n"
     "  --hash-size H         tokens under one key (default: what divides all blocks)\n"
     "  --keep-every N|all    cache windows and states at every multiple of this\n"
     "                        (default: only where prompts end or diverge)\n"
-    "  --no-caching          give no keys and no hits; a cross group implies it\n"
+    "  --no-caching          give no keys and no hits\n"
     "  --host-blocks N       blocks in a private store, in each rank's host memory\n"
     "  --store NAME          use a shared store: see kvshm store; needs --model-id\n"
     "  --model-id TEXT       names the model, and changes all its KV\n"
@@ -155,18 +156,22 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
 
 static int parse_groups(struct replay_job *job, const struct arguments *args)
 {
+    bool can_cache = false;
+
     job->n_groups += !job->n_groups;
     for (uint32_t g = 0; g < job->n_groups; g++) {
         const struct replay_group *group = &job->groups[g];
 
         if (replay_group_parse(&job->groups[g], args->groups[g]))
             return EXIT_USAGE;
-        if (strcmp(group->kind, "cross") != 0)
+        if (strcmp(group->kind, "cross") != 0) {
+            can_cache |= strcmp(group->kind, "circular") != 0;
             continue;
-        job->no_caching = true;
+        }
         if (!job->encoder_tokens || group->opts.span_tokens < job->encoder_tokens)
             job->encoder_tokens = group->opts.span_tokens;
     }
+    job->no_caching |= !can_cache;
     return EXIT_OK;
 }
 

@@ -34,6 +34,7 @@ static void print_as_json(const struct replay_job *job, const struct replay_resu
         {"drafted_tokens", .count = result->draft_tokens},
         {"accepted_tokens", .count = result->accepted_tokens},
         {"copied_blocks", .count = result->copied_blocks},
+        {"checkpoints", .count = result->checkpoints},
         {"loaded_tokens", .count = result->loaded_tokens},
         {"saved_blocks", .count = result->saved_blocks},
         {"tokens_per_id", .count = job->trace.tokens_per_id},

@@ -45,7 +45,7 @@ static inline bool kvs_seq_allocate_any(struct kvs_seqs *seqs, struct kvs_seq *s
         .ops = ops,
         .step = seq->last_step,
         .reach = {seq->undo.planned_tokens, seq->info.planned_tokens, slot_tokens,
-                  seq->encoder_tokens},
+                  .encoder_tokens = seq->encoder_tokens},
         .local_tokens = seq->undo.planned_tokens,
         .n_drafts = seq->info.n_drafts,
     };

@@ -22,6 +22,7 @@ bool kvs_seq_has_state_at(const struct kvs_seqs *seqs, const struct kvs_seq *seq
  */
 static uint32_t tokens_in_parent(const struct kvs_seqs *seqs, const struct kvs_seq *seq)
 {
+    const struct kvs_config *config = &seqs->cache->config;
     const struct kvs_seq *parent = kvs_seq_record(seqs, seq->parent);
     uint32_t n_cuts = parent->n_cuts - seq->parent_cuts;
 
@@ -34,8 +35,8 @@ static uint32_t tokens_in_parent(const struct kvs_seqs *seqs, const struct kvs_s
         n_cuts ? kvs_min(seq->parent_tokens, parent->last_cut_tokens) : seq->parent_tokens;
     uint32_t n_tokens =
         kvs_min(kvs_seq_unaffected_tokens(seqs, parent, n_common), seq->info.n_tokens - 1);
-    if (seqs->cache->config.has_state && !kvs_seq_has_state_at(seqs, parent, n_tokens))
-        return 0;
+    if (!kvs_seq_has_state_at(seqs, parent, n_tokens))
+        n_tokens = config->has_state ? 0 : kvs_round_down(n_tokens, config->run_tokens);
     return kvs_cache_can_resume(seqs->cache, parent->row_state.row, n_tokens) ? n_tokens : 0;
 }
 

@@ -97,6 +97,10 @@ static enum kvshm_status read_inputs(const struct kvs_config *config, struct seq
         return KVS_FAIL(config->encoder_tokens ? KVSHM_NEVER_FITS : KVSHM_INVALID,
                         "it has %u encoder_tokens, but cross-attention groups hold %u",
                         opts->encoder_tokens, config->encoder_tokens);
+    if (opts->encoder_tokens && config->caching && !spec->key_opts.encoder_id &&
+        !(opts->flags & KVSHM_SEQ_OWN_KEYS))
+        return KVS_FAIL(KVSHM_INVALID, "its KV depends on the encoder's input, so its keys need an "
+                                       "encoder_id (or the pool KVSHM_POOL_NO_CACHING)");
     return KVSHM_OK;
 }
 

@@ -165,9 +165,10 @@ static enum kvshm_status admit(struct kvs_steps *steps, struct kvs_seq *seq, kvs
     kvs_seq_take_row(seqs, seq, hit, start);
     steps->plan->n_admitted++;
     steps->plan->data_bytes += (uint32_t)kvs_data_span(seq->data_bytes);
-    kvs_plan_add(
-        steps->plan, seq, handle,
-        (struct kvshm_entry){seq->row_state.row, start, end - start, KVSHM_ENTRY_STARTS, 0}, true);
+    kvs_plan_add(steps->plan, seq, handle,
+                 (struct kvshm_entry){seq->row_state.row, start, end - start,
+                                      KVSHM_ENTRY_STARTS | kvs_slots_flags(&admission.request), 0},
+                 true);
     kvs_store_note_admission(steps->store, seq);
     if (load.is_from_store)
         kvs_store_load(steps->store, handle, load);

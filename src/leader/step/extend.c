@@ -73,6 +73,7 @@ static enum kvshm_status allocate_entry(struct kvs_steps *steps, struct kvs_seq 
     };
     struct kvs_demand demand;
     enum kvshm_status status = kvs_slots_allocate(steps, seq, opts, &request, &demand);
+    entry->flags = kvs_slots_flags(&request);
     if (!status)
         kvs_seq_lower_reservation(steps->seqs, seq,
                                   request.reach.end_tokens < seq->info.n_tokens ? demand.for_step

@@ -104,6 +104,10 @@ void kvs_slots_complete(struct kvs_steps *steps, const struct kvs_seq *seq,
     request->reach.slot_tokens = kvs_min(request->reach.end_tokens + opts->lookahead_tokens,
                                          steps->cache->config.max_seq_tokens);
     request->reach.encoder_tokens = seq->encoder_tokens;
+    /* After a connector's load, keys wait for the commit, when a checkpoint's block is released. */
+    if (!request->n_drafts && !request->transfers)
+        request->reach.checkpoint_tokens = kvs_cache_checkpoint(
+            steps->cache, request->prefix, request->reach.start_tokens, request->reach.end_tokens);
 }
 
 enum kvshm_status kvs_slots_allocate(struct kvs_steps *steps, struct kvs_seq *seq,

@@ -16,6 +16,12 @@ enum kvshm_status kvs_slots_read_opts(struct kvshm_slot_opts *opts,
 void kvs_slots_complete(struct kvs_steps *steps, const struct kvs_seq *seq,
                         const struct kvshm_slot_opts *opts, struct kvs_alloc_request *request);
 
+/* The flags that an entry gets from its completed request. */
+static inline uint16_t kvs_slots_flags(const struct kvs_alloc_request *request)
+{
+    return request->reach.checkpoint_tokens ? KVSHM_ENTRY_CHECKPOINT : 0;
+}
+
 /*
  * Allocate for the sequence's next entry. The caller sets the request's prefix, the start and end
  * of its reach, and what only admissions or extensions have; the rest is filled in here.

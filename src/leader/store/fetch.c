@@ -97,7 +97,7 @@ static void ask_remote(struct asking *asking, uint32_t hit_tokens)
             const struct kvs_object_name name =
                 kvs_store_link_name(link, kvs_store_link_key(link, asking->seq, end), g->id);
 
-            if (is_whole || config->partial_hits)
+            if (g->is_cached && (is_whole || config->partial_hits))
                 ask(asking, &name, is_whole && g->kind->keeps_all);
         }
     }

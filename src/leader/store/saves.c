@@ -55,7 +55,7 @@ void kvs_store_offer(struct kvs_store_link *link, kvshm_seq handle, const struct
         else
             save(link, seq, &name, move->group, move->block);
     }
-    if (link->config->partial_hits)
+    if (link->config->hits_partial_keys)
         park_partial_keys(link, handle);
 }
 
@@ -96,7 +96,9 @@ void kvs_store_touch_all(struct kvs_store_link *link, struct kvs_seq *seq)
              kvs_min(seq->info.n_keys, seq->info.committed_tokens / config->hash_tokens);
          n_keys; n_keys--) {
         for (uint32_t g = 0; g < config->n_groups; g++) {
-            if (config->groups[g].keys_per_block > 1 && n_keys % config->groups[g].keys_per_block)
+            const struct kvs_group *group = &config->groups[g];
+
+            if (!group->is_cached || (group->keys_per_block > 1 && n_keys % group->keys_per_block))
                 continue;
 
             const struct kvs_object_name name =

@@ -76,8 +76,8 @@ void mini_kv_add_hit(struct mini_kv *kv, uint32_t row, const uint32_t *tokens, u
 }
 
 /*
- * Check each entry's recurrent states, append its tokens, and sample into reply->tokens. Returns
- * how many samples there are.
+ * Check each entry's states and circular buffers, append its tokens, and sample into reply->tokens.
+ * Returns how many samples there are.
  */
 static uint32_t run_model(struct mini_kv *kv, const struct kvshm_step *step,
                           struct replay_reply *reply)

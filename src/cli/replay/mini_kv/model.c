@@ -8,13 +8,20 @@
 #include "src/cli/common/memory.h"
 #include "src/trace/scramble.h"
 
+/* All of a decoder's KV depends on the encoder's input, which its length stands for. */
+static uint64_t first_link(uint32_t encoder_tokens)
+{
+    return 1 + ((uint64_t)encoder_tokens << 32);
+}
+
 void mini_context_restart(struct mini_context *context, uint64_t request_id,
                           uint32_t encoder_tokens)
 {
     free(context->fingerprints);
     free(context->hit);
-    *context = (struct mini_context){
-        .request_id = request_id, .chain = 1, .encoder_tokens = encoder_tokens};
+    *context = (struct mini_context){.request_id = request_id,
+                                     .chain = first_link(encoder_tokens),
+                                     .encoder_tokens = encoder_tokens};
 }
 
 static uint64_t next_link(uint64_t chain, uint32_t token)
@@ -54,7 +61,7 @@ void mini_context_shorten_hit(struct mini_context *context, uint32_t n_tokens)
 {
     if (!context->hit || n_tokens >= context->n_tokens)
         return;
-    context->chain = 1;
+    context->chain = first_link(context->encoder_tokens);
     context->n_tokens = 0;
     mini_context_append(context, context->hit, n_tokens);
 }

@@ -34,6 +34,11 @@ static uint64_t model_seed(const struct replay_job *job)
     return seed;
 }
 
+static uint32_t span_if(const struct replay_group *spec, const char *kind)
+{
+    return strcmp(spec->kind, kind) == 0 ? spec->opts.span_tokens : 0;
+}
+
 static void open_group(struct mini_kv *kv, uint32_t g, const struct replay_job *job)
 {
     const struct replay_group *spec = &job->groups[g];
@@ -44,8 +49,11 @@ static void open_group(struct mini_kv *kv, uint32_t g, const struct replay_job *
     group->block_tokens = group->view->content == KVSHM_CONTENT_STATE
                               ? 1
                               : group->view->block_tokens * group->view->split;
-    group->window_tokens = strcmp(spec->kind, "window") == 0 ? spec->opts.span_tokens : 0;
-    group->chunk_tokens = strcmp(spec->kind, "chunked") == 0 ? spec->opts.span_tokens : 0;
+    group->window_tokens = span_if(spec, "window");
+    group->chunk_tokens = span_if(spec, "chunked");
+    group->pooled_tokens = span_if(spec, "compressed");
+    group->run_tokens = span_if(spec, "circular");
+    group->checkpoint_align = spec->opts.checkpoint_align;
     group->salt = (uint32_t)scramble(
         model_seed(job) + (uint64_t)kvshm_worker_get(kv->worker)->rank * KVSHM_MAX_GROUPS + g);
 }

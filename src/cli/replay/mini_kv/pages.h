@@ -24,8 +24,11 @@ struct mini_group {
     uint32_t id;
     uint32_t *pages;        /* mini_kv.pages, or pages of its own if the cache group is compact */
     uint32_t block_tokens;  /* the slots of a page that it uses on this rank */
-    uint32_t window_tokens; /* at most one of these two is above zero */
+    uint32_t window_tokens; /* at most one of these four is above zero */
     uint32_t chunk_tokens;
+    uint32_t pooled_tokens; /* in one slot of compressed attention */
+    uint32_t run_tokens;    /* that a circular buffer collects */
+    uint32_t checkpoint_align;
     uint32_t salt; /* XORed into each fingerprint; differs for each model, rank and cache group */
     bool peeks;    /* its KV depends on the next token too, like that of an EAGLE drafter */
 };

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Reads the miniature cache as each kind of layer would. It works out windows, chunks and
+ * Reads the miniature cache as each kind of layer would. It works out windows, chunks, runs and
  * context-parallel shares by itself, so that it cannot share a mistake with the library.
  */
 #include "src/cli/replay/mini_kv/read.h"
@@ -21,9 +21,14 @@ static uint32_t first_read(const struct mini_group *group, uint32_t position)
     return group->chunk_tokens ? position - position % group->chunk_tokens : 0;
 }
 
-/* How many of the positions before this one are stored on this rank, under context parallelism. */
-static uint32_t count_own(const struct kvshm_view *view, uint32_t position)
+/* How many slots the positions before this one fill on this rank. */
+static uint32_t count_own(const struct mini_group *group, uint32_t position)
 {
+    const struct kvshm_view *view = group->view;
+
+    if (group->pooled_tokens)
+        return position / group->pooled_tokens;
+
     uint32_t round = view->cp_ranks * view->cp_interleave;
     uint32_t others = least(position % round, view->cp_rank * view->cp_interleave);
 
@@ -31,9 +36,13 @@ static uint32_t count_own(const struct kvshm_view *view, uint32_t position)
            least(position % round - others, view->cp_interleave);
 }
 
-/* The inverse of count_own(): the position of this rank's token number `own`. */
-static uint32_t position_of(const struct kvshm_view *view, uint32_t own)
+/* The inverse of count_own(): the position that writes this rank's slot number `own`. */
+static uint32_t position_of(const struct mini_group *group, uint32_t own)
 {
+    const struct kvshm_view *view = group->view;
+
+    if (group->pooled_tokens)
+        return (own + 1) * group->pooled_tokens - 1;
     return (own / view->cp_interleave * view->cp_ranks + view->cp_rank) * view->cp_interleave +
            own % view->cp_interleave;
 }
@@ -48,9 +57,9 @@ static uint32_t count_wrong(const struct mini_group *group, const struct mini_co
     if (group->view->content == KVSHM_CONTENT_ENCODER)
         for (uint32_t i = 0; i < n; i++)
             n_wrong += slots[i] != (mini_encoded(context, own + i) ^ group->salt);
-    else if (group->view->cp_ranks > 1)
+    else if (group->view->cp_ranks > 1 || group->pooled_tokens)
         for (uint32_t i = 0; i < n; i++)
-            n_wrong += slots[i] != (expected[position_of(group->view, own + i)] ^ group->salt);
+            n_wrong += slots[i] != (expected[position_of(group, own + i)] ^ group->salt);
     else
         for (uint32_t i = 0; i < n; i++)
             n_wrong += slots[i] != (expected[own + i] ^ group->salt);
@@ -71,8 +80,8 @@ static void read_span(struct mini_kv *kv, const struct mini_group *group, uint32
                       uint32_t first_position, uint32_t end_position)
 {
     uint32_t block_tokens = group->view->block_tokens;
-    uint32_t own = count_own(group->view, first_position);
-    uint32_t end = count_own(group->view, end_position);
+    uint32_t own = count_own(group, first_position);
+    uint32_t end = count_own(group, end_position);
 
     if (own >= end)
         return;
@@ -86,12 +95,26 @@ static void read_span(struct mini_kv *kv, const struct mini_group *group, uint32
             slots ? count_wrong(group, &kv->contexts[row], slots + offset, own, n) : n;
 
         if (n_wrong)
-            mini_mismatch(kv, row, position_of(group->view, own), n_wrong,
+            mini_mismatch(kv, row, position_of(group, own), n_wrong,
                           "its block holds other KV than its own");
         else if (slots && has_poison(slots, block_tokens))
-            mini_mismatch(kv, row, position_of(group->view, own), 1,
+            mini_mismatch(kv, row, position_of(group, own), 1,
                           "its block still holds part of a state");
         own += n;
+    }
+}
+
+/* The tokens of the run that is unfinished after n_tokens. */
+static void read_circular(struct mini_kv *kv, const struct mini_group *group, uint32_t row,
+                          uint32_t n_tokens)
+{
+    const uint32_t *slots = mini_block(kv, group, *mini_cells(kv, group, row, 0, 1));
+
+    for (uint32_t p = n_tokens - n_tokens % group->run_tokens; p < n_tokens; p++) {
+        if (!slots ||
+            slots[p % group->block_tokens] != (kv->contexts[row].fingerprints[p] ^ group->salt))
+            mini_mismatch(kv, row, p, 1, "its circular buffer holds other tokens than its own");
+        kv->verified_tokens++;
     }
 }
 
@@ -100,6 +123,8 @@ void mini_read_states(struct mini_kv *kv, uint32_t row, uint32_t n_tokens)
     const struct mini_context *context = &kv->contexts[row];
 
     for (const struct mini_group *g = kv->groups; g < kv->groups + kv->pool->n_groups; g++) {
+        if (g->run_tokens)
+            read_circular(kv, g, row, n_tokens);
         if (g->view->content != KVSHM_CONTENT_STATE || !n_tokens)
             continue;
 

@@ -9,7 +9,7 @@
 
 #include "src/cli/replay/mini_kv/pages.h"
 
-/* Read the row's recurrent states, which must be those after its first n_tokens. */
+/* Read what each step overwrites, states and circular buffers, as it must be after n_tokens. */
 void mini_read_states(struct mini_kv *kv, uint32_t row, uint32_t n_tokens);
 
 /* Read all the KV that the token at `position` attends to, except its own. */

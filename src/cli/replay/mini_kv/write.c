@@ -56,6 +56,14 @@ static uint32_t value_at(const struct mini_group *group, const struct mini_conte
            group->salt;
 }
 
+/* Whether a layer of the group stores anything for the entry's token number i. */
+static bool stores(const struct mini_group *group, const struct kvshm_entry *entry, uint32_t i)
+{
+    if (group->pooled_tokens)
+        return (entry->computed_tokens + i + 1) % group->pooled_tokens == 0;
+    return !group->run_tokens || entry->n_tokens - i <= group->block_tokens;
+}
+
 static void write_tokens(struct mini_kv *kv, const struct mini_group *group,
                          const struct kvshm_entry *entry, const int64_t *slots)
 {
@@ -71,7 +79,8 @@ static void write_tokens(struct mini_kv *kv, const struct mini_group *group,
         if (slot >= block_tokens && slot < n_slots)
             group->pages[padding ? slot + slot / block_tokens * padding : slot] =
                 value_at(group, context, position);
-        else if (slots[i] != KVSHM_NO_SLOT || group->view->cp_ranks == 1)
+        else if (slots[i] != KVSHM_NO_SLOT ||
+                 (group->view->cp_ranks == 1 && stores(group, entry, i)))
             mini_mismatch(kv, entry->row, position, 1, "its slot is in no usable block");
     }
 }
@@ -90,16 +99,35 @@ static void write_state(struct mini_kv *kv, const struct mini_group *group, uint
         page[i] = MINI_POISON;
 }
 
-/*
- * Write the state after the entry's last token, after each draft, and wherever else the slot
- * mapping asks for one.
- */
+/* The length of the entry's checkpoint in that group, or zero. A kernel cannot stop anywhere. */
+static uint32_t find_checkpoint(struct mini_kv *kv, const struct mini_group *group,
+                                const struct kvshm_entry *entry)
+{
+    uint32_t limit = entry->computed_tokens + entry->n_tokens - kv->pool->checkpoint_margin;
+    uint32_t n_tokens = limit - limit % kv->pool->align_tokens;
+
+    if (!(entry->flags & KVSHM_ENTRY_CHECKPOINT) || !group->checkpoint_align)
+        return 0;
+    if ((n_tokens - entry->computed_tokens) % group->checkpoint_align)
+        mini_mismatch(kv, entry->row, n_tokens, 1, "its kernel cannot stop at its checkpoint");
+    return n_tokens;
+}
+
+/* Write the state after the entry's last token, after each draft, and at its checkpoint. */
 static void write_states(struct mini_kv *kv, const struct mini_group *group,
                          const struct kvshm_entry *entry, const int64_t *slots)
 {
-    for (uint32_t i = 0; i < entry->n_tokens; i++)
-        if (i + 1 + entry->n_drafts >= entry->n_tokens || slots[i] != KVSHM_NO_SLOT)
-            write_state(kv, group, entry->row, slots[i], entry->computed_tokens + i);
+    uint32_t checkpoint = find_checkpoint(kv, group, entry);
+
+    for (uint32_t i = 0; i < entry->n_tokens; i++) {
+        uint32_t position = entry->computed_tokens + i;
+
+        if (i + 1 + entry->n_drafts >= entry->n_tokens || position + 1 == checkpoint)
+            write_state(kv, group, entry->row, slots[i], position);
+        else if (slots[i] != KVSHM_NO_SLOT)
+            mini_mismatch(kv, entry->row, position, 1,
+                          "it has a slot for a state that is not kept");
+    }
 }
 
 /*
@@ -154,7 +182,7 @@ static uint64_t write_group(struct mini_kv *kv, const struct mini_group *group,
     for (uint32_t i = 0; group->view->cp_ranks == 1 && i < step->n_tokens; i++)
         sum += (uint64_t)slots[i] * (i + 1);
     for (const struct kvshm_entry *e = step->entries; e < end; slots += e++->n_tokens) {
-        if (content == KVSHM_CONTENT_TOKENS)
+        if (content == KVSHM_CONTENT_TOKENS || content == KVSHM_CONTENT_CIRCULAR)
             write_tokens(kv, group, e, slots);
         else if (content == KVSHM_CONTENT_STATE)
             write_states(kv, group, e, slots);
