@@ -10,12 +10,20 @@ from random import Random
 
 from faults import run_fault
 from lockstep import Lockstep, Mismatch
+from real_pools import MODELS, draw_real_pool
 from reference import DIFFERENCES, VERSION
 from workload import COMBINATIONS, Workload, draw_pool
 
 OPERATIONS = ("create", "lookup", "admit", "extend", "step", "preempt", "free", "reset")
-SHOWN = ("hits", "refusals", "preempt", "evictions", "copies", "rejected drafts")
-CASES = [(name, drafts) for name in COMBINATIONS for drafts in (False, True)]
+SHOWN = ("hits", "refusals", "preempt", "evictions", "copies", "checkpoints", "rejected drafts")
+DRAWN = [(name, drafts) for name in COMBINATIONS for drafts in (False, True)]
+# A model that was recorded with its own drafter runs with that. The others get a drawn one.
+CASES = DRAWN + [
+    (name + "+drafts" if drafts and name + "+drafts" in MODELS else name, drafts)
+    for name in MODELS
+    if not MODELS[name]["drafts"]
+    for drafts in (False, True)
+]
 OPERATIONS_PER_POOL = 1500
 
 
@@ -26,8 +34,11 @@ def count_operations(counts):
 def run_pool(case, seed, n_operations, differences=DIFFERENCES, own_keys=None):
     """Run random operations on one random pool. Raise Mismatch if vLLM and kvshm disagree."""
     random = Random(f"{case} {seed}")
-    pool = draw_pool(random, COMBINATIONS[case[0]], case[1])
-    both = Lockstep(pool, seed % 4 == 3 if own_keys is None else own_keys, differences)
+    if case[0] in MODELS:
+        pool, specs = draw_real_pool(random, *case)
+    else:
+        pool, specs = draw_pool(random, COMBINATIONS[case[0]], case[1]), None
+    both = Lockstep(pool, seed % 4 == 3 if own_keys is None else own_keys, differences, specs)
     workload = Workload(random, both)
     try:
         while count_operations(both.counts) < n_operations:
@@ -46,7 +57,7 @@ def run_case(case, n_operations, first_seed):
     for seed in count(first_seed):
         if count_operations(counts) >= n_operations:
             return counts
-        counts += run_pool(case, seed, OPERATIONS_PER_POOL).counts
+        counts += run_pool(case, seed, min(n_operations, OPERATIONS_PER_POOL)).counts
         counts["pools"] += 1
 
 
@@ -56,11 +67,11 @@ def compare(n_operations, first_seed):
         results = processes.starmap(run_case, [(case, share, first_seed) for case in CASES], 1)
 
     total = sum(results, Counter())
-    print(f"{'':20}{'operations':>11}" + "".join(f"{name[:9]:>10}" for name in SHOWN))
+    print(f"{'':30}{'operations':>11}" + "".join(f"{name[:9]:>10}" for name in SHOWN))
     for (name, drafts), counts in (*zip(CASES, results, strict=True), (("total", False), total)):
-        label = name + ", drafts" * drafts
+        label = name.removesuffix("+drafts") + ", drafts" * drafts
         figures = "".join(f"{counts[key]:10}" for key in SHOWN)
-        print(f"{label:20}{count_operations(counts):11}{figures}")
+        print(f"{label:30}{count_operations(counts):11}{figures}")
     print(f"kvshm agrees with vLLM {VERSION} on {total['pools']} pools. The differences applied:")
     print(", ".join(f"{name} {total[name]} times" for name in DIFFERENCES))
     if not all(total[name] for name in SHOWN):
@@ -87,9 +98,11 @@ def record(path):
         print(f"# Calls and vLLM {VERSION}'s answers, by: differential.py --record FILE", file=file)
         for name in DIFFERENCES:
             print(f"# {name}", *run_fault(name).log, sep="\n", file=file)
-        for case in CASES:
+        for case in DRAWN:
             runs = [run_pool(case, seed, 250, own_keys=False) for seed in range(24)]
-            for both in sorted(runs, key=variety)[-2 if "mamba" in COMBINATIONS[case[0]] else -1 :]:
+            for both in sorted(runs, key=variety)[
+                -2 if case[0] in ("mamba", "full+mamba") else -1 :
+            ]:
                 print(f"# {case[0]}{', with drafts' * case[1]}", *both.log, sep="\n", file=file)
 
 

@@ -4,13 +4,16 @@
 docs/vllm.md describes the faults, and reference.py patches them.
 """
 
+from dataclasses import replace
+
 from kvshm import KEEP_ALL, Group, Pool
 from lockstep import Lockstep
 from reference import DIFFERENCES
 
 
 def pool_of(block_tokens, *kinds, **settings):
-    groups = tuple(Group(kind, 8 if kind == "window" else 0, block_tokens) for kind in kinds)
+    known = {"window": Group("window", 8), "checkpoints": Group("mamba", checkpoint_align=1)}
+    groups = tuple(replace(known.get(k, Group(k)), block_tokens=block_tokens) for k in kinds)
     defaults = {"n_blocks": 32, "max_seqs": 4, "max_seq_tokens": 64, "max_step_tokens": 64}
     return Pool(groups=groups, eviction="lru", **{**defaults, **settings})
 
@@ -66,6 +69,21 @@ def unhashed_lookup(both):
     both.lookup(create(both, 0, [1] * 9))
 
 
+def unaligned_junction(both):
+    """From a hit of 4, vLLM stops at 20 and caches no state there, for a prefix that ends at 24."""
+    for number, tokens in enumerate(([1] * 5, [1] * 25 + [2] * 20, [1] * 25 + [3] * 30)):
+        pair = start(both, number, tokens, len(tokens), align=number != 1)
+        both.step([[1] * (pair.request.num_computed_tokens == len(tokens))])
+        both.release(pair, for_good=True)
+
+
+def hidden_tail(both):
+    """A chunk with a checkpoint at 8 ends at 12, and vLLM does not cache the state there."""
+    pair = start(both, 0, [1] * 14, 12)
+    both.step([[]])
+    both.extend(pair, 2, 0, 0, False)
+
+
 FAULTS = {
     "negative-demand": (
         negative_demand,
@@ -78,6 +96,11 @@ FAULTS = {
     ),
     "early-copy": (early_copy, pool_of(16, "full", "mamba", hash_tokens=4)),
     "unhashed-lookup": (unhashed_lookup, pool_of(4, "window", peek_tokens=3)),
+    "unaligned-junction": (unaligned_junction, pool_of(8, "full", "checkpoints", hash_tokens=4)),
+    "hidden-tail": (
+        hidden_tail,
+        pool_of(8, "full", "checkpoints", hash_tokens=4, keep_every_tokens=8),
+    ),
 }
 
 

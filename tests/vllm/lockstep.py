@@ -11,7 +11,7 @@ from itertools import groupby
 import kvshm
 from reference import Reference
 
-KINDS = ("full", "window", "chunked", "mamba", "cross")
+KINDS = ("full", "window", "chunked", "mamba", "cross", "compressed", "circular")
 
 
 class Mismatch(Exception):
@@ -43,10 +43,10 @@ def digest_rows(rows):
 
 
 class Lockstep:
-    def __init__(self, pool, own_keys, differences):
+    def __init__(self, pool, own_keys, differences, specs=None):
         self.pool = pool
         self.own_keys = own_keys
-        self.vllm = Reference(pool, differences)
+        self.vllm = Reference(pool, differences, specs)
         self.leader = kvshm.Leader(pool, n_ranks=0, steps_in_flight=1)
         self.counts = Counter()
         self.log = []
@@ -59,7 +59,8 @@ class Lockstep:
             f"{round(pool.watermark * 16)} {pool.hash_tokens} {pool.keep_every_tokens} "
             f"{pool.draft_tokens} {pool.peek_tokens} "
             + " ".join(
-                f"{KINDS.index(g.kind)} {g.drafter:d} {g.span_tokens} {g.block_tokens} {g.cp_ranks}"
+                f"{KINDS.index(g.kind)} {g.drafter:d} {g.span_tokens} {g.block_tokens} "
+                f"{g.cp_ranks} {g.checkpoint_align}"
                 for g in pool.groups
             )
         )
@@ -87,13 +88,15 @@ class Lockstep:
 
     def create(self, number, tokens, salted, lookup, encoder_tokens):
         salt = "tenant" if salted else None
+        encoder_id = str(encoder_tokens) if encoder_tokens else None  # Its length names an input.
         seq = self.leader.create(
             tokens,
-            keys=None if self.own_keys else kvshm.Keys(salt=salt),
+            keys=None if self.own_keys else kvshm.Keys(salt=salt, encoder_id=encoder_id),
             lookup=lookup,
             own_keys=self.own_keys,
             encoder_tokens=encoder_tokens,
         )
+        salt = f"{salt} {encoder_id}" if encoder_id else salt
         pair = Pair(number, seq, self.vllm.create(number, tokens, salt, lookup), encoder_tokens)
         self.hand_over_keys(pair)
         runs = (n for token, run in groupby(tokens) for n in (token, len(list(run))))
@@ -115,6 +118,9 @@ class Lockstep:
         self.agree("entry", theirs, ours)
         self.counts["refusals"] += not entry
         if entry:
+            checkpoint = self.leader.pool.checkpoint_of(entry)
+            self.agree("checkpoint", self.vllm.checkpoint(pair.request), checkpoint)
+            self.counts["checkpoints"] += checkpoint > 0
             pair.running = True
             self.plan.append((pair, entry))
         return *(theirs or (0, 0)), digest_rows(self.compare_rows(pair))

@@ -44,13 +44,15 @@ static uint32_t mix_rows(const struct replay *replay, uint32_t digest, kvshm_seq
 
 static void do_pool(struct replay *replay, const uint32_t *n)
 {
-    static const char *const kinds[] = {"full", "window", "chunked", "mamba", "cross"};
-    struct kvshm_group_opts groups[8];
+    static const char *const kinds[] = {"full",  "window",     "chunked", "mamba",
+                                        "cross", "compressed", "circular"};
+    struct kvshm_group_opts groups[16];
     uint32_t n_groups = 0;
 
-    for (const uint32_t *g = n + 10; g < n + replay->n_numbers; g += 5)
+    for (const uint32_t *g = n + 10; g < n + replay->n_numbers; g += 6)
         groups[n_groups++] = (struct kvshm_group_opts){
-            sizeof(*groups), g[1], kinds[g[0]], g[2], g[3], .cp_ranks = g[4]};
+            sizeof(*groups),         g[1], kinds[g[0]], g[2], g[3], .cp_ranks = g[4],
+            .checkpoint_align = g[5]};
     close_all(NULL);
     replay->leader =
         open_group((struct kvshm_leader_opts){.flags = KVSHM_LEADER_NO_RANKS, .steps_in_flight = 1},
@@ -75,10 +77,13 @@ static void do_pool(struct replay *replay, const uint32_t *n)
 static void do_create(struct replay *replay, const uint32_t *n)
 {
     static uint32_t tokens[4096];
-    const struct kvshm_key_opts keys = {sizeof(keys), .salt = n[1] ? "tenant" : NULL};
+    char encoder_id[16];
+    const struct kvshm_key_opts keys = {sizeof(keys), .salt = n[1] ? "tenant" : NULL,
+                                        .encoder_id = n[3] ? encoder_id : NULL};
     struct kvshm_seq_opts opts = {sizeof(opts), n[2] ? 0 : KVSHM_SEQ_NO_LOOKUP, .tokens = tokens,
                                   .keys = &keys, .encoder_tokens = n[3]};
 
+    snprintf(encoder_id, sizeof(encoder_id), "%u", n[3]);
     for (const uint32_t *run = n + 4; run + 1 < n + replay->n_numbers; run += 2)
         for (uint32_t i = 0; i < run[1]; i++)
             tokens[opts.n_tokens++] = run[0];

@@ -22,19 +22,44 @@ from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
+from vllm.v1.core.single_type_kv_cache_manager import (
+    CrossAttentionManager,
+    register_all_kvcache_specs,
+)
 from vllm.v1.request import Request, RequestStatus
 
 import kvshm
 
 VERSION = "0.33.0"
-DIFFERENCES = ("negative-demand", "stale-state", "early-state", "early-copy", "unhashed-lookup")
+DIFFERENCES = (
+    "negative-demand",
+    "stale-state",
+    "early-state",
+    "early-copy",
+    "unhashed-lookup",
+    "unaligned-junction",
+    "hidden-tail",
+)
 
 if vllm.__version__ != VERSION:
     raise SystemExit(f"the comparison is with vLLM {VERSION}, not {vllm.__version__}")
 logging.disable(logging.WARNING)
 register_all_kvcache_specs(None)
 kv_cache_utils.init_none_hash(sha256)
+
+# vLLM turns caching off for a model with cross-attention. Treat that as it does a circular buffer.
+specs.CrossAttentionSpec.prefix_cacheable = False
+CrossAttentionManager.cache_blocks = lambda *args, **kwargs: None
+
+
+class CacheConfig(specs.KVCacheConfig):
+    @property
+    def needs_kv_cache_zeroing(self):
+        """kvshm clears blocks beside any circular buffer, and vLLM only if its type is another."""
+        return super().needs_kv_cache_zeroing or any(
+            isinstance(group.kv_cache_spec, specs.CircularBufferSpec)
+            for group in self.kv_cache_groups
+        )
 
 
 def spec_of(group, pool):
@@ -56,17 +81,24 @@ def spec_of(group, pool):
             dtypes=(torch.float32,),
             mamba_cache_mode="align" if pool.caching else "none",
             num_speculative_blocks=pool.draft_tokens,
+            num_prefill_checkpoint_blocks=int(group.checkpoint_align > 0),
+            prefill_checkpoint_alignment=group.checkpoint_align or None,
         )
+    if group.kind == "compressed":
+        return specs.MLAAttentionSpec(tokens_per_state=group.span_tokens, **attention)
+    if group.kind == "circular":
+        return specs.CircularBufferSpec(**attention)
     return (specs.CrossAttentionSpec if group.kind == "cross" else specs.FullAttentionSpec)(
         **attention
     )
 
 
 class Reference:
-    def __init__(self, pool, differences):
+    def __init__(self, pool, differences, real_specs=None):
+        given = real_specs or [spec_of(group, pool) for group in pool.groups]
         groups = [
-            specs.KVCacheGroupSpec([f"layer{i}"], spec_of(group, pool), group.drafter)
-            for i, group in enumerate(pool.groups)
+            specs.KVCacheGroupSpec([f"layer{i}"], spec, group.drafter)
+            for i, (group, spec) in enumerate(zip(pool.groups, given, strict=True))
         ]
         sizes = [
             group.kv_cache_spec.block_size * max(ours.cp_ranks, 1)
@@ -78,14 +110,15 @@ class Reference:
         self.differences = differences
         self.used = Counter()
         self.common_tokens = lcm(*sizes)
-        self.hash_tokens = pool.hash_tokens or gcd(*sizes)
+        hashed = [size for size, spec in zip(sizes, given, strict=True) if spec.prefix_cacheable]
+        self.hash_tokens = pool.hash_tokens or gcd(*hashed or sizes)
         self.drops = pool.drop_last and pool.caching
         self.hashed_peek = pool.peek_tokens if pool.caching and not pool.drop_last else 0
         self.hasher = kv_cache_utils.get_request_block_hasher(
             self.hash_tokens, sha256, self.hashed_peek
         )
         self.manager = KVCacheManager(
-            specs.KVCacheConfig(pool.n_blocks, [], groups, retention),
+            CacheConfig(pool.n_blocks, [], groups, retention),
             max_model_len=pool.max_seq_tokens,
             scheduler_block_size=self.common_tokens,
             hash_block_size=self.hash_tokens,
@@ -131,8 +164,14 @@ class Reference:
 
         self.blocks._insert_block_hash = insert_and_note
 
+    def resume_tokens(self, request):
+        """Return the length at which the same prompt would hit if it came again."""
+        return specs.get_mamba_prefill_checkpoint_position(
+            request.num_prompt_tokens, self.hash_tokens, self.drops, self.hashed_peek
+        )
+
     def mend_states(self, manager):
-        """Patch negative-demand, stale-state and early-state in one of vLLM's Mamba managers."""
+        """Patch negative-demand, stale-state, early-state and hidden-tail in a Mamba manager."""
         count = manager.get_num_blocks_to_allocate
         allocate = manager.allocate_new_blocks
         key_tail = manager._cache_partial_tail_block
@@ -146,6 +185,8 @@ class Reference:
             start, end = self.span
             row = manager.req_to_blocks[request_id]
             for cell in range(start // manager.block_size, (end - 1) // manager.block_size):
+                if cell == manager._checkpoints.get(request_id, (0, None))[1]:
+                    continue
                 if not row[cell].is_null and self.differs("stale-state"):
                     manager.num_cached_block[request_id] = cell + 1
                     self.stale.add(row[cell].block_id)
@@ -153,20 +194,29 @@ class Reference:
 
         def key_tail_where_the_state_is(request, n_tokens, retention_interval):
             row = manager.req_to_blocks[request.request_id]
+            wanted = self.resume_tokens(request)
             if n_tokens % manager.block_size == 0:
                 if n_tokens and row[n_tokens // manager.block_size - 1].block_id in self.stale:
                     return None
-            elif n_tokens != self.span[1]:
-                wanted = specs.get_mamba_prefill_checkpoint_position(
-                    request.num_prompt_tokens, self.hash_tokens, self.drops, self.hashed_peek
-                )
-                if n_tokens == wanted and self.differs("early-state"):
-                    return None
+            elif self.span[1] != n_tokens == wanted and self.differs("early-state"):
+                return None
             return key_tail(request, n_tokens, retention_interval)
+
+        def key_checkpoint_and_tail(request, n_tokens, retention_interval):
+            checkpoint = manager._checkpoints.get(request.request_id)
+            if not checkpoint:
+                return key_tail_where_the_state_is(request, n_tokens, retention_interval)
+            key = key_tail(request, n_tokens, retention_interval)
+            wanted = self.resume_tokens(request)
+            if n_tokens == self.span[1] == wanted and self.differs("hidden-tail"):
+                del manager._checkpoints[request.request_id]
+                manager.cached_blocks_this_step.add(key_tail(request, n_tokens, retention_interval))
+                manager._checkpoints[request.request_id] = checkpoint
+            return key
 
         manager.get_num_blocks_to_allocate = count_at_least_zero
         manager.allocate_new_blocks = allocate_and_pass_over_stale_states
-        manager._cache_partial_tail_block = key_tail_where_the_state_is
+        manager._cache_partial_tail_block = key_checkpoint_and_tail
 
     def copies_unwritten(self, found, hit):
         """Return whether the hit ends inside a block that the current step has yet to write."""
@@ -188,6 +238,22 @@ class Reference:
         found = self.manager.get_computed_blocks(request)
         del request.block_hashes[n_hashes:]
         return found
+
+    def split(self, scheduler, request, start, n_tokens):
+        """Run the scheduler's Mamba alignment, with unaligned-junction patched."""
+
+        def run():
+            hit = start - request.num_computed_tokens
+            return Scheduler._mamba_block_aligned_split(scheduler, request, n_tokens, hit)
+
+        theirs, junction = run(), request.shared_prefix_boundary
+        stop = junction - junction % scheduler.block_size
+        if start % scheduler.block_size == 0 or not start < junction < start + n_tokens:
+            return theirs
+        request.shared_prefix_boundary = 0
+        mended = min(run(), stop - start) if stop > start else run()
+        request.shared_prefix_boundary = junction
+        return mended if mended != theirs and self.differs("unaligned-junction") else theirs
 
     # ---- The leader's calls ----
 
@@ -217,15 +283,19 @@ class Reference:
                 hash_block_size=self.hash_tokens,
                 max_num_scheduled_tokens=0,
                 mamba_partial_cache_hit=partial,
-                mamba_has_prefill_checkpoint_blocks=False,
+                mamba_has_prefill_checkpoint_blocks=manager.has_prefill_checkpoint_blocks,
+                mamba_prefill_checkpoint_alignment=manager.kv_cache_spec.prefill_checkpoint_alignment,
                 mamba_shared_prefix_checkpoint=False,
                 use_eagle_block_drop=self.drops,
                 num_hash_lookahead_tokens=self.hashed_peek,
             )
-            n_tokens = Scheduler._mamba_block_aligned_split(
-                scheduler, request, n_tokens, start - request.num_computed_tokens
-            )
+            n_tokens = self.split(scheduler, request, start, n_tokens)
         return n_tokens
+
+    def checkpoint(self, request):
+        """Return the length at which the request's last allocation stores a checkpoint, or 0."""
+        found = (manager._checkpoints.get(request.request_id) for manager in self.states)
+        return max((position for position, _ in filter(None, found)), default=0)
 
     def lookup(self, request):
         return self.find(request)[1]

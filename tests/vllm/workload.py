@@ -18,6 +18,13 @@ COMBINATIONS = {
     "full+cross": ["full", "cross"],
     "all": ["full", "window", "chunked", "mamba"],
     "all+cross": ["full", "window", "chunked", "mamba", "cross"],
+    "checkpoints": ["checkpoints"],
+    "compressed": ["compressed"],
+    "circular": ["circular"],
+    "full+checkpoints": ["full", "checkpoints"],
+    "compressed+window": ["compressed", "window"],
+    "compressed+circular": ["compressed", "circular"],
+    "five others": ["compressed", "window", "checkpoints", "circular", "cross"],
 }
 
 
@@ -28,7 +35,15 @@ def draw_group(random, kind, unit, same_size):
     its blocks are as large as the alignment of hits.
     """
     block = unit if same_size and kind != "mamba" else unit * random.choice([1, 1, 1, 2, 3, 4])
+    if kind == "checkpoints":
+        return kvshm.Group("mamba", 0, block, checkpoint_align=random.choice([1, 1, 8, block]))
+    if kind == "cross":  # Its block size would count in vLLM's alignment of hits.
+        block = unit
+    if kind == "circular":
+        block = random.choice([8, 8, 16])
     span = {
+        "compressed": random.choice([2, 4]),
+        "circular": random.choice([2, 4]),
         "window": random.randint(2, 6 * block),
         "chunked": block * random.randint(1, 6),
         "cross": random.randint(1, 40),
@@ -43,9 +58,8 @@ def draw_groups(random, kinds):
         if random.random() < 0.3:
             duplicate = random.choice(groups)
             other = draw_group(random, duplicate.kind, unit, "chunked" in kinds)
-            groups.append(
-                other if duplicate.kind != "cross" and random.random() < 0.5 else duplicate
-            )
+            differs = duplicate.kind != "cross" and not duplicate.checkpoint_align
+            groups.append(other if differs and random.random() < 0.5 else duplicate)
         if random.random() < 0.5:
             random.shuffle(groups)
     if set(kinds) <= {"full", "mamba"} and random.random() < 0.15:
@@ -60,7 +74,7 @@ def draw_drafter(random, groups):
     """
     settings = {"draft_tokens": random.randint(1, 3), "peek_tokens": random.choice([0, 1, 1, 1, 3])}
     if settings["peek_tokens"] and random.random() < 0.5:
-        droppers = [g for g in groups if g.kind in ("full", "window")]
+        droppers = [g for g in groups if g.kind in ("full", "window", "compressed")]
         if any(g.kind == "chunked" for g in groups) or (droppers and random.random() < 0.4):
             if not droppers:
                 return groups, settings
@@ -75,11 +89,12 @@ def draw_pool(random, kinds, drafts):
     if drafts:
         groups, settings = draw_drafter(random, groups)
     sizes = [group.block_tokens * max(group.cp_ranks, 1) for group in groups]
-    caching = "cross" not in kinds and random.random() < 0.9
+    hashed = [n for n, g in zip(sizes, groups, strict=True) if g.kind not in ("cross", "circular")]
+    caching = bool(hashed) and random.random() < 0.9
     if caching and len(groups) > 1 and "chunked" not in kinds and random.random() < 0.4:
-        settings["hash_tokens"] = random.choice([4, gcd(*sizes)])
+        settings["hash_tokens"] = random.choice([4, gcd(*hashed)])
     retentions = [0, 0, kvshm.KEEP_ALL]
-    if caching and {"window", "mamba"} & set(kinds):
+    if caching and {"window", "mamba", "checkpoints"} & set(kinds):
         retentions.append(lcm(*sizes) * random.randint(1, 4))
 
     pool = kvshm.Pool(
@@ -100,7 +115,7 @@ def draw_pool(random, kinds, drafts):
 
 def least_blocks(pool):
     """Return the fewest blocks that hold a sequence of the maximum length, as vLLM requires."""
-    fits, too_few = 4096, 1
+    fits, too_few = 2**16, 1
     while fits - too_few > 1:
         middle = (fits + too_few) // 2
         try:
@@ -118,6 +133,7 @@ class Workload:
         self.both = both
         self.pool = both.pool
         self.kinds = {group.kind for group in self.pool.groups}
+        self.longest_block = max(group.block_tokens for group in self.pool.groups)
         self.aligns = random.random() < 0.7
         self.lookahead = self.pool.draft_tokens if self.pool.peek_tokens else 0
         self.resets = True
@@ -135,11 +151,13 @@ class Workload:
             del tokens[random.randint(0, len(tokens)) :]
         if self.chance(0.7) or not tokens:
             tokens += [random.randint(1, 5)] * random.randint(1, longest // 2)
+        if self.chance(0.2):  # With large blocks, decoding would hardly ever fill one.
+            tokens += [1] * (-(len(tokens) + random.randint(0, 3)) % self.longest_block)
         del tokens[longest:]
 
         spans = [group.span_tokens for group in self.pool.groups if group.kind == "cross"]
         number = min(set(range(len(self.pairs) + 1)) - {pair.number for pair in self.pairs})
-        encoder_tokens = random.randint(1, min(spans)) if spans else 0
+        encoder_tokens = max(min(spans) // random.randint(1, 3), 1) if spans else 0
         self.texts.append(tokens)
         self.pairs.append(
             self.both.create(number, tokens, self.chance(0.05), self.chance(0.97), encoder_tokens)
