@@ -1,12 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A rank of a tensor-parallel Llama model, whose attention goes through kvshm's tables.
+"""A rank of a Llama model, whose attention goes through kvshm's tables.
+
+Each pipeline stage has some of the layers, and the ranks of a stage split them tensor-parallel.
 
 This is what the rank and its leader exchange:
 
     a message          the path of a new file at which to make the process group, or nothing
     a request's data   nothing, for greedy decoding, or the fields of Sampling as a JSON object
     a step's payload   Leader.plan_tokens()
-    a step's reply     JSON: each entry's token, and each entry's result of Sampling.describe()
+    a step's reply     from the last stage, JSON: each entry's token, and its Sampling.describe()
 """
 
 import asyncio
@@ -36,6 +38,14 @@ PEER_TIMEOUT = timedelta(seconds=30)  # How long a rank that dies while they mee
 
 class PeerLost(Exception):
     """A collective has failed, as it does when another rank dies."""
+
+
+def communicate(collective: Callable[..., Any], tensor: Tensor, **options: Any) -> Tensor:
+    try:
+        collective(tensor, **options)
+    except (RuntimeError, ValueError) as error:  # ValueError: there is no process group.
+        raise PeerLost(str(error)) from None
+    return tensor
 
 
 @dataclass(frozen=True)
@@ -71,15 +81,21 @@ class Sampling:
 
 
 class Shard:
-    """One rank's slice of the attention heads and MLP weights, with its KV cache."""
+    """One rank's slice of the layers, attention heads and MLP weights, with its KV cache."""
 
     def __init__(
-        self, name: str, revision: str, rank: int, n_ranks: int, device: torch.device
+        self, name: str, revision: str, worker: kvshm.Worker, device: torch.device
     ) -> None:
+        rank, n_ranks = worker.stage_rank, worker.stage_ranks
         model = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
         self.config = config = model.config
         if config.model_type != "llama" or n_ranks > config.num_key_value_heads:
-            raise SystemExit(f"{name} must be a Llama model with a KV head for each rank")
+            raise SystemExit(
+                f"{name} must be a Llama model with a KV head for each rank of a stage"
+            )
+        if worker.n_stages > (n_layers := config.num_hidden_layers):
+            raise SystemExit(f"{name} has only {n_layers} layers to divide among the stages")
+        first, end = ((worker.stage + i) * n_layers // worker.n_stages for i in (0, 1))
 
         def share(n_units: int, unit: int = 1) -> slice:
             return slice(rank * n_units // n_ranks * unit, (rank + 1) * n_units // n_ranks * unit)
@@ -102,7 +118,7 @@ class Shard:
                 (part := path.split(".")[-2]): weight[parts.get(part, every)].to(device, copy=True)
                 for path, weight in layer.state_dict().items()
             }
-            for layer in model.model.layers
+            for layer in model.model.layers[first:end]
         ]
         self.embed, self.rotary, self.norm, self.head = (
             module.to(device)
@@ -131,8 +147,8 @@ class Shard:
         self.kv = [torch.zeros(shape, device=self.device) for _ in range(2 * len(self.layers))]
         return self.kv
 
-    def forward(self, step: kvshm.Step, tokens: Tensor) -> Tensor:
-        """Run one step, and return the logits of each entry's next token.
+    def forward(self, step: kvshm.Step, x: Tensor, stage: dist.ProcessGroup | None) -> Tensor:
+        """Run this stage's layers on the step's hidden states, together with its other ranks.
 
         Attention pads every entry's queries to the length of the longest.
         """
@@ -145,7 +161,6 @@ class Shard:
         keys_at = torch.arange(table.shape[1] * block_tokens, device=self.device)
         mask = (keys_at <= positions[places][..., None])[:, None]
 
-        x = self.embed(tokens)
         cos, sin = (angle[0, :, None] for angle in self.rotary(x, positions[None]))
 
         def rotate(heads: Tensor) -> Tensor:
@@ -153,11 +168,7 @@ class Shard:
             return heads * cos + torch.cat((-second, first), -1) * sin
 
         def add_up(part: Tensor) -> Tensor:
-            try:
-                dist.all_reduce(part)
-            except (RuntimeError, ValueError) as error:  # ValueError: there is no process group.
-                raise PeerLost(str(error)) from None
-            return part
+            return communicate(dist.all_reduce, part, group=stage)
 
         for w, k_pages, v_pages in zip(self.layers, self.kv[::2], self.kv[1::2], strict=True):
             h = rms_norm(x, x.shape[1:], w["input_layernorm"], self.config.rms_norm_eps)
@@ -171,7 +182,11 @@ class Shard:
             h = rms_norm(x, x.shape[1:], w["post_attention_layernorm"], self.config.rms_norm_eps)
             h = silu(linear(h, w["gate_proj"])) * linear(h, w["up_proj"])
             x = x + add_up(linear(h, w["down_proj"]))
-        return self.head(self.norm(x[offsets[1:, 0] - 1]))
+        return x
+
+    def logits(self, step: kvshm.Step, x: Tensor) -> Tensor:
+        """Return the logits of each entry's next token, from the last layer's hidden states."""
+        return self.head(self.norm(x[self.offsets[1 : len(step.entries) + 1] - 1]))
 
 
 class Rank:
@@ -179,11 +194,13 @@ class Rank:
 
     def __init__(self, worker: kvshm.AsyncWorker, shard: Shard) -> None:
         self.worker, self.shard = worker, shard
+        self.stage: dist.ProcessGroup | None = None
         self.sampling: dict[int, Sampling] = {}
         self.last_sampled: dict[int, int] = {}
 
     def disconnect(self) -> None:
         """Close the connections, so that the ranks that wait for this one fail too."""
+        self.stage = None
         if dist.is_initialized():
             dist.destroy_process_group()
 
@@ -198,6 +215,19 @@ class Rank:
             backend = "nccl" if self.worker.device == "cuda" else "gloo"
             size, rank = self.worker.n_ranks, self.worker.rank
             dist.init_process_group(backend, f"file://{path}", PEER_TIMEOUT, size, rank)
+            if self.worker.n_stages > 1:
+                self.stage, _ = dist.new_subgroups(self.worker.stage_ranks, timeout=PEER_TIMEOUT)
+
+    def forward(self, step: kvshm.Step, tokens: Tensor) -> Tensor | None:
+        """Take the step through this stage. The last returns logits, and the others pass it on."""
+        worker, x = self.worker, self.shard.embed(tokens)
+        if worker.stage > 0:
+            communicate(dist.recv, x, src=worker.rank - worker.stage_ranks)
+        x = self.shard.forward(step, x, self.stage)
+        if worker.stage + 1 == worker.n_stages:
+            return self.shard.logits(step, x)
+        communicate(dist.send, x, dst=worker.rank + worker.stage_ranks)
+        return None
 
     def run(self, step: kvshm.Step) -> bytes:
         """Run a step, and return its reply."""
@@ -216,12 +246,13 @@ class Rank:
             if entry.flags & kvshm.EntryFlag.PENDING:
                 inputs[first] = self.last_sampled.get(entry.row, 0)
             first += entry.n_tokens
-        if inputs:
-            logits = self.shard.forward(step, torch.tensor(inputs, device=self.shard.device))
+        logits = (
+            self.forward(step, torch.tensor(inputs, device=self.shard.device)) if inputs else None
+        )
 
         tokens, logprobs = [0] * len(step.entries), [None] * len(step.entries)
         for i, entry in enumerate(step.entries):
-            if entry.flags & kvshm.EntryFlag.SAMPLES:
+            if logits is not None and entry.flags & kvshm.EntryFlag.SAMPLES:
                 sampling = self.sampling[entry.row]
                 tokens[i] = sampling.choose(logits[i], entry.computed_tokens + entry.n_tokens)
                 logprobs[i] = sampling.describe(logits[i], tokens[i])
@@ -260,7 +291,7 @@ def run_rank(
         timeout=TIMEOUT, device="cuda" if on_gpu else "host", tables=tables, model_id=model_id
     )
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // worker.n_ranks, 1))
-    shard = Shard(model, revision, worker.rank, worker.n_ranks, device)
+    shard = Shard(model, revision, worker, device)
     on_load()
     free = torch.cuda.mem_get_info()[0] // 2 if on_gpu else math.inf
     room = min(free, kv_mib * 2**20 / worker.n_ranks)

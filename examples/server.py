@@ -76,7 +76,7 @@ class Engine:
             return
 
         with suppress(kvshm.Wait):
-            while True:  # Until two steps are in flight, or there is nothing to do.
+            while True:  # Until the pipeline is full, or there is nothing to do.
                 self.scheduler.plan()
                 self.leader.publish(self.leader.plan_tokens())
         if not self.is_in_flight():
@@ -186,7 +186,7 @@ async def run_leader(args: argparse.Namespace) -> None:
     eos = GenerationConfig.from_pretrained(args.model).eos_token_id
     gc.freeze()  # Or each full collection would walk all of transformers, and stall the streams.
     # An error leaves the ranks to the next leader, and a cancellation ends the worker group.
-    with kvshm.AsyncLeader() as leader:
+    with kvshm.AsyncLeader(n_stages=args.stages) as leader:
         await leader.wait_ranks_async(math.inf)
         leader.reserve(pool_of(args))  # The pool gets as many blocks as fit on every rank.
         engine = Engine(leader, [eos] if isinstance(eos, int) else eos or [], args.folder)
@@ -241,6 +241,7 @@ def run_group(args: argparse.Namespace) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-n", "--ranks", type=int, default=1)
+    parser.add_argument("--stages", type=int, default=1, help="divide the ranks into a pipeline")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000, help="0 for any that is free")

@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 # SPDX-License-Identifier: Apache-2.0
-"""A small tensor-parallel engine on kvshm: greedy decoding of 32 prompts with a real model.
+"""A small tensor- and pipeline-parallel engine: greedy decoding of 32 prompts with a real model.
 
 The script launches copies of itself as the leader and as each rank. Generated tokens go to a
 journal file, which plays the part of the clients: if the leader dies or hands the worker group
@@ -104,7 +104,7 @@ def count_events(batch: kvshm.Batch, requests: list[int], prompts: list[list[int
 @contextmanager
 def lead(args: argparse.Namespace) -> Iterator[kvshm.Leader]:
     """Lead the launched ranks, once they have a pool and have been told where to meet."""
-    with kvshm.Leader() as leader:
+    with kvshm.Leader(n_stages=args.stages) as leader:
         leader.wait_ranks(TIMEOUT)
         leader.reserve(pool_of(args))  # The pool gets as many blocks as fit on every rank.
         leader.send(f"{args.folder}/ranks-{os.getpid()}".encode(), TIMEOUT)
@@ -150,7 +150,7 @@ def run_leader(args: argparse.Namespace) -> None:
             before = leader.stats()
             preemptions = scheduler.stats().preemptions
             with suppress(kvshm.Wait):
-                while True:  # Wait is raised once two steps are in flight, at the latest.
+                while True:  # Wait is raised once the pipeline is full, at the latest.
                     scheduler.plan()
                     leader.publish(leader.plan_tokens())
             if leader.stats().published == before.committed:
@@ -249,6 +249,7 @@ def run_group(args: argparse.Namespace, folder: Path) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-n", "--ranks", type=int, default=1)
+    parser.add_argument("--stages", type=int, default=1, help="divide the ranks into a pipeline")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=16, choices=range(1, 129), metavar="1..128")
     parser.add_argument(

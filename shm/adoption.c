@@ -46,6 +46,7 @@ static void compare_params(struct differences *all, const struct kvs_params *fou
                            const struct kvs_params *wanted)
 {
     COMPARE("n_ranks", n_ranks);
+    COMPARE("n_stages", n_stages);
     COMPARE("steps_in_flight", steps_in_flight);
     COMPARE("payload_bytes", payload_bytes);
     COMPARE("reply_bytes", reply_bytes);
@@ -64,6 +65,7 @@ static void compare_groups(struct differences *all, const struct kvs_group_shape
         COMPARE("kernel_block_tokens", kernel_block_tokens);
     COMPARE("span_tokens", span_tokens);
     COMPARE("checkpoint_align", checkpoint_align);
+    COMPARE("mask of stages", stages);
     COMPARE("cp_ranks", cp_ranks);
     COMPARE("cp_interleave", cp_interleave);
     compare_switches(all, "KVSHM_GROUP_COMPACT", found->flags & KVSHM_GROUP_COMPACT,

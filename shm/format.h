@@ -67,6 +67,7 @@ struct kvs_params {
     uint32_t message_bytes;
     uint32_t stall_ms;
     uint32_t recovery_ms;
+    uint32_t n_stages; /* divides n_ranks: see shm/stages.h */
 };
 
 /* How a rank finds a token's slot in one cache group. See struct kvshm_view. */
@@ -80,6 +81,7 @@ struct kvs_group_shape {
     uint32_t cp_interleave;
     uint32_t tokens_per_slot;
     uint32_t checkpoint_align;
+    uint32_t stages;      /* a bit for each stage whose ranks have the group */
     uint32_t span_tokens; /* these three are for readers, and for a new leader to compare */
     uint32_t flags;       /* KVSHM_GROUP_* */
     char kind[16];
@@ -165,9 +167,10 @@ struct kvs_shared_id {
 /*
  * How the worker group uses its store. Only the leader writes it.
  *
- * An object in a shared store has one part for each rank. `part_offsets` changes only while no
- * transfer is open, and a published step announces it. `space` is for readers of events: its
- * sequence lock is odd while it changes, and it is all zeros while the store is not used.
+ * An object in a shared store has a part for each rank that has its cache group: see shm/stages.h.
+ * `part_sums` changes only while no transfer is open, and a published step announces it. `space` is
+ * for readers of events: its sequence lock is odd while it changes, and it is all zeros while the
+ * store is not used.
  */
 struct kvs_store_use {
     struct kvs_shared_id index; /* of a private store; the ranks hold it for the next leader */
@@ -186,7 +189,7 @@ struct kvs_store_use {
     _Atomic uint64_t late_fetches;  /* those that were given up */
     char trouble[KVS_TROUBLE_BYTES];
 
-    uint32_t part_offsets[KVSHM_MAX_RANKS];
+    uint64_t part_sums[KVSHM_MAX_RANKS + 1]; /* the bytes of the parts of all ranks before each */
 };
 
 /*
@@ -480,7 +483,7 @@ struct kvs_rank {
     /* The other ranks read these: see workers/nccl/rendezvous.h. */
     alignas(64) _Atomic uint32_t comm_request;
     _Atomic uint32_t comm_failure; /* why it could not make its first communicator, or zero */
-    _Atomic uint32_t comm_round;   /* only in rank 0's part; announces `comm_id` */
+    _Atomic uint32_t comm_round;   /* only in a stage's first rank; announces `comm_id` */
     char comm_id[KVS_COMM_ID_BYTES];
 
     alignas(64) char host[KVS_HOST_BYTES]; /* empty unless a relay stands in for the rank */
@@ -535,7 +538,7 @@ struct kvs_requests {
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 10624, "format");
+_Static_assert(sizeof(struct kvs_header) == 11904, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 72, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");

@@ -18,14 +18,19 @@ enum kvshm_status kvs_params_check(const struct kvs_params *params)
 {
     const struct kvs_range ranges[] = {
         {"n_ranks", params->n_ranks, 0, KVSHM_MAX_RANKS},
+        {"n_stages", params->n_stages, 1, KVSHM_MAX_STAGES},
         {"steps_in_flight", params->steps_in_flight, 1, KVSHM_MAX_IN_FLIGHT},
         {"stall_ms", params->stall_ms, 1, UINT32_MAX},
         {"payload_bytes", params->payload_bytes, 1, KVSHM_MAX_BYTES},
         {"reply_bytes", params->reply_bytes, 1, KVSHM_MAX_BYTES},
         {"message_bytes", params->message_bytes, MIN_MESSAGE_BYTES, KVSHM_MAX_BYTES},
     };
+    enum kvshm_status status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
 
-    return kvs_opts_ranges(ranges, KVS_COUNT(ranges));
+    if (!status && params->n_ranks % params->n_stages)
+        return KVS_FAIL(KVSHM_INVALID, "n_stages is %u, which does not divide %u ranks",
+                        params->n_stages, params->n_ranks);
+    return status;
 }
 
 /*
@@ -43,6 +48,7 @@ static enum kvshm_status check_group_shape(const struct kvs_group_shape *group,
         {"cp_ranks", group->cp_ranks, 1, is_state ? 1 : KVSHM_MAX_RANKS},
         {"cp_interleave", group->cp_interleave, 1, rank_tokens},
         {"the kernel blocks", (uint64_t)group->n_blocks * group->split, 2, UINT64_C(1) << 31},
+        {"its mask of stages", group->stages, 1, (UINT64_C(1) << pool->n_stages) - 1},
         {"its blocks", group->n_blocks, 2, KVSHM_MAX_BLOCKS},
         {"a row's cells", (uint64_t)group->row_width * group->split, 1, MAX_CELLS},
     };
@@ -67,6 +73,7 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
     const struct kvs_range ranges[] = {
         {"n_blocks", pool->n_blocks, 2, KVSHM_MAX_BLOCKS},
         {"n_groups", pool->n_groups, 1, KVSHM_MAX_GROUPS},
+        {"n_stages", pool->n_stages, 1, KVSHM_MAX_STAGES},
         {"max_seqs", pool->max_seqs, 1, KVSHM_MAX_SEQS},
         {"max_seq_tokens", pool->max_seq_tokens, 1, KVSHM_MAX_TOKENS},
         {"max_step_tokens", pool->max_step_tokens, 1, KVSHM_MAX_TOKENS},
@@ -86,9 +93,15 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
         return KVS_FAIL(KVSHM_INVALID, "the name of its eviction policy has no end");
     if (!memchr(shape->store, '\0', KVSHM_MAX_NAME + 1) || strchr(shape->store, '/'))
         return KVS_FAIL(KVSHM_INVALID, "the name of its store is impossible");
-    for (uint32_t g = 0; g < pool->n_groups; g++)
+
+    uint32_t stages = 0;
+    for (uint32_t g = 0; g < pool->n_groups; g++) {
         if (check_group_shape(&shape->groups[g], pool))
             return KVS_FAIL(KVSHM_INVALID, "cache group %u: %s", g, kvshm_last_error());
+        stages |= shape->groups[g].stages;
+    }
+    if (stages != (1U << pool->n_stages) - 1)
+        return KVS_FAIL(KVSHM_INVALID, "stage %d has no cache group", __builtin_ctz(~stages));
     if (kvs_shape_cells(shape) > MAX_CELLS)
         return KVS_FAIL(KVSHM_INVALID,
                         "the block tables would have %" PRIu64 " cells, and the limit is %" PRIu64

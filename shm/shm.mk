@@ -44,6 +44,7 @@ libcore_la_SOURCES += \
 	shm/segment_rank.h \
 	shm/segment_reader.c \
 	shm/segment_reader.h \
+	shm/stages.h \
 	shm/stall.c \
 	shm/stall.h \
 	shm/wakeup.c \

@@ -6,6 +6,7 @@
 #include "shm/health.h"
 #include "shm/mailbox.h"
 #include "shm/recovery.h"
+#include "shm/stages.h"
 #include "src/base/clock.h"
 #include "src/base/error.h"
 
@@ -64,6 +65,14 @@ static uint64_t progress(const struct kvs_rank *rank)
     return atomic_load(&rank->done) + atomic_load(&rank->step);
 }
 
+/* Whether rank r may be waiting for the output of an earlier rank, which is of an earlier stage. */
+static bool may_await(const struct kvs_segment *segment, uint32_t r, uint32_t earlier)
+{
+    return earlier < kvs_stage_of(&segment->params, r).first_rank &&
+           atomic_load(&kvs_segment_rank(segment, r)->done) >=
+               atomic_load(&kvs_segment_rank(segment, earlier)->done);
+}
+
 /* Blames the rank that is furthest behind, of those that are not waiting for a message. */
 static bool find_unfinished_step(const struct kvs_segment *segment, struct delay *delay)
 {
@@ -83,7 +92,8 @@ static bool find_unfinished_step(const struct kvs_segment *segment, struct delay
         }
         if (atomic_load(&rank->phase) == KVS_PHASE_LISTENING)
             note_time(delay, unread_since_ns(segment, rank));
-        if (!last || progress(rank) < progress(last)) {
+        if (!last ||
+            (progress(rank) < progress(last) && !may_await(segment, r, (uint32_t)delay->culprit))) {
             last = rank;
             delay->culprit = (int32_t)r;
         }

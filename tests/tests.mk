@@ -56,6 +56,7 @@ unit_tests = \
 	tests/vllm/recorded_test \
 	tests/workers/cuda_test \
 	tests/workers/offload_test \
+	tests/workers/stages_test \
 	tests/workers/tables_test \
 	tests/workers/upload_test \
 	tests/workers/view_test
@@ -117,7 +118,12 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/vllm/differential.py \
 	tests/vllm/faults.py \
 	tests/vllm/lockstep.py \
+	tests/vllm/model_configs.py \
+	tests/vllm/model_specs.py \
+	tests/vllm/models.json \
+	tests/vllm/models.py \
 	tests/vllm/plugin.py \
+	tests/vllm/real_pools.py \
 	tests/vllm/reference.py \
 	tests/vllm/subscriber.py \
 	tests/vllm/workload.py

@@ -55,6 +55,10 @@ static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_na
         .n_ranks = kvs_link_params(link)->n_ranks,
         .warning = device->placer.warning,
         .gpu = device->ordinal,
+        .stage = link->stage.number,
+        .n_stages = kvs_link_params(link)->n_stages,
+        .stage_rank = job->rank - link->stage.first_rank,
+        .stage_ranks = kvs_stage_ranks(link->stage),
     };
     worker->spin_ns = kvs_spin_ns(opts->spin_us, worker->info.n_ranks);
     kvs_comm_init(&worker->comm, &link->segment, job->rank, kvs_worker_cursor(worker));

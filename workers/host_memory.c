@@ -146,19 +146,25 @@ bool kvs_host_memory_locate(const struct kvs_host_memory *memory, const struct k
                             struct kvs_move *move)
 {
     const struct kvs_link *link = memory->link;
+    const struct kvs_stage stage = link->stage;
+    const struct kvs_group_shape *group = &kvs_link_shape(link)->groups[wanted->group];
+    const struct kvs_store_use *use = &link->segment.header->store;
 
-    if (wanted->place == KVSHM_NO_PLACE) /* it was evicted, and the leader knows */
+    if (wanted->place == KVSHM_NO_PLACE || /* it was evicted, and the leader knows */
+        !kvs_stage_has_group(stage.number, group))
         return false;
     move->block = wanted->block;
     if (memory->arena.start) {
         move->offset = wanted->place * memory->offload->part_bytes;
         return true;
     }
-    if (!(kvs_link_shape(link)->groups[wanted->group].flags & KVSHM_GROUP_REPLICATED)) {
-        move->offset = wanted->place + link->segment.header->store.part_offsets[link->rank];
+    move->offset =
+        wanted->place + kvs_stage_part_offset(kvs_link_params(link), use, group, stage.number);
+    if (!(group->flags & KVSHM_GROUP_REPLICATED)) {
+        move->offset += use->part_sums[link->rank] - use->part_sums[stage.first_rank];
         return true;
     }
-    /* There is one part for all ranks, and they take turns to save it. */
-    move->offset = wanted->place;
-    return !move->is_save || (uint32_t)wanted->block % kvs_link_params(link)->n_ranks == link->rank;
+    /* There is one part for all ranks of the stage, and they take turns to save it. */
+    return !move->is_save ||
+           (uint32_t)wanted->block % kvs_stage_ranks(stage) == link->rank - stage.first_rank;
 }

@@ -32,9 +32,9 @@ static enum kvshm_status allocate(struct kvshm_worker *worker)
 
     if (status)
         return status;
-    status =
-        kvs_views_allocate(&worker->views, &worker->device, kvs_link_shape(link), worker->info.rank,
-                           kvs_link_params(link)->steps_in_flight, &staging_node);
+    status = kvs_views_allocate(&worker->views, &worker->device, kvs_link_shape(link),
+                                worker->info.rank, worker->info.stage,
+                                kvs_link_params(link)->steps_in_flight, &staging_node);
     if (!status)
         kvs_link_show_staging_node(link, staging_node);
     return status;

@@ -60,6 +60,19 @@ static enum kvshm_status check_in_step(const struct kvshm_worker *worker)
     return KVSHM_OK;
 }
 
+enum kvshm_status kvshm_worker_check_step(struct kvshm_worker *worker)
+{
+    if (!worker)
+        return KVS_FAIL_NULL("worker");
+
+    enum kvshm_status status = check_in_step(worker);
+    if (!status && kvs_step_reader_is_aborted(&worker->steps, &worker->link))
+        status = KVS_FAIL(KVSHM_STEP_FAILED, "the leader is discarding the step");
+    if (!status)
+        status = kvs_segment_check_leader(&worker->link.segment);
+    return kvs_worker_explain(worker, status);
+}
+
 static enum kvshm_status check_can_succeed(const struct kvshm_worker *worker, uint32_t ring_entry)
 {
     uint32_t n_loads = kvs_reporter_n_awaited(&worker->reporter, ring_entry);

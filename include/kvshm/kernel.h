@@ -61,12 +61,12 @@ enum kvshm_status kvshm_worker_upload_inert(struct kvshm_worker *worker, uint32_
 /* ---- The ranks' communicator: kvshm_worker_comm(3) ---- */
 
 /*
- * The worker group's ncclComm_t, which is non-blocking. Every rank makes its first call before
- * kvshm_worker_report(). That call waits until all ranks have joined, and a test all-reduce has
- * given the right sum. Later calls are cheap. Make one in each step, because the communicator is
- * aborted and replaced after a failure.
- * KVSHM_PEER_DEAD: there is no communicator for this step, so fail the step.
- * KVSHM_INVALID: there is no NCCL, or it refuses the ranks, as when they share a GPU.
+ * The non-blocking ncclComm_t of this rank's stage, which without a pipeline has all ranks. Every
+ * rank makes its first call before kvshm_worker_report(). That call waits until all of the stage
+ * have joined, and a test all-reduce has given the right sum. Later calls are cheap. Make one in
+ * each step, because the communicator is aborted and replaced after a failure. KVSHM_PEER_DEAD:
+ * there is no communicator for this step, so fail the step. KVSHM_INVALID: there is no NCCL, or it
+ * refuses the ranks, as when they share a GPU.
  */
 enum kvshm_status kvshm_worker_comm(struct kvshm_worker *worker, uint32_t timeout_ms, void **comm);
 
@@ -75,8 +75,8 @@ enum kvshm_status kvshm_worker_wait_stream(struct kvshm_worker *worker, void *st
                                            uint32_t timeout_ms);
 
 /*
- * Add up *value over all ranks through the communicator, modulo 2^64, and wait for that. None of
- * your own collectives may be running.
+ * Add up *value over the stage's ranks through the communicator, modulo 2^64, and wait for that.
+ * None of your own collectives may be running.
  */
 enum kvshm_status kvshm_worker_sum(struct kvshm_worker *worker, uint64_t *value,
                                    uint32_t timeout_ms);

@@ -25,7 +25,7 @@ struct kvshm_leader_opts {
     uint32_t size;
     uint32_t flags;           /* KVSHM_LEADER_* */
     uint32_t n_ranks;         /* default: from the launcher's variables, or else 1 */
-    uint32_t steps_in_flight; /* default 2 */
+    uint32_t steps_in_flight; /* default: one more than n_stages */
     uint32_t payload_bytes;   /* per step; default 1 MiB */
     uint32_t reply_bytes;     /* per rank and step; default 64 KiB */
     uint32_t message_bytes;   /* the buffer that messages stream through; default 1 MiB */
@@ -41,6 +41,12 @@ struct kvshm_leader_opts {
     const char *numa; /* as in kvshm_worker_opts; default: the NUMA node of the caller */
     /* Names the weights and whatever else all KV depends on. Default: what the ranks state. */
     const char *model_id;
+    /*
+     * For pipeline parallelism: each stage has an equal share of the ranks, in their order, and
+     * runs its own layers of every step. Default 1.
+     */
+    uint32_t n_stages;
+    uint32_t unused;
 };
 
 /* The bytes of /dev/shm that kvshm_leader_create() would take with these options. */
@@ -480,6 +486,9 @@ enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *pa
  */
 enum kvshm_status kvshm_step_wait(struct kvshm_leader *leader, uint32_t timeout_ms,
                                   const struct kvshm_batch **batch);
+
+/* For kvshm_step_reply(): the first rank of the last stage, which is rank 0 without a pipeline. */
+#define KVSHM_LAST_STAGE UINT32_MAX
 
 /* A rank's reply to that step, aligned to 16 bytes, valid as long as the step's batch is. */
 enum kvshm_status kvshm_step_reply(struct kvshm_leader *leader, uint32_t rank, const void **data,

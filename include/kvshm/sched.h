@@ -24,7 +24,8 @@ struct kvshm_sched_opts {
 /*
  * The leader must have its pool, and must outlive the scheduler. The engine may plan sequences of
  * its own into the same steps. Each decoding request gets the pool's draft_tokens, or fewer if its
- * output_tokens or the step leave less room.
+ * output_tokens or the step leave less room. With several pipeline stages, the decoding requests
+ * are spread over as many steps, and no token is planned before it is known.
  */
 enum kvshm_status kvshm_sched_create(struct kvshm_leader *leader,
                                      const struct kvshm_sched_opts *opts,

@@ -53,6 +53,10 @@ struct kvshm_worker_info {
     uint64_t upload_bytes; /* sent to the device so far */
     const char *warning;   /* why its NUMA placement failed, or "" */
     int32_t gpu;           /* its ordinal in this process, or -1 with the host back end */
+    uint32_t stage;        /* its pipeline stage; the last one samples and replies */
+    uint32_t n_stages;
+    uint32_t stage_rank; /* its number among the ranks of its stage, and in their communicator */
+    uint32_t stage_ranks;
 };
 
 const struct kvshm_worker_info *kvshm_worker_get(const struct kvshm_worker *worker);
@@ -109,6 +113,7 @@ struct kvshm_view {
     uint32_t tokens_per_slot; /* 1, except in a compressed group */
 };
 
+/* KVSHM_INVALID: there is no such cache group, or this rank's stage has no layers in it. */
 enum kvshm_status kvshm_worker_view(const struct kvshm_worker *worker, uint32_t group,
                                     const struct kvshm_view **view);
 
@@ -185,6 +190,14 @@ enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeou
  * the whole table is sent.
  */
 enum kvshm_status kvshm_worker_upload(struct kvshm_worker *worker, void *stream);
+
+/*
+ * For a rank that waits for something of its own in mid-step, such as the previous stage's output:
+ * whether its oldest unfinished step is still wanted. Never blocks, but makes a system call.
+ * KVSHM_STEP_FAILED: the leader is discarding the step, as after another rank's failure or death.
+ * KVSHM_PEER_DEAD, KVSHM_CLOSED: the leader is gone, and no other will come.
+ */
+enum kvshm_status kvshm_worker_check_step(struct kvshm_worker *worker);
 
 /*
  * Finish the oldest unfinished step: wait for the work that was queued on the stream after its

@@ -109,7 +109,7 @@ class Leader(Handle):
             no ranks, and a step can be committed as soon as it is published.
         name: The worker group's name. The default comes from the launcher, or is a new name.
         steps_in_flight: The most steps that can be published and not yet committed. The default is
-            2.
+            one more than `n_stages`.
         payload_bytes: The largest payload of a step. The default is 1 MiB.
         reply_bytes: The largest reply of a rank. The default is 64 KiB.
         message_bytes: The size of the buffer that messages stream through. The default is 1 MiB.
@@ -124,6 +124,8 @@ class Leader(Handle):
         model_id: Identifies the weights and all else that the KV depends on. It is hashed into
             every cache key. The default is the id that the ranks state.
         replace: If a waiting worker group cannot be adopted, replace it instead of raising.
+        n_stages: For pipeline parallelism, the number of stages. Each has an equal share of the
+            ranks, in their order. The default is 1.
 
     Raises:
         Busy: A live worker group has the name.
@@ -147,6 +149,7 @@ class Leader(Handle):
         numa: str | None = None,
         model_id: str | None = None,
         replace: bool = False,
+        n_stages: int = 0,
     ) -> None:
         super().__init__("kvshm_leader")
         # A scheduler must be closed before its leader. Weak references to the Scheduler objects
@@ -160,6 +163,7 @@ class Leader(Handle):
                 {lib.KVSHM_LEADER_NO_RANKS: n_ranks == 0, lib.KVSHM_LEADER_REPLACE: replace}
             ),
             n_ranks=n_ranks or 0,
+            n_stages=n_stages,
             steps_in_flight=steps_in_flight,
             payload_bytes=payload_bytes,
             reply_bytes=reply_bytes,
@@ -883,16 +887,18 @@ class Leader(Handle):
         self._awaited = batch[0]
         return _read_batch(self._awaited)
 
-    def reply(self, rank: int = 0) -> bytes:
+    def reply(self, rank: int | None = None) -> bytes:
         """Return the bytes that a rank passed to `Worker.done` for the oldest step in flight.
 
         Call it between `wait` and `commit`.
 
         Args:
-            rank: The rank whose reply to return.
+            rank: The rank whose reply to return. The default is the first rank of the last
+                pipeline stage, which without a pipeline is rank 0.
         """
         data, size = ffi.new("void **"), ffi.new("size_t *")
-        lib.kvshm_step_reply(self._open, unsigned("rank", rank), data, size)
+        c_rank = lib.KVSHM_LAST_STAGE if rank is None else unsigned("rank", rank)
+        lib.kvshm_step_reply(self._open, c_rank, data, size)
         return read_bytes(data[0], size[0])
 
     def commit(self, tokens: Iterable[int] = ()) -> None:

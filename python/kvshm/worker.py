@@ -41,7 +41,7 @@ from .records import (
 
 
 class Worker(Handle):
-    """One tensor-parallel rank of a worker group.
+    """One rank of a worker group.
 
     The constructor waits for the worker group to exist, and attaches to it. For each step, call
     `next`, then `upload`, run the model, and call `done`.
@@ -104,6 +104,14 @@ class Worker(Handle):
         """This process's rank."""
         self.n_ranks: int = info.n_ranks
         """The number of ranks in the worker group."""
+        self.stage: int = info.stage
+        """This rank's pipeline stage. The last one samples and replies."""
+        self.n_stages: int = info.n_stages
+        """The number of pipeline stages."""
+        self.stage_rank: int = info.stage_rank
+        """This rank's number among those of its stage."""
+        self.stage_ranks: int = info.stage_ranks
+        """The number of ranks in each stage."""
         self.warning: str = read_text(info.warning)
         """What is wrong with this rank's NUMA placement, or ""."""
 
@@ -300,6 +308,18 @@ class Worker(Handle):
                 The "host" device ignores it.
         """
         lib.kvshm_worker_upload(self._open, address("stream", stream))
+
+    def check_step(self) -> None:
+        """Check that the oldest unfinished step is still wanted. It never waits.
+
+        Call it while you wait for something of your own, such as the previous stage's output.
+
+        Raises:
+            StepFailed: The leader is discarding the step, as after another rank's failure or death.
+            PeerDead: The leader is gone, and no other will come.
+            Closed: The leader has closed the worker group.
+        """
+        lib.kvshm_worker_check_step(self._open)
 
     def done(self, reply: Data = b"", *, timeout: float) -> None:
         """Finish the oldest unfinished step, after waiting for the work on its upload's stream.

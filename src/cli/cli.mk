@@ -110,6 +110,8 @@ kvshm_SOURCES = \
 	src/cli/replay/mini_kv/read.h \
 	src/cli/replay/mini_kv/write.c \
 	src/cli/replay/mini_kv/write.h \
+	src/cli/replay/pipeline.c \
+	src/cli/replay/pipeline.h \
 	src/cli/replay/progress.c \
 	src/cli/replay/progress.h \
 	src/cli/replay/protocol.h \

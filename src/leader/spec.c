@@ -52,6 +52,7 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
                                      const struct kvs_params *params, uint32_t default_blocks)
 {
     const struct kvs_config *config = &spec->config;
+    uint32_t stage_ranks = params->n_ranks / params->n_stages;
     enum kvshm_status status =
         kvs_config_read(&spec->config, opts, default_blocks, params->steps_in_flight);
 
@@ -68,7 +69,7 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
         .pool.align_tokens = config->align_tokens,
         .pool.draft_tokens = config->draft_tokens,
         .pool.peek_tokens = config->peek_tokens,
-        .pool.n_stages = 1,
+        .pool.n_stages = params->n_stages,
         .pool.checkpoint_margin = kvs_config_hit_margin(config, config->align_tokens),
         .model_tokens = config->model_tokens,
         .max_clears = kvs_cache_max_clears(config),
@@ -83,10 +84,10 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
     for (uint32_t g = 0; g < config->n_groups; g++) {
         const struct kvs_group *group = &config->groups[g];
 
-        if (params->n_ranks % group->cp_ranks)
+        if (stage_ranks % group->cp_ranks)
             return KVS_FAIL(KVSHM_INVALID,
                             "cache group %u: cp_ranks is %u, which does not divide %u ranks", g,
-                            group->cp_ranks, params->n_ranks);
+                            group->cp_ranks, stage_ranks);
         spec->shape.groups[g] = (struct kvs_group_shape){
             .content = group->kind->content,
             .n_blocks = group->n_blocks,
@@ -97,6 +98,7 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
             .cp_interleave = group->cp_interleave,
             .tokens_per_slot = group->tokens_per_slot,
             .checkpoint_align = group->checkpoint_align,
+            .stages = kvs_or_default(group->stages, (1U << params->n_stages) - 1),
             .span_tokens = group->span_tokens,
             .flags = (group->drops ? KVSHM_GROUP_DRAFTER : 0) |
                      (group->compact ? KVSHM_GROUP_COMPACT : 0) |
@@ -136,19 +138,24 @@ enum kvshm_status kvs_spec_read_group(struct kvs_group_spec *spec,
 {
     struct kvshm_leader_opts *opts = &spec->opts;
     enum kvshm_status status = kvs_opts_copy(opts, sizeof(*opts), given, "kvshm_leader_opts");
+    uint32_t n_stages = kvs_or_default(opts->n_stages, 1);
 
+    /* Each stage runs one step, and another is ready for the first. */
     spec->params = (struct kvs_params){
-        .steps_in_flight = kvs_or_default(opts->steps_in_flight, 2),
+        .steps_in_flight = kvs_or_default(opts->steps_in_flight, n_stages + 1),
         .payload_bytes = kvs_or_default(opts->payload_bytes, MIB),
         .reply_bytes = kvs_or_default(opts->reply_bytes, MIB / 16),
         .message_bytes = kvs_or_default(opts->message_bytes, MIB),
         .stall_ms = kvs_or_default(opts->stall_ms, DEFAULT_STALL_MS),
         .recovery_ms = opts->recovery_ms,
+        .n_stages = n_stages,
     };
     spec->pool.cache_bytes = 0;
     if (!status)
         status = kvs_opts_flags(opts->flags, KVSHM_LEADER_NO_RANKS | KVSHM_LEADER_REPLACE,
                                 "kvshm_leader_opts");
+    if (!status && opts->unused)
+        status = KVS_FAIL(KVSHM_INVALID, "kvshm_leader_opts has an `unused` that is not zero");
     if (!status && opts->model_id)
         status = kvs_model_check_id(opts->model_id);
     if (!status)

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The public calls that give the ranks work and take their results: steps, transfers, messages. */
+#include "shm/stages.h"
 #include "src/base/clock.h"
 #include "src/base/opts.h"
 #include "src/leader/recover.h"
@@ -68,6 +69,11 @@ enum kvshm_status kvshm_step_reply(struct kvshm_leader *leader, uint32_t rank, c
         return status;
     if (!data || !bytes)
         return KVS_FAIL_NULL("data or bytes");
+    if (rank == KVSHM_LAST_STAGE) {
+        const struct kvs_params *params = &leader->segment.params;
+
+        rank = kvs_stage_at(params, params->n_stages - 1).first_rank;
+    }
     return kvs_steps_reply(&leader->steps, rank, data, bytes);
 }
 

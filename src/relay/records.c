@@ -16,6 +16,7 @@ static const struct kvs_field params[] = {
     FIELD(kvs_params, message_bytes),
     FIELD(kvs_params, stall_ms),
     FIELD(kvs_params, recovery_ms),
+    FIELD(kvs_params, n_stages),
 };
 const struct kvs_fields kvs_params_fields = FIELDS(kvs_params, params);
 
@@ -55,6 +56,7 @@ static const struct kvs_field group_shape[] = {
     FIELD(kvs_group_shape, cp_interleave),
     FIELD(kvs_group_shape, tokens_per_slot),
     FIELD(kvs_group_shape, checkpoint_align),
+    FIELD(kvs_group_shape, stages),
     FIELD(kvs_group_shape, span_tokens),
     FIELD(kvs_group_shape, flags),
     FIELD(kvs_group_shape, kind),

@@ -19,6 +19,7 @@ void kvs_planner_init(struct kvs_planner *planner, struct kvs_request_set *reque
         .requests = requests,
         .chunk_tokens = kvs_or_default(opts->chunk_tokens, pool->max_step_tokens),
         .lookahead_tokens = opts->lookahead_tokens,
+        .depth = kvs_min(pool->n_stages, pool->steps_in_flight),
         .first_step = kvshm_plan_batch(requests->leader)->step,
     };
 }
@@ -31,6 +32,8 @@ static enum kvshm_status fill(struct kvs_planner *planner, const struct kvshm_ba
                             .end = running->n, .admits = true, .cut_off = INT32_MAX};
     enum kvshm_status status = KVSHM_OK;
 
+    /* If all requests decoded in one step, it would be the only one in the pipeline. */
+    pass.decodes_left = planner->depth > 1 ? kvs_ceil_div(running->n, planner->depth) : UINT32_MAX;
     while (!status && kvs_pass_budget(&pass)) {
         bool may_admit = pass.admits && waiting->n;
         int32_t priority = may_admit ? waiting->items[0]->priority : pass.cut_off;

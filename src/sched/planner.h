@@ -7,6 +7,9 @@
  * still does not fit, nobody behind it is admitted, so that it does not starve. A request that
  * waits for anything else, such as a connector's answer, is deferred: it keeps its place, and
  * others may pass it.
+ *
+ * In a pipeline, a request's next token is known only when its step has left the last stage. So
+ * each step decodes only its share of the requests, and the steps that follow it take the others.
  */
 #ifndef KVS_PLANNER_H
 #define KVS_PLANNER_H

@@ -96,7 +96,8 @@ enum kvshm_status kvs_request_create(struct kvshm_leader *leader,
         .compute_tokens = opts->parent_tokens + opts->n_tokens + kvs_excess(opts->output_tokens, 1),
         .n_stop_tokens = opts->n_stop_tokens,
         .priority = opts->priority,
-        .plans_ahead = !(opts->flags & REQUEST_FLAGS),
+        /* A token that is being sampled is in the last stage, and the first would need it. */
+        .plans_ahead = !(opts->flags & REQUEST_FLAGS) && kvshm_leader_pool(leader)->n_stages == 1,
         .holds = opts->flags & KVSHM_REQUEST_HOLD,
         .external_tokens = first ? 0 : opts->external_tokens,
     };

@@ -48,6 +48,11 @@ static enum kvshm_status extend(struct kvs_pass *pass, struct kvs_request *reque
         request->output.hit_tokens = kvs_min(request->output.hit_tokens, info->planned_tokens);
     if (info->n_tokens > request->output.prompt_tokens) /* the engine may have committed that */
         kvs_request_set_unpark(pass->planner->requests, request);
+    if (n_tokens && info->planned_tokens + 1 == info->n_tokens) {
+        if (!pass->decodes_left)
+            return KVSHM_OK;
+        pass->decodes_left--;
+    }
     opts.draft_tokens = next_drafts(pass, request, info);
     while (n_tokens && (status = kvshm_seq_extend(pass->planner->leader, request->seq, n_tokens,
                                                   &opts)) == KVSHM_NO_ROOM) {

@@ -47,6 +47,11 @@ test_two_hosts_serve_as_one_does() {
         --group mamba,block-size=64 --draft-tokens 2 --blocks 1500
 }
 
+test_a_pipeline_spans_the_hosts() {
+    same_on_hosts "${on_loopback[@]}" -n 2 -- --stages 2 --group full,stage=0,cp-ranks=2 \
+        --group window=100 --group mamba,block-size=64,stage=1 --blocks 1500
+}
+
 test_transfers_are_reported_from_every_host() {
     expect 0 "${on_loopback[@]}" -n 3 "$kvshm" replay --mpi "${workload[@]}" --host-blocks 8k --json
     figures ranks=3 mismatches=0 leaked_blocks=0
@@ -57,6 +62,9 @@ test_the_communicator_spans_the_hosts() {
     [ -e "$build/tests/workers/fake/libnccl.so.2" ] || return 0
     LD_LIBRARY_PATH=$build/tests/workers/fake expect 0 "${on_loopback[@]}" -n 3 "$kvshm" replay --mpi \
         "${workload[@]}" --limit 4 --device cuda --json
+    figures mismatches=0 reduced_steps="$(figure steps)"
+    LD_LIBRARY_PATH=$build/tests/workers/fake expect 0 "${on_loopback[@]}" -n 3 "$kvshm" replay --mpi \
+        "${workload[@]}" --limit 4 --device cuda --json -n 2 --stages 2
     figures mismatches=0 reduced_steps="$(figure steps)"
 }
 

@@ -52,7 +52,7 @@ test_the_verifier_catches_each_planted_fault() {
         has err "kvshm: rank 0: request"
     done
     KVSHM_FAULT=discord replay 1 --synthetic chat --limit 10 -n 2
-    has err "rank 1 disagrees with rank 0 on step 1"
+    has err "rank 1 disagrees with the rank before it on step 1"
     KVSHM_FAULT=leak replay 1 --synthetic chat --limit 100 --max-seqs 8
     figures mismatches=0 leaked_blocks=1
 }

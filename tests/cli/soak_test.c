@@ -23,12 +23,13 @@ static const char *const mixes[] = {
     "--blocks 600",
     "--blocks 900 --group full --group window=200 --host-blocks 8k --events 1k",
     "--blocks 900 --group full --group mamba,block-size=64 --hash-size 8 --draft-tokens 2",
+    "--blocks 900 -n 4 --stages 2 --group full --group window=200,stage=1 --host-blocks 8k",
 };
 
 /* They share one store, which holds far less than they save. */
 static const char *const store_mixes[] = {
     "--blocks 600",
-    "--blocks 900 --group full --group window=200 --events 1k",
+    "--blocks 900 --stages 3 --group full --group window=200,stage=1 --events 1k",
     "--blocks 900 --group full --group mamba,block-size=64 --hash-size 8 --draft-tokens 2",
 };
 

@@ -52,6 +52,16 @@ test_a_group_needs_a_model_but_not_a_store_that_exists() {
     has err "an eighth of its memory"
 }
 
+test_each_stage_loads_its_own_part_of_each_cache_group() {
+    local pipeline=(-n 6 --stages 3 --blocks 2k --prompts-only --group "full,stage=0,stage=2"
+        --group "window=100,stage=1" --group "mamba,block-size=64,stage=1,stage=2")
+
+    start_store "$name" --memory 256M
+    on_store "$name" "${pipeline[@]}"
+    on_store "$name" "${pipeline[@]}"
+    hits_share 90 100
+}
+
 test_only_the_same_model_pages_and_ranks_hit() {
     local other own
 
@@ -60,7 +70,7 @@ test_only_the_same_model_pages_and_ranks_hit() {
 
     start_store "$name" --memory 256M
     on_store "$name" --prompts-only --blocks 64k --max-seqs 1
-    for other in "--model-id other" "--token-bytes 8" "-n 3"; do
+    for other in "--model-id other" "--token-bytes 8" "-n 3" "--stages 2"; do
         # shellcheck disable=SC2086
         on_store "$name" --prompts-only --blocks 64k --max-seqs 1 $other
         figures loaded_tokens=0 hit_tokens="$own"

@@ -25,9 +25,11 @@ def generate(*options):
 
 
 class Example(unittest.TestCase):
-    def test_one_rank_and_two_give_the_tokens_of_transformers_though_the_leader_is_killed(self):
+    def test_one_rank_and_a_pipeline_equal_transformers_though_the_leader_is_killed(self):
         outputs, calm = generate("--check")
-        again, crashed = generate("-n", "2", "--kv-mib", "9", "--kill-leader", "20")
+        again, crashed = generate(
+            "-n", "4", "--stages", "2", "--kv-mib", "9", "--kill-leader", "20"
+        )
         self.assertEqual(again, outputs)
         for event in "hit_tokens", "prompt_chunks", "forks", "preemptions", "loaded_tokens":
             self.assertTrue(calm[event] and crashed[event], event)
@@ -41,6 +43,13 @@ class Example(unittest.TestCase):
             [upgraded[k] for k in ("hand_overs", "restarts", "shards_loaded")], [1, 0, 2]
         )
         self.assertGreater(upgraded["reused_tokens"], 0.8 * upgraded["resumed_tokens"])
+
+    @slow
+    def test_two_stages_of_one_rank_and_of_three_give_the_tokens_of_transformers(self):
+        for n_ranks in "2", "6":
+            _, counts = generate("-n", n_ranks, "--stages", "2", "--check")
+            for event in "hit_tokens", "forks", "preemptions", "loaded_tokens":
+                self.assertTrue(counts[event], event)
 
     def test_ranks_that_torchrun_starts_need_no_set_up(self):
         script = '[ "$LOCAL_RANK" = 0 ] && { sleep 0.2; "$0/leader" & }; "$0/worker" && wait'

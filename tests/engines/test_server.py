@@ -79,9 +79,11 @@ class Server:
 
 
 class Case(unittest.IsolatedAsyncioTestCase):
+    OPTIONS = ()
+
     @classmethod
     def setUpClass(cls):
-        cls.server = Server()
+        cls.server = Server(*cls.OPTIONS)
         cls.addClassCleanup(cls.server.stop)
 
     async def asyncSetUp(self):
@@ -293,3 +295,18 @@ class Stopping(Case):
         await read(stream, 1)
         self.assertEqual(self.server.stop(signal.SIGINT), (0, []))
         await stream.close()
+
+
+@unittest.skipIf(os.environ.get("KVSHM_TEST_QUICK"), "only in the full run")
+class Pipeline(Case):
+    OPTIONS = ("--ranks", "4", "--stages", "2")
+
+    async def test_streams_go_on_unchanged_when_a_rank_of_either_stage_is_killed(self):
+        expected = [decode(tokens) for tokens in greedy(PROMPTS[:6], 20)]
+        for rank in 1, 2:
+            streams = [await self.stream(prompt, max_tokens=20) for prompt in PROMPTS[:6]]
+            starts = [await read(stream, 3) for stream in streams]
+            self.server.kill_rank(rank)
+            outputs = [a + await read(b) for a, b in zip(starts, streams, strict=True)]
+            self.assertEqual([*map(text_of, outputs)], expected)
+            self.assertEqual(self.server.report().ranks[rank].restarts, 1)

@@ -69,6 +69,17 @@ static void take(int r)
     assert_ok(kvshm_worker_next(ranks[r], 0, &(const struct kvshm_step *){0}));
 }
 
+TEST(a_stage_that_waits_for_the_one_before_it_is_not_blamed)
+{
+    START(.n_stages = 2);
+    for (int i = 0; i < 2; i++)
+        assert_ok(kvshm_step_publish(leader, NULL, 0));
+    take(0);
+    take(0);
+    take(1);
+    assert_stalls(0, "step 1");
+}
+
 TEST(a_leader_that_leaves_a_finished_step_uncommitted_is_named)
 {
     START();
@@ -334,6 +345,7 @@ TEST(a_group_is_ready_once_it_could_run_a_step)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        CLOCK_CASE(a_stage_that_waits_for_the_one_before_it_is_not_blamed),
         CLOCK_CASE(a_leader_that_leaves_a_finished_step_uncommitted_is_named),
         CLOCK_CASE(a_rank_that_never_answers_is_named_to_the_leader_and_to_an_inspector),
         CLOCK_CASE(a_rank_that_reads_no_messages_is_named_though_more_keep_coming),

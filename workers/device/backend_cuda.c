@@ -35,6 +35,7 @@ struct cuda {
     size_t staging_stride;
 
     kvs_cu_event fences[KVSHM_MAX_IN_FLIGHT];
+    uint32_t n_fences;       /* those in use: one for each step in flight */
     kvs_cu_stream stream;    /* of the last upload */
     uint32_t unfenced_entry; /* that upload's ring entry, until its fence is recorded */
 
@@ -72,7 +73,7 @@ static void free_copier(struct cuda *cuda)
 
 static bool may_be_busy(const struct cuda *cuda)
 {
-    for (size_t i = 0; cuda->memory && i < KVS_COUNT(cuda->fences); i++)
+    for (size_t i = 0; cuda->memory && i < cuda->n_fences; i++)
         if (cuda->gpu.driver.EventQuery(cuda->fences[i]) == KVS_CU_NOT_READY)
             return true;
     return cuda->unfenced_entry != NO_RING_ENTRY ||
@@ -181,6 +182,7 @@ static enum kvshm_status cuda_allocate(void *device, const struct kvs_device_siz
         return kvs_gpu_leave(&cuda->gpu, status);
     }
 
+    cuda->n_fences = sizes->steps_in_flight;
     cuda->arrays.cells = kvs_gpu_pointer(cuda->memory);
     cuda->arrays.positions = kvs_gpu_pointer(cuda->memory + positions_at);
     cuda->arrays.slots = kvs_gpu_pointer(cuda->memory + slots_at);
@@ -216,7 +218,7 @@ static enum kvshm_status queue_behind_last_step(struct cuda *cuda, uint32_t ring
     if (cuda->unfenced_entry != NO_RING_ENTRY)
         status = record_fence(cuda);
     /* Waiting for an event that is complete, or was never recorded, does nothing. */
-    for (size_t i = 0; !status && stream != cuda->stream && i < KVS_COUNT(cuda->fences); i++)
+    for (size_t i = 0; !status && stream != cuda->stream && i < cuda->n_fences; i++)
         status = CU(&cuda->gpu, StreamWaitEvent, stream, cuda->fences[i], 0);
     /*
      * This fails for a stream of another context, which must be refused now: if it became

@@ -63,7 +63,7 @@ enum kvshm_status kvs_batch_tables_lay_out(struct kvs_batch_tables *batch_tables
 {
     struct kvs_gather *head = &batch_tables->head;
     size_t n_rows = packer->shape->pool.max_seqs;
-    uint32_t n_groups = packer->shape->pool.n_groups;
+    uint32_t n_groups = packer->n_groups;
     bool compresses = head->flags & KVSHM_TABLES_COMPRESSED;
     size_t *bytes = &batch_tables->tables_bytes;
 
@@ -146,8 +146,9 @@ static struct kvs_gather_row measure(const struct kvs_batch_tables *batch_tables
     uint32_t n_cells = kvs_gather_pages(*group, length);
 
     if (batch->frame && (batch_tables->head.flags & KVSHM_TABLES_DENSE)) {
-        const struct kvs_group_shape *shape = &packer->shape->groups[g];
-        const int32_t *ids = batch->frame->tables[g] + (size_t)entry.row * shape->row_width;
+        const struct kvs_group_shape *shape = &packer->shape->groups[packer->pool_groups[g]];
+        const int32_t *ids =
+            batch->frame->tables[packer->pool_groups[g]] + (size_t)entry.row * shape->row_width;
 
         n_cells = shape->split == 1 ? n_cells : kvs_ceil_div(n_cells, shape->split);
         while (n_cells < shape->row_width && ids[n_cells] != KVSHM_NULL_BLOCK)

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "shm/stages.h"
 #include "src/base/error.h"
 
 #define WORDS(type) ((uint32_t)(sizeof(type) / sizeof(uint32_t)))
@@ -14,15 +15,15 @@ enum {
 };
 
 enum kvshm_status kvs_packer_open(struct kvs_packer *packer, const struct kvs_shape *shape,
-                                  uint32_t rank)
+                                  uint32_t rank, uint32_t stage)
 {
     uint32_t n_rows = shape->pool.max_seqs;
     uint32_t first_cell = 0;
 
     packer->shape = shape;
     packer->edit_of_row = malloc(n_rows * sizeof(*packer->edit_of_row));
-    packer->whole = malloc((size_t)n_rows * shape->pool.n_groups * sizeof(*packer->whole));
-    if (!packer->edit_of_row || !packer->whole) {
+    packer->chosen = malloc(kvs_shape_max_edits(shape) * sizeof(*packer->chosen));
+    if (!packer->edit_of_row || !packer->chosen) {
         kvs_packer_close(packer);
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u rows", n_rows);
     }
@@ -33,7 +34,12 @@ enum kvshm_status kvs_packer_open(struct kvs_packer *packer, const struct kvs_sh
         const struct kvs_group_shape *group = &shape->groups[g];
         uint32_t tokens = group->kernel_block_tokens / group->tokens_per_slot;
 
-        packer->groups[g] = (struct kvs_packet_group){
+        packer->own_groups[g] = KVS_NO_GROUP;
+        if (!kvs_stage_has_group(stage, group))
+            continue;
+        packer->own_groups[g] = (uint8_t)packer->n_groups;
+        packer->pool_groups[packer->n_groups] = (uint8_t)g;
+        packer->groups[packer->n_groups++] = (struct kvs_packet_group){
             .first_cell = first_cell,
             .row_width = group->row_width * group->split,
             .block_tokens = tokens,
@@ -46,7 +52,7 @@ enum kvshm_status kvs_packer_open(struct kvs_packer *packer, const struct kvs_sh
             .cp_rank = (uint8_t)(rank % group->cp_ranks),
             .content = (uint8_t)group->content,
         };
-        first_cell += n_rows * packer->groups[g].row_width;
+        first_cell += n_rows * group->row_width * group->split;
     }
     packer->copies_cell = (uint32_t)kvs_round_up(first_cell, WORDS(struct kvshm_copy));
     packer->clears_cell =
@@ -58,7 +64,7 @@ enum kvshm_status kvs_packer_open(struct kvs_packer *packer, const struct kvs_sh
 void kvs_packer_close(struct kvs_packer *packer)
 {
     free(packer->edit_of_row);
-    free(packer->whole);
+    free(packer->chosen);
     *packer = (struct kvs_packer){0};
 }
 
@@ -67,7 +73,7 @@ size_t kvs_packer_max_bytes(const struct kvs_packer *packer)
 {
     const struct kvs_shape *shape = packer->shape;
 
-    return sizeof(struct kvs_packet) + shape->pool.n_groups * sizeof(struct kvs_packet_group) +
+    return sizeof(struct kvs_packet) + packer->n_groups * sizeof(struct kvs_packet_group) +
            (kvs_shape_max_edits(shape) + N_LISTS) * sizeof(struct kvs_packet_edit) +
            packer->n_cells * sizeof(int32_t) +
            (2 * shape->pool.max_seqs + 1) * sizeof(struct kvs_packet_item);
@@ -77,7 +83,8 @@ static uint32_t list_whole_rows(struct kvs_packer *packer, const struct kvs_fram
 {
     uint32_t n = 0;
 
-    for (uint32_t g = 0; g < packer->shape->pool.n_groups; g++) {
+    for (uint32_t own = 0; own < packer->n_groups; own++) {
+        uint32_t g = packer->pool_groups[own];
         uint32_t width = packer->shape->groups[g].row_width;
 
         for (uint32_t row = 0; row < packer->shape->pool.max_seqs; row++) {
@@ -86,9 +93,28 @@ static uint32_t list_whole_rows(struct kvs_packer *packer, const struct kvs_fram
 
             while (n_ids && ids[n_ids - 1] == KVSHM_NULL_BLOCK)
                 n_ids--;
-            packer->whole[n++] = (struct kvs_edit){g, row, 0, width, n_ids};
+            packer->chosen[n++] = (struct kvs_edit){g, row, 0, width, n_ids};
         }
     }
+    return n;
+}
+
+/* Set *edits to those that the packet needs, and return their count. */
+static uint32_t choose_edits(struct kvs_packer *packer, const struct kvs_frame *frame, bool whole,
+                             const struct kvs_edit **edits)
+{
+    uint32_t n = 0;
+
+    *edits = packer->chosen;
+    if (whole)
+        return list_whole_rows(packer, frame);
+    if (packer->n_groups == packer->shape->pool.n_groups) {
+        *edits = frame->edits;
+        return frame->head->n_edits;
+    }
+    for (uint32_t e = 0; e < frame->head->n_edits; e++)
+        if (packer->own_groups[frame->edits[e].group] != KVS_NO_GROUP)
+            packer->chosen[n++] = frame->edits[e];
     return n;
 }
 
@@ -133,7 +159,8 @@ static enum kvshm_status pack_edits(struct kvs_packer *packer, const struct kvs_
             status = KVS_FAIL(KVSHM_CORRUPT, "the table of step %" PRIu64 " holds block %d of %u",
                               frame->head->step, (int32_t)stray, group->n_blocks);
         packed[e] = (struct kvs_packet_edit){
-            .first_cell = packer->groups[edit.group].first_cell + cell * group->split,
+            .first_cell =
+                packer->groups[packer->own_groups[edit.group]].first_cell + cell * group->split,
             .n_cells = edit.n_cells * group->split,
             .n_ids = edit.n_ids * group->split,
             .ids_at = packet->items_at,
@@ -211,19 +238,19 @@ void kvs_packer_begin(const struct kvs_packer *packer, struct kvs_packet *packet
     const struct kvshm_pool_info *pool = &packer->shape->pool;
 
     *packet = (struct kvs_packet){
-        .n_groups = pool->n_groups,
+        .n_groups = packer->n_groups,
         .slots_stride = pool->max_step_tokens,
-        .edits_at = WORDS(*packet) + pool->n_groups * WORDS(struct kvs_packet_group),
+        .edits_at = WORDS(*packet) + packer->n_groups * WORDS(struct kvs_packet_group),
     };
-    memcpy(packet + 1, packer->groups, pool->n_groups * sizeof(*packer->groups));
+    memcpy(packet + 1, packer->groups, packer->n_groups * sizeof(*packer->groups));
     packet->items_at = packet->edits_at;
 }
 
 enum kvshm_status kvs_packer_pack(struct kvs_packer *packer, const struct kvs_frame *frame,
                                   bool whole, struct kvs_packet *packet, struct kvs_packed *packed)
 {
-    const struct kvs_edit *edits = whole ? packer->whole : frame->edits;
-    uint32_t n_edits = whole ? list_whole_rows(packer, frame) : frame->head->n_edits;
+    const struct kvs_edit *edits;
+    uint32_t n_edits = choose_edits(packer, frame, whole, &edits);
     bool has_lists = frame->head->n_copies || frame->head->n_clears;
 
     kvs_packer_begin(packer, packet);

@@ -6,14 +6,20 @@
 #include "shm/layout.h"
 #include "workers/device/packet.h"
 
+#define KVS_NO_GROUP UINT8_MAX
+
 struct kvs_packer {
     const struct kvs_shape *shape;
+    /* The cache groups of this rank's stage. A packet has only those, and numbers them from 0. */
+    uint32_t n_groups;
     struct kvs_packet_group groups[KVSHM_MAX_GROUPS];
+    uint8_t pool_groups[KVSHM_MAX_GROUPS]; /* for each of them, its number in the pool */
+    uint8_t own_groups[KVSHM_MAX_GROUPS];  /* the inverse; KVS_NO_GROUP for another stage's */
     uint32_t copies_cell; /* where the lists of blocks to copy and to clear begin */
     uint32_t clears_cell;
     uint32_t n_cells;
-    uint32_t *edit_of_row;  /* KVS_NO_EDIT between packets */
-    struct kvs_edit *whole; /* the edits of a full upload */
+    uint32_t *edit_of_row;   /* KVS_NO_EDIT between packets */
+    struct kvs_edit *chosen; /* the edits of a full upload, or those of this stage's groups */
 };
 
 struct kvs_packed {
@@ -22,7 +28,7 @@ struct kvs_packed {
 };
 
 enum kvshm_status kvs_packer_open(struct kvs_packer *packer, const struct kvs_shape *shape,
-                                  uint32_t rank);
+                                  uint32_t rank, uint32_t stage);
 void kvs_packer_close(struct kvs_packer *packer);
 
 /* The largest packet: every cell of every table and list, and a full batch. */

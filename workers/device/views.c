@@ -18,7 +18,8 @@ static void describe_arrays(struct kvs_views *views, const struct kvs_shape *sha
 {
     const struct kvs_arrays *arrays = &views->arrays;
 
-    for (uint32_t g = 0; g < shape->pool.n_groups; g++) {
+    for (uint32_t g = 0; g < views->packer.n_groups; g++) {
+        const struct kvs_group_shape *of_pool = &shape->groups[views->packer.pool_groups[g]];
         const struct kvs_packet_group *group = &views->packer.groups[g];
 
         views->views[g] = (struct kvshm_view){
@@ -29,8 +30,8 @@ static void describe_arrays(struct kvs_views *views, const struct kvs_shape *sha
             .clears = arrays->cells + views->packer.clears_cell,
             .row_width = group->row_width,
             .block_tokens = group->block_tokens,
-            .split = shape->groups[g].split,
-            .n_blocks = shape->groups[g].n_blocks,
+            .split = of_pool->split,
+            .n_blocks = of_pool->n_blocks,
             .content = group->content,
             .cp_ranks = group->cp_ranks,
             .cp_rank = group->cp_rank,
@@ -47,11 +48,11 @@ static struct kvs_packet *staging(const struct kvs_device *device, uint32_t ring
 }
 
 enum kvshm_status kvs_views_allocate(struct kvs_views *views, const struct kvs_device *device,
-                                     const struct kvs_shape *shape, uint32_t rank,
+                                     const struct kvs_shape *shape, uint32_t rank, uint32_t stage,
                                      uint32_t steps_in_flight, uint32_t *staging_node)
 {
     size_t step_tokens = shape->pool.max_step_tokens;
-    enum kvshm_status status = kvs_packer_open(&views->packer, shape, rank);
+    enum kvshm_status status = kvs_packer_open(&views->packer, shape, rank, stage);
 
     if (status)
         return status;
@@ -59,12 +60,12 @@ enum kvshm_status kvs_views_allocate(struct kvs_views *views, const struct kvs_d
     views->sizes = (struct kvs_device_sizes){
         .cells_bytes = views->packer.n_cells * sizeof(int32_t),
         .positions_bytes = step_tokens * sizeof(int64_t),
-        .slots_bytes = step_tokens * shape->pool.n_groups * sizeof(int64_t),
+        .slots_bytes = step_tokens * views->packer.n_groups * sizeof(int64_t),
         .tables_bytes = views->batch_tables.tables_bytes,
         .packet_bytes = kvs_packer_max_bytes(&views->packer) + views->batch_tables.packet_bytes,
         .steps_in_flight = steps_in_flight,
         .n_rows = shape->pool.max_seqs,
-        .n_groups = shape->pool.n_groups,
+        .n_groups = views->packer.n_groups,
     };
     if (!status)
         status = device->backend->allocate(device->state, &views->sizes, &views->arrays);
@@ -85,6 +86,8 @@ static enum kvshm_status check_cache_group(const struct kvs_views *views, uint32
         return KVS_FAIL(KVSHM_INVALID, "it has no views before kvshm_worker_wait_pool");
     if (cache_group >= views->packer.shape->pool.n_groups)
         return KVS_FAIL(KVSHM_INVALID, "there is no cache group %u", cache_group);
+    if (views->packer.own_groups[cache_group] == KVS_NO_GROUP)
+        return KVS_FAIL(KVSHM_INVALID, "its stage has no layers in cache group %u", cache_group);
     return KVSHM_OK;
 }
 
@@ -92,7 +95,7 @@ enum kvshm_status kvs_views_check_tables(const struct kvs_views *views)
 {
     if (!views->batch_tables.head.flags)
         return KVS_FAIL(KVSHM_INVALID, "it did not ask for tables as it attached");
-    return check_cache_group(views, 0);
+    return check_cache_group(views, views->packer.pool_groups[0]);
 }
 
 enum kvshm_status kvs_views_get(const struct kvs_views *views, uint32_t cache_group,
@@ -100,7 +103,7 @@ enum kvshm_status kvs_views_get(const struct kvs_views *views, uint32_t cache_gr
 {
     if (check_cache_group(views, cache_group))
         return KVSHM_INVALID;
-    *view = &views->views[cache_group];
+    *view = &views->views[views->packer.own_groups[cache_group]];
     return KVSHM_OK;
 }
 
@@ -109,7 +112,7 @@ enum kvshm_status kvs_views_get_tables(const struct kvs_views *views, uint32_t c
 {
     if (kvs_views_check_tables(views) || check_cache_group(views, cache_group))
         return KVSHM_INVALID;
-    *tables = &views->tables[cache_group];
+    *tables = &views->tables[views->packer.own_groups[cache_group]];
     return KVSHM_OK;
 }
 

@@ -16,7 +16,7 @@ struct kvs_views {
     struct kvs_arrays arrays;
     struct kvs_packer packer;
     struct kvs_batch_tables batch_tables;
-    struct kvshm_view views[KVSHM_MAX_GROUPS];
+    struct kvshm_view views[KVSHM_MAX_GROUPS]; /* this and `tables` in the packer's order */
     struct kvshm_tables tables[KVSHM_MAX_GROUPS];
 };
 
@@ -38,7 +38,7 @@ void kvs_views_close(struct kvs_views *views);
  * the staging buffers. May be repeated after a failure.
  */
 enum kvshm_status kvs_views_allocate(struct kvs_views *views, const struct kvs_device *device,
-                                     const struct kvs_shape *shape, uint32_t rank,
+                                     const struct kvs_shape *shape, uint32_t rank, uint32_t stage,
                                      uint32_t steps_in_flight, uint32_t *staging_node);
 
 /* As kvshm_worker_view() and kvshm_worker_tables(). */

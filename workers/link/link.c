@@ -28,6 +28,7 @@ enum kvshm_status kvs_link_attach(struct kvs_link *link, const struct kvs_name *
         return status;
     link->own = kvs_segment_rank(&link->segment, 0);
     link->rank = rank;
+    link->stage = kvs_stage_of(&link->segment.params, rank);
     return KVSHM_OK;
 }
 

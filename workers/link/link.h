@@ -17,11 +17,13 @@
 
 #include "shm/health.h"
 #include "shm/segment_rank.h"
+#include "shm/stages.h"
 
 struct kvs_link {
     struct kvs_segment segment;
     struct kvs_rank *own; /* this rank's part of the sync object */
     uint32_t rank;
+    struct kvs_stage stage;
     uint32_t capacity;       /* in blocks; zero until it is reported */
     uint32_t model_id_bytes; /* zero if the rank has stated no model */
     struct kvs_model model;

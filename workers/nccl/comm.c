@@ -26,7 +26,10 @@ static bool find_dead_rank(const struct kvs_comm *comm)
 void kvs_comm_init(struct kvs_comm *comm, struct kvs_segment *segment, uint32_t rank,
                    const struct kvs_step_cursor *cursor)
 {
-    *comm = (struct kvs_comm){.cursor = cursor, .rendezvous = {.segment = segment, .rank = rank}};
+    *comm = (struct kvs_comm){.cursor = cursor,
+                              .rendezvous = {.segment = segment,
+                                             .rank = rank,
+                                             .stage = kvs_stage_of(&segment->params, rank)}};
 }
 
 static void begin_round(struct kvs_comm *comm)
@@ -95,7 +98,8 @@ static enum kvshm_status meet(struct kvs_comm *comm)
 
     comm->state = KVS_COMM_INITIALISING;
     comm->init_ns = kvs_now_ns();
-    return kvs_nccl_init(&comm->nccl, &comm->handle, params(comm)->n_ranks, &id, rendezvous->rank);
+    return kvs_nccl_init(&comm->nccl, &comm->handle, kvs_stage_ranks(rendezvous->stage), &id,
+                         kvs_rendezvous_rank(rendezvous));
 }
 
 /* Rank r adds r + 1 times this to the first sum. It fills 64 bits, and differs in each round. */
@@ -111,12 +115,13 @@ static enum kvshm_status initialise(struct kvs_comm *comm)
     if (status)
         return status;
     comm->state = KVS_COMM_VERIFYING;
-    return kvs_comm_start_sum(comm, check_unit(comm) * (comm->rendezvous.rank + 1));
+    return kvs_comm_start_sum(comm,
+                              check_unit(comm) * (kvs_rendezvous_rank(&comm->rendezvous) + 1));
 }
 
 static enum kvshm_status verify(struct kvs_comm *comm)
 {
-    uint64_t n_ranks = params(comm)->n_ranks;
+    uint64_t n_ranks = kvs_stage_ranks(comm->rendezvous.stage);
     uint64_t sum = 0;
     enum kvshm_status status = kvs_comm_poll_sum(comm, &sum);
 

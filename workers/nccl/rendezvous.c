@@ -24,6 +24,11 @@ static const struct kvs_rank *peer(const struct kvs_rendezvous *rendezvous, uint
     return kvs_segment_rank(rendezvous->peers, r);
 }
 
+static const struct kvs_rank *first_peer(const struct kvs_rendezvous *rendezvous)
+{
+    return peer(rendezvous, rendezvous->stage.first_rank);
+}
+
 enum kvshm_status kvs_rendezvous_map(struct kvs_rendezvous *rendezvous)
 {
     if (rendezvous->peers)
@@ -56,7 +61,7 @@ void kvs_rendezvous_set_failure(struct kvs_rendezvous *rendezvous, enum kvshm_st
 
 void kvs_rendezvous_request(struct kvs_rendezvous *rendezvous)
 {
-    uint32_t next_round = atomic_load(&peer(rendezvous, 0)->comm_round) + 1;
+    uint32_t next_round = atomic_load(&first_peer(rendezvous)->comm_round) + 1;
 
     rendezvous->round = kvs_max(rendezvous->round, next_round);
     atomic_store(&own_part(rendezvous)->comm_request, rendezvous->round);
@@ -67,12 +72,12 @@ void kvs_rendezvous_abandon(struct kvs_rendezvous *rendezvous)
     atomic_store(&own_part(rendezvous)->comm_request, rendezvous->round + 1);
 }
 
-/* The first rank that has not requested our round, or n_ranks. */
+/* The first rank of the stage that has not requested our round, or the stage's end. */
 static uint32_t first_late_rank(const struct kvs_rendezvous *rendezvous)
 {
-    uint32_t r = 0;
+    uint32_t r = rendezvous->stage.first_rank;
 
-    while (r < n_ranks(rendezvous) &&
+    while (r < rendezvous->stage.end_rank &&
            atomic_load(&peer(rendezvous, r)->comm_request) == rendezvous->round)
         r++;
     return r;
@@ -80,7 +85,8 @@ static uint32_t first_late_rank(const struct kvs_rendezvous *rendezvous)
 
 bool kvs_rendezvous_needs_id(const struct kvs_rendezvous *rendezvous)
 {
-    return rendezvous->rank == 0 && first_late_rank(rendezvous) == n_ranks(rendezvous);
+    return kvs_rendezvous_rank(rendezvous) == 0 &&
+           first_late_rank(rendezvous) == rendezvous->stage.end_rank;
 }
 
 void kvs_rendezvous_publish_id(struct kvs_rendezvous *rendezvous, const struct kvs_nccl_id *id)
@@ -92,9 +98,9 @@ void kvs_rendezvous_publish_id(struct kvs_rendezvous *rendezvous, const struct k
 /* The id cannot change during the copy: rank 0 makes no other until we request a later round. */
 bool kvs_rendezvous_get_id(const struct kvs_rendezvous *rendezvous, struct kvs_nccl_id *id)
 {
-    if (atomic_load(&peer(rendezvous, 0)->comm_round) != rendezvous->round)
+    if (atomic_load(&first_peer(rendezvous)->comm_round) != rendezvous->round)
         return false;
-    memcpy(id, peer(rendezvous, 0)->comm_id, sizeof(*id));
+    memcpy(id, first_peer(rendezvous)->comm_id, sizeof(*id));
     return true;
 }
 
@@ -117,7 +123,8 @@ void kvs_rendezvous_blame_late_rank(const struct kvs_rendezvous *rendezvous)
     uint32_t r = first_late_rank(rendezvous);
 
     kvs_set_error("has not joined the communicator");
-    kvs_health_blame(rendezvous->peers, r < n_ranks(rendezvous) ? r : 0);
+    kvs_health_blame(rendezvous->peers,
+                     r < rendezvous->stage.end_rank ? r : rendezvous->stage.first_rank);
 }
 
 bool kvs_rendezvous_all_live(const struct kvs_rendezvous *rendezvous)
@@ -134,9 +141,9 @@ bool kvs_rendezvous_find_dead(const struct kvs_rendezvous *rendezvous,
 
         if (phase == KVS_PHASE_ABSENT || kvs_liveness_is_held(rendezvous->peers->sync_fd, r))
             continue;
-        if (has_id && phase == KVS_PHASE_DETACHED &&
-            atomic_load(&rank->comm_request) == rendezvous->round &&
-            atomic_load(&rank->done) >= cursor->taken)
+        if (phase == KVS_PHASE_DETACHED && atomic_load(&rank->done) >= cursor->taken &&
+            (r < rendezvous->stage.first_rank || r >= rendezvous->stage.end_rank ||
+             (has_id && atomic_load(&rank->comm_request) == rendezvous->round)))
             continue;
         kvs_health_report_dead(rendezvous->peers, r);
         return true;
@@ -171,7 +178,7 @@ bool kvs_rendezvous_find_dropout(const struct kvs_rendezvous *rendezvous,
 bool kvs_rendezvous_find_later_request(const struct kvs_rendezvous *rendezvous,
                                        const struct kvs_step_cursor *cursor)
 {
-    for (uint32_t r = 0; r < n_ranks(rendezvous); r++) {
+    for (uint32_t r = rendezvous->stage.first_rank; r < rendezvous->stage.end_rank; r++) {
         if (atomic_load(&peer(rendezvous, r)->comm_request) <= rendezvous->round)
             continue;
         /* The cause of the request makes a better message, if it can be found. */

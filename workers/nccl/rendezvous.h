@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * How the ranks agree on an NCCL unique id, and notice that a peer has gone. They agree in numbered
- * rounds:
+ * How the ranks of a pipeline stage agree on an NCCL unique id, and notice that a peer has gone.
+ * Below, "rank 0" is the stage's first rank. They agree in numbered rounds:
  *
  *   1. A rank that needs a communicator sets `comm_request` to one more than rank 0's `comm_round`.
  *   2. Once all request the same round, rank 0 stores a new id and then sets `comm_round` to it.
@@ -18,18 +18,22 @@
  * only delays the round until the next poll. If rank 0 dies between the id and `comm_round`, nobody
  * reads that id, and its replacement makes a new one for the same round.
  *
+ * A death or a failure in another stage counts too, since no step can then be finished.
+ *
  * This file calls neither NCCL nor CUDA, and never waits.
  */
 #ifndef KVS_WORKERS_NCCL_RENDEZVOUS_H
 #define KVS_WORKERS_NCCL_RENDEZVOUS_H
 
 #include "shm/segment_rank.h"
+#include "shm/stages.h"
 #include "workers/nccl/library.h"
 
 struct kvs_rendezvous {
     struct kvs_segment *segment; /* the rank's */
     struct kvs_segment *peers;   /* a copy of it that maps every rank's part, or NULL */
     uint32_t rank;
+    struct kvs_stage stage;
     uint32_t round; /* the last that this rank has requested */
 };
 
@@ -42,6 +46,12 @@ void kvs_rendezvous_close(struct kvs_rendezvous *rendezvous);
 
 /* Tell the peers that this rank cannot make a communicator, and why. KVSHM_OK takes that back. */
 void kvs_rendezvous_set_failure(struct kvs_rendezvous *rendezvous, enum kvshm_status status);
+
+/* This rank's number in the communicator. */
+static inline uint32_t kvs_rendezvous_rank(const struct kvs_rendezvous *rendezvous)
+{
+    return rendezvous->rank - rendezvous->stage.first_rank;
+}
 
 /* Step 1. */
 void kvs_rendezvous_request(struct kvs_rendezvous *rendezvous);

@@ -59,6 +59,7 @@ static json_object *pool_to_json(const struct kvshm_report *report)
         {"max_seq_tokens", .count = pool->max_seq_tokens},
         {"max_step_tokens", .count = pool->max_step_tokens},
         {"steps_in_flight", .count = pool->steps_in_flight},
+        {"n_stages", .count = pool->n_stages ? pool->n_stages : 1}, /* an older dump has none */
         {"hash_tokens", .count = pool->hash_tokens}, {"draft_tokens", .count = pool->draft_tokens},
         {"host_blocks", .count = report->host_blocks}, {"groups", FIELD_JSON, .json = groups});
 }

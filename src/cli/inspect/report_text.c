@@ -111,6 +111,9 @@ static void print_configuration(const struct kvshm_report *report)
     printf("\n  Limits    %s tokens in a sequence, %s in a step; %u steps in flight\n",
            with_commas(pool->max_seq_tokens).text, with_commas(pool->max_step_tokens).text,
            pool->steps_in_flight);
+    if (pool->n_stages > 1)
+        printf("  Pipeline  %u stages of %u ranks\n", pool->n_stages,
+               report->n_ranks / pool->n_stages);
     for (uint32_t g = 0; g < report->n_groups; g++) {
         const struct kvshm_group_report *group = &report->groups[g];
 

@@ -15,6 +15,16 @@ enum {
     DEFAULT_ENCODER_TOKENS = 1500
 };
 
+static bool parse_stage(struct kvshm_group_opts *opts, const char *value)
+{
+    uint32_t stage;
+
+    if (!parse_count("stage", value, 0, KVSHM_MAX_STAGES - 1, &stage))
+        return false;
+    opts->stages |= 1U << stage;
+    return true;
+}
+
 static bool parse_setting(struct kvshm_group_opts *opts, const char *name, const char *value)
 {
     const struct {
@@ -31,10 +41,12 @@ static bool parse_setting(struct kvshm_group_opts *opts, const char *name, const
     for (size_t i = 0; i < COUNT(settings); i++)
         if (strcmp(name, settings[i].name) == 0)
             return parse_count(name, value ? value : "", 1, KVSHM_MAX_TOKENS, settings[i].count);
+    if (strcmp(name, "stage") == 0)
+        return parse_stage(opts, value ? value : "");
     if (strcmp(name, "compact") != 0 || value)
         return FAIL(false,
                     "--group has no setting \"%s\"; it takes block-size=B, kernel-block-size=K, "
-                    "cp-ranks=C, cp-interleave=I, checkpoint-align=A and compact",
+                    "cp-ranks=C, cp-interleave=I, checkpoint-align=A, stage=N and compact",
                     name);
     opts->flags |= KVSHM_GROUP_COMPACT;
     return true;

@@ -50,9 +50,11 @@ void replay_job_opts(const struct replay_job *job, struct replay_opts *opts)
     opts->leader = (struct kvshm_leader_opts){
         .size = sizeof(opts->leader),
         .n_ranks = job->n_ranks,
+        .n_stages = job->n_stages,
+        .steps_in_flight = job->steps_in_flight,
         .payload_bytes = (job->batch_tokens + job->max_seqs) * (uint32_t)sizeof(uint32_t),
         .reply_bytes = (uint32_t)(sizeof(struct replay_reply) + n_samples * sizeof(uint32_t)),
-        .stall_ms = REPLAY_TIMEOUT_MS / 2 + 2 * (uint32_t)job->step_ms,
+        .stall_ms = REPLAY_TIMEOUT_MS / 2 + replay_job_step_ms(job),
         .pool = &opts->pool,
         .model_id = *job->model_id ? job->model_id : NULL,
     };

@@ -21,6 +21,9 @@
  */
 struct replay_job {
     uint32_t n_ranks;
+    uint32_t host_ranks; /* of those, on each host */
+    uint32_t n_stages;
+    uint32_t steps_in_flight;
     uint32_t restarts;
     uint32_t n_blocks;
     uint32_t block_tokens;
@@ -58,6 +61,12 @@ struct replay_opts {
 static inline bool replay_job_has_store(const struct replay_job *job)
 {
     return job->host_blocks || *job->store;
+}
+
+/* What --step-time adds to a timeout: a step passes all stages, behind one other step. */
+static inline uint32_t replay_job_step_ms(const struct replay_job *job)
+{
+    return (job->n_stages + 1) * (uint32_t)job->step_ms;
 }
 
 void replay_job_opts(const struct replay_job *job, struct replay_opts *opts);

@@ -137,15 +137,16 @@ static enum kvshm_status publish(struct server *server)
 }
 
 /*
- * Add up the ranks' totals, and point *tokens at rank 0's samples. A reply that differs from rank
- * 0's counts as a mismatch.
+ * Add up the ranks' totals, and point *tokens at the last stage's samples. All ranks must have the
+ * same samples, and those of a stage the same digest. A reply that differs counts as a mismatch.
  */
 static enum kvshm_status read_replies(struct server *server, const struct kvshm_batch *batch,
                                       const uint32_t **tokens)
 {
     struct replay_result *result = &server->progress->result;
     size_t token_bytes = batch->n_samples * sizeof(**tokens);
-    const struct replay_reply *first = NULL;
+    uint32_t stage_ranks = server->job->n_ranks / server->job->n_stages;
+    const struct replay_reply *before = NULL;
 
     result->verified_tokens = 0;
     result->mismatches = server->progress->n_disagreements;
@@ -158,11 +159,13 @@ static enum kvshm_status read_replies(struct server *server, const struct kvshm_
             return status;
 
         const struct replay_reply *reply = data;
-        first = first ? first : reply;
-        if (bytes != sizeof(*reply) + token_bytes || reply->digest != first->digest ||
-            memcmp(reply->tokens, first->tokens, token_bytes) != 0) {
+        before = before ? before : reply;
+        if (bytes != sizeof(*reply) + token_bytes ||
+            (rank % stage_ranks && reply->digest != before->digest) ||
+            memcmp(reply->tokens, before->tokens, token_bytes) != 0) {
             if (!server->progress->n_disagreements++)
-                complain("rank %u disagrees with rank 0 on step %" PRIu64, rank, batch->step);
+                complain("rank %u disagrees with the rank before it on step %" PRIu64, rank,
+                         batch->step);
             result->mismatches++;
         }
         result->verified_tokens += reply->totals.verified_tokens;
@@ -170,7 +173,8 @@ static enum kvshm_status read_replies(struct server *server, const struct kvshm_
         result->upload_bytes = reply->totals.upload_bytes;
         result->reduced_steps = reply->totals.reduced_steps;
         memcpy(result->device, reply->device, sizeof(result->device) - 1);
-        *tokens = first->tokens;
+        *tokens = reply->tokens;
+        before = reply;
     }
     return KVSHM_OK;
 }
@@ -356,7 +360,7 @@ int member_replay_leader(int argc, char **argv)
 
     struct server server = {
         .job = &job,
-        .timeout_ms = REPLAY_TIMEOUT_MS + 2 * (uint32_t)job.step_ms,
+        .timeout_ms = REPLAY_TIMEOUT_MS + replay_job_step_ms(&job),
         .prompt = must_alloc(job.max_len, sizeof(uint32_t)),
         .payload = must_alloc(job.batch_tokens + job.max_seqs, sizeof(uint32_t)),
         .inherited_preemptions = job.progress->result.preemptions,

@@ -58,10 +58,10 @@ struct replay_record {
 };
 
 /*
- * This is safe without a lock, because each field has one user at a time. Only rank r touches
- * rank_totals[r]; the leader gets a copy in the rank's reply. Only the leader writes the rest. The
- * supervisor starts a member's replacement after the old process is gone, and the command reads
- * after the worker group has ended.
+ * This is safe without a lock, because each field has one writer at a time. Only rank r writes
+ * passed[r] and touches rank_totals[r]; the leader gets a copy in the rank's reply. Only the leader
+ * writes the rest. The supervisor starts a member's replacement after the old process is gone, and
+ * the command reads after the worker group has ended.
  *
  * A leader can die between any two stores. Its successor submits again every request whose `state`
  * is below REPLAY_COMPLETED and resets its output_tokens, so each request is counted once. The
@@ -70,7 +70,8 @@ struct replay_record {
 struct replay_progress {
     struct replay_result result; /* without the sums over `records` */
     struct replay_rank_totals rank_totals[KVSHM_MAX_RANKS];
-    uint64_t n_disagreements; /* replies that differed from rank 0's */
+    _Atomic uint32_t passed[KVSHM_MAX_RANKS]; /* see pipeline.h */
+    uint64_t n_disagreements;                 /* replies that differed from another rank's */
     double start_s;
     bool fails_audit;
     _Atomic bool is_final;          /* the whole trace is served, and `result` is complete */

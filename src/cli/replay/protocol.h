@@ -27,7 +27,7 @@ struct replay_rank_totals {
 /* A rank's reply to a step. */
 struct replay_reply {
     struct replay_rank_totals totals;
-    uint64_t digest; /* of the step's slot mapping; must be equal on all ranks */
+    uint64_t digest; /* of the step's slot mapping; must be equal on all ranks of a stage */
     char device[8];
     uint32_t tokens[]; /* the samples, as kvshm_step_commit() takes them */
 };

@@ -13,11 +13,12 @@
 #include "src/cli/common/memory.h"
 #include "src/cli/replay/job.h"
 #include "src/cli/replay/mini_kv/mini_kv.h"
+#include "src/cli/replay/pipeline.h"
 #include "src/cli/replay/protocol.h"
 
 struct rank {
     struct kvshm_worker *worker;
-    double step_ms;
+    const struct replay_job *job;
     struct mini_kv *kv;
     struct replay_reply *reply;
     struct replay_rank_totals *totals; /* in the job's shared progress */
@@ -41,15 +42,15 @@ static enum kvshm_status start_row(struct rank *rank, const struct kvshm_row_eve
 }
 
 /*
- * Check with an all-reduce that all ranks have the same digest. It is computed from the slot
- * mapping on the device, so this shows that the devices agree.
+ * Check with an all-reduce that all ranks of the stage have the same digest. It is computed from
+ * the slot mapping on the device, so this shows that the devices agree.
  */
 static enum kvshm_status compare_digests(struct rank *rank)
 {
     uint64_t sum = rank->reply->digest;
     enum kvshm_status status = kvshm_worker_sum(rank->worker, &sum, REPLAY_TIMEOUT_MS);
 
-    if (!status && sum != rank->reply->digest * kvshm_worker_get(rank->worker)->n_ranks)
+    if (!status && sum != rank->reply->digest * kvshm_worker_get(rank->worker)->stage_ranks)
         mini_kv_add_mismatch(rank->kv, "the all-reduce shows that the ranks' tables differ");
     rank->totals->reduced_steps += !status;
     return status;
@@ -76,6 +77,8 @@ static enum kvshm_status run_step(struct rank *rank, const struct kvshm_step *st
     for (uint32_t i = 0; !status && i < step->n_started; i++)
         status = start_row(rank, &step->started[i]);
     if (!status)
+        status = replay_await_input(rank->job, rank->worker, step->number);
+    if (!status)
         status = mini_kv_forward(rank->kv, step, reply, &n_samples);
     if (!status && rank->reduces)
         status = compare_digests(rank);
@@ -84,7 +87,8 @@ static enum kvshm_status run_step(struct rank *rank, const struct kvshm_step *st
 
     update_totals(rank);
     reply->totals = *rank->totals;
-    sleep_ms(rank->step_ms);
+    sleep_ms(rank->job->step_ms);
+    replay_pass_output(rank->job, rank->worker, step->number);
     return kvshm_worker_done(rank->worker, reply,
                              sizeof(*reply) + n_samples * sizeof(*reply->tokens),
                              REPLAY_TIMEOUT_MS);
@@ -128,9 +132,10 @@ static enum kvshm_status skip_message(struct rank *rank)
     return status == KVSHM_STEP_FAILED ? KVSHM_OK : status;
 }
 
-static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_info *pool,
-                                   const struct replay_job *job)
+static enum kvshm_status run_steps(struct rank *rank, const struct kvshm_pool_info *pool)
 {
+    const struct replay_job *job = rank->job;
+
     rank->totals = &job->progress->rank_totals[kvshm_worker_get(rank->worker)->rank];
     rank->kv = mini_kv_create(
         rank->worker, pool, job,
@@ -176,7 +181,7 @@ int member_replay_rank(int argc, char **argv)
 
     const struct kvshm_worker_opts opts = {.size = sizeof(opts), .device = job.device};
     const struct kvshm_pool_info *pool;
-    struct rank rank = {.step_ms = job.step_ms};
+    struct rank rank = {.job = &job};
     enum kvshm_status status =
         kvshm_worker_attach(NULL, KVSHM_RANK_FROM_ENV, &opts, REPLAY_TIMEOUT_MS, &rank.worker);
     if (!status)
@@ -184,7 +189,7 @@ int member_replay_rank(int argc, char **argv)
     if (!status)
         status = kvshm_worker_wait_pool(rank.worker, REPLAY_TIMEOUT_MS, &pool);
     if (!status)
-        status = run_steps(&rank, pool, &job);
+        status = run_steps(&rank, pool);
 
     exit_status = status == KVSHM_CLOSED ? EXIT_OK : fail_with(status);
     kvshm_worker_detach(rank.worker); /* first, since the pages are registered with it */

@@ -31,6 +31,8 @@ static const char help[] =
     "TRACE has a JSON object for each request: input_length, output_length, hash_ids.\n"
     "\n"
     "  -n, --ranks RANKS     how many ranks (default: 1)\n"
+    "  --stages S            divide the ranks into a pipeline of S stages (default: 1)\n"
+    "  --steps-in-flight N   published and not yet committed (default: S + 1)\n"
     "  --name NAME           the group's name (default: a fresh one)\n"
     "  --json                print the result as one JSON object\n"
     "  --blocks N            blocks in the pool, the null block included (default: 64k)\n"
@@ -42,7 +44,8 @@ static const char help[] =
     "                        add a cache group (default: one of full attention): full,\n"
     "                        window=W, chunked=C, compressed=R, mamba, circular=R or\n"
     "                        cross[=E]; with block-size=B, kernel-block-size=K,\n"
-    "                        cp-ranks=C, cp-interleave=I, checkpoint-align=A or compact\n"
+    "                        cp-ranks=C, cp-interleave=I, checkpoint-align=A, compact, or\n"
+    "                        stage=N for each stage that has it (default: all)\n"
     "  --draft-tokens K      verify up to K drafts with each decoded token\n"
     "  --hash-size H         tokens under one key (default: what divides all blocks)\n"
     "  --keep-every N|all    cache windows and states at every multiple of this\n"
@@ -99,6 +102,9 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
 {
     const struct option_spec options[] = {
         {"ranks", 'n', .count = &job->n_ranks, .least = 1, .most = KVSHM_MAX_RANKS},
+        {"stages", .count = &job->n_stages, .least = 1, .most = KVSHM_MAX_STAGES},
+        {"steps-in-flight", .count = &job->steps_in_flight, .least = 1,
+         .most = KVSHM_MAX_IN_FLIGHT},
         {"synthetic", .text = &args->synthetic},
         {"name", .text = &args->name},
         {"json", .flag = &job->json},
@@ -147,6 +153,7 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
 
     if (args->mpi && find_hosts(&args->hosts, job->n_ranks, job->restarts))
         return EXIT_USAGE;
+    job->host_ranks = job->n_ranks;
     job->n_ranks *= args->mpi ? args->hosts.n_hosts : 1;
     args->path = argv[first];
     snprintf(job->device, sizeof(job->device), "%s", args->device);
@@ -239,10 +246,9 @@ static int run_job(const struct replay_job *job, const struct arguments *args, i
     char fd_text[16];
     char *leader_argv[] = {own_program(), "as-replay-leader", fd_text, NULL};
     char *rank_argv[] = {own_program(), "as-replay-rank", fd_text, NULL};
-    const struct kvshm_launch_opts opts = {
-        sizeof(opts), job->n_ranks / (args->mpi ? args->hosts.n_hosts : 1),
-        args->name,   rank_argv,
-        leader_argv,  .restarts = job->restarts};
+    const struct kvshm_launch_opts opts = {sizeof(opts), job->host_ranks,
+                                           args->name,   rank_argv,
+                                           leader_argv,  .restarts = job->restarts};
     struct group_result group;
 
     snprintf(fd_text, sizeof(fd_text), "%d", fd);
@@ -270,6 +276,7 @@ static int run_job(const struct replay_job *job, const struct arguments *args, i
 int cmd_replay(int argc, char **argv)
 {
     struct replay_job job = {.n_ranks = 1,
+                             .n_stages = 1,
                              .n_blocks = 65536,
                              .block_tokens = 16,
                              .max_seqs = 256,

@@ -14,6 +14,7 @@ static void print_as_json(const struct replay_job *job, const struct replay_resu
 {
     const struct field fields[] = {
         {"ranks", .count = job->n_ranks},
+        {"stages", .count = job->n_stages},
         {"requests", .count = job->trace.n_requests},
         {"completed", .count = result->completed},
         {"refused", .count = result->refused},
@@ -49,6 +50,9 @@ static void print_summary(const struct replay_job *job, const struct replay_resu
     printf("Served %s of %s requests on %u rank%s in %.1f s (device: %s).\n\n",
            with_commas(result->completed).text, with_commas(job->trace.n_requests).text,
            job->n_ranks, job->n_ranks == 1 ? "" : "s", result->seconds, result->device);
+    if (job->n_stages > 1)
+        printf("  Pipeline  %u stages, %.0f steps a second\n", job->n_stages,
+               (double)result->steps / result->seconds);
     if (result->refused)
         printf("  Refused   %s, longer than --blocks or --max-len allow\n",
                with_commas(result->refused).text);

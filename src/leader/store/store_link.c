@@ -3,6 +3,8 @@
 
 #include <stdio.h>
 
+#include "shm/stages.h"
+
 void kvs_store_link_carve(struct kvs_store_link *link, struct kvs_arena *arena,
                           const struct kvs_config *config)
 {
@@ -186,13 +188,16 @@ static struct kvs_key make_space(const struct kvs_store_link *link, const uint64
     kvs_space_add_number(&builder, link->tickets->ranks->n_ranks);
     for (uint32_t r = 0; r < link->tickets->ranks->n_ranks; r++)
         kvs_space_add_number(&builder, part_digests[r]);
+    kvs_space_add_number(&builder, link->tickets->ranks->segment->params.n_stages);
     kvs_space_add_number(&builder, config->hash_tokens);
     kvs_space_add_number(&builder, config->peek_tokens);
     kvs_space_add_number(&builder, config->n_groups);
     for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
-        const uint32_t numbers[] = {g->block_tokens, g->kernel_block_tokens, g->span_tokens,
-                                    g->cp_ranks,     g->cp_interleave,       g->drops,
-                                    g->is_replicated};
+        const uint32_t numbers[] = {
+            g->block_tokens,  g->kernel_block_tokens,
+            g->span_tokens,   g->cp_ranks,
+            g->cp_interleave, g->drops,
+            g->is_replicated, link->tickets->ranks->segment->shape.groups[g->id].stages};
 
         kvs_space_add_text(&builder, g->kind->name);
         for (size_t i = 0; i < KVS_COUNT(numbers); i++)
@@ -202,40 +207,54 @@ static struct kvs_key make_space(const struct kvs_store_link *link, const uint64
 }
 
 /* Read each rank's part, and add them up. False until all have registered their buffers. */
-static bool read_parts(struct kvs_store_link *link, uint64_t *digests, uint64_t *total_bytes)
+static bool read_parts(struct kvs_store_link *link, uint64_t *digests)
 {
     const struct kvs_ranks *ranks = link->tickets->ranks;
+    uint64_t sum = 0;
 
-    *total_bytes = 0;
     for (uint32_t r = 0; r < ranks->n_ranks; r++) {
         const struct kvs_rank *rank = kvs_segment_rank(ranks->segment, r);
 
         if (!(digests[r] = atomic_load(&rank->part_digest)))
             return false;
-        if (link->use->part_offsets[r] != (uint32_t)*total_bytes)
-            link->use->part_offsets[r] = (uint32_t)*total_bytes;
-        *total_bytes += kvs_min64(atomic_load(&rank->part_bytes), KVS_STORE_MAX_BYTES);
+        sum += kvs_min64(atomic_load(&rank->part_bytes), KVS_STORE_MAX_BYTES);
+        if (link->use->part_sums[r + 1] != sum)
+            link->use->part_sums[r + 1] = sum;
         kvs_anonymous_hold(&link->arenas[r], kvs_anonymous_read_id(&rank->arena));
     }
     return true;
 }
 
-static enum kvshm_status size_shared_objects(struct kvs_store_link *link, const uint64_t *digests,
-                                             uint64_t total_bytes)
+/* The ranks of a stage share one part of a replicated group, so they must agree on its pages. */
+static enum kvshm_status check_replicas(const struct kvs_segment *segment, uint32_t g,
+                                        const uint64_t *digests)
+{
+    for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
+        const struct kvs_stage stage = kvs_stage_of(&segment->params, r);
+
+        if (kvs_stage_has_group(stage.number, &segment->shape.groups[g]) &&
+            digests[r] != digests[stage.first_rank])
+            return KVS_FAIL(KVSHM_INVALID,
+                            "cache group %u is replicated, but ranks %u and %u have other pages", g,
+                            stage.first_rank, r);
+    }
+    return KVSHM_OK;
+}
+
+static enum kvshm_status size_shared_objects(struct kvs_store_link *link, const uint64_t *digests)
 {
     const struct kvs_store *store = &link->channel.store;
-    uint32_t n_ranks = link->tickets->ranks->n_ranks;
+    const struct kvs_segment *segment = link->tickets->ranks->segment;
     uint64_t largest = 1;
 
     for (uint32_t g = 0; g < link->config->n_groups; g++) {
-        bool is_replicated = link->config->groups[g].is_replicated;
-        uint64_t bytes = is_replicated ? total_bytes / n_ranks : total_bytes;
+        uint64_t bytes = kvs_stage_part_offset(&segment->params, link->use,
+                                               &segment->shape.groups[g], segment->params.n_stages);
 
-        for (uint32_t r = 1; is_replicated && r < n_ranks; r++)
-            if (digests[r] != digests[0])
-                return KVS_FAIL(KVSHM_INVALID,
-                                "cache group %u is replicated, but ranks 0 and %u have other pages",
-                                g, r);
+        if (!link->config->groups[g].is_cached)
+            continue;
+        if (link->config->groups[g].is_replicated && check_replicas(segment, g, digests))
+            return KVSHM_INVALID;
         link->object_bytes[g] = (uint32_t)bytes;
         largest = kvs_max64(largest, bytes);
     }
@@ -249,8 +268,7 @@ static enum kvshm_status size_shared_objects(struct kvs_store_link *link, const 
     return KVSHM_OK;
 }
 
-static enum kvshm_status size_objects(struct kvs_store_link *link, const uint64_t *digests,
-                                      uint64_t total_bytes)
+static enum kvshm_status size_objects(struct kvs_store_link *link, const uint64_t *digests)
 {
     if (is_private(link)) {
         for (uint32_t g = 0; g < link->config->n_groups; g++)
@@ -262,7 +280,7 @@ static enum kvshm_status size_objects(struct kvs_store_link *link, const uint64_
         return KVS_FAIL(KVSHM_INVALID,
                         "the weights may have changed at %s: name them with kvshm_leader_set_model",
                         link->model->has_bare_epoch ? "a new epoch" : "a reset");
-    return size_shared_objects(link, digests, total_bytes);
+    return size_shared_objects(link, digests);
 }
 
 static void show_trouble(const struct kvs_store_link *link, const char *text)
@@ -275,9 +293,8 @@ static void settle(struct kvs_store_link *link)
 {
     uint64_t digests[KVSHM_MAX_RANKS];
     struct kvs_key space = {0};
-    uint64_t total_bytes;
 
-    if (!read_parts(link, digests, &total_bytes)) {
+    if (!read_parts(link, digests)) {
         if (!link->lacks_ranks)
             show_trouble(link, "a rank has not registered its buffers");
         link->lacks_ranks = true;
@@ -285,7 +302,7 @@ static void settle(struct kvs_store_link *link)
     }
     link->lacks_ranks = false;
     link->is_settled = true;
-    link->is_usable = size_objects(link, digests, total_bytes) == KVSHM_OK;
+    link->is_usable = size_objects(link, digests) == KVSHM_OK;
     show_trouble(link, link->is_usable ? "" : kvshm_last_error());
     if (link->is_usable)
         space = make_space(link, digests);

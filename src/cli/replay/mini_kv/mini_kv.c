@@ -66,8 +66,9 @@ void mini_kv_start_row(struct mini_kv *kv, const struct kvshm_row_event *event)
     if (context->n_tokens)
         mini_mismatch(kv, event->row, 0, 1, "its row is reused before its release");
     mini_context_restart(context, event->request_id, event->encoder_tokens);
-    for (uint32_t g = 0; event->computed_tokens && g < kv->pool->n_groups; g++)
-        context->state_cells[g] = (event->computed_tokens - 1) / kv->groups[g].view->block_tokens;
+    for (const struct mini_group *g = kv->groups;
+         event->computed_tokens && g < kv->groups + kv->n_groups; g++)
+        context->state_cells[g->id] = (event->computed_tokens - 1) / g->view->block_tokens;
 }
 
 void mini_kv_add_hit(struct mini_kv *kv, uint32_t row, const uint32_t *tokens, uint32_t n_tokens)

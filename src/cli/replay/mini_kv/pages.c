@@ -27,7 +27,8 @@ static uint32_t *alloc_pages(const struct mini_kv *kv, uint32_t n_blocks)
 /* All that makes one replay's KV useless to another. */
 static uint64_t model_seed(const struct replay_job *job)
 {
-    uint64_t seed = scramble((uint64_t)job->token_bytes << 32 | job->n_ranks);
+    uint64_t seed =
+        scramble((uint64_t)job->token_bytes << 32 | (job->n_stages - 1) << 16 | job->n_ranks);
 
     for (const char *c = job->model_id; *c; c++)
         seed = scramble(seed + (unsigned char)*c);
@@ -39,12 +40,14 @@ static uint32_t span_if(const struct replay_group *spec, const char *kind)
     return strcmp(spec->kind, kind) == 0 ? spec->opts.span_tokens : 0;
 }
 
-static void open_group(struct mini_kv *kv, uint32_t g, const struct replay_job *job)
+/* False if this rank's stage has no layers in cache group g. */
+static bool open_group(struct mini_kv *kv, struct mini_group *group, uint32_t g,
+                       const struct replay_job *job)
 {
     const struct replay_group *spec = &job->groups[g];
-    struct mini_group *group = &kv->groups[g];
 
-    kvshm_worker_view(kv->worker, g, &group->view);
+    if (kvshm_worker_view(kv->worker, g, &group->view))
+        return false;
     group->id = g;
     group->block_tokens = group->view->content == KVSHM_CONTENT_STATE
                               ? 1
@@ -56,6 +59,7 @@ static void open_group(struct mini_kv *kv, uint32_t g, const struct replay_job *
     group->checkpoint_align = spec->opts.checkpoint_align;
     group->salt = (uint32_t)scramble(
         model_seed(job) + (uint64_t)kvshm_worker_get(kv->worker)->rank * KVSHM_MAX_GROUPS + g);
+    return true;
 }
 
 void mini_pages_init(struct mini_kv *kv, struct kvshm_worker *worker,
@@ -69,9 +73,11 @@ void mini_pages_init(struct mini_kv *kv, struct kvshm_worker *worker,
     *kv = (struct mini_kv){
         .worker = worker, .pool = pool, .page_tokens = 1, .n_rows = pool->max_seqs};
     for (uint32_t g = 0; g < pool->n_groups; g++) {
-        struct mini_group *group = &kv->groups[g];
+        struct mini_group *group = &kv->groups[kv->n_groups];
 
-        open_group(kv, g, job);
+        if (!open_group(kv, group, g, job))
+            continue;
+        kv->n_groups++;
         group->peeks = needs_drafter && group->view->content == KVSHM_CONTENT_TOKENS;
         needs_drafter &= !group->peeks;
         if (group->block_tokens > kv->page_tokens)
@@ -84,10 +90,10 @@ void mini_pages_init(struct mini_kv *kv, struct kvshm_worker *worker,
     kv->page_tokens /= sizeof(*kv->pages);
     kv->contexts = must_alloc(pool->max_seqs, sizeof(*kv->contexts));
     kv->pages = alloc_pages(kv, pool->n_blocks);
-    for (uint32_t g = 0; g < pool->n_groups; g++)
-        kv->groups[g].pages = job->groups[g].opts.flags & KVSHM_GROUP_COMPACT
-                                  ? alloc_pages(kv, kv->groups[g].view->n_blocks)
-                                  : kv->pages;
+    for (struct mini_group *g = kv->groups; g < kv->groups + kv->n_groups; g++)
+        g->pages = job->groups[g->id].opts.flags & KVSHM_GROUP_COMPACT
+                       ? alloc_pages(kv, g->view->n_blocks)
+                       : kv->pages;
     if (strcmp(kvshm_worker_get(worker)->device, "host") != 0)
         kv->scratch = must_alloc(scratch_items, sizeof(int64_t));
 }
@@ -96,7 +102,7 @@ void mini_pages_destroy(struct mini_kv *kv)
 {
     for (uint32_t row = 0; row < kv->n_rows; row++)
         mini_context_restart(&kv->contexts[row], 0, 0);
-    for (uint32_t g = 0; g < KVSHM_MAX_GROUPS; g++)
+    for (uint32_t g = 0; g < kv->n_groups; g++)
         if (kv->groups[g].pages != kv->pages)
             free(kv->groups[g].pages);
     free(kv->contexts);

@@ -36,7 +36,8 @@ struct mini_group {
 struct mini_kv {
     struct kvshm_worker *worker;
     const struct kvshm_pool_info *pool;
-    struct mini_group groups[KVSHM_MAX_GROUPS];
+    struct mini_group groups[KVSHM_MAX_GROUPS]; /* those of this rank's stage */
+    uint32_t n_groups;
     struct mini_context *contexts; /* one for each row */
     uint32_t *pages;               /* page_tokens slots for each block of the pool */
     uint32_t page_tokens;          /* with the padding that --token-bytes adds */

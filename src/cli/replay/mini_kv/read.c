@@ -122,7 +122,7 @@ void mini_read_states(struct mini_kv *kv, uint32_t row, uint32_t n_tokens)
 {
     const struct mini_context *context = &kv->contexts[row];
 
-    for (const struct mini_group *g = kv->groups; g < kv->groups + kv->pool->n_groups; g++) {
+    for (const struct mini_group *g = kv->groups; g < kv->groups + kv->n_groups; g++) {
         if (g->run_tokens)
             read_circular(kv, g, row, n_tokens);
         if (g->view->content != KVSHM_CONTENT_STATE || !n_tokens)
@@ -140,7 +140,7 @@ void mini_read_context(struct mini_kv *kv, uint32_t row, uint32_t position)
 {
     uint32_t first = position;
 
-    for (const struct mini_group *g = kv->groups; g < kv->groups + kv->pool->n_groups; g++) {
+    for (const struct mini_group *g = kv->groups; g < kv->groups + kv->n_groups; g++) {
         if (g->view->content == KVSHM_CONTENT_ENCODER) {
             read_span(kv, g, row, 0, kv->contexts[row].encoder_tokens);
             kv->verified_tokens += kv->contexts[row].encoder_tokens;
@@ -157,7 +157,7 @@ void mini_read_passing(struct mini_kv *kv, const struct kvshm_entry *entry)
 {
     uint32_t n_tokens = kv->contexts[entry->row].n_tokens;
 
-    for (const struct mini_group *g = kv->groups; g < kv->groups + kv->pool->n_groups; g++) {
+    for (const struct mini_group *g = kv->groups; g < kv->groups + kv->n_groups; g++) {
         if (!g->window_tokens && !g->chunk_tokens)
             continue;
 

@@ -22,12 +22,11 @@ void mini_clear_and_copy(struct mini_kv *kv, const struct kvshm_step *step)
 
     for (uint32_t i = 0; i < step->n_clears; i++)
         memset(kv->pages + (size_t)step->clears[i] * kv->page_tokens, 0, page_bytes);
-    for (const struct kvshm_copy *c = step->copies; c < step->copies + step->n_copies; c++) {
-        uint32_t *pages = kv->groups[c->group].pages;
-
-        memmove(pages + (size_t)c->to * kv->page_tokens, pages + (size_t)c->from * kv->page_tokens,
-                page_bytes);
-    }
+    for (const struct kvshm_copy *c = step->copies; c < step->copies + step->n_copies; c++)
+        for (const struct mini_group *g = kv->groups; g < kv->groups + kv->n_groups; g++)
+            if (g->id == c->group)
+                memmove(g->pages + (size_t)c->to * kv->page_tokens,
+                        g->pages + (size_t)c->from * kv->page_tokens, page_bytes);
 }
 
 static void check_positions(struct mini_kv *kv, const struct kvshm_step *step)
@@ -199,6 +198,6 @@ static uint64_t write_group(struct mini_kv *kv, const struct mini_group *group,
 void mini_write(struct mini_kv *kv, const struct kvshm_step *step, uint64_t *digest)
 {
     check_positions(kv, step);
-    for (uint32_t g = 0; g < kv->pool->n_groups; g++)
+    for (uint32_t g = 0; g < kv->n_groups; g++)
         *digest = scramble(*digest + write_group(kv, &kv->groups[g], step));
 }
