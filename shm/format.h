@@ -74,7 +74,8 @@ struct kvs_params {
 struct kvs_group_shape {
     uint32_t content;
     uint32_t n_blocks;
-    uint32_t row_width; /* in blocks of the pool, each of which is `split` kernel blocks */
+    uint32_t row_width;  /* in blocks of the pool, each of which is `split` kernel blocks */
+    uint32_t fold_cells; /* if not zero, its rows are folded into as many: src/base/folded_row.h */
     uint32_t kernel_block_tokens;
     uint32_t split;
     uint32_t cp_ranks;
@@ -334,7 +335,7 @@ struct kvs_frame_head {
 
 /*
  * A run of cells in one row of a cache group's block table that differ from the previous step's.
- * The first n_ids of them hold block ids, and the others hold the null block.
+ * The first n_ids of them have their ids in the step's table, and the others hold the null block.
  */
 struct kvs_edit {
     uint32_t group;
@@ -538,7 +539,7 @@ struct kvs_requests {
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 11904, "format");
+_Static_assert(sizeof(struct kvs_header) == 12160, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 72, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "shm/frame_check.h"
 
+#include "shm/table_versions.h"
 #include "src/base/error.h"
 
 static bool rows_exist(const struct kvshm_row_event *events, uint32_t n, uint32_t n_rows)
@@ -144,9 +145,9 @@ static const char *find_flaw(const struct kvs_frame *frame, const struct kvs_par
 
         const struct kvs_edit *edit = &frame->edits[i];
         const struct kvs_group_shape *group = &shape->groups[edit->group];
-        cells += (uint64_t)edit->n_cells * group->split;
-        kvs_prefetch(frame->tables[edit->group] + (size_t)edit->row * group->row_width +
-                     edit->start); /* for the upload */
+        cells += (uint64_t)kvs_min(edit->n_ids, kvs_shape_row_cells(group)) * group->split;
+        /* For the upload. */
+        kvs_prefetch(kvs_version_cell(group, frame->tables[edit->group], edit->row, edit->start));
     }
     if (!entries_fit(frame, pool, sums))
         return "an entry";

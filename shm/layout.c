@@ -29,9 +29,10 @@ static void carve_frame(struct kvs_frame *frame, struct kvs_arena *arena,
     frame->moves = kvs_arena_take(arena, shape->max_moves, sizeof(*frame->moves));
     frame->model_id = kvs_arena_take(arena, KVSHM_MAX_MODEL_ID, 1);
     frame->payload = kvs_arena_take(arena, params->payload_bytes, 1);
-    for (uint32_t g = 0; g < shape->pool.n_groups; g++)
-        frame->tables[g] =
-            kvs_arena_take(arena, (uint64_t)n_rows * shape->groups[g].row_width, sizeof(int32_t));
+    for (uint32_t g = 0; g < shape->pool.n_groups; g++) {
+        frame->tables[g] = kvs_arena_take(arena, kvs_shape_table_bytes(shape, g), 1);
+        frame->whole_tables[g] = shape->groups[g].fold_cells ? NULL : frame->tables[g];
+    }
 }
 
 uint64_t kvs_layout_ring(const struct kvs_params *params, const struct kvs_shape *shape,

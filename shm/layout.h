@@ -4,7 +4,7 @@
 #define KVS_SHM_LAYOUT_H
 
 #include "shm/format.h"
-#include "src/base/arith.h"
+#include "src/base/folded_row.h"
 
 /* One process's pointers into one entry of the step ring. See struct kvs_frame_head. */
 struct kvs_frame {
@@ -22,17 +22,31 @@ struct kvs_frame {
     struct kvshm_move *moves;
     char *model_id; /* the model that the step is for, without a terminator */
     void *payload;
-    int32_t *tables[KVSHM_MAX_GROUPS];
+    int32_t *tables[KVSHM_MAX_GROUPS];             /* see shm/table_versions.h */
+    const int32_t *whole_tables[KVSHM_MAX_GROUPS]; /* the same, but NULL if folded */
 };
 
-/* The cells in the tables of all cache groups, counted in kernel blocks. */
+/* How many cells of a row are stored, at most. */
+static inline uint32_t kvs_shape_row_cells(const struct kvs_group_shape *group)
+{
+    return group->fold_cells ? group->fold_cells : group->row_width;
+}
+
+/* The size of one version of a cache group's table. */
+static inline uint64_t kvs_shape_table_bytes(const struct kvs_shape *shape, uint32_t g)
+{
+    return sizeof(int32_t) * shape->pool.max_seqs *
+           kvs_row_words(shape->groups[g].row_width, shape->groups[g].fold_cells);
+}
+
+/* The stored cells in the tables of all cache groups, counted in kernel blocks. */
 static inline uint64_t kvs_shape_cells(const struct kvs_shape *shape)
 {
     uint64_t cells = 0;
 
     for (uint32_t g = 0; g < shape->pool.n_groups; g++)
-        cells +=
-            (uint64_t)shape->pool.max_seqs * shape->groups[g].row_width * shape->groups[g].split;
+        cells += (uint64_t)shape->pool.max_seqs * kvs_shape_row_cells(&shape->groups[g]) *
+                 shape->groups[g].split;
     return cells;
 }
 

@@ -7,8 +7,9 @@
 #include "src/base/error.h"
 #include "src/base/opts.h"
 
-/* Lets an upload address any cell, and any word of its packet, with 32 bits. */
-#define MAX_CELLS (UINT64_C(1) << 31)
+/* These let an upload address any word of its packet, and any cell on the device, with 32 bits. */
+#define MAX_CELLS        (UINT64_C(1) << 31)
+#define MAX_DEVICE_CELLS (UINT64_C(3) << 30)
 
 enum {
     MIN_MESSAGE_BYTES = 256
@@ -51,6 +52,7 @@ static enum kvshm_status check_group_shape(const struct kvs_group_shape *group,
         {"its mask of stages", group->stages, 1, (UINT64_C(1) << pool->n_stages) - 1},
         {"its blocks", group->n_blocks, 2, KVSHM_MAX_BLOCKS},
         {"a row's cells", (uint64_t)group->row_width * group->split, 1, MAX_CELLS},
+        {"a folded row's cells", group->fold_cells, 0, group->row_width / 2},
     };
     enum kvshm_status status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
 
@@ -67,13 +69,39 @@ static enum kvshm_status check_group_shape(const struct kvs_group_shape *group,
     return KVSHM_OK;
 }
 
-enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
+static enum kvshm_status check_cells(uint64_t cells, uint64_t most)
+{
+    if (cells > most)
+        return KVS_FAIL(KVSHM_INVALID,
+                        "the block tables would have %" PRIu64 " cells, and the limit is %" PRIu64
+                        ": allow fewer or shorter sequences, or use larger blocks",
+                        cells, most);
+    return KVSHM_OK;
+}
+
+/* On a device the rows are whole. */
+static enum kvshm_status check_device_cells(const struct kvs_shape *shape)
+{
+    uint64_t sum = 0;
+
+    for (uint32_t g = 0; g < shape->pool.n_groups; g++) {
+        uint64_t cells =
+            (uint64_t)shape->pool.max_seqs * shape->groups[g].row_width * shape->groups[g].split;
+
+        if (check_cells(cells, MAX_CELLS))
+            return KVSHM_INVALID;
+        sum += cells;
+    }
+    return check_cells(sum, MAX_DEVICE_CELLS);
+}
+
+enum kvshm_status kvs_shape_check(const struct kvs_shape *shape, const struct kvs_params *params)
 {
     const struct kvshm_pool_info *pool = &shape->pool;
     const struct kvs_range ranges[] = {
         {"n_blocks", pool->n_blocks, 2, KVSHM_MAX_BLOCKS},
         {"n_groups", pool->n_groups, 1, KVSHM_MAX_GROUPS},
-        {"n_stages", pool->n_stages, 1, KVSHM_MAX_STAGES},
+        {"n_stages", pool->n_stages, params->n_stages, params->n_stages},
         {"max_seqs", pool->max_seqs, 1, KVSHM_MAX_SEQS},
         {"max_seq_tokens", pool->max_seq_tokens, 1, KVSHM_MAX_TOKENS},
         {"max_step_tokens", pool->max_step_tokens, 1, KVSHM_MAX_TOKENS},
@@ -102,10 +130,6 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape)
     }
     if (stages != (1U << pool->n_stages) - 1)
         return KVS_FAIL(KVSHM_INVALID, "stage %d has no cache group", __builtin_ctz(~stages));
-    if (kvs_shape_cells(shape) > MAX_CELLS)
-        return KVS_FAIL(KVSHM_INVALID,
-                        "the block tables would have %" PRIu64 " cells, and the limit is %" PRIu64
-                        ": allow fewer or shorter sequences, or use larger blocks",
-                        kvs_shape_cells(shape), MAX_CELLS);
-    return KVSHM_OK;
+    status = check_cells(kvs_shape_cells(shape), MAX_CELLS);
+    return status || !params->n_ranks ? status : check_device_cells(shape);
 }

@@ -10,6 +10,6 @@
 
 /* KVSHM_INVALID, with a message that names the first size that is out of range. */
 enum kvshm_status kvs_params_check(const struct kvs_params *params);
-enum kvshm_status kvs_shape_check(const struct kvs_shape *shape);
+enum kvshm_status kvs_shape_check(const struct kvs_shape *shape, const struct kvs_params *params);
 
 #endif

@@ -47,5 +47,6 @@ libcore_la_SOURCES += \
 	shm/stages.h \
 	shm/stall.c \
 	shm/stall.h \
+	shm/table_versions.h \
 	shm/wakeup.c \
 	shm/wakeup.h

@@ -25,6 +25,7 @@ unit_tests = \
 	tests/leader/crash_test \
 	tests/leader/draft_test \
 	tests/leader/erase_test \
+	tests/leader/folding_test \
 	tests/leader/fork_test \
 	tests/leader/founding_test \
 	tests/leader/group_test \

@@ -147,8 +147,12 @@ struct kvshm_step {
     const struct kvshm_entry *entries;
     const struct kvshm_row_event *released; /* handle these first: a row can be in both lists */
     const struct kvshm_row_event *started;
-    const int32_t *const *tables; /* each cache group's table of pool blocks, on the host */
-    const void *payload;          /* aligned to 64 bytes */
+    /*
+     * Each cache group's table of pool blocks, on the host. It can be NULL for a window, a chunk or
+     * a state, since shared memory may have only the ends of their rows. The view has them whole.
+     */
+    const int32_t *const *tables;
+    const void *payload; /* aligned to 64 bytes */
     size_t payload_bytes;
     const struct kvshm_copy *copies;
     const int32_t *clears; /* blocks of the pool to fill with zeros before the step runs */

@@ -3,6 +3,7 @@ libcore_la_SOURCES += \
 	src/base/clock.h \
 	src/base/error.c \
 	src/base/error.h \
+	src/base/folded_row.h \
 	src/base/job.c \
 	src/base/job.h \
 	src/base/opts.c \

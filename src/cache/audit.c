@@ -6,6 +6,19 @@
 #include "src/base/error.h"
 #include "src/cache/pool/wheel.h"
 
+static bool is_folded_right(const struct kvs_table *table, uint32_t row)
+{
+    const struct kvs_folded_row *folded = kvs_folded_row(table->shared, table->n_slots, row);
+    const struct kvs_row *record = &table->rows[row];
+
+    for (uint32_t cell = kvs_max(record->first, kvs_excess(record->length, table->n_slots));
+         cell < record->length; cell++)
+        if (cell < folded->shown.start || folded->shown.end != record->length ||
+            folded->slots[cell % table->n_slots] != kvs_table_row(table, row)[cell])
+            return false;
+    return true;
+}
+
 static enum kvshm_status audit_row(const struct kvs_cache *cache, const struct kvs_table *table,
                                    uint32_t row)
 {
@@ -24,6 +37,8 @@ static enum kvshm_status audit_row(const struct kvs_cache *cache, const struct k
             ((i < table->rows[row].first || i >= length) && ids[i] != KVSHM_NULL_BLOCK))
             return KVS_FAIL(KVSHM_CORRUPT, "row %u of group %u, of length %u, has %d in cell %u",
                             row, table->group, length, ids[i], i);
+    if (table->n_slots && !is_folded_right(table, row))
+        return KVS_FAIL(KVSHM_CORRUPT, "row %u of group %u is folded wrongly", row, table->group);
     return KVSHM_OK;
 }
 
@@ -51,18 +66,24 @@ static enum kvshm_status audit_holds(const struct kvs_cache *cache, const struct
 {
     uint32_t *in_rows = calloc(pool->n_blocks, sizeof(*in_rows));
     enum kvshm_status status = KVSHM_OK;
+    bool sees_all = true; /* an inspector has only the cells that folded rows show */
 
     if (!in_rows)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory to audit %u blocks", pool->n_blocks);
-    for (uint32_t g = 0; g < cache->config.n_groups; g++)
+    for (uint32_t g = 0; g < cache->config.n_groups; g++) {
         if (cache->pool_of[g] == pool)
             count_cells(&cache->tables[g], pool->n_blocks, in_rows);
-    for (uint32_t id = 1; !status && id < pool->n_blocks; id++)
-        if ((uint64_t)in_rows[id] + pool->pins[id] != pool->blocks[id].refs)
+        sees_all &= !cache->tables[g].lacks_cells;
+    }
+    for (uint32_t id = 1; !status && id < pool->n_blocks; id++) {
+        uint64_t seen = (uint64_t)in_rows[id] + pool->pins[id];
+
+        if (seen > pool->blocks[id].refs || (sees_all && seen < pool->blocks[id].refs))
             status =
                 KVS_FAIL(KVSHM_CORRUPT,
                          "block %u counts %u holds, but rows have %u, and copies and transfers %u",
                          id, pool->blocks[id].refs, in_rows[id], pool->pins[id]);
+    }
     free(in_rows);
     return status;
 }

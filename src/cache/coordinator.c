@@ -16,7 +16,8 @@ static void carve(struct kvs_cache *cache, const struct kvs_config *config, stru
     for (uint32_t g = 0; g < config->n_groups; g++) {
         const struct kvs_group *group = &config->groups[g];
 
-        kvs_table_carve(&cache->tables[g], arena, g, config->n_rows, group->row_width);
+        kvs_table_carve(&cache->tables[g], arena, g, config->n_rows, group->row_width,
+                        group->fold_cells);
         cache->pool_of[g] = group->compact ? &cache->compact_pools[g] : &cache->pool;
         if (group->compact)
             kvs_pool_carve(cache->pool_of[g], arena, group->n_blocks, 0, &kvs_eviction_lru, seed);
@@ -38,6 +39,14 @@ void kvs_cache_view(struct kvs_cache *cache, const struct kvs_config *config, vo
     carve(cache, config, &(struct kvs_arena){.base = memory}, *(const uint64_t *)memory);
 }
 
+enum kvshm_status kvs_cache_unfold(struct kvs_cache *cache)
+{
+    for (uint32_t g = 0; g < cache->config.n_groups; g++)
+        if (kvs_table_unfold(&cache->tables[g]))
+            return KVSHM_NO_MEMORY;
+    return KVSHM_OK;
+}
+
 enum kvshm_status kvs_cache_open(struct kvs_cache *cache, const struct kvs_config *config,
                                  void *memory, uint64_t seed)
 {
@@ -50,7 +59,7 @@ enum kvshm_status kvs_cache_open(struct kvs_cache *cache, const struct kvs_confi
             return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for a row of group %u", g);
         }
     }
-    return kvs_pool_open(&cache->pool);
+    return kvs_cache_unfold(cache) ? KVSHM_NO_MEMORY : kvs_pool_open(&cache->pool);
 }
 
 void kvs_cache_format(struct kvs_cache *cache)
@@ -65,6 +74,7 @@ void kvs_cache_close(struct kvs_cache *cache)
 {
     kvs_pool_close(&cache->pool);
     for (uint32_t g = 0; g < cache->config.n_groups; g++) {
+        kvs_table_close(&cache->tables[g]);
         free(cache->scratch[g]);
         cache->scratch[g] = NULL;
     }

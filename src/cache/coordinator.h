@@ -48,7 +48,10 @@ uint64_t kvs_cache_bytes(const struct kvs_config *config);
 /* Point the handle into kvs_cache_bytes() of memory, for reading. Only config's sizes are used. */
 void kvs_cache_view(struct kvs_cache *cache, const struct kvs_config *config, void *memory);
 
-/* The same for the cache's owner, who then calls kvs_cache_format() or kvs_cache_rebuild(). */
+/* Make the rows of such a view readable too. Then it needs kvs_cache_close(). */
+enum kvshm_status kvs_cache_unfold(struct kvs_cache *cache);
+
+/* Both of those for the cache's owner, who then calls kvs_cache_format() or kvs_cache_rebuild(). */
 enum kvshm_status kvs_cache_open(struct kvs_cache *cache, const struct kvs_config *config,
                                  void *memory, uint64_t seed);
 

@@ -10,16 +10,13 @@
 static void release_rows(struct kvs_pool *pool, struct kvs_table *table)
 {
     for (uint32_t row = 0; row < table->n_rows; row++) {
-        int32_t *ids = kvs_table_row(table, row);
+        const int32_t *ids = kvs_table_row(table, row);
 
-        for (uint32_t cell = table->width; cell--;) {
-            if (ids[cell] == KVSHM_NULL_BLOCK)
-                continue;
-            kvs_pool_restamp(pool, (uint32_t)ids[cell]);
-            ids[cell] = KVSHM_NULL_BLOCK;
-        }
-        table->rows[row] = (struct kvs_row){0};
+        for (uint32_t cell = kvs_min(table->rows[row].length, table->width); cell--;)
+            if (ids[cell] != KVSHM_NULL_BLOCK)
+                kvs_pool_restamp(pool, (uint32_t)ids[cell]);
     }
+    kvs_table_clear(table);
 }
 
 enum kvshm_status kvs_cache_rebuild(struct kvs_cache *cache, uint64_t committed)

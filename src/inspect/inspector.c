@@ -80,6 +80,7 @@ enum kvshm_status kvs_inspector_map_pool(struct kvshm_inspector *inspector)
     for (uint32_t g = 0; g < sizes.n_groups; g++)
         sizes.groups[g] =
             (struct kvs_group){.row_width = shape->groups[g].row_width,
+                               .fold_cells = shape->groups[g].fold_cells,
                                .n_blocks = shape->groups[g].n_blocks,
                                .compact = shape->groups[g].flags & KVSHM_GROUP_COMPACT};
     if (kvs_eviction_find(shape->eviction, &sizes.eviction))

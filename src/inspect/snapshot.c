@@ -149,6 +149,7 @@ enum kvshm_status kvs_snapshot_take(const struct kvs_segment *segment,
     if (!made)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
     made->memory = (struct kvs_mapping){0};
+    made->cache = (struct kvs_cache){0};
 
     /* MAP_POPULATE, so that the leader's pause is not spent on our page faults. */
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
@@ -158,14 +159,17 @@ enum kvshm_status kvs_snapshot_take(const struct kvs_segment *segment,
     made->memory = (struct kvs_mapping){memory, bytes};
 
     enum kvshm_status status = copy(made, segment, deadline_ns);
-    if (!status)
-        kvs_cache_view(&made->cache, &cache->config, memory);
-    return status;
+    if (status)
+        return status;
+    kvs_cache_view(&made->cache, &cache->config, memory);
+    return kvs_cache_unfold(&made->cache);
 }
 
 void kvs_snapshot_free(struct kvs_snapshot *snapshot)
 {
-    if (snapshot)
-        kvs_object_unmap(&snapshot->memory);
+    if (!snapshot)
+        return;
+    kvs_cache_close(&snapshot->cache);
+    kvs_object_unmap(&snapshot->memory);
     free(snapshot);
 }

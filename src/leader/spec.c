@@ -92,6 +92,7 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
             .content = group->kind->content,
             .n_blocks = group->n_blocks,
             .row_width = group->row_width,
+            .fold_cells = group->fold_cells,
             .kernel_block_tokens = group->kernel_block_tokens,
             .split = kvs_group_split(group),
             .cp_ranks = group->cp_ranks,
@@ -106,9 +107,11 @@ enum kvshm_status kvs_spec_read_pool(struct kvs_pool_spec *spec, const struct kv
         };
         memcpy(spec->shape.groups[g].kind, group->kind->name, strlen(group->kind->name));
     }
+    if (!params->n_ranks) /* only ranks need a step's cells to be within a folded row */
+        spec->config.max_lookahead_tokens = KVSHM_MAX_TOKENS;
     spec->cache_bytes = kvs_cache_bytes(config);
     status = read_store(&spec->shape, config, params);
-    return status ? status : kvs_shape_check(&spec->shape);
+    return status ? status : kvs_shape_check(&spec->shape, params);
 }
 
 /* A leader without ranks is no part of another launcher's job, so it ignores that job's name. */

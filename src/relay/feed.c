@@ -8,6 +8,7 @@
 #include "shm/mailbox.h"
 #include "shm/segment_leader.h"
 #include "shm/segment_rank.h"
+#include "shm/table_versions.h"
 #include "src/base/clock.h"
 
 enum {
@@ -40,13 +41,6 @@ static struct frame_arrays arrays_of(const struct kvs_frame *frame)
         {frame->model_id, head->model_id_bytes},
         {frame->payload, head->payload_bytes},
     }};
-}
-
-static int32_t *cells_of(const struct kvs_segment *segment, const struct kvs_frame *frame,
-                         const struct kvs_edit *edit)
-{
-    return frame->tables[edit->group] +
-           (size_t)edit->row * segment->shape.groups[edit->group].row_width + edit->start;
 }
 
 /* ---- On the hub ---- */
@@ -97,6 +91,20 @@ static enum kvshm_status write_shape(struct kvs_segment *segment, struct kvs_wri
     return KVSHM_OK;
 }
 
+/* An edit's ids follow the range that its row shows, if that is folded. */
+static void write_ids(const struct kvs_group_shape *group, int32_t *table,
+                      const struct kvs_edit *edit, struct kvs_writer *writer)
+{
+    struct kvs_cells cells = kvs_edit_ids(group, table, edit);
+
+    if (group->fold_cells)
+        kvs_writer_put(writer, &kvs_folded_row(table, group->fold_cells, edit->row)->shown,
+                       sizeof(cells));
+    for (uint32_t n; (n = kvs_version_run(group, cells)); cells.start += n)
+        kvs_writer_put(writer, kvs_version_cell(group, table, edit->row, cells.start),
+                       n * sizeof(*table));
+}
+
 static enum kvshm_status write_frame(const struct kvs_segment *segment, uint64_t step,
                                      struct kvs_writer *writer)
 {
@@ -115,7 +123,7 @@ static enum kvshm_status write_frame(const struct kvs_segment *segment, uint64_t
         kvs_writer_put(writer, arrays.list[i].start, arrays.list[i].bytes);
     kvs_writer_put_structs(writer, &kvs_edit_fields, edits, n_edits);
     for (const struct kvs_edit *edit = edits; edit < edits + n_edits; edit++)
-        kvs_writer_put(writer, cells_of(segment, frame, edit), edit->n_ids * sizeof(int32_t));
+        write_ids(&segment->shape.groups[edit->group], frame->tables[edit->group], edit, writer);
     return KVSHM_OK;
 }
 
@@ -170,7 +178,7 @@ static enum kvshm_status read_shape(struct kvs_counters *received, struct kvs_se
         shape.pool.n_groups > KVSHM_MAX_GROUPS ||
         !kvs_reader_get_structs(content, &kvs_group_shape_fields, shape.groups,
                                 shape.pool.n_groups) ||
-        kvs_shape_check(&shape))
+        kvs_shape_check(&shape, &segment->params))
         return KVSHM_CORRUPT;
     received->reserved = 1;
     return kvs_segment_add_pool(segment, &shape, 0);
@@ -187,23 +195,28 @@ static void catch_up_tables(const struct kvs_segment *segment, uint64_t step)
 
     for (const struct kvs_frame *frame = segment->frames;
          frame < segment->frames + segment->params.steps_in_flight; frame++)
-        for (uint32_t i = 0; frame != into && i < frame->head->n_edits; i++)
-            memcpy(cells_of(segment, into, &frame->edits[i]),
-                   cells_of(segment, last, &frame->edits[i]),
-                   frame->edits[i].n_cells * sizeof(int32_t));
+        for (const struct kvs_edit *e = frame->edits;
+             frame != into && e < frame->edits + frame->head->n_edits; e++)
+            kvs_edit_copy(&segment->shape.groups[e->group], into->tables[e->group],
+                          last->tables[e->group], e);
 }
 
-static bool apply_edits(const struct kvs_segment *segment, const struct kvs_frame *frame,
-                        struct kvs_reader *content)
+/* A folded row ends where its ids do, so only a whole one needs the edit's nulls. */
+static bool read_ids(const struct kvs_group_shape *group, int32_t *table,
+                     const struct kvs_edit *edit, struct kvs_reader *content)
 {
-    for (const struct kvs_edit *edit = frame->edits; edit < frame->edits + frame->head->n_edits;
-         edit++) {
-        int32_t *cells = cells_of(segment, frame, edit);
+    if (!group->fold_cells)
+        memset(kvs_version_cell(group, table, edit->row, edit->start + edit->n_ids), 0,
+               (edit->n_cells - edit->n_ids) * sizeof(*table));
+    else if (!kvs_reader_get(content, &kvs_folded_row(table, group->fold_cells, edit->row)->shown,
+                             sizeof(struct kvs_cells)))
+        return false;
 
-        if (!kvs_reader_get(content, cells, edit->n_ids * sizeof(*cells)))
+    struct kvs_cells cells = kvs_edit_ids(group, table, edit);
+    for (uint32_t n; (n = kvs_version_run(group, cells)); cells.start += n)
+        if (!kvs_reader_get(content, kvs_version_cell(group, table, edit->row, cells.start),
+                            n * sizeof(*table)))
             return false;
-        memset(cells + edit->n_ids, 0, (edit->n_cells - edit->n_ids) * sizeof(*cells));
-    }
     return true;
 }
 
@@ -229,8 +242,9 @@ static bool read_frame(struct kvs_counters *received, const struct kvs_segment *
         return false;
 
     catch_up_tables(segment, step);
-    if (!apply_edits(segment, frame, content))
-        return false;
+    for (const struct kvs_edit *e = frame->edits; e < frame->edits + frame->head->n_edits; e++)
+        if (!read_ids(&segment->shape.groups[e->group], frame->tables[e->group], e, content))
+            return false;
     atomic_store(&segment->header->published_ns[ring_entry], kvs_now_ns());
     return true;
 }

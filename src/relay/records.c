@@ -50,6 +50,7 @@ static const struct kvs_field group_shape[] = {
     FIELD(kvs_group_shape, content),
     FIELD(kvs_group_shape, n_blocks),
     FIELD(kvs_group_shape, row_width),
+    FIELD(kvs_group_shape, fold_cells),
     FIELD(kvs_group_shape, kernel_block_tokens),
     FIELD(kvs_group_shape, split),
     FIELD(kvs_group_shape, cp_ranks),

@@ -72,7 +72,8 @@ TEST(every_field_is_encoded_as_documented)
 
     /* The second unit is completed by output, long after the options are gone. */
     assert_ok(kvshm_leader_set_epoch(leader, 7));
-    assert_ok(create(leader, 31, (struct kvshm_key_opts){0, 1, &cat, "tenant", "lora", 3}, &seq));
+    assert_ok(
+        create(leader, 31, (struct kvshm_key_opts){0, 1, &cat, "tenant", "lora", 3, NULL}, &seq));
     admit(leader, seq);
     run_step(leader, NULL);
     assert_key(info_of(leader, seq), 1,

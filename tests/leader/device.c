@@ -268,7 +268,8 @@ static void check_tables(const struct device *device, const struct kvshm_step *s
         const struct kvshm_view *view;
 
         assert_ok(kvshm_worker_view(device->worker, g, &view));
-        for (uint32_t cell = 0; cell < pool->max_seqs * view->row_width; cell++) {
+        for (uint32_t cell = 0; step->tables[g] && cell < pool->max_seqs * view->row_width;
+             cell++) {
             uint32_t id = (uint32_t)step->tables[g][cell / view->split];
 
             if ((uint32_t)view->table[cell] != (id ? id * view->split + cell % view->split : 0))

@@ -68,10 +68,10 @@ TEST(each_struct_goes_whole_and_in_the_order_of_wire_version_3)
     CHECK_WHOLE(kvs_params, .n_ranks = 1, .steps_in_flight = 2, .payload_bytes = 3,
                 .reply_bytes = 4, .message_bytes = 5, .stall_ms = 6, .recovery_ms = 7,
                 .n_stages = 8);
-    CHECK_WHOLE(kvs_group_shape, .content = 1, .n_blocks = 2, .row_width = 3,
-                .kernel_block_tokens = 4, .split = 5, .cp_ranks = 6, .cp_interleave = 7,
-                .tokens_per_slot = 8, .checkpoint_align = 9, .stages = 10, .span_tokens = 11,
-                .flags = 12, .kind = {13});
+    CHECK_WHOLE(kvs_group_shape, .content = 1, .n_blocks = 2, .row_width = 3, .fold_cells = 4,
+                .kernel_block_tokens = 5, .split = 6, .cp_ranks = 7, .cp_interleave = 8,
+                .tokens_per_slot = 9, .checkpoint_align = 10, .stages = 11, .span_tokens = 12,
+                .flags = 13, .kind = {14});
     CHECK_WHOLE(kvs_frame_head, .step = 1, .n_entries = 2, .n_released = 3, .n_started = 4,
                 .n_edits = 5, .n_copies = 6, .n_clears = 7, .n_transfers = 8, .n_moves = 9,
                 .payload_bytes = 10, .model_id_bytes = 11, .n_finished = 12, .data_bytes = 13,

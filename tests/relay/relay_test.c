@@ -84,8 +84,10 @@ static struct kvshm_leader *open_hosts(uint32_t steps_in_flight, struct kvshm_wo
                    (struct kvshm_pool_opts){.n_blocks = 64,
                                             .block_tokens = 2,
                                             .max_seqs = 4,
-                                            .max_seq_tokens = 32,
-                                            GROUPS(GROUP("window", .span_tokens = 4))});
+                                            .max_seq_tokens = 256,
+                                            .max_step_tokens = 27,
+                                            GROUPS(GROUP("full", .block_tokens = 16),
+                                                   GROUP("window", .span_tokens = 4))});
 
     start_relays();
     *near = attach(leader, 0, NULL);
@@ -99,11 +101,25 @@ static void plan_at_random(struct kvshm_leader *leader, kvshm_seq seqs[3], uint6
         if (!*seq) {
             *seq = new_seq(leader, 100 * next_random(random, 3), 1 + next_random(random, 9));
             admit(leader, *seq);
-        } else if (!next_random(random, 6) || kvshm_seq_extend(leader, *seq, 1, NULL)) {
+        } else if (!next_random(random, seq == seqs ? 200 : 6) ||
+                   kvshm_seq_extend(leader, *seq, 1, NULL)) {
             assert_ok(kvshm_seq_free(leader, *seq));
             *seq = 0;
         }
     }
+}
+
+static void assert_has_rows(const struct kvshm_view *view, struct kvshm_leader *leader,
+                            const kvshm_seq seqs[3])
+{
+    for (const kvshm_seq *seq = seqs; seq < seqs + 3; seq++)
+        if (*seq) {
+            const int32_t *ids;
+
+            assert_ok(kvshm_seq_blocks(leader, *seq, 1, &ids, &(uint32_t){0}));
+            assert_memory_equal(view->table + (size_t)info_of(leader, *seq)->row * view->row_width,
+                                ids, view->row_width * sizeof(*ids));
+        }
 }
 
 TEST(a_far_rank_sees_the_tables_of_a_near_one_whatever_the_rings_length)
@@ -129,6 +145,12 @@ TEST(a_far_rank_sees_the_tables_of_a_near_one_whatever_the_rings_length)
             assert_ok(kvshm_worker_view(far, 0, &view));
             assert_memory_equal(ours->tables[0], theirs->tables[0],
                                 sizeof(int32_t) * 4 * view->row_width);
+            assert_null(theirs->tables[1]); /* it is folded */
+            assert_ok(kvshm_worker_view(far, 1, &view));
+            if (next_random(&random, 4)) { /* or else the next upload is of whole rows */
+                assert_ok(kvshm_worker_upload(far, NULL));
+                assert_has_rows(view, leader, seqs);
+            }
             assert_ok(kvshm_worker_done(near, NULL, 0, 0));
             assert_ok(kvshm_worker_done(far, theirs->payload, theirs->payload_bytes, 0));
             assert_ok(kvshm_step_wait(leader, PATIENCE_MS, NULL));

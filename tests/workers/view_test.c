@@ -96,7 +96,7 @@ TEST(a_moving_window_uploads_its_two_ends_and_not_what_lies_between)
         bytes[step] = kvshm_worker_get(worker)->upload_bytes;
         assert_ok(kvshm_seq_extend(leader, seq, 1, NULL));
     }
-    assert_int_equal(bytes[59] - bytes[58], bytes[9] - bytes[8] + 20);
+    assert_int_equal(bytes[59] - bytes[58], bytes[9] - bytes[8] + 24);
 }
 
 TEST(a_list_or_a_draft_out_of_bounds_is_refused_before_it_is_used)

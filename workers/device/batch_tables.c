@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "shm/table_versions.h"
 #include "src/base/error.h"
 #include "src/base/opts.h"
 
@@ -147,11 +148,14 @@ static struct kvs_gather_row measure(const struct kvs_batch_tables *batch_tables
 
     if (batch->frame && (batch_tables->head.flags & KVSHM_TABLES_DENSE)) {
         const struct kvs_group_shape *shape = &packer->shape->groups[packer->pool_groups[g]];
-        const int32_t *ids =
-            batch->frame->tables[packer->pool_groups[g]] + (size_t)entry.row * shape->row_width;
+        int32_t *table = batch->frame->tables[packer->pool_groups[g]];
+        uint32_t end =
+            kvs_version_stored(shape, table, entry.row, (struct kvs_cells){0, shape->row_width})
+                .end;
 
         n_cells = shape->split == 1 ? n_cells : kvs_ceil_div(n_cells, shape->split);
-        while (n_cells < shape->row_width && ids[n_cells] != KVSHM_NULL_BLOCK)
+        while (n_cells < end &&
+               *kvs_version_cell(shape, table, entry.row, n_cells) != KVSHM_NULL_BLOCK)
             n_cells++;
         n_cells *= shape->split;
     }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "shm/stages.h"
+#include "shm/table_versions.h"
 #include "src/base/error.h"
 
 #define WORDS(type) ((uint32_t)(sizeof(type) / sizeof(uint32_t)))
@@ -53,6 +54,7 @@ enum kvshm_status kvs_packer_open(struct kvs_packer *packer, const struct kvs_sh
             .content = (uint8_t)group->content,
         };
         first_cell += n_rows * group->row_width * group->split;
+        packer->max_ids += n_rows * kvs_shape_row_cells(group) * group->split;
     }
     packer->copies_cell = (uint32_t)kvs_round_up(first_cell, WORDS(struct kvshm_copy));
     packer->clears_cell =
@@ -75,7 +77,7 @@ size_t kvs_packer_max_bytes(const struct kvs_packer *packer)
 
     return sizeof(struct kvs_packet) + packer->n_groups * sizeof(struct kvs_packet_group) +
            (kvs_shape_max_edits(shape) + N_LISTS) * sizeof(struct kvs_packet_edit) +
-           packer->n_cells * sizeof(int32_t) +
+           ((size_t)packer->max_ids + packer->n_cells - packer->copies_cell) * sizeof(int32_t) +
            (2 * shape->pool.max_seqs + 1) * sizeof(struct kvs_packet_item);
 }
 
@@ -85,15 +87,16 @@ static uint32_t list_whole_rows(struct kvs_packer *packer, const struct kvs_fram
 
     for (uint32_t own = 0; own < packer->n_groups; own++) {
         uint32_t g = packer->pool_groups[own];
-        uint32_t width = packer->shape->groups[g].row_width;
+        const struct kvs_group_shape *group = &packer->shape->groups[g];
 
         for (uint32_t row = 0; row < packer->shape->pool.max_seqs; row++) {
-            const int32_t *ids = frame->tables[g] + (size_t)row * width;
-            uint32_t n_ids = width;
+            struct kvs_cells ids = kvs_version_stored(group, frame->tables[g], row,
+                                                      (struct kvs_cells){0, group->row_width});
 
-            while (n_ids && ids[n_ids - 1] == KVSHM_NULL_BLOCK)
-                n_ids--;
-            packer->chosen[n++] = (struct kvs_edit){g, row, 0, width, n_ids};
+            while (ids.end > ids.start &&
+                   *kvs_version_cell(group, frame->tables[g], row, ids.end - 1) == KVSHM_NULL_BLOCK)
+                ids.end--;
+            packer->chosen[n++] = (struct kvs_edit){g, row, 0, group->row_width, ids.end};
         }
     }
     return n;
@@ -122,18 +125,22 @@ static uint32_t choose_edits(struct kvs_packer *packer, const struct kvs_frame *
  * Turn block ids into kernel block ids; the null block splits into null blocks. Returns the first
  * id that is out of range, or zero.
  */
-static uint32_t split_ids(const struct kvs_group_shape *group, const int32_t *ids, uint32_t n_ids,
-                          uint32_t *words)
+static uint32_t split_ids(const struct kvs_group_shape *group, int32_t *table, uint32_t row,
+                          struct kvs_cells cells, uint32_t *words)
 {
     uint32_t split = group->split;
 
-    for (uint32_t i = 0; i < n_ids; i++) {
-        uint32_t id = (uint32_t)ids[i];
+    for (uint32_t n; (n = kvs_version_run(group, cells)); cells.start += n) {
+        const int32_t *ids = kvs_version_cell(group, table, row, cells.start);
 
-        if (id >= group->n_blocks)
-            return id;
-        for (uint32_t part = 0; part < split; part++)
-            *words++ = id ? id * split + part : KVSHM_NULL_BLOCK;
+        for (uint32_t i = 0; i < n; i++) {
+            uint32_t id = (uint32_t)ids[i];
+
+            if (id >= group->n_blocks)
+                return id;
+            for (uint32_t part = 0; part < split; part++)
+                *words++ = id ? id * split + part : KVSHM_NULL_BLOCK;
+        }
     }
     return 0;
 }
@@ -151,8 +158,9 @@ static enum kvshm_status pack_edits(struct kvs_packer *packer, const struct kvs_
         const struct kvs_edit edit = edits[e];
         const struct kvs_group_shape *group = &packer->shape->groups[edit.group];
         uint32_t cell = edit.row * group->row_width + edit.start;
-        uint32_t stray = split_ids(group, frame->tables[edit.group] + cell, edit.n_ids,
-                                   words + packet->items_at);
+        const struct kvs_cells ids = kvs_edit_ids(group, frame->tables[edit.group], &edit);
+        uint32_t stray =
+            split_ids(group, frame->tables[edit.group], edit.row, ids, words + packet->items_at);
 
         /* On a device, such an id would be an illegal address, and that ends the process. */
         if (stray)
@@ -162,7 +170,8 @@ static enum kvshm_status pack_edits(struct kvs_packer *packer, const struct kvs_
             .first_cell =
                 packer->groups[packer->own_groups[edit.group]].first_cell + cell * group->split,
             .n_cells = edit.n_cells * group->split,
-            .n_ids = edit.n_ids * group->split,
+            .n_nulls = (ids.start - edit.start) * group->split,
+            .n_ids = (ids.end - ids.start) * group->split,
             .ids_at = packet->items_at,
             .next = packer->edit_of_row[edit.row],
         };
@@ -183,10 +192,10 @@ static void pack_lists(const struct kvs_packer *packer, const struct kvs_frame *
     uint32_t n_clears = frame->head->n_clears;
     uint32_t at = packet->items_at;
 
-    packed[0] =
-        (struct kvs_packet_edit){packer->copies_cell, copy_words, copy_words, at, first_edit + 1};
-    packed[1] = (struct kvs_packet_edit){packer->clears_cell, n_clears, n_clears, at + copy_words,
-                                         KVS_NO_EDIT};
+    packed[0] = (struct kvs_packet_edit){packer->copies_cell, copy_words, 0,
+                                         copy_words,          at,         first_edit + 1};
+    packed[1] = (struct kvs_packet_edit){packer->clears_cell, n_clears,   0, n_clears,
+                                         at + copy_words,     KVS_NO_EDIT};
     memcpy(words + at, frame->copies, copy_words * sizeof(*words));
     memcpy(words + at + copy_words, frame->clears, n_clears * sizeof(*words));
     packet->items_at += copy_words + n_clears;

@@ -18,6 +18,7 @@ struct kvs_packer {
     uint32_t copies_cell; /* where the lists of blocks to copy and to clear begin */
     uint32_t clears_cell;
     uint32_t n_cells;
+    uint32_t max_ids;        /* that the tables of a packet can have */
     uint32_t *edit_of_row;   /* KVS_NO_EDIT between packets */
     struct kvs_edit *chosen; /* the edits of a full upload, or those of this stage's groups */
 };
@@ -31,7 +32,7 @@ enum kvshm_status kvs_packer_open(struct kvs_packer *packer, const struct kvs_sh
                                   uint32_t rank, uint32_t stage);
 void kvs_packer_close(struct kvs_packer *packer);
 
-/* The largest packet: every cell of every table and list, and a full batch. */
+/* The largest packet: every stored cell of every table, full lists, and a full batch. */
 size_t kvs_packer_max_bytes(const struct kvs_packer *packer);
 
 /* Make a packet that has no edits, and whose items can follow. */

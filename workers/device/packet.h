@@ -69,7 +69,8 @@ struct kvs_packet_group {
 struct kvs_packet_edit {
     uint32_t first_cell;
     uint32_t n_cells;
-    uint32_t n_ids; /* the remaining cells become null */
+    uint32_t n_nulls; /* the cells before its ids become null */
+    uint32_t n_ids;   /* and so do those after them */
     uint32_t ids_at;
     uint32_t next; /* the next edit of the same row, or KVS_NO_EDIT */
 };
@@ -211,7 +212,7 @@ KVS_PORTABLE void kvs_packet_apply_edits(const struct kvs_packet *packet,
         int32_t *cells = arrays.cells + edit.first_cell;
 
         for (uint32_t i = team.thread; i < edit.n_cells; i += team.n_threads)
-            cells[i] = i < edit.n_ids ? (int32_t)ids[i] : 0;
+            cells[i] = i - edit.n_nulls < edit.n_ids ? (int32_t)ids[i - edit.n_nulls] : 0;
     }
 }
 

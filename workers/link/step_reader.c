@@ -56,7 +56,7 @@ static void describe(struct kvshm_step *step, uint64_t number, const struct kvs_
         .entries = frame->entries,
         .released = frame->released,
         .started = frame->started,
-        .tables = (const int32_t *const *)frame->tables,
+        .tables = frame->whole_tables,
         .payload = frame->payload,
         .payload_bytes = frame->head->payload_bytes,
         .copies = frame->copies,

@@ -34,6 +34,7 @@ struct kvs_group {
 
     /* Set by the kind's set_up(). Only row_width has no default. */
     uint32_t row_width;    /* in cells */
+    uint32_t fold_cells;   /* if ranks need no more than a row's last cells: how many */
     uint32_t least_blocks; /* a sequence of any length holds from least_blocks to most_blocks */
     uint32_t most_blocks;
     uint32_t extra_blocks;   /* and during a step up to this many more */
@@ -79,7 +80,8 @@ struct kvs_config {
     uint32_t model_tokens;   /* the option max_seq_tokens, which the rows are made for */
     uint32_t max_seq_tokens; /* that, or less if the pool cannot hold so long a sequence */
     uint32_t max_step_tokens;
-    uint32_t flight_tokens;  /* the most that one sequence can have in the steps in flight */
+    uint32_t flight_tokens; /* the most that one sequence can have in the steps in flight */
+    uint32_t max_lookahead_tokens;
     uint32_t encoder_tokens; /* the longest encoder output that every cross group holds, or 0 */
     uint32_t watermark_blocks;
     uint32_t max_pinned_blocks;

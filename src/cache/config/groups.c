@@ -259,6 +259,8 @@ static enum kvshm_status set_up_group(struct kvs_config *config, struct kvs_grou
     config->trims |= kind->first_cell != NULL;
 
     enum kvshm_status status = kind->set_up(group, config);
+    if (group->fold_cells)
+        config->max_lookahead_tokens = config->max_step_tokens + config->draft_tokens;
     if (group->encoder_tokens)
         config->encoder_tokens =
             kvs_min(kvs_or_default(config->encoder_tokens, UINT32_MAX), group->encoder_tokens);
@@ -277,6 +279,7 @@ enum kvshm_status kvs_config_read_groups(struct kvs_config *config,
         return KVS_FAIL(KVSHM_INVALID, "give both n_groups and groups, or neither");
 
     config->common_tokens = config->run_tokens = 1;
+    config->max_lookahead_tokens = KVSHM_MAX_TOKENS;
     config->checkpoint_group = config->n_groups;
     config->is_paged = true;
     for (uint32_t g = 0; g < config->n_groups; g++) {

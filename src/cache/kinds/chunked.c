@@ -10,6 +10,7 @@ static enum kvshm_status chunked_set_up(struct kvs_group *group, const struct kv
                                        "the drafter's groups, or leave out KVSHM_POOL_DROP_LAST");
 
     group->row_width = kvs_tiled_row_width(group, config->model_tokens);
+    kvs_fold_rows(group, config, group->span_tokens);
     /* It holds the current chunk, which can start in mid-block, and the steps in flight. */
     group->most_blocks =
         kvs_ceil_div(group->span_tokens + config->flight_tokens, group->block_tokens) +

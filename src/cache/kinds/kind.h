@@ -147,6 +147,20 @@ static inline uint32_t kvs_tiled_row_width(const struct kvs_group *group, uint32
     return (uint32_t)kvs_round_up(kvs_ceil_div(n_tokens, group->block_tokens), tile_cells);
 }
 
+/*
+ * For a kind that reads no more than back_tokens back: fold its rows, if that halves them. They
+ * must show a step with a lookahead as long again, and should show all steps in flight.
+ */
+static inline void kvs_fold_rows(struct kvs_group *group, const struct kvs_config *config,
+                                 uint32_t back_tokens)
+{
+    uint32_t n_tokens = back_tokens + kvs_max(config->flight_tokens, 2 * config->max_step_tokens) +
+                        config->draft_tokens;
+    uint32_t n_cells = kvs_ceil_div(n_tokens, group->block_tokens) + 1 + group->spare_cells;
+
+    group->fold_cells = n_cells <= group->row_width / 2 ? n_cells : 0;
+}
+
 /* Each of the following calls the hook of its name, or does the default. */
 
 static inline uint32_t kvs_group_first_cell(const struct kvs_group *group, uint32_t n_tokens)

@@ -34,6 +34,7 @@ static enum kvshm_status mamba_set_up(struct kvs_group *group, const struct kvs_
 
     group->spare_cells = config->draft_tokens;
     group->row_width = kvs_ceil_div(config->model_tokens, group->block_tokens) + group->spare_cells;
+    kvs_fold_rows(group, config, 1);
     group->least_blocks = group->most_blocks = 1 + group->spare_cells;
     /* A step also holds its starting state, a copy of that if it has a partial key, and a
      * checkpoint. */

@@ -12,6 +12,7 @@ static enum kvshm_status window_set_up(struct kvs_group *group, const struct kvs
     group->unread_tokens = kvs_excess(config->peek_tokens, 1);
     group->held_tokens = group->span_tokens - 1 + group->unread_tokens;
     group->row_width = kvs_tiled_row_width(group, config->model_tokens);
+    kvs_fold_rows(group, config, group->held_tokens);
     /* The window may start anywhere in a block, and moves on only as steps commit. */
     group->most_blocks =
         kvs_ceil_div(group->held_tokens + config->flight_tokens, group->block_tokens) + 1;

@@ -7,6 +7,10 @@
  * has a copy that stays unchanged while they use it. Inspectors bound every length and id that they
  * read, and a successor uses the ids only for the order of eviction. So it needs no lock, and a
  * half-written row harms nobody.
+ *
+ * A table can be folded. Its whole rows are then in private memory, of which only the pages that
+ * rows have reached are ever touched, and shared memory has the last n_slots cells of each row. A
+ * row rarely holds blocks before those: only a hit that a long load leaves behind, for example.
  */
 #ifndef KVS_CACHE_POOL_TABLE_H
 #define KVS_CACHE_POOL_TABLE_H
@@ -15,13 +19,7 @@
 
 #include <kvshm/status.h>
 
-#include "src/base/arith.h"
-
-/* The cells [start, end). */
-struct kvs_cells {
-    uint32_t start;
-    uint32_t end;
-};
+#include "src/base/folded_row.h"
 
 struct kvs_row {
     uint32_t length;
@@ -41,13 +39,16 @@ struct kvs_row {
 _Static_assert(sizeof(struct kvs_row) == 48, "format");
 
 struct kvs_table {
-    int32_t *cells;
+    int32_t *cells;  /* whole rows; if it is folded, NULL before kvs_table_unfold() */
+    int32_t *shared; /* the same, or the folded rows */
     struct kvs_row *rows;
     uint32_t *dirty_rows;
     uint32_t n_dirty;
     uint32_t n_rows;
     uint32_t width;
+    uint32_t n_slots; /* of a folded row, or zero */
     uint32_t group;
+    bool lacks_cells; /* kvs_table_unfold() found a row that holds more than it shows */
 };
 
 /* Of the n_cells from `start` on, the first n_ids lie inside the row and the rest are null. */
@@ -60,7 +61,14 @@ struct kvs_change {
 
 /* Zeroed memory is an empty table. */
 void kvs_table_carve(struct kvs_table *table, struct kvs_arena *arena, uint32_t group,
-                     uint32_t n_rows, uint32_t width);
+                     uint32_t n_rows, uint32_t width, uint32_t n_slots);
+
+/* Give a folded table its private rows, with what the shared ones show. Others need nothing. */
+enum kvshm_status kvs_table_unfold(struct kvs_table *table);
+void kvs_table_close(struct kvs_table *table);
+
+/* Empty all rows, whatever state they are in. This counts as no change. */
+void kvs_table_clear(struct kvs_table *table);
 
 static inline int32_t *kvs_table_row(const struct kvs_table *table, uint32_t row)
 {

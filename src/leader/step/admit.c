@@ -183,7 +183,7 @@ enum kvshm_status kvs_plan_admit(struct kvs_steps *steps, struct kvs_seq *seq, k
                                  uint32_t max_tokens, const struct kvshm_slot_opts *given)
 {
     struct kvshm_slot_opts opts;
-    enum kvshm_status status = kvs_slots_read_opts(&opts, given, seq);
+    enum kvshm_status status = kvs_slots_read_opts(&steps->cache->config, &opts, given, seq);
 
     steps->missing_blocks = 0;
     kvs_store_begin_admission(steps->store);
@@ -200,7 +200,7 @@ enum kvshm_status kvs_plan_count_victims(struct kvs_steps *steps, struct kvs_seq
 {
     struct kvshm_slot_opts opts;
     struct admission admission;
-    enum kvshm_status status = kvs_slots_read_opts(&opts, given, seq);
+    enum kvshm_status status = kvs_slots_read_opts(&steps->cache->config, &opts, given, seq);
 
     if (!status)
         status = check_admissible(steps, seq, max_tokens);

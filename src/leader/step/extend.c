@@ -85,7 +85,8 @@ static enum kvshm_status extend(struct kvs_steps *steps, struct kvs_seq *seq, kv
                                 uint32_t n_tokens, const struct kvshm_slot_opts *given)
 {
     struct kvshm_slot_opts opts = {0};
-    enum kvshm_status status = given ? kvs_slots_read_opts(&opts, given, seq) : KVSHM_OK;
+    enum kvshm_status status =
+        given ? kvs_slots_read_opts(&steps->cache->config, &opts, given, seq) : KVSHM_OK;
     uint32_t start = kvs_max(seq->info.planned_tokens, opts.external_tokens);
 
     if (!status)
@@ -110,7 +111,7 @@ static enum kvshm_status extend(struct kvs_steps *steps, struct kvs_seq *seq, kv
 static bool read_decode_opts(const struct kvs_steps *steps, const struct kvshm_slot_opts *given,
                              struct kvshm_slot_opts *opts)
 {
-    return !kvs_slots_check_opts(opts, given) && !opts->external_tokens &&
+    return !kvs_slots_check_opts(&steps->cache->config, opts, given) && !opts->external_tokens &&
            opts->draft_tokens <= steps->cache->config.draft_tokens;
 }
 

@@ -4,7 +4,8 @@
 #include "src/base/opts.h"
 #include "src/leader/seq/expiry.h"
 
-enum kvshm_status kvs_slots_check_opts(struct kvshm_slot_opts *opts,
+enum kvshm_status kvs_slots_check_opts(const struct kvs_config *config,
+                                       struct kvshm_slot_opts *opts,
                                        const struct kvshm_slot_opts *given)
 {
     enum kvshm_status status = kvs_opts_copy(opts, sizeof(*opts), given, "kvshm_slot_opts");
@@ -16,17 +17,17 @@ enum kvshm_status kvs_slots_check_opts(struct kvshm_slot_opts *opts,
         return status;
     if (opts->unused)
         return KVS_FAIL(KVSHM_INVALID, "kvshm_slot_opts has an `unused` that is not zero");
-    if (opts->lookahead_tokens > KVSHM_MAX_TOKENS)
-        return KVS_FAIL(KVSHM_INVALID, "a lookahead of %u tokens is impossible",
-                        opts->lookahead_tokens);
+    if (opts->lookahead_tokens > config->max_lookahead_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "a lookahead of %u tokens is impossible: the pool allows %u",
+                        opts->lookahead_tokens, config->max_lookahead_tokens);
     return KVSHM_OK;
 }
 
-enum kvshm_status kvs_slots_read_opts(struct kvshm_slot_opts *opts,
+enum kvshm_status kvs_slots_read_opts(const struct kvs_config *config, struct kvshm_slot_opts *opts,
                                       const struct kvshm_slot_opts *given,
                                       const struct kvs_seq *seq)
 {
-    if (kvs_slots_check_opts(opts, given))
+    if (kvs_slots_check_opts(config, opts, given))
         return KVS_BLAME_SEQ(KVSHM_INVALID, seq);
     if (opts->external_tokens > seq->info.n_tokens)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%u external tokens are more than its %u",

@@ -6,9 +6,10 @@
 #include "src/leader/step/plan.h"
 
 /* Copy and check a caller's options, which may be NULL: by themselves, or for a sequence. */
-enum kvshm_status kvs_slots_check_opts(struct kvshm_slot_opts *opts,
+enum kvshm_status kvs_slots_check_opts(const struct kvs_config *config,
+                                       struct kvshm_slot_opts *opts,
                                        const struct kvshm_slot_opts *given);
-enum kvshm_status kvs_slots_read_opts(struct kvshm_slot_opts *opts,
+enum kvshm_status kvs_slots_read_opts(const struct kvs_config *config, struct kvshm_slot_opts *opts,
                                       const struct kvshm_slot_opts *given,
                                       const struct kvs_seq *seq);
 

@@ -1,6 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/leader/step/write_frame.h"
 
+#include "shm/table_versions.h"
+
 static uint32_t write_edits(struct kvs_cache *cache, struct kvs_edit *edits)
 {
     struct kvs_change change;
@@ -36,43 +38,35 @@ static uint32_t write_started(const struct kvs_steps *steps, const struct kvs_fr
     return n;
 }
 
-static void copy_edited_cells(struct kvs_cache *cache, const struct kvs_frame *edited,
+static void copy_edited_cells(const struct kvs_steps *steps, const struct kvs_frame *edited,
                               const struct kvs_frame *into)
 {
-    for (uint32_t i = 0; i < edited->head->n_edits; i++) {
-        const struct kvs_edit *edit = &edited->edits[i];
-        const struct kvs_table *table = kvs_cache_table(cache, edit->group);
-        size_t cell = (size_t)edit->row * table->width + edit->start;
+    const struct kvs_edit *end = edited->edits + edited->head->n_edits;
 
-        if (edit->n_cells == 1) /* most are; without a call to memcpy, their cache misses overlap */
-            into->tables[edit->group][cell] = table->cells[cell];
-        else
-            memcpy(into->tables[edit->group] + cell, table->cells + cell,
-                   edit->n_cells * sizeof(int32_t));
-    }
+    for (const struct kvs_edit *edit = edited->edits; edit < end; edit++)
+        kvs_edit_copy(&steps->segment->shape.groups[edit->group], into->tables[edit->group],
+                      kvs_cache_table(steps->cache, edit->group)->shared, edit);
 }
 
 /* A store that misses the TLB holds up those behind it, and a prefetch does not. */
-static void prefetch_edited_cells(struct kvs_cache *cache, const struct kvs_frame *edited,
+static void prefetch_edited_cells(const struct kvs_shape *shape, const struct kvs_frame *edited,
                                   const struct kvs_frame *into)
 {
     for (const struct kvs_edit *edit = edited->edits; edit < edited->edits + edited->head->n_edits;
          edit++)
-        kvs_prefetch_to_write(into->tables[edit->group] +
-                              (size_t)edit->row * kvs_cache_table(cache, edit->group)->width +
-                              edit->start);
+        kvs_prefetch_to_write(kvs_version_cell(&shape->groups[edit->group],
+                                               into->tables[edit->group], edit->row, edit->start));
 }
 
 void kvs_frames_clear(struct kvs_steps *steps)
 {
     const struct kvs_segment *segment = steps->segment;
-    const struct kvs_config *config = &steps->cache->config;
 
     for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++) {
         segment->frames[ring_entry].head->n_edits = 0;
-        for (uint32_t g = 0; g < config->n_groups; g++)
+        for (uint32_t g = 0; g < segment->shape.pool.n_groups; g++)
             memset(segment->frames[ring_entry].tables[g], 0,
-                   sizeof(int32_t) * config->n_rows * config->groups[g].row_width);
+                   kvs_shape_table_bytes(&segment->shape, g));
     }
 }
 
@@ -116,7 +110,7 @@ void kvs_frame_write(struct kvs_steps *steps, const struct kvs_frame_extras *ext
         .store_lease = steps->store->channel.lease.number,
     };
     for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++)
-        prefetch_edited_cells(steps->cache, &segment->frames[ring_entry], frame);
+        prefetch_edited_cells(&segment->shape, &segment->frames[ring_entry], frame);
     for (uint32_t ring_entry = 0; ring_entry < segment->params.steps_in_flight; ring_entry++)
-        copy_edited_cells(steps->cache, &segment->frames[ring_entry], frame);
+        copy_edited_cells(steps, &segment->frames[ring_entry], frame);
 }
