@@ -4,10 +4,10 @@ unit_tests = \
 	tests/cache/config_test \
 	tests/cache/eviction_test \
 	tests/cache/key_test \
+	tests/cache/layout_test \
 	tests/cache/local_test \
 	tests/cache/mamba_test \
 	tests/cache/pool_test \
-	tests/cache/sizing_test \
 	tests/cli/options_test \
 	tests/cli/soak_test \
 	tests/inspect/audit_test \
@@ -110,6 +110,7 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/python/test_ending.py \
 	tests/python/test_events.py \
 	tests/python/test_group.py \
+	tests/python/test_layout.py \
 	tests/python/test_package.py \
 	tests/python/test_requests.py \
 	tests/python/test_store.py \

@@ -83,19 +83,34 @@ struct kvshm_layer_opts {
     uint32_t flags;   /* KVSHM_GROUP_* */
     const char *kind; /* this and span_tokens as for a cache group */
     uint32_t span_tokens;
-    uint32_t bytes; /* on one rank: of a token's K and V together, or of a Mamba state */
+    uint32_t bytes; /* on one rank: of a slot's K and V together, or of a Mamba state */
+    /* If it has no KV of its own: the earlier layer of this array whose KV it reads. */
+    const struct kvshm_layer_opts *source;
+    uint32_t block_tokens;     /* if its kernel takes only one size; default: the layout chooses */
+    uint32_t checkpoint_align; /* as for a cache group */
+    uint32_t stage;            /* its pipeline stage */
+    uint32_t unused;
 };
+
+/*
+ * The kernels take pages at any stride. If that wastes less, the layout then has one buffer for the
+ * pool's blocks, at offset 0, and in each of its pages a group's layers lie one after the other.
+ */
+#define KVSHM_LAYOUT_INTERLEAVE 0x1U
 
 struct kvshm_layout_opts {
     uint32_t size;
     uint32_t n_layers;
     const struct kvshm_layer_opts *layers;
     const struct kvshm_pool_opts *pool; /* without groups; default n_blocks: as many as fit */
-    const uint64_t *free_bytes;         /* on each rank; may be left out if n_blocks is given */
+    /* On each rank, or UINT64_MAX if that is not known. May be left out if n_blocks is given. */
+    const uint64_t *free_bytes;
     uint32_t n_ranks;
     uint32_t cp_ranks; /* these two go to the full-attention groups */
     uint32_t cp_interleave;
     uint32_t int32_element_bytes; /* refuse a buffer with over 2^31 elements of this size */
+    uint32_t flags;               /* KVSHM_LAYOUT_* */
+    uint32_t unused;
 };
 
 /* A layer's block i starts at byte offset + i * page_stride of the rank's one allocation. */
@@ -113,7 +128,14 @@ struct kvshm_layout {
     const struct kvshm_place *places;   /* one for each layer */
     uint64_t bytes;                     /* to allocate on each rank */
     uint64_t block_bytes;               /* what each block of the pool adds to that */
-    uint32_t n_buffers;
+    uint32_t n_buffers;                 /* with several stages, these three are the largest's */
+    uint32_t n_stages;
+    const uint64_t *stage_bytes; /* to allocate on each rank of each stage */
+    /*
+     * The bytes that a sequence's blocks take, over those that they would take without padding. It
+     * is the larger of the figures for 4,096 tokens and for max_seq_tokens, and 1 at best.
+     */
+    double waste;
 };
 
 /*

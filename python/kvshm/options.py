@@ -255,18 +255,35 @@ class Layer:
     kind: str
     """The kind of attention or state, as in `Group.kind`."""
     bytes: int
-    """The size on one rank of one token's K and V together, or of a whole Mamba state."""
+    """The size on one rank of one slot's K and V together, or of a whole Mamba state."""
     span_tokens: int = 0
-    """The size of the sliding window or attention chunk, or the longest encoder output."""
+    """As `Group.span_tokens`."""
     drafter: bool = False
     """The layer belongs to the drafter. See `Group.drafter`."""
     compact: bool = False
     """The layer belongs in a compact cache group. See `Group.compact`."""
     replicated: bool = False
     """Every rank has the same KV of this layer. See `Group.replicated`."""
+    source: int | None = None
+    """If the layer has no KV of its own, the index of the earlier layer whose KV it reads."""
+    block_tokens: int = 0
+    """The block size, if the layer's kernel takes only one. By default the layout chooses."""
+    checkpoint_align: int = 0
+    """As `Group.checkpoint_align`."""
+    stage: int = 0
+    """The layer's pipeline stage."""
 
     def _to_c(self) -> CData:
-        return _make_options("kvshm_layer_opts", _GROUP_FLAGS, _values_of(Layer, self))
+        values = _values_of(Layer, self) | {"source": None}  # It points into the layers' array.
+        return _make_options("kvshm_layer_opts", _GROUP_FLAGS, values)
+
+
+def _layers_to_c(layers: Sequence[Layer]) -> CData:
+    items = array_of([layer._to_c() for layer in layers])
+    for i, layer in enumerate(layers):
+        if layer.source is not None:
+            items[i].source = items + min(unsigned("source", layer.source), i)
+    return items
 
 
 @dataclass(frozen=True, slots=True)
@@ -278,21 +295,29 @@ class Layout:
     places: list[Place]
     """One place for each layer, in the order of the layers."""
     bytes: int
-    """How many bytes each rank must allocate."""
+    """How many bytes each rank must allocate. This and the next two are of the largest stage."""
     block_bytes: int
     """How many of those bytes each block of the pool accounts for."""
     n_buffers: int
     """The number of distinct buffers in the allocation."""
+    stage_bytes: list[int]
+    """For each pipeline stage, how many bytes each of its ranks must allocate."""
+    waste: float
+    """The bytes that a sequence's blocks take, over those that they would take without padding.
+
+    It is the larger of the figures for 4,096 tokens and for `Pool.max_seq_tokens`, and 1 at best.
+    """
 
 
 def lay_out(
     layers: Sequence[Layer],
     pool: Pool,
-    free_bytes: Sequence[int] = (),
+    free_bytes: Sequence[int | None] = (),
     *,
     cp_ranks: int = 0,
     cp_interleave: int = 0,
     int32_element_bytes: int = 0,
+    interleave: bool = False,
 ) -> Layout:
     """Sort a model's layers into cache groups, place their KV in memory, and size the pool.
 
@@ -302,26 +327,31 @@ def lay_out(
         layers: The model's layers.
         pool: The pool's options, without `groups`. If `n_blocks` is 0, the pool gets as many blocks
             as fit on every rank.
-        free_bytes: The memory available for KV on each rank. It is optional if `n_blocks` is set.
+        free_bytes: The memory available for KV on each rank, or None where that is not known. It is
+            optional if `n_blocks` is set.
         cp_ranks: `Group.cp_ranks` for the full-attention cache groups.
         cp_interleave: `Group.cp_interleave` for those cache groups.
         int32_element_bytes: Set this if a kernel indexes elements of this size in 32 bits. A pool
             that would overflow the index is then refused.
+        interleave: The kernels take pages at any stride. If that wastes less, the layout then has
+            one buffer for the pool's blocks, at offset 0, and in each of its pages a group's layers
+            lie one after the other.
 
     Raises:
         NeverFits: A rank has too little memory. The message names it.
     """
-    free = [unsigned("free_bytes", value, 64) for value in free_bytes]
+    free = [2**64 - 1 if n is None else unsigned("free_bytes", n, 64) for n in free_bytes]
     opts = make(
         "kvshm_layout_opts",
         n_layers=len(layers),
-        layers=array_of([layer._to_c() for layer in layers]),
+        layers=_layers_to_c(layers),
         pool=pool._to_c(),
         free_bytes=ffi.new("uint64_t[]", free) if free else None,
         n_ranks=len(free),
         cp_ranks=cp_ranks,
         cp_interleave=cp_interleave,
         int32_element_bytes=int32_element_bytes,
+        flags=flags({lib.KVSHM_LAYOUT_INTERLEAVE: interleave}),
     )
     pointer = ffi.new("struct kvshm_layout **")
     lib.kvshm_layout_create(opts, pointer)
@@ -335,6 +365,8 @@ def lay_out(
             layout.bytes,
             layout.block_bytes,
             layout.n_buffers,
+            list(read_list(layout.stage_bytes, layout.n_stages)),
+            layout.waste,
         )
     finally:
         lib.kvshm_layout_free(layout)

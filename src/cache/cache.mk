@@ -10,7 +10,6 @@ libcore_la_SOURCES += \
 	src/cache/config/groups.h \
 	src/cache/config/options.c \
 	src/cache/config/options.h \
-	src/cache/config/sizing.c \
 	src/cache/coordinator.c \
 	src/cache/coordinator.h \
 	src/cache/eviction/adaptive.c \
@@ -35,6 +34,11 @@ libcore_la_SOURCES += \
 	src/cache/kinds/search.c \
 	src/cache/kinds/search.h \
 	src/cache/kinds/window.c \
+	src/cache/layout/layers.c \
+	src/cache/layout/layers.h \
+	src/cache/layout/layout.c \
+	src/cache/layout/packing.c \
+	src/cache/layout/packing.h \
 	src/cache/lookup.c \
 	src/cache/lookup.h \
 	src/cache/moves.c \

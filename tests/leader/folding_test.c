@@ -143,31 +143,27 @@ TEST(a_window_goes_round_its_row_many_times_with_the_longest_lookahead)
     }
 }
 
-TEST(a_hit_that_a_long_load_leaves_behind_is_hidden_and_fails_no_audit)
+TEST(a_lookahead_hides_only_cells_that_its_step_does_not_read_and_fails_no_audit)
 {
     struct kvshm_leader *leader = open_window();
     struct kvshm_worker *worker = attach(leader, 0, "host");
-    kvshm_seq seq = new_seq(leader, 0, 49);
+    const struct kvshm_slot_opts far = {sizeof(far), .lookahead_tokens = 64};
+    kvshm_seq seq = new_seq(leader, 0, 4000);
 
     assert_ok(kvshm_worker_wait_pool(worker, 0, NULL));
-    admit(leader, seq);
+    assert_ok(kvshm_seq_admit(leader, seq, 64, NULL, NULL));
     run_step(leader, worker);
-    assert_ok(kvshm_seq_free(leader, seq));
-    run_step(leader, worker);
-
-    seq = new_seq(leader, 0, 2060);
-    assert_ok(kvshm_seq_admit(
-        leader, seq, 10,
-        &(struct kvshm_slot_opts){sizeof(struct kvshm_slot_opts), .external_tokens = 2048}, NULL));
+    assert_ok(kvshm_seq_extend(leader, seq, 64, NULL));
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_ok(kvshm_seq_extend(leader, seq, 64, &far));
 
     const struct kvshm_report *report = report_on(test_name());
     assert_int_equal(report->n_findings, 0);
     assert_true(leader->cache.tables[0].cells[2] && !report->rows[0].blocks[2]);
+    assert_true(report->rows[0].blocks[(128 - 31) / 16]);
     kvshm_report_free(report);
 
-    run_step(leader, worker);
-    assert_ok(kvshm_seq_extend(leader, seq, 2, NULL));
-    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_ok(kvshm_seq_withdraw(leader, seq));
     work(worker);
     assert_row_is_whole(leader, worker, seq);
 }
@@ -209,7 +205,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         CASE(a_device_has_the_last_cells_of_each_row_and_never_a_wrong_one),
         CASE(a_window_goes_round_its_row_many_times_with_the_longest_lookahead),
-        CASE(a_hit_that_a_long_load_leaves_behind_is_hidden_and_fails_no_audit),
+        CASE(a_lookahead_hides_only_cells_that_its_step_does_not_read_and_fails_no_audit),
         CASE(shared_memory_follows_what_gemma_3_and_llama_4_need),
     };
 

@@ -27,7 +27,7 @@ RECORDS = {
     kvshm.Finding: ("finding", ""),
     kvshm.GroupReport: ("group_report", ""),
     kvshm.Histogram: ("histogram", "n_buckets unused"),
-    kvshm.Layout: ("layout", ""),
+    kvshm.Layout: ("layout", "n_stages"),
     kvshm.Message: ("message", "bytes"),
     kvshm.Move: ("move", "unused"),
     kvshm.Output: ("output", ""),
@@ -62,7 +62,7 @@ ADDED = {kvshm.Event: {"peeked"}, kvshm.Transfer: {"moves"}}
 OPTIONS = {
     kvshm.Group: ("group_opts", "size flags"),
     kvshm.Keys: ("key_opts", "size n_media"),
-    kvshm.Layer: ("layer_opts", "size flags"),
+    kvshm.Layer: ("layer_opts", "size flags unused"),
     kvshm.Media: ("media", ""),
     kvshm.Pool: ("pool_opts", "size flags n_groups"),
     kvshm.Retention: ("retain_opts", "size flags"),

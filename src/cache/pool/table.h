@@ -9,8 +9,8 @@
  * half-written row harms nobody.
  *
  * A table can be folded. Its whole rows are then in private memory, of which only the pages that
- * rows have reached are ever touched, and shared memory has the last n_slots cells of each row. A
- * row rarely holds blocks before those: only a hit that a long load leaves behind, for example.
+ * rows have reached are ever touched, and shared memory has the last n_slots cells of each row.
+ * Only a long lookahead makes a row hold blocks before those, and its step does not read them.
  */
 #ifndef KVS_CACHE_POOL_TABLE_H
 #define KVS_CACHE_POOL_TABLE_H
