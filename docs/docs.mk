@@ -8,9 +8,11 @@ dist_doc_DATA += \
 	docs/installing.md \
 	docs/integrating.md \
 	docs/kinds.md \
+	docs/layout.md \
 	docs/limits.md \
 	docs/operating.md \
 	docs/performance.md \
+	docs/pipeline.md \
 	docs/python-reference.md \
 	docs/python.md \
 	docs/recovery.md \

@@ -64,9 +64,9 @@ enum kvshm_status kvshm_worker_upload_inert(struct kvshm_worker *worker, uint32_
  * The non-blocking ncclComm_t of this rank's stage, which without a pipeline has all ranks. Every
  * rank makes its first call before kvshm_worker_report(). That call waits until all of the stage
  * have joined, and a test all-reduce has given the right sum. Later calls are cheap. Make one in
- * each step, because the communicator is aborted and replaced after a failure. KVSHM_PEER_DEAD:
- * there is no communicator for this step, so fail the step. KVSHM_INVALID: there is no NCCL, or it
- * refuses the ranks, as when they share a GPU.
+ * each step, because the communicator is aborted and replaced after a failure.
+ * KVSHM_PEER_DEAD: there is no communicator for this step, so fail the step.
+ * KVSHM_INVALID: there is no NCCL, or it refuses the ranks, as when they share a GPU.
  */
 enum kvshm_status kvshm_worker_comm(struct kvshm_worker *worker, uint32_t timeout_ms, void **comm);
 

@@ -109,4 +109,20 @@ test_each_hybrid_serves_2000_requests() {
     positive preemptions
 }
 
+# stored ARGUMENT...: as kinds does, on a shared store.
+stored() {
+    kinds "$@" --store "$name" --model-id "$*"
+    positive loaded_tokens
+}
+
+test_checkpoints_compression_and_uncached_groups_serve_2000_requests_on_a_store() {
+    start_store "$name" --memory 1G
+    stored --blocks 4k --block-size 256 --hash-size 64 --group full --group mamba,checkpoint-align=16
+    positive checkpoints
+    stored --blocks 16k --group compressed=4,block-size=256 --group window=128,block-size=64 \
+        --group window=8,block-size=4
+    stored --blocks 16k --group compressed=2,block-size=64 --group circular=2,block-size=8
+    stored --blocks 32k --group full --group cross
+}
+
 run_tests

@@ -63,7 +63,7 @@ static void serve(const void *argument)
     kvshm_worker_detach(worker);
 }
 
-static const int ranks[] = {0, 1, 2};
+static const int ranks[] = {0, 1, 2, 3};
 
 static void take_step(struct kvshm_leader *leader, struct kvshm_worker *worker, const char *order)
 {
@@ -226,6 +226,40 @@ TEST(it_is_made_again_for_a_ranks_successor)
     }
 }
 
+TEST(each_stage_has_its_own_and_both_outlive_a_death_in_one)
+{
+    close_group(open_ranks(1, 0, ""));
+
+    struct kvshm_leader *leader = open_group(
+        (struct kvshm_leader_opts){
+            .n_ranks = 4, .n_stages = 2, .recovery_ms = PATIENCE_MS, .name = test_name()},
+        (struct kvshm_pool_opts){.n_blocks = 8});
+    pid_t pid = spawn(serve, &ranks[1]);
+    const void *reply;
+    uint64_t sum = 0;
+
+    spawn(serve, &ranks[2]);
+    spawn(serve, &ranks[3]);
+
+    struct kvshm_worker *worker = attach_and_connect("cuda");
+    assert_sums_to(leader, worker, 0 + 1);
+    take_step(leader, worker, "die");
+    assert_status(kvshm_worker_sum(worker, &sum, PATIENCE_MS), KVSHM_PEER_DEAD);
+    assert_ok(kvshm_worker_fail(worker, "no sum", PATIENCE_MS));
+    join(pid);
+    spawn(serve, &ranks[1]);
+    for (int i = 0; kvshm_leader_wait_ranks(leader, 1) && i < PATIENCE_MS; i++)
+        assert_status(kvshm_worker_next(worker, 1, &(const struct kvshm_step *){0}),
+                      KVSHM_TIMED_OUT);
+
+    take_step(leader, worker, "");
+    assert_ok(kvshm_worker_sum(worker, &sum, PATIENCE_MS));
+    assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
+    assert_ok(kvshm_step_wait(leader, PATIENCE_MS, NULL));
+    assert_ok(kvshm_step_reply(leader, KVSHM_LAST_STAGE, &reply, &(size_t){0}));
+    assert_int_equal(*(const uint64_t *)reply, 2 + 3);
+}
+
 TEST(a_failed_step_or_an_error_of_nccls_costs_one_step_and_a_new_communicator)
 {
     struct kvshm_leader *leader = open_ranks(2, 0, "");
@@ -328,6 +362,7 @@ int main(void)
         CASE(a_start_that_hangs_or_is_wrong_fails_by_its_deadline_and_names_the_phase),
         CASE(a_death_ends_both_sorts_of_wait_for_a_collective_and_its_step_cannot_succeed),
         CASE(it_is_made_again_for_a_ranks_successor),
+        CASE(each_stage_has_its_own_and_both_outlive_a_death_in_one),
         CASE(a_failed_step_or_an_error_of_nccls_costs_one_step_and_a_new_communicator),
         CASE(a_failed_steps_collective_never_meets_that_of_the_next),
         CASE(a_late_rank_takes_a_discarded_step_without_waiting_for_a_communicator),

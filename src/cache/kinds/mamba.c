@@ -206,8 +206,7 @@ static bool mamba_keeps_checkpoint(const struct kvs_group *group, const struct k
            (n_tokens % group->block_tokens == 0 && is_at_interval(config, n_tokens));
 }
 
-/* Short of a checkpoint, a state exists only where a step ended. So chunks end where one is wanted.
- */
+/* But for a checkpoint, a state exists only where a step ended. So end where one is wanted. */
 static uint32_t mamba_chunk_end(const struct kvs_group *group, const struct kvs_config *config,
                                 const struct kvs_prefix *prefix, uint32_t start, uint32_t end)
 {

@@ -38,8 +38,7 @@ struct kvs_layers {
     uint32_t sources[KVSHM_MAX_LAYERS]; /* for each of the caller's layers, whose KV it reads */
 };
 
-/* `layers` is zeroed. `pool` has its defaults. KVSHM_INVALID names the layer.
- */
+/* `layers` is zeroed. `pool` has its defaults. KVSHM_INVALID names the layer. */
 enum kvshm_status kvs_layers_read(struct kvs_layers *layers, const struct kvshm_layout_opts *opts,
                                   const struct kvshm_pool_opts *pool);
 

@@ -92,6 +92,7 @@ static const char *vllm_kind(const char *kind)
 {
     static const char *const names[][2] = {
         {"full", "full_attention"},
+        {"compressed", "full_attention"},
         {"window", "sliding_window"},
         {"chunked", "chunked_local_attention"},
     };
