@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "shm/layout.h"
+#include "shm/stages.h"
 #include "src/base/error.h"
 #include "src/base/opts.h"
 
@@ -49,13 +50,15 @@ static enum kvshm_status check_group_shape(const struct kvs_group_shape *group,
         {"cp_ranks", group->cp_ranks, 1, is_state ? 1 : KVSHM_MAX_RANKS},
         {"cp_interleave", group->cp_interleave, 1, rank_tokens},
         {"the kernel blocks", (uint64_t)group->n_blocks * group->split, 2, UINT64_C(1) << 31},
-        {"its mask of stages", group->stages, 1, (UINT64_C(1) << pool->n_stages) - 1},
         {"its blocks", group->n_blocks, 2, KVSHM_MAX_BLOCKS},
         {"a row's cells", (uint64_t)group->row_width * group->split, 1, MAX_CELLS},
         {"a folded row's cells", group->fold_cells, 0, group->row_width / 2},
     };
     enum kvshm_status status = kvs_opts_ranges(ranges, KVS_COUNT(ranges));
 
+    if (!status && group->stages >> pool->n_stages)
+        return KVS_FAIL(KVSHM_INVALID, "it is in stage %d, but there are only %u",
+                        31 - __builtin_clz(group->stages), pool->n_stages);
     if (!status && !memchr(group->kind, '\0', sizeof(group->kind)))
         return KVS_FAIL(KVSHM_INVALID, "the name of its kind has no end");
     if (status || (!is_state && group->content != KVSHM_CONTENT_TOKENS)) /* its rows are fixed */
@@ -80,7 +83,7 @@ static enum kvshm_status check_cells(uint64_t cells, uint64_t most)
 }
 
 /* On a device the rows are whole. */
-static enum kvshm_status check_device_cells(const struct kvs_shape *shape)
+static enum kvshm_status check_device_cells(const struct kvs_shape *shape, uint32_t stage)
 {
     uint64_t sum = 0;
 
@@ -90,7 +93,7 @@ static enum kvshm_status check_device_cells(const struct kvs_shape *shape)
 
         if (check_cells(cells, MAX_CELLS))
             return KVSHM_INVALID;
-        sum += cells;
+        sum += kvs_stage_has_group(stage, &shape->groups[g]) ? cells : 0;
     }
     return check_cells(sum, MAX_DEVICE_CELLS);
 }
@@ -131,5 +134,7 @@ enum kvshm_status kvs_shape_check(const struct kvs_shape *shape, const struct kv
     if (stages != (1U << pool->n_stages) - 1)
         return KVS_FAIL(KVSHM_INVALID, "stage %d has no cache group", __builtin_ctz(~stages));
     status = check_cells(kvs_shape_cells(shape), MAX_CELLS);
-    return status || !params->n_ranks ? status : check_device_cells(shape);
+    for (uint32_t s = 0; !status && params->n_ranks && s < pool->n_stages; s++)
+        status = check_device_cells(shape, s);
+    return status;
 }

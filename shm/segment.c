@@ -116,8 +116,6 @@ enum kvshm_status kvs_segment_read_shape(struct kvs_segment *segment)
     segment->shape = segment->header->shape;
     if (kvs_shape_check(&segment->shape, &segment->params))
         return KVS_FAIL(KVSHM_CORRUPT, "the segment is corrupt: %s", kvshm_last_error());
-    if (segment->shape.pool.n_stages != segment->params.n_stages)
-        return KVS_FAIL(KVSHM_CORRUPT, "the segment is corrupt: its pool has other stages");
     return KVSHM_OK;
 }
 

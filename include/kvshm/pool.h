@@ -74,6 +74,8 @@ struct kvshm_pool_opts {
     const char *kv_format; /* names the element type and the order in a page, such as "bf16 NHD" */
     /* The longest that a request waits for the store's disk or remote; default 5 s. */
     uint64_t store_timeout_ms;
+    /* A layout's digest of where each layer is. Only pools that agree on it share a store's KV. */
+    uint64_t layout_digest;
 };
 
 /* ---- From layers to a pool: kvshm_layout_create(3) ---- */

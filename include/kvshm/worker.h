@@ -97,7 +97,8 @@ struct kvshm_view {
      * offset, or KVSHM_NO_SLOT. In a Mamba group it is the id of the block that takes the state
      * after that token. kvshm_worker_next(3) says where to read a state, and when drafts require
      * one more to be stored. In a compressed group only the last token of each run has a slot, and
-     * in a circular one only an entry's last block_tokens tokens have.
+     * in a circular one only an entry's last block_tokens tokens have. Read a circular buffer
+     * before you write to it.
      */
     const int64_t *slots;
     const struct kvshm_copy *copies; /* this and `clears` are the step's, in every view */

@@ -157,6 +157,8 @@ class Pool:
     """For `store`, a text that names the element type and the order in a page, as "bf16 NHD"."""
     store_timeout_ms: int = 0
     """The longest that a request waits for the store's disk or remote. The default is 5 s."""
+    layout_digest: int = 0
+    """A digest of where each layer is, from `lay_out`. Pools that differ in it share no KV."""
     connector: Connector | None = None
     """Loads and saves blocks in a store of your own. The leader keeps it alive."""
 
@@ -360,7 +362,9 @@ def lay_out(
         sized = layout.pool
         groups = tuple(Group._from_c(group) for group in read_list(sized.groups, sized.n_groups))
         return Layout(
-            replace(pool, n_blocks=sized.n_blocks, groups=groups),
+            replace(
+                pool, n_blocks=sized.n_blocks, groups=groups, layout_digest=sized.layout_digest
+            ),
             read_records(Place, layout.places, len(layers)),
             layout.bytes,
             layout.block_bytes,

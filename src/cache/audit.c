@@ -146,7 +146,7 @@ static bool is_private(const struct kvs_cache *cache, const struct kvs_open_ops 
             n_holds +=
                 open->steps[s]->copies[i].group == group->id && open->steps[s]->pinned[i] == id;
     if (is_loading || (may_save_partial && !group->kind->is_recurrent))
-        n_holds = 1 + cache->pool.pins[id];
+        n_holds = 1 + cache->pool_of[group->id]->pins[id];
     return !(block->state & KVS_BLOCK_KEYED) && block->refs == n_holds;
 }
 

@@ -151,7 +151,7 @@ uint32_t kvs_cache_chunk_end(const struct kvs_cache *cache, const struct kvs_pre
     return end;
 }
 
-/* A block has the same cell in every row that holds it. */
+/* A block has the same cell in every row, but for a checkpoint, which its own step cannot hit. */
 bool kvs_cache_keys_were_hit(const struct kvs_cache *cache, uint32_t row, uint32_t other_row)
 {
     for (uint32_t g = 0; g < cache->config.n_groups; g++) {

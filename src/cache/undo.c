@@ -11,7 +11,7 @@ static void undo_keys(struct kvs_cache *cache, uint32_t group, uint32_t row, uin
         kvs_pool_drop_keys(cache->pool_of[group], (uint32_t)ids[cell], step);
     for (uint32_t cell = record->first; cache->config.has_partial_keys && cell < record->length;
          cell++)
-        kvs_pool_drop_partial_keys(&cache->pool, (uint32_t)ids[cell], step);
+        kvs_pool_drop_partial_keys(cache->pool_of[group], (uint32_t)ids[cell], step);
     record->keyed = record->undo_keyed;
 }
 

@@ -27,6 +27,7 @@ struct kvs_request {
     uint32_t compute_tokens; /* prompt and output, less the last output, whose KV is never read */
     int32_t priority;        /* lower is more urgent */
     uint32_t index;          /* in its queue; belongs to queue.h */
+    uint8_t n_skips; /* plans in a row that left its decode to another step of the pipeline */
     bool has_committed;
     bool plans_ahead;
     bool holds;

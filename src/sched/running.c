@@ -37,6 +37,20 @@ static uint32_t next_drafts(const struct kvs_pass *pass, const struct kvs_reques
         kvs_min(kvs_excess(kvs_pass_budget(pass), 1), kvs_excess(request->compute_tokens, end)));
 }
 
+/*
+ * Whether the request decodes in this step. In a full pipeline its turn comes within `depth` plans.
+ * It does so too if the engine keeps fewer steps in flight, and the same requests always come
+ * first.
+ */
+static bool takes_turn(struct kvs_pass *pass, struct kvs_request *request)
+{
+    if (!pass->decodes_left && ++request->n_skips < pass->planner->depth)
+        return false;
+    pass->decodes_left -= pass->decodes_left > 0;
+    request->n_skips = 0;
+    return true;
+}
+
 static enum kvshm_status extend(struct kvs_pass *pass, struct kvs_request *request,
                                 const struct kvshm_seq_info *info)
 {
@@ -48,11 +62,8 @@ static enum kvshm_status extend(struct kvs_pass *pass, struct kvs_request *reque
         request->output.hit_tokens = kvs_min(request->output.hit_tokens, info->planned_tokens);
     if (info->n_tokens > request->output.prompt_tokens) /* the engine may have committed that */
         kvs_request_set_unpark(pass->planner->requests, request);
-    if (n_tokens && info->planned_tokens + 1 == info->n_tokens) {
-        if (!pass->decodes_left)
-            return KVSHM_OK;
-        pass->decodes_left--;
-    }
+    if (n_tokens && info->planned_tokens + 1 == info->n_tokens && !takes_turn(pass, request))
+        return KVSHM_OK;
     opts.draft_tokens = next_drafts(pass, request, info);
     while (n_tokens && (status = kvshm_seq_extend(pass->planner->leader, request->seq, n_tokens,
                                                   &opts)) == KVSHM_NO_ROOM) {

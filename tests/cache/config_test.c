@@ -111,6 +111,27 @@ TEST(each_kind_states_its_own_row_width)
     assert_int_equal(groups[1].row_width, 96);
 }
 
+TEST(a_compressed_run_that_the_circular_buffers_do_not_keep_is_refused)
+{
+    const struct kvshm_pool_opts pool = {
+        sizeof(pool), .n_blocks = 8, .max_seq_tokens = 64,
+        GROUPS(GROUP("compressed", .span_tokens = 4), GROUP("circular", .span_tokens = 2))};
+    const struct kvshm_leader_opts opts = {sizeof(opts), .pool = &pool};
+
+    assert_status(kvshm_leader_shm_bytes(&opts, &(uint64_t){0}), KVSHM_INVALID);
+    assert_error_has("cache group 0: no circular buffer or window keeps its runs of 4 tokens");
+}
+
+TEST(a_drafter_that_marks_only_an_uncached_group_makes_all_others_drop)
+{
+    struct kvshm_leader *leader = OPEN(.flags = KVSHM_POOL_DROP_LAST, .peek_tokens = 1,
+                                       GROUPS(GROUP("full"), GROUP("circular", .span_tokens = 4,
+                                                                   .flags = KVSHM_GROUP_DRAFTER)));
+
+    cache_prompt(leader, 0, 100);
+    assert_int_equal(probe(leader, 0, 100), 80);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -119,6 +140,8 @@ int main(void)
         CASE(a_drop_that_cannot_work_is_refused),
         CASE(a_pool_that_a_32_bit_kernel_cannot_address_is_refused),
         CASE(each_kind_states_its_own_row_width),
+        CASE(a_compressed_run_that_the_circular_buffers_do_not_keep_is_refused),
+        CASE(a_drafter_that_marks_only_an_uncached_group_makes_all_others_drop),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -302,7 +302,10 @@ TEST(a_layer_that_shares_kv_gets_its_sources_place_and_takes_no_memory)
 
     layers[3].source = &layers[1];
     assert_status(kvshm_layout_create(&opts, &layout), KVSHM_INVALID);
-    assert_error_has("layer 3: its source, layer 1, has another kind, span or stage");
+    assert_error_has("layer 3: its source, layer 1, has another kind, span, stage");
+    layers[3].source = &layers[0];
+    layers[3].block_tokens = 256;
+    assert_status(kvshm_layout_create(&opts, &layout), KVSHM_INVALID);
     layers[3].source = &layers[3];
     assert_status(kvshm_layout_create(&opts, &layout), KVSHM_INVALID);
     assert_error_has("layer 3: its source is no earlier layer");
@@ -357,6 +360,23 @@ TEST(what_cannot_be_laid_out_is_refused_with_the_rank_or_the_layer)
     assert_status(kvshm_layout_create(NULL, &layout), KVSHM_INVALID);
 }
 
+TEST(sizes_of_two_to_three_fit_exactly_unless_the_pools_options_forbid_those_blocks)
+{
+    start(8 * GIB, 8 * GIB);
+    add(10, "full", 0, 2048);
+    add(50, "window", 1024, 3072);
+
+    const struct kvshm_layout *layout = lay_out();
+    assert_float_equal(layout->waste, 1, 1e-6);
+    assert_int_equal(layout->places[0].block_tokens, 48);
+    kvshm_layout_free(layout);
+
+    pool.keep_every_tokens = 1024;
+    layout = lay_out();
+    assert_true(layout->waste > 1);
+    kvshm_layout_free(layout);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -373,6 +393,7 @@ int main(void)
         CASE(a_layer_that_shares_kv_gets_its_sources_place_and_takes_no_memory),
         CASE(each_stage_has_its_own_buffers_and_the_tightest_sizes_the_pool),
         CASE(what_cannot_be_laid_out_is_refused_with_the_rank_or_the_layer),
+        CASE(sizes_of_two_to_three_fit_exactly_unless_the_pools_options_forbid_those_blocks),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -234,6 +234,67 @@ TEST(the_advertised_maximum_allows_for_the_copies_of_a_hit)
     assert_int_equal(free_blocks(leader), 0);
 }
 
+#define CHECKPOINTS                                                                                \
+    GROUP("full", .block_tokens = 128), GROUP("mamba", .block_tokens = 128, .checkpoint_align = 1)
+
+static uint32_t loaded_tokens;
+static uint32_t offered_state;
+
+static uint32_t match(void *context, const struct kvshm_seq_info *seq, uint32_t local_tokens,
+                      uint32_t *flags)
+{
+    (void)context, (void)seq, (void)local_tokens;
+    *flags = 0;
+    return loaded_tokens;
+}
+
+static void note_offers(void *context, const struct kvshm_transfer *transfer,
+                        const struct kvshm_seq_info *seq, struct kvshm_move *moves)
+{
+    (void)context, (void)seq;
+    for (uint32_t i = 0; i < transfer->n_moves; i++)
+        if (transfer->type != KVSHM_TRANSFER_SAVE)
+            moves[i].place = i;
+        else if (moves[i].group == 1)
+            offered_state = moves[i].end_tokens;
+}
+
+TEST(checkpoints_cost_a_connector_no_state_and_a_prompt_none_after_a_load)
+{
+    const struct kvshm_connector connector = {sizeof(connector), .match = match,
+                                              .begin = note_offers, .end = end_nothing};
+    const struct kvshm_slot_opts align = {sizeof(align), .flags = KVSHM_SLOT_ALIGN};
+    struct kvshm_entry entry;
+
+    for (uint32_t hash_tokens = 16; hash_tokens <= 128; hash_tokens *= 8) {
+        struct kvshm_leader *leader =
+            OPEN(.hash_tokens = hash_tokens, .connector = &connector, GROUPS(CHECKPOINTS));
+
+        loaded_tokens = offered_state = 0;
+        prefill(leader, new_seq(leader, 0, 1000));
+        assert_int_equal(offered_state, 896);
+
+        loaded_tokens = 128;
+        assert_ok(kvshm_seq_admit(leader, new_seq(leader, 5000, 1000), 1000, &align, &entry));
+        assert_int_equal(entry.computed_tokens + entry.n_tokens, 896);
+    }
+}
+
+TEST(withdrawing_a_sequence_with_a_compact_buffer_leaves_anothers_partial_keys)
+{
+    struct kvshm_leader *leader =
+        OPEN(.hash_tokens = 16,
+             GROUPS(CHECKPOINTS, GROUP("circular", .span_tokens = 4, .block_tokens = 8,
+                                       .flags = KVSHM_GROUP_COMPACT)));
+    kvshm_seq second = new_seq(leader, 1000, 200);
+
+    admit(leader, new_seq(leader, 0, 200));
+    admit(leader, second);
+    assert_ok(kvshm_seq_withdraw(leader, second));
+    run_step(leader, NULL);
+    assert_int_equal(probe(leader, 0, 200), 192);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -252,6 +313,8 @@ int main(void)
         CASE(a_sequence_waits_for_its_own_old_state_and_is_not_told_to_preempt),
         CASE(a_state_is_loaded_at_admission_or_not_at_all),
         CASE(the_advertised_maximum_allows_for_the_copies_of_a_hit),
+        CASE(checkpoints_cost_a_connector_no_state_and_a_prompt_none_after_a_load),
+        CASE(withdrawing_a_sequence_with_a_compact_buffer_leaves_anothers_partial_keys),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

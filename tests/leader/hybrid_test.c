@@ -13,7 +13,7 @@
 #include "tests/leader/mixes.h"
 
 enum {
-    DEFAULT_SEEDS = 380,
+    DEFAULT_SEEDS = 504,
     CALLS_PER_SEED = 1500,
     N_SEQS = 8,
     N_STEPS = 4

@@ -10,6 +10,6 @@ struct kvshm_pool_opts draw_pool(uint64_t mix_number, uint64_t *random,
                                  const struct kvshm_leader_opts *opts,
                                  struct kvshm_group_opts groups[DEVICE_GROUPS]);
 
-#define CACHING_MIXES 10
+#define CACHING_MIXES 19
 
 #endif

@@ -53,6 +53,7 @@ TEST(another_model_format_layout_or_number_of_ranks_hits_nothing)
         {.opts = {.model_id = "other"}},
         {.opts = {.n_ranks = 1}},
         {.pool = {.kv_format = "i64"}},
+        {.pool = {.layout_digest = 1}},
         {.pool = {GROUPS(GROUP("full", .kernel_block_tokens = 8))}},
         {.pool = {GROUPS(GROUP("window", .span_tokens = 2000))}},
         {.pool = {GROUPS(GROUP("full", .flags = KVSHM_GROUP_REPLICATED))}},

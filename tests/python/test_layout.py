@@ -73,6 +73,17 @@ class RealModels(unittest.TestCase):
         with self.assertRaisesRegex(kvshm.Invalid, "layer 35: its source is no earlier layer"):
             lay_out(model, [*layers, replace(layers[0], source=99)])
 
+    def test_pools_that_differ_only_in_the_border_of_their_stages_have_other_digests(self):
+        model = MODELS["gemma-3-27b"]
+
+        def pool_of(border, free_bytes=FREE_BYTES):
+            layers = [replace(x, stage=int(i >= border)) for i, x in enumerate(layers_of(model))]
+            return lay_out(model, layers, [free_bytes] * 2).pool
+
+        self.assertEqual(pool_of(30).groups, pool_of(31).groups)
+        self.assertNotEqual(pool_of(30).layout_digest, pool_of(31).layout_digest)
+        self.assertEqual(pool_of(30).layout_digest, pool_of(30, 1 << 30).layout_digest)
+
     def test_a_stage_can_size_the_pool_without_knowing_the_others_memory(self):
         model = MODELS["gemma-3-27b"]
         layers = [replace(layer, stage=i // 40) for i, layer in enumerate(layers_of(model))]

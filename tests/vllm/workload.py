@@ -62,6 +62,10 @@ def draw_groups(random, kinds):
             groups.append(other if differs and random.random() < 0.5 else duplicate)
         if random.random() < 0.5:
             random.shuffle(groups)
+    if ratios := [g.span_tokens for g in groups if g.kind == "compressed"]:
+        groups = [
+            replace(g, span_tokens=max(ratios)) if g.kind == "circular" else g for g in groups
+        ]
     if set(kinds) <= {"full", "mamba"} and random.random() < 0.15:
         groups = [replace(g, cp_ranks=2) if g.kind == "full" else g for g in groups]
     return groups

@@ -2,6 +2,7 @@
 /* Pipeline stages, as the leader, the scheduler and each rank see them. */
 #include <dlfcn.h>
 
+#include "src/leader/leader.h"
 #include "tests/support/support.h"
 
 static struct kvshm_worker *ranks[4];
@@ -120,23 +121,54 @@ TEST(a_rank_that_waits_for_its_input_learns_that_the_step_is_discarded)
     assert_int_not_equal(kvshm_worker_check_step(ranks[3]), KVSHM_OK);
 }
 
+static const uint32_t tokens[8];
+
+/* Eight requests on four stages. */
+static struct kvshm_sched *open_sched(struct kvshm_leader **leader)
+{
+    struct kvshm_sched *sched;
+
+    *leader = open_group((struct kvshm_leader_opts){.flags = KVSHM_LEADER_NO_RANKS, .n_stages = 4},
+                         (struct kvshm_pool_opts){.n_blocks = 64});
+    assert_ok(kvshm_sched_create(*leader, NULL, &sched));
+    for (uint64_t id = 0; id < 8; id++) {
+        const struct kvshm_request_opts opts = {sizeof(opts), .request_id = id, .tokens = tokens,
+                                                .n_tokens = 3, .output_tokens = 99};
+
+        assert_ok(kvshm_sched_submit(sched, &opts, NULL));
+    }
+    return sched;
+}
+
+TEST(no_request_starves_if_the_engine_runs_one_step_at_a_time)
+{
+    struct kvshm_leader *leader;
+    struct kvshm_sched *sched = open_sched(&leader);
+    const struct kvshm_output *outputs;
+    uint32_t n_outputs;
+    uint32_t n_generated[8] = {0};
+
+    for (int step = 0; step <= 40; step++) {
+        assert_ok(kvshm_sched_plan(sched));
+
+        uint32_t n_samples = kvshm_plan_batch(leader)->n_samples;
+        assert_ok(kvshm_step_publish(leader, NULL, 0));
+        assert_ok(kvshm_sched_commit(sched, tokens, n_samples, &outputs, &n_outputs));
+        while (n_outputs)
+            n_generated[outputs[--n_outputs].request_id]++;
+    }
+    for (int id = 0; id < 8; id++)
+        assert_in_range(n_generated[id], 1 + 40 / 4, 1 + 40);
+    kvshm_sched_close(sched);
+}
+
 TEST(the_scheduler_spreads_decoding_requests_over_the_stages_and_plans_no_unknown_token)
 {
-    struct kvshm_leader *leader =
-        open_group((struct kvshm_leader_opts){.flags = KVSHM_LEADER_NO_RANKS, .n_stages = 4},
-                   (struct kvshm_pool_opts){.n_blocks = 64});
-    const uint32_t tokens[8] = {0};
+    struct kvshm_leader *leader;
+    struct kvshm_sched *sched = open_sched(&leader);
     const struct kvshm_output *outputs;
-    struct kvshm_sched *sched;
     uint32_t n_outputs;
 
-    assert_ok(kvshm_sched_create(leader, NULL, &sched));
-    for (uint64_t id = 0; id < 8; id++)
-        assert_ok(kvshm_sched_submit(
-            sched,
-            &(struct kvshm_request_opts){sizeof(struct kvshm_request_opts), .request_id = id,
-                                         .tokens = tokens, .n_tokens = 3, .output_tokens = 9},
-            NULL));
     assert_ok(kvshm_sched_plan(sched));
     assert_ok(kvshm_step_publish(leader, NULL, 0));
     assert_status(kvshm_sched_plan(sched), KVSHM_WAIT);
@@ -175,9 +207,25 @@ TEST(stages_that_do_not_add_up_are_refused)
     assert_refused(2, 2, (struct kvshm_group_opts)GROUP("full", .stages = 1),
                    "stage 1 has no cache group");
     assert_refused(2, 2, (struct kvshm_group_opts)GROUP("full", .stages = 7),
-                   "its mask of stages is 7");
+                   "it is in stage 2, but there are only 2");
     assert_refused(4, 2, (struct kvshm_group_opts)GROUP("full", .cp_ranks = 4),
                    "does not divide 2 ranks");
+}
+
+TEST(a_damaged_frame_cannot_overfill_the_packet_of_a_stage_with_few_cells)
+{
+    struct kvshm_leader *leader = open_pipeline("host");
+    const struct kvs_frame *frame = &leader->segment.frames[2];
+
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    work(ranks[2]);
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    for (frame->head->n_edits = 0; frame->head->n_edits < 4; frame->head->n_edits++)
+        frame->edits[frame->head->n_edits] =
+            (struct kvs_edit){.group = 1, .n_cells = 8, .n_ids = 8};
+    assert_ok(kvshm_worker_next(ranks[2], 0, &(const struct kvshm_step *){0}));
+    assert_status(kvshm_worker_upload(ranks[2], NULL), KVSHM_CORRUPT);
+    assert_error_has("edits more cells than there are");
 }
 
 int main(void)
@@ -187,7 +235,9 @@ int main(void)
         CASE(each_rank_knows_its_place_and_the_last_stage_replies),
         CASE(a_rank_that_waits_for_its_input_learns_that_the_step_is_discarded),
         CASE(the_scheduler_spreads_decoding_requests_over_the_stages_and_plans_no_unknown_token),
+        CASE(no_request_starves_if_the_engine_runs_one_step_at_a_time),
         CASE(stages_that_do_not_add_up_are_refused),
+        CASE(a_damaged_frame_cannot_overfill_the_packet_of_a_stage_with_few_cells),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -152,13 +152,22 @@ static enum kvshm_status pack_edits(struct kvs_packer *packer, const struct kvs_
 {
     uint32_t *words = (uint32_t *)packet;
     struct kvs_packet_edit *packed = (struct kvs_packet_edit *)(words + packet->edits_at);
+    uint64_t ids_end = (uint64_t)packet->items_at + packer->max_ids;
     enum kvshm_status status = KVSHM_OK;
 
     for (uint32_t e = 0; e < n_edits; e++) {
         const struct kvs_edit edit = edits[e];
         const struct kvs_group_shape *group = &packer->shape->groups[edit.group];
         uint32_t cell = edit.row * group->row_width + edit.start;
-        const struct kvs_cells ids = kvs_edit_ids(group, frame->tables[edit.group], &edit);
+        struct kvs_cells ids = kvs_edit_ids(group, frame->tables[edit.group], &edit);
+
+        /* The frame's check knows only the total of all stages' tables. */
+        if (packet->items_at + (uint64_t)(ids.end - ids.start) * group->split > ids_end) {
+            status = KVS_FAIL(KVSHM_CORRUPT, "step %" PRIu64 " edits more cells than there are",
+                              frame->head->step);
+            ids.end = ids.start;
+        }
+
         uint32_t stray =
             split_ids(group, frame->tables[edit.group], edit.row, ids, words + packet->items_at);
 

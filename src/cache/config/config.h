@@ -60,6 +60,7 @@ struct kvs_config {
     /* The caller's texts, which last only while the pool is being reserved. */
     const char *store;
     const char *kv_format;
+    uint64_t layout_digest;
     bool has_store;     /* that one, or a private one of host_blocks */
     bool has_transfers; /* a store or a connector */
     bool caching;
@@ -86,7 +87,7 @@ struct kvs_config {
     uint32_t watermark_blocks;
     uint32_t max_pinned_blocks;
     uint32_t hash_tokens;   /* a hash unit: each key covers this many more tokens */
-    uint32_t common_tokens; /* every group has a block boundary at the multiples of this */
+    uint32_t common_tokens; /* blocks that follow the tokens all end at the multiples of this */
     uint32_t align_tokens;  /* hits are multiples of this, which is one of the two above */
     uint32_t run_tokens;    /* every circular buffer is empty at the multiples of this */
     uint32_t keep_every_tokens;

@@ -89,7 +89,7 @@ static enum kvshm_status add_multiple(uint32_t *multiple, uint32_t n_tokens)
     const struct kvs_range range = {"the least common multiple of the block sizes", lcm, 1,
                                     KVSHM_MAX_TOKENS};
 
-    *multiple = (uint32_t)lcm;
+    *multiple = kvs_max((uint32_t)lcm, 1);
     return kvs_opts_ranges(&range, 1);
 }
 
@@ -204,7 +204,7 @@ static void order_searches(struct kvs_config *config)
     bool any_drafter = false;
 
     for (struct kvs_group *group = config->groups; group < end; group++)
-        any_drafter |= group->drops;
+        any_drafter |= group->drops && group->is_cached;
     for (struct kvs_group *group = config->groups; group < end; group++) {
         group->drops |= config->drops && !any_drafter;
         if (group->is_cached && group->kind->keeps_all)
@@ -229,7 +229,7 @@ static enum kvshm_status check_ids_fit(const struct kvs_group *group)
     return KVSHM_OK;
 }
 
-/* Such a block is written before it is read, but leaves bytes that attention can read as NaN. */
+/* Such a block need not be cleared itself, but leaves bytes that attention can read as NaN. */
 static bool overwrites_block(const struct kvs_kind *kind)
 {
     return kind->is_recurrent || kind->is_circular;
@@ -265,6 +265,20 @@ static enum kvshm_status set_up_group(struct kvs_config *config, struct kvs_grou
         config->encoder_tokens =
             kvs_min(kvs_or_default(config->encoder_tokens, UINT32_MAX), group->encoder_tokens);
     return status ? status : check_ids_fit(group);
+}
+
+/* A hit or a chunk can end in a compressed run, so its tokens must be kept until it is finished. */
+static enum kvshm_status check_run_is_kept(const struct kvs_config *config,
+                                           const struct kvs_group *group)
+{
+    if (group->tokens_per_slot == 1 || config->run_tokens == 1)
+        return KVSHM_OK;
+    for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++)
+        if (g->kind->is_circular ? g->span_tokens % group->tokens_per_slot == 0
+                                 : g->kind->first_cell && g->span_tokens >= group->tokens_per_slot)
+            return KVSHM_OK;
+    return KVS_FAIL(KVSHM_INVALID, "no circular buffer or window keeps its runs of %u tokens",
+                    group->tokens_per_slot);
 }
 
 static enum kvshm_status blame(const struct kvs_group *group)
@@ -304,7 +318,8 @@ enum kvshm_status kvs_config_read_groups(struct kvs_config *config,
                         "set KVSHM_POOL_NO_CACHING",
                         config->groups->kind->name);
     for (uint32_t g = 0; g < config->n_groups; g++)
-        if (set_up_group(config, &config->groups[g]))
+        if (set_up_group(config, &config->groups[g]) ||
+            check_run_is_kept(config, &config->groups[g]))
             return blame(&config->groups[g]);
     return KVSHM_OK;
 }

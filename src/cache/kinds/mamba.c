@@ -226,9 +226,12 @@ static uint32_t mamba_chunk_end(const struct kvs_group *group, const struct kvs_
         last_block,
         partial > last_block ? partial : 0,
     };
-    bool has_checkpoint = end >= prefill_end &&
-                          can_checkpoint(group, config, unit, (struct kvs_cells){start, end},
-                                         longest_hit(config, prefill_end, config->align_tokens));
+    uint32_t checkpoint = longest_hit(config, prefill_end, config->align_tokens);
+    /* A connector is offered no partial keys, so it needs the state at a block's end. */
+    bool has_checkpoint =
+        end >= prefill_end && !prefix->is_loading &&
+        (!config->connector.size || checkpoint % unit == 0) &&
+        can_checkpoint(group, config, unit, (struct kvs_cells){start, end}, checkpoint);
 
     /* A checkpoint takes the place of every stop but the junction. */
     for (size_t i = 0; i < (has_checkpoint ? 1 : KVS_COUNT(stops)); i++)

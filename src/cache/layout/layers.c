@@ -43,8 +43,10 @@ static enum kvshm_status read_sharer(struct kvs_layers *layers,
     if (copy_layer(&source, &source_kind, opts, (uint32_t)source_number))
         return KVSHM_INVALID;
     if (source_kind != kind || source.span_tokens != layer->span_tokens ||
-        source.stage != layer->stage)
-        return KVS_FAIL(KVSHM_INVALID, "its source, layer %u, has another kind, span or stage",
+        source.stage != layer->stage ||
+        (layer->block_tokens && layer->block_tokens != source.block_tokens))
+        return KVS_FAIL(KVSHM_INVALID,
+                        "its source, layer %u, has another kind, span, stage or block_tokens",
                         (uint32_t)source_number);
     layers->sources[number] = layers->sources[source_number];
     return KVSHM_OK;

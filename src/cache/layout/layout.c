@@ -4,6 +4,7 @@
 
 #include "src/base/error.h"
 #include "src/base/opts.h"
+#include "src/base/sha256.h"
 #include "src/cache/config/options.h"
 #include "src/cache/layout/packing.h"
 
@@ -231,6 +232,30 @@ static void describe_stages(struct sizing *sizing)
     }
 }
 
+/*
+ * Moving the border between two stages can leave every page's size as it was, and yet put another
+ * layer into it. This covers nothing that depends on the pool's size.
+ */
+static uint64_t digest_places(const struct sizing *sizing)
+{
+    const struct kvs_layers *layers = &sizing->layers;
+    uint8_t digest[SHA256_DIGEST_SIZE];
+    struct sha256_ctx sha;
+    uint64_t word;
+
+    sha256_init(&sha);
+    for (const struct kvs_layer *l = layers->layers; l < layers->layers + layers->n_layers; l++) {
+        const struct kvshm_place *place = &sizing->places[l->number];
+        const uint64_t numbers[] = {l->number,    l->stage,      l->bytes,     l->tokens_per_slot,
+                                    place->group, place->buffer, place->offset};
+
+        sha256_update(&sha, sizeof(numbers), (const uint8_t *)numbers);
+    }
+    kvs_sha256_finish(&sha, digest);
+    memcpy(&word, digest, sizeof(word));
+    return word;
+}
+
 static void finish_places(struct sizing *sizing)
 {
     const struct kvs_layers *layers = &sizing->layers;
@@ -252,14 +277,15 @@ static enum kvshm_status make_layout(struct sizing *sizing, const struct kvshm_l
     enum kvshm_status status = read_opts(sizing, opts);
 
     if (!status)
-        status = kvs_packing_choose(&sizing->packing, &sizing->layers, &sizing->pool,
-                                    sizing->opts.flags & KVSHM_LAYOUT_INTERLEAVE);
+        status =
+            kvs_packing_choose(&sizing->packing, &sizing->layers, &sizing->opts, &sizing->pool);
     if (status)
         return status;
     for (uint32_t s = 0; s < sizing->layers.n_stages; s++)
         sizing->stages[s].buffers = sizing->buffers + sizing->layers.stage_starts[s];
     place_layers(sizing, false);
     place_layers(sizing, true);
+    sizing->pool.layout_digest = digest_places(sizing);
     describe_groups(sizing);
     describe_stages(sizing);
     status = size_pool(sizing);

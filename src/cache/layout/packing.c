@@ -12,7 +12,7 @@ enum {
     MOST_GROUPS = 16,
     MOST_SCALE = 4,       /* a move scales a block by a fraction of numbers up to this */
     SHORT_TOKENS = 4096,  /* windows and states weigh more in a sequence of this length */
-    MOST_VISITS = 1 << 24 /* of a layer, which ends the search in a fraction of a second */
+    MOST_VISITS = 1 << 23 /* of a layer, which ends the search in a fraction of a second */
 };
 
 #define MAX_PAGE_BYTES (UINT64_C(1) << 32)
@@ -21,6 +21,7 @@ enum {
 
 struct search {
     const struct kvs_layers *layers;
+    const struct kvshm_layout_opts *opts;
     const struct kvshm_pool_opts *pool;
     uint64_t n_visits;
 };
@@ -111,6 +112,27 @@ static uint64_t common_tokens(const struct kvs_layers *layers, const struct kvs_
     return common;
 }
 
+/* Whether the pool's other options would accept these block sizes. */
+static bool suits_options(const struct search *search, const struct kvs_packing *packing)
+{
+    uint32_t every = search->pool->keep_every_tokens;
+
+    for (uint32_t f = 0; f < search->layers->n_families; f++) {
+        const struct kvs_family *family = &search->layers->families[f];
+        bool is_sharded = family->kind->can_be_sharded;
+        uint32_t rank_tokens = packing->families[f].block_tokens;
+        uint64_t tokens =
+            (uint64_t)rank_tokens * (is_sharded ? kvs_max(search->opts->cp_ranks, 1) : 1);
+
+        if (family->kind->is_paged &&
+            ((every != KVSHM_KEEP_ALL && every % tokens) ||
+             tokens % kvs_max(search->pool->hash_tokens, 1) ||
+             (is_sharded && rank_tokens % kvs_max(search->opts->cp_interleave, 1))))
+            return false;
+    }
+    return true;
+}
+
 static uint32_t count_groups(const struct kvs_layers *layers, const struct kvs_packing *packing)
 {
     uint32_t n_groups = 0;
@@ -162,6 +184,8 @@ static void judge(struct search *search, struct kvs_packing *packing)
                      GROUP_COST * count_groups(layers, packing);
     if (packing->waste > GOOD_WASTE) /* padding is lost in cached blocks too, unlike the rest */
         packing->cost += 2 * (packing->waste - GOOD_WASTE);
+    if (!suits_options(search, packing))
+        packing->cost = INFINITY;
 }
 
 /* ---- The first choice, which is vLLM's where a family's layers are alike ---- */
@@ -198,10 +222,26 @@ static uint64_t choose_base_tokens(const struct search *search, uint32_t token_b
 /*
  * A family with fewer bytes a token gets as many more tokens in a block, if that is a whole number
  * of times. That keeps the least common multiple of the sizes low, and hits must be multiples of
- * it. Otherwise, `doubles` lets it have the power of two that comes nearest from below.
+ * it.
+ *
+ * The search has other starts. Start 1 rounds that number down to a power of two. Each
+ * later start s makes the largest pages s times as large, and fills the others as far as it can.
  */
+static uint64_t scale_block(const struct search *search, uint64_t base_tokens, uint32_t most_bytes,
+                            uint32_t own_bytes, uint32_t start)
+{
+    uint32_t times = kvs_max(most_bytes / own_bytes, 1);
+    uint32_t unit = search->pool->block_tokens;
+
+    if (start > 1)
+        return kvs_max64(base_tokens * start * most_bytes / own_bytes / unit, 1) * unit;
+    if (start == 1)
+        return base_tokens << (31 - __builtin_clz(times));
+    return base_tokens * (most_bytes % own_bytes ? 1 : times);
+}
+
 static enum kvshm_status choose_block_sizes(const struct search *search,
-                                            struct kvs_packing *packing, bool doubles)
+                                            struct kvs_packing *packing, uint32_t start)
 {
     const struct kvs_layers *layers = search->layers;
     uint32_t token_bytes = 0;
@@ -211,15 +251,14 @@ static enum kvshm_status choose_block_sizes(const struct search *search,
         if (follows_tokens(f) && !f->fixed_tokens)
             token_bytes = kvs_max(token_bytes, f->token_bytes);
 
-    uint64_t base = choose_base_tokens(search, token_bytes);
+    uint64_t base = kvs_min64(choose_base_tokens(search, token_bytes), KVSHM_MAX_TOKENS + 1);
     for (uint32_t f = 0; f < layers->n_families; f++) {
         const struct kvs_family *family = &layers->families[f];
-        uint32_t scale = follows_tokens(family) ? kvs_max(token_bytes / family->token_bytes, 1) : 1;
+        uint64_t tokens = fit_block(search, family,
+                                    follows_tokens(family) ? scale_block(search, base, token_bytes,
+                                                                         family->token_bytes, start)
+                                                           : base);
 
-        if (token_bytes % family->token_bytes)
-            scale = doubles ? 1U << (31 - __builtin_clz(scale)) : 1;
-
-        uint64_t tokens = fit_block(search, family, kvs_min64(base, KVSHM_MAX_TOKENS + 1) * scale);
         if (tokens > KVSHM_MAX_TOKENS ||
             (!family->kind->is_recurrent && tokens * family->token_bytes > MAX_PAGE_BYTES))
             return KVS_FAIL(KVSHM_INVALID,
@@ -317,22 +356,25 @@ static void search_from(struct search *search, struct kvs_packing start, struct 
 }
 
 enum kvshm_status kvs_packing_choose(struct kvs_packing *packing, const struct kvs_layers *layers,
-                                     const struct kvshm_pool_opts *pool, bool may_interleave)
+                                     const struct kvshm_layout_opts *opts,
+                                     const struct kvshm_pool_opts *pool)
 {
-    struct search search = {layers, pool, 0};
+    struct search search = {layers, opts, pool, 0};
+    bool may_interleave = opts->flags & KVSHM_LAYOUT_INTERLEAVE;
 
-    if (choose_block_sizes(&search, packing, false))
+    if (choose_block_sizes(&search, packing, 0))
         return KVSHM_INVALID;
     choose_groups(layers, packing);
     judge(&search, packing);
 
-    for (int interleaves = 0; interleaves <= may_interleave && packing->waste > GOOD_WASTE;
+    for (int interleaves = 0;
+         interleaves <= may_interleave && (packing->waste > GOOD_WASTE || isinf(packing->cost));
          interleaves++) {
-        for (int doubles = 0; doubles <= 1; doubles++) {
+        for (uint32_t s = 0; s <= MOST_SCALE; s++) {
             struct kvs_packing start = {.is_interleaved = interleaves};
 
             search.n_visits = 0;
-            if (!choose_block_sizes(&search, &start, doubles))
+            if (!choose_block_sizes(&search, &start, s))
                 search_from(&search, start, packing);
         }
     }

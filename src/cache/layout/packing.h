@@ -29,7 +29,8 @@ struct kvs_packing {
 
 /* KVSHM_INVALID: a page would be too large. */
 enum kvshm_status kvs_packing_choose(struct kvs_packing *packing, const struct kvs_layers *layers,
-                                     const struct kvshm_pool_opts *pool, bool may_interleave);
+                                     const struct kvshm_layout_opts *opts,
+                                     const struct kvshm_pool_opts *pool);
 
 /* Deals out the layers of a packing, which must come in their sorted order. */
 struct kvs_dealer {

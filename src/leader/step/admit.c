@@ -116,6 +116,7 @@ static enum kvshm_status prepare(struct kvs_steps *steps, struct kvs_seq *seq, u
     uint32_t start = kvs_max(hit.n_tokens, kvs_max(opts->external_tokens, load.n_tokens));
     uint32_t end = start;
     prefix->junction_tokens = hit.junction_tokens;
+    prefix->is_loading = load.n_tokens;
     if (!load.is_async)
         end += kvs_min(kvs_min(max_tokens, kvs_plan_room(steps)), prefix->n_tokens - start);
     if (opts->flags & KVSHM_SLOT_ALIGN)

@@ -189,6 +189,7 @@ static struct kvs_key make_space(const struct kvs_store_link *link, const uint64
     for (uint32_t r = 0; r < link->tickets->ranks->n_ranks; r++)
         kvs_space_add_number(&builder, part_digests[r]);
     kvs_space_add_number(&builder, link->tickets->ranks->segment->params.n_stages);
+    kvs_space_add_number(&builder, config->layout_digest);
     kvs_space_add_number(&builder, config->hash_tokens);
     kvs_space_add_number(&builder, config->peek_tokens);
     kvs_space_add_number(&builder, config->n_groups);
