@@ -95,8 +95,6 @@ test_each_kind_serves_2000_requests_alone() {
     kinds --blocks 16k --group window=1024
     kinds --blocks 16k --group chunked=2048
     kinds --blocks 1500 --group mamba,block-size=256
-    replay 0 "$conversation" --limit 2000 -n 2 --blocks 16k --group full --group cross
-    figures completed=2000 mismatches=0 leaked_blocks=0
 }
 
 test_each_hybrid_serves_2000_requests() {
@@ -109,9 +107,11 @@ test_each_hybrid_serves_2000_requests() {
     positive preemptions
 }
 
-# stored ARGUMENT...: as kinds does, on a shared store.
+# stored ARGUMENT...: on a shared store, in a pool that must evict.
 stored() {
-    kinds "$@" --store "$name" --model-id "$*"
+    replay 0 "$conversation" --limit 2000 -n 2 --store "$name" --model-id "$*" "$@"
+    figures completed=2000 refused=0 mismatches=0 leaked_blocks=0
+    positive evictions
     positive loaded_tokens
 }
 
@@ -121,7 +121,7 @@ test_checkpoints_compression_and_uncached_groups_serve_2000_requests_on_a_store(
     positive checkpoints
     stored --blocks 16k --group compressed=4,block-size=256 --group window=128,block-size=64 \
         --group window=8,block-size=4
-    stored --blocks 16k --group compressed=2,block-size=64 --group circular=2,block-size=8
+    stored --blocks 16k --group compressed=2,block-size=64 --group circular=2,block-size=8 --draft-tokens 3
     stored --blocks 32k --group full --group cross
 }
 

@@ -47,9 +47,11 @@ logging.disable(logging.WARNING)
 register_all_kvcache_specs(None)
 kv_cache_utils.init_none_hash(sha256)
 
-# vLLM turns caching off for a model with cross-attention. Treat that as it does a circular buffer.
-specs.CrossAttentionSpec.prefix_cacheable = False
-CrossAttentionManager.cache_blocks = lambda *args, **kwargs: None
+
+def leave_cross_attention_uncached():
+    """vLLM turns all caching off for it. Have it treat that group as it does a circular buffer."""
+    specs.CrossAttentionSpec.prefix_cacheable = False
+    CrossAttentionManager.cache_blocks = lambda *args, **kwargs: None
 
 
 class CacheConfig(specs.KVCacheConfig):
@@ -95,6 +97,7 @@ def spec_of(group, pool):
 
 class Reference:
     def __init__(self, pool, differences, real_specs=None):
+        leave_cross_attention_uncached()
         given = real_specs or [spec_of(group, pool) for group in pool.groups]
         groups = [
             specs.KVCacheGroupSpec([f"layer{i}"], spec, group.drafter)
