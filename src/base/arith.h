@@ -62,6 +62,12 @@ static inline uint32_t kvs_gcd(uint32_t a, uint32_t b)
     return a;
 }
 
+/* The least common multiple. Neither number may be zero. */
+static inline uint64_t kvs_lcm(uint32_t a, uint32_t b)
+{
+    return (uint64_t)(a / kvs_gcd(a, b)) * b;
+}
+
 /* gcc takes a function or a loop that only prefetches for one without effect, and deletes it. */
 static inline void kvs_prefetch(const void *address)
 {

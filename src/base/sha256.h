@@ -17,18 +17,25 @@ static inline void kvs_sha256_finish(struct sha256_ctx *sha, uint8_t digest[SHA2
 #endif
 }
 
+/* Finish, and return the digest's first 64 bits. */
+static inline uint64_t kvs_sha256_finish_short(struct sha256_ctx *sha)
+{
+    uint8_t digest[SHA256_DIGEST_SIZE];
+    uint64_t word;
+
+    kvs_sha256_finish(sha, digest);
+    memcpy(&word, digest, sizeof(word));
+    return word;
+}
+
 /* The first 64 bits of a text's digest. */
 static inline uint64_t kvs_sha256_short(const char *text)
 {
-    uint8_t digest[SHA256_DIGEST_SIZE];
     struct sha256_ctx sha;
-    uint64_t word;
 
     sha256_init(&sha);
     sha256_update(&sha, strlen(text), (const uint8_t *)text);
-    kvs_sha256_finish(&sha, digest);
-    memcpy(&word, digest, sizeof(word));
-    return word;
+    return kvs_sha256_finish_short(&sha);
 }
 
 /*

@@ -85,7 +85,7 @@ static enum kvshm_status read_group(struct kvs_group *group, const struct kvs_co
 
 static enum kvshm_status add_multiple(uint32_t *multiple, uint32_t n_tokens)
 {
-    uint64_t lcm = (uint64_t)(*multiple / kvs_gcd(*multiple, n_tokens)) * n_tokens;
+    uint64_t lcm = kvs_lcm(*multiple, n_tokens);
     const struct kvs_range range = {"the least common multiple of the block sizes", lcm, 1,
                                     KVSHM_MAX_TOKENS};
 

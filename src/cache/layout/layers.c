@@ -80,9 +80,7 @@ static bool can_join(const struct kvs_family *a, const struct kvs_family *b,
 /* A cache group's slots are those of the least compression that all its layers' are made of. */
 static enum kvshm_status join(struct kvs_family *family, const struct kvs_family *layer)
 {
-    uint64_t run_tokens =
-        (uint64_t)(family->run_tokens / kvs_gcd(family->run_tokens, layer->run_tokens)) *
-        layer->run_tokens;
+    uint64_t run_tokens = kvs_lcm(family->run_tokens, layer->run_tokens);
 
     if (run_tokens > KVSHM_MAX_TOKENS || family->fixed_tokens % run_tokens)
         return KVS_FAIL(KVSHM_INVALID, "its blocks cannot have whole slots of %u tokens",

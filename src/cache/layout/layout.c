@@ -239,9 +239,7 @@ static void describe_stages(struct sizing *sizing)
 static uint64_t digest_places(const struct sizing *sizing)
 {
     const struct kvs_layers *layers = &sizing->layers;
-    uint8_t digest[SHA256_DIGEST_SIZE];
     struct sha256_ctx sha;
-    uint64_t word;
 
     sha256_init(&sha);
     for (const struct kvs_layer *l = layers->layers; l < layers->layers + layers->n_layers; l++) {
@@ -251,9 +249,7 @@ static uint64_t digest_places(const struct sizing *sizing)
 
         sha256_update(&sha, sizeof(numbers), (const uint8_t *)numbers);
     }
-    kvs_sha256_finish(&sha, digest);
-    memcpy(&word, digest, sizeof(word));
-    return word;
+    return kvs_sha256_finish_short(&sha);
 }
 
 static void finish_places(struct sizing *sizing)

@@ -107,8 +107,7 @@ static uint64_t common_tokens(const struct kvs_layers *layers, const struct kvs_
     uint64_t common = 1;
 
     for (uint32_t f = 0; f < layers->n_families && common <= KVSHM_MAX_TOKENS; f++)
-        common *= packing->families[f].block_tokens /
-                  kvs_gcd((uint32_t)common, packing->families[f].block_tokens);
+        common = kvs_lcm((uint32_t)common, packing->families[f].block_tokens);
     return common;
 }
 
@@ -194,12 +193,9 @@ static void judge(struct search *search, struct kvs_packing *packing)
 static uint64_t fit_block(const struct search *search, const struct kvs_family *family,
                           uint64_t n_tokens)
 {
-    uint32_t unit = search->pool->block_tokens;
-
     if (family->fixed_tokens)
         return family->fixed_tokens;
-    return kvs_round_up(n_tokens,
-                        (uint64_t)(unit / kvs_gcd(unit, family->run_tokens)) * family->run_tokens);
+    return kvs_round_up(n_tokens, kvs_lcm(search->pool->block_tokens, family->run_tokens));
 }
 
 /* The block size of states, and of the layers with token_bytes: a state must fit in their page. */
