@@ -62,10 +62,11 @@ static inline uint32_t kvs_gcd(uint32_t a, uint32_t b)
     return a;
 }
 
-/* The least common multiple. Neither number may be zero. */
+/* The least common multiple of two positive numbers. It is never zero, so it is safe to divide by.
+ */
 static inline uint64_t kvs_lcm(uint32_t a, uint32_t b)
 {
-    return (uint64_t)(a / kvs_gcd(a, b)) * b;
+    return kvs_max64((uint64_t)(a / kvs_gcd(a, b)) * b, 1);
 }
 
 /* gcc takes a function or a loop that only prefetches for one without effect, and deletes it. */
