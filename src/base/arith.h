@@ -62,8 +62,7 @@ static inline uint32_t kvs_gcd(uint32_t a, uint32_t b)
     return a;
 }
 
-/* The least common multiple of two positive numbers. It is never zero, so it is safe to divide by.
- */
+/* The least common multiple of two positive numbers. It is never zero. */
 static inline uint64_t kvs_lcm(uint32_t a, uint32_t b)
 {
     return kvs_max64((uint64_t)(a / kvs_gcd(a, b)) * b, 1);
