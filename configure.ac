@@ -19,6 +19,7 @@ PKG_INSTALLDIR
 
 AC_SEARCH_LIBS([shm_open], [rt], [], [AC_MSG_ERROR([libkvshm needs POSIX shared memory])])
 AC_SEARCH_LIBS([dlopen], [dl], [], [AC_MSG_ERROR([libkvshm needs dlopen to load the CUDA driver])])
+AC_SEARCH_LIBS([expf], [m], [], [AC_MSG_ERROR([libkvshm needs the math library])])
 AC_SEARCH_LIBS([sem_clockwait], [pthread], [],
   [AC_MSG_ERROR([libkvshm needs sem_clockwait, from glibc 2.30 on])])
 PKG_CHECK_MODULES([NETTLE], [nettle], [],

@@ -8,6 +8,7 @@ unit_tests = \
 	tests/cache/local_test \
 	tests/cache/mamba_test \
 	tests/cache/pool_test \
+	tests/cache/resume_test \
 	tests/cli/options_test \
 	tests/cli/soak_test \
 	tests/inspect/audit_test \
@@ -41,6 +42,7 @@ unit_tests = \
 	tests/leader/transfer_test \
 	tests/relay/records_test \
 	tests/relay/relay_test \
+	tests/sched/overtake_test \
 	tests/sched/priority_test \
 	tests/sched/property_test \
 	tests/sched/request_test \
@@ -53,6 +55,7 @@ unit_tests = \
 	tests/store/client_test \
 	tests/store/crash_test \
 	tests/store/disk_test \
+	tests/store/eviction_test \
 	tests/store/tier_test \
 	tests/vllm/recorded_test \
 	tests/workers/cuda_test \
@@ -81,6 +84,7 @@ command_tests = \
 	tests/cli/trace.sh \
 	tests/docs/manual.sh \
 	tests/inspect/monitoring.sh \
+	tests/eviction/suite.sh \
 	tests/python/package.sh \
 	tests/scripts/circles.sh
 
@@ -96,6 +100,8 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/engines/test_server.py \
 	tests/engines/test_store.py \
 	tests/engines/test_store_objects.py \
+	tests/eviction/suite.py \
+	tests/eviction/workloads.py \
 	tests/fuzz/disk.c \
 	tests/fuzz/dump.c \
 	tests/fuzz/remote.c \
@@ -135,7 +141,7 @@ check_PROGRAMS += tests/cli/kvshm-faulty tests/workers/gpu-check tests/workers/g
 tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/device/cuda_image.c
 tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS) $(MHD_CFLAGS)
 tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_sched_submit,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
-tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS) -lm
+tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS)
 
 tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/device/cuda_image.c
 tests_workers_gpu_check_CFLAGS = $(AM_CFLAGS)
@@ -235,6 +241,7 @@ tests_leader_hybrid_test_SOURCES = $(device_sources) tests/leader/hybrid_test.c
 tests_relay_records_test_LDADD = librelay.la $(LDADD)
 tests_relay_relay_test_LDADD = librelay.la $(LDADD)
 engine_sources = tests/sched/engine.c tests/sched/engine.h
+tests_sched_overtake_test_SOURCES = $(engine_sources) tests/sched/overtake_test.c
 tests_sched_priority_test_SOURCES = $(engine_sources) tests/sched/priority_test.c
 tests_sched_priority_test_LDFLAGS = -Wl,--wrap=kvshm_seq_get
 tests_sched_request_test_SOURCES = $(engine_sources) tests/sched/request_test.c
@@ -250,6 +257,7 @@ stored_group_sources = $(store_test_sources) tests/leader/stored_group.c tests/l
 tests_leader_private_store_test_SOURCES = $(stored_group_sources) tests/leader/private_store_test.c
 tests_leader_store_test_SOURCES = $(stored_group_sources) tests/leader/store_test.c
 tests_store_disk_test_SOURCES = $(store_test_sources) tests/store/disk_test.c
+tests_store_eviction_test_SOURCES = $(store_test_sources) tests/store/eviction_test.c
 tests_store_disk_test_CPPFLAGS = $(AM_CPPFLAGS) -DTESTS_DIR='"$(abs_srcdir)/tests/store"'
 tests_store_sharing_test_SOURCES = $(store_test_sources) tests/store/sharing_test.c
 tests_store_sharing_test_CPPFLAGS = $(tests_store_disk_test_CPPFLAGS)

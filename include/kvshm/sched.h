@@ -19,6 +19,11 @@ struct kvshm_sched_opts {
     uint32_t flags;            /* none yet */
     uint32_t chunk_tokens;     /* the most for one request in a step; default: no limit */
     uint32_t lookahead_tokens; /* spare slots for a drafter, beyond each entry's tokens */
+    /*
+     * For cache-aware admission: of the waiting requests of one priority, admit the one with the
+     * longest hit first. No request is overtaken more often than this. Default: by arrival.
+     */
+    uint64_t max_overtakes;
 };
 
 /*
@@ -122,6 +127,7 @@ struct kvshm_sched_stats {
     uint64_t waiting_tokens; /* in the prompts of the waiting requests */
     uint32_t n_waiting;
     uint32_t n_running;
+    uint64_t overtakes; /* admissions out of the order of arrival, for a longer hit */
 };
 
 /* A snapshot, which the next call of this function overwrites. */

@@ -99,6 +99,7 @@ struct kvshm_store_server_opts {
     /* Called with one line when a tier fails or recovers. May be NULL. */
     void (*warn)(void *context, const char *text);
     void *context;
+    const char *eviction; /* "adaptive", the default, or "lru" */
 };
 
 /*

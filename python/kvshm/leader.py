@@ -512,6 +512,16 @@ class Leader(Handle):
         lib.kvshm_seq_lookup_tier(self._open, handle_of(seq), unsigned("tier", tier), n_tokens)
         return int(n_tokens[0])
 
+    def find_longest_hit(self, seqs: Iterable[int]) -> int:
+        """Return the index of the first of these waiting sequences whose hit is the longest.
+
+        It is for cache-aware admission, and much quicker than a `lookup` of each. A sequence that
+        leads by less than a block may be missed. It has no side effects.
+        """
+        handles, index = uint64_array("a sequence", seqs), ffi.new("uint32_t *")
+        lib.kvshm_seq_find_longest_hit(self._open, handles, len(handles), index)
+        return int(index[0])
+
     def wait_stored(self, seq: Seq, tier: Tier, timeout: float) -> int:
         """Wait until a sequence's KV is in a tier of the store, or will not get there.
 

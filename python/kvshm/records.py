@@ -508,6 +508,8 @@ class SchedStats:
     """The number of waiting requests."""
     n_running: int
     """The number of running requests."""
+    overtakes: int
+    """How many were admitted out of the order of arrival, for a longer hit."""
 
 
 @dataclass(frozen=True, slots=True)

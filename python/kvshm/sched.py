@@ -34,14 +34,27 @@ class Scheduler(Handle):
         leader: A leader whose pool is reserved.
         chunk_tokens: The most tokens that one request gets in a step. The default is no limit.
         lookahead_tokens: Spare KV slots for a drafter after each entry's tokens.
+        max_overtakes: For cache-aware admission: of the waiting requests of one priority, admit the
+            one with the longest hit first. No request is overtaken more often than this. The
+            default is to admit by arrival.
     """
 
-    def __init__(self, leader: Leader, *, chunk_tokens: int = 0, lookahead_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        leader: Leader,
+        *,
+        chunk_tokens: int = 0,
+        lookahead_tokens: int = 0,
+        max_overtakes: int = 0,
+    ) -> None:
         super().__init__("kvshm_sched")
         self.leader: Leader = leader
         """The leader that the scheduler plans on."""
         opts = make(
-            "kvshm_sched_opts", chunk_tokens=chunk_tokens, lookahead_tokens=lookahead_tokens
+            "kvshm_sched_opts",
+            chunk_tokens=chunk_tokens,
+            lookahead_tokens=lookahead_tokens,
+            max_overtakes=max_overtakes,
         )
         lib.kvshm_sched_create(leader._open, opts, self._cell)
         leader._scheduler_cells.add(self._cell)

@@ -39,6 +39,7 @@ class StoreServer(Handle):
         disk_dir: The folder of a disk tier. The default is to have none.
         disk_bytes: The most that its files take.
         remote_url: The Valkey or Redis servers of a remote tier. The default is to have none.
+        eviction: The policy of the memory and the disk: "adaptive", the default, or "lru".
 
     Raises:
         Busy: Another server has the name or the disk.
@@ -54,6 +55,7 @@ class StoreServer(Handle):
         disk_dir: str | os.PathLike[str] | None = None,
         disk_bytes: int = 0,
         remote_url: str | None = None,
+        eviction: str | None = None,
     ) -> None:
         super().__init__("kvshm_store_server")
         self._callbacks = Callbacks()
@@ -69,6 +71,7 @@ class StoreServer(Handle):
             disk_dir=None if disk_dir is None else os.fspath(disk_dir),
             disk_bytes=disk_bytes,
             remote_url=remote_url,
+            eviction=eviction,
         )
         opts.warn = self._callbacks.wrap("kvshm_store_server_opts", "warn", warn)
         lib.kvshm_store_server_create(opts, self._cell)

@@ -68,6 +68,18 @@ static inline uint64_t kvs_lcm(uint32_t a, uint32_t b)
     return kvs_max64((uint64_t)(a / kvs_gcd(a, b)) * b, 1);
 }
 
+/* How many bits it takes to write the number: 0, 1, 2, 2, 3 and so on. */
+static inline uint32_t kvs_octave(uint64_t n)
+{
+    return n ? 64 - (uint32_t)__builtin_clzll(n) : 0;
+}
+
+/* The least power of two that is n or more. */
+static inline uint64_t kvs_power_of_two(uint64_t n)
+{
+    return UINT64_C(1) << kvs_octave(n ? n - 1 : 0);
+}
+
 /* gcc takes a function or a loop that only prefetches for one without effect, and deletes it. */
 static inline void kvs_prefetch(const void *address)
 {

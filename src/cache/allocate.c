@@ -209,6 +209,8 @@ static void adopt_hit(struct kvs_cache *cache, const struct kvs_group *group, ui
     record->undo_length = record->length;
     if (shared.cells.end) {
         kvs_pool_hold(cache->pool_of[group->id], ids, n_ids);
+        for (uint32_t i = 0; group->kind->keeps && i < n_ids; i++) /* requests do resume here */
+            kvs_pool_set_spare(cache->pool_of[group->id], ids[i], false);
         kvs_table_pad(table, row, shared.cells.start);
         kvs_table_append(table, row, ids, n_ids);
         record->keyed = shared.cells.end - shared.copies_last;
@@ -278,6 +280,8 @@ static void copy_on_write(struct kvs_cache *cache, const struct kvs_group *group
         kvs_pool_move_partial_key(pool, (uint32_t)copy.from, (uint32_t)copy.to, request->step);
         add_copy(pool, request->ops, copy, copy.to);
     }
+    kvs_cache_label_early(cache, group->id, row, request->local_tokens / group->block_tokens,
+                          shared.copies_last ? copy.from : copy.to);
 }
 
 static void grow_for_load(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,

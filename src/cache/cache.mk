@@ -13,11 +13,20 @@ libcore_la_SOURCES += \
 	src/cache/coordinator.c \
 	src/cache/coordinator.h \
 	src/cache/eviction/adaptive.c \
-	src/cache/eviction/lru.c \
+	src/cache/eviction/change.c \
+	src/cache/eviction/change.h \
+	src/cache/eviction/forecast.c \
+	src/cache/eviction/forecast.h \
+	src/cache/eviction/history.c \
+	src/cache/eviction/history.h \
+	src/cache/eviction/parts.c \
+	src/cache/eviction/parts.h \
 	src/cache/eviction/policies.c \
 	src/cache/eviction/policies.h \
-	src/cache/eviction/reuse.c \
-	src/cache/eviction/reuse.h \
+	src/cache/eviction/ranking.c \
+	src/cache/eviction/ranking.h \
+	src/cache/eviction/shadow.c \
+	src/cache/eviction/shadow.h \
 	src/cache/keying.c \
 	src/cache/keying.h \
 	src/cache/kinds/chunked.c \

@@ -23,7 +23,7 @@ struct kvs_owner {
     uint32_t state; /* enum kvshm_seq_state; KVSHM_SEQ_WAITING means that the row is free */
     uint32_t prompt_tokens;
     uint32_t hit_tokens;
-    uint32_t eviction_class; /* from the policy's meet() */
+    uint32_t early; /* the eviction policy's: see struct kvs_release */
 };
 
 _Static_assert(sizeof(struct kvs_owner) == 32, "format");

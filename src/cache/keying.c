@@ -35,6 +35,38 @@ static struct kvs_grant grant_of(const struct kvs_keying *keying, const struct k
     };
 }
 
+/*
+ * A spare block of the output has just got its key. An answer may end anywhere, so the latest ones
+ * are kept as if they were not spare. Demote the one that no resume can need from now on.
+ */
+static void demote_superseded(struct kvs_cache *cache, const struct kvs_group *group,
+                              const struct kvs_keying *keying, uint32_t cell)
+{
+    uint32_t period = keying->config->common_tokens / group->block_tokens;
+    uint32_t back = (uint32_t)kvs_round_up(period + group->resume_cells - 1, period);
+
+    if (cell < keying->prefix->prompt_tokens / group->block_tokens + back ||
+        group->kind->keeps(group, keying, cell - back) != KVS_KEEP_SPARE)
+        return;
+
+    const struct kvs_key *key = kvs_group_key(group, keying->prefix->keys, cell - back);
+    kvs_pool_demote(&cache->pool, kvs_pool_find(&cache->pool, key, group->id));
+}
+
+/* Decide on the block in a cell of a kind that does not keep all. Returns whether it gets a key. */
+static bool choose_block(struct kvs_cache *cache, const struct kvs_group *group,
+                         const struct kvs_keying *keying, uint32_t cell, int32_t id)
+{
+    enum kvs_keep keep = group->kind->keeps(group, keying, cell);
+
+    if (keep == KVS_KEEP_NOT)
+        return false;
+    kvs_pool_set_spare(&cache->pool, id, keep == KVS_KEEP_SPARE);
+    if (keep == KVS_KEEP_SPARE)
+        demote_superseded(cache, group, keying, cell);
+    return true;
+}
+
 static void key_blocks(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,
                        const struct kvs_keying *keying, uint32_t end_cell, uint64_t step)
 {
@@ -46,7 +78,7 @@ static void key_blocks(struct kvs_cache *cache, const struct kvs_group *group, u
 
     for (uint32_t cell = record->keyed; cell < end; cell++) {
         if (ids[cell] == KVSHM_NULL_BLOCK ||
-            (group->kind->keeps && !group->kind->keeps(group, keying, cell)))
+            (group->kind->keeps && !choose_block(cache, group, keying, cell, ids[cell])))
             continue;
         if (cell + KVS_INDEX_AHEAD < end)
             kvs_index_prefetch(&cache->pool.index,
@@ -138,6 +170,31 @@ void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_stat
     bool caught_up =
         prefix->hashed_tokens >= units && n_tokens - units >= kvs_config_unsettled_tokens(config);
     row_state->due_tokens = caught_up ? units + config->hash_tokens : 0;
+}
+
+/* Only cells that key_blocks() has passed over, and that the row's own steps have written. */
+void kvs_cache_key_last(struct kvs_cache *cache, uint32_t row, const struct kvs_prefix *prefix,
+                        uint32_t n_tokens, uint64_t step)
+{
+    const struct kvs_config *config = &cache->config;
+
+    if (!config->eviction->keeps_more || prefix->is_stale)
+        return;
+    for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
+        if (!g->is_cached || !g->kind->keeps || !g->kind->is_paged)
+            continue;
+
+        const struct kvs_keying keying = {.config = config, .prefix = prefix};
+        const struct kvs_row *record = &cache->tables[g->id].rows[row];
+        const int32_t *ids = kvs_table_row(&cache->tables[g->id], row);
+        uint32_t end = kvs_min(record->keyed, key_limit(config, g, n_tokens) / g->block_tokens);
+
+        for (uint32_t cell =
+                 kvs_max(record->first, cache->owners[row].hit_tokens / g->block_tokens);
+             cell < end; cell++)
+            if (ids[cell] != KVSHM_NULL_BLOCK && !kvs_block_has_key(&cache->pool.blocks[ids[cell]]))
+                key_cell(cache, g, row, cell, &keying, (cell + 1) * g->block_tokens, step);
+    }
 }
 
 uint32_t kvs_cache_chunk_end(const struct kvs_cache *cache, const struct kvs_prefix *prefix,

@@ -13,6 +13,14 @@ void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_stat
                          const struct kvs_prefix *prefix, uint32_t n_tokens, bool ends_step,
                          uint64_t step);
 
+/*
+ * The row is about to be released, with n_tokens committed by `step`. Give keys to its last
+ * windows, so that the conversation's next turn, or the sequence itself after a preemption, can
+ * resume there.
+ */
+void kvs_cache_key_last(struct kvs_cache *cache, uint32_t row, const struct kvs_prefix *prefix,
+                        uint32_t n_tokens, uint64_t step);
+
 /* Once the row has been prefetched: the block that gets the next key, and that key's bucket. */
 static inline void kvs_cache_prefetch_keying(const struct kvs_cache *cache, uint32_t row,
                                              const struct kvs_key *key)

@@ -83,6 +83,25 @@ uint32_t kvs_cache_lookup_in(struct kvs_cache *cache, const struct kvs_prefix *p
     return agree(cache, prefix, set).n_tokens;
 }
 
+/* A group that keeps all its blocks is searched first, and a hit needs each of them. */
+bool kvs_cache_may_hit_more(const struct kvs_cache *cache, const struct kvs_prefix *prefix,
+                            uint32_t n_tokens)
+{
+    const struct kvs_config *config = &cache->config;
+    const struct kvs_group *group = &config->groups[config->searches[0]];
+
+    if (!config->caching || !group->kind->keeps_all)
+        return config->caching;
+
+    uint32_t dropped = group->drops ? kvs_min(config->align_tokens, group->block_tokens) : 0;
+    uint32_t cell = (n_tokens + dropped + kvs_max(config->align_tokens, group->block_tokens)) /
+                        group->block_tokens -
+                    1;
+    return cell < prefix->hashed_tokens / group->block_tokens &&
+           cell < (prefix->n_tokens - !group->drops) / group->block_tokens &&
+           kvs_pool_find(&cache->pool, kvs_group_key(group, prefix->keys, cell), group->id);
+}
+
 struct kvs_hit kvs_cache_fork(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens)
 {
     for (uint32_t g = 0; g < cache->config.n_groups; g++)

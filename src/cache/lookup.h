@@ -24,4 +24,8 @@ uint32_t kvs_cache_lookup_in(struct kvs_cache *cache, const struct kvs_prefix *p
 /* A hit on the first n_tokens of a running row. Check kvs_cache_can_resume() first. */
 struct kvs_hit kvs_cache_fork(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens);
 
+/* False if a hit cannot be a block longer than n_tokens. It probes one key. */
+bool kvs_cache_may_hit_more(const struct kvs_cache *cache, const struct kvs_prefix *prefix,
+                            uint32_t n_tokens);
+
 #endif

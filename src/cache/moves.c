@@ -81,8 +81,43 @@ uint32_t kvs_cache_list_saves(struct kvs_cache *cache, uint32_t row, uint32_t n_
 
             if (move.end_tokens + unsettled > committed_tokens)
                 break;
-            if (cache->pool.blocks[move.block].state & KVS_BLOCK_KEYED)
+            if ((cache->pool.blocks[move.block].state & KVS_BLOCK_KEYED) &&
+                cache->pool.blocks[move.block].lane != KVS_LANE_SPARE)
                 moves[n_moves++] = move;
+        }
+    }
+    return n_moves;
+}
+
+uint32_t kvs_cache_list_last_saves(const struct kvs_cache *cache, const struct kvs_prefix *prefix,
+                                   uint64_t committed_step, struct kvshm_move *moves,
+                                   uint32_t max_moves)
+{
+    const struct kvs_config *config = &cache->config;
+    uint32_t n_moves = 0;
+
+    if (!config->eviction->keeps_more || config->keep_every_tokens == KVSHM_KEEP_ALL)
+        return 0;
+    for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
+        if (!g->is_cached || !g->kind->keeps)
+            continue;
+
+        uint32_t dropped = g->drops ? g->block_tokens : 0;
+        uint32_t resume =
+            kvs_round_down(kvs_excess(prefix->hashed_tokens, dropped), config->common_tokens);
+        uint32_t end = resume ? (resume + dropped) / g->block_tokens : 0;
+
+        for (uint32_t cell =
+                 kvs_max(kvs_excess(end, g->resume_cells), prefix->prompt_tokens / g->block_tokens);
+             cell < end && n_moves < max_moves; cell++) {
+            uint32_t id = kvs_pool_find(&cache->pool, kvs_group_key(g, prefix->keys, cell), g->id);
+
+            if ((cache->pool.blocks[id].state & KVS_BLOCK_KEYED) &&
+                kvs_pool_last_step(&cache->pool, id) <= committed_step)
+                moves[n_moves++] = (struct kvshm_move){.place = KVSHM_NO_PLACE,
+                                                       .block = (int32_t)id,
+                                                       .group = g->id,
+                                                       .end_tokens = (cell + 1) * g->block_tokens};
         }
     }
     return n_moves;

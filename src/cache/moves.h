@@ -16,12 +16,21 @@ uint32_t kvs_cache_list_loads(struct kvs_cache *cache, uint32_t row, uint32_t lo
                               uint32_t n_tokens, struct kvshm_move *moves);
 
 /*
- * List up to max_moves blocks that have a key, lie within committed_tokens and the sequence's
- * n_keys, and were not listed before. Returns their count.
+ * List up to max_moves blocks that have a key, are not spare, lie within committed_tokens and the
+ * sequence's n_keys, and were not listed before. Returns their count.
  */
 uint32_t kvs_cache_list_saves(struct kvs_cache *cache, uint32_t row, uint32_t n_keys,
                               uint32_t committed_tokens, struct kvshm_move *moves,
                               uint32_t max_moves);
+
+/*
+ * For a sequence that has finished, list up to max_moves more: the windows and states at the end of
+ * its answer, which were spare or had no keys until now. `moves` has room for
+ * kvs_config_row_cells().
+ */
+uint32_t kvs_cache_list_last_saves(const struct kvs_cache *cache, const struct kvs_prefix *prefix,
+                                   uint64_t committed_step, struct kvshm_move *moves,
+                                   uint32_t max_moves);
 
 /* The length of a partial key that the row has got within n_tokens and not yet offered; or zero. */
 uint32_t kvs_cache_next_partial_save(struct kvs_cache *cache, uint32_t group, uint32_t row,

@@ -1,16 +1,30 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/cache/row.h"
 
-uint32_t kvs_cache_set_owner(struct kvs_cache *cache, uint32_t row, const struct kvs_owner *owner,
-                             const struct kvs_key *keys, uint32_t n_keys)
+/* For NULL, a visit without keys. */
+static struct kvs_visit visit_of(const struct kvs_config *config, const struct kvs_prefix *prefix)
 {
-    struct kvs_pool *pool = &cache->pool;
+    struct kvs_visit visit = {.pool_keys =
+                                  (uint64_t)config->n_blocks *
+                                  kvs_max(config->groups[config->searches[0]].keys_per_block, 1)};
+
+    if (prefix) {
+        visit.keys = prefix->keys;
+        visit.n_keys = prefix->hashed_tokens / config->hash_tokens;
+        visit.n_prompt_keys = kvs_min(visit.n_keys, prefix->prompt_tokens / config->hash_tokens);
+    }
+    return visit;
+}
+
+void kvs_cache_set_owner(struct kvs_cache *cache, uint32_t row, const struct kvs_owner *owner,
+                         const struct kvs_prefix *prefix)
+{
+    const struct kvs_visit visit = visit_of(&cache->config, prefix);
+    uint32_t early = cache->owners[row].early; /* the allocation may have set it */
 
     cache->owners[row] = *owner;
-    if (pool->eviction->meet)
-        cache->owners[row].eviction_class = pool->eviction->meet(
-            pool, keys, n_keys, cache->config.hash_tokens, owner->eviction_class);
-    return cache->owners[row].eviction_class;
+    cache->owners[row].early = early;
+    kvs_pool_begin_visit(&cache->pool, &visit);
 }
 
 static uint32_t count_blocks(const struct kvs_cache *cache, uint32_t group, uint32_t row,
@@ -39,27 +53,39 @@ uint64_t kvs_cache_passed_blocks(const struct kvs_cache *cache, uint32_t row, ui
     uint64_t blocks = 0;
 
     for (uint32_t g = 0; g < cache->config.n_groups; g++)
-        blocks +=
-            count_blocks(cache, g, row, kvs_group_first_cell(&cache->config.groups[g], n_tokens));
+        blocks += count_blocks(cache, g, row,
+                               kvs_group_first_held_cell(&cache->config.groups[g], n_tokens));
     return blocks;
 }
 
-static void release_cells(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t first,
-                          uint32_t n)
+void kvs_cache_label_early(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t cell,
+                           int32_t id)
 {
     struct kvs_pool *pool = cache->pool_of[group];
-    const int32_t *ids = kvs_table_row(&cache->tables[group], row) + first;
+    uint32_t keys_per_block = cache->config.groups[group].keys_per_block;
+    const struct kvs_release release = {&id, 1, cell * keys_per_block, keys_per_block,
+                                        &cache->owners[row].early};
 
-    if (pool->eviction->label && n) {
-        const struct kvs_owner *owner = &cache->owners[row];
-        uint32_t block_tokens = cache->config.groups[group].block_tokens;
-        const struct kvs_release release = {
-            ids, n, kvs_min(n, kvs_excess(owner->hit_tokens / block_tokens, first)),
-            kvs_excess(owner->prompt_tokens / block_tokens, first), owner->eviction_class};
+    kvs_pool_label(pool, &release);
+}
 
-        pool->eviction->label(pool, &release);
-    }
-    kvs_pool_release(pool, ids, n);
+/* `is_last`: the policy has been told of the sequence's end, which a later turn may resume from. */
+static void release_cells(struct kvs_cache *cache, uint32_t g, uint32_t row, struct kvs_cells cells,
+                          bool is_last)
+{
+    const struct kvs_group *group = &cache->config.groups[g];
+    struct kvs_pool *pool = cache->pool_of[g];
+    struct kvs_owner *owner = &cache->owners[row];
+    const int32_t *ids = kvs_table_row(&cache->tables[g], row);
+    const struct kvs_release release = {ids + cells.start, kvs_excess(cells.end, cells.start),
+                                        cells.start * group->keys_per_block, group->keys_per_block,
+                                        is_last ? NULL : &owner->early};
+
+    for (uint32_t cell = cells.start; group->kind->keeps && cell < cells.end; cell++)
+        if (is_last || (cell + 1) * group->block_tokens > owner->prompt_tokens)
+            kvs_pool_set_spare(pool, ids[cell], false);
+    kvs_pool_label(pool, &release);
+    kvs_pool_release(pool, release.ids, release.n_ids);
 }
 
 void kvs_cache_trim_group(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t first)
@@ -69,7 +95,7 @@ void kvs_cache_trim_group(struct kvs_cache *cache, uint32_t group, uint32_t row,
 
     if (first <= old_first)
         return;
-    release_cells(cache, group, row, old_first, first - old_first);
+    release_cells(cache, group, row, (struct kvs_cells){old_first, first}, false);
     kvs_table_trim(table, row, first);
 }
 
@@ -79,7 +105,7 @@ uint32_t kvs_cache_trim(struct kvs_cache *cache, uint32_t row, uint32_t n_tokens
 
     for (uint32_t g = 0; g < cache->config.n_groups; g++) {
         const int32_t *ids = kvs_table_row(&cache->tables[g], row);
-        uint32_t first = kvs_group_first_cell(&cache->config.groups[g], n_tokens);
+        uint32_t first = kvs_group_first_held_cell(&cache->config.groups[g], n_tokens);
 
         /*
          * A step in flight may have given one of these blocks its key. If that step is discarded,
@@ -108,13 +134,20 @@ bool kvs_cache_can_resume(const struct kvs_cache *cache, uint32_t row, uint32_t 
     return true;
 }
 
-void kvs_cache_shrink(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t length)
+static void shrink(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t length,
+                   bool is_last)
 {
     struct kvs_table *table = &cache->tables[group];
-    uint32_t from = kvs_max(length, table->rows[row].first);
+    const struct kvs_cells cells = {kvs_max(length, table->rows[row].first),
+                                    table->rows[row].length};
 
-    release_cells(cache, group, row, from, kvs_excess(table->rows[row].length, from));
+    release_cells(cache, group, row, cells, is_last);
     kvs_table_cut(table, row, length);
+}
+
+void kvs_cache_shrink(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t length)
+{
+    shrink(cache, group, row, length, false);
 }
 
 /* Whether going on from n_tokens would write into a block that others hold or can hit. */
@@ -155,9 +188,15 @@ uint32_t kvs_cache_roll_back(struct kvs_cache *cache, struct kvs_row_state *row_
     return n_tokens;
 }
 
-void kvs_cache_release(struct kvs_cache *cache, struct kvs_row_state *row_state)
+void kvs_cache_release(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                       const struct kvs_prefix *finished)
 {
+    const struct kvs_visit visit = visit_of(&cache->config, finished);
+    struct kvs_owner *owner = &cache->owners[row_state->row];
+
+    kvs_pool_end_visit(&cache->pool, &visit, owner->early);
+    owner->early = 0;
     for (uint32_t g = 0; g < cache->config.n_groups; g++)
-        kvs_cache_shrink(cache, g, row_state->row, 0);
+        shrink(cache, g, row_state->row, 0, true);
     *row_state = (struct kvs_row_state){.row = row_state->row};
 }

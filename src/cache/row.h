@@ -15,12 +15,9 @@ struct kvs_row_state {
     uint32_t due_tokens;  /* below this length, none of its blocks is due a key */
 };
 
-/*
- * Record the owner of a row that has just been allocated. Pass the eviction class that the
- * sequence's last admission returned, or zero at its first. Returns the class to keep.
- */
-uint32_t kvs_cache_set_owner(struct kvs_cache *cache, uint32_t row, const struct kvs_owner *owner,
-                             const struct kvs_key *keys, uint32_t n_keys);
+/* Record the owner of a row that has just been allocated for that sequence. */
+void kvs_cache_set_owner(struct kvs_cache *cache, uint32_t row, const struct kvs_owner *owner,
+                         const struct kvs_prefix *prefix);
 
 static inline void kvs_cache_set_owner_state(struct kvs_cache *cache, uint32_t row,
                                              enum kvshm_seq_state state)
@@ -34,11 +31,9 @@ static inline void kvs_cache_set_owner_hit(struct kvs_cache *cache, uint32_t row
     cache->owners[row].hit_tokens = n_tokens;
 }
 
-/* Tell the eviction policy that the row's owner will come back for its blocks. */
-static inline void kvs_cache_mark_preempted(struct kvs_cache *cache, uint32_t row)
-{
-    cache->owners[row].eviction_class |= KVS_CLASS_PREEMPTED;
-}
+/* A block that stood in that cell leaves the row while its sequence goes on. Tell the policy. */
+void kvs_cache_label_early(struct kvs_cache *cache, uint32_t group, uint32_t row, uint32_t cell,
+                           int32_t id);
 
 static inline struct kvs_row_view kvs_cache_row_view(const struct kvs_cache *cache, uint32_t group,
                                                      uint32_t row)
@@ -121,7 +116,11 @@ bool kvs_cache_can_resume(const struct kvs_cache *cache, uint32_t row, uint32_t 
 uint32_t kvs_cache_roll_back(struct kvs_cache *cache, struct kvs_row_state *row_state,
                              uint32_t n_tokens);
 
-/* Release all of the row's blocks, cache group 0 first, and leave its cells null. */
-void kvs_cache_release(struct kvs_cache *cache, struct kvs_row_state *row_state);
+/*
+ * Release all of the row's blocks, cache group 0 first, and leave its cells null. `finished` is the
+ * sequence, with the keys of its committed tokens; or NULL if it has yet to finish.
+ */
+void kvs_cache_release(struct kvs_cache *cache, struct kvs_row_state *row_state,
+                       const struct kvs_prefix *finished);
 
 #endif

@@ -1,6 +1,6 @@
 bin_PROGRAMS += kvshm
 kvshm_CFLAGS = $(STRICT_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS) $(MHD_CFLAGS)
-kvshm_LDADD = libkvshm.la $(NETTLE_LIBS) $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS) -lm
+kvshm_LDADD = libkvshm.la $(NETTLE_LIBS) $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS)
 kvshm_SOURCES = \
 	src/cli/bench/admit.c \
 	src/cli/bench/admit.h \

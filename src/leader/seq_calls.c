@@ -102,6 +102,35 @@ enum kvshm_status kvshm_seq_lookup_tier(struct kvshm_leader *leader, kvshm_seq s
     return KVSHM_OK;
 }
 
+enum kvshm_status kvshm_seq_find_longest_hit(struct kvshm_leader *leader, const kvshm_seq *seqs,
+                                             uint32_t n_seqs, uint32_t *index)
+{
+    enum kvshm_status status = kvs_leader_check(leader);
+    uint32_t longest = 0;
+
+    if (status)
+        return status;
+    if (!seqs || !index)
+        return KVS_FAIL_NULL("seqs or index");
+    if (!n_seqs)
+        return KVS_FAIL(KVSHM_INVALID, "there is no sequence to choose from");
+    *index = 0;
+    for (uint32_t i = 0; i < n_seqs; i++) {
+        struct kvs_seq *seq;
+
+        if (kvs_leader_find(leader, seqs[i], &seq) || seq->info.state != KVSHM_SEQ_WAITING ||
+            !kvs_seq_may_hit_more(&leader->seqs, seq, longest))
+            continue;
+
+        uint32_t n_tokens = kvs_seq_lookup(&leader->seqs, seq).n_tokens;
+        if (n_tokens > longest) {
+            longest = n_tokens;
+            *index = i;
+        }
+    }
+    return KVSHM_OK;
+}
+
 enum kvshm_status kvshm_seq_add_keys(struct kvshm_leader *leader, kvshm_seq seq,
                                      const uint8_t *digests, uint32_t n_keys)
 {
@@ -165,7 +194,7 @@ static enum kvshm_status stop(struct kvshm_leader *leader, kvshm_seq handle,
         return status;
     /* One that is busy leaves its row at a commit, which does this. */
     if (seq->info.state == KVSHM_SEQ_RUNNING && !kvs_seq_is_busy(&leader->seqs, seq))
-        kvs_store_touch_all(&leader->store, seq);
+        kvs_store_note_leaving(&leader->store, handle, how != kvs_seq_preempt);
     kvs_store_end_fetch_ahead(&leader->store, seq);
     how(&leader->seqs, seq);
     kvs_store_send(&leader->store);

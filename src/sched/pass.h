@@ -17,6 +17,7 @@ struct kvs_planner {
     uint32_t chunk_tokens;
     uint32_t lookahead_tokens;
     uint32_t depth; /* how many steps run at once, each in another stage of the pipeline */
+    uint64_t max_overtakes;
     uint64_t first_step;
     uint64_t preemptions;
     bool must_retry; /* this plan has deferred a request that only another plan will look at */
@@ -38,6 +39,7 @@ struct kvs_pass {
     uint32_t end;          /* up to here have been neither planned nor preempted */
     uint32_t decodes_left; /* of this step's share of the running requests */
     bool admits;           /* no request so far has lacked room */
+    bool keeps_order;      /* no request may overtake another any more */
     bool is_short;         /* a running one has lacked blocks, so more are likely to be refused */
     /* Requests of later priorities sit out, since one of this awaits room. Otherwise INT32_MAX. */
     int32_t cut_off;

@@ -20,6 +20,7 @@ void kvs_planner_init(struct kvs_planner *planner, struct kvs_request_set *reque
         .chunk_tokens = kvs_or_default(opts->chunk_tokens, pool->max_step_tokens),
         .lookahead_tokens = opts->lookahead_tokens,
         .depth = kvs_min(pool->n_stages, pool->steps_in_flight),
+        .max_overtakes = opts->max_overtakes,
         .first_step = kvshm_plan_batch(requests->leader)->step,
     };
 }

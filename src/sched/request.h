@@ -37,7 +37,8 @@ struct kvs_request {
     uint32_t n_stop_tokens;
     uint32_t external_tokens;
 
-    uint64_t arrival;                   /* 0 for the first request, 1 for the next, ... */
+    uint64_t arrival;          /* 0 for the first request, 1 for the next, ... */
+    uint64_t overtakes_before; /* how many there had been, of any request, when it arrived */
     struct kvs_request *next_in_bucket; /* belongs to request_table.h */
     struct kvs_request *next_deferred;  /* belongs to request_set.h, as do the next two */
     struct kvs_request *first_sample;   /* while it is parked */

@@ -96,6 +96,7 @@ enum kvshm_status kvs_request_set_add(struct kvs_request_set *set,
             return status;
         }
         request->arrival = set->n_arrivals++;
+        request->overtakes_before = set->n_overtakes;
         request->first_sample = first;
         kvs_request_table_add(&set->table, request);
         set->n_requests++;
@@ -136,10 +137,8 @@ bool kvs_request_set_find_admitted(struct kvs_request_set *set)
     return set->running.n > n_before;
 }
 
-void kvs_request_set_defer(struct kvs_request_set *set)
+void kvs_request_set_defer(struct kvs_request_set *set, struct kvs_request *request)
 {
-    struct kvs_request *request = set->waiting.items[0];
-
     kvs_heap_remove(&set->waiting, request);
     request->next_deferred = set->deferred;
     set->deferred = request;

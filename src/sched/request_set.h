@@ -10,7 +10,7 @@
 #include "src/sched/queue.h"
 #include "src/sched/request_table.h"
 
-/* Other files may read the fields, and set running.is_steady. */
+/* Other files may read the fields, and set running.is_steady and n_overtakes. */
 struct kvs_request_set {
     struct kvshm_leader *leader;
     struct kvs_request_table table;
@@ -20,6 +20,7 @@ struct kvs_request_set {
     uint32_t n_requests;
     uint32_t capacity; /* of both queues: enough for every request, so that no move can fail */
     uint64_t n_arrivals;
+    uint64_t n_overtakes;
     uint64_t waiting_tokens; /* the prompts of those that are not running */
     kvshm_seq *finished;     /* by the last commit; the engine may still use these handles */
     uint32_t n_finished;
@@ -64,8 +65,8 @@ static inline void kvs_request_set_begin_plan(struct kvs_request_set *set)
     kvs_list_tidy(&set->running);
 }
 
-/* Take the first waiting request out of the queue, so that this plan can go on to the next. */
-void kvs_request_set_defer(struct kvs_request_set *set);
+/* Take a waiting request out of the queue, so that this plan can go on to the next. */
+void kvs_request_set_defer(struct kvs_request_set *set, struct kvs_request *request);
 
 /* The deferred requests return to their places. */
 void kvs_request_set_end_plan(struct kvs_request_set *set);

@@ -133,8 +133,8 @@ const struct kvshm_sched_stats *kvshm_sched_stats(struct kvshm_sched *sched)
         return NULL;
 
     uint32_t n_running = kvs_request_set_count_running(&sched->requests);
-    sched->stats =
-        (struct kvshm_sched_stats){sched->planner.preemptions, sched->requests.waiting_tokens,
-                                   sched->requests.n_requests - n_running, n_running};
+    sched->stats = (struct kvshm_sched_stats){
+        sched->planner.preemptions, sched->requests.waiting_tokens,
+        sched->requests.n_requests - n_running, n_running, sched->requests.n_overtakes};
     return &sched->stats;
 }

@@ -1,6 +1,8 @@
 libcore_la_SOURCES += \
 	src/sched/outputs.c \
 	src/sched/outputs.h \
+	src/sched/overtake.c \
+	src/sched/overtake.h \
 	src/sched/pass.h \
 	src/sched/planner.c \
 	src/sched/planner.h \

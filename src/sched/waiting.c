@@ -2,6 +2,7 @@
 #include "src/sched/waiting.h"
 
 #include "src/base/arith.h"
+#include "src/sched/overtake.h"
 #include "src/sched/preempt.h"
 
 static struct kvs_refusal refusal_now(struct kvs_planner *planner,
@@ -78,16 +79,32 @@ static enum kvshm_status admit(struct kvs_pass *pass, struct kvs_request *reques
 }
 
 /* Nothing tells when a wait is over, unless it is for the store. */
-static void defer(struct kvs_pass *pass)
+static void defer(struct kvs_pass *pass, struct kvs_request *request)
 {
     pass->planner->must_retry |= !kvshm_leader_stats(pass->planner->leader)->waits_for_store;
-    kvs_request_set_defer(pass->planner->requests);
+    kvs_request_set_defer(pass->planner->requests, request);
+}
+
+/* A choice that was refused stands for as long as the refusal does, which spares the search. */
+static struct kvs_request *next_to_admit(const struct kvs_pass *pass, struct kvs_request *head)
+{
+    const struct kvs_planner *planner = pass->planner;
+
+    if (!kvs_may_overtake(pass, head))
+        return head;
+
+    struct kvs_request *refused = kvs_request_set_find(planner->requests, planner->refusal.seq);
+    if (refused && refused->place == KVS_PLACE_WAITING && refused->priority == head->priority &&
+        is_still_refused(pass, refused))
+        return refused;
+    return kvs_best_to_admit(planner);
 }
 
 enum kvshm_status kvs_waiting_plan(struct kvs_pass *pass)
 {
     struct kvs_planner *planner = pass->planner;
-    struct kvs_request *request = planner->requests->waiting.items[0];
+    struct kvs_request *head = planner->requests->waiting.items[0];
+    struct kvs_request *request = next_to_admit(pass, head);
     const struct kvshm_seq_info *info = kvs_request_info(planner->leader, request);
     bool lacks_room = false;
 
@@ -109,11 +126,15 @@ enum kvshm_status kvs_waiting_plan(struct kvs_pass *pass)
         planner->refusal = refusal_now(planner, request);
     else if (planner->refusal.seq == request->seq)
         planner->refusal.seq = 0;
+    planner->requests->n_overtakes += !status && request != head;
 
-    if (status == KVSHM_WAIT && lacks_room)
+    if (status == KVSHM_NO_ROOM && request != head &&
+        !kvs_request_set_count_running(planner->requests))
+        pass->keeps_order = true; /* no room will come free, but the head may fit */
+    else if (status == KVSHM_WAIT && lacks_room)
         kvs_pass_await_room(pass, request);
     else if (status == KVSHM_WAIT)
-        defer(pass);
+        defer(pass, request);
     else if (status == KVSHM_NO_ROOM || status == KVSHM_TOO_LARGE)
         pass->admits = false;
     else if (status == KVSHM_STALE) /* the engine has finished it, and keeps its handle */

@@ -86,24 +86,31 @@ uint64_t kvs_channel_audit(struct kvs_channel *channel)
     return channel->n_written - 1;
 }
 
-static void add_word(struct kvs_channel *channel, enum kvs_command_op op, uint64_t word)
+static void add_word(struct kvs_channel *channel, enum kvs_command_op op, uint32_t tag,
+                     uint64_t word)
 {
     struct kvs_command *command = command_at(channel, channel->n_written - 1);
 
-    if (channel->n_written == channel->n_sent || command->op != op ||
+    if (channel->n_written == channel->n_sent || command->op != op || command->tag != tag ||
         command->n_words >= KVS_COMMAND_WORDS)
         command = append(channel, op);
+    command->tag = tag;
     command->words[command->n_words++] = word;
 }
 
 void kvs_channel_touch(struct kvs_channel *channel, uint64_t key_word)
 {
-    add_word(channel, KVS_COMMAND_TOUCH, key_word);
+    add_word(channel, KVS_COMMAND_TOUCH, 0, key_word);
+}
+
+void kvs_channel_release(struct kvs_channel *channel, uint64_t key_word, uint32_t flags)
+{
+    add_word(channel, KVS_COMMAND_RELEASE, flags, key_word);
 }
 
 void kvs_channel_settle(struct kvs_channel *channel, uint64_t receipt, bool is_whole)
 {
-    add_word(channel, is_whole ? KVS_COMMAND_COMMIT : KVS_COMMAND_ABORT, receipt);
+    add_word(channel, is_whole ? KVS_COMMAND_COMMIT : KVS_COMMAND_ABORT, 0, receipt);
     channel->n_unsettled--;
 }
 

@@ -49,7 +49,7 @@ static inline bool kvs_channel_is_served(const struct kvs_channel *channel, uint
  */
 bool kvs_channel_is_due_to_reopen(struct kvs_channel *channel, uint64_t now_ns);
 
-/* Whether one more reservation, fetch or touch may be written. */
+/* Whether one more reservation, fetch, touch or release may be written. */
 static inline bool kvs_channel_has_room(const struct kvs_channel *channel)
 {
     return channel->n_written - channel->n_read + channel->n_unsettled + 2 <= KVS_STORE_COMMANDS;
@@ -61,8 +61,9 @@ uint64_t kvs_channel_fetch(struct kvs_channel *channel, const struct kvs_object_
                            uint32_t tag);
 uint64_t kvs_channel_audit(struct kvs_channel *channel);
 
-/* These two share a command with the call before, where they can. */
+/* These share a command with the call before, where they can. */
 void kvs_channel_touch(struct kvs_channel *channel, uint64_t key_word);
+void kvs_channel_release(struct kvs_channel *channel, uint64_t key_word, uint32_t flags);
 void kvs_channel_settle(struct kvs_channel *channel, uint64_t receipt, bool is_whole);
 
 /* Send what was written. Unless it is urgent, a server that polls is left to find it. */

@@ -82,6 +82,18 @@ static void touch(const struct executor *executor, uint64_t key_word)
         executor->hooks->missed(executor->hooks->context, key_word);
 }
 
+static void release(const struct executor *executor, uint64_t key_word, uint32_t flags)
+{
+    const struct kvs_command_hooks *hooks = executor->hooks;
+    uint32_t id = hooks ? kvs_tier_find_word(executor->memory, key_word) : 0;
+
+    if (id && kvs_tier_state(executor->memory, id) == KVS_OBJECT_READY)
+        hooks->used(hooks->context, id);
+    if (hooks)
+        hooks->released(hooks->context, key_word, flags);
+    kvs_tier_release(executor->memory, key_word, flags);
+}
+
 static void fetch(const struct executor *executor, const struct kvs_object_name *name, uint32_t tag)
 {
     const struct kvs_found found = kvs_store_index_find(&executor->memory->index, &name->key);
@@ -107,6 +119,8 @@ static void execute(const struct executor *executor, struct kvs_command *shared)
     for (uint32_t i = 0; i < kvs_min(command.n_words, KVS_COMMAND_WORDS); i++) {
         if (command.op == KVS_COMMAND_TOUCH)
             touch(executor, command.words[i]);
+        else if (command.op == KVS_COMMAND_RELEASE)
+            release(executor, command.words[i], command.tag);
         else if (command.op == KVS_COMMAND_COMMIT || command.op == KVS_COMMAND_ABORT)
             settle(executor, command.words[i], command.op == KVS_COMMAND_COMMIT);
     }
@@ -129,6 +143,8 @@ void kvs_commands_execute(const struct kvs_store *store, struct kvs_tier *memory
         }
         execute(&executor, &client->commands[tail % KVS_STORE_COMMANDS]);
     }
+    if (memory->finishing->n_keys) /* the rest of that sequence has not fitted into the ring */
+        release(&executor, 0, KVS_RELEASE_ENDS);
     /* The client must see the answers, and that its fetches are counted. */
     atomic_store_explicit(&client->tail, head, memory_order_release);
 }

@@ -15,6 +15,8 @@ struct kvs_command_hooks {
     void (*used)(void *context, uint32_t record);
     /* A key that starts with this word was used, but is not in memory. */
     void (*missed)(void *context, uint64_t key_word);
+    /* The next key of a finished sequence, as for kvs_tier_release(). */
+    void (*released)(void *context, uint64_t key_word, uint32_t flags);
     /* An object is wanted in memory, and is not ready there. */
     void (*fetch)(void *context, const struct kvs_object_name *name, uint32_t client, uint32_t tag);
     enum kvshm_status (*audit)(void *context);

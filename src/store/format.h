@@ -32,7 +32,7 @@
 #include "src/cache/pool/key.h"
 
 #define KVS_STORE_MAGIC  UINT64_C(0x65726f747373766b) /* "kvsstore" */
-#define KVS_STORE_FORMAT 1U
+#define KVS_STORE_FORMAT 2U
 
 #define KVS_STORE_CLIENTS    64U
 #define KVS_STORE_COMMANDS   4096U /* in a client's ring */
@@ -112,7 +112,13 @@ enum kvs_command_op {
     KVS_COMMAND_TOUCH = 4,   /* the words are the first words of keys that were used */
     KVS_COMMAND_FETCH = 5,   /* bring a key into memory, from the disk or the remote */
     KVS_COMMAND_AUDIT = 6,   /* the answer is a status, and its message is in `warning` */
+    /* As a touch, for all keys of a sequence that has finished, the last one first. */
+    KVS_COMMAND_RELEASE = 7,
 };
+
+/* Bits of a release's tag. */
+#define KVS_RELEASE_OUTPUT 0x1U /* the keys are of the sequence's output */
+#define KVS_RELEASE_ENDS   0x2U /* each is the first key of its sequence, and so comes last */
 
 #define KVS_COMMAND_WORDS 6U
 
@@ -134,7 +140,7 @@ struct kvs_command {
     };
     uint16_t op;
     uint16_t n_words;
-    uint32_t tag; /* of a fetch: which of `fetching` counts it */
+    uint32_t tag; /* of a fetch: which of `fetching` counts it; or KVS_RELEASE_* */
     _Atomic uint64_t answer;
 };
 
@@ -188,7 +194,8 @@ struct kvs_record {
 };
 
 /*
- * The start of a tier's index. The heads of the hash chains follow, and then the records. A reader
+ * The start of a tier's index. The heads of the hash chains follow, then the records, and then what
+ * the eviction policy has learned. A reader
  * that walks a chain while it changes can miss an object, but cannot find a wrong one.
  *
  * `changes` is a ring of the records that have become ready or ceased to be, for the readers of KV

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Adaptive eviction against LRU, on workloads whose best policy is known. */
-#include "src/cache/eviction/reuse.h"
+#include "src/cache/eviction/history.h"
+#include "src/cache/rebuild.h"
 #include "src/leader/leader.h"
 #include "tests/support/support.h"
 
@@ -121,27 +122,95 @@ TEST(the_same_calls_give_the_same_hits_and_cached_blocks_keep_their_prefixes)
     }
 }
 
-/* With its clock nearly stopped, many blocks look like one run, and a run's start goes stale. */
-TEST(no_block_is_handed_out_twice_whatever_it_has_learnt)
+/* Derive all private state again from the shared memory, as a new leader does. */
+static void restart(struct kvshm_leader *leader)
 {
-    struct kvshm_leader *leader = OPEN(.n_blocks = 48, .block_tokens = 4, .max_seq_tokens = 32);
-    struct kvs_reuse *reuse = leader->cache.pool.policy;
+    struct kvs_pool *pool = &leader->cache.pool;
+
+    kvs_pool_close(pool);
+    memset(pool->lanes, 0, sizeof(pool->lanes));
+    assert_ok(kvs_pool_open(pool));
+    assert_ok(kvs_cache_rebuild(&leader->cache, leader->steps.timeline.committed));
+    for (uint32_t g = 0; g < leader->cache.config.n_groups; g++)
+        leader->cache.tables[g].n_dirty = 0;
+}
+
+static struct kvs_history history_of(const struct kvshm_leader *leader, struct kvs_forecast **then)
+{
+    struct kvs_arena arena = {.base = leader->cache.pool.learned};
+    struct kvs_history history;
+
+    kvs_history_carve(&history, &arena, leader->cache.pool.n_blocks);
+    *then = kvs_arena_take(&arena, 1, sizeof(**then));
+    return history;
+}
+
+/* A text is the likelier to come back, the more recently it was new. */
+static uint32_t recent_texts(struct traffic *traffic)
+{
+    uint32_t back = next_random(&traffic->random, 1 + next_random(&traffic->random, 24));
+
+    return serve(traffic, traffic->n_texts++, 12) + serve(traffic, traffic->n_texts - 1 - back, 12);
+}
+
+/* The forecast is made to say, again and again, that only the old ones will come back. */
+TEST(a_forecast_that_stays_wrong_is_overruled_by_lru)
+{
+    struct traffic lru = open_traffic("lru", N_BLOCKS);
+    struct traffic adaptive = open_traffic("adaptive", N_BLOCKS);
+    struct kvs_forecast *forecast;
+    uint32_t hits = 0;
+
+    history_of(adaptive.leader, &forecast);
+    for (int round = 0; round < 4000; round++) {
+        kvs_forecast_reset(forecast);
+        for (uint32_t age = 0; age < 8; age++)
+            for (int i = 0; i < 8; i++)
+                for (struct kvs_traits traits = {0}; ++traits.part < KVS_PARTS;)
+                    kvs_forecast_learn(forecast, &traits, age, 10, age == 7 ? 10 : 0);
+        hits += recent_texts(&adaptive);
+    }
+    assert_in_range(hits, hits_of(&lru, recent_texts, 4000) * 97 / 100, UINT32_MAX);
+}
+
+TEST(its_clock_may_wrap_around)
+{
+    struct traffic traffic = open_traffic("adaptive", N_BLOCKS);
+
+    *history_of(traffic.leader, &(struct kvs_forecast *){0}).now = UINT32_MAX - 1000;
+    restart(traffic.leader);
+    hits_of(&traffic, documents_among_scans, 300);
+    assert_in_range(hits_of(&traffic, documents_among_scans, 600), 600 * 16 * 90 / 100, 600 * 16);
+}
+
+/* Some sequences outlive the history's ring, and a crash may have left anything in its memory. */
+TEST(no_block_is_lost_or_handed_out_twice_whatever_it_has_learned)
+{
+    const struct kvshm_pool_opts pool = {.n_blocks = 64,
+                                         .block_tokens = 4,
+                                         .max_seq_tokens = 32,
+                                         GROUPS(GROUP("full"), GROUP("window", .span_tokens = 6))};
+    struct kvshm_leader *leader = open_alone(pool);
+    uint64_t n_words = kvs_eviction_adaptive.learned_bytes(pool.n_blocks) / sizeof(uint32_t);
     kvshm_seq seqs[4] = {0};
     uint64_t random = 1;
 
-    reuse->sample_mask = UINT32_MAX;
-    for (int i = 0; i < 20000; i++) {
-        kvshm_seq *seq = &seqs[next_random(&random, COUNT(seqs))];
+    for (int i = 1; i < 30000; i++) {
+        kvshm_seq *seq = &seqs[i % 2500 ? next_random(&random, 3) : 3];
 
-        reuse->now += next_random(&random, 8) == 0;
-        for (unsigned lane = 0; lane < KVS_REUSE_CLASSES; lane++)
-            for (unsigned age = 0; i % 500 == 0 && age < KVS_REUSE_AGES; age++)
-                reuse->worth[lane][age] = (float)(1U << next_random(&random, 20));
         if (*seq)
             assert_ok(kvshm_seq_free(leader, *seq));
         *seq = new_seq(leader, 100 * next_random(&random, 24), 1 + next_random(&random, 30));
         prefill(leader, *seq);
-        assert_ok(kvshm_leader_audit(leader));
+        if (i % 5000)
+            continue;
+        for (seq = seqs; seq < seqs + COUNT(seqs); *seq++ = 0)
+            assert_ok(kvshm_seq_free(leader, *seq));
+        for (uint64_t word = 0; word < n_words; word++)
+            if (next_random(&random, 8) == 0)
+                ((uint32_t *)leader->cache.pool.learned)[word] =
+                    ~next_random(&random, UINT32_MAX) >> i % 3 * 8;
+        restart(leader);
     }
 }
 
@@ -152,7 +221,9 @@ int main(void)
         CASE(it_keeps_a_part_of_a_loop_that_is_too_long),
         CASE(after_a_sudden_change_it_gets_back_to_lrus_hits),
         CASE(the_same_calls_give_the_same_hits_and_cached_blocks_keep_their_prefixes),
-        CASE(no_block_is_handed_out_twice_whatever_it_has_learnt),
+        CASE(a_forecast_that_stays_wrong_is_overruled_by_lru),
+        CASE(its_clock_may_wrap_around),
+        CASE(no_block_is_lost_or_handed_out_twice_whatever_it_has_learned),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

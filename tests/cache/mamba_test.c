@@ -48,7 +48,7 @@ TEST(aligned_chunks_stop_at_the_states_that_a_later_prompt_can_use)
     const struct kvshm_slot_opts opts = {sizeof(opts), .flags = KVSHM_SLOT_ALIGN};
     kvshm_seq seq = new_seq(leader, 0, 300);
     const struct kvshm_seq_info *info = info_of(leader, seq);
-    const uint32_t ends[] = {64, 256, 288, 300};
+    const uint32_t ends[] = {64, 192, 256, 288, 300};
 
     assert_ok(kvshm_seq_admit(leader, seq, 10, &opts, NULL));
     for (size_t i = 0; i < COUNT(ends); i++) {
@@ -267,8 +267,8 @@ TEST(checkpoints_cost_a_connector_no_state_and_a_prompt_none_after_a_load)
     struct kvshm_entry entry;
 
     for (uint32_t hash_tokens = 16; hash_tokens <= 128; hash_tokens *= 8) {
-        struct kvshm_leader *leader =
-            OPEN(.hash_tokens = hash_tokens, .connector = &connector, GROUPS(CHECKPOINTS));
+        struct kvshm_leader *leader = OPEN(.hash_tokens = hash_tokens, .eviction = "lru",
+                                           .connector = &connector, GROUPS(CHECKPOINTS));
 
         loaded_tokens = offered_state = 0;
         prefill(leader, new_seq(leader, 0, 1000));

@@ -94,7 +94,7 @@ caught() {
 }
 
 test_the_verifier_catches_each_kinds_planted_fault() {
-    caught early-trim "its block holds other KV" --group window=200
+    caught early-trim "its block holds other KV" --group window=200 --eviction lru
     caught early-trim "its block holds other KV" --group chunked=256
     caught wrong-state "its state is of other tokens" --group mamba
     caught no-copy "its state is of other tokens" --group full --group mamba,block-size=64

@@ -33,15 +33,39 @@ gain() {
 }
 
 test_adaptive_eviction_gains_on_lru() {
-    gain "$conversation" 1024 160
+    gain "$conversation" 1024 170
     figures lru=6673408 clairvoyant=26796544
     replay 0 "$conversation" --prompts-only --max-seqs 1 --block-size 512 --blocks 1024
-    [ "$(figure hit_tokens)" -ge $((6673408 * 16 / 10)) ] || fail "the default gains too little"
-    gain "$conversation" 4096 160
+    [ "$(figure hit_tokens)" -ge $((6673408 * 17 / 10)) ] || fail "the default gains too little"
+    gain "$conversation" 4096 170
     gain "$conversation" 65536 99
     gain "$synthetic" 1024 99
     figures lru=5373952 clairvoyant=16980480
     gain "$synthetic" 16384 99
+}
+
+# at_least HITS HUNDREDTHS ARGUMENT...: a replay hits that share of so many tokens.
+at_least() {
+    replay 0 "${@:3}"
+    figures mismatches=0 leaked_blocks=0
+    ((100 * $(figure hit_tokens) >= $2 * $1)) || fail "too few hits with ${*:3}"
+}
+
+test_windows_and_states_hit_almost_as_much_as_full_attention() {
+    local roomy=("$conversation" --limit 2000 --blocks 3000k --group full)
+    at_least 8070272 97 "${roomy[@]}" --group window=1024
+    at_least 8070272 90 "${roomy[@]}" --group mamba,block-size=512
+}
+
+test_cache_aware_admission_gains_in_a_pool_that_running_sequences_fill() {
+    local full=("$conversation" --limit 3000 --blocks 128k)
+    replay 0 "${full[@]}"
+    at_least "$(figure hit_tokens)" 150 "${full[@]}" --max-overtakes 64
+}
+
+test_a_host_tier_gains_on_lru_as_a_pool_does() {
+    at_least 13543936 160 "$conversation" --prompts-only --max-seqs 1 --block-size 512 \
+        --blocks 400 --host-blocks 4096
 }
 
 test_a_host_tier_hits_almost_as_much_as_a_pool_of_its_size() {

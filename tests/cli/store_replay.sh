@@ -132,7 +132,7 @@ test_damaged_files_cost_only_hits() {
 }
 
 test_a_disk_that_fills_up_or_shrinks_while_it_serves_costs_only_hits() {
-    start_store "$name" "${disk[@]}"
+    start_store "$name" "${disk[@]}" --eviction lru # or the memory keeps all that is hit
     prlimit --pid "${store_pids[$name]}" --fsize=4000000
     on_store "$name"
     truncate -s 1000000 disk/kvshm.data

@@ -9,6 +9,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "src/cache/eviction/policies.h"
 #include "src/store/disk/disk.h"
 #include "src/store/index/tier_audit.h"
 
@@ -67,7 +68,8 @@ static void assert_reloads(struct kvs_disk *disk, const struct kvs_store_index *
 
     REQUIRE(flush && kvs_disk_write_flush(disk, flush) == 0);
     kvs_disk_end_flush(disk, flush, false);
-    REQUIRE(kvs_disk_load(&again, index, &n_damaged) == KVSHM_OK && !n_damaged);
+    REQUIRE(kvs_disk_load(&again, index, &kvs_eviction_adaptive, &n_damaged) == KVSHM_OK &&
+            !n_damaged);
     REQUIRE(kvs_tier_audit(&again.tier) == KVSHM_OK && index->head->n_ready == n_ready);
     kvs_disk_close(&again);
 }
@@ -78,7 +80,7 @@ static void use_disk(struct kvs_disk *disk, const struct kvs_store_index *index,
     uint64_t n_damaged;
 
     REQUIRE(ftruncate(disk->data_fd, (off_t)choices->n_file_units * KVS_STORE_UNIT_BYTES) == 0);
-    if (kvs_disk_load(disk, index, &n_damaged))
+    if (kvs_disk_load(disk, index, &kvs_eviction_adaptive, &n_damaged))
         return;
     REQUIRE(kvs_tier_audit(&disk->tier) == KVSHM_OK);
     REQUIRE(ftruncate(disk->data_fd, (off_t)index->shape.n_units * KVS_STORE_UNIT_BYTES) == 0);

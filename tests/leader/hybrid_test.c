@@ -435,11 +435,13 @@ static enum kvshm_status call(struct run *run)
     return KVSHM_OK;
 }
 
-/* What a commit has passed goes back at once. That the rest is there, the device finds out. */
+/* What a commit has passed goes back at once, but for a window's lag. That the rest is there, the
+ * device finds out. */
 static void check_nothing_lingers(struct run *run, const struct seq *seq, uint32_t g)
 {
     uint32_t committed = info_of(run->leader, seq->handle)->committed_tokens;
-    uint32_t first = first_kept(&run->device, g, committed);
+    uint32_t first =
+        first_kept(&run->device, g, kvs_excess(committed, CONFIG->groups[g].lag_tokens));
     const int32_t *ids;
     uint32_t n_ids;
 

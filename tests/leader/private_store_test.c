@@ -42,6 +42,24 @@ TEST(a_state_inside_a_block_is_hit_from_the_store_as_from_the_pool)
     assert_int_equal(STATS(group)->loaded_tokens, 496);
 }
 
+TEST(the_end_of_an_answer_is_saved_and_spare_windows_are_not)
+{
+    struct group *group = PRIVATE(.n_blocks = 128, .host_blocks = 900,
+                                  GROUPS(GROUP("full"), GROUP("window", .span_tokens = 32)));
+
+    answer(group, 0, 400, 300);
+    assert_int_equal(STATS(group)->saved_blocks, 699 / 16 + (400 - 304) / 16 + 2);
+    flush_pool(group);
+    assert_int_equal(look_up(group, 0, 750, KVSHM_TIER_POOL), 0);
+    assert_int_equal(ask(group, 0, 750), 688);
+    close_engine(group);
+
+    group = PRIVATE(.host_blocks = 900, HYBRID);
+    answer(group, 0, 400, 650);
+    flush_pool(group);
+    assert_int_equal(ask(group, 0, 1060), 1024);
+}
+
 TEST(host_blocks_outlive_each_rank)
 {
     struct group *group =
@@ -77,6 +95,17 @@ TEST(host_blocks_of_unnamed_weights_end_with_the_last_rank_that_had_those)
     }
 }
 
+static void replace_leader(struct group *group)
+{
+    close_sched(group);
+    hand_over_group(group->leader);
+    group->leader = open_group(group->opts, group->pool);
+    for (uint32_t r = 0; r < MAX_RANKS; r++)
+        kvshm_worker_next(group->ranks[r], 0, &(const struct kvshm_step *){0});
+    assert_ok(kvshm_leader_wait_ranks(group->leader, PATIENCE_MS));
+    assert_ok(kvshm_sched_create(group->leader, NULL, &group->sched));
+}
+
 TEST(host_blocks_outlive_the_leader)
 {
     struct group *group =
@@ -85,15 +114,40 @@ TEST(host_blocks_outlive_the_leader)
 
     ask(group, 0, 1025);
     flush_pool(group);
-    close_sched(group);
-    hand_over_group(group->leader);
-    group->leader = open_group(group->opts, group->pool);
-    for (uint32_t r = 0; r < MAX_RANKS; r++)
-        kvshm_worker_next(group->ranks[r], 0, &(const struct kvshm_step *){0});
-    assert_ok(kvshm_leader_wait_ranks(group->leader, PATIENCE_MS));
-    assert_ok(kvshm_sched_create(group->leader, NULL, &group->sched));
+    replace_leader(group);
     assert_int_equal(look_up(group, 0, 1025, KVSHM_TIER_POOL), 0);
     assert_int_equal(ask(group, 0, 1025), 1024);
+}
+
+/* Twelve documents fit into 256 blocks, but long prompts that never return pass between their uses.
+ */
+static uint32_t percent_of_hits(struct group *group, uint32_t n_rounds)
+{
+    static uint32_t next_scan = 100000;
+    static uint64_t random = 1;
+    uint32_t n_hits = 0;
+
+    for (uint32_t round = 0; round < n_rounds; round++) {
+        n_hits += ask(group, 1000 * next_random(&random, 12), 257);
+        ask(group, next_scan += 1000, 961);
+    }
+    return 100 * n_hits / (256 * n_rounds);
+}
+
+TEST(what_the_pool_and_the_host_blocks_have_learned_outlives_the_leader)
+{
+    const struct kvshm_pool_opts pools[] = {{.n_blocks = 256}, {.host_blocks = 256}};
+
+    for (size_t i = 0; i < COUNT(pools); i++) {
+        struct group *group = open_engine(
+            (struct kvshm_leader_opts){.recovery_ms = PATIENCE_MS, .name = test_name()}, pools[i]);
+
+        assert_in_range(percent_of_hits(group, 20), 0, 50);
+        percent_of_hits(group, 200);
+        replace_leader(group);
+        assert_in_range(percent_of_hits(group, 20), 90, 100);
+        close_engine(group);
+    }
 }
 
 TEST(host_blocks_that_are_lost_with_a_rank_and_its_leader_are_not_hit)
@@ -195,9 +249,11 @@ int main(void)
         GROUP_CASE(four_requests_on_one_offloaded_prefix_share_one_load),
         GROUP_CASE(a_prefix_that_came_in_chunks_is_evicted_from_its_end),
         GROUP_CASE(a_state_inside_a_block_is_hit_from_the_store_as_from_the_pool),
+        GROUP_CASE(the_end_of_an_answer_is_saved_and_spare_windows_are_not),
         GROUP_CASE(host_blocks_outlive_each_rank),
         GROUP_CASE(host_blocks_of_unnamed_weights_end_with_the_last_rank_that_had_those),
         GROUP_CASE(host_blocks_outlive_the_leader),
+        GROUP_CASE(what_the_pool_and_the_host_blocks_have_learned_outlives_the_leader),
         GROUP_CASE(host_blocks_that_are_lost_with_a_rank_and_its_leader_are_not_hit),
         GROUP_CASE(host_blocks_go_on_after_loads_have_filled_the_ring_of_commands),
         GROUP_CASE(a_block_is_not_saved_while_a_drafter_has_yet_to_write_its_end_again),

@@ -125,6 +125,9 @@ bool try_step(struct group *group)
     group->most_active = kvs_max(group->most_active, STATS(group)->active_blocks);
     assert_ok(kvshm_step_publish(group->leader, NULL, 0));
     run_on_ranks(group, batch);
+    for (uint32_t i = 0; i < batch->n_entries; i++)
+        tokens[i] = info_of(group->leader, batch->seqs[i])->tokens[0] +
+                    batch->entries[i].computed_tokens + batch->entries[i].n_tokens;
     assert_ok(kvshm_sched_commit(group->sched, tokens, batch->n_samples, &outputs, &n));
     for (const struct kvshm_output *output = outputs; output < outputs + n; output++) {
         group->n_open -= output->finish != KVSHM_FINISH_NONE;
@@ -146,17 +149,29 @@ void run_until_idle(struct group *group)
     assert_int_equal(group->n_open, 0);
 }
 
-void submit(struct group *group, uint32_t first, uint32_t n_tokens, uint32_t flags)
+static void request(struct group *group, uint32_t first, uint32_t n_tokens, uint32_t flags,
+                    uint32_t n_output)
 {
     uint32_t tokens[1100];
     const struct kvshm_request_opts opts = {sizeof(opts),         flags,
                                             .request_id = first,  .tokens = tokens,
-                                            .n_tokens = n_tokens, .output_tokens = 1};
+                                            .n_tokens = n_tokens, .output_tokens = n_output};
 
     for (uint32_t i = 0; i < n_tokens; i++)
         tokens[i] = first + i;
     assert_ok(kvshm_sched_submit(group->sched, &opts, &group->last_seq));
     group->n_open++;
+}
+
+void submit(struct group *group, uint32_t first, uint32_t n_tokens, uint32_t flags)
+{
+    request(group, first, n_tokens, flags, 1);
+}
+
+void answer(struct group *group, uint32_t first, uint32_t n_tokens, uint32_t n_output)
+{
+    request(group, first, n_tokens, 0, n_output);
+    run_until_idle(group);
 }
 
 uint32_t ask(struct group *group, uint32_t first, uint32_t n_tokens)

@@ -55,6 +55,9 @@ bool try_step(struct group *group);
 void run_until_idle(struct group *group);
 void submit(struct group *group, uint32_t first, uint32_t n_tokens, uint32_t flags);
 
+/* Serve a prompt with so many tokens of output, which count on from it. */
+void answer(struct group *group, uint32_t first, uint32_t n_tokens, uint32_t n_output);
+
 /* Serve a prompt, and return its hit. */
 uint32_t ask(struct group *group, uint32_t first, uint32_t n_tokens);
 

@@ -27,8 +27,9 @@ struct request {
     uint32_t end_tokens; /* its length when it finishes, by its limit or by a stop token */
     bool stops;
     uint32_t n_outputs;
-    uint32_t n_later;   /* how many more times the connector defers it */
-    bool was_deferred;  /* in this plan */
+    uint32_t n_later;  /* how many more times the connector defers it */
+    bool was_deferred; /* in this plan */
+    uint32_t n_overtaken;
     bool was_running;   /* before this plan */
     bool was_parked;    /* likewise */
     uint32_t n_ignored; /* commits for which it has been the most urgent, and got nothing */
@@ -47,6 +48,7 @@ static struct run {
     struct kvshm_sched *sched;
     struct kvshm_worker *worker;
     uint32_t in_flight;
+    uint32_t max_overtakes;
     struct request requests[N_REQUESTS + MAX_SAMPLES]; /* by id, which is the order of arrival */
     uint32_t n_requests;
     uint32_t row_owners[MAX_ROWS];
@@ -61,6 +63,7 @@ enum {
     HOLDS,
     ENDS_WITHOUT_ROW,
     URGENT_WAITS,
+    OVERTAKES,
     N_EVENTS
 };
 static uint64_t events[N_EVENTS];
@@ -182,12 +185,16 @@ static bool is_parked(const struct request *request)
     return request != first && first->state == LIVE && !first->n_outputs;
 }
 
-/* Nobody is admitted past an earlier request that is ready. */
+/* Nobody is admitted past an earlier request that is ready, but for overtakes within their bound.
+ */
 static void check_admission(const struct request *admitted)
 {
     EACH(r)
-    if (r->state == LIVE && is_before(r, admitted) && !r->was_deferred && !r->was_parked)
-        assert_true(info(r)->state == KVSHM_SEQ_RUNNING || r->was_running);
+    if (r->state == LIVE && is_before(r, admitted) && !r->was_deferred && !r->was_parked &&
+        info(r)->state != KVSHM_SEQ_RUNNING && !r->was_running) {
+        assert_true(r->priority == admitted->priority && ++r->n_overtaken <= run.max_overtakes);
+        events[OVERTAKES]++;
+    }
 }
 
 /* All that run on after a victim are more urgent, or have just been admitted, or may be ending. */
@@ -372,7 +379,9 @@ static void open_run(uint64_t seed)
                                          .draft_tokens = DRAW(3) ? 0 : MAX_DRAFTS,
                                          .watermark = DRAW(3) ? 0 : 0.2,
                                          .connector = &connector};
-    const struct kvshm_sched_opts opts = {sizeof(opts), .chunk_tokens = DRAW(2) ? 0 : 1 + DRAW(16)};
+    const struct kvshm_sched_opts opts = {sizeof(opts), .chunk_tokens = DRAW(2) ? 0 : 1 + DRAW(16),
+                                          .max_overtakes = run.max_overtakes =
+                                              DRAW(3) ? 0 : 1 + DRAW(6)};
 
     run.leader = open_group(
         (struct kvshm_leader_opts){.steps_in_flight = run.in_flight, .payload_bytes = 32}, pool);

@@ -8,6 +8,7 @@
  */
 #include <signal.h>
 
+#include "src/cache/eviction/policies.h"
 #include "src/store/channel.h"
 #include "src/store/commands.h"
 #include "src/store/index/tier_audit.h"
@@ -32,7 +33,7 @@ static void execute_and_die(const void *id)
 
     const struct kvs_mapping guarded = {writers_view.segment.start, writers_view.segment.bytes};
     die_after_stores(stores_left, &guarded, 1);
-    REQUIRE(kvs_tier_open(&tier, &writers_view.memory, true) == KVSHM_OK);
+    REQUIRE(kvs_tier_open(&tier, &writers_view.memory, &kvs_eviction_adaptive, true) == KVSHM_OK);
     kvs_commands_execute(&writers_view, &tier, 0, NULL);
 }
 
@@ -51,7 +52,7 @@ static void execute(void)
     struct kvs_tier tier;
 
     kvs_channel_send(&channel, false);
-    assert_ok(kvs_tier_open(&tier, &channel.store.memory, true));
+    assert_ok(kvs_tier_open(&tier, &channel.store.memory, &kvs_eviction_adaptive, true));
     kvs_commands_execute(&channel.store, &tier, 0, NULL);
     assert_ok(kvs_tier_audit(&tier));
     kvs_tier_close(&tier);

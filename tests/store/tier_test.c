@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Random reservations, commits, drops, uses and restarts of a tier's writer, against a model. */
+#include "src/cache/eviction/policies.h"
 #include "src/store/index/tier_audit.h"
 #include "tests/support/support.h"
 
@@ -15,10 +16,12 @@ struct object {
     struct kvs_found found; /* its record is zero if the tier must not have it */
     uint16_t owner;
     uint64_t used_at;
+    bool is_aside;
 };
 
 struct run {
     uint64_t random;
+    const struct kvs_eviction *eviction;
     uint32_t one_size; /* in units; zero for mixed sizes */
     void *memory;
     struct kvs_store_index index;
@@ -71,7 +74,8 @@ static struct object *least_recent(struct run *run)
     struct object *oldest = NULL;
 
     for (struct object *object = run->objects; object < run->objects + N_KEYS; object++)
-        if (object->found.record && (!oldest || object->used_at < oldest->used_at))
+        if (object->found.record && !object->is_aside &&
+            (!oldest || object->used_at < oldest->used_at))
             oldest = object;
     return oldest;
 }
@@ -85,7 +89,7 @@ static uint32_t count(const struct run *run, bool only_reserved)
     return n;
 }
 
-/* Only a full tier evicts, and then only one. A reservation that is passed over counts as used. */
+/* Only a full tier evicts, and then only one. A reservation that is passed over waits aside. */
 static void follow_exactly(struct run *run, bool has_succeeded)
 {
     const struct kvs_tier_shape shape = run->index.shape;
@@ -95,7 +99,7 @@ static void follow_exactly(struct run *run, bool has_succeeded)
     if (!has_succeeded || count(run, false) < room)
         return;
     while (is_reserved(least_recent(run)))
-        least_recent(run)->used_at = ++run->clock;
+        least_recent(run)->is_aside = true;
     forget(run, least_recent(run));
 }
 
@@ -141,21 +145,23 @@ static void reserve(struct run *run, struct object *object)
     const struct kvs_found found = kvs_tier_reserve(&run->tier, &name, owner, &receipt);
 
     assert_int_equal(receipt, kvs_found_receipt(found));
-    if (run->one_size)
+    if (run->one_size && run->eviction == &kvs_eviction_lru)
         follow_exactly(run, found.record);
     else
         follow_loosely(run, found.record, n_units);
-    *object = (struct object){found, owner, ++run->clock};
+    *object = (struct object){found, owner, .used_at = ++run->clock};
     assert_true(!found.record || (is_reserved(object) && found.bytes == name.bytes));
 }
 
 static void reopen(struct run *run, bool keeps_reserved)
 {
     kvs_tier_close(&run->tier);
-    assert_ok(kvs_tier_open(&run->tier, &run->index, keeps_reserved));
-    for (struct object *object = run->objects; object < run->objects + N_KEYS; object++)
+    assert_ok(kvs_tier_open(&run->tier, &run->index, run->eviction, keeps_reserved));
+    for (struct object *object = run->objects; object < run->objects + N_KEYS; object++) {
+        object->is_aside = false;
         if (is_reserved(object) && !keeps_reserved)
             forget(run, object);
+    }
 }
 
 static void drop_reserved(struct run *run, uint16_t owner)
@@ -164,6 +170,25 @@ static void drop_reserved(struct run *run, uint16_t owner)
     for (struct object *object = run->objects; object < run->objects + N_KEYS; object++)
         if (is_reserved(object) && object->owner == owner)
             forget(run, object);
+}
+
+static void note_use(struct run *run, struct object *object)
+{
+    object->used_at = ++run->clock;
+    object->is_aside = false;
+}
+
+/* A sequence of some keys from this one on, of which the tier may lack any. */
+static void release(struct run *run, struct object *first)
+{
+    for (uint32_t i = 1 + next_random(&run->random, (uint32_t)(run->objects + N_KEYS - first)) % 9;
+         i--;) {
+        const struct kvs_key key = key_of(run, &first[i]);
+
+        kvs_tier_release(&run->tier, kvs_key_word(&key),
+                         (i ? 0 : KVS_RELEASE_ENDS) | (i > 4 ? KVS_RELEASE_OUTPUT : 0));
+        note_use(run, &first[i]);
+    }
 }
 
 static void step(struct run *run)
@@ -180,13 +205,17 @@ static void step(struct run *run)
     } else if (choice < 25) {
         kvs_tier_drop(&run->tier, object->found.record);
         forget(run, object);
+    } else if (choice < 60) {
+        release(run, object);
     } else {
         kvs_tier_touch(&run->tier, object->found.record);
-        object->used_at = ++run->clock;
+        note_use(run, object);
     }
     if (is_reserved(object) && next_random(&run->random, 4)) {
         kvs_tier_commit(&run->tier, object->found.record);
         object->found.version++;
+        if (object->is_aside)
+            note_use(run, object);
     }
 }
 
@@ -207,9 +236,9 @@ static void close_tier(struct run *run)
     free(run->memory);
 }
 
-static void run_seed(uint64_t seed, uint32_t one_size)
+static void run_seed(uint64_t seed, uint32_t one_size, const struct kvs_eviction *eviction)
 {
-    struct run run = {.random = seed, .one_size = one_size};
+    struct run run = {.random = seed, .eviction = eviction, .one_size = one_size};
     uint32_t n_units = 20 + next_random(&run.random, 20 + 15 * (one_size ? one_size : 5));
 
     open_tier(&run, (struct kvs_tier_shape){n_units, seed % 4 ? n_units + 1 : 9});
@@ -224,18 +253,18 @@ static void run_seed(uint64_t seed, uint32_t one_size)
 TEST(objects_of_one_size_fill_the_tier_and_go_in_the_order_of_their_uses)
 {
     for (uint64_t seed = 1; seed <= 40; seed++)
-        run_seed(seed, 1 + (uint32_t)seed % 5);
+        run_seed(seed, 1 + (uint32_t)seed % 5, &kvs_eviction_lru);
 }
 
 TEST(objects_of_mixed_sizes_never_overlap_and_never_evict_a_reservation)
 {
     for (uint64_t seed = 1; seed <= 40; seed++)
-        run_seed(seed, 0);
+        run_seed(seed, 0, seed % 3 ? &kvs_eviction_adaptive : &kvs_eviction_lru);
 }
 
 TEST(object_that_fits_between_no_reservations_does_not_empty_the_tier)
 {
-    struct run run = {.random = 1};
+    struct run run = {.random = 1, .eviction = &kvs_eviction_adaptive};
 
     open_tier(&run, (struct kvs_tier_shape){250, 251});
     for (uint8_t i = 0; i < 250; i++) {

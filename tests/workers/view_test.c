@@ -22,8 +22,9 @@ static const struct kvshm_view *view_of(struct kvshm_worker *worker, uint32_t gr
 
 TEST(a_split_block_is_a_run_of_kernel_blocks_and_null_stays_null)
 {
-    struct kvshm_leader *leader = OPEN_RANKS(
-        1, .block_tokens = 4, GROUPS(GROUP("window", .span_tokens = 4, .kernel_block_tokens = 2)));
+    struct kvshm_leader *leader =
+        OPEN_RANKS(1, .block_tokens = 4, .eviction = "lru",
+                   GROUPS(GROUP("window", .span_tokens = 4, .kernel_block_tokens = 2)));
     struct kvshm_worker *worker = attach(leader, 0, NULL);
     kvshm_seq seq = new_seq(leader, 0, 7);
 

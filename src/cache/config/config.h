@@ -41,6 +41,8 @@ struct kvs_group {
     uint32_t spare_cells;    /* the last cells of a row, whose blocks move along as it grows */
     uint32_t held_tokens;    /* how far back a window holds on to its blocks */
     uint32_t unread_tokens;  /* how many of those it holds only for a drafter */
+    uint32_t lag_tokens;     /* a running sequence releases its blocks this many tokens late */
+    uint32_t resume_cells;   /* with the hook keeps(): how many blocks a sequence resumes from */
     uint32_t encoder_tokens; /* if its rows hold an encoder's output: the longest one */
     bool has_fixed_row; /* a row gets all its blocks at admission, however long its sequence is */
     uint32_t tokens_per_slot;

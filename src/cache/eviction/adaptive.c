@@ -1,291 +1,352 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * Evict the block that promises the fewest hits for the time that it would take up room. That ratio
- * is the block's worth, or hit density, after Beckmann, Chen and Cidon's LHD (NSDI 2018). reuse.h
- * learns it from the traffic.
+ * Evict the blocks that promise the fewest hits for the time that they would take up room.
  *
- * Blocks are sorted into classes by what is known of their sequence, with one lane for each class.
- * The blocks of one class that a sequence releases together are a run, and a run is always evicted
- * from its end towards its start. Worth can rise with age before it falls, as while a person reads
- * an answer, so both the oldest and the newest run of each lane are candidates. Estimates are noisy
- * and traffic changes, so LRU's choice stands unless another block is worth MARGIN times less.
+ *   parts.h     cuts each finished sequence into runs of blocks that share their fate
+ *   history.h   sees when the keys of those runs come back
+ *   forecast.h  learns from that what a run is worth at each age
+ *   ranking.h   keeps the runs in the order of their worth
+ *   shadow.h    compares the hits with LRU's, and gives LRU more say the more the policy has lost
+ *   change.h    notices new traffic, for which what was learned is void
+ *
+ * Blocks that come without a finished sequence form loose runs, and stay just as long as under LRU.
  */
 #include <stdlib.h>
 
+#include "src/cache/eviction/change.h"
+#include "src/cache/eviction/parts.h"
 #include "src/cache/eviction/policies.h"
-#include "src/cache/eviction/reuse.h"
-#include "src/cache/pool/pool.h"
+#include "src/cache/eviction/ranking.h"
+#include "src/cache/eviction/shadow.h"
 
-enum {
-    MARGIN = 2,
-    MOST_USES = 15, /* a history entry counts uses and turns up to this */
-    N_SIZES = 8,    /* octaves of a sequence's new tokens, from SMALL_TOKENS on */
-    SMALL_TOKENS = 512,
-    N_TURNS = 5,                            /* octaves: 0, 1, 2 to 3, 4 to 7, and more */
-    CLASSIFIED = (MOST_USES + 1) * N_SIZES, /* in an eviction class, above its turn and size */
-
-    CLASS_UNKNOWN = 0, /* as after an adoption */
-    CLASS_PREEMPTED,
-    CLASS_OUTPUT,                          /* by turn */
-    CLASS_SHARED = CLASS_OUTPUT + N_TURNS, /* used by more than one conversation, by its uses */
-    CLASS_PROMPT = CLASS_SHARED + N_TURNS, /* by turn and by size */
-    N_CLASSES = CLASS_PROMPT + N_TURNS * N_SIZES
-};
-
-_Static_assert((int)N_CLASSES <= (int)KVS_REUSE_CLASSES, "each class has a lane");
-
-/* What the policy notes of each block. Between label() and add(), its class is in its `lane`. */
-struct mark {
-    uint32_t released_at; /* the same in all of a run */
-    uint32_t run_start;   /* in a run's newest block: its oldest */
-};
+#define TOP_LEVEL (KVS_LEVELS - 1) /* for the runs that have no forecast */
 
 struct adaptive {
-    struct kvs_reuse reuse;
-    uint32_t victim; /* the next block of the run that is being given up, or the null block */
-    struct mark *marks;
-    _Alignas(KVS_CACHE_LINE) struct kvs_history_entry history[];
+    /* These point into shared memory. */
+    struct kvs_history history;
+    struct kvs_forecast *forecast;
+    struct kvs_change *change;
+    uint32_t *labels; /* each block's run, from its last release */
+
+    uint32_t *places; /* for a block of an open run: the index of its key in its sequence */
+    struct kvs_ranking ranking;
+    struct kvs_shadow shadow;
+    struct kvs_parts parts; /* of the sequence that has ended last */
+    uint32_t loose_run;     /* that took the last block without a label */
+    uint32_t victim;        /* the slot of the run that is being evicted, or KVS_NO_SLOT */
 };
 
-static void *adaptive_make_state(uint32_t n_blocks)
-{
-    size_t bytes = sizeof(struct adaptive) +
-                   kvs_reuse_history_entries(n_blocks) * sizeof(struct kvs_history_entry);
-    size_t all_bytes = kvs_round_up(bytes + n_blocks * sizeof(struct mark), KVS_CACHE_LINE);
-    struct adaptive *state = aligned_alloc(KVS_CACHE_LINE, all_bytes);
+/* ---- Memory ---- */
 
+static uint64_t carve_shared(struct adaptive *state, void *memory, uint32_t n_blocks)
+{
+    struct kvs_arena arena = {.base = memory};
+
+    kvs_history_carve(&state->history, &arena, n_blocks);
+    state->forecast = kvs_arena_take(&arena, 1, sizeof(*state->forecast));
+    state->change = kvs_arena_take(&arena, 1, sizeof(*state->change));
+    state->labels = kvs_arena_take(&arena, n_blocks, sizeof(*state->labels));
+    return arena.used;
+}
+
+static uint64_t carve_private(struct adaptive *state, void *memory, uint32_t n_blocks)
+{
+    struct kvs_arena arena = {.base = memory};
+
+    kvs_arena_take(&arena, 1, sizeof(*state));
+    state->places = kvs_arena_take(&arena, n_blocks, sizeof(*state->places));
+    kvs_ranking_carve(&state->ranking, &arena, state->history.n_runs, n_blocks);
+    kvs_shadow_carve(&state->shadow, &arena, state->history.n_runs);
+    return arena.used;
+}
+
+static uint64_t adaptive_learned_bytes(uint32_t n_blocks)
+{
+    return carve_shared(&(struct adaptive){0}, NULL, n_blocks);
+}
+
+static void *adaptive_open(const struct kvs_pool *pool)
+{
+    struct adaptive shared = {.victim = KVS_NO_SLOT};
+
+    carve_shared(&shared, pool->learned, pool->n_blocks);
+
+    struct adaptive *state = calloc(1, carve_private(&shared, NULL, pool->n_blocks));
     if (!state)
         return NULL;
-    memset(state, 0, all_bytes);
-    state->marks = (struct mark *)((char *)state + bytes);
-    kvs_reuse_init(&state->reuse, state->history, n_blocks);
+    *state = shared;
+    carve_private(state, state, pool->n_blocks);
+    kvs_ranking_clear(&state->ranking);
+    kvs_shadow_clear(&state->shadow, *state->history.now + 1 - state->history.n_runs);
+    if (!*state->history.now)
+        kvs_forecast_reset(state->forecast);
     return state;
-}
-
-static unsigned octave(uint64_t value, unsigned n_octaves)
-{
-    return kvs_min(value ? 64 - (unsigned)__builtin_clzll(value) : 0, n_octaves - 1);
-}
-
-/*
- * Guess the sequence's turn in its conversation from the last of its keys that the history knows.
- * If only one sequence has used that key, this is the next turn after that one. If several have,
- * the key is of a shared prefix, and this is a first turn.
- */
-static uint32_t adaptive_meet(struct kvs_pool *pool, const struct kvs_key *keys, uint32_t n_keys,
-                              uint32_t hash_tokens, uint32_t eviction_class)
-{
-    struct kvs_reuse *reuse = &((struct adaptive *)pool->policy)->reuse;
-    uint32_t n_sampled = 0;
-    uint32_t n_known = 0;
-    uint32_t turn = 0;
-
-    for (uint32_t first = 0; first < n_keys; first += KVS_REUSE_BATCH) {
-        uint8_t sampled[KVS_REUSE_BATCH];
-        uint32_t n = kvs_reuse_sample(reuse, keys + first, kvs_min(n_keys - first, KVS_REUSE_BATCH),
-                                      sampled);
-
-        for (uint32_t i = 0; i < n; i++) {
-            struct kvs_history_entry *entry =
-                kvs_reuse_find(reuse, kvs_reuse_hash(&keys[first + sampled[i]]));
-
-            if (!entry)
-                continue;
-            kvs_reuse_note_return(reuse, entry);
-            turn = entry->uses == 1 ? kvs_min(entry->turn + 1U, MOST_USES) : 0;
-            entry->uses = kvs_min(entry->uses + (eviction_class ? 0U : 1U), MOST_USES) & MOST_USES;
-            n_known = first + sampled[i] + 1;
-        }
-        n_sampled += n;
-    }
-    if (eviction_class)
-        return eviction_class;
-    kvs_reuse_note_sequence(reuse, n_sampled);
-    return CLASSIFIED + turn * N_SIZES +
-           octave((uint64_t)(n_keys - n_known) * hash_tokens / SMALL_TOKENS, N_SIZES);
-}
-
-static uint32_t turn_of(uint32_t eviction_class)
-{
-    return eviction_class / N_SIZES & MOST_USES;
-}
-
-static unsigned class_of(uint32_t eviction_class, uint32_t uses, bool is_output)
-{
-    uint32_t turn = turn_of(eviction_class);
-
-    if (uses > turn + 1)
-        return CLASS_SHARED + octave(uses - 1, N_TURNS);
-    if (eviction_class & KVS_CLASS_PREEMPTED)
-        return CLASS_PREEMPTED;
-    if (is_output)
-        return CLASS_OUTPUT + octave(turn, N_TURNS);
-    return CLASS_PROMPT + octave(turn, N_TURNS) * N_SIZES + eviction_class % N_SIZES;
-}
-
-static bool is_sampled(const struct kvs_reuse *reuse, const struct kvs_block *block)
-{
-    return (block->state & KVS_BLOCK_KEYED) &&
-           kvs_reuse_samples(reuse, kvs_reuse_hash(&block->key));
-}
-
-/* The uses of the first sampled key among these, or `guess`. */
-static uint32_t first_uses(const struct kvs_pool *pool, const int32_t *ids, uint32_t n,
-                           uint32_t guess)
-{
-    const struct kvs_reuse *reuse = &((const struct adaptive *)pool->policy)->reuse;
-
-    for (const int32_t *id = ids; id < ids + n; id++) {
-        if (is_sampled(reuse, &pool->blocks[*id])) {
-            const struct kvs_history_entry *entry =
-                kvs_reuse_find(reuse, kvs_reuse_hash(&pool->blocks[*id].key));
-
-            return entry ? entry->uses : guess;
-        }
-    }
-    return guess;
-}
-
-/*
- * Only sampled keys have a count of uses. Any other block takes the count of the sampled key before
- * it, or at the start of the hit or of the new blocks, that of the first one after it. A block is
- * useless without the blocks before it, so it never joins a class that is worth more than theirs.
- */
-static void adaptive_label(struct kvs_pool *pool, const struct kvs_release *release)
-{
-    struct adaptive *state = pool->policy;
-    struct kvs_reuse *reuse = &state->reuse;
-    const int32_t *ids = release->ids;
-    uint32_t uses = first_uses(pool, ids, release->n_hit_ids, MOST_USES);
-    uint32_t now = reuse->now;
-    uint32_t n_alike = 0;
-    unsigned sampled_class = N_CLASSES;
-    unsigned joined = N_CLASSES;
-    unsigned class = N_CLASSES; /* until it is worked out again */
-
-    for (uint32_t i = 0; i < release->n_ids; i++) {
-        struct kvs_block *block = &pool->blocks[ids[i]];
-        struct kvs_history_entry *entry = NULL;
-
-        if (i == release->n_hit_ids)
-            uses = first_uses(pool, ids + i, release->n_ids - i, 1);
-        if (is_sampled(reuse, block)) {
-            entry = kvs_reuse_remember(reuse, kvs_reuse_hash(&block->key));
-            uses = entry->uses;
-        }
-        if (entry || !i || i == release->n_hit_ids || i == release->n_prompt_ids) {
-            class = class_of(release->eviction_class, uses, i >= release->n_prompt_ids);
-            if (!i || reuse->worth[class][0] <= reuse->worth[joined][0])
-                joined = class;
-        }
-        if (entry) {
-            entry->turn = turn_of(release->eviction_class) & MOST_USES;
-            n_alike = class == sampled_class ? n_alike + 1 : 1;
-            sampled_class = class;
-            kvs_reuse_note_release(reuse, entry, class, n_alike);
-        }
-        if (kvs_block_has_key(block)) {
-            block->lane = (uint8_t)(KVS_LANE_POLICY + joined);
-            state->marks[ids[i]].released_at = now;
-        }
-    }
-}
-
-static bool are_one_run(const struct kvs_pool *pool, uint32_t block, uint32_t other)
-{
-    const struct mark *marks = ((const struct adaptive *)pool->policy)->marks;
-
-    return other && !(pool->blocks[other].state & KVS_BLOCK_HELD) &&
-           pool->blocks[other].lane == pool->blocks[block].lane &&
-           marks[other].released_at == marks[block].released_at;
-}
-
-/* A block without a class, such as one whose retention has just ended, starts at age zero. */
-static void adaptive_add(struct kvs_pool *pool, uint32_t block)
-{
-    struct adaptive *state = pool->policy;
-    struct mark *mark = &state->marks[block];
-    unsigned lane = pool->blocks[block].lane;
-
-    if (lane - KVS_LANE_POLICY >= N_CLASSES) {
-        lane = KVS_LANE_POLICY + CLASS_UNKNOWN;
-        mark->released_at = state->reuse.now;
-    }
-
-    uint32_t last = pool->lanes[lane].last;
-    kvs_queue_append(pool->blocks, pool->lanes, lane, block);
-    mark->run_start = last && state->marks[last].released_at == mark->released_at
-                          ? state->marks[last].run_start
-                          : block;
-    state->victim = KVSHM_NULL_BLOCK;
-}
-
-static void adaptive_remove(struct kvs_pool *pool, uint32_t block)
-{
-    struct adaptive *state = pool->policy;
-    uint32_t next = pool->blocks[block].next;
-    struct mark *newest = &state->marks[pool->lanes[pool->blocks[block].lane].last];
-
-    if (newest->run_start == block)
-        newest->run_start = next;
-    if (state->victim == block)
-        state->victim = are_one_run(pool, block, next) ? next : KVSHM_NULL_BLOCK;
 }
 
 static void adaptive_clear(struct kvs_pool *pool)
 {
-    ((struct adaptive *)pool->policy)->victim = KVSHM_NULL_BLOCK;
+    struct adaptive *state = pool->policy;
+
+    kvs_ranking_clear(&state->ranking);
+    kvs_shadow_clear(&state->shadow, *state->history.now);
 }
 
-/* The upper bound of a block's estimated worth if at_most is set, and otherwise the lower bound. */
-static float worth_of(const struct kvs_pool *pool, uint32_t block, bool at_most)
-{
-    const struct adaptive *state = pool->policy;
-    unsigned class = pool->blocks[block].lane - (unsigned)KVS_LANE_POLICY;
-    float worth = kvs_reuse_worth(&state->reuse, class, state->marks[block].released_at);
+/* ---- Ranking the runs ---- */
 
-    return at_most ? worth * state->reuse.doubt[class] : worth / state->reuse.doubt[class];
+static struct kvs_ranked *ranked(const struct adaptive *state, uint32_t run)
+{
+    return &state->ranking.runs[kvs_history_slot(&state->history, run)];
+}
+
+/* Eight levels to an octave of worth. Those are the leading bits of a float. */
+static uint32_t level_of_worth(float worth)
+{
+    const uint32_t least = (127 - 30) * 8; /* 2 to the power of -30 */
+    uint32_t bits;
+
+    memcpy(&bits, &worth, sizeof(bits));
+    return kvs_min(kvs_excess(bits >> 20, least), TOP_LEVEL - 1);
+}
+
+/* The blocks that are left of a run whose keys have all come back are as good as loose. */
+static uint32_t level_of(const struct adaptive *state, uint32_t run)
+{
+    const struct kvs_run *record = kvs_history_run(&state->history, run);
+    uint32_t age = kvs_age_of(kvs_history_ticks(&state->history, run));
+
+    if (ranked(state, run)->is_open)
+        return TOP_LEVEL;
+    if (record->traits.part == KVS_PART_LOOSE || (record->n_keys && !record->n_away))
+        return kvs_shadow_has_passed(&state->shadow, run) ? 0 : TOP_LEVEL;
+    return level_of_worth(kvs_forecast_worth(state->forecast, &record->traits, age));
+}
+
+static void rank(struct adaptive *state, uint32_t run)
+{
+    uint32_t slot = kvs_history_slot(&state->history, run);
+
+    if (!state->ranking.runs[slot].n_blocks)
+        return;
+    kvs_ranking_move(&state->ranking, slot, level_of(state, run));
+    state->victim = KVS_NO_SLOT;
+}
+
+static void catch_up_shadow(struct adaptive *state)
+{
+    while (kvs_shadow_evict(&state->shadow, state->ranking.n_blocks))
+        rank(state, state->shadow.horizon - 1);
+}
+
+/* Each new run is a tick of the clock, at which one older run reaches each of the ages. */
+static uint32_t add_run(struct kvs_pool *pool, const struct kvs_run *record)
+{
+    struct adaptive *state = pool->policy;
+    const struct kvs_history *history = &state->history;
+    uint32_t run = ++*history->now;
+
+    kvs_ranking_let_go(&state->ranking, pool, kvs_history_slot(history, run));
+    kvs_shadow_tick(&state->shadow, run);
+    for (uint32_t age = 1; kvs_age_start(age) <= history->n_runs; age++) {
+        kvs_history_end_age(history, run - kvs_age_start(age), age - 1, state->forecast);
+        rank(state, run - kvs_age_start(age));
+    }
+    *kvs_history_run(history, run) = *record;
+    ranked(state, run)->is_open = false;
+    return run;
+}
+
+/* ---- Blocks come and go ---- */
+
+/* Blocks without a label share a run for as long as nothing else comes between them. */
+static uint32_t loose_run(struct kvs_pool *pool)
+{
+    struct adaptive *state = pool->policy;
+    const struct kvs_ranked *run = ranked(state, state->loose_run);
+
+    if (!state->loose_run || state->loose_run != *state->history.now ||
+        (run->n_blocks && run->last != pool->lanes[KVS_LANE_POLICY].last))
+        state->loose_run = add_run(pool, &(struct kvs_run){0});
+    return state->loose_run;
+}
+
+static void adaptive_add(struct kvs_pool *pool, uint32_t block)
+{
+    struct adaptive *state = pool->policy;
+    uint32_t run = state->labels[block];
+
+    if (pool->blocks[block].lane != KVS_LANE_POLICY || !kvs_history_has(&state->history, run))
+        state->labels[block] = run = loose_run(pool);
+    kvs_ranking_add(&state->ranking, pool, kvs_history_slot(&state->history, run), block);
+    kvs_shadow_add(&state->shadow, run);
+    if (ranked(state, run)->n_blocks == 1)
+        rank(state, run);
+}
+
+static void adaptive_remove(struct kvs_pool *pool, uint32_t block, bool is_evicted)
+{
+    struct adaptive *state = pool->policy;
+    uint32_t slot = state->ranking.slot_of[block];
+
+    if (!is_evicted && slot != KVS_NO_SLOT)
+        kvs_shadow_note_hit(&state->shadow, slot, state->history.runs[slot].n_keys);
+    kvs_ranking_remove(&state->ranking, pool, block);
+}
+
+/*
+ * The later parts of a sequence are useless without the earlier ones. So a run is raised to the
+ * level of any later part, and among equals the last part goes first.
+ */
+static uint32_t least_worth(struct adaptive *state)
+{
+    const struct kvs_ranked *runs = state->ranking.runs;
+
+    for (;;) {
+        uint32_t lowest = kvs_ranking_lowest(&state->ranking);
+        uint32_t last = lowest;
+        uint32_t level = runs[lowest].level;
+
+        for (uint32_t n = 1;
+             n < KVS_MAX_PARTS && kvs_history_run(&state->history, lowest + n - 1)->goes_on; n++) {
+            uint32_t later = kvs_history_slot(&state->history, lowest + n);
+
+            if (runs[later].n_blocks) {
+                last = later;
+                level = kvs_max(level, runs[later].level);
+            }
+        }
+        if (level == runs[lowest].level)
+            return last;
+        kvs_ranking_move(&state->ranking, lowest, level);
+    }
+}
+
+/* LRU's choice stands, unless another run is worth less by more than the margin. */
+static uint32_t choose_run(struct kvs_pool *pool, uint32_t oldest)
+{
+    struct adaptive *state = pool->policy;
+    const struct kvs_ranked *runs = state->ranking.runs;
+    uint32_t least = least_worth(state);
+
+    if (runs[oldest].is_open && runs[least].level < TOP_LEVEL) {
+        kvs_queue_rotate(pool->blocks, pool->lanes, KVS_LANE_POLICY, runs[oldest].last);
+        return least;
+    }
+    if (runs[oldest].level == TOP_LEVEL) /* nothing older is left, so its time is up */
+        return oldest;
+    return runs[least].level + kvs_shadow_margin(&state->shadow) < runs[oldest].level ? least
+                                                                                      : oldest;
 }
 
 static uint32_t adaptive_choose(struct kvs_pool *pool)
 {
     struct adaptive *state = pool->policy;
-    const struct kvs_lane *lanes = pool->lanes + KVS_LANE_POLICY;
-    uint32_t victim = KVSHM_NULL_BLOCK;
+    uint32_t first = pool->lanes[KVS_LANE_POLICY].first;
 
-    if (state->victim)
-        return state->victim;
-    for (const struct kvs_lane *lane = lanes; lane < lanes + N_CLASSES; lane++)
-        if (lane->first &&
-            (!victim || pool->blocks[lane->first].released_at < pool->blocks[victim].released_at))
-            victim = lane->first;
+    if (state->ranking.slot_of[first] == KVS_NO_SLOT) /* older than the history */
+        return first;
+    if (state->victim == KVS_NO_SLOT || !state->ranking.runs[state->victim].n_blocks)
+        state->victim = choose_run(pool, state->ranking.slot_of[first]);
+    return state->ranking.runs[state->victim].first;
+}
 
-    float least = victim ? worth_of(pool, victim, false) / MARGIN : 0;
-    for (const struct kvs_lane *lane = lanes; lane < lanes + N_CLASSES; lane++) {
-        if (!lane->first)
+/* ---- Sequences come and go ---- */
+
+static void adaptive_begin(struct kvs_pool *pool, const struct kvs_visit *visit)
+{
+    struct adaptive *state = pool->policy;
+    const struct kvs_history *history = &state->history;
+    struct kvs_walk walk = {.visit = visit};
+
+    while (kvs_history_walk(history, &walk)) {
+        if (!kvs_history_is_away(history, &walk))
             continue;
 
-        /* A hit in the middle of an older run can have made its start out of date. */
-        uint32_t start = state->marks[lane->last].run_start;
-        const uint32_t ends[] = {lane->first,
-                                 are_one_run(pool, lane->last, start) ? start : lane->last};
-        for (size_t i = 0; i < KVS_COUNT(ends); i++) {
-            if (worth_of(pool, ends[i], true) < least) {
-                least = worth_of(pool, ends[i], true);
-                victim = ends[i];
-            }
-        }
+        uint32_t slot = kvs_history_slot(history, walk.entry->run);
+        kvs_shadow_note_return(&state->shadow, slot, history->runs[slot].n_away,
+                               state->ranking.runs[slot].n_blocks);
+        kvs_history_note_return(history, &walk);
     }
-    return state->victim = victim;
+    catch_up_shadow(state);
+}
+
+/* Move what the sequence released while it ran, such as its windows, to the runs that it has now.
+ */
+static void gather_early_blocks(struct kvs_pool *pool, uint32_t early)
+{
+    struct adaptive *state = pool->policy;
+    struct kvs_ranked *run = ranked(state, early);
+
+    if (!kvs_history_has(&state->history, early) || !run->is_open)
+        return;
+    run->is_open = false;
+    while (run->n_blocks) {
+        uint32_t block = run->first;
+
+        kvs_pool_dequeue(pool, block, false);
+        state->labels[block] = kvs_parts_run_at(&state->parts, state->places[block]);
+        adaptive_add(pool, block);
+    }
+}
+
+static void adaptive_end(struct kvs_pool *pool, const struct kvs_visit *visit, uint32_t early)
+{
+    struct adaptive *state = pool->policy;
+    struct kvs_parts *parts = &state->parts;
+
+    kvs_parts_cut(parts, &state->history, visit);
+    if (visit->n_keys && kvs_change_count(state->change, &parts->runs[parts->n - 1].traits)) {
+        kvs_forecast_reset(state->forecast);
+        kvs_shadow_doubt(&state->shadow);
+    }
+    catch_up_shadow(state);
+    for (uint32_t part = 0; part < parts->n; part++)
+        add_run(pool, &parts->runs[part]);
+    gather_early_blocks(pool, early);
+}
+
+static uint32_t open_run(struct kvs_pool *pool, uint32_t *early)
+{
+    struct adaptive *state = pool->policy;
+
+    if (!kvs_history_has(&state->history, *early)) {
+        *early = add_run(pool, &(struct kvs_run){0});
+        ranked(state, *early)->is_open = true;
+    }
+    return *early;
+}
+
+/* A block belongs where it ends. With a partial key it may end beyond the prompt, which it serves.
+ */
+static void adaptive_label(struct kvs_pool *pool, const struct kvs_release *release)
+{
+    struct adaptive *state = pool->policy;
+
+    for (uint32_t i = 0; i < release->n_ids; i++) {
+        uint32_t id = (uint32_t)release->ids[i];
+        struct kvs_block *block = &pool->blocks[id];
+        uint32_t place = release->first_key + i * release->keys_per_block +
+                         (block->state & KVS_BLOCK_PARTIAL ? 0 : release->keys_per_block - 1);
+
+        if (!kvs_block_has_key(block) || block->lane == KVS_LANE_SPARE)
+            continue;
+        block->lane = KVS_LANE_POLICY;
+        if (release->early)
+            state->places[id] = place;
+        state->labels[id] = release->early ? open_run(pool, release->early)
+                                           : kvs_parts_run_at(&state->parts, place);
+    }
 }
 
 const struct kvs_eviction kvs_eviction_adaptive = {
     .name = "adaptive",
+    .keeps_more = true,
+    .learned_bytes = adaptive_learned_bytes,
+    .open = adaptive_open,
     .add = adaptive_add,
     .choose = adaptive_choose,
-    .make_state = adaptive_make_state,
     .remove = adaptive_remove,
     .clear = adaptive_clear,
-    .meet = adaptive_meet,
+    .begin = adaptive_begin,
+    .end = adaptive_end,
     .label = adaptive_label,
 };

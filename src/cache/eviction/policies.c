@@ -4,6 +4,9 @@
 #include "src/base/arith.h"
 #include "src/base/error.h"
 
+/* vLLM's order: the block that was released longest ago goes first. */
+const struct kvs_eviction kvs_eviction_lru = {.name = "lru"};
+
 /* The first is the default. */
 static const struct kvs_eviction *const evictions[] = {&kvs_eviction_adaptive, &kvs_eviction_lru};
 
@@ -18,4 +21,9 @@ enum kvshm_status kvs_eviction_find(const char *name, const struct kvs_eviction 
     for (size_t i = 0; i < KVS_COUNT(evictions); i++)
         kvs_set_error("%s %s", kvshm_last_error(), evictions[i]->name);
     return KVSHM_INVALID;
+}
+
+uint64_t kvs_eviction_most_learned_bytes(uint32_t n_blocks)
+{
+    return kvs_eviction_adaptive.learned_bytes(n_blocks);
 }

@@ -11,4 +11,7 @@ extern const struct kvs_eviction kvs_eviction_lru;
 /* Find a policy by its name, or the default one for NULL. KVSHM_INVALID lists the names. */
 enum kvshm_status kvs_eviction_find(const char *name, const struct kvs_eviction **eviction);
 
+/* Room for what any of them learns, for memory that may be taken over under another policy. */
+uint64_t kvs_eviction_most_learned_bytes(uint32_t n_blocks);
+
 #endif

@@ -35,6 +35,17 @@ struct kvs_shared {
     bool copies_last; /* the row will write into the last of them, so it needs a copy of that one */
 };
 
+/* Whether a window's or a state's block is cached. */
+enum kvs_keep {
+    KVS_KEEP_NOT,
+    /*
+     * It gets a key, but is the first to be evicted and is not saved. In a sequence's output that
+     * holds only once a later one has taken its place, since the answer may end there.
+     */
+    KVS_KEEP_SPARE,
+    KVS_KEEP_FULLY
+};
+
 struct kvs_kind {
     const char *name;
     const char *span;           /* what span_tokens means, for messages; NULL if it takes none */
@@ -118,8 +129,9 @@ struct kvs_kind {
 
     /* The longest hit of at most limit_tokens. It must be a multiple of align_tokens. */
     uint32_t (*find_hit)(const struct kvs_search *search, uint32_t limit_tokens);
-    /* Whether the full block in that cell gets a key. Default: every one does. */
-    bool (*keeps)(const struct kvs_group *group, const struct kvs_keying *keying, uint32_t cell);
+    /* Whether the full block in that cell is cached. Default: fully. */
+    enum kvs_keep (*keeps)(const struct kvs_group *group, const struct kvs_keying *keying,
+                           uint32_t cell);
     /* The length of a prefix that ends inside a block and gets a partial key. Default: none. */
     uint32_t (*partial_key_tokens)(const struct kvs_group *group, const struct kvs_keying *keying);
     /* Where a prefill chunk from `start` should end, at `end` or before. Default: at `end`. */
@@ -168,11 +180,19 @@ static inline uint32_t kvs_group_first_cell(const struct kvs_group *group, uint3
     return group->kind->first_cell ? group->kind->first_cell(group, n_tokens) : 0;
 }
 
+/* This one is for kvs_group_first_held_cell(). */
 static inline uint32_t kvs_group_first_cell_moves(const struct kvs_group *group, uint32_t n_tokens)
 {
     if (group->kind->first_cell_moves)
-        return group->kind->first_cell_moves(group, n_tokens);
+        return group->kind->first_cell_moves(group, kvs_excess(n_tokens, group->lag_tokens)) +
+               group->lag_tokens;
     return group->kind->first_cell ? n_tokens + 1 : UINT32_MAX;
+}
+
+/* The first cell that a running sequence still holds, once n_tokens have committed. */
+static inline uint32_t kvs_group_first_held_cell(const struct kvs_group *group, uint32_t n_tokens)
+{
+    return kvs_group_first_cell(group, kvs_excess(n_tokens, group->lag_tokens));
 }
 
 static inline struct kvs_cells kvs_group_cells(const struct kvs_group *group,

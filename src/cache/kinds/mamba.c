@@ -32,6 +32,7 @@ static enum kvshm_status mamba_set_up(struct kvs_group *group, const struct kvs_
         return KVS_FAIL(KVSHM_INVALID, "%u drafts need states more than %u tokens apart",
                         config->draft_tokens, group->block_tokens);
 
+    group->resume_cells = 1;
     group->spare_cells = config->draft_tokens;
     group->row_width = kvs_ceil_div(config->model_tokens, group->block_tokens) + group->spare_cells;
     kvs_fold_rows(group, config, 1);
@@ -152,9 +153,9 @@ static bool is_at_interval(const struct kvs_config *config, uint32_t n_tokens)
     return every == KVSHM_KEEP_ALL || (every && n_tokens % every == 0);
 }
 
-/* Keep a state at each multiple of keep_every_tokens, and where a request is likely to resume. */
-static bool mamba_keeps(const struct kvs_group *group, const struct kvs_keying *keying,
-                        uint32_t cell)
+/* As in vLLM: at the multiples of keep_every_tokens, and where the same prompt would resume. */
+static bool is_always_kept(const struct kvs_group *group, const struct kvs_keying *keying,
+                           uint32_t cell)
 {
     uint32_t end = (cell + 1) * group->block_tokens;
     uint32_t resumes[KVS_MAX_RESUMES];
@@ -165,6 +166,22 @@ static bool mamba_keeps(const struct kvs_group *group, const struct kvs_keying *
         if (kvs_round_down(resumes[i], group->block_tokens) == end)
             return true;
     return limit_if_prompt_resumes(keying) == end;
+}
+
+static enum kvs_keep mamba_keeps(const struct kvs_group *group, const struct kvs_keying *keying,
+                                 uint32_t cell)
+{
+    const struct kvs_config *config = keying->config;
+    uint32_t end = (cell + 1) * group->block_tokens;
+
+    if (is_always_kept(group, keying, cell))
+        return KVS_KEEP_FULLY;
+    if (!config->eviction->keeps_more || end % config->align_tokens)
+        return KVS_KEEP_NOT;
+    if (end > keying->prefix->prompt_tokens)
+        return end % config->common_tokens ? KVS_KEEP_NOT : KVS_KEEP_SPARE;
+    return end >= kvs_early_resume(config, keying->prefix, config->common_tokens) ? KVS_KEEP_FULLY
+                                                                                  : KVS_KEEP_SPARE;
 }
 
 /* A sequence that was preempted computes its output again, all but the last token, as a prefill. */
@@ -220,21 +237,25 @@ static uint32_t mamba_chunk_end(const struct kvs_group *group, const struct kvs_
 
     uint32_t last_block = longest_hit(config, prefix->n_tokens, unit);
     uint32_t partial = longest_hit(config, prefix->prompt_tokens, config->align_tokens);
-    const uint32_t stops[] = {
-        prefix->junction_tokens < end ? kvs_round_down(prefix->junction_tokens, unit) : 0,
-        (uint32_t)kvs_round_up(start, unit),
-        last_block,
-        partial > last_block ? partial : 0,
-    };
     uint32_t checkpoint = longest_hit(config, prefill_end, config->align_tokens);
     /* A connector is offered no partial keys, so it needs the state at a block's end. */
     bool has_checkpoint =
         end >= prefill_end && !prefix->is_loading &&
         (!config->connector.size || checkpoint % unit == 0) &&
         can_checkpoint(group, config, unit, (struct kvs_cells){start, end}, checkpoint);
+    /* Checkpoints are there to save steps, so with one only a long prompt is worth another. */
+    bool stops_early = config->eviction->keeps_more &&
+                       (!has_checkpoint || prefix->prompt_tokens >= KVS_LONG_PROMPT_TOKENS);
+    const uint32_t stops[] = {
+        prefix->junction_tokens < end ? kvs_round_down(prefix->junction_tokens, unit) : 0,
+        stops_early ? kvs_early_resume(config, prefix, config->common_tokens) : 0,
+        (uint32_t)kvs_round_up(start, unit),
+        last_block,
+        partial > last_block ? partial : 0,
+    };
 
-    /* A checkpoint takes the place of every stop but the junction. */
-    for (size_t i = 0; i < (has_checkpoint ? 1 : KVS_COUNT(stops)); i++)
+    /* A checkpoint takes the place of every stop but the first two. */
+    for (size_t i = 0; i < (has_checkpoint ? 2 : KVS_COUNT(stops)); i++)
         if (stops[i] > start && stops[i] < end)
             end = stops[i];
     return end;

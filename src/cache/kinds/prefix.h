@@ -34,4 +34,21 @@ struct kvs_keying {
 uint32_t kvs_keying_resumes(const struct kvs_keying *keying, const struct kvs_group *group,
                             uint32_t resumes[KVS_MAX_RESUMES]);
 
+/* From this length on, the margin of kvs_early_resume() is at its widest. */
+#define KVS_LONG_PROMPT_TOKENS 4096U
+
+/*
+ * The next turn often parts from a prompt shortly before its end, since a chat template or an agent
+ * rewrites the last tokens. This is the multiple of `unit` that allows for that. A miss costs the
+ * whole prompt, so the margin grows with it: it is an eighth, from 64 tokens up to 512.
+ */
+static inline uint32_t kvs_early_resume(const struct kvs_config *config,
+                                        const struct kvs_prefix *prefix, uint32_t unit)
+{
+    uint32_t margin = kvs_max(kvs_min(prefix->prompt_tokens, KVS_LONG_PROMPT_TOKENS) / 8, 64);
+
+    margin += config->drops ? config->align_tokens : config->peek_tokens;
+    return kvs_round_down(kvs_excess(prefix->prompt_tokens, margin), unit);
+}
+
 #endif

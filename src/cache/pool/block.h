@@ -39,7 +39,7 @@ struct kvs_block {
     uint64_t released_at;  /* orders the blocks by their last release */
     uint16_t group;
     uint8_t state;
-    uint8_t lane; /* while it is free, or the policy's choice for then: see free_queue.h */
+    uint8_t lane; /* while it is free, or the one that it is meant for: see free_queue.h */
     union {
         uint32_t refs;
         uint32_t owner; /* in a partial key: its block */

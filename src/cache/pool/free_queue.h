@@ -1,8 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The queue of free blocks. It is divided into lanes, which are sub-queues that each keep their
- * blocks in the order of arrival. The pool takes from the empty lane first, then from the eviction
- * policy's lanes, and last from those of the retained blocks.
+ * blocks in the order of arrival. The pool takes from the first lane that is not empty.
  *
  * In shared memory all free blocks form one ring through the null block, which an inspector can
  * check. Each lane is a stretch of that ring, and only the leader knows where it begins and ends.
@@ -13,10 +12,10 @@
 #include "src/cache/pool/block.h"
 
 enum {
-    KVS_LANE_EMPTY = 0,  /* blocks with no key or a stale one, which are reused first */
-    KVS_LANE_POLICY = 1, /* the eviction policy has these */
-    KVS_POLICY_LANES = 63,
-    KVS_LANE_RETAINED = KVS_LANE_POLICY + KVS_POLICY_LANES, /* one for each level, from 1 up */
+    KVS_LANE_EMPTY,    /* blocks with no key or a stale one */
+    KVS_LANE_SPARE,    /* windows and states at which no request is likely to resume */
+    KVS_LANE_POLICY,   /* the eviction policy chooses among these */
+    KVS_LANE_RETAINED, /* one for each level, from 1 up */
     KVS_LANES = KVS_LANE_RETAINED + KVSHM_MAX_LEVEL
 };
 
@@ -85,6 +84,18 @@ static inline void kvs_queue_splice(struct kvs_block *blocks, struct kvs_lane *l
     blocks[after].prev = moved.last;
     lanes[to] = (struct kvs_lane){before ? lanes[to].first : moved.first, moved.last};
     lanes[from] = (struct kvs_lane){0};
+}
+
+/* Move the blocks at the front of a lane, up to and including `last`, to its end. */
+static inline void kvs_queue_rotate(struct kvs_block *blocks, struct kvs_lane *lanes, unsigned lane,
+                                    uint32_t last)
+{
+    struct kvs_lane pair[] = {{lanes[lane].first, last}, {blocks[last].next, lanes[lane].last}};
+
+    if (last == lanes[lane].last)
+        return;
+    kvs_queue_splice(blocks, pair, 0, 1);
+    lanes[lane] = pair[1];
 }
 
 #endif

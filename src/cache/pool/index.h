@@ -62,10 +62,7 @@ uint32_t kvs_index_remove(struct kvs_index *index, uint32_t block);
 static inline uint32_t kvs_index_tag(const struct kvs_index *index, const struct kvs_key *key,
                                      uint32_t group)
 {
-    uint64_t word;
-
-    memcpy(&word, key->bytes, sizeof(word));
-    return (uint32_t)(((word + group) * index->seed) >> 32);
+    return (uint32_t)(((kvs_key_word(key) + group) * index->seed) >> 32);
 }
 
 /* The bucket that has the key, or else the unused one where it would go. */

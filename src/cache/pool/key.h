@@ -12,6 +12,15 @@ struct kvs_key {
     uint8_t bytes[KVSHM_KEY_BYTES];
 };
 
+/* Its first 8 bytes. A caller's own digests may have no more. */
+static inline uint64_t kvs_key_word(const struct kvs_key *key)
+{
+    uint64_t word;
+
+    memcpy(&word, key->bytes, sizeof(word));
+    return word;
+}
+
 static inline bool kvs_key_equal(const struct kvs_key *a, const struct kvs_key *b)
 {
     return memcmp(a, b, sizeof(*a)) == 0;

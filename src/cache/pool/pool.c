@@ -41,6 +41,8 @@ void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_b
     pool->first_partial_key =
         kvs_arena_take(arena, n_partial_keys ? n_blocks : 0, sizeof(*pool->first_partial_key));
     pool->pins = kvs_arena_take(arena, n_blocks, sizeof(*pool->pins));
+    pool->learned =
+        kvs_arena_take(arena, eviction->learned_bytes ? eviction->learned_bytes(n_blocks) : 0, 1);
     kvs_index_carve(&pool->index, arena, pool->blocks, n_blocks + n_partial_keys, seed);
     pool->n_partial_keys = n_partial_keys;
     pool->eviction = eviction;
@@ -49,7 +51,7 @@ void kvs_pool_carve(struct kvs_pool *pool, struct kvs_arena *arena, uint32_t n_b
 
 enum kvshm_status kvs_pool_open(struct kvs_pool *pool)
 {
-    if (pool->eviction->make_state && !(pool->policy = pool->eviction->make_state(pool->n_blocks)))
+    if (pool->eviction->open && !(pool->policy = pool->eviction->open(pool)))
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for the eviction policy");
     return KVSHM_OK;
 }
@@ -72,17 +74,20 @@ void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor)
         *cursor = block;
     } else if (level) {
         kvs_queue_append(pool->blocks, pool->lanes, KVS_LANE_RETAINED + level - 1, block);
-    } else {
+    } else if (pool->blocks[block].lane == KVS_LANE_SPARE) {
+        kvs_queue_append(pool->blocks, pool->lanes, KVS_LANE_SPARE, block);
+    } else if (pool->eviction->add) {
         pool->eviction->add(pool, block);
+    } else {
+        kvs_queue_append(pool->blocks, pool->lanes, KVS_LANE_POLICY, block);
     }
 }
 
-static inline void dequeue(struct kvs_pool *pool, uint32_t block)
+inline void kvs_pool_dequeue(struct kvs_pool *pool, uint32_t block, bool is_evicted)
 {
     pool->blocks[block].lane = (uint8_t)kvs_pool_lane(pool, block);
-    if (pool->eviction->remove &&
-        pool->blocks[block].lane - (unsigned)KVS_LANE_POLICY < KVS_POLICY_LANES)
-        pool->eviction->remove(pool, block);
+    if (pool->eviction->remove && pool->blocks[block].lane == KVS_LANE_POLICY)
+        pool->eviction->remove(pool, block, is_evicted);
     kvs_queue_remove(pool->blocks, pool->lanes, block);
 }
 
@@ -90,20 +95,26 @@ void kvs_pool_requeue(struct kvs_pool *pool, uint32_t block)
 {
     if (pool->blocks[block].refs || kvs_pool_is_stale(pool, block))
         return;
-    dequeue(pool, block);
+    kvs_pool_dequeue(pool, block, true);
     kvs_pool_enqueue(pool, block, &(uint32_t){0});
 }
 
-/* The free block to reuse next. The caller knows that there is one. */
-static uint32_t choose(struct kvs_pool *pool)
+void kvs_pool_demote(struct kvs_pool *pool, uint32_t block)
 {
-    uint32_t block = pool->lanes[KVS_LANE_EMPTY].first;
+    if (pool->blocks[block].refs || kvs_pool_lane(pool, block) != KVS_LANE_POLICY)
+        return;
+    kvs_pool_dequeue(pool, block, true);
+    kvs_queue_append(pool->blocks, pool->lanes, KVS_LANE_SPARE, block);
+}
 
-    if (!block)
-        block = pool->eviction->choose(pool);
-    for (unsigned lane = KVS_LANE_RETAINED; !block; lane++)
-        block = pool->lanes[lane].first;
-    return block;
+inline uint32_t kvs_pool_choose(struct kvs_pool *pool)
+{
+    unsigned lane = KVS_LANE_EMPTY;
+
+    while (!pool->lanes[lane].first)
+        lane++;
+    return lane == KVS_LANE_POLICY && pool->eviction->choose ? pool->eviction->choose(pool)
+                                                             : pool->lanes[lane].first;
 }
 
 void kvs_pool_format(struct kvs_pool *pool)
@@ -122,7 +133,7 @@ void kvs_pool_format(struct kvs_pool *pool)
 
 static int32_t take_free(struct kvs_pool *pool)
 {
-    uint32_t id = choose(pool);
+    uint32_t id = kvs_pool_choose(pool);
     struct kvs_block *block = &pool->blocks[id];
 
     /* The next call will probably unlink the next block, and so write to the one after that. */
@@ -131,7 +142,7 @@ static int32_t take_free(struct kvs_pool *pool)
         kvs_index_prefetch(&pool->index, &block->key, block->group);
         kvs_prefetch(&pool->index.duplicates[id]);
     }
-    dequeue(pool, id);
+    kvs_pool_dequeue(pool, id, true);
     /* It is marked as held only later. Meanwhile the policy must not count it as its own. */
     block->lane = KVS_LANE_EMPTY;
     return (int32_t)id;
@@ -176,7 +187,7 @@ void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n)
         struct kvs_block *block = &pool->blocks[ids[i]];
 
         if (ids[i] != KVSHM_NULL_BLOCK && block->refs++ == 0) {
-            dequeue(pool, (uint32_t)ids[i]);
+            kvs_pool_dequeue(pool, (uint32_t)ids[i], false);
             change_state(pool, block, KVS_BLOCK_HELD, 0);
         }
     }
@@ -399,7 +410,7 @@ void kvs_pool_invalidate(struct kvs_pool *pool)
 
     /* With LRU the free blocks keep their order, as they do in vLLM. */
     counters->stale = kvs_pool_free_blocks(pool) - counters->in_state[KVS_BLOCK_EMPTY];
-    for (unsigned lane = KVS_LANE_POLICY; lane < KVS_LANES; lane++)
+    for (unsigned lane = KVS_LANE_EMPTY + 1; lane < KVS_LANES; lane++)
         kvs_queue_splice(pool->blocks, pool->lanes, lane, KVS_LANE_EMPTY);
     if (pool->eviction->clear)
         pool->eviction->clear(pool);

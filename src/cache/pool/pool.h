@@ -54,12 +54,13 @@ struct kvs_key_watcher {
     void (*left)(struct kvs_key_watcher *watcher, uint32_t record);
 };
 
-/* One process's handle on a pool. The first five fields point into shared memory. */
+/* One process's handle on a pool. The first six fields point into shared memory. */
 struct kvs_pool {
     struct kvs_pool_counters *counters;
     struct kvs_block *blocks;    /* n_blocks records, and then those of n_partial_keys */
     uint32_t *first_partial_key; /* of each block, if the pool has partial keys */
     uint32_t *pins;              /* for each block; this is ground truth too */
+    void *learned;               /* by the eviction policy */
     struct kvs_index index;
     const struct kvs_eviction *eviction;
     void *policy;                    /* the eviction policy's state */
@@ -149,8 +150,44 @@ uint32_t kvs_pool_pretend(struct kvs_pool *pool, const int32_t *ids, uint32_t n,
  */
 void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor);
 
+/* Take a free block out of its lane: because it was hit, or else `is_evicted`. */
+void kvs_pool_dequeue(struct kvs_pool *pool, uint32_t block, bool is_evicted);
+
+/* The free block to reuse next. The caller knows that there is one. */
+uint32_t kvs_pool_choose(struct kvs_pool *pool);
+
+/* These three call the policy's begin(), end() and label(), if it has them. */
+static inline void kvs_pool_begin_visit(struct kvs_pool *pool, const struct kvs_visit *visit)
+{
+    if (pool->eviction->begin)
+        pool->eviction->begin(pool, visit);
+}
+
+static inline void kvs_pool_end_visit(struct kvs_pool *pool, const struct kvs_visit *visit,
+                                      uint32_t early)
+{
+    if (pool->eviction->end)
+        pool->eviction->end(pool, visit, early);
+}
+
+static inline void kvs_pool_label(struct kvs_pool *pool, const struct kvs_release *release)
+{
+    if (pool->eviction->label)
+        pool->eviction->label(pool, release);
+}
+
 /* If it is free, queue it afresh, now that its keys or its retention have changed. */
 void kvs_pool_requeue(struct kvs_pool *pool, uint32_t block);
+
+/* Say whether a held block will be spare once it is free. A new block is not. */
+static inline void kvs_pool_set_spare(struct kvs_pool *pool, int32_t id, bool is_spare)
+{
+    if (is_spare || pool->blocks[id].lane == KVS_LANE_SPARE)
+        pool->blocks[id].lane = is_spare ? KVS_LANE_SPARE : KVS_LANE_EMPTY;
+}
+
+/* If the block is in the policy's lane, make it spare. */
+void kvs_pool_demote(struct kvs_pool *pool, uint32_t block);
 
 /* The block's KV is complete once `step` has committed, even if a later step gave it its key. */
 static inline void kvs_pool_mark_written(struct kvs_pool *pool, int32_t id, uint64_t step)

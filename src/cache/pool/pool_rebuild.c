@@ -29,7 +29,8 @@ static void reset_blocks(struct kvs_pool *pool, uint64_t committed)
     for (uint32_t id = 1; id < pool->n_blocks; id++) {
         struct kvs_block *block = &pool->blocks[id];
 
-        block->lane = KVS_LANE_EMPTY; /* what the policy knew is gone */
+        if (block->state & KVS_BLOCK_HELD) /* its label is from before it was hit */
+            block->lane = KVS_LANE_EMPTY;
         block->refs = pool->pins[id] = pool->pins[id] != 0;
         block->state = (uint8_t)((has_sound_key(pool, id, committed) ? KVS_BLOCK_KEYED : 0) |
                                  (block->refs ? KVS_BLOCK_HELD : 0));

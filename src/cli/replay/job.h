@@ -29,6 +29,8 @@ struct replay_job {
     uint32_t block_tokens;
     uint32_t max_len;
     uint32_t max_seqs;
+    uint32_t max_waiting;
+    uint32_t max_overtakes;
     uint32_t batch_tokens;
     uint32_t hash_tokens;
     uint32_t keep_every_tokens;

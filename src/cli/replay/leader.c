@@ -72,12 +72,14 @@ static enum kvshm_status submit_requests(struct server *server)
         };
         enum kvshm_status status = KVSHM_NEVER_FITS;
 
-        if (queue->n_waiting >= job->max_seqs || queue->waiting_tokens >= MAX_WAITING_TOKENS)
+        if (queue->n_waiting >= job->max_waiting || queue->waiting_tokens >= MAX_WAITING_TOKENS)
             break;
         if (server->progress->records[server->n_submitted].state >= REPLAY_COMPLETED)
             continue;
         if (opts.n_tokens <= job->max_len) {
             server->progress->records[server->n_submitted].output_tokens = 0;
+            server->progress->records[server->n_submitted].submitted_step =
+                kvshm_leader_stats(server->leader)->published;
             trace_prompt(&job->trace, server->n_submitted, server->prompt);
             status = kvshm_sched_submit(server->sched, &opts, NULL);
         }
@@ -204,6 +206,7 @@ static void note_first_hits(struct server *server, const struct kvshm_batch *bat
         struct replay_record *record = &server->progress->records[info->request_id];
         if (record->state == REPLAY_NEW) {
             record->hit_tokens = batch->entries[i].computed_tokens;
+            record->wait_steps = batch->step - 1 - record->submitted_step;
             record->state = REPLAY_STARTED;
         }
     }
@@ -367,7 +370,8 @@ int member_replay_leader(int argc, char **argv)
         .progress = job.progress,
     };
     const struct kvshm_sched_opts sched_opts = {sizeof(sched_opts),
-                                                .lookahead_tokens = job.draft_tokens};
+                                                .lookahead_tokens = job.draft_tokens,
+                                                .max_overtakes = job.max_overtakes};
     enum kvshm_status status = kvshm_leader_create(&opts.leader, &server.leader);
     if (!status && *kvshm_leader_stats(server.leader)->warning)
         complain("warning: %s", kvshm_leader_stats(server.leader)->warning);

@@ -18,6 +18,9 @@ struct replay_result replay_progress_sum(const struct replay_progress *progress,
         result.completed++;
         result.prompt_tokens += trace->requests[i].input_tokens;
         result.hit_tokens += record->hit_tokens;
+        result.wait_steps += record->wait_steps;
+        if (record->wait_steps > result.longest_wait_steps)
+            result.longest_wait_steps = record->wait_steps;
         result.output_tokens += record->output_tokens;
     }
     return result;

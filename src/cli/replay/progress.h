@@ -24,6 +24,8 @@ struct replay_result {
     uint64_t output_tokens;
     uint64_t steps;
     uint64_t preemptions;
+    uint64_t wait_steps; /* of all completed requests, and of the one that waited longest */
+    uint64_t longest_wait_steps;
     uint64_t restarts;
     uint64_t draft_tokens;
     uint64_t accepted_tokens;
@@ -47,7 +49,9 @@ struct replay_result {
  * moves it back.
  */
 struct replay_record {
-    uint32_t hit_tokens; /* where the request first computed */
+    uint64_t submitted_step; /* the last that had been published then */
+    uint64_t wait_steps;     /* from there until it first computed */
+    uint32_t hit_tokens;     /* where the request first computed */
     uint32_t output_tokens;
     _Atomic enum {
         REPLAY_NEW,

@@ -39,6 +39,9 @@ static const char help[] =
     "  --block-size B        tokens in a block (default: 16)\n"
     "  --max-len L           longest sequence, prompt and output (default: the trace's)\n"
     "  --max-seqs S          sequences that hold blocks at once (default: 256)\n"
+    "  --max-waiting W       requests that are kept in the queue (default: S)\n"
+    "  --max-overtakes N     admit those with the longest hit first, and overtake no\n"
+    "                        request more than N times (default: 0, by arrival)\n"
     "  --batch-tokens T      tokens in a step (default: 8k)\n"
     "  --group KIND[,SETTING...]\n"
     "                        add a cache group (default: one of full attention): full,\n"
@@ -49,7 +52,7 @@ static const char help[] =
     "  --draft-tokens K      verify up to K drafts with each decoded token\n"
     "  --hash-size H         tokens under one key (default: what divides all blocks)\n"
     "  --keep-every N|all    cache windows and states at every multiple of this\n"
-    "                        (default: only where prompts end or diverge)\n"
+    "                        (default: where requests are likely to resume)\n"
     "  --no-caching          give no keys and no hits\n"
     "  --host-blocks N       blocks in a private store, in each rank's host memory\n"
     "  --store NAME          use a shared store: see kvshm store; needs --model-id\n"
@@ -112,6 +115,8 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
         {"block-size", .count = &job->block_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
         {"max-len", .count = &job->max_len, .least = 1, .most = KVSHM_MAX_TOKENS},
         {"max-seqs", .count = &job->max_seqs, .least = 1, .most = KVSHM_MAX_SEQS},
+        {"max-waiting", .count = &job->max_waiting, .least = 1, .most = KVSHM_MAX_SEQS},
+        {"max-overtakes", .count = &job->max_overtakes, .most = UINT32_MAX},
         {"batch-tokens", .count = &job->batch_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
         {"group", .text = args->groups, .n_texts = &job->n_groups, .most = KVSHM_MAX_GROUPS},
         {"draft-tokens", .count = &job->draft_tokens, .most = KVSHM_MAX_DRAFTS},
@@ -153,6 +158,7 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
 
     if (args->mpi && find_hosts(&args->hosts, job->n_ranks, job->restarts))
         return EXIT_USAGE;
+    job->max_waiting = job->max_waiting ? job->max_waiting : job->max_seqs;
     job->host_ranks = job->n_ranks;
     job->n_ranks *= args->mpi ? args->hosts.n_hosts : 1;
     args->path = argv[first];

@@ -10,6 +10,11 @@
 #include "src/cli/replay/job.h"
 #include "src/cli/replay/progress.h"
 
+static uint64_t mean_wait_steps(const struct replay_result *result)
+{
+    return result->completed ? result->wait_steps / result->completed : 0;
+}
+
 static void print_as_json(const struct replay_job *job, const struct replay_result *result)
 {
     const struct field fields[] = {
@@ -23,6 +28,8 @@ static void print_as_json(const struct replay_job *job, const struct replay_resu
         {"output_tokens", .count = result->output_tokens},
         {"steps", .count = result->steps},
         {"preemptions", .count = result->preemptions},
+        {"mean_wait_steps", .count = mean_wait_steps(result)},
+        {"longest_wait_steps", .count = result->longest_wait_steps},
         {"restarts", .count = result->restarts},
         {"verified_tokens", .count = result->verified_tokens},
         {"mismatches", .count = result->mismatches},
@@ -77,6 +84,8 @@ static void print_summary(const struct replay_job *job, const struct replay_resu
     printf("  Pool      %s blocks, at most %.0f%% in use; %s evicted, %s leaked\n",
            with_commas(job->n_blocks - 1).text, percent(result->peak_blocks, job->n_blocks - 1),
            with_commas(result->evictions).text, with_commas(result->leaked_blocks).text);
+    printf("  Queue     a request waited %s steps on average, and at most %s\n",
+           with_commas(mean_wait_steps(result)).text, with_commas(result->longest_wait_steps).text);
     printf("  Preempted %s times, when running requests ran out of blocks\n",
            with_commas(result->preemptions).text);
     if (job->restarts)

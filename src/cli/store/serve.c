@@ -25,7 +25,8 @@ static const char help[] =
     "  --disk DIR         also keep the KV in this folder\n"
     "  --disk-size SIZE   the most that its files take, such as 2T\n"
     "  --remote URL       also keep it on Valkey or Redis, as in redis://cache:6379;\n"
-    "                     a password goes in $KVSHM_REMOTE_PASSWORD\n";
+    "                     a password goes in $KVSHM_REMOTE_PASSWORD\n"
+    "  --eviction POLICY  of the memory and the disk: adaptive (default) or lru\n";
 
 static void warn(void *context, const char *text)
 {
@@ -68,7 +69,7 @@ int cmd_store_serve(int argc, char **argv)
     const struct option_spec options[] = {
         {"memory", .bytes = &opts.memory_bytes}, {"memory-dir", .text = &opts.memory_dir},
         {"disk", .text = &opts.disk_dir},        {"disk-size", .bytes = &opts.disk_bytes},
-        {"remote", .text = &opts.remote_url},
+        {"remote", .text = &opts.remote_url},    {"eviction", .text = &opts.eviction},
     };
     const struct command_line line = {"store serve", help, options, COUNT(options), false};
 

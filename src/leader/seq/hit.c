@@ -53,3 +53,11 @@ struct kvs_hit kvs_seq_lookup(struct kvs_seqs *seqs, struct kvs_seq *seq)
         return hit;
     return kvs_cache_fork(seqs->cache, kvs_seq_record(seqs, seq->parent)->row_state.row, shared);
 }
+
+bool kvs_seq_may_hit_more(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t n_tokens)
+{
+    kvs_seq_renew_keys(seqs, seq);
+
+    const struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
+    return seq->parent || kvs_cache_may_hit_more(seqs->cache, &prefix, n_tokens);
+}

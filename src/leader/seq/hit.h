@@ -23,4 +23,7 @@ static inline uint32_t kvs_seq_unaffected_tokens(const struct kvs_seqs *seqs,
 bool kvs_seq_has_state_at(const struct kvs_seqs *seqs, const struct kvs_seq *seq,
                           uint32_t n_tokens);
 
+/* False if its hit cannot be a block longer than n_tokens. Much quicker than a lookup. */
+bool kvs_seq_may_hit_more(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t n_tokens);
+
 #endif

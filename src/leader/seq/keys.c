@@ -53,6 +53,15 @@ void kvs_seq_key_committed(struct kvs_seqs *seqs, struct kvs_seq *seq)
                         seqs->timeline->committed);
 }
 
+void kvs_seq_key_last(struct kvs_seqs *seqs, const struct kvs_seq *seq)
+{
+    const struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
+
+    kvs_cache_key_last(seqs->cache, seq->row_state.row, &prefix,
+                       kvs_min(seq->info.committed_tokens, seq->info.n_tokens),
+                       seqs->timeline->committed);
+}
+
 enum kvshm_status kvs_seq_add_keys(const struct kvs_seqs *seqs, struct kvs_seq *seq,
                                    const uint8_t *digests, uint32_t n_keys)
 {

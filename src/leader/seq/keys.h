@@ -27,6 +27,9 @@ enum kvshm_status kvs_seq_add_keys(const struct kvs_seqs *seqs, struct kvs_seq *
 /* Give keys to the blocks that committed steps have filled. It must not be in the open plan. */
 void kvs_seq_key_committed(struct kvs_seqs *seqs, struct kvs_seq *seq);
 
+/* For a sequence that is about to leave its row: see kvs_cache_key_last(). It may be repeated. */
+void kvs_seq_key_last(struct kvs_seqs *seqs, const struct kvs_seq *seq);
+
 /* The sequence as the cache sees it. */
 static inline struct kvs_prefix kvs_seq_prefix(const struct kvs_seqs *seqs,
                                                const struct kvs_seq *seq)
@@ -45,6 +48,18 @@ static inline struct kvs_prefix kvs_seq_prefix(const struct kvs_seqs *seqs,
         .junction_tokens = seq->junction_tokens,
         .is_stale = kvs_seq_is_stale(seqs, seq),
     };
+}
+
+/* The same, but with only the keys of the tokens whose KV has committed. */
+static inline struct kvs_prefix kvs_seq_committed_prefix(const struct kvs_seqs *seqs,
+                                                         const struct kvs_seq *seq)
+{
+    struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
+
+    prefix.hashed_tokens =
+        kvs_min(prefix.hashed_tokens,
+                kvs_round_down(seq->info.committed_tokens, seqs->cache->config.hash_tokens));
+    return prefix;
 }
 
 #endif

@@ -39,11 +39,10 @@ void kvs_seq_take_row(struct kvs_seqs *seqs, struct kvs_seq *seq, struct kvs_hit
         .state = KVSHM_SEQ_RUNNING,
         .prompt_tokens = seq->info.n_tokens,
         .hit_tokens = start_tokens,
-        .eviction_class = seq->eviction_class,
     };
+    const struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
 
-    seq->eviction_class =
-        kvs_cache_set_owner(seqs->cache, seq->row_state.row, &owner, seq->keys, seq->info.n_keys);
+    kvs_cache_set_owner(seqs->cache, seq->row_state.row, &owner, &prefix);
     seqs->rows.n_free--;
     show_used_rows(seqs);
     set_state(seqs, seq, KVSHM_SEQ_RUNNING);
@@ -70,7 +69,10 @@ void kvs_seq_count_admission(struct kvs_seqs *seqs, struct kvs_seq *seq,
 
 void kvs_seq_vacate(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
-    kvs_cache_release(seqs->cache, &seq->row_state);
+    const struct kvs_prefix prefix = kvs_seq_committed_prefix(seqs, seq);
+
+    kvs_cache_release(seqs->cache, &seq->row_state,
+                      seq->is_finished && !prefix.is_stale ? &prefix : NULL);
     seqs->rows.free[seqs->rows.n_free++] = seq->row_state.row;
     show_used_rows(seqs);
     set_state(seqs, seq, KVSHM_SEQ_WAITING);
@@ -103,6 +105,7 @@ void kvs_seq_drained(struct kvs_seqs *seqs, struct kvs_seq *seq)
     };
     if (seq->is_finished)
         rows->finished[rows->n_finished++] = rows->released[rows->n_released - 1];
+    kvs_seq_key_last(seqs, seq);
     kvs_seq_vacate(seqs, seq);
     if (seq->freed)
         kvs_seq_delete(seqs, seq);
@@ -136,7 +139,6 @@ void kvs_seq_preempt(struct kvs_seqs *seqs, struct kvs_seq *seq)
     if (seq->info.state != KVSHM_SEQ_RUNNING)
         return;
     kvs_total_add(&seqs->totals->preemptions, 1);
-    kvs_cache_mark_preempted(seqs->cache, seq->row_state.row);
     kvs_seq_stop(seqs, seq);
 }
 

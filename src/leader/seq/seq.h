@@ -67,7 +67,6 @@ struct kvs_seq {
     bool is_victim;          /* only within kvs_seqs_count_victims() */
     bool is_untold;          /* it is in the list of kvs_rows.first_untold */
     uint32_t waiting_tokens; /* its part of the total of that name */
-    uint32_t eviction_class; /* zero before its first admission */
     uint32_t parent_tokens;  /* for a fork: how many tokens it has from its parent */
     kvshm_seq parent;
     uint32_t parent_cuts;     /* the parent's n_cuts at the fork */

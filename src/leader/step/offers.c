@@ -25,5 +25,5 @@ void kvs_offer_saves(struct kvs_steps *steps, kvshm_seq handle)
     if (has_connector && n_moves)
         kvs_tickets_begin(tickets, KVSHM_TRANSFER_SAVE, handle, n_moves);
     if (seq->info.state == KVSHM_SEQ_DRAINING && !kvs_seq_is_busy(steps->seqs, seq))
-        kvs_store_touch_all(steps->store, seq);
+        kvs_store_note_leaving(steps->store, handle, seq->is_finished);
 }

@@ -24,6 +24,8 @@ static inline bool write_command(struct kvs_backlog *backlog, struct kvs_channel
         return false;
     if (entry->op == KVS_COMMAND_TOUCH) {
         kvs_channel_touch(channel, kvs_key_word(&entry->name.key));
+    } else if (entry->op == KVS_COMMAND_RELEASE) {
+        kvs_channel_release(channel, kvs_key_word(&entry->name.key), entry->tag);
     } else if (entry->op == KVS_COMMAND_FETCH) {
         backlog->fetches[entry->tag].command_end =
             kvs_channel_fetch(channel, &entry->name, entry->tag) + 1;

@@ -14,8 +14,8 @@
 
 struct kvs_backlog_entry {
     struct kvs_object_name name;
-    uint16_t op;  /* KVS_COMMAND_RESERVE, KVS_COMMAND_TOUCH or KVS_COMMAND_FETCH */
-    uint16_t tag; /* of a fetch; or the cache group of a reservation */
+    uint16_t op;  /* a reservation, a touch, a release or a fetch */
+    uint16_t tag; /* of a fetch or a release; or the cache group of a reservation */
     int32_t block;
 };
 

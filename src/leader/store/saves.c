@@ -2,6 +2,7 @@
 #include "src/leader/store/saves.h"
 
 #include "src/cache/moves.h"
+#include "src/leader/seq/keys.h"
 
 static void save(struct kvs_store_link *link, struct kvs_seq *seq,
                  const struct kvs_object_name *name, uint32_t group, int32_t block)
@@ -35,15 +36,9 @@ static void park_partial_keys(struct kvs_store_link *link, kvshm_seq handle)
     }
 }
 
-void kvs_store_offer(struct kvs_store_link *link, kvshm_seq handle, const struct kvshm_move *moves,
-                     uint32_t n_moves)
+static void offer(struct kvs_store_link *link, struct kvs_seq *seq, const struct kvshm_move *moves,
+                  uint32_t n_moves)
 {
-    struct kvs_seq *seq = kvs_seq_record(link->seqs, handle);
-
-    if (!link->is_served) {
-        kvs_total_add(&link->use->dropped_saves, n_moves);
-        return;
-    }
     for (const struct kvshm_move *move = moves; move < moves + n_moves; move++) {
         const struct kvs_object_name name =
             kvs_store_link_name(link, kvs_store_link_key(link, seq, move->end_tokens), move->group);
@@ -55,6 +50,16 @@ void kvs_store_offer(struct kvs_store_link *link, kvshm_seq handle, const struct
         else
             save(link, seq, &name, move->group, move->block);
     }
+}
+
+void kvs_store_offer(struct kvs_store_link *link, kvshm_seq handle, const struct kvshm_move *moves,
+                     uint32_t n_moves)
+{
+    if (!link->is_served) {
+        kvs_total_add(&link->use->dropped_saves, n_moves);
+        return;
+    }
+    offer(link, kvs_seq_record(link->seqs, handle), moves, n_moves);
     if (link->config->hits_partial_keys)
         park_partial_keys(link, handle);
 }
@@ -86,12 +91,32 @@ void kvs_store_offer_parked(struct kvs_store_link *link)
     link->n_parked = n_kept;
 }
 
-void kvs_store_touch_all(struct kvs_store_link *link, struct kvs_seq *seq)
+static void offer_last(struct kvs_store_link *link, struct kvs_seq *seq)
 {
-    if (!link->is_served || kvs_seq_is_stale(link->seqs, seq))
+    const struct kvs_prefix prefix = kvs_seq_committed_prefix(link->seqs, seq);
+    struct kvshm_move *moves = link->tickets->scratch;
+
+    kvs_seq_key_last(link->seqs, seq);
+
+    uint32_t n_moves =
+        kvs_cache_list_last_saves(link->seqs->cache, &prefix, link->seqs->timeline->committed,
+                                  moves, kvs_store_room_for_saves(link, link->tickets));
+    offer(link, seq, moves, n_moves);
+}
+
+void kvs_store_note_leaving(struct kvs_store_link *link, kvshm_seq handle, bool has_finished)
+{
+    if (!link->is_served)
         return;
 
     const struct kvs_config *config = link->config;
+    struct kvs_seq *seq = kvs_seq_record(link->seqs, handle);
+    struct kvs_backlog_entry entry = {0}; /* is added one turn late, to know which is the last */
+
+    if (kvs_seq_is_stale(link->seqs, seq))
+        return;
+    if (has_finished)
+        offer_last(link, seq);
     for (uint32_t n_keys =
              kvs_min(seq->info.n_keys, seq->info.committed_tokens / config->hash_tokens);
          n_keys; n_keys--) {
@@ -100,12 +125,16 @@ void kvs_store_touch_all(struct kvs_store_link *link, struct kvs_seq *seq)
 
             if (!group->is_cached || (group->keys_per_block > 1 && n_keys % group->keys_per_block))
                 continue;
-
-            const struct kvs_object_name name =
-                kvs_store_link_name(link, &seq->keys[n_keys - 1], g);
-            touch(link, seq, &name);
+            if (entry.op)
+                kvs_store_link_add(link, seq, &entry);
+            entry.name = kvs_store_link_name(link, &seq->keys[n_keys - 1], g);
+            entry.op = has_finished ? KVS_COMMAND_RELEASE : KVS_COMMAND_TOUCH;
+            entry.tag = n_keys * config->hash_tokens > seq->prompt_tokens ? KVS_RELEASE_OUTPUT : 0;
         }
     }
+    entry.tag |= KVS_RELEASE_ENDS;
+    if (entry.op)
+        kvs_store_link_add(link, seq, &entry);
 }
 
 /* Add the move for a reservation to the tickets' scratch, or give the reservation back. */

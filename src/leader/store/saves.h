@@ -25,9 +25,10 @@ void kvs_store_offer_parked(struct kvs_store_link *link);
 
 /*
  * A sequence is about to leave its row. Count a use of all its objects, the last one first, so that
- * the store gives its prefix up from the end.
+ * the store gives its prefix up from the end. If it has finished, first offer the windows and
+ * states at the end of its answer, and then let the store's eviction policy judge the objects.
  */
-void kvs_store_touch_all(struct kvs_store_link *link, struct kvs_seq *seq);
+void kvs_store_note_leaving(struct kvs_store_link *link, kvshm_seq handle, bool has_finished);
 
 /* Read the store's answers, and open a transfer for the saves among them. False if there is none.
  */

@@ -72,7 +72,8 @@ static enum kvshm_status open_private(struct kvs_store_link *link)
         kvs_store_close(store);
         status = kvs_store_create_private(store, n_blocks);
     }
-    if (status || (status = kvs_tier_open(&link->private_tier, &store->memory, false)))
+    if (status || (status = kvs_tier_open(&link->private_tier, &store->memory,
+                                          link->config->eviction, false)))
         return KVS_FAIL(status, "cannot have an index of %u host blocks: %s", n_blocks,
                         kvshm_last_error());
     kvs_anonymous_show_id(&link->use->index, store->segment.id);

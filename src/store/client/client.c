@@ -174,7 +174,7 @@ void kvs_client_touch(struct kvshm_store *store, const uint8_t *keys, uint32_t n
     for (uint32_t i = n_keys; i-- && kvs_client_wait_for_room(store, deadline_ns);) {
         const struct kvs_object_name name = kvs_client_name(store, keys, i);
 
-        kvs_channel_touch(&store->channel, kvs_key_word(&name.key));
+        kvs_channel_release(&store->channel, kvs_key_word(&name.key), i ? 0 : KVS_RELEASE_ENDS);
     }
     kvs_channel_send(&store->channel, false);
 }

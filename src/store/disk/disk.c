@@ -96,7 +96,7 @@ static void restore(void *context, uint32_t id, const struct kvs_disk_object *ob
 }
 
 enum kvshm_status kvs_disk_load(struct kvs_disk *disk, const struct kvs_store_index *index,
-                                uint64_t *n_damaged)
+                                const struct kvs_eviction *eviction, uint64_t *n_damaged)
 {
     uint32_t n_records = index->shape.n_records;
     struct loading loading = {
@@ -115,7 +115,7 @@ enum kvshm_status kvs_disk_load(struct kvs_disk *disk, const struct kvs_store_in
     enum kvshm_status status = kvs_disk_read_index(
         disk->index_fd, (struct kvs_tier_shape){UINT32_MAX, n_records}, restore, &loading);
     *n_damaged = loading.n_damaged;
-    if (status || (status = kvs_tier_open(&disk->tier, index, false)))
+    if (status || (status = kvs_tier_open(&disk->tier, index, eviction, false)))
         return status;
     for (uint32_t id = 1, end = kvs_store_index_end(index); id < end; id++)
         if (disk->checksums[id] && kvs_tier_state(&disk->tier, id) == KVS_OBJECT_FREE)

@@ -45,7 +45,7 @@ enum kvshm_status kvs_disk_open(struct kvs_disk *disk, const char *dir);
 
 /* Fill `index` from the index file. *n_damaged counts the entries that failed their check. */
 enum kvshm_status kvs_disk_load(struct kvs_disk *disk, const struct kvs_store_index *index,
-                                uint64_t *n_damaged);
+                                const struct kvs_eviction *eviction, uint64_t *n_damaged);
 
 /* Give the files their sizes. KVSHM_NO_MEMORY: the file system has too little room. */
 enum kvshm_status kvs_disk_reserve(const struct kvs_disk *disk, const char *dir);

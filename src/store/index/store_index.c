@@ -1,20 +1,21 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "src/store/index/store_index.h"
 
+#include "src/cache/eviction/policies.h"
+
 void kvs_store_index_carve(struct kvs_store_index *index, struct kvs_arena *arena,
                            struct kvs_tier_shape shape, uint32_t unit_bytes, uint64_t seed)
 {
-    uint32_t n_chains = 1;
+    uint32_t n_chains = (uint32_t)kvs_power_of_two(shape.n_records);
 
     *index = (struct kvs_store_index){.shape = shape, .unit_bytes = unit_bytes, .seed = seed | 1};
     if (!shape.n_records)
         return;
-    while (n_chains < shape.n_records)
-        n_chains *= 2;
     index->mask = n_chains - 1;
     index->head = kvs_arena_take(arena, 1, sizeof(*index->head));
     index->chains = kvs_arena_take(arena, n_chains, sizeof(*index->chains));
     index->records = kvs_arena_take(arena, shape.n_records, sizeof(*index->records));
+    index->learned = kvs_arena_take(arena, kvs_eviction_most_learned_bytes(shape.n_records), 1);
 }
 
 /* Finish the read of a record whose version was loaded before its key. */

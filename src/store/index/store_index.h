@@ -11,6 +11,7 @@ struct kvs_store_index {
     struct kvs_index_head *head;
     _Atomic uint32_t *chains;
     struct kvs_record *records;
+    void *learned; /* by the eviction policy, which only the writer reads */
     struct kvs_tier_shape shape;
     uint32_t unit_bytes;
     uint32_t mask;
@@ -43,14 +44,6 @@ static inline bool kvs_found_is_ready(struct kvs_found found)
 static inline uint64_t kvs_found_receipt(struct kvs_found found)
 {
     return (uint64_t)found.version << 32 | found.record;
-}
-
-static inline uint64_t kvs_key_word(const struct kvs_key *key)
-{
-    uint64_t word;
-
-    memcpy(&word, key->bytes, sizeof(word));
-    return word;
 }
 
 static inline _Atomic uint32_t *kvs_store_index_chain(const struct kvs_store_index *index,

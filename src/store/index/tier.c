@@ -5,7 +5,6 @@
 
 #include "src/base/error.h"
 #include "src/base/sort.h"
-#include "src/cache/eviction/policies.h"
 
 enum {
     AHEAD = 16
@@ -70,13 +69,6 @@ static void unchain(const struct kvs_store_index *index, uint32_t id)
     }
 }
 
-static void dequeue(struct kvs_tier *tier, uint32_t id)
-{
-    if (tier->order.eviction->remove)
-        tier->order.eviction->remove(&tier->order, id);
-    kvs_queue_remove(tier->order.blocks, tier->order.lanes, id);
-}
-
 /* Add an object to the counters, or with a `sign` of -1 take it out. */
 static void count(struct kvs_tier *tier, uint32_t id, int sign)
 {
@@ -95,7 +87,7 @@ static uint32_t drop(struct kvs_tier *tier, uint32_t id)
     count(tier, id, -1);
     free_record(&tier->index.records[id]);
     unchain(&tier->index, id);
-    dequeue(tier, id);
+    kvs_order_remove(&tier->order, id);
     tier->unused[tier->n_unused++] = id;
     note_change(tier, id);
     return kvs_extents_remove(&tier->extents, id);
@@ -115,13 +107,55 @@ void kvs_tier_drop_reserved(struct kvs_tier *tier, uint16_t owner)
             drop(tier, id);
 }
 
-void kvs_tier_touch(struct kvs_tier *tier, uint32_t id)
+static void note_use(struct kvs_tier *tier, uint32_t id)
 {
-    dequeue(tier, id);
-    tier->order.eviction->add(&tier->order, id);
     tier->index.records[id].used_at = ++tier->clock;
     if (tier->watch)
         tier->watch(tier->context, id);
+}
+
+void kvs_tier_touch(struct kvs_tier *tier, uint32_t id)
+{
+    kvs_order_use(&tier->order, id);
+    note_use(tier, id);
+}
+
+/* Keys without an object are left out. Most are of windows and states that were never saved. */
+static void end_release(struct kvs_tier *tier)
+{
+    struct kvs_finishing *finishing = tier->finishing;
+    struct kvs_visit visit = {.keys = finishing->keys};
+
+    for (uint32_t i = finishing->n_keys; i--;) {
+        uint32_t id = kvs_tier_find_word(tier, finishing->words[i]);
+
+        if (!id)
+            continue;
+        finishing->keys[visit.n_keys] = tier->index.records[id].name.key;
+        finishing->ids[visit.n_keys++] = (int32_t)id;
+        visit.n_prompt_keys += i >= finishing->n_output_keys;
+    }
+    finishing->n_keys = finishing->n_output_keys = 0;
+    if (!visit.n_keys)
+        return;
+
+    const struct kvs_extent *first = &tier->extents.all[finishing->ids[0]];
+    visit.pool_keys = kvs_min(tier->index.shape.n_units / (first->end - first->start),
+                              tier->index.shape.n_records - 1);
+    kvs_order_release(&tier->order, &visit, finishing->ids);
+    while (visit.n_keys--)
+        note_use(tier, (uint32_t)finishing->ids[visit.n_keys]);
+}
+
+void kvs_tier_release(struct kvs_tier *tier, uint64_t word, uint32_t flags)
+{
+    struct kvs_finishing *finishing = tier->finishing;
+
+    finishing->words[finishing->n_keys++] = word;
+    if (flags & KVS_RELEASE_OUTPUT)
+        finishing->n_output_keys = finishing->n_keys;
+    if ((flags & KVS_RELEASE_ENDS) || finishing->n_keys == KVS_FINISHING_KEYS)
+        end_release(tier);
 }
 
 uint32_t kvs_tier_find_word(const struct kvs_tier *tier, uint64_t word)
@@ -142,6 +176,8 @@ void kvs_tier_commit(struct kvs_tier *tier, uint32_t id)
     /* A reader that finds it ready must see the bytes, which the owner's command has announced. */
     atomic_store_explicit(&record->version, version_of(record) + 1, memory_order_release);
     count(tier, id, 1);
+    if (kvs_order_put_back(&tier->order, id))
+        note_use(tier, id);
     note_change(tier, id);
 }
 
@@ -200,9 +236,9 @@ static uint32_t make_room(struct kvs_tier *tier, uint32_t n_units)
             used_before - used_units(tier) >= 8 * (uint64_t)n_units)
             return KVS_NO_GAP;
 
-        uint32_t victim = tier->order.eviction->choose(&tier->order);
+        uint32_t victim = kvs_order_choose(&tier->order);
         if (!can_evict(tier, victim)) {
-            kvs_tier_touch(tier, victim);
+            kvs_order_set_aside(&tier->order, victim);
             continue;
         }
         before = evict(tier, victim);
@@ -254,7 +290,7 @@ struct kvs_found kvs_tier_reserve(struct kvs_tier *tier, const struct kvs_object
 
     chain(&tier->index, id);
     kvs_extents_insert(&tier->extents, before, id, found.first_unit, n_units);
-    tier->order.eviction->add(&tier->order, id);
+    kvs_order_add(&tier->order, id, false);
     count(tier, id, 1);
     return found;
 }
@@ -383,13 +419,13 @@ static void rebuild(struct kvs_tier *tier, bool keeps_reserved, struct kvs_sort_
 
     const struct kvs_sort_item *by_use = kvs_sort(room, room + n, n);
     for (uint32_t i = 0; i < n; i++)
-        tier->order.eviction->add(&tier->order, (uint32_t)by_use[i].id);
+        kvs_order_add(&tier->order, (uint32_t)by_use[i].id, true);
     tier->clock = n ? by_use[n - 1].by : 0;
     ADD(&head->n_changes, KVS_STORE_CHANGES + 1); /* so that readers look at every record */
 }
 
 enum kvshm_status kvs_tier_open(struct kvs_tier *tier, const struct kvs_store_index *index,
-                                bool keeps_reserved)
+                                const struct kvs_eviction *eviction, bool keeps_reserved)
 {
     uint32_t n_records = index->shape.n_records;
     uint32_t end = kvs_max(kvs_store_index_end(index), 1);
@@ -397,14 +433,12 @@ enum kvshm_status kvs_tier_open(struct kvs_tier *tier, const struct kvs_store_in
 
     *tier = (struct kvs_tier){
         .index = *index,
-        .order = {.blocks = calloc(n_records, sizeof(struct kvs_block)),
-                  .eviction = &kvs_eviction_lru,
-                  .n_blocks = n_records},
+        .finishing = calloc(1, sizeof(struct kvs_finishing)),
         .unused = reallocarray(NULL, n_records, sizeof(uint32_t)),
     };
-    bool has_memory = room && tier->order.blocks && tier->unused &&
+    bool has_memory = room && tier->finishing && tier->unused &&
                       kvs_extents_open(&tier->extents, index->shape.n_units, n_records) &&
-                      !kvs_pool_open(&tier->order);
+                      kvs_order_open(&tier->order, eviction, index->learned, n_records);
     if (has_memory) {
         atomic_store(&index->head->n_touched, end);
         rebuild(tier, keeps_reserved, room);
@@ -419,9 +453,9 @@ enum kvshm_status kvs_tier_open(struct kvs_tier *tier, const struct kvs_store_in
 
 void kvs_tier_close(struct kvs_tier *tier)
 {
-    kvs_pool_close(&tier->order);
+    kvs_order_close(&tier->order);
     kvs_extents_close(&tier->extents);
-    free(tier->order.blocks);
+    free(tier->finishing);
     free(tier->unused);
     *tier = (struct kvs_tier){0};
 }

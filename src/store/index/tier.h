@@ -6,16 +6,28 @@
 #ifndef KVS_STORE_INDEX_TIER_H
 #define KVS_STORE_INDEX_TIER_H
 
-#include "src/cache/pool/pool.h"
 #include "src/store/index/extents.h"
+#include "src/store/index/order.h"
 #include "src/store/index/store_index.h"
+
+/* The keys of a finished sequence, as they come in. A longer one counts as several. */
+#define KVS_FINISHING_KEYS ((uint32_t)(KVS_STORE_COMMANDS * KVS_COMMAND_WORDS))
+
+struct kvs_finishing {
+    uint32_t n_keys;
+    uint32_t n_output_keys;
+    uint64_t words[KVS_FINISHING_KEYS];      /* the last key first */
+    struct kvs_key keys[KVS_FINISHING_KEYS]; /* scratch, as is the next */
+    int32_t ids[KVS_FINISHING_KEYS];
+};
 
 /* All but `index` is private memory, which kvs_tier_open() derives from the records. */
 struct kvs_tier {
     struct kvs_store_index index;
     struct kvs_extents extents;
-    struct kvs_pool order; /* only its free queue and its policy; block i stands for record i */
-    uint32_t *unused;      /* a stack of free records */
+    struct kvs_order order;
+    struct kvs_finishing *finishing;
+    uint32_t *unused; /* a stack of free records */
     uint32_t n_unused;
     uint32_t reserved_units;
     uint64_t clock; /* the latest used_at */
@@ -31,7 +43,7 @@ struct kvs_tier {
  * keeps_reserved is set. It is safe to repeat after a crash.
  */
 enum kvshm_status kvs_tier_open(struct kvs_tier *tier, const struct kvs_store_index *index,
-                                bool keeps_reserved);
+                                const struct kvs_eviction *eviction, bool keeps_reserved);
 
 /* Accepts a tier that is all zeros. */
 void kvs_tier_close(struct kvs_tier *tier);
@@ -60,6 +72,12 @@ void kvs_tier_drop_reserved(struct kvs_tier *tier, uint16_t owner);
 
 /* Count a use of an object, reserved or ready. */
 void kvs_tier_touch(struct kvs_tier *tier, uint32_t id);
+
+/*
+ * Take the next key of a sequence that has finished, with its KVS_RELEASE_* flags. When the last
+ * has come, its objects count as used, and the eviction policy judges them.
+ */
+void kvs_tier_release(struct kvs_tier *tier, uint64_t word, uint32_t flags);
 
 /* The record of a key that starts with this word, or zero. Good enough for counting a use. */
 uint32_t kvs_tier_find_word(const struct kvs_tier *tier, uint64_t word);

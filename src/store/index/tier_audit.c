@@ -36,7 +36,6 @@ enum kvshm_status kvs_tier_audit(const struct kvs_tier *tier)
     const struct kvs_index_head *head = tier->index.head;
     const uint32_t end = kvs_store_index_end(&tier->index);
     struct sums sums = {0};
-    uint32_t n_queued = 0;
     uint32_t n_in_use = 0;
 
     if (!head)
@@ -44,11 +43,10 @@ enum kvshm_status kvs_tier_audit(const struct kvs_tier *tier)
     for (uint32_t id = tier->extents.all[0].next; id; id = tier->extents.all[id].next)
         if (audit_object(tier, id, &sums))
             return KVSHM_CORRUPT;
-    for (uint32_t id = tier->order.blocks[0].next; id; id = tier->order.blocks[id].next)
-        n_queued++;
     for (uint32_t id = 1; id < end; id++)
         n_in_use += kvs_tier_state(tier, id) != KVS_OBJECT_FREE;
 
+    uint32_t n_queued = kvs_order_count(&tier->order);
     uint32_t n_placed = sums.n_ready + sums.n_reserved;
     if (n_queued != n_placed || n_in_use != n_placed || n_placed + tier->n_unused + 1 != end)
         return KVS_FAIL(KVSHM_CORRUPT,

@@ -30,6 +30,11 @@ static void on_missed(void *context, uint64_t key_word)
     kvs_writes_note_miss(context, key_word);
 }
 
+static void on_released(void *server, uint64_t key_word, uint32_t flags)
+{
+    kvs_writes_note_release(server, key_word, flags);
+}
+
 static void on_fetch(void *context, const struct kvs_object_name *name, uint32_t client,
                      uint32_t tag)
 {
@@ -52,7 +57,8 @@ static enum kvshm_status on_audit(void *context)
 
 static void execute_commands(struct kvshm_store_server *server, uint64_t now_ns)
 {
-    const struct kvs_command_hooks hooks = {on_used, on_missed, on_fetch, on_audit, server};
+    const struct kvs_command_hooks hooks = {on_used,  on_missed, on_released,
+                                            on_fetch, on_audit,  server};
 
     for (uint32_t c = 0; c < KVS_STORE_CLIENTS; c++) {
         if (!kvs_commands_are_waiting(&server->store.clients[c]))

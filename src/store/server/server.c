@@ -13,6 +13,7 @@
 #include "shm/liveness.h"
 #include "src/base/error.h"
 #include "src/base/opts.h"
+#include "src/cache/eviction/policies.h"
 #include "src/store/ownership.h"
 #include "src/store/server/disk_io.h"
 #include "src/store/server/failures.h"
@@ -93,7 +94,8 @@ static enum kvshm_status load_disk(struct kvshm_store_server *server, const char
     uint64_t n_damaged;
     enum kvshm_status status = resolve(given_dir, header->disk_dir);
 
-    if (status || (status = kvs_disk_load(&server->disk, &server->store.disk, &n_damaged)))
+    if (status ||
+        (status = kvs_disk_load(&server->disk, &server->store.disk, server->eviction, &n_damaged)))
         return status;
     if (n_damaged) {
         kvs_total_add(&header->disk.corrupt_objects, n_damaged);
@@ -136,7 +138,8 @@ static enum kvshm_status start_tiers(struct kvshm_store_server *server, const ch
     header->warning[0] = '\0';
     kvs_jobs_init(&server->jobs, &header->wakeup, server);
 
-    enum kvshm_status status = kvs_tier_open(&server->memory, &server->store.memory, true);
+    enum kvshm_status status =
+        kvs_tier_open(&server->memory, &server->store.memory, server->eviction, true);
     if (!status && disk_dir)
         status = load_disk(server, disk_dir);
     if (!status)
@@ -154,6 +157,8 @@ static enum kvshm_status start(struct kvshm_store_server *server, const struct k
     struct kvs_store_shape shape;
     enum kvshm_status status = check_opts(opts);
 
+    if (!status)
+        status = kvs_eviction_find(opts->eviction, &server->eviction);
     if (!status)
         status = resolve(opts->memory_dir ? opts->memory_dir : KVS_SHM_DIR, memory_dir);
     if (!status)

@@ -22,7 +22,7 @@
 
 /* The uses of objects in memory that the disk tier has yet to follow. Only writes.c changes it. */
 struct kvs_writes {
-    uint64_t *uses; /* a ring of receipts */
+    struct kvs_use *uses; /* a ring */
     uint64_t n_added;
     uint64_t n_taken;
     uint64_t writing_bytes;
@@ -44,6 +44,7 @@ struct kvs_failures {
 struct kvshm_store_server {
     struct kvs_store store;
     void *lock; /* see shm/liveness.h */
+    const struct kvs_eviction *eviction;
     struct kvs_tier memory;
     struct kvs_disk disk;
     bool has_disk;
