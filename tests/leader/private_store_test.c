@@ -136,7 +136,8 @@ static uint32_t percent_of_hits(struct group *group, uint32_t n_rounds)
 
 TEST(what_the_pool_and_the_host_blocks_have_learned_outlives_the_leader)
 {
-    const struct kvshm_pool_opts pools[] = {{.n_blocks = 256}, {.host_blocks = 256}};
+    const struct kvshm_pool_opts pools[] = {{.n_blocks = 256, .host_blocks = 1},
+                                            {.host_blocks = 256}};
 
     for (size_t i = 0; i < COUNT(pools); i++) {
         struct group *group = open_engine(

@@ -3,8 +3,8 @@
  * Forecasting when a run of blocks will be wanted again.
  *
  * This is a logistic regression that learns online. It estimates the chance that a run which has
- * reached some age comes back before the next age. Each thing that is known of the run adds a
- * weight to the logarithm of the odds. So what one run teaches holds for all that resemble it.
+ * reached some age comes back before the next age. Its odds are a product of factors, one for each
+ * thing that is known of the run. So what one run teaches holds for all that resemble it.
  */
 #ifndef KVS_CACHE_EVICTION_FORECAST_H
 #define KVS_CACHE_EVICTION_FORECAST_H
@@ -50,14 +50,14 @@ struct kvs_traits {
 #define KVS_FORECAST_TERMS  9U
 #define KVS_FORECAST_VALUES 64U
 
-struct kvs_weight {
-    float mean;
-    float variance;
+struct kvs_factor {
+    float value;
+    float variance; /* of its logarithm */
 };
 
-/* Each part has a regression of its own, with a weight for each value of each term. */
+/* Each part has a regression of its own, with a factor for each value of each term. */
 struct kvs_forecast {
-    struct kvs_weight weights[KVS_PARTS][KVS_FORECAST_TERMS * KVS_FORECAST_VALUES];
+    struct kvs_factor factors[KVS_PARTS][KVS_FORECAST_TERMS][KVS_FORECAST_VALUES];
 };
 
 /* Forget all. It then expects less of a run the older that is, as LRU does. */

@@ -28,8 +28,10 @@ static enum kvshm_status window_set_up(struct kvs_group *group, const struct kvs
     group->unread_tokens = kvs_excess(config->peek_tokens, 1);
     group->held_tokens = group->span_tokens - 1 + group->unread_tokens;
     group->resume_cells = run_cells(group, group->drops);
+    /* In whole blocks, so that a trim still falls in the commit that has to hash a block anyway. */
     if (keys_output_last(group, config))
-        group->lag_tokens = group->resume_cells * group->block_tokens - (group->span_tokens - 1);
+        group->lag_tokens = (group->resume_cells - (group->span_tokens - 1) / group->block_tokens) *
+                            group->block_tokens;
     group->row_width = kvs_tiled_row_width(group, config->model_tokens);
 
     uint32_t back_tokens = group->held_tokens + group->lag_tokens;
