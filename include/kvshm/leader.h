@@ -312,10 +312,9 @@ enum kvshm_status kvshm_seq_lookup_tier(struct kvshm_leader *leader, kvshm_seq s
                                         enum kvshm_tier tier, uint32_t *hit_tokens);
 
 /*
- * For cache-aware admission: *index gets the place in `seqs` of the first sequence whose hit in the
- * pool is the longest. One that leads by less than a block may be missed. Most cost one probe,
- * however long their hits. Handles that are stale or not waiting count as having no hit. Has no
- * side effects.
+ * For cache-aware admission: *index gets the place in `seqs` of the first sequence with the longest
+ * hit in the pool. Most sequences cost one probe, however long their hits, so a narrow lead can be
+ * missed. Handles that are stale or not waiting count as having no hit. Has no side effects.
  */
 enum kvshm_status kvshm_seq_find_longest_hit(struct kvshm_leader *leader, const kvshm_seq *seqs,
                                              uint32_t n_seqs, uint32_t *index);

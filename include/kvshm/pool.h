@@ -57,7 +57,7 @@ struct kvshm_pool_opts {
     uint32_t max_step_tokens; /* default 8192 */
     uint32_t n_groups;        /* default: one full-attention group */
     const struct kvshm_group_opts *groups;
-    const char *eviction; /* "adaptive", the default; or "lru", which is vLLM's order */
+    const char *eviction; /* "adaptive", the default; or "lru", which decides as vLLM does */
     double watermark;     /* share of the pool that admission keeps for running sequences */
     uint32_t hash_tokens; /* tokens for each key; default: the GCD of the block sizes */
     /* Also cache windows at each multiple of this, and Mamba states if a step ends there. */

@@ -20,6 +20,11 @@ struct kvshm_store;
 
 /* Succeed even if there is no such store yet. The handle misses until there is. */
 #define KVSHM_STORE_OPTIONAL 0x1U
+/*
+ * No prefix is split over several gets or several puts, so the store's eviction policy can judge
+ * each call's keys as one sequence. Without this, the objects stay as long as they would under LRU.
+ */
+#define KVSHM_STORE_WHOLE_PREFIXES 0x2U
 
 /* Clients share objects only if their model_id, kv_format and object_bytes are all equal. */
 struct kvshm_store_opts {

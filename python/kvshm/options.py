@@ -119,7 +119,7 @@ class Pool:
     groups: Sequence[Group] = ()
     """The cache groups. The default is one group of full attention."""
     eviction: str | None = None
-    """The eviction policy: "adaptive", the default, or "lru", which is vLLM's order."""
+    """The eviction policy: "adaptive", the default, or "lru", which decides as vLLM does."""
     watermark: float = 0.0
     """The fraction of the pool that an admission must leave free for running sequences."""
     hash_tokens: int = 0
@@ -128,8 +128,8 @@ class Pool:
     """
     keep_every_tokens: int = 0
     """Also cache sliding windows and Mamba states at every multiple of this many tokens. It must be
-    a multiple of all block sizes, or `KEEP_ALL`. By default they are cached only where a prompt
-    ends or diverges from the cache.
+    a multiple of all block sizes, or `KEEP_ALL`. By default they are cached where a later
+    request is likely to resume.
     """
     draft_tokens: int = 0
     """The most draft tokens in one entry, for speculative decoding."""

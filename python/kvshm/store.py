@@ -35,6 +35,9 @@ class Store(Handle):
             `kv_format` are all equal.
         timeout: Seconds to wait for the store to exist, and for a server that is starting.
         optional: Succeed after the timeout too. The calls then miss until there is a store.
+        whole_prefixes: No prefix is split over several gets or several puts, so the store's
+            eviction policy can judge each call's keys as one sequence. Without this, the objects
+            stay as long as they would under LRU.
 
     Raises:
         TimedOut: There is no such store, or it has all the clients that it can take.
@@ -50,10 +53,12 @@ class Store(Handle):
         object_bytes: int,
         timeout: float = 0,
         optional: bool = False,
+        whole_prefixes: bool = False,
     ) -> None:
         super().__init__("kvshm_store")
         opts = make(
             "kvshm_store_opts",
+            flags=lib.KVSHM_STORE_WHOLE_PREFIXES if whole_prefixes else 0,
             name=name,
             model_id=model_id,
             kv_format=kv_format,
@@ -65,7 +70,7 @@ class Store(Handle):
         except TimedOut:
             if not optional:
                 raise
-            opts.flags = lib.KVSHM_STORE_OPTIONAL
+            opts.flags |= lib.KVSHM_STORE_OPTIONAL
             lib.kvshm_store_open(opts, 0, self._cell)
 
     def _destroy(self, pointer: CData) -> None:

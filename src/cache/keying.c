@@ -50,7 +50,11 @@ static void demote_superseded(struct kvs_cache *cache, const struct kvs_group *g
         return;
 
     const struct kvs_key *key = kvs_group_key(group, keying->prefix->keys, cell - back);
-    kvs_pool_demote(&cache->pool, kvs_pool_find(&cache->pool, key, group->id));
+    uint32_t oldest = kvs_index_find(&cache->pool.index, key, group->id);
+
+    /* If the same answer was given before, the row's own block is the newest with that key. */
+    kvs_pool_demote(&cache->pool, kvs_pool_hit_of(&cache->pool, kvs_index_newest_duplicate(
+                                                                    &cache->pool.index, oldest)));
 }
 
 /* Decide on the block in a cell of a kind that does not keep all. Returns whether it gets a key. */

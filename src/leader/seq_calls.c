@@ -106,7 +106,7 @@ enum kvshm_status kvshm_seq_find_longest_hit(struct kvshm_leader *leader, const 
                                              uint32_t n_seqs, uint32_t *index)
 {
     enum kvshm_status status = kvs_leader_check(leader);
-    uint32_t longest = 0;
+    struct kvs_hit_contest contest = {0};
 
     if (status)
         return status;
@@ -118,15 +118,9 @@ enum kvshm_status kvshm_seq_find_longest_hit(struct kvshm_leader *leader, const 
     for (uint32_t i = 0; i < n_seqs; i++) {
         struct kvs_seq *seq;
 
-        if (kvs_leader_find(leader, seqs[i], &seq) || seq->info.state != KVSHM_SEQ_WAITING ||
-            !kvs_seq_may_hit_more(&leader->seqs, seq, longest))
-            continue;
-
-        uint32_t n_tokens = kvs_seq_lookup(&leader->seqs, seq).n_tokens;
-        if (n_tokens > longest) {
-            longest = n_tokens;
+        if (!kvs_leader_find(leader, seqs[i], &seq) &&
+            kvs_hit_contest_enter(&contest, &leader->seqs, seq))
             *index = i;
-        }
     }
     return KVSHM_OK;
 }

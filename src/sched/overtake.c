@@ -23,3 +23,10 @@ struct kvs_request *kvs_best_to_admit(const struct kvs_planner *planner)
                ? candidates[best]
                : waiting->items[0];
 }
+
+void kvs_note_admission(struct kvs_planner *planner, struct kvs_request *request, bool overtakes)
+{
+    planner->requests->n_overtakes += overtakes;
+    if (planner->max_overtakes && request->arrival >= KVS_FIRST_ARRIVAL)
+        request->arrival = planner->n_admitted++;
+}

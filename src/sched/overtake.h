@@ -9,14 +9,19 @@
 
 #include "src/sched/pass.h"
 
+/*
+ * An overtaker would be the first to be preempted, and then wait behind all that it has overtaken.
+ * So at its admission each request is put before all that have yet to be admitted.
+ */
+void kvs_note_admission(struct kvs_planner *planner, struct kvs_request *request, bool overtakes);
+
 /* Whether another request may be admitted before this one, which is at the head of the queue. */
 static inline bool kvs_may_overtake(const struct kvs_pass *pass, const struct kvs_request *head)
 {
     const struct kvs_request_set *requests = pass->planner->requests;
 
-    /* Nobody overtakes one that was preempted, since its client is in the middle of an answer. */
     return requests->n_overtakes - head->overtakes_before < pass->planner->max_overtakes &&
-           !head->has_committed && !pass->keeps_order;
+           head->arrival >= KVS_FIRST_ARRIVAL && pass->searches_left;
 }
 
 /* The waiting request of the head's priority that has the longest hit. Ties go to the head. */

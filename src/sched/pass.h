@@ -18,6 +18,7 @@ struct kvs_planner {
     uint32_t lookahead_tokens;
     uint32_t depth; /* how many steps run at once, each in another stage of the pipeline */
     uint64_t max_overtakes;
+    uint64_t n_admitted; /* counted only with max_overtakes */
     uint64_t first_step;
     uint64_t preemptions;
     bool must_retry; /* this plan has deferred a request that only another plan will look at */
@@ -35,12 +36,12 @@ struct kvs_pass {
     struct kvs_planner *planner;
     const struct kvshm_batch *plan;
     struct kvs_list *running;
-    uint32_t next;         /* the running requests from here */
-    uint32_t end;          /* up to here have been neither planned nor preempted */
-    uint32_t decodes_left; /* of this step's share of the running requests */
-    bool admits;           /* no request so far has lacked room */
-    bool keeps_order;      /* no request may overtake another any more */
-    bool is_short;         /* a running one has lacked blocks, so more are likely to be refused */
+    uint32_t next;          /* the running requests from here */
+    uint32_t end;           /* up to here have been neither planned nor preempted */
+    uint32_t decodes_left;  /* of this step's share of the running requests */
+    uint32_t searches_left; /* for a request to overtake the others */
+    bool admits;            /* no request so far has lacked room */
+    bool is_short;          /* a running one has lacked blocks, so more are likely to be refused */
     /* Requests of later priorities sit out, since one of this awaits room. Otherwise INT32_MAX. */
     int32_t cut_off;
     enum {

@@ -8,6 +8,8 @@
 #include "src/sched/running.h"
 #include "src/sched/waiting.h"
 
+#define MAX_SEARCHES 64U /* in one plan, which then goes on in the order of arrival */
+
 void kvs_planner_init(struct kvs_planner *planner, struct kvs_request_set *requests,
                       const struct kvshm_sched_opts *opts)
 {
@@ -29,8 +31,13 @@ static enum kvshm_status fill(struct kvs_planner *planner, const struct kvshm_ba
 {
     const struct kvs_heap *waiting = &planner->requests->waiting;
     struct kvs_list *running = &planner->requests->running;
-    struct kvs_pass pass = {planner,           plan,           running,
-                            .end = running->n, .admits = true, .cut_off = INT32_MAX};
+    struct kvs_pass pass = {planner,
+                            plan,
+                            running,
+                            .end = running->n,
+                            .searches_left = MAX_SEARCHES,
+                            .admits = true,
+                            .cut_off = INT32_MAX};
     enum kvshm_status status = KVSHM_OK;
 
     /* If all requests decoded in one step, it would be the only one in the pipeline. */

@@ -19,6 +19,9 @@ enum kvs_place {
     KVS_PLACE_PARKED /* a sample whose prompt sample 0 is still computing */
 };
 
+/* The numbers below this are for requests that cache-aware admission has put before all others. */
+#define KVS_FIRST_ARRIVAL (UINT64_C(1) << 63)
+
 struct kvs_request {
     /* An output reads only the first cache line, which ends after `place`. */
     _Alignas(64) struct kvshm_output output; /* what all its outputs have in common */
@@ -37,7 +40,7 @@ struct kvs_request {
     uint32_t n_stop_tokens;
     uint32_t external_tokens;
 
-    uint64_t arrival;          /* 0 for the first request, 1 for the next, ... */
+    uint64_t arrival;          /* counts up from KVS_FIRST_ARRIVAL */
     uint64_t overtakes_before; /* how many there had been, of any request, when it arrived */
     struct kvs_request *next_in_bucket; /* belongs to request_table.h */
     struct kvs_request *next_deferred;  /* belongs to request_set.h, as do the next two */

@@ -95,7 +95,7 @@ enum kvshm_status kvs_request_set_add(struct kvs_request_set *set,
                 abort_samples(set, first);
             return status;
         }
-        request->arrival = set->n_arrivals++;
+        request->arrival = KVS_FIRST_ARRIVAL + set->n_arrivals++;
         request->overtakes_before = set->n_overtakes;
         request->first_sample = first;
         kvs_request_table_add(&set->table, request);

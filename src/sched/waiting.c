@@ -74,6 +74,7 @@ static enum kvshm_status admit(struct kvs_pass *pass, struct kvs_request *reques
     }
     if (!request->has_committed)
         request->output.hit_tokens = entry.computed_tokens;
+    kvs_note_admission(planner, request, request != planner->requests->waiting.items[0]);
     kvs_request_set_move(planner->requests, request, KVS_PLACE_RUNNING);
     return KVSHM_OK;
 }
@@ -85,19 +86,13 @@ static void defer(struct kvs_pass *pass, struct kvs_request *request)
     kvs_request_set_defer(pass->planner->requests, request);
 }
 
-/* A choice that was refused stands for as long as the refusal does, which spares the search. */
-static struct kvs_request *next_to_admit(const struct kvs_pass *pass, struct kvs_request *head)
+/* While the head is refused, so was the last search's choice, and another would be in vain. */
+static struct kvs_request *next_to_admit(struct kvs_pass *pass, struct kvs_request *head)
 {
-    const struct kvs_planner *planner = pass->planner;
-
-    if (!kvs_may_overtake(pass, head))
+    if (!kvs_may_overtake(pass, head) || is_still_refused(pass, head))
         return head;
-
-    struct kvs_request *refused = kvs_request_set_find(planner->requests, planner->refusal.seq);
-    if (refused && refused->place == KVS_PLACE_WAITING && refused->priority == head->priority &&
-        is_still_refused(pass, refused))
-        return refused;
-    return kvs_best_to_admit(planner);
+    pass->searches_left--;
+    return kvs_best_to_admit(pass->planner);
 }
 
 enum kvshm_status kvs_waiting_plan(struct kvs_pass *pass)
@@ -126,11 +121,9 @@ enum kvshm_status kvs_waiting_plan(struct kvs_pass *pass)
         planner->refusal = refusal_now(planner, request);
     else if (planner->refusal.seq == request->seq)
         planner->refusal.seq = 0;
-    planner->requests->n_overtakes += !status && request != head;
 
-    if (status == KVSHM_NO_ROOM && request != head &&
-        !kvs_request_set_count_running(planner->requests))
-        pass->keeps_order = true; /* no room will come free, but the head may fit */
+    if (status == KVSHM_NO_ROOM && request != head)
+        pass->searches_left = 0; /* the head may fit, and must not wait for this one */
     else if (status == KVSHM_WAIT && lacks_room)
         kvs_pass_await_room(pass, request);
     else if (status == KVSHM_WAIT)

@@ -85,7 +85,8 @@ static void touch(const struct executor *executor, uint64_t key_word)
 static void release(const struct executor *executor, uint64_t key_word, uint32_t flags)
 {
     const struct kvs_command_hooks *hooks = executor->hooks;
-    uint32_t id = hooks ? kvs_tier_find_word(executor->memory, key_word) : 0;
+    uint32_t id =
+        hooks && !(flags & KVS_RELEASE_NO_KEY) ? kvs_tier_find_word(executor->memory, key_word) : 0;
 
     if (id && kvs_tier_state(executor->memory, id) == KVS_OBJECT_READY)
         hooks->used(hooks->context, id);
@@ -144,7 +145,7 @@ void kvs_commands_execute(const struct kvs_store *store, struct kvs_tier *memory
         execute(&executor, &client->commands[tail % KVS_STORE_COMMANDS]);
     }
     if (memory->finishing->n_keys) /* the rest of that sequence has not fitted into the ring */
-        release(&executor, 0, KVS_RELEASE_ENDS);
+        release(&executor, 0, KVS_RELEASE_ENDS | KVS_RELEASE_NO_KEY);
     /* The client must see the answers, and that its fetches are counted. */
     atomic_store_explicit(&client->tail, head, memory_order_release);
 }

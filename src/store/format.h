@@ -118,7 +118,8 @@ enum kvs_command_op {
 
 /* Bits of a release's tag. */
 #define KVS_RELEASE_OUTPUT 0x1U /* the keys are of the sequence's output */
-#define KVS_RELEASE_ENDS   0x2U /* each is the first key of its sequence, and so comes last */
+#define KVS_RELEASE_ENDS   0x2U /* every word in the command ends a sequence */
+#define KVS_RELEASE_NO_KEY 0x4U /* the word stands for no key; only the server uses this */
 
 #define KVS_COMMAND_WORDS 6U
 

@@ -139,7 +139,7 @@ TEST(the_windows_that_resume_conversations_outlive_the_rest)
         assert_int_equal(prefill(leader, seq), turn < 4 ? 0 : 1024);
         assert_ok(kvshm_seq_free(leader, seq));
     }
-    assert_true(kvshm_leader_stats(leader)->evictions > 100);
+    assert_int_equal(kvshm_leader_stats(leader)->evictions, 0); /* spare blocks do not count */
 }
 
 TEST(earlier_chunks_count_as_a_hit_in_an_empty_cache)

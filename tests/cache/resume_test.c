@@ -108,6 +108,9 @@ TEST(a_long_answer_leaves_one_state_that_is_not_spare)
     evict_spares(leader);
     assert_int_equal(kvshm_leader_stats(leader)->cached_blocks, 800 / 16 + 1);
     assert_int_equal(hit_after(leader, 810), 800);
+    converse(leader, 0, 10, 800);
+    evict_spares(leader);
+    assert_int_equal(kvshm_leader_stats(leader)->cached_blocks, 2 * (800 / 16 + 1));
 }
 
 TEST(spare_windows_serve_any_prefix_and_give_way_first)
@@ -125,19 +128,40 @@ TEST(spare_windows_serve_any_prefix_and_give_way_first)
 
 TEST(a_spare_window_that_was_hit_is_spare_no_more)
 {
-    struct kvshm_leader *leader = ROOMY(GROUPS(GROUP("full"), WINDOW));
     static uint32_t tokens[3000];
     const struct kvshm_seq_opts opts = {sizeof(opts), .tokens = tokens, .n_tokens = COUNT(tokens)};
-    kvshm_seq seq;
 
-    cache_prompt(leader, 0, 4000);
     for (uint32_t i = 0; i < 1000; i++)
         tokens[i] = i;
-    assert_ok(kvshm_seq_create(leader, &opts, &seq));
-    assert_int_equal(prefill(leader, seq), 992);
-    assert_ok(kvshm_seq_free(leader, seq));
-    evict_spares(leader);
-    assert_int_equal(hit_after(leader, 1000), 992);
+    for (uint32_t drops = 0; drops < 2; drops++) {
+        struct kvshm_leader *leader = ROOMY(.flags = drops ? KVSHM_POOL_DROP_LAST : 0,
+                                            .peek_tokens = drops, GROUPS(GROUP("full"), WINDOW));
+        kvshm_seq seq;
+
+        cache_prompt(leader, 0, 4000);
+        assert_ok(kvshm_seq_create(leader, &opts, &seq));
+        assert_int_equal(prefill(leader, seq), 992 - 16 * drops);
+        assert_ok(kvshm_seq_free(leader, seq));
+        evict_spares(leader);
+        assert_int_equal(hit_after(leader, 1000), 992 - 16 * drops);
+    }
+}
+
+TEST(a_pool_that_just_fits_under_lru_fits_by_default_and_still_keeps_an_answers_end)
+{
+    struct kvshm_pool_opts pool = {.n_blocks = 64 + 11,
+                                   .max_step_tokens = 16,
+                                   .eviction = "lru",
+                                   GROUPS(GROUP("full"), WINDOW)};
+
+    assert_in_range(kvshm_leader_pool(open_alone(pool))->max_seq_tokens, 1, 1023);
+    pool.n_blocks++;
+    assert_int_equal(kvshm_leader_pool(open_alone(pool))->max_seq_tokens, 1024);
+    pool.eviction = NULL;
+
+    struct kvshm_leader *leader = open_alone(pool);
+    assert_int_equal(kvshm_leader_pool(leader)->max_seq_tokens, 1024);
+    assert_int_equal(hit_of_second(leader, 20, 300, 320), 304);
 }
 
 TEST(a_preempted_sequence_resumes_from_its_last_window)
@@ -170,6 +194,20 @@ TEST(the_window_of_a_prompt_outlasts_other_traffic_while_its_answer_runs)
     assert_int_equal(hit_after(leader, 500), 496);
 }
 
+TEST(an_answer_is_evicted_before_its_prompt)
+{
+    struct kvshm_leader *leader = ROOMY(GROUPS(GROUP("full"), WINDOW));
+    int32_t id;
+
+    converse(leader, 0, 2050, 1200);
+    evict_spares(leader);
+
+    uint32_t n_empty = kvshm_leader_stats(leader)->empty_blocks;
+    for (uint32_t i = 0; i < n_empty + 64; i++)
+        assert_ok(kvs_pool_take(&leader->cache.pool, 1, &id));
+    assert_int_equal(hit_after(leader, 2050), 2048);
+}
+
 TEST(lru_keeps_only_what_vllm_keeps)
 {
     assert_int_equal(
@@ -188,8 +226,10 @@ int main(void)
         CASE(a_long_answer_leaves_one_state_that_is_not_spare),
         CASE(spare_windows_serve_any_prefix_and_give_way_first),
         CASE(a_spare_window_that_was_hit_is_spare_no_more),
+        CASE(a_pool_that_just_fits_under_lru_fits_by_default_and_still_keeps_an_answers_end),
         CASE(a_preempted_sequence_resumes_from_its_last_window),
         CASE(the_window_of_a_prompt_outlasts_other_traffic_while_its_answer_runs),
+        CASE(an_answer_is_evicted_before_its_prompt),
         CASE(lru_keeps_only_what_vllm_keeps),
     };
 

@@ -83,16 +83,47 @@ TEST(nobody_overtakes_a_request_that_was_preempted)
     drain();
 }
 
-TEST(a_favourite_that_cannot_fit_beside_the_engines_own_holds_up_nobody)
+TEST(an_overtaker_that_is_preempted_resumes_before_those_that_it_overtook)
+{
+    start_with((struct kvshm_pool_opts){.n_blocks = 64, .max_seqs = 1}, 1, 64);
+    SUBMIT(1, 20, 1);
+
+    kvshm_seq overtaker = SUBMIT(2, 65, 5, .tokens = text);
+    assert_step("2:1");
+    assert_ok(kvshm_seq_preempt(leader, overtaker));
+    assert_step("2:2");
+    drain();
+}
+
+/* Full attention has 96 tokens of the first forty, but their state is at 64. */
+TEST(a_shared_prefix_that_lacks_its_state_hides_no_longer_hit)
+{
+    struct kvshm_leader *own = OPEN(GROUPS(GROUP("full"), GROUP("mamba", .block_tokens = 64)));
+    uint32_t tokens[120] = {0};
+    const struct kvshm_seq_opts opts = {sizeof(opts), .tokens = tokens, .n_tokens = COUNT(tokens)};
+    kvshm_seq seqs[41];
+    uint32_t index;
+
+    cache_prompt(own, 0, 120);
+    cache_prompt(own, 1000, 200);
+    for (uint32_t i = 0; i < 96; i++)
+        tokens[i] = i;
+    for (uint32_t i = 0; i < 40; i++)
+        assert_ok(kvshm_seq_create(own, &opts, &seqs[i]));
+    seqs[40] = new_seq(own, 1000, 200);
+    assert_ok(kvshm_seq_find_longest_hit(own, seqs, COUNT(seqs), &index));
+    assert_int_equal(index, 40);
+}
+
+TEST(a_favourite_that_does_not_fit_holds_up_nobody)
 {
     start_with((struct kvshm_pool_opts){.n_blocks = 20}, 100, 32);
 
-    kvshm_seq own = new_seq(leader, 5000, 160);
-    prefill(leader, own);
+    SUBMIT(3, 150, 10);
+    assert_step("3:150");
     SUBMIT(1, 20, 1);
     SUBMIT(2, 200, 1, .tokens = text);
-    assert_step("1:20");
-    assert_ok(kvshm_seq_free(leader, own));
+    assert_step("3:1 1:20");
     drain();
 }
 
@@ -126,7 +157,9 @@ int main(void)
         CASE(nobody_is_overtaken_more_often_than_the_bound),
         CASE(a_hit_never_beats_a_priority),
         CASE(nobody_overtakes_a_request_that_was_preempted),
-        CASE(a_favourite_that_cannot_fit_beside_the_engines_own_holds_up_nobody),
+        CASE(an_overtaker_that_is_preempted_resumes_before_those_that_it_overtook),
+        CASE(a_shared_prefix_that_lacks_its_state_hides_no_longer_hit),
+        CASE(a_favourite_that_does_not_fit_holds_up_nobody),
         CASE(the_longest_hit_is_found_among_stale_and_running_sequences_and_with_a_drafter),
     };
 

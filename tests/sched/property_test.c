@@ -30,6 +30,7 @@ struct request {
     uint32_t n_later;  /* how many more times the connector defers it */
     bool was_deferred; /* in this plan */
     uint32_t n_overtaken;
+    uint32_t admission; /* from 1, and only with max_overtakes, which puts it before the others */
     bool was_running;   /* before this plan */
     bool was_parked;    /* likewise */
     uint32_t n_ignored; /* commits for which it has been the most urgent, and got nothing */
@@ -49,6 +50,7 @@ static struct run {
     struct kvshm_worker *worker;
     uint32_t in_flight;
     uint32_t max_overtakes;
+    uint32_t n_admitted;
     struct request requests[N_REQUESTS + MAX_SAMPLES]; /* by id, which is the order of arrival */
     uint32_t n_requests;
     uint32_t row_owners[MAX_ROWS];
@@ -97,7 +99,9 @@ static uint32_t token_at(const struct request *request, uint32_t n_tokens)
 
 static bool is_before(const struct request *a, const struct request *b)
 {
-    return a->priority != b->priority ? a->priority < b->priority : a < b;
+    return a->priority != b->priority     ? a->priority < b->priority
+           : a->admission != b->admission ? a->admission - 1 < b->admission - 1
+                                          : a < b;
 }
 
 static const struct kvshm_seq_info *info(const struct request *request)
@@ -192,7 +196,8 @@ static void check_admission(const struct request *admitted)
     EACH(r)
     if (r->state == LIVE && is_before(r, admitted) && !r->was_deferred && !r->was_parked &&
         info(r)->state != KVSHM_SEQ_RUNNING && !r->was_running) {
-        assert_true(r->priority == admitted->priority && ++r->n_overtaken <= run.max_overtakes);
+        assert_true(r->priority == admitted->priority && !r->admission &&
+                    ++r->n_overtaken <= run.max_overtakes);
         events[OVERTAKES]++;
     }
 }
@@ -234,6 +239,8 @@ static bool plan(void)
         request->n_ignored = 0;
         if (batch->entries[i].flags & KVSHM_ENTRY_STARTS)
             check_admission(request);
+        if (run.max_overtakes && !request->admission)
+            request->admission = ++run.n_admitted;
         if (request->flags)
             assert_false(batch->entries[i].flags & KVSHM_ENTRY_PENDING);
     }

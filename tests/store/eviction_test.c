@@ -32,7 +32,8 @@ static uint32_t percent_of_hits(const struct client *client, enum kvshm_tier tie
 TEST(the_memory_learns_what_comes_back_and_a_new_server_knows_it_too)
 {
     pid_t server = serve(SERVER(.memory_bytes = MIB));
-    const struct client *client = CLIENT(.object_bytes = OBJECT_BYTES);
+    const struct client *client =
+        CLIENT(.flags = KVSHM_STORE_WHOLE_PREFIXES, .object_bytes = OBJECT_BYTES);
 
     percent_of_hits(client, KVSHM_TIER_MEMORY, 200);
     assert_in_range(percent_of_hits(client, KVSHM_TIER_MEMORY, 100), 90, 100);
@@ -48,8 +49,16 @@ TEST(lru_can_be_chosen_and_another_name_is_refused)
     assert_error_has("choose from: adaptive lru");
     serve(SERVER(.memory_bytes = MIB, .eviction = "lru"));
 
-    const struct client *client = CLIENT(.object_bytes = OBJECT_BYTES);
+    const struct client *client =
+        CLIENT(.flags = KVSHM_STORE_WHOLE_PREFIXES, .object_bytes = OBJECT_BYTES);
     assert_in_range(percent_of_hits(client, KVSHM_TIER_MEMORY, 200), 1, 35);
+}
+
+TEST(a_client_that_may_split_its_prefixes_gets_lru)
+{
+    serve(SERVER(.memory_bytes = MIB));
+    assert_in_range(percent_of_hits(CLIENT(.object_bytes = OBJECT_BYTES), KVSHM_TIER_MEMORY, 200),
+                    15, 35);
 }
 
 /* The memory is large, so that no object is evicted before it is written. */
@@ -58,7 +67,8 @@ TEST(the_disk_learns_it_as_well)
     serve(
         SERVER(.memory_bytes = 128 * MIB, .disk_dir = test_folder(), .disk_bytes = MIB + MIB / 8));
 
-    const struct client *client = CLIENT(.object_bytes = OBJECT_BYTES);
+    const struct client *client =
+        CLIENT(.flags = KVSHM_STORE_WHOLE_PREFIXES, .object_bytes = OBJECT_BYTES);
     uint32_t n_on_disk = 0;
 
     percent_of_hits(client, KVSHM_TIER_DISK, 200);
@@ -72,6 +82,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         STORE_CASE(the_memory_learns_what_comes_back_and_a_new_server_knows_it_too),
         STORE_CASE(lru_can_be_chosen_and_another_name_is_refused),
+        STORE_CASE(a_client_that_may_split_its_prefixes_gets_lru),
         STORE_CASE(the_disk_learns_it_as_well),
     };
 

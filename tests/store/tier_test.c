@@ -16,7 +16,6 @@ struct object {
     struct kvs_found found; /* its record is zero if the tier must not have it */
     uint16_t owner;
     uint64_t used_at;
-    bool is_aside;
 };
 
 struct run {
@@ -74,8 +73,7 @@ static struct object *least_recent(struct run *run)
     struct object *oldest = NULL;
 
     for (struct object *object = run->objects; object < run->objects + N_KEYS; object++)
-        if (object->found.record && !object->is_aside &&
-            (!oldest || object->used_at < oldest->used_at))
+        if (object->found.record && (!oldest || object->used_at < oldest->used_at))
             oldest = object;
     return oldest;
 }
@@ -89,7 +87,7 @@ static uint32_t count(const struct run *run, bool only_reserved)
     return n;
 }
 
-/* Only a full tier evicts, and then only one. A reservation that is passed over waits aside. */
+/* Only a full tier evicts, and then only one. A reservation that is passed over counts as used. */
 static void follow_exactly(struct run *run, bool has_succeeded)
 {
     const struct kvs_tier_shape shape = run->index.shape;
@@ -99,7 +97,7 @@ static void follow_exactly(struct run *run, bool has_succeeded)
     if (!has_succeeded || count(run, false) < room)
         return;
     while (is_reserved(least_recent(run)))
-        least_recent(run)->is_aside = true;
+        least_recent(run)->used_at = ++run->clock;
     forget(run, least_recent(run));
 }
 
@@ -157,11 +155,9 @@ static void reopen(struct run *run, bool keeps_reserved)
 {
     kvs_tier_close(&run->tier);
     assert_ok(kvs_tier_open(&run->tier, &run->index, run->eviction, keeps_reserved));
-    for (struct object *object = run->objects; object < run->objects + N_KEYS; object++) {
-        object->is_aside = false;
+    for (struct object *object = run->objects; object < run->objects + N_KEYS; object++)
         if (is_reserved(object) && !keeps_reserved)
             forget(run, object);
-    }
 }
 
 static void drop_reserved(struct run *run, uint16_t owner)
@@ -175,7 +171,6 @@ static void drop_reserved(struct run *run, uint16_t owner)
 static void note_use(struct run *run, struct object *object)
 {
     object->used_at = ++run->clock;
-    object->is_aside = false;
 }
 
 /* A sequence of some keys from this one on, of which the tier may lack any. */
@@ -214,8 +209,6 @@ static void step(struct run *run)
     if (is_reserved(object) && next_random(&run->random, 4)) {
         kvs_tier_commit(&run->tier, object->found.record);
         object->found.version++;
-        if (object->is_aside)
-            note_use(run, object);
     }
 }
 
@@ -282,12 +275,58 @@ TEST(object_that_fits_between_no_reservations_does_not_empty_the_tier)
     close_tier(&run);
 }
 
+/* Six documents come back, and each round also brings a text that does not. */
+TEST(an_object_that_the_policy_would_evict_at_once_gets_time_to_reach_the_disk)
+{
+    enum {
+        TEXT = 8,
+        ROUNDS_TO_WRITE = 2
+    };
+    struct run run = {.random = 1, .eviction = &kvs_eviction_adaptive};
+    struct kvs_found texts[400][TEXT];
+    uint32_t n_hits = 0;
+
+    open_tier(&run, (struct kvs_tier_shape){80, 81});
+    for (uint64_t round = 0; round < 2 * COUNT(texts); round++) {
+        uint64_t first = TEXT * (round % 2 ? 100 + round : 1 + round / 2 % 6);
+
+        for (uint64_t word = first; word < first + TEXT; word++) {
+            struct kvs_object_name name = {.bytes = UNIT_BYTES};
+
+            memcpy(name.key.bytes, &word, sizeof(word));
+            if (kvs_tier_find_word(&run.tier, word)) {
+                n_hits++;
+                continue;
+            }
+
+            const struct kvs_found found = kvs_tier_reserve(&run.tier, &name, 0, NULL);
+            kvs_tier_commit(&run.tier, found.record);
+            if (round % 2) {
+                run.index.records[found.record].copies = KVS_COPY_TO_DISK;
+                texts[round / 2][word - first] = kvs_store_index_find(&run.index, &name.key);
+            }
+        }
+        for (uint32_t i = TEXT; i--;)
+            kvs_tier_release(&run.tier, first + i, i ? 0 : KVS_RELEASE_ENDS);
+        for (uint32_t i = 0; round % 2 && round / 2 >= ROUNDS_TO_WRITE && i < TEXT; i++) {
+            const struct kvs_found written = texts[round / 2 - ROUNDS_TO_WRITE][i];
+
+            assert_true(kvs_store_index_holds(&run.index, kvs_found_receipt(written)));
+            run.index.records[written.record].copies = 0;
+        }
+    }
+    assert_in_range(n_hits, COUNT(texts) * TEXT / 2, UINT32_MAX); /* where LRU has none */
+    assert_ok(kvs_tier_audit(&run.tier));
+    close_tier(&run);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(objects_of_one_size_fill_the_tier_and_go_in_the_order_of_their_uses),
         CASE(objects_of_mixed_sizes_never_overlap_and_never_evict_a_reservation),
         CASE(object_that_fits_between_no_reservations_does_not_empty_the_tier),
+        CASE(an_object_that_the_policy_would_evict_at_once_gets_time_to_reach_the_disk),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

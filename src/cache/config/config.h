@@ -67,6 +67,7 @@ struct kvs_config {
     bool has_transfers; /* a store or a connector */
     bool caching;
     bool overcommit;
+    bool may_lag;      /* the pool has room for the groups' lag_tokens */
     bool partial_hits; /* a hit may end inside a block */
 
     /* Summaries of the groups. */

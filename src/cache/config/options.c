@@ -112,9 +112,8 @@ static enum kvshm_status read_transfers(struct kvs_config *config,
     return KVSHM_OK;
 }
 
-enum kvshm_status kvs_config_read_rules(struct kvs_config *config,
-                                        const struct kvshm_pool_opts *opts, uint32_t default_blocks,
-                                        uint32_t steps_in_flight)
+static enum kvshm_status read_rules(struct kvs_config *config, const struct kvshm_pool_opts *opts,
+                                    uint32_t default_blocks, uint32_t steps_in_flight, bool may_lag)
 {
     struct kvshm_pool_opts own;
     enum kvshm_status status = kvs_opts_copy(&own, sizeof(own), opts, "kvshm_pool_opts");
@@ -127,6 +126,7 @@ enum kvshm_status kvs_config_read_rules(struct kvs_config *config,
     bool caching = !(own.flags & KVSHM_POOL_NO_CACHING);
     *config = (struct kvs_config){
         .caching = caching,
+        .may_lag = may_lag,
         .overcommit = own.flags & KVSHM_POOL_OVERCOMMIT,
         .drops = caching && (own.flags & KVSHM_POOL_DROP_LAST),
         .clears = own.flags & KVSHM_POOL_CLEAR_BLOCKS,
@@ -155,11 +155,21 @@ enum kvshm_status kvs_config_read_rules(struct kvs_config *config,
     return status;
 }
 
+enum kvshm_status kvs_config_read_rules(struct kvs_config *config,
+                                        const struct kvshm_pool_opts *opts, uint32_t default_blocks,
+                                        uint32_t steps_in_flight)
+{
+    return read_rules(config, opts, default_blocks, steps_in_flight, false);
+}
+
+/* A lag only saves time, so it must never be what makes the longest sequence shorter. */
 enum kvshm_status kvs_config_read(struct kvs_config *config, const struct kvshm_pool_opts *opts,
                                   uint32_t default_blocks, uint32_t steps_in_flight)
 {
-    enum kvshm_status status = kvs_config_read_rules(config, opts, default_blocks, steps_in_flight);
+    enum kvshm_status status = read_rules(config, opts, default_blocks, steps_in_flight, true);
 
+    if (!status && longest_that_fits(config) < config->model_tokens)
+        status = read_rules(config, opts, default_blocks, steps_in_flight, false);
     if (status)
         return status;
     config->max_seq_tokens = longest_that_fits(config);

@@ -192,49 +192,56 @@ static void adaptive_remove(struct kvs_pool *pool, uint32_t block, bool is_evict
     kvs_ranking_remove(&state->ranking, pool, block);
 }
 
-/*
- * The later parts of a sequence are useless without the earlier ones. So a run is raised to the
- * level of any later part, and among equals the last part goes first.
- */
-static uint32_t least_worth(struct adaptive *state)
-{
-    const struct kvs_ranked *runs = state->ranking.runs;
+/* A run, or a later part of its sequence that must go before it. */
+struct candidate {
+    uint32_t slot;
+    uint32_t level; /* the highest among those parts, since each needs all that are before it */
+};
 
+static struct candidate candidate_for(const struct adaptive *state, uint32_t slot)
+{
+    struct candidate candidate = {slot, state->ranking.runs[slot].level};
+
+    for (uint32_t run = slot;
+         run + 1 - slot < KVS_MAX_PARTS && kvs_history_run(&state->history, run)->goes_on; run++) {
+        const struct kvs_ranked *later = ranked(state, run + 1);
+
+        if (later->n_blocks)
+            candidate = (struct candidate){kvs_history_slot(&state->history, run + 1),
+                                           kvs_max(candidate.level, later->level)};
+    }
+    return candidate;
+}
+
+/* A run that a later part needs is raised to that one's level on the way. */
+static struct candidate least_worth(struct adaptive *state)
+{
     for (;;) {
         uint32_t lowest = kvs_ranking_lowest(&state->ranking);
-        uint32_t last = lowest;
-        uint32_t level = runs[lowest].level;
+        const struct candidate candidate = candidate_for(state, lowest);
 
-        for (uint32_t n = 1;
-             n < KVS_MAX_PARTS && kvs_history_run(&state->history, lowest + n - 1)->goes_on; n++) {
-            uint32_t later = kvs_history_slot(&state->history, lowest + n);
-
-            if (runs[later].n_blocks) {
-                last = later;
-                level = kvs_max(level, runs[later].level);
-            }
-        }
-        if (level == runs[lowest].level)
-            return last;
-        kvs_ranking_move(&state->ranking, lowest, level);
+        if (candidate.level == state->ranking.runs[lowest].level)
+            return candidate;
+        kvs_ranking_move(&state->ranking, lowest, candidate.level);
     }
 }
 
 /* LRU's choice stands, unless another run is worth less by more than the margin. */
-static uint32_t choose_run(struct kvs_pool *pool, uint32_t oldest)
+static uint32_t choose_run(struct kvs_pool *pool, uint32_t first_slot)
 {
     struct adaptive *state = pool->policy;
-    const struct kvs_ranked *runs = state->ranking.runs;
-    uint32_t least = least_worth(state);
+    const struct kvs_ranked *first = &state->ranking.runs[first_slot];
+    const struct candidate least = least_worth(state);
+    const struct candidate oldest = candidate_for(state, first_slot);
 
-    if (runs[oldest].is_open && runs[least].level < TOP_LEVEL) {
-        kvs_queue_rotate(pool->blocks, pool->lanes, KVS_LANE_POLICY, runs[oldest].last);
-        return least;
+    if (first->is_open && least.level < TOP_LEVEL) {
+        kvs_queue_rotate(pool->blocks, pool->lanes, KVS_LANE_POLICY, first->last);
+        return least.slot;
     }
-    if (runs[oldest].level == TOP_LEVEL) /* nothing older is left, so its time is up */
-        return oldest;
-    return runs[least].level + kvs_shadow_margin(&state->shadow) < runs[oldest].level ? least
-                                                                                      : oldest;
+    if (oldest.level == TOP_LEVEL) /* nothing older is left, so under LRU its time would be up */
+        return oldest.slot;
+    return least.level + kvs_shadow_margin(&state->shadow) < oldest.level ? least.slot
+                                                                          : oldest.slot;
 }
 
 static uint32_t adaptive_choose(struct kvs_pool *pool)
@@ -315,7 +322,7 @@ static uint32_t open_run(struct kvs_pool *pool, uint32_t *early)
     return *early;
 }
 
-/* A block belongs where it ends. With a partial key it may end beyond the prompt, which it serves.
+/* A block goes by its last key. One with a partial key goes by its first, which is in the prompt.
  */
 static void adaptive_label(struct kvs_pool *pool, const struct kvs_release *release)
 {

@@ -2,9 +2,9 @@
 /*
  * Forecasting when a run of blocks will be wanted again.
  *
- * This is a logistic regression that learns online. It estimates the chance that a run which has
- * reached some age comes back before the next age. Its odds are a product of factors, one for each
- * thing that is known of the run. So what one run teaches holds for all that resemble it.
+ * This is a logistic regression that learns online. It estimates the odds that a run which has
+ * reached some age comes back before the next age. Those odds are a product of factors, one for
+ * each thing that is known of the run. So what one run teaches holds for all that resemble it.
  */
 #ifndef KVS_CACHE_EVICTION_FORECAST_H
 #define KVS_CACHE_EVICTION_FORECAST_H

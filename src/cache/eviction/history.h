@@ -4,9 +4,10 @@
  * whether or not they were still cached.
  *
  * A run is a stretch of one sequence whose keys have the same past, such as its system prompt, the
- * earlier turns of its conversation, its new tokens or its output. Runs are numbered as they are
- * released, and each is one tick of the policy's only clock. So the same calls always give the same
- * decisions. Of the keys, the history has a sample, each with the run that released it last.
+ * earlier turns of its conversation, its new tokens or its output. Blocks that come without a
+ * finished sequence form runs too. Runs are numbered as they are made, and that number is the
+ * policy's only clock. So the same calls always give the same decisions. Of the keys, the history
+ * has a sample, each with the run that released it last.
  */
 #ifndef KVS_CACHE_EVICTION_HISTORY_H
 #define KVS_CACHE_EVICTION_HISTORY_H

@@ -3,9 +3,9 @@
  * The runs that have blocks in the policy's lane, sorted into levels of worth. A run is named by
  * its slot in the history's ring. This is private memory, which a successor fills again.
  *
- * The lane stays in the order of release, so its first block is LRU's choice. A run's blocks are
- * one stretch of it, and since a sequence releases its last block first, a prefix outlives its
- * suffix.
+ * A run's blocks are one stretch of the lane, in the order of their release, which is the last
+ * block first. The runs are in the order of their first release, so the lane's front is LRU's
+ * choice.
  */
 #ifndef KVS_CACHE_EVICTION_RANKING_H
 #define KVS_CACHE_EVICTION_RANKING_H

@@ -15,7 +15,8 @@ static uint32_t run_cells(const struct kvs_group *group, bool drops)
  */
 static bool keys_output_last(const struct kvs_group *group, const struct kvs_config *config)
 {
-    return group->is_cached && config->eviction->keeps_more &&
+    return group->is_cached && config->eviction->keeps_more && config->may_lag &&
+           config->keep_every_tokens != KVSHM_KEEP_ALL &&
            config->common_tokens == group->block_tokens;
 }
 

@@ -42,8 +42,7 @@ struct kvs_eviction {
      * too. That starts out zeroed, and may hold anything at all after a crash.
      */
     uint64_t (*learned_bytes)(uint32_t n_blocks);
-    /* Make pool->policy, which is private memory and is freed with free(). NULL if there is none.
-     */
+    /* Make pool->policy: private memory, which is freed with free(). NULL if memory runs out. */
     void *(*open)(const struct kvs_pool *pool);
 
     /* Put a block into KVS_LANE_POLICY. If its `lane` says that already, it has a label. */

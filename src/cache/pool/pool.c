@@ -143,8 +143,8 @@ static int32_t take_free(struct kvs_pool *pool)
         kvs_prefetch(&pool->index.duplicates[id]);
     }
     kvs_pool_dequeue(pool, id, true);
-    /* It is marked as held only later. Meanwhile the policy must not count it as its own. */
-    block->lane = KVS_LANE_EMPTY;
+    pool->counters->evictions += block->lane >= KVS_LANE_POLICY && kvs_block_has_key(block);
+    block->lane = KVS_LANE_EMPTY; /* it has no label, and is not spare */
     return (int32_t)id;
 }
 
@@ -154,10 +154,8 @@ static inline void clear_and_hold(struct kvs_pool *pool, uint32_t id)
 
     if (pool->retention)
         kvs_wheel_erase(pool->retention, id);
-    if (kvs_block_has_key(block)) {
-        pool->counters->evictions += !kvs_pool_is_stale(pool, id);
+    if (kvs_block_has_key(block))
         kvs_pool_drop_keys(pool, id, 0);
-    }
     block->refs = 1;
     change_state(pool, block, KVS_BLOCK_HELD, 0);
 }

@@ -3,6 +3,8 @@
 
 #include "src/leader/seq/keys.h"
 
+#define MAX_LOOKUPS_IN_VAIN 32U /* in one contest */
+
 /*
  * A step in flight overwrites the state. An entry in the open plan does no harm, since the ranks
  * copy a fork's state before that step runs.
@@ -54,10 +56,34 @@ struct kvs_hit kvs_seq_lookup(struct kvs_seqs *seqs, struct kvs_seq *seq)
     return kvs_cache_fork(seqs->cache, kvs_seq_record(seqs, seq->parent)->row_state.row, shared);
 }
 
-bool kvs_seq_may_hit_more(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t n_tokens)
+/* False if its hit cannot be a block longer than n_tokens. Much quicker than a lookup. */
+static bool may_hit_more(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t n_tokens)
 {
     kvs_seq_renew_keys(seqs, seq);
 
     const struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
     return seq->parent || kvs_cache_may_hit_more(seqs->cache, &prefix, n_tokens);
+}
+
+/*
+ * The probe sees only full attention. If two in a row pass it in vain with one junction, that is a
+ * shared prefix that lacks its window or state, and the others must get beyond it too.
+ */
+bool kvs_hit_contest_enter(struct kvs_hit_contest *contest, struct kvs_seqs *seqs,
+                           struct kvs_seq *seq)
+{
+    if (contest->n_in_vain == MAX_LOOKUPS_IN_VAIN || seq->info.state != KVSHM_SEQ_WAITING ||
+        !may_hit_more(seqs, seq, kvs_max(contest->longest_tokens, contest->futile_tokens)))
+        return false;
+
+    const struct kvs_hit hit = kvs_seq_lookup(seqs, seq);
+    if (hit.n_tokens > contest->longest_tokens) {
+        contest->longest_tokens = hit.n_tokens;
+        return true;
+    }
+    if (hit.junction_tokens == contest->last_junction_tokens)
+        contest->futile_tokens = kvs_max(contest->futile_tokens, hit.junction_tokens);
+    contest->last_junction_tokens = hit.junction_tokens;
+    contest->n_in_vain++;
+    return false;
 }

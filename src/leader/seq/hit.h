@@ -23,7 +23,16 @@ static inline uint32_t kvs_seq_unaffected_tokens(const struct kvs_seqs *seqs,
 bool kvs_seq_has_state_at(const struct kvs_seqs *seqs, const struct kvs_seq *seq,
                           uint32_t n_tokens);
 
-/* False if its hit cannot be a block longer than n_tokens. Much quicker than a lookup. */
-bool kvs_seq_may_hit_more(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t n_tokens);
+/* A search for the longest hit among waiting sequences, with few lookups. It starts out zeroed. */
+struct kvs_hit_contest {
+    uint32_t longest_tokens;
+    uint32_t futile_tokens; /* the full-attention groups have this much of many, and to no avail */
+    uint32_t last_junction_tokens;
+    uint32_t n_in_vain;
+};
+
+/* Whether the sequence has the longest hit so far. */
+bool kvs_hit_contest_enter(struct kvs_hit_contest *contest, struct kvs_seqs *seqs,
+                           struct kvs_seq *seq);
 
 #endif

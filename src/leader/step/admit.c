@@ -115,6 +115,10 @@ static enum kvshm_status prepare(struct kvs_steps *steps, struct kvs_seq *seq, u
 
     uint32_t start = kvs_max(hit.n_tokens, kvs_max(opts->external_tokens, load.n_tokens));
     uint32_t end = start;
+    /* A drafter computes the block after its hit again, and it must not be spare from now on. */
+    if (steps->cache->config.drops && steps->cache->config.eviction->keeps_more &&
+        !hit.junction_tokens)
+        hit.junction_tokens = hit.n_tokens;
     prefix->junction_tokens = hit.junction_tokens;
     prefix->is_loading = load.n_tokens;
     if (!load.is_async)

@@ -19,7 +19,8 @@ static enum kvshm_status read_opts(struct kvshm_store *store, struct kvshm_store
     struct kvs_space_builder builder;
 
     if (kvs_opts_copy(opts, sizeof(*opts), given, "kvshm_store_opts") ||
-        kvs_opts_flags(opts->flags, KVSHM_STORE_OPTIONAL, "kvshm_store_opts") ||
+        kvs_opts_flags(opts->flags, KVSHM_STORE_OPTIONAL | KVSHM_STORE_WHOLE_PREFIXES,
+                       "kvshm_store_opts") ||
         kvs_store_read_name(opts->name, &store->name) ||
         kvs_space_check_text("model_id", opts->model_id, "the weights") ||
         kvs_space_check_text("kv_format", opts->kv_format, "the element type and the layout") ||
@@ -36,6 +37,7 @@ static enum kvshm_status read_opts(struct kvshm_store *store, struct kvshm_store
     store->mask = kvs_space_mask(&space, 0);
     store->label = kvs_space_label(&space, 0);
     store->object_bytes = (uint32_t)opts->object_bytes;
+    store->has_whole_prefixes = opts->flags & KVSHM_STORE_WHOLE_PREFIXES;
     return KVSHM_OK;
 }
 
@@ -174,7 +176,10 @@ void kvs_client_touch(struct kvshm_store *store, const uint8_t *keys, uint32_t n
     for (uint32_t i = n_keys; i-- && kvs_client_wait_for_room(store, deadline_ns);) {
         const struct kvs_object_name name = kvs_client_name(store, keys, i);
 
-        kvs_channel_release(&store->channel, kvs_key_word(&name.key), i ? 0 : KVS_RELEASE_ENDS);
+        if (store->has_whole_prefixes)
+            kvs_channel_release(&store->channel, kvs_key_word(&name.key), i ? 0 : KVS_RELEASE_ENDS);
+        else
+            kvs_channel_touch(&store->channel, kvs_key_word(&name.key));
     }
     kvs_channel_send(&store->channel, false);
 }

@@ -14,6 +14,7 @@ struct kvshm_store {
     uint32_t label;
     uint32_t object_bytes;
     uint32_t next_tag;
+    bool has_whole_prefixes;
 };
 
 /*

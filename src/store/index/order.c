@@ -3,8 +3,6 @@
 
 #include <stdlib.h>
 
-#define LANE_ASIDE KVS_LANE_RETAINED
-
 bool kvs_order_open(struct kvs_order *order, const struct kvs_eviction *eviction, void *learned,
                     uint32_t n_records)
 {
@@ -32,14 +30,20 @@ void kvs_order_add(struct kvs_order *order, uint32_t id, bool is_inherited)
     kvs_pool_enqueue(&order->pool, id, &(uint32_t){0});
 }
 
+static void dequeue(struct kvs_order *order, uint32_t id, bool is_evicted)
+{
+    order->n_condemned -= order->pool.blocks[id].lane == KVS_LANE_CONDEMNED;
+    kvs_pool_dequeue(&order->pool, id, is_evicted);
+}
+
 void kvs_order_remove(struct kvs_order *order, uint32_t id)
 {
-    kvs_pool_dequeue(&order->pool, id, true);
+    dequeue(order, id, true);
 }
 
 void kvs_order_use(struct kvs_order *order, uint32_t id)
 {
-    kvs_pool_dequeue(&order->pool, id, false);
+    dequeue(order, id, false);
     kvs_order_add(order, id, false);
 }
 
@@ -50,24 +54,19 @@ void kvs_order_release(struct kvs_order *order, const struct kvs_visit *visit, c
     kvs_pool_begin_visit(pool, visit);
     kvs_pool_end_visit(pool, visit, 0);
     for (uint32_t i = visit->n_keys; i--;) {
-        kvs_pool_dequeue(pool, (uint32_t)ids[i], false);
+        dequeue(order, (uint32_t)ids[i], false);
         kvs_pool_label(pool, &(struct kvs_release){&ids[i], 1, i, .keys_per_block = 1});
         kvs_order_add(order, (uint32_t)ids[i], true);
     }
 }
 
-void kvs_order_set_aside(struct kvs_order *order, uint32_t id)
+bool kvs_order_condemn(struct kvs_order *order, uint32_t id)
 {
-    kvs_order_remove(order, id);
-    kvs_queue_append(order->pool.blocks, order->pool.lanes, LANE_ASIDE, id);
-}
-
-bool kvs_order_put_back(struct kvs_order *order, uint32_t id)
-{
-    if (order->pool.blocks[id].lane != LANE_ASIDE)
+    if (id == order->pool.lanes[KVS_LANE_POLICY].first)
         return false;
     kvs_order_remove(order, id);
-    kvs_order_add(order, id, true);
+    kvs_queue_append(order->pool.blocks, order->pool.lanes, KVS_LANE_CONDEMNED, id);
+    order->n_condemned++;
     return true;
 }
 

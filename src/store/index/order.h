@@ -11,8 +11,11 @@
 
 #include "src/cache/pool/pool.h"
 
+#define KVS_LANE_CONDEMNED KVS_LANE_RETAINED /* a tier retains nothing */
+
 struct kvs_order {
     struct kvs_pool pool;
+    uint32_t n_condemned;
 };
 
 /* `learned` is the policy's shared memory. Returns false if memory runs out; close it then too. */
@@ -31,17 +34,23 @@ void kvs_order_use(struct kvs_order *order, uint32_t id);
 /* A sequence has finished. ids[i] is the object of its key i. */
 void kvs_order_release(struct kvs_order *order, const struct kvs_visit *visit, const int32_t *ids);
 
-/* The object to give up next. There must be one that is not set aside. */
+/* The policy's choice of an object to give up. There must be one that is not condemned. */
 static inline uint32_t kvs_order_choose(struct kvs_order *order)
 {
     return kvs_pool_choose(&order->pool);
 }
 
-/* For an object that cannot be evicted yet: pass it over until it is used or put back. */
-void kvs_order_set_aside(struct kvs_order *order, uint32_t id);
+/*
+ * For a choice that is still being written. Unless it is LRU's choice too, have it wait among the
+ * condemned until it is removed or used, and return true.
+ */
+bool kvs_order_condemn(struct kvs_order *order, uint32_t id);
 
-/* Returns false for one that is not set aside. */
-bool kvs_order_put_back(struct kvs_order *order, uint32_t id);
+/* The one that has waited there longest, or zero. */
+static inline uint32_t kvs_order_first_condemned(const struct kvs_order *order)
+{
+    return order->pool.lanes[KVS_LANE_CONDEMNED].first;
+}
 
 /* How many objects it has, counted one by one. */
 uint32_t kvs_order_count(const struct kvs_order *order);

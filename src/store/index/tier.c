@@ -151,7 +151,8 @@ void kvs_tier_release(struct kvs_tier *tier, uint64_t word, uint32_t flags)
 {
     struct kvs_finishing *finishing = tier->finishing;
 
-    finishing->words[finishing->n_keys++] = word;
+    if (!(flags & KVS_RELEASE_NO_KEY))
+        finishing->words[finishing->n_keys++] = word;
     if (flags & KVS_RELEASE_OUTPUT)
         finishing->n_output_keys = finishing->n_keys;
     if ((flags & KVS_RELEASE_ENDS) || finishing->n_keys == KVS_FINISHING_KEYS)
@@ -176,8 +177,6 @@ void kvs_tier_commit(struct kvs_tier *tier, uint32_t id)
     /* A reader that finds it ready must see the bytes, which the owner's command has announced. */
     atomic_store_explicit(&record->version, version_of(record) + 1, memory_order_release);
     count(tier, id, 1);
-    if (kvs_order_put_back(&tier->order, id))
-        note_use(tier, id);
     note_change(tier, id);
 }
 
@@ -217,6 +216,32 @@ static bool has_free_record(const struct kvs_tier *tier)
     return tier->n_unused || kvs_store_index_end(&tier->index) < tier->index.shape.n_records;
 }
 
+static bool is_being_written(const struct kvs_tier *tier, uint32_t id)
+{
+    return !can_evict(tier, id) ||
+           (atomic_load_explicit(&tier->index.records[id].copies, memory_order_relaxed) &
+            (KVS_COPY_TO_DISK | KVS_COPY_TO_REMOTE));
+}
+
+/*
+ * The policy may choose an object as soon as it arrives, and such objects are what the lower tiers
+ * are for. So each gets the time to reach them, for as long as those that wait fill at most half.
+ */
+static uint32_t choose_victim(struct kvs_tier *tier)
+{
+    uint32_t n_ready = atomic_load_explicit(&tier->index.head->n_ready, memory_order_relaxed);
+
+    for (;;) {
+        uint32_t id = kvs_order_first_condemned(&tier->order);
+
+        if (id && (!is_being_written(tier, id) || tier->order.n_condemned > n_ready / 2))
+            return id;
+        id = kvs_order_choose(&tier->order);
+        if (!is_being_written(tier, id) || !kvs_order_condemn(&tier->order, id))
+            return id;
+    }
+}
+
 /*
  * Returns an extent with a gap of n_units, or KVS_NO_GAP. Among objects of one size, the policy's
  * victim leaves just that gap. Smaller victims can leave scattered gaps, so once they have freed
@@ -236,9 +261,9 @@ static uint32_t make_room(struct kvs_tier *tier, uint32_t n_units)
             used_before - used_units(tier) >= 8 * (uint64_t)n_units)
             return KVS_NO_GAP;
 
-        uint32_t victim = kvs_order_choose(&tier->order);
+        uint32_t victim = choose_victim(tier);
         if (!can_evict(tier, victim)) {
-            kvs_order_set_aside(&tier->order, victim);
+            kvs_tier_touch(tier, victim);
             continue;
         }
         before = evict(tier, victim);

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * The disk follows the memory's uses in their order: it writes an object that it lacks, and counts
- * a use of one that it has. So it evicts as a larger memory would.
+ * a use of one that it has. So its policy sees the traffic that a larger memory would.
  */
 #include "src/store/server/writes.h"
 
