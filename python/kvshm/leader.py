@@ -517,6 +517,9 @@ class Leader(Handle):
 
         It is for cache-aware admission, and much quicker than a `lookup` of each. A sequence that
         leads by less than a block may be missed. It has no side effects.
+
+        Args:
+            seqs: The sequences. One that is freed or not waiting counts as having no hit.
         """
         handles, index = uint64_array("a sequence", seqs), ffi.new("uint32_t *")
         lib.kvshm_seq_find_longest_hit(self._open, handles, len(handles), index)

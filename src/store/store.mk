@@ -40,6 +40,8 @@ libcore_la_SOURCES += \
 	src/store/server/leases.h \
 	src/store/server/loop.c \
 	src/store/server/loop.h \
+	src/store/server/releases.c \
+	src/store/server/releases.h \
 	src/store/server/remote_io.c \
 	src/store/server/remote_io.h \
 	src/store/server/server.c \

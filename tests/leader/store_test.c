@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <signal.h>
 
+#include "src/leader/store/hits.h"
 #include "tests/leader/stored_group.h"
 
 static pid_t serve_memory(void)
@@ -220,6 +221,29 @@ TEST(the_disk_is_read_ahead_while_a_request_queues_and_defers_only_that_request)
     assert_int_equal(report_of(test_name())->disk.reads, 62 + 1);
 }
 
+/* Twelve documents fit on the disk, but long prompts that never return pass between their uses. */
+TEST(the_disk_learns_from_requests_that_finish_before_their_blocks_are_saved)
+{
+    serve(
+        SERVER(.memory_bytes = 128 * MIB, .disk_dir = test_folder(), .disk_bytes = MIB + MIB / 8));
+
+    struct group *group = SHARED();
+    uint64_t random = 1;
+    uint32_t n_tokens = 0;
+
+    for (uint32_t round = 0; round < 200; round++) {
+        ask(group, 1000 * next_random(&random, 12), 257);
+        hand_over(group, 100000 + 1000 * round, 961, KVSHM_TIER_DISK);
+    }
+    for (uint32_t document = 0; document < 12; document++) {
+        kvshm_seq seq = new_seq(group->leader, 1000 * document, 257);
+
+        n_tokens += kvs_store_lookup_only(
+            &group->leader->store, kvs_seq_record(&group->leader->seqs, seq), KVSHM_TIER_DISK);
+    }
+    assert_in_range(n_tokens, 9 * 256, 12 * 256);
+}
+
 TEST(a_fetch_that_is_late_is_given_up_and_its_tokens_are_computed)
 {
     pid_t server;
@@ -331,6 +355,7 @@ int main(void)
         GROUP_CASE(
             a_wait_for_the_store_ends_in_transfer_wait_even_if_a_lookup_finds_the_server_gone),
         GROUP_CASE(the_disk_is_read_ahead_while_a_request_queues_and_defers_only_that_request),
+        GROUP_CASE(the_disk_learns_from_requests_that_finish_before_their_blocks_are_saved),
         GROUP_CASE(a_fetch_that_is_late_is_given_up_and_its_tokens_are_computed),
         GROUP_CASE(an_event_loop_learns_that_a_fetch_is_over),
         GROUP_CASE(a_load_whose_objects_are_evicted_under_it_comes_short),

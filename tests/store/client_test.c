@@ -179,7 +179,7 @@ TEST(bad_options_are_refused_by_name)
     assert_open_fails(OPTS(0, name, "", "f", 1), KVSHM_INVALID, "model_id");
     assert_open_fails(OPTS(0, name, "m", NULL, 1), KVSHM_INVALID, "kv_format");
     assert_open_fails(OPTS(0, name, "m", "f", 0), KVSHM_INVALID, "object_bytes");
-    assert_open_fails(OPTS(2, name, "m", "f", 1), KVSHM_INVALID, "flag");
+    assert_open_fails(OPTS(4, name, "m", "f", 1), KVSHM_INVALID, "flag");
     assert_open_fails(OPTS(0, name, "m", "f", MIB / 8 + 1), KVSHM_TOO_LARGE, "an eighth");
 
     assert_status(refusal(SERVER()), KVSHM_BUSY);

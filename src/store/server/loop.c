@@ -9,6 +9,7 @@
 #include "src/store/server/failures.h"
 #include "src/store/server/fetches.h"
 #include "src/store/server/leases.h"
+#include "src/store/server/releases.h"
 #include "src/store/server/writes.h"
 
 #define SWEEP_PERIOD_NS (100 * KVS_MS)
@@ -32,7 +33,7 @@ static void on_missed(void *context, uint64_t key_word)
 
 static void on_released(void *server, uint64_t key_word, uint32_t flags)
 {
-    kvs_writes_note_release(server, key_word, flags);
+    kvs_releases_add(server, key_word, flags);
 }
 
 static void on_fetch(void *context, const struct kvs_object_name *name, uint32_t client,

@@ -19,6 +19,7 @@
 #include "src/store/server/failures.h"
 #include "src/store/server/fetches.h"
 #include "src/store/server/loop.h"
+#include "src/store/server/releases.h"
 #include "src/store/server/remote_io.h"
 #include "src/store/server/writes.h"
 
@@ -145,6 +146,8 @@ static enum kvshm_status start_tiers(struct kvshm_store_server *server, const ch
     if (!status)
         status = kvs_fetches_open(server);
     if (!status)
+        status = kvs_releases_open(server);
+    if (!status)
         status = start_threads(server);
     return status ? status : kvs_writes_open(server);
 }
@@ -179,6 +182,7 @@ static void destroy(struct kvshm_store_server *server)
         kvs_disk_close(&server->disk);
     kvs_remote_close(server->remote);
     kvs_writes_close(server);
+    kvs_releases_close(server);
     kvs_fetches_close(server);
     kvs_tier_close(&server->memory);
     kvs_store_close(&server->store);

@@ -22,7 +22,7 @@
 
 /* The uses of objects in memory that the disk tier has yet to follow. Only writes.c changes it. */
 struct kvs_writes {
-    struct kvs_use *uses; /* a ring */
+    uint64_t *uses; /* a ring of receipts */
     uint64_t n_added;
     uint64_t n_taken;
     uint64_t writing_bytes;
@@ -41,6 +41,14 @@ struct kvs_failures {
     bool has_lost_remote;
 };
 
+/* The keys of finished sequences that the disk tier has yet to hear of. See releases.h. */
+struct kvs_releases {
+    struct kvs_released_key *keys; /* a ring */
+    uint32_t first;
+    uint32_t n_keys;
+    uint32_t n_sequences;
+};
+
 struct kvshm_store_server {
     struct kvs_store store;
     void *lock; /* see shm/liveness.h */
@@ -54,6 +62,7 @@ struct kvshm_store_server {
     struct kvs_job **fetch_of; /* for each record in memory that the server is filling */
     uint64_t has_news;         /* a bit for each client to wake */
     struct kvs_writes writes;
+    struct kvs_releases releases;
     struct kvs_failures failures;
     uint64_t lease_ended_ns[KVS_STORE_CLIENTS]; /* zero unless a lease is being ended */
     uint64_t next_sweep_ns;

@@ -9,30 +9,16 @@
 
 #include "shm/histogram.h"
 #include "src/base/error.h"
+#include "src/store/server/releases.h"
 
 #define MAX_USES          (1U << 20)
 #define MAX_WRITING_BYTES (UINT64_C(64) << 20)
 #define MAX_JOBS_FOR_PUTS (1U << 17) /* which leaves the other half to fetches */
 
-/* One entry in the ring of uses. */
-struct kvs_use {
-    uint64_t value;
-    enum {
-        USE_COUNTS,   /* the value is the receipt of an object in memory */
-        USE_WRITES,   /* the same, and this is the use that has set its KVS_COPY_TO_DISK */
-        USE_MISSES,   /* the first word of a key that was not in memory */
-        USE_RELEASES, /* the first word of a finished sequence's key */
-    } type;
-    uint32_t flags; /* of a release */
-};
-
-static bool add_use(struct kvshm_store_server *server, struct kvs_use use)
-{
-    if (!server->has_disk || kvs_writes_backlog(server) == MAX_USES)
-        return false;
-    server->writes.uses[server->writes.n_added++ % MAX_USES] = use;
-    return true;
-}
+/* In the ring of uses: this is the one that has set KVS_COPY_TO_DISK. No record has this bit. */
+#define ASKS_WRITE (UINT64_C(1) << 31)
+/* And this one is a receipt of the disk, for an object that was not in memory. */
+#define IS_OF_DISK (UINT64_C(1) << 30)
 
 static void change_copies(struct kvshm_store_server *server, uint64_t receipt, unsigned set,
                           unsigned clear)
@@ -54,14 +40,18 @@ static struct kvs_found when_ready(const struct kvs_record *record, uint32_t id)
 
 static void note_for_disk(struct kvshm_store_server *server, struct kvs_record *record, uint32_t id)
 {
+    struct kvs_writes *writes = &server->writes;
     bool asks = !(record->copies & KVS_COPY_TO_DISK) &&
                 !kvs_store_index_find(&server->store.disk, &record->name.key).record;
 
-    if (!add_use(server, (struct kvs_use){kvs_found_receipt(when_ready(record, id)),
-                                          .type = asks ? USE_WRITES : USE_COUNTS}))
+    if (kvs_writes_backlog(server) == MAX_USES) {
         kvs_total_add(&server->store.header->disk.dropped_writes, asks);
-    else if (asks)
+        return;
+    }
+    if (asks)
         record->copies |= KVS_COPY_TO_DISK;
+    writes->uses[writes->n_added++ % MAX_USES] =
+        kvs_found_receipt(when_ready(record, id)) | (asks ? ASKS_WRITE : 0);
 }
 
 static void note_for_remote(struct kvshm_store_server *server, struct kvs_record *record,
@@ -94,12 +84,12 @@ void kvs_writes_note_use(struct kvshm_store_server *server, uint32_t record)
 
 void kvs_writes_note_miss(struct kvshm_store_server *server, uint64_t key_word)
 {
-    add_use(server, (struct kvs_use){key_word, .type = USE_MISSES});
-}
+    struct kvs_writes *writes = &server->writes;
+    uint32_t id = server->has_disk ? kvs_tier_find_word(&server->disk.tier, key_word) : 0;
 
-void kvs_writes_note_release(struct kvshm_store_server *server, uint64_t key_word, uint32_t flags)
-{
-    add_use(server, (struct kvs_use){key_word, USE_RELEASES, flags});
+    if (id && kvs_writes_backlog(server) < MAX_USES)
+        writes->uses[writes->n_added++ % MAX_USES] =
+            kvs_found_receipt(when_ready(&server->store.disk.records[id], id)) | IS_OF_DISK;
 }
 
 void kvs_writes_forget_remote(struct kvshm_store_server *server)
@@ -118,7 +108,7 @@ enum kvshm_status kvs_writes_open(struct kvshm_store_server *server)
 {
     const struct kvs_store_index *memory = &server->store.memory;
 
-    if (server->has_disk && !(server->writes.uses = calloc(MAX_USES, sizeof(struct kvs_use))))
+    if (server->has_disk && !(server->writes.uses = calloc(MAX_USES, sizeof(uint64_t))))
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
 
     /* Queue again what an earlier server had queued. It may have had another remote. */
@@ -183,11 +173,13 @@ static void follow_use(struct kvshm_store_server *server, uint64_t receipt, bool
         start_write(server, receipt);
 }
 
-static void follow_miss(struct kvshm_store_server *server, uint64_t key_word)
+/* The object may still be only reserved on the disk. */
+static void follow_miss(struct kvshm_store_server *server, uint64_t receipt)
 {
-    uint32_t id = kvs_tier_find_word(&server->disk.tier, key_word);
+    uint32_t id = (uint32_t)receipt;
 
-    if (id)
+    if (kvs_tier_state(&server->disk.tier, id) != KVS_OBJECT_FREE &&
+        kvs_found_receipt(when_ready(&server->store.disk.records[id], id)) == receipt)
         kvs_tier_touch(&server->disk.tier, id);
 }
 
@@ -221,15 +213,15 @@ void kvs_writes_submit(struct kvshm_store_server *server, uint64_t now_ns)
     if (!server->has_disk)
         return;
     while (kvs_writes_backlog(server) && writes->writing_bytes < most_bytes) {
-        const struct kvs_use use = writes->uses[writes->n_taken++ % MAX_USES];
+        uint64_t use = writes->uses[writes->n_taken++ % MAX_USES];
 
-        if (use.type == USE_RELEASES)
-            kvs_tier_release(&server->disk.tier, use.value, use.flags);
-        else if (use.type == USE_MISSES)
-            follow_miss(server, use.value);
+        if (use & IS_OF_DISK)
+            follow_miss(server, use & ~IS_OF_DISK);
         else
-            follow_use(server, use.value, use.type == USE_WRITES);
+            follow_use(server, use & ~ASKS_WRITE, use & ASKS_WRITE);
+        kvs_releases_pass_on(server);
     }
+    kvs_releases_pass_on(server);
     start_flush(server, now_ns);
 }
 

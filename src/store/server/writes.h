@@ -17,9 +17,6 @@ void kvs_writes_note_use(struct kvshm_store_server *server, uint32_t record);
 /* A key that starts with this word has been used, and is not in memory. */
 void kvs_writes_note_miss(struct kvshm_store_server *server, uint64_t key_word);
 
-/* The next key of a finished sequence, as for kvs_tier_release(). */
-void kvs_writes_note_release(struct kvshm_store_server *server, uint64_t key_word, uint32_t flags);
-
 /* The remote may have lost its objects, so each one in memory is put again at its next use. */
 void kvs_writes_forget_remote(struct kvshm_store_server *server);
 
