@@ -176,9 +176,8 @@ static void adaptive_add(struct kvs_pool *pool, uint32_t block)
 
     if (pool->blocks[block].lane != KVS_LANE_POLICY || !kvs_history_has(&state->history, run))
         state->labels[block] = run = loose_run(pool);
-    kvs_ranking_add(&state->ranking, pool, kvs_history_slot(&state->history, run), block);
     kvs_shadow_add(&state->shadow, run);
-    if (ranked(state, run)->n_blocks == 1)
+    if (kvs_ranking_add(&state->ranking, pool, kvs_history_slot(&state->history, run), block))
         rank(state, run);
 }
 

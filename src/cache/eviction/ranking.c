@@ -21,7 +21,7 @@ void kvs_ranking_clear(struct kvs_ranking *ranking)
     ranking->n_blocks = 0;
 }
 
-static void join_level(struct kvs_ranking *ranking, uint32_t slot, uint32_t level)
+void kvs_ranking_join(struct kvs_ranking *ranking, uint32_t slot, uint32_t level)
 {
     struct kvs_ranked *run = &ranking->runs[slot];
 
@@ -32,7 +32,7 @@ static void join_level(struct kvs_ranking *ranking, uint32_t slot, uint32_t leve
     ranking->used_levels[level / 64] |= UINT64_C(1) << level % 64;
 }
 
-static void leave_level(struct kvs_ranking *ranking, uint32_t slot)
+void kvs_ranking_leave(struct kvs_ranking *ranking, uint32_t slot)
 {
     const struct kvs_ranked *run = &ranking->runs[slot];
 
@@ -42,43 +42,10 @@ static void leave_level(struct kvs_ranking *ranking, uint32_t slot)
         ranking->used_levels[run->level / 64] &= ~(UINT64_C(1) << run->level % 64);
 }
 
-void kvs_ranking_add(struct kvs_ranking *ranking, struct kvs_pool *pool, uint32_t slot,
-                     uint32_t block)
-{
-    struct kvs_ranked *run = &ranking->runs[slot];
-
-    if (!run->n_blocks++) {
-        run->first = block;
-        run->last = pool->lanes[KVS_LANE_POLICY].last;
-        join_level(ranking, slot, 0);
-    }
-    kvs_queue_insert(pool->blocks, pool->lanes, KVS_LANE_POLICY, run->last, block);
-    run->last = block;
-    ranking->slot_of[block] = slot;
-    ranking->n_blocks++;
-}
-
-void kvs_ranking_remove(struct kvs_ranking *ranking, const struct kvs_pool *pool, uint32_t block)
-{
-    uint32_t slot = ranking->slot_of[block];
-
-    ranking->n_blocks--;
-    if (slot == KVS_NO_SLOT)
-        return;
-
-    struct kvs_ranked *run = &ranking->runs[slot];
-    if (!--run->n_blocks)
-        leave_level(ranking, slot);
-    else if (run->first == block)
-        run->first = pool->blocks[block].next;
-    else if (run->last == block)
-        run->last = pool->blocks[block].prev;
-}
-
 void kvs_ranking_move(struct kvs_ranking *ranking, uint32_t slot, uint32_t level)
 {
-    leave_level(ranking, slot);
-    join_level(ranking, slot, level);
+    kvs_ranking_leave(ranking, slot);
+    kvs_ranking_join(ranking, slot, level);
 }
 
 void kvs_ranking_let_go(struct kvs_ranking *ranking, const struct kvs_pool *pool, uint32_t slot)
@@ -86,7 +53,7 @@ void kvs_ranking_let_go(struct kvs_ranking *ranking, const struct kvs_pool *pool
     struct kvs_ranked *run = &ranking->runs[slot];
 
     if (run->n_blocks)
-        leave_level(ranking, slot);
+        kvs_ranking_leave(ranking, slot);
     for (uint32_t block = run->first; run->n_blocks; run->n_blocks--) {
         ranking->slot_of[block] = KVS_NO_SLOT;
         block = pool->blocks[block].next;

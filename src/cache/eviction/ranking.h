@@ -40,12 +40,47 @@ void kvs_ranking_carve(struct kvs_ranking *ranking, struct kvs_arena *arena, uin
 /* For a lane that is empty. */
 void kvs_ranking_clear(struct kvs_ranking *ranking);
 
-/* Put a block into the lane, at the end of a run. With its first block, a run is at level 0. */
-void kvs_ranking_add(struct kvs_ranking *ranking, struct kvs_pool *pool, uint32_t slot,
-                     uint32_t block);
+/* For the next two: a run becomes the last of a level, or leaves the one that it is in. */
+void kvs_ranking_join(struct kvs_ranking *ranking, uint32_t slot, uint32_t level);
+void kvs_ranking_leave(struct kvs_ranking *ranking, uint32_t slot);
+
+/* Put a block into the lane, at the end of a run. Returns whether it is the run's first. */
+static inline bool kvs_ranking_add(struct kvs_ranking *ranking, struct kvs_pool *pool,
+                                   uint32_t slot, uint32_t block)
+{
+    struct kvs_ranked *run = &ranking->runs[slot];
+    bool is_first = !run->n_blocks++;
+    uint32_t prev = is_first ? pool->lanes[KVS_LANE_POLICY].last : run->last;
+
+    if (is_first) {
+        run->first = block;
+        kvs_ranking_join(ranking, slot, 0);
+    }
+    run->last = block;
+    ranking->slot_of[block] = slot;
+    ranking->n_blocks++;
+    kvs_queue_insert(pool->blocks, pool->lanes, KVS_LANE_POLICY, prev, block);
+    return is_first;
+}
 
 /* The block is about to leave the lane. */
-void kvs_ranking_remove(struct kvs_ranking *ranking, const struct kvs_pool *pool, uint32_t block);
+static inline void kvs_ranking_remove(struct kvs_ranking *ranking, const struct kvs_pool *pool,
+                                      uint32_t block)
+{
+    uint32_t slot = ranking->slot_of[block];
+
+    ranking->n_blocks--;
+    if (slot == KVS_NO_SLOT)
+        return;
+
+    struct kvs_ranked *run = &ranking->runs[slot];
+    if (!--run->n_blocks)
+        kvs_ranking_leave(ranking, slot);
+    else if (run->first == block)
+        run->first = pool->blocks[block].next;
+    else if (run->last == block)
+        run->last = pool->blocks[block].prev;
+}
 
 /* Make a run that has blocks the last of a level. */
 void kvs_ranking_move(struct kvs_ranking *ranking, uint32_t slot, uint32_t level);
