@@ -2,6 +2,7 @@
 #include "src/store/commands.h"
 
 #include "shm/histogram.h"
+#include "src/store/index/finishing.h"
 
 /* How many commands ahead to prefetch: first the command, and later its bucket of the index. */
 enum {
@@ -144,7 +145,7 @@ void kvs_commands_execute(const struct kvs_store *store, struct kvs_tier *memory
         }
         execute(&executor, &client->commands[tail % KVS_STORE_COMMANDS]);
     }
-    if (memory->finishing->n_keys) /* the rest of that sequence has not fitted into the ring */
+    if (kvs_tier_is_releasing(memory)) /* the rest of that sequence has not fitted into the ring */
         release(&executor, 0, KVS_RELEASE_ENDS | KVS_RELEASE_NO_KEY);
     /* The client must see the answers, and that its fetches are counted. */
     atomic_store_explicit(&client->tail, head, memory_order_release);

@@ -16,6 +16,8 @@ libcore_la_SOURCES += \
 	src/store/format.h \
 	src/store/index/extents.c \
 	src/store/index/extents.h \
+	src/store/index/finishing.c \
+	src/store/index/finishing.h \
 	src/store/index/order.c \
 	src/store/index/order.h \
 	src/store/index/store_index.c \

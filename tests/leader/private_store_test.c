@@ -119,8 +119,7 @@ TEST(host_blocks_outlive_the_leader)
     assert_int_equal(ask(group, 0, 1025), 1024);
 }
 
-/* Twelve documents fit into 256 blocks, but long prompts that never return pass between their uses.
- */
+/* Twelve documents would fit, but long prompts that never return pass between their uses. */
 static uint32_t percent_of_hits(struct group *group, uint32_t n_rounds)
 {
     static uint32_t next_scan = 100000;

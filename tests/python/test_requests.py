@@ -32,6 +32,18 @@ class Requests(unittest.TestCase):
         step = self.publish()
         return step, self.scheduler.commit(range(100, 100 + len(step.entries)))
 
+    def test_the_request_with_the_longest_hit_can_overtake(self):
+        self.scheduler.submit(range(40), 1)
+        self.run_step()
+        seqs = [self.leader.create(prompt) for prompt in (range(1, 41), range(20), range(40))]
+        self.assertEqual(self.leader.find_longest_hit(seqs), 2)
+        self.scheduler.close()
+        self.scheduler = Scheduler(self.leader, max_overtakes=1)
+        self.scheduler.submit(range(1, 41), 1, request_id=1)
+        self.scheduler.submit(range(40), 1, request_id=2)
+        self.assertEqual([output.request_id for output in self.run_step()[1]], [2, 1])
+        self.assertEqual(self.scheduler.stats().overtakes, 1)
+
     def test_victims_count_only_for_blocks_that_would_come_free(self):
         prompts = [range(65), range(65), range(100, 165)]  # The first two share four blocks.
         a, b, c = seqs = [self.leader.create(prompt) for prompt in prompts]

@@ -138,6 +138,13 @@ class Client(Case):
         for call in kvshm.inspect_store, kvshm.check_store, kvshm.remove_store:
             self.assertRaises(kvshm.Stale, call, self.name)
 
+    def test_the_options_of_eviction_reach_the_library(self) -> None:
+        with self.assertRaisesRegex(Invalid, "no eviction policy"):
+            kvshm.StoreServer(f"{self.name}-2", 1 << 20, eviction="mru")
+        options = {"model_id": "m", "kv_format": "f", "object_bytes": SIZE}
+        with Store(self.name, whole_prefixes=True, **options) as store:
+            self.assertTrue(all(store.put(KEYS, PAGES, timeout=PATIENCE)))
+
     def test_a_store_with_a_server_is_busy(self) -> None:
         self.assertIn(self.name, kvshm.list_stores())
         self.assertRaises(kvshm.Busy, kvshm.StoreServer, self.name, 16 << 20)

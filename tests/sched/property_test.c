@@ -189,8 +189,7 @@ static bool is_parked(const struct request *request)
     return request != first && first->state == LIVE && !first->n_outputs;
 }
 
-/* Nobody is admitted past an earlier request that is ready, but for overtakes within their bound.
- */
+/* Nobody is admitted past an earlier request that is ready, but for bounded overtakes. */
 static void check_admission(const struct request *admitted)
 {
     EACH(r)

@@ -10,8 +10,7 @@ enum {
 
 #define OBJECT_BYTES (4 * KIB)
 
-/* Twelve documents would fit into 256 objects, but texts that never return pass between their uses.
- */
+/* Twelve documents would fit, but texts that never return pass between their uses. */
 static uint32_t percent_of_hits(const struct client *client, enum kvshm_tier tier, int n_rounds)
 {
     static uint32_t next_scan = 1000;

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Random reservations, commits, drops, uses and restarts of a tier's writer, against a model. */
 #include "src/cache/eviction/policies.h"
+#include "src/store/index/finishing.h"
 #include "src/store/index/tier_audit.h"
 #include "tests/support/support.h"
 

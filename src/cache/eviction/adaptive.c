@@ -10,6 +10,7 @@
  *   change.h    notices new traffic, for which what was learned is void
  *
  * Blocks that come without a finished sequence form loose runs, and stay just as long as under LRU.
+ * What a sequence releases while it runs, such as windows, waits in an open run until it has ended.
  */
 #include <stdlib.h>
 
@@ -275,8 +276,7 @@ static void adaptive_begin(struct kvs_pool *pool, const struct kvs_visit *visit)
     catch_up_shadow(state);
 }
 
-/* Move what the sequence released while it ran, such as its windows, to the runs that it has now.
- */
+/* Move what the sequence released while it ran, such as its windows, to its final runs. */
 static void gather_early_blocks(struct kvs_pool *pool, uint32_t early)
 {
     struct adaptive *state = pool->policy;
@@ -321,8 +321,7 @@ static uint32_t open_run(struct kvs_pool *pool, uint32_t *early)
     return *early;
 }
 
-/* A block goes by its last key. One with a partial key goes by its first, which is in the prompt.
- */
+/* A block goes by its last key; but with a partial key by its first, which is in the prompt. */
 static void adaptive_label(struct kvs_pool *pool, const struct kvs_release *release)
 {
     struct adaptive *state = pool->policy;

@@ -82,8 +82,7 @@ static void follow_seen_key(struct cutter *cutter, const struct kvs_walk *walk)
     }
 }
 
-/* A key that is not sampled goes with the sampled one before it, whose fate it most likely shares.
- */
+/* A key that is not sampled goes with the sampled one before it. */
 static void follow_key(struct cutter *cutter, const struct kvs_walk *walk)
 {
     struct kvs_parts *parts = cutter->parts;

@@ -49,8 +49,7 @@ static inline void kvs_shadow_add(struct kvs_shadow *shadow, uint32_t run)
     shadow->n_released++;
 }
 
-/* A block has been hit. That counts only in a run with sampled keys, where a miss would show too.
- */
+/* A block has been hit. That counts only in a run with sampled keys, where misses show too. */
 static inline void kvs_shadow_note_hit(struct kvs_shadow *shadow, uint32_t slot, bool counts)
 {
     bool lru_hits = shadow->kept[slot];
@@ -61,8 +60,7 @@ static inline void kvs_shadow_note_hit(struct kvs_shadow *shadow, uint32_t slot,
     shadow->n_won += counts && !lru_hits;
 }
 
-/* One of a run's n_away keys has come back, and after its hits the policy has n_blocks of the run.
- */
+/* One of a run's n_away keys is back. After its hits, the policy has n_blocks of the run. */
 void kvs_shadow_note_return(struct kvs_shadow *shadow, uint32_t slot, uint32_t n_away,
                             uint32_t n_blocks);
 

@@ -73,11 +73,8 @@ void kvs_tier_drop_reserved(struct kvs_tier *tier, uint16_t owner);
 /* Count a use of an object, reserved or ready. */
 void kvs_tier_touch(struct kvs_tier *tier, uint32_t id);
 
-/*
- * Take the next key of a sequence that has finished, with its KVS_RELEASE_* flags. When the last
- * has come, its objects count as used, and the eviction policy judges them.
- */
-void kvs_tier_release(struct kvs_tier *tier, uint64_t word, uint32_t flags);
+/* The part of that which a successor sees. The caller moves the object in `order` itself. */
+void kvs_tier_stamp(struct kvs_tier *tier, uint32_t id);
 
 /* The record of a key that starts with this word, or zero. Good enough for counting a use. */
 uint32_t kvs_tier_find_word(const struct kvs_tier *tier, uint64_t word);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "src/base/error.h"
+#include "src/store/index/finishing.h"
 
 #define MAX_KEYS    (1U << 20)
 #define MAX_HELD_UP 64U /* sequences behind one whose writer is slow */
