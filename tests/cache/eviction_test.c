@@ -167,7 +167,7 @@ TEST(a_forecast_that_stays_wrong_is_overruled_by_lru)
         for (uint32_t age = 0; age < 8; age++)
             for (int i = 0; i < 40; i++)
                 for (struct kvs_traits traits = {0}; ++traits.part < KVS_PARTS;)
-                    kvs_forecast_learn(forecast, &traits, age, 1, age == 7);
+                    kvs_forecast_learn(forecast, &traits, age, 1, (float)(age == 7));
         hits += recent_texts(&adaptive);
     }
     assert_in_range(hits, hits_of(&lru, recent_texts, 4000) * 97 / 100, UINT32_MAX);
