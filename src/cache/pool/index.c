@@ -4,10 +4,8 @@
 void kvs_index_carve(struct kvs_index *index, struct kvs_arena *arena,
                      const struct kvs_block *blocks, uint32_t n_blocks, uint64_t seed)
 {
-    uint32_t n_buckets = 2;
+    uint32_t n_buckets = (uint32_t)kvs_power_of_two(4 * (uint64_t)n_blocks);
 
-    while (n_buckets / 4 < n_blocks)
-        n_buckets *= 2;
     index->buckets = kvs_arena_take(arena, n_buckets, sizeof(*index->buckets));
     index->duplicates = kvs_arena_take(arena, n_blocks, sizeof(*index->duplicates));
     index->blocks = blocks;
