@@ -149,8 +149,9 @@ static struct kvs_history history_of(const struct kvshm_leader *leader, struct k
 static uint32_t recent_texts(struct traffic *traffic)
 {
     uint32_t back = next_random(&traffic->random, 1 + next_random(&traffic->random, 24));
+    uint32_t hits = serve(traffic, traffic->n_texts++, 12);
 
-    return serve(traffic, traffic->n_texts++, 12) + serve(traffic, traffic->n_texts - 1 - back, 12);
+    return hits + serve(traffic, traffic->n_texts - 1 - back, 12);
 }
 
 /* The forecast is made to say, again and again, that only the old ones will come back. */
