@@ -34,13 +34,14 @@ EXTRA_libkvshm_la_DEPENDENCIES = src/libkvshm.map
 
 noinst_LTLIBRARIES = libcore.la
 libcore_la_CFLAGS = $(STRICT_CFLAGS) -fno-semantic-interposition $(NETTLE_CFLAGS) $(NUMA_CFLAGS) \
-	$(XXHASH_CFLAGS) $(HIREDIS_CFLAGS)
-libcore_la_LIBADD = $(NETTLE_LIBS) $(NUMA_LIBS) $(XXHASH_LIBS) $(HIREDIS_LIBS)
+	$(XXHASH_CFLAGS) $(JSON_C_CFLAGS) $(HIREDIS_CFLAGS)
+libcore_la_LIBADD = $(NETTLE_LIBS) $(NUMA_LIBS) $(XXHASH_LIBS) $(JSON_C_LIBS) $(HIREDIS_LIBS)
 
 include include/include.mk
 include src/base/base.mk
 include shm/shm.mk
 include src/cache/cache.mk
+include src/model/model.mk
 include src/store/store.mk
 include src/leader/leader.mk
 include workers/workers.mk

@@ -5,6 +5,7 @@ pkginclude_HEADERS = \
 	include/kvshm/kvshm.h \
 	include/kvshm/launch.h \
 	include/kvshm/leader.h \
+	include/kvshm/model.h \
 	include/kvshm/pool.h \
 	include/kvshm/sched.h \
 	include/kvshm/status.h \

@@ -16,6 +16,7 @@ EXTRA_DIST += \
 	python/kvshm/inspector.py \
 	python/kvshm/launch.py \
 	python/kvshm/leader.py \
+	python/kvshm/model.py \
 	python/kvshm/options.py \
 	python/kvshm/py.typed \
 	python/kvshm/records.py \

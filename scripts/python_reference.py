@@ -26,6 +26,7 @@ CHAPTERS = {
     "aio": "asyncio",
     "arrays": "Device arrays",
     "options": "Options and layout",
+    "model": "Models",
     "records": "Results",
     "store": "The store's client",
     "store_server": "Running a store",

@@ -40,6 +40,7 @@ unit_tests = \
 	tests/leader/private_store_test \
 	tests/leader/store_test \
 	tests/leader/transfer_test \
+	tests/model/model_test \
 	tests/relay/records_test \
 	tests/relay/relay_test \
 	tests/sched/overtake_test \
@@ -108,6 +109,20 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/fuzz/trace.c \
 	tests/inspect/format-1.dump \
 	tests/inspect/format-1.json \
+	tests/models/deepseek-v3/config.json \
+	tests/models/deepseek-v3.2/config.json \
+	tests/models/gemma-3-1b/config.json \
+	tests/models/gemma-3-27b/config.json \
+	tests/models/gemma-3-4b/config.json \
+	tests/models/gpt-oss-20b/config.json \
+	tests/models/llama-3.1-70b/config.json \
+	tests/models/llama-3.1-8b/config.json \
+	tests/models/llama-4-scout/config.json \
+	tests/models/nemotron-3-nano-30b/config.json \
+	tests/models/nemotron-h-8b/config.json \
+	tests/models/qwen3-30b-a3b/config.json \
+	tests/models/qwen3-8b/config.json \
+	tests/models/qwen3-next-80b/config.json \
 	tests/python/manual.py \
 	tests/python/test_asyncio.py \
 	tests/python/test_calls.py \
@@ -117,6 +132,7 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/python/test_events.py \
 	tests/python/test_group.py \
 	tests/python/test_layout.py \
+	tests/python/test_model.py \
 	tests/python/test_package.py \
 	tests/python/test_requests.py \
 	tests/python/test_store.py \
@@ -126,6 +142,9 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/vllm/differential.py \
 	tests/vllm/faults.py \
 	tests/vllm/lockstep.py \
+	tests/vllm/model_caches.json \
+	tests/vllm/model_caches.py \
+	tests/vllm/model_cases.py \
 	tests/vllm/model_configs.py \
 	tests/vllm/model_specs.py \
 	tests/vllm/models.json \
@@ -238,6 +257,7 @@ tests_leader_connector_test_SOURCES = $(device_sources) tests/leader/connector_t
 tests_leader_crash_test_SOURCES = $(device_sources) tests/leader/crash_test.c
 tests_leader_crash_test_LDFLAGS = -Wl,--wrap=kvs_segment_adopt_pool
 tests_leader_hybrid_test_SOURCES = $(device_sources) tests/leader/hybrid_test.c
+tests_model_model_test_CPPFLAGS = $(AM_CPPFLAGS) -DTESTS_DIR='"$(abs_srcdir)/tests/models"'
 tests_relay_records_test_LDADD = librelay.la $(LDADD)
 tests_relay_relay_test_LDADD = librelay.la $(LDADD)
 engine_sources = tests/sched/engine.c tests/sched/engine.h

@@ -8,6 +8,7 @@
 #include <kvshm/kernel.h>
 #include <kvshm/launch.h>
 #include <kvshm/leader.h>
+#include <kvshm/model.h>
 #include <kvshm/pool.h>
 #include <kvshm/sched.h>
 #include <kvshm/store.h>

@@ -59,6 +59,7 @@ from .inspector import (
 )
 from .launch import NOBODY, THE_LEADER, THE_RELAY, Exit, Launch
 from .leader import KEY_BYTES, Leader
+from .model import Model, read_model
 from .options import (
     KEEP_ALL,
     Group,
@@ -179,6 +180,7 @@ __all__ = [
     "Media",
     "Message",
     "MessageFirst",
+    "Model",
     "Move",
     "NeverFits",
     "NoMemory",
@@ -227,6 +229,7 @@ __all__ = [
     "list_groups",
     "list_stores",
     "load_report",
+    "read_model",
     "remove_group",
     "remove_store",
 ]

@@ -55,6 +55,11 @@ def _make_options(struct_name: str, switches: dict[str, int], values: dict[str, 
     return make(struct_name, flags=bits, **others)
 
 
+def _read_switches(switches: dict[str, int], opts: CData) -> dict[str, bool]:
+    """Turn an options struct's flags back into a dataclass's boolean fields."""
+    return {name: bool(opts.flags & flag) for name, flag in switches.items()}
+
+
 @dataclass(frozen=True)
 class Group:
     """A cache group: layers of one kind that share a block table."""
@@ -96,8 +101,7 @@ class Group:
 
     @classmethod
     def _from_c(cls, opts: CData) -> "Group":
-        switches = {name: bool(opts.flags & flag) for name, flag in _GROUP_FLAGS.items()}
-        return read(cls, opts, **switches)
+        return read(cls, opts, **_read_switches(_GROUP_FLAGS, opts))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -279,6 +283,11 @@ class Layer:
         values = _values_of(Layer, self) | {"source": None}  # It points into the layers' array.
         return _make_options("kvshm_layer_opts", _GROUP_FLAGS, values)
 
+    @classmethod
+    def _from_c(cls, opts: CData) -> "Layer":
+        """The layer must have no source."""
+        return read(cls, opts, **_read_switches(_GROUP_FLAGS, opts))
+
 
 def _layers_to_c(layers: Sequence[Layer]) -> CData:
     items = array_of([layer._to_c() for layer in layers])
@@ -309,6 +318,22 @@ class Layout:
 
     It is the larger of the figures for 4,096 tokens and for `Pool.max_seq_tokens`, and 1 at best.
     """
+
+    @classmethod
+    def _from_c(cls, layout: CData, pool: Pool, n_layers: int) -> "Layout":
+        sized = layout.pool
+        groups = tuple(Group._from_c(group) for group in read_list(sized.groups, sized.n_groups))
+        return cls(
+            replace(
+                pool, n_blocks=sized.n_blocks, groups=groups, layout_digest=sized.layout_digest
+            ),
+            read_records(Place, layout.places, n_layers),
+            layout.bytes,
+            layout.block_bytes,
+            layout.n_buffers,
+            list(read_list(layout.stage_bytes, layout.n_stages)),
+            layout.waste,
+        )
 
 
 def lay_out(
@@ -359,18 +384,6 @@ def lay_out(
     lib.kvshm_layout_create(opts, pointer)
     layout = pointer[0]
     try:
-        sized = layout.pool
-        groups = tuple(Group._from_c(group) for group in read_list(sized.groups, sized.n_groups))
-        return Layout(
-            replace(
-                pool, n_blocks=sized.n_blocks, groups=groups, layout_digest=sized.layout_digest
-            ),
-            read_records(Place, layout.places, len(layers)),
-            layout.bytes,
-            layout.block_bytes,
-            layout.n_buffers,
-            list(read_list(layout.stage_bytes, layout.n_stages)),
-            layout.waste,
-        )
+        return Layout._from_c(layout, pool, len(layers))
     finally:
         lib.kvshm_layout_free(layout)

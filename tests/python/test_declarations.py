@@ -29,6 +29,7 @@ RECORDS = {
     kvshm.Histogram: ("histogram", "n_buckets unused"),
     kvshm.Layout: ("layout", "n_stages"),
     kvshm.Message: ("message", "bytes"),
+    kvshm.Model: ("model", "n_layers unused"),
     kvshm.Move: ("move", "unused"),
     kvshm.Output: ("output", ""),
     kvshm.Place: ("place", ""),

@@ -16,6 +16,7 @@ class Model:
     speculation: dict | None = None  # vLLM's speculative_config
     drafter: dict | None = None  # the config.json of a separate draft model
     token: str | None = None  # a token that the model's constructor looks up
+    files: dict = field(default_factory=dict)  # other JSON files in its folder, by name
 
 
 def config(architecture, model_type, **fields):

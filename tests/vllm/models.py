@@ -76,7 +76,7 @@ def pretend_hopper():
     from vllm.platforms.cuda import NonNvmlCudaPlatform
 
     class Hopper(NonNvmlCudaPlatform):
-        device_count = classmethod(lambda cls: 1)
+        device_count = classmethod(lambda cls: 256)
         is_pin_memory_available = classmethod(lambda cls: False)
 
     vllm.platforms.current_platform = Hopper()
@@ -105,6 +105,8 @@ def pretend_hopper():
 
     # Imported here, these are shared by the processes of all models.
     import vllm.engine.arg_utils
+    import vllm.model_executor.models.llama
+    import vllm.v1.attention.backends.flashinfer
     import vllm.v1.engine.core
     import vllm.v1.worker.gpu.attn_utils
 
@@ -145,18 +147,19 @@ def configure(model, directory):
     if model.drafter:
         speculation["model"] = write_config(directory / "drafter", model.drafter)
     target = write_config(directory / "target", model.config)
+    for name, content in model.files.items():
+        Path(target, name).write_text(json.dumps(content))
     if model.token:
         tokenizer = Tokenizer(WordLevel({model.token: 0}, model.token))
         PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(target)
     return EngineArgs(
         model=target,
-        dtype="bfloat16",
         load_format="dummy",
         skip_tokenizer_init=not model.token,
         enforce_eager=True,
         enable_prefix_caching=True,
         speculative_config=speculation,
-        **{"max_model_len": 32768, **model.options},
+        **{"dtype": "bfloat16", "max_model_len": 32768, **model.options},
     ).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
@@ -172,6 +175,8 @@ def construct(config, directory):
 
     distributed.init_distributed_environment(1, 0, f"file://{directory}/store", 0, "gloo")
     distributed.initialize_model_parallel(backend="gloo")
+    # Layers take their share of the heads from this number. Nothing is sent, so no peer is needed.
+    distributed.get_tp_group().world_size = config.parallel_config.tensor_parallel_size
     init_workspace_manager(torch.device("meta"))
     torch.cuda.Stream = torch.cuda.Event = torch.Event = MagicMock
     with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"), without_device():
@@ -254,20 +259,25 @@ def describe(config, layers, specs):
     }
 
 
-def derive(name):
+def build(model):
+    """Return vLLM's configuration of the model, and by name its cache layers and their specs."""
     from vllm.config import set_current_vllm_config
     from vllm.platforms import current_platform
     from vllm.v1.worker.gpu.attn_utils import get_kv_cache_spec
 
     with tempfile.TemporaryDirectory() as directory:
-        config = configure(MODELS[name], Path(directory))
+        config = configure(model, Path(directory))
         with set_current_vllm_config(config):
             layers = construct(config, directory)
         current_platform.update_block_size_for_backend(config)
-        return describe(config, layers, get_kv_cache_spec(config))
+        return config, layers, get_kv_cache_spec(config)
 
 
-def try_derive(name):
+def derive(name):
+    return describe(*build(MODELS[name]))
+
+
+def try_derive(derive, name):
     """Report a failure here, since not every exception can be sent to the parent process."""
     try:
         return derive(name)
@@ -276,7 +286,7 @@ def try_derive(name):
         return None
 
 
-def derive_all(names):
+def derive_all(derive, names):
     """Derive each model in its own process, since vLLM keeps global state. Omit any that fail."""
     models = {}
     with tempfile.TemporaryDirectory() as cache:
@@ -285,7 +295,7 @@ def derive_all(names):
         pretend_hopper()
         for name in names:
             with ProcessPoolExecutor(1, get_context("fork")) as pool:
-                if model := pool.submit(try_derive, name).result():
+                if model := pool.submit(try_derive, derive, name).result():
                     models[name] = model
     return models
 
@@ -308,27 +318,28 @@ def render(models):
     return "{\n" + ",\n".join(entries) + "\n}\n"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(doc, known, derive, render):
+    """Record or check what derive(name) gives for the known names."""
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     action = parser.add_mutually_exclusive_group(required=True)
     action.add_argument("--record", type=Path, metavar="FILE", help="write the specs to FILE")
     action.add_argument("--check", type=Path, metavar="FILE", help="fail if FILE differs")
     parser.add_argument("names", nargs="*", metavar="NAME", help="only these models")
     args = parser.parse_args()
-    if unknown := [name for name in args.names if name not in MODELS]:
-        parser.error(f"unknown models {unknown}; choose from {list(MODELS)}")
-    names = args.names or list(MODELS)
+    if unknown := [name for name in args.names if name not in known]:
+        parser.error(f"unknown models {unknown}; choose from {list(known)}")
+    names = args.names or list(known)
 
     if args.record:
         recorded = json.loads(args.record.read_text()) if args.record.exists() else {}
-        derived = derive_all(names)
+        derived = derive_all(derive, names)
         recorded |= derived
-        args.record.write_text(render({n: recorded[n] for n in MODELS if n in recorded}))
+        args.record.write_text(render({n: recorded[n] for n in known if n in recorded}))
         return int(any(name not in derived for name in names))
 
     recorded = json.loads(args.check.read_text())
-    derived = derive_all(names)
-    faults = [f"{name}: no such model" for name in recorded if name not in MODELS]
+    derived = derive_all(derive, names)
+    faults = [f"{name}: no such model" for name in recorded if name not in known]
     for name, model in derived.items():
         old = recorded.get(name, {})
         if keys := [key for key in model | old if model.get(key) != old.get(key)]:
@@ -340,4 +351,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(__doc__, MODELS, derive, render))
