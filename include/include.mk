@@ -7,6 +7,7 @@ pkginclude_HEADERS = \
 	include/kvshm/leader.h \
 	include/kvshm/model.h \
 	include/kvshm/pool.h \
+	include/kvshm/record.h \
 	include/kvshm/sched.h \
 	include/kvshm/status.h \
 	include/kvshm/store.h \

@@ -11,6 +11,7 @@ dist_man3_MANS = \
 	man/kvshm_leader_fd.3 \
 	man/kvshm_message_send.3 \
 	man/kvshm_model_read.3 \
+	man/kvshm_recorder_open.3 \
 	man/kvshm_sched_create.3 \
 	man/kvshm_seq_admit.3 \
 	man/kvshm_seq_create.3 \

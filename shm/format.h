@@ -53,6 +53,9 @@ enum {
 /* In the sync object: held by the inspector that asks for a pause. */
 #define KVS_LOCK_PAUSE KVSHM_MAX_RANKS
 
+/* In the sync object: held by the one recorder. */
+#define KVS_LOCK_RECORDER (KVSHM_MAX_RANKS + 1)
+
 /*
  * The worker group's sizes. The leader that creates the objects writes them once, before `magic`,
  * and no later leader changes them. Every other process copies them after it has seen `magic`,
@@ -517,7 +520,7 @@ struct kvs_reply {
 };
 
 /*
- * The inspectors' part of the sync object, which is all that an inspector writes. Neither field
+ * The inspectors' part of the sync object, which is all that an inspector writes. No field
  * announces any data, so a stale read only delays the request.
  *
  * An inspector that cannot copy the cache between two changes asks the leader to pause. It takes
@@ -527,10 +530,13 @@ struct kvs_reply {
  *
  * Any inspector may store `hand_over`, without a lock, since the request is that single store. It
  * names the term of the leader that should leave, so it means nothing to a later leader.
+ *
+ * The holder of KVS_LOCK_RECORDER names its tape in `tape`: see shm/tape.h.
  */
 struct kvs_requests {
     _Atomic uint64_t pause;     /* odd while an inspector wants the leader to pause */
     _Atomic uint32_t hand_over; /* the term of the last leader that was asked to leave */
+    struct kvs_shared_id tape;
 };
 
 /* How long ranks wait for a new leader after a hand-over, if recovery_ms is zero. */

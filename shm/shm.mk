@@ -48,5 +48,6 @@ libcore_la_SOURCES += \
 	shm/stall.c \
 	shm/stall.h \
 	shm/table_versions.h \
+	shm/tape.h \
 	shm/wakeup.c \
 	shm/wakeup.h

@@ -15,6 +15,7 @@ unit_tests = \
 	tests/inspect/dump_test \
 	tests/inspect/events_test \
 	tests/inspect/health_test \
+	tests/inspect/recorder_test \
 	tests/inspect/stall_test \
 	tests/inspect/store_events_test \
 	tests/inspect/traffic_test \
@@ -232,6 +233,7 @@ tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
 # For the tests that include tests/support/clock.h.
 wrap_clock = -Wl,--wrap=clock_gettime,--wrap=sem_clockwait,--wrap=timerfd_settime
 tests_inspect_health_test_LDFLAGS = $(wrap_clock)
+tests_inspect_recorder_test_LDFLAGS = $(wrap_clock)
 tests_inspect_stall_test_LDFLAGS = $(wrap_clock)
 tests_inspect_traffic_test_LDFLAGS = $(wrap_clock)
 tests_leader_recovery_test_LDFLAGS = $(wrap_clock)

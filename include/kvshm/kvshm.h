@@ -10,6 +10,7 @@
 #include <kvshm/leader.h>
 #include <kvshm/model.h>
 #include <kvshm/pool.h>
+#include <kvshm/record.h>
 #include <kvshm/sched.h>
 #include <kvshm/store.h>
 #include <kvshm/transfer.h>

@@ -20,6 +20,9 @@ struct kvshm_leader;
 
 #define KVSHM_LEADER_NO_RANKS 0x1U /* no ranks attach: a step can commit at once */
 #define KVSHM_LEADER_REPLACE  0x2U /* if the existing group cannot be adopted, create a new one */
+/* Without ranks: the engine commits each step before it runs it, and then calls kvshm_step_ran().
+ */
+#define KVSHM_LEADER_COMMITS_EARLY 0x4U
 
 struct kvshm_leader_opts {
     uint32_t size;
@@ -513,6 +516,12 @@ enum kvshm_status kvshm_step_reply(struct kvshm_leader *leader, uint32_t rank, c
  */
 enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t *tokens,
                                     uint32_t n_tokens);
+
+/*
+ * For KVSHM_LEADER_COMMITS_EARLY: the engine has run its oldest committed step. This gives a
+ * recording the times of steps and first tokens, and does nothing else.
+ */
+enum kvshm_status kvshm_step_ran(struct kvshm_leader *leader);
 
 /*
  * Wait until the ranks have finished or failed every step in flight, and drop those steps and the

@@ -126,6 +126,8 @@ class Leader(Handle):
         replace: If a waiting worker group cannot be adopted, replace it instead of raising.
         n_stages: For pipeline parallelism, the number of stages. Each has an equal share of the
             ranks, in their order. The default is 1.
+        commits_early: Without ranks: the engine commits each step before it runs it, and then
+            calls `step_ran`.
 
     Raises:
         Busy: A live worker group has the name.
@@ -150,6 +152,7 @@ class Leader(Handle):
         model_id: str | None = None,
         replace: bool = False,
         n_stages: int = 0,
+        commits_early: bool = False,
     ) -> None:
         super().__init__("kvshm_leader")
         # A scheduler must be closed before its leader. Weak references to the Scheduler objects
@@ -160,7 +163,11 @@ class Leader(Handle):
         opts = make(
             "kvshm_leader_opts",
             flags=flags(
-                {lib.KVSHM_LEADER_NO_RANKS: n_ranks == 0, lib.KVSHM_LEADER_REPLACE: replace}
+                {
+                    lib.KVSHM_LEADER_NO_RANKS: n_ranks == 0,
+                    lib.KVSHM_LEADER_REPLACE: replace,
+                    lib.KVSHM_LEADER_COMMITS_EARLY: commits_early,
+                }
             ),
             n_ranks=n_ranks or 0,
             n_stages=n_stages,
@@ -937,6 +944,10 @@ class Leader(Handle):
         if not self._awaited or self._awaited.step != committed:
             raise Invalid("call committed_batch right after a step's wait and commit")
         return _read_batch(self._awaited)
+
+    def step_ran(self) -> None:
+        """For `commits_early`: say that the oldest committed step has run, for `kvshm record`."""
+        lib.kvshm_step_ran(self._open)
 
     def discard(self, timeout: float) -> None:
         """Wait for the ranks to finish all steps in flight, then drop those and the open plan.

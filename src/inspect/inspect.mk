@@ -14,6 +14,7 @@ libcore_la_SOURCES += \
 	src/inspect/inspector.c \
 	src/inspect/inspector.h \
 	src/inspect/listing.c \
+	src/inspect/recorder.c \
 	src/inspect/report.c \
 	src/inspect/report.h \
 	src/inspect/snapshot.c \

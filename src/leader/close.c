@@ -21,6 +21,7 @@ static void destroy(struct kvshm_leader *leader)
     kvs_alarm_close(&leader->ranks.alarm);
     kvs_tickets_close(&leader->tickets);
     kvs_store_link_close(&leader->store);
+    kvs_tape_writer_close(&leader->tape_writer);
     kvs_seqs_close(&leader->seqs);
     kvs_cache_close(&leader->cache);
     kvs_segment_close(&leader->segment);

@@ -99,6 +99,8 @@ static enum kvshm_status start(struct kvshm_leader *leader, const struct kvs_gro
     kvs_seqs_init(&leader->seqs, segment, &leader->cache, &leader->steps.timeline);
     kvs_tickets_init(&leader->tickets, &leader->seqs, &leader->ranks, &leader->changes);
     kvs_steps_init(&leader->steps, &leader->tickets, &leader->store, &leader->mail);
+    kvs_tape_writer_init(&leader->tape_writer, segment,
+                         spec->opts.flags & KVSHM_LEADER_COMMITS_EARLY);
 
     if (atomic_load(&segment->header->magic))
         kvs_recover_adopt(leader);

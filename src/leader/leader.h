@@ -19,6 +19,7 @@
 
 #include "src/leader/event_writer.h"
 #include "src/leader/step/steps.h"
+#include "src/leader/tape_writer.h"
 
 /* Which weights the cache is for. Only identity.c changes it. */
 struct kvs_identity {
@@ -47,6 +48,7 @@ struct kvshm_leader {
     struct kvs_tickets tickets;
     struct kvs_store_link store;
     struct kvs_event_writer event_writer;
+    struct kvs_tape_writer tape_writer;
     struct kvs_segment segment;
     struct kvs_cache cache;
     struct kvshm_stats stats; /* the last snapshot */

@@ -84,6 +84,8 @@ libcore_la_SOURCES += \
 	src/leader/store/store_link.h \
 	src/leader/store/stored.c \
 	src/leader/store/stored.h \
+	src/leader/tape_writer.c \
+	src/leader/tape_writer.h \
 	src/leader/transfer/connector.c \
 	src/leader/transfer/connector.h \
 	src/leader/transfer/reports.c \

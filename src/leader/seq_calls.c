@@ -190,6 +190,9 @@ static enum kvshm_status stop(struct kvshm_leader *leader, kvshm_seq handle,
     if (seq->info.state == KVSHM_SEQ_RUNNING && !kvs_seq_is_busy(&leader->seqs, seq))
         kvs_store_note_leaving(&leader->store, handle, how != kvs_seq_preempt);
     kvs_store_end_fetch_ahead(&leader->store, seq);
+    if (how != kvs_seq_preempt && !seq->is_finished && seq->was_counted &&
+        kvs_tape_writer_is_on(&leader->tape_writer))
+        kvs_tape_writer_add_request(&leader->tape_writer, seq);
     how(&leader->seqs, seq);
     kvs_store_send(&leader->store);
     return KVSHM_OK;

@@ -123,6 +123,8 @@ static enum kvshm_status read_job(struct kvs_group_spec *spec)
     spec->params.n_ranks = opts->n_ranks;
     if (no_ranks && opts->n_ranks)
         return KVS_FAIL(KVSHM_INVALID, "n_ranks is %u with KVSHM_LEADER_NO_RANKS", opts->n_ranks);
+    if (!no_ranks && (opts->flags & KVSHM_LEADER_COMMITS_EARLY))
+        return KVS_FAIL(KVSHM_INVALID, "KVSHM_LEADER_COMMITS_EARLY needs KVSHM_LEADER_NO_RANKS");
     opts->name = opts->name ? opts->name : kvs_env_text(KVS_ENV_NAME);
     if (no_ranks || (opts->n_ranks && opts->name))
         return KVSHM_OK;
@@ -155,8 +157,9 @@ enum kvshm_status kvs_spec_read_group(struct kvs_group_spec *spec,
     };
     spec->pool.cache_bytes = 0;
     if (!status)
-        status = kvs_opts_flags(opts->flags, KVSHM_LEADER_NO_RANKS | KVSHM_LEADER_REPLACE,
-                                "kvshm_leader_opts");
+        status = kvs_opts_flags(
+            opts->flags, KVSHM_LEADER_NO_RANKS | KVSHM_LEADER_REPLACE | KVSHM_LEADER_COMMITS_EARLY,
+            "kvshm_leader_opts");
     if (!status && opts->unused)
         status = KVS_FAIL(KVSHM_INVALID, "kvshm_leader_opts has an `unused` that is not zero");
     if (!status && opts->model_id)

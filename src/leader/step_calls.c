@@ -83,7 +83,30 @@ enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t 
     KVS_LEADER_CHANGING(leader);
     enum kvshm_status status = check_can_commit(leader);
 
-    return status ? status : kvs_steps_commit(&leader->steps, tokens, n_tokens);
+    if (!status)
+        status = kvs_steps_commit(&leader->steps, tokens, n_tokens);
+    if (!status && kvs_tape_writer_is_on(&leader->tape_writer))
+        kvs_tape_writer_add_step(&leader->tape_writer,
+                                 kvs_steps_batch(&leader->steps, leader->steps.timeline.committed));
+    return status;
+}
+
+enum kvshm_status kvshm_step_ran(struct kvshm_leader *leader)
+{
+    enum kvshm_status status = kvs_leader_check(leader);
+
+    if (status)
+        return status;
+
+    struct kvs_tape_writer *writer = &leader->tape_writer;
+    if (!writer->commits_early)
+        return KVS_FAIL(KVSHM_INVALID, "the leader was made without KVSHM_LEADER_COMMITS_EARLY");
+    if (writer->ran == leader->steps.timeline.committed)
+        return KVS_FAIL(KVSHM_INVALID, "all %" PRIu64 " committed steps have run", writer->ran);
+    writer->ran++;
+    if (kvs_tape_writer_is_on(writer))
+        kvs_tape_writer_add_ran(writer, writer->ran);
+    return KVSHM_OK;
 }
 
 enum kvshm_status kvshm_step_discard(struct kvshm_leader *leader, uint32_t timeout_ms)

@@ -65,7 +65,7 @@ def pool_of(config: Any, cache: Any, hash_tokens: int) -> Pool:
         groups=tuple(group_of(group.kv_cache_spec) for group in cache.kv_cache_groups),
         max_seqs=config.scheduler_config.max_num_seqs,
         max_seq_tokens=config.model_config.max_model_len,
-        max_step_tokens=config.max_in_flight_tokens,
+        max_step_tokens=config.scheduler_config.max_num_batched_tokens,
         hash_tokens=hash_tokens if caching else 0,
         keep_every_tokens=KEEP_ALL if retention is None else retention,
         watermark=config.scheduler_config.watermark,

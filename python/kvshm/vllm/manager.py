@@ -56,6 +56,7 @@ class Manager:
     Args:
         pool: The pool's options.
         name: The worker group's name, or None for a new name.
+        steps_in_flight: How many steps vLLM runs at once.
         specs: The KVCacheSpec of each cache group.
         common_tokens: vLLM's scheduler block size, a common multiple of all block sizes.
         log_stats: Whether to collect prefix-cache statistics.
@@ -67,9 +68,17 @@ class Manager:
     mamba_shared_prefix_checkpoint = False
 
     def __init__(
-        self, pool: Pool, name: str | None, specs: list[Any], common_tokens: int, log_stats: bool
+        self,
+        pool: Pool,
+        name: str | None,
+        steps_in_flight: int,
+        specs: list[Any],
+        common_tokens: int,
+        log_stats: bool,
     ) -> None:
-        self.leader = Leader(pool, n_ranks=0, steps_in_flight=1, name=name)
+        self.leader = Leader(
+            pool, n_ranks=0, commits_early=True, steps_in_flight=steps_in_flight, name=name
+        )
         info = self.leader.pool
         if info.max_seq_tokens < pool.max_seq_tokens:
             self.leader.close()
@@ -100,6 +109,10 @@ class Manager:
         self.block_pool = SimpleNamespace(free_blocks=lambda blocks: None)
 
     # ---- Sequences ----
+
+    def arrive(self, request: Any) -> None:
+        """Create a new request's sequence now, so that its wait in the queue can be seen."""
+        self._find(request)
 
     def _find(self, request: Any) -> _Held:
         """Return a waiting request's record, after creating or updating its sequence."""

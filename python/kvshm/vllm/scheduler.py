@@ -26,6 +26,7 @@ class SyncScheduler(stock.Scheduler):
             return Manager(
                 pool_of(vllm_config, kv_cache_config, options["hash_block_size"]),
                 name_of(vllm_config),
+                vllm_config.max_concurrent_batches,
                 [group.kv_cache_spec for group in kv_cache_config.kv_cache_groups],
                 options["scheduler_block_size"],
                 options["log_stats"],
@@ -36,6 +37,19 @@ class SyncScheduler(stock.Scheduler):
         with patch.object(stock, "KVCacheManager", make_manager):
             super().__init__(vllm_config, *args, **kwargs)
         logger.info("The KV cache is kvshm's; see: kvshm top %s", self.kv_cache_manager.leader.name)
+
+    def add_request(self, request: Any) -> None:
+        """Queue a request as vLLM does, and let the leader know of it."""
+        is_new = request.request_id not in self.requests
+        super().add_request(request)
+        if is_new:
+            self.kv_cache_manager.arrive(request)
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        """Tell the leader that a step has run, and take its output as vLLM does."""
+        if scheduler_output.total_num_scheduled_tokens:
+            self.kv_cache_manager.leader.step_ran()
+        return super().update_from_output(scheduler_output, model_runner_output)
 
     def _update_request_as_session(self, session: Any, update: Any) -> None:
         """Append a streaming session's next input, which replaces its last sampled token."""

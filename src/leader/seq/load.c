@@ -43,7 +43,7 @@ bool kvs_seq_settle_load(struct kvs_seqs *seqs, struct kvs_seq *seq)
 
     uint32_t n_loaded = kvs_excess(valid, seq->load.local_tokens);
     kvs_total_add(&seqs->totals->loaded_tokens, n_loaded);
-    kvs_total_add(&seqs->totals->hit_tokens, seq->load.counts_as_hit ? n_loaded : 0);
+    kvs_seq_count_hit(seqs, seq, seq->load.counts_as_hit ? n_loaded : 0);
     kvs_cache_set_owner_hit(seqs->cache, seq->row_state.row, valid);
 
     if (valid)

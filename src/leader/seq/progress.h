@@ -98,9 +98,9 @@ static inline void kvs_seq_append_output(struct kvs_seqs *seqs, struct kvs_seq *
     for (uint32_t i = 0; i < n_tokens; i++)
         seq->tokens[info->n_tokens++] = seq->last_token = tokens[i];
     kvs_total_add(&seqs->totals->generated_tokens, n_tokens);
-    if (seq->created_ns && n_tokens) {
+    if (!seq->first_output_step && n_tokens) {
         kvs_histogram_add(&seqs->totals->first_token_time, seqs->commit_ns - seq->created_ns);
-        seq->created_ns = 0;
+        seq->first_output_step = seqs->timeline->committed;
     }
     if ((seq->flags & KVSHM_SEQ_OWN_KEYS) || info->n_tokens >= kvs_seq_next_key_tokens(config, seq))
         kvs_seq_update_keys(seqs, seq);
@@ -174,7 +174,7 @@ static inline void kvs_seq_end_commit(struct kvs_seqs *seqs, struct kvs_seq *seq
     if (seq->flags & KVSHM_SEQ_OWN_KEYS)
         quiet = 1; /* so that no commit is dense, since each may have to drop keys */
     seq->quiet_tokens =
-        !seq->created_ns && seq->info.committed_tokens + 1 == seq->info.n_tokens ? quiet : 0;
+        seq->first_output_step && seq->info.committed_tokens + 1 == seq->info.n_tokens ? quiet : 0;
 }
 
 #endif

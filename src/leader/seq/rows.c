@@ -60,9 +60,9 @@ void kvs_seq_count_admission(struct kvs_seqs *seqs, struct kvs_seq *seq,
     kvs_total_add(seq->was_counted ? &totals->readmissions : &totals->admissions, 1);
     if (!seq->was_counted && !(seq->flags & KVSHM_SEQ_NO_LOOKUP)) {
         kvs_total_add(&totals->prompt_tokens, seq->info.n_tokens);
-        kvs_total_add(&totals->hit_tokens, seq->info.load == KVSHM_LOAD_OPEN
-                                               ? seq->load.local_tokens
-                                               : entry->computed_tokens);
+        kvs_seq_count_hit(seqs, seq,
+                          seq->info.load == KVSHM_LOAD_OPEN ? seq->load.local_tokens
+                                                            : entry->computed_tokens);
     }
     seq->was_counted = true;
 }

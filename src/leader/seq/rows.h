@@ -43,6 +43,12 @@ void kvs_seq_take_row(struct kvs_seqs *seqs, struct kvs_seq *seq, struct kvs_hit
 void kvs_seq_count_admission(struct kvs_seqs *seqs, struct kvs_seq *seq,
                              const struct kvshm_entry *entry);
 
+static inline void kvs_seq_count_hit(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t n_tokens)
+{
+    seq->hit_tokens += n_tokens;
+    kvs_total_add(&seqs->totals->hit_tokens, n_tokens);
+}
+
 /* Keep that many free blocks from other admissions, until it has taken them or stopped. */
 static inline void kvs_seq_reserve_blocks(struct kvs_seqs *seqs, struct kvs_seq *seq, uint64_t n)
 {

@@ -46,8 +46,8 @@ struct kvs_seq {
     /* A block boundary needs these too. */
     struct kvs_key *keys;
     uint32_t *tokens;
-    uint64_t model_generation; /* of the model that its keys were made for */
-    uint64_t created_ns;       /* zero once it has had an output */
+    uint64_t model_generation;  /* of the model that its keys were made for */
+    uint64_t first_output_step; /* zero until it has had an output */
     uint32_t flags;
     uint32_t prompt_tokens;
     uint32_t junction_tokens; /* of its last admission's hit */
@@ -64,6 +64,8 @@ struct kvs_seq {
     const void *data; /* the engine's bytes for the ranks */
     uint32_t data_bytes;
 
+    uint64_t created_ns;
+    uint32_t hit_tokens;     /* its part of the total of that name */
     bool is_victim;          /* only within kvs_seqs_count_victims() */
     bool is_untold;          /* it is in the list of kvs_rows.first_untold */
     uint32_t waiting_tokens; /* its part of the total of that name */
