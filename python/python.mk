@@ -11,6 +11,17 @@ EXTRA_DIST += \
 	python/kvshm/aio.py \
 	python/kvshm/arrays.py \
 	python/kvshm/connector.py \
+	python/kvshm/convert/__init__.py \
+	python/kvshm/convert/__main__.py \
+	python/kvshm/convert/_errors.py \
+	python/kvshm/convert/_inputs.py \
+	python/kvshm/convert/_openai.py \
+	python/kvshm/convert/_output.py \
+	python/kvshm/convert/_records.py \
+	python/kvshm/convert/_requests.py \
+	python/kvshm/convert/_rows.py \
+	python/kvshm/convert/_sharegpt.py \
+	python/kvshm/convert/_tokenizer.py \
 	python/kvshm/errors.py \
 	python/kvshm/events.py \
 	python/kvshm/inspector.py \

@@ -98,6 +98,7 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/docs/context.h \
 	tests/engines/idle_cpu.py \
 	tests/engines/test_arrays.py \
+	tests/engines/test_convert.py \
 	tests/engines/test_example.py \
 	tests/engines/test_server.py \
 	tests/engines/test_store.py \
