@@ -29,7 +29,14 @@ PKG_CHECK_MODULES([NUMA], [numa], [],
 PKG_CHECK_MODULES([XXHASH], [libxxhash >= 0.8], [],
   [AC_MSG_ERROR([libkvshm needs libxxhash 0.8 or later for the store's checksums (Debian: libxxhash-dev)])])
 PKG_CHECK_MODULES([JSON_C], [json-c >= 0.15], [],
-  [AC_MSG_ERROR([the kvshm command needs json-c 0.15 or later (Debian: libjson-c-dev)])])
+  [AC_MSG_ERROR([libkvshm needs json-c 0.15 or later (Debian: libjson-c-dev)])])
+PKG_CHECK_MODULES([ARCHIVE], [libarchive >= 3.3.3], [],
+  [AC_MSG_ERROR([the kvshm command needs libarchive 3.3.3 or later for compressed traces (Debian: libarchive-dev)])])
+# libcsv has no pkg-config module.
+AC_ARG_VAR([CSV_LIBS], [linker flags for libcsv (default: -lcsv)])
+: "${CSV_LIBS=-lcsv}"
+AC_CHECK_HEADER([csv.h], [],
+  [AC_MSG_ERROR([the kvshm command needs libcsv for traces in CSV (Debian: libcsv-dev)])])
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 

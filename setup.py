@@ -18,8 +18,8 @@ from setuptools.command.build_py import build_py
 TOP = Path(__file__).resolve().parent
 NEEDS = (
     "gcc make autoconf automake libtool pkg-config nettle-dev libnuma-dev libxxhash-dev "
-    "libjson-c-dev\nThe store's remote tier is left out without libhiredis-dev, and its TLS "
-    "without libssl-dev."
+    "libjson-c-dev libarchive-dev libcsv-dev\nThe store's remote tier is left out without "
+    "libhiredis-dev, and its TLS without libssl-dev."
 )
 
 

@@ -6,10 +6,10 @@ set -euo pipefail
 cd "${BASH_SOURCE%/*}/.."
 
 build_packages=(gcc libc6-dev make autoconf automake libtool pkg-config nettle-dev libnuma-dev libjson-c-dev
-    libxxhash-dev)
+    libxxhash-dev libarchive-dev libcsv-dev)
 # shellcheck disable=SC2034
 test_packages=(libcmocka-dev libzmq3-dev libmsgpack-dev libmicrohttpd-dev libopenmpi-dev openmpi-bin
-    libhiredis-dev curl iproute2 jq openssl python3-cffi redis-tools)
+    libhiredis-dev curl iproute2 jq openssl python3-cffi redis-tools bzip2 xz-utils zstd)
 
 say() {
     echo "==> $*" >&2

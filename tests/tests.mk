@@ -78,8 +78,10 @@ command_tests = \
 	tests/cli/kinds.sh \
 	tests/cli/metrics.sh \
 	tests/cli/mooncake.sh \
+	tests/cli/record.sh \
 	tests/cli/replay.sh \
 	tests/cli/run.sh \
+	tests/cli/simulate.sh \
 	tests/cli/size.sh \
 	tests/cli/store.sh \
 	tests/cli/store_replay.sh \
@@ -160,9 +162,11 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 check_PROGRAMS += tests/cli/kvshm-faulty tests/workers/gpu-check tests/workers/gpu-nccl
 
 tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/device/cuda_image.c
-tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS) $(MHD_CFLAGS)
+tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS) $(MHD_CFLAGS) \
+	$(ARCHIVE_CFLAGS) $(XXHASH_CFLAGS)
 tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_sched_submit,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
-tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS)
+tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS) $(ARCHIVE_LIBS) \
+	$(CSV_LIBS) $(XXHASH_LIBS)
 
 tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/device/cuda_image.c
 tests_workers_gpu_check_CFLAGS = $(AM_CFLAGS)
@@ -250,7 +254,7 @@ tests_leader_recovery_test_SOURCES = \
 tests_leader_property_test_SOURCES = \
 	tests/leader/model.c tests/leader/model.h tests/leader/property_test.c
 tests_cli_options_test_SOURCES = tests/cli/options_test.c \
-	src/cli/common/errors.c src/cli/common/memory.c src/cli/common/options.c
+	src/cli/common/errors.c src/cli/common/memory.c src/cli/common/numbers.c src/cli/common/options.c
 tests_inspect_traffic_test_SOURCES = tests/inspect/traffic_test.c src/cli/inspect/histogram.c
 tests_cli_publish_test_CFLAGS = $(AM_CFLAGS) $(ZMQ_CFLAGS)
 tests_cli_publish_test_LDADD = $(LDADD) $(ZMQ_LIBS)

@@ -30,6 +30,8 @@ kvshm_SOURCES = \
 	src/cli/bench/store/store.h \
 	src/cli/bench/workload.c \
 	src/cli/bench/workload.h \
+	src/cli/common/cache_group.c \
+	src/cli/common/cache_group.h \
 	src/cli/common/clock.c \
 	src/cli/common/clock.h \
 	src/cli/common/errors.c \
@@ -44,12 +46,16 @@ kvshm_SOURCES = \
 	src/cli/common/launch.h \
 	src/cli/common/memory.c \
 	src/cli/common/memory.h \
+	src/cli/common/model_input.c \
+	src/cli/common/model_input.h \
 	src/cli/common/numbers.c \
 	src/cli/common/numbers.h \
 	src/cli/common/options.c \
 	src/cli/common/options.h \
 	src/cli/common/programs.c \
 	src/cli/common/programs.h \
+	src/cli/common/progress_bar.c \
+	src/cli/common/progress_bar.h \
 	src/cli/common/stop_signals.c \
 	src/cli/common/stop_signals.h \
 	src/cli/common/store_json.c \
@@ -94,8 +100,12 @@ kvshm_SOURCES = \
 	src/cli/inspect/top.c \
 	src/cli/inspect/top.h \
 	src/cli/main.c \
-	src/cli/replay/cache_group.c \
-	src/cli/replay/cache_group.h \
+	src/cli/record/record.c \
+	src/cli/record/record.h \
+	src/cli/record/rows.c \
+	src/cli/record/rows.h \
+	src/cli/replay/feed.c \
+	src/cli/replay/feed.h \
 	src/cli/replay/job.c \
 	src/cli/replay/job.h \
 	src/cli/replay/leader.c \
@@ -123,18 +133,52 @@ kvshm_SOURCES = \
 	src/cli/replay/summary.h \
 	src/cli/run/run.c \
 	src/cli/run/run.h \
-	src/cli/size/clairvoyant.c \
-	src/cli/size/clairvoyant.h \
-	src/cli/size/curves.c \
-	src/cli/size/curves.h \
-	src/cli/size/measure.c \
-	src/cli/size/measure.h \
-	src/cli/size/plot.c \
-	src/cli/size/plot.h \
-	src/cli/size/prompts.c \
-	src/cli/size/prompts.h \
+	src/cli/simulate/agenda.c \
+	src/cli/simulate/agenda.h \
+	src/cli/simulate/clients.c \
+	src/cli/simulate/clients.h \
+	src/cli/simulate/fit.c \
+	src/cli/simulate/fit.h \
+	src/cli/simulate/highest_rate.c \
+	src/cli/simulate/highest_rate.h \
+	src/cli/simulate/latencies.c \
+	src/cli/simulate/latencies.h \
+	src/cli/simulate/replica.c \
+	src/cli/simulate/replica.h \
+	src/cli/simulate/router.c \
+	src/cli/simulate/router.h \
+	src/cli/simulate/scenario.h \
+	src/cli/simulate/simulate.c \
+	src/cli/simulate/simulate.h \
+	src/cli/simulate/step_cost.c \
+	src/cli/simulate/step_cost.h \
+	src/cli/size/args.h \
+	src/cli/size/chart.c \
+	src/cli/size/chart.h \
+	src/cli/size/curves/clairvoyant.c \
+	src/cli/size/curves/clairvoyant.h \
+	src/cli/size/curves/curves.c \
+	src/cli/size/curves/curves.h \
+	src/cli/size/curves/measure.c \
+	src/cli/size/curves/measure.h \
+	src/cli/size/curves/one_by_one.c \
+	src/cli/size/curves/one_by_one.h \
+	src/cli/size/curves/plot.c \
+	src/cli/size/curves/plot.h \
+	src/cli/size/curves/prompts.c \
+	src/cli/size/curves/prompts.h \
 	src/cli/size/size.c \
 	src/cli/size/size.h \
+	src/cli/size/sweep/as_recorded.c \
+	src/cli/size/sweep/as_recorded.h \
+	src/cli/size/sweep/json.c \
+	src/cli/size/sweep/plot.c \
+	src/cli/size/sweep/report.h \
+	src/cli/size/sweep/study.c \
+	src/cli/size/sweep/study.h \
+	src/cli/size/sweep/sweep.c \
+	src/cli/size/sweep/sweep.h \
+	src/cli/size/sweep/table.c \
 	src/cli/store/serve.c \
 	src/cli/store/serve.h \
 	src/cli/store/stats.c \

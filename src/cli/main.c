@@ -15,6 +15,7 @@
 #include "src/cli/inspect/inspect.h"
 #include "src/cli/inspect/metrics.h"
 #include "src/cli/inspect/top.h"
+#include "src/cli/record/record.h"
 #include "src/cli/replay/leader.h"
 #include "src/cli/replay/rank.h"
 #include "src/cli/replay/replay.h"
@@ -30,7 +31,8 @@ static const char help[] =
     "  run        start an engine's leader and ranks as one group\n"
     "  hand-over  replace a group's leader, and keep its ranks and its cache\n"
     "  replay     serve a request trace on a real group, and verify its cache\n"
-    "  size       say how much cache a trace needs\n"
+    "  size       predict a trace's hits and latencies for a model and its memory\n"
+    "  record     write a trace of a live group's requests and steps\n"
     "  ls         list the groups on this host\n"
     "  health     say whether a group is well, or ready, for a container's probes\n"
     "  top        watch a group's ranks and its pool\n"
@@ -54,6 +56,7 @@ static const struct {
     {"hand-over", cmd_hand_over},
     {"replay", cmd_replay},
     {"size", cmd_size},
+    {"record", cmd_record},
     {"ls", cmd_ls},
     {"health", cmd_health},
     {"top", cmd_top},

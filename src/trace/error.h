@@ -16,6 +16,10 @@ struct trace_error {
 void trace_error_set(struct trace_error *error, const char *format, ...)
     __attribute__((cold, format(printf, 2, 3)));
 
+/* Format a message and pass it to `warn`. */
+void trace_warn(void (*warn)(const char *message), const char *format, ...)
+    __attribute__((cold, format(printf, 2, 3)));
+
 /* Set the message and evaluate to `status`. */
 #define TRACE_FAIL(error, status, ...) (trace_error_set(error, __VA_ARGS__), (status))
 

@@ -1,255 +1,182 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Splits a stream into JSON objects, which json-c parses, and keeps count of the lines. */
+/* Splits a text into JSON objects, and has json-c parse each that is within the limits. */
 #include "src/trace/json_rows.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <inttypes.h>
-#include <json.h>
-#include <stdarg.h>
-#include <stdbool.h>
+#include <ctype.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "src/trace/error.h"
+#include "src/trace/text.h"
 
-#define UTF8_BOM "\xef\xbb\xbf"
-
-#define MAX_MIB   16U
-#define MAX_DEPTH 64
-
-struct json_rows {
-    const char *name; /* for messages */
-    struct trace_error *error;
-    int fd;
-    int read_error; /* an errno value, or zero */
-    bool ended;     /* read() must not be called again: a terminal would wait for more input */
-    enum {
-        UTF8,
-        UTF16_LE,
-        UTF16_BE
-    } encoding;
-    enum {
-        FORM_UNKNOWN,
-        FORM_LINES,
-        FORM_ARRAY
-    } form;
-    json_tokener *tokener;
-    uint64_t line;     /* of the next byte */
-    uint64_t row_line; /* on which the latest row began */
-    size_t at;         /* the unread bytes are buffer[at] to buffer[end - 1] */
-    size_t end;
-    char buffer[1 << 16];
+/* json-c takes about 800 bytes for an object and 60 for a number, however short their text is. */
+enum {
+    MAX_MIB = 64,
+    MAX_DEPTH = 64,
+    MAX_CONTAINERS = 100000,
+    MAX_VALUES = 1 << 23,
+    LONG_DIGITS = 19
 };
 
-void json_rows_set_error(const struct json_rows *rows, const char *format, ...)
-{
-    struct trace_error cause;
-    va_list args;
+/* What is known of a row before json-c sees it. */
+struct scan {
+    size_t n_bytes;
+    size_t n_containers;
+    size_t n_commas;
+    size_t n_digits; /* of the integer that the last byte belongs to */
+    int depth;
+    bool in_string;
+    bool is_escaped;
+    bool in_fraction; /* or in an exponent */
+};
 
-    va_start(args, format);
-    vsnprintf(cause.text, sizeof(cause.text), format, args);
-    va_end(args);
-    trace_error_set(rows->error, "%s:%" PRIu64 ": %s", rows->name, rows->row_line, cause.text);
+static void scan_byte(struct scan *scan, char byte)
+{
+    if (scan->in_string) {
+        scan->in_string = scan->is_escaped || byte != '"';
+        scan->is_escaped = !scan->is_escaped && byte == '\\';
+    } else if (isdigit((unsigned char)byte)) {
+        scan->n_digits += !scan->in_fraction;
+    } else {
+        bool opens = byte == '{' || byte == '[';
+
+        scan->n_digits = 0;
+        scan->in_fraction = byte == '.' || byte == 'e' || byte == 'E' ||
+                            (scan->in_fraction && (byte == '-' || byte == '+'));
+        scan->in_string = byte == '"';
+        scan->n_commas += byte == ',';
+        scan->n_containers += opens;
+        scan->depth += opens - (byte == '}' || byte == ']');
+    }
 }
 
-/* Returns false at the end of the input, and on an error. */
-static bool read_more(struct json_rows *rows)
+static bool ends_long_integer(const struct scan *scan, char byte)
 {
-    ssize_t got;
-
-    if (rows->ended)
-        return false;
-    do
-        got = read(rows->fd, rows->buffer + rows->end, sizeof(rows->buffer) - rows->end);
-    while (got < 0 && errno == EINTR);
-    if (got < 0)
-        rows->read_error = errno;
-    rows->end += got > 0 ? (size_t)got : 0;
-    rows->ended = got <= 0;
-    return got > 0;
+    return scan->n_digits >= LONG_DIGITS && !isalnum((unsigned char)byte) && byte != '.';
 }
 
 /*
- * Convert the buffer from UTF-16, which PowerShell's ">" writes, in place. Every key and value that
- * a trace needs is ASCII, so other characters just become '?'.
+ * Return the next piece for json-c: the buffer up to the end of the row or of a long integer.
+ * json-c would clamp such an integer to 64 bits, and so make different ids equal. It keeps the text
+ * of a real, so the piece after a long integer is ".0".
  */
-static void convert_utf16(struct json_rows *rows)
+static const char *next_piece(struct scan *scan, const struct text *text, size_t *bytes)
 {
-    size_t low = rows->encoding == UTF16_BE;
+    const char *at = text->at;
 
-    while (rows->end % 2 && read_more(rows))
-        continue;
-    rows->end /= 2;
-    for (size_t i = 0; i < rows->end; i++) {
-        char unit = rows->buffer[2 * i + low];
-
-        rows->buffer[i] = (char)(rows->buffer[2 * i + 1 - low] || (unit & 0x80) ? '?' : unit);
+    if (ends_long_integer(scan, *at)) {
+        scan->n_digits = 0;
+        *bytes = 2;
+        return ".0";
     }
+    do
+        scan_byte(scan, *at++);
+    while (at < text->end && scan->depth && !ends_long_integer(scan, *at));
+    *bytes = (size_t)(at - text->at);
+    scan->n_bytes += *bytes;
+    return text->at;
 }
 
-/* Return the next byte without consuming it, or EOF. */
-static int peek(struct json_rows *rows)
+static enum kvshm_status check_limits(const struct scan *scan, const struct text *text)
 {
-    if (rows->at == rows->end) {
-        rows->at = rows->end = 0;
-        if (read_more(rows) && rows->encoding != UTF8)
-            convert_utf16(rows);
-    }
-    return rows->at < rows->end ? (unsigned char)rows->buffer[rows->at] : EOF;
-}
-
-static void advance(struct json_rows *rows, size_t bytes)
-{
-    for (; bytes; bytes--)
-        rows->line += rows->buffer[rows->at++] == '\n';
-}
-
-/* Skip white space, and UTF-8 byte-order marks: files joined with cat have one each. */
-static int peek_past_space(struct json_rows *rows)
-{
-    int byte;
-
-    while ((byte = peek(rows)) > 0 && strchr(" \t\r\n" UTF8_BOM, byte))
-        advance(rows, 1);
-    rows->row_line = rows->line;
-    return byte;
-}
-
-/* Look at the first two bytes for the magic number of gzip, or the byte-order mark of UTF-16. */
-static enum kvshm_status detect_encoding(struct json_rows *rows)
-{
-    while (rows->end < 2 && read_more(rows))
-        continue;
-    if (memcmp(rows->buffer, "\x1f\x8b", 2) == 0)
-        return ROW_FAIL(rows, "it is compressed; pipe it through zcat");
-    if (memcmp(rows->buffer, "\xff\xfe", 2) == 0 || memcmp(rows->buffer, "\xfe\xff", 2) == 0) {
-        rows->encoding = rows->buffer[0] == '\xff' ? UTF16_LE : UTF16_BE;
-        convert_utf16(rows);
-        rows->at = 1;
-    }
+    if (scan->n_bytes > (size_t)MAX_MIB << 20)
+        return ROW_FAIL(text, "the row is longer than the limit, %d MiB", MAX_MIB);
+    if (scan->n_containers > MAX_CONTAINERS)
+        return ROW_FAIL(text, "the row has more objects and arrays than the limit, %d",
+                        MAX_CONTAINERS);
+    if (scan->n_commas >= MAX_VALUES)
+        return ROW_FAIL(text, "the row has more values than the limit, %d", MAX_VALUES);
     return KVSHM_OK;
 }
 
-enum kvshm_status json_rows_open(const char *path, struct trace_error *error,
-                                 struct json_rows **rows)
+static enum kvshm_status fail_expected(const struct text *text, const char *expected, int byte)
 {
-    bool is_stdin = strcmp(path, "-") == 0;
-    struct json_rows *made = *rows = calloc(1, sizeof(*made));
-
-    if (!made)
-        return TRACE_FAIL(error, KVSHM_NO_MEMORY, "out of memory");
-    made->name = is_stdin ? "standard input" : path;
-    made->error = error;
-    made->line = made->row_line = 1;
-    made->fd = is_stdin ? STDIN_FILENO : open(path, O_RDONLY | O_CLOEXEC);
-    if (made->fd < 0)
-        return TRACE_FAIL(error, KVSHM_INVALID, "cannot read %s: %s", made->name, strerror(errno));
-    made->tokener = json_tokener_new_ex(MAX_DEPTH);
-    if (!made->tokener)
-        return TRACE_FAIL(error, KVSHM_NO_MEMORY, "out of memory");
-    json_tokener_set_flags(made->tokener, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
-    return detect_encoding(made);
-}
-
-void json_rows_close(struct json_rows *rows)
-{
-    if (!rows)
-        return;
-    if (rows->tokener)
-        json_tokener_free(rows->tokener);
-    if (rows->fd > STDIN_FILENO)
-        close(rows->fd);
-    free(rows);
-}
-
-static enum kvshm_status check_read(const struct json_rows *rows)
-{
-    if (rows->read_error)
-        return TRACE_FAIL(rows->error, KVSHM_INVALID, "cannot read %s: %s", rows->name,
-                          strerror(rows->read_error));
-    return KVSHM_OK;
-}
-
-static enum kvshm_status fail_expected(const struct json_rows *rows, const char *expected, int byte)
-{
-    if (check_read(rows))
-        return KVSHM_INVALID;
     if (byte == EOF)
-        return ROW_FAIL(rows, "expected %s, but the file ends", expected);
+        return ROW_FAIL(text, "expected %s, but the file ends", expected);
     if (byte <= ' ' || byte > '~')
-        return ROW_FAIL(rows, "expected %s, but found byte 0x%02x", expected, (unsigned)byte);
-    return ROW_FAIL(rows, "expected %s, but found '%c'", expected, byte);
+        return ROW_FAIL(text, "expected %s, but found byte 0x%02x", expected, (unsigned)byte);
+    return ROW_FAIL(text, "expected %s, but found '%c'", expected, byte);
 }
 
 static enum kvshm_status parse_object(struct json_rows *rows, json_object **row)
 {
+    struct text *text = rows->text;
     enum json_tokener_error error = json_tokener_continue;
-    size_t row_bytes = 0;
+    struct scan scan = {0};
 
     json_tokener_reset(rows->tokener);
     while (error == json_tokener_continue) {
-        if (row_bytes > MAX_MIB << 20)
-            return ROW_FAIL(rows, "the row is longer than the limit, %u MiB", MAX_MIB);
-        if (peek(rows) == EOF)
-            return fail_expected(rows, "the rest of the row", EOF);
+        size_t bytes;
 
-        *row = json_tokener_parse_ex(rows->tokener, rows->buffer + rows->at,
-                                     (int)(rows->end - rows->at));
+        if (text_peek(text) == EOF) {
+            rows->is_cut_off = !text->has_failed;
+            return fail_expected(text, "the rest of the row", EOF);
+        }
+        if (!*text->at)
+            return ROW_FAIL(text, "the row has a zero byte; save the file as UTF-8");
+
+        const char *piece = next_piece(&scan, text, &bytes);
+        if (check_limits(&scan, text))
+            return KVSHM_INVALID;
+        *row = json_tokener_parse_ex(rows->tokener, piece, (int)bytes);
         error = json_tokener_get_error(rows->tokener);
-
-        size_t used = json_tokener_get_parse_end(rows->tokener);
-        advance(rows, used);
-        row_bytes += used;
+        if (piece == text->at)
+            text_advance(text, json_tokener_get_parse_end(rows->tokener));
     }
+    if (*row)
+        return KVSHM_OK;
     if (error == json_tokener_error_depth)
-        return ROW_FAIL(rows, "the row nests deeper than the limit, %d levels", MAX_DEPTH);
-    if (!*row)
-        return ROW_FAIL(rows, "the row is not valid JSON: %s", json_tokener_error_desc(error));
-    return KVSHM_OK;
+        return ROW_FAIL(text, "the row nests deeper than the limit, %d levels", MAX_DEPTH);
+    if (error == json_tokener_success) { /* that is how json-c reports a failed allocation */
+        text_set_error(text, "out of memory for the row");
+        return KVSHM_NO_MEMORY;
+    }
+    if (error == json_tokener_error_parse_eof)
+        return ROW_FAIL(text, "the row has a zero byte; save the file as UTF-8");
+    return ROW_FAIL(text, "the row is not valid JSON: %s", json_tokener_error_desc(error));
 }
 
 /* Consume one byte of punctuation, and return the next byte that is not white space. */
-static int skip(struct json_rows *rows)
+static int skip(struct text *text)
 {
-    advance(rows, 1);
-    return peek_past_space(rows);
-}
-
-static enum kvshm_status parse_next(struct json_rows *rows, json_object **row)
-{
-    int byte = peek_past_space(rows);
-    bool first = rows->form == FORM_UNKNOWN;
-
-    *row = NULL;
-    if (first)
-        rows->form = byte == '[' ? FORM_ARRAY : FORM_LINES;
-    if (rows->form == FORM_LINES && byte == EOF)
-        return check_read(rows);
-
-    if (rows->form == FORM_ARRAY) {
-        if (first)
-            byte = skip(rows);
-        if (byte == ']') {
-            byte = skip(rows);
-            return byte == EOF ? check_read(rows) : fail_expected(rows, "nothing after ']'", byte);
-        }
-        if (!first && byte != ',')
-            return fail_expected(rows, "',' or ']'", byte);
-        if (!first)
-            byte = skip(rows);
-    }
-    return byte == '{' ? parse_object(rows, row) : fail_expected(rows, "a JSON object", byte);
+    text_advance(text, 1);
+    return text_start_row(text);
 }
 
 enum kvshm_status json_rows_next(struct json_rows *rows, json_object **row)
 {
-    uint64_t last_row_line = rows->row_line;
-    enum kvshm_status status = parse_next(rows, row);
+    struct text *text = rows->text;
+    int byte = text_start_row(text);
+    bool is_first = !rows->tokener;
 
-    if (!status && !*row) /* a message about the whole file then names its last row */
-        rows->row_line = last_row_line;
-    return status;
+    *row = NULL;
+    if (is_first) {
+        rows->is_array = byte == '[';
+        rows->tokener = json_tokener_new_ex(MAX_DEPTH);
+        if (!rows->tokener)
+            return TRACE_FAIL(text->error, KVSHM_NO_MEMORY, "out of memory");
+        json_tokener_set_flags(rows->tokener,
+                               JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
+    }
+    if (!rows->is_array && byte == EOF)
+        return KVSHM_OK;
+
+    if (rows->is_array) {
+        if (is_first)
+            byte = skip(text);
+        if (byte == ']') {
+            byte = skip(text);
+            return byte == EOF ? KVSHM_OK : fail_expected(text, "nothing after ']'", byte);
+        }
+        if (!is_first && byte != ',')
+            return fail_expected(text, "',' or ']'", byte);
+        if (!is_first)
+            byte = skip(text);
+    }
+    return byte == '{' ? parse_object(rows, row) : fail_expected(text, "a JSON object", byte);
+}
+
+void json_rows_free(struct json_rows *rows)
+{
+    if (rows->tokener)
+        json_tokener_free(rows->tokener);
 }

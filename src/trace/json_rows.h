@@ -1,37 +1,29 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/*
- * Reading JSON objects ("rows") one at a time, from JSON Lines or from one JSON array. The input
- * can be a pipe, and UTF-8 or UTF-16.
- */
+/* Reading JSON objects ("rows") one at a time, from JSON Lines or from one JSON array. */
 #ifndef KVS_TRACE_JSON_ROWS_H
 #define KVS_TRACE_JSON_ROWS_H
 
 #include <json.h>
-#include <stdio.h>
+#include <stdbool.h>
 
 #include <kvshm/status.h>
 
-#include "src/trace/error.h"
+#include "src/trace/text.h"
 
-struct json_rows;
+/* Set `text` and zero the rest. */
+struct json_rows {
+    struct text *text;
+    json_tokener *tokener;
+    bool is_array;
+    bool is_cut_off; /* the failure was that the file ends inside a row */
+};
 
 /*
- * Open a file, or standard input for "-". This and all later calls leave their messages in *error,
- * which must outlive *rows. Call json_rows_close() after a failure too.
+ * Parse the next row, which the caller frees with json_object_put(). At the end, *row is NULL.
+ * An integer of 19 digits or more comes as a real, whose text is those digits and ".0".
  */
-enum kvshm_status json_rows_open(const char *path, struct trace_error *error,
-                                 struct json_rows **rows);
-
-/* Parse the next row, which the caller frees with json_object_put(). At the end, *row is NULL. */
 enum kvshm_status json_rows_next(struct json_rows *rows, json_object **row);
 
-/* Accepts NULL. */
-void json_rows_close(struct json_rows *rows);
-
-/* Set the message to "FILE:LINE: ...", with the line on which the latest row began. */
-void json_rows_set_error(const struct json_rows *rows, const char *format, ...)
-    __attribute__((cold, format(printf, 2, 3)));
-
-#define ROW_FAIL(rows, ...) (json_rows_set_error(rows, __VA_ARGS__), KVSHM_INVALID)
+void json_rows_free(struct json_rows *rows);
 
 #endif

@@ -1,201 +1,183 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Checks each row of a trace file, adds it to the trace, and infers the tokens per id. */
+/* Passes each row of a trace file to its reader, and then completes the trace. */
 #include "src/trace/read.h"
 
+#include <inttypes.h>
 #include <json.h>
 #include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
+#include <stdio.h>
 
-#include "src/trace/error.h"
+#include "src/trace/arrivals.h"
+#include "src/trace/csv_rows.h"
+#include "src/trace/fields.h"
+#include "src/trace/id_size.h"
 #include "src/trace/json_rows.h"
-#include "src/trace/trace.h"
-
-#define EXACT_DOUBLE_LIMIT 9007199254740992.0 /* 2^53 */
+#include "src/trace/recording_rows.h"
+#include "src/trace/request_rows.h"
+#include "src/trace/sessions.h"
+#include "src/trace/text.h"
+#include "src/trace/values.h"
 
 enum {
-    HEX_ID_DIGITS = 16
+    FORMAT_VERSION = 1
 };
 
 struct reader {
     struct trace *trace;
-    struct json_rows *rows;
-    struct trace_error *error;
-    /* The range of tokens_per_id that is consistent with every row so far. */
-    uint32_t least;
-    uint32_t most;
+    const struct trace_options *options;
+    struct text text;
+    struct json_rows json;
+    struct csv_rows *csv; /* NULL for JSON */
+    struct request_rows requests;
+    bool has_header;
 };
 
-static const char *shown(json_object *value)
+/* Converted traces that were joined with cat have a header each. */
+static enum kvshm_status read_header(struct reader *reader, json_object *row)
 {
-    return json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
-}
+    const struct text *text = &reader->text;
+    json_object *version = value_under(row, "kvshm_trace").value;
+    json_object *engine = value_under(row, "engine").value;
+    uint32_t *given = &reader->requests.id_size.given;
+    uint32_t stated = *given;
 
-/* Read a whole number, such as 5 or 5.0. Refuses UINT64_MAX, which json-c returns on overflow. */
-static bool read_whole(json_object *value, uint64_t *whole)
-{
-    if (json_object_is_type(value, json_type_int)) {
-        *whole = json_object_get_uint64(value);
-        return json_object_get_int64(value) >= 0 && *whole != UINT64_MAX;
-    }
-    if (!json_object_is_type(value, json_type_double))
-        return false;
+    if (!value_is_number(version) || json_object_get_double(version) != FORMAT_VERSION)
+        return ROW_FAIL(text, "the trace has version %.40s, but this kvshm reads only version %d",
+                        value_shown(version), FORMAT_VERSION);
+    if (reader->trace->recording || (engine && reader->trace->n_requests))
+        return ROW_FAIL(text, "a recording cannot be joined with another trace");
+    if (reader->trace->n_requests && !(reader->has_header && *given))
+        return ROW_FAIL(text, "kvshm_trace must be in the first row");
+    if (read_count(text, value_under(row, "tokens_per_id"), &stated))
+        return KVSHM_INVALID;
+    if (!stated && value_under(row, "tokens_per_id").value)
+        return ROW_FAIL(text, "tokens_per_id must be at least 1");
+    if (*given && stated != *given)
+        return ROW_FAIL(text, "tokens_per_id is %u, but %s %u", stated,
+                        reader->has_header ? "the rows before have" : "--tokens-per-id is", *given);
 
-    double real = json_object_get_double(value);
-    if (!(real >= 0 && real < EXACT_DOUBLE_LIMIT))
-        return false;
-    *whole = (uint64_t)real;
-    return (double)*whole == real;
-}
-
-static bool read_id(json_object *value, uint64_t *id)
-{
-    if (!json_object_is_type(value, json_type_string))
-        return read_whole(value, id);
-
-    const char *text = json_object_get_string(value);
-    *id = strtoull(text, NULL, 16);
-    return json_object_get_string_len(value) == HEX_ID_DIGITS &&
-           strspn(text, "0123456789abcdefABCDEF") == HEX_ID_DIGITS;
-}
-
-/* Read a length that may be under either of two keys. A null counts as absent. */
-static enum kvshm_status read_length(const struct json_rows *rows, json_object *row,
-                                     const char *const keys[2], uint32_t least, uint32_t *length)
-{
-    bool found = false;
-
-    for (size_t i = 0; i < 2; i++) {
-        json_object *value = json_object_object_get(row, keys[i]);
-        uint64_t whole;
-
-        if (!value)
-            continue;
-        if (!read_whole(value, &whole) || whole < least || whole > UINT32_MAX)
-            return ROW_FAIL(rows, "%s is %.40s, not a whole number from %u to %u", keys[i],
-                            shown(value), least, UINT32_MAX);
-        if (found && whole != *length)
-            return ROW_FAIL(rows, "%s and %s disagree", keys[0], keys[1]);
-        *length = (uint32_t)whole;
-        found = true;
-    }
-    if (found)
-        return KVSHM_OK;
-    if (json_object_object_get(row, "messages"))
-        return ROW_FAIL(rows, "the row has messages in place of %s, and replay has no tokenizer",
-                        keys[0]);
-    return ROW_FAIL(rows, "the row has neither %s nor %s", keys[0], keys[1]);
-}
-
-/* Narrow the range of tokens_per_id: n ids of T tokens need (n - 1) * T < length <= n * T. */
-static enum kvshm_status narrow_tokens_per_id(struct reader *reader, uint32_t length, size_t n_ids)
-{
-    uint32_t least = (uint32_t)((length + n_ids - 1) / n_ids);
-    uint32_t most = n_ids > 1 ? (uint32_t)((length - 1) / (n_ids - 1)) : UINT32_MAX;
-    uint32_t given = reader->trace->tokens_per_id;
-
-    if (given && (given < least || given > most))
-        return ROW_FAIL(reader->rows, "%u tokens at --tokens-per-id %u need %u hash_ids, not %zu",
-                        length, given, (length - 1) / given + 1, n_ids);
-    if (least > most)
-        return ROW_FAIL(reader->rows, "%u tokens cannot be split evenly over %zu hash_ids", length,
-                        n_ids);
-    if (least > reader->most || most < reader->least)
-        return ROW_FAIL(reader->rows,
-                        "%zu hash_ids for %u tokens mean %s %u tokens per id, but the rows before "
-                        "mean %s %u",
-                        n_ids, length, least > reader->most ? "at least" : "at most",
-                        least > reader->most ? least : most,
-                        least > reader->most ? "at most" : "at least",
-                        least > reader->most ? reader->most : reader->least);
-    reader->least = least > reader->least ? least : reader->least;
-    reader->most = most < reader->most ? most : reader->most;
-    return KVSHM_OK;
-}
-
-static enum kvshm_status read_ids(struct reader *reader, json_object *ids, uint32_t length)
-{
-    if (!json_object_is_type(ids, json_type_array))
-        return ROW_FAIL(reader->rows, "hash_ids is %.40s, not an array", shown(ids));
-
-    size_t n_ids = json_object_array_length(ids);
-    for (size_t i = 0; i < n_ids; i++) {
-        json_object *value = json_object_array_get_idx(ids, i);
-        uint64_t id;
-
-        if (!read_id(value, &id))
-            return ROW_FAIL(reader->rows,
-                            "hash_ids[%zu] is %.40s, neither a whole number from 0 to 2^64 - 2 nor "
-                            "16 hexadecimal digits",
-                            i, shown(value));
-        if (trace_add_id(reader->trace, id, reader->error))
-            return KVSHM_NO_MEMORY;
-    }
-    return n_ids ? narrow_tokens_per_id(reader, length, n_ids) : KVSHM_OK;
+    *given = stated;
+    reader->has_header = true;
+    reader->requests.has_whole_prompts = true;
+    reader->requests.arrivals.format_unit_s = 1e-3;
+    return engine ? recording_start(reader->trace, text, engine) : KVSHM_OK;
 }
 
 static enum kvshm_status read_row(struct reader *reader, json_object *row)
 {
-    static const char *const input_keys[] = {"input_length", "input_tokens"};
-    static const char *const output_keys[] = {"output_length", "output_tokens"};
-    json_object *timestamp = json_object_object_get(row, "timestamp");
-    json_object *ids = json_object_object_get(row, "hash_ids");
-    uint32_t input_tokens = 0;
-    uint32_t output_tokens = 0;
-
-    if (read_length(reader->rows, row, input_keys, 1, &input_tokens) ||
-        read_length(reader->rows, row, output_keys, 0, &output_tokens))
-        return KVSHM_INVALID;
-    if (timestamp && !json_object_is_type(timestamp, json_type_int) &&
-        !json_object_is_type(timestamp, json_type_double))
-        return ROW_FAIL(reader->rows, "timestamp is %.40s, not a number", shown(timestamp));
-
-    if (trace_add_request(reader->trace, input_tokens, output_tokens, reader->error))
-        return KVSHM_NO_MEMORY;
-    return ids ? read_ids(reader, ids, input_tokens) : KVSHM_OK;
+    if (value_under(row, "kvshm_trace").value)
+        return read_header(reader, row);
+    if (reader->trace->recording && recording_owns_row(row))
+        return recording_read_row(reader->trace->recording, &reader->text, row);
+    return request_rows_add(&reader->requests, row);
 }
 
-/*
- * Choose the power of two in the range, since that is what trace producers use. A row with two or
- * more ids narrows the range to less than a factor of two, so there is at most one. Without such a
- * row, every value gives the same prompts.
- */
-static enum kvshm_status infer_tokens_per_id(const struct reader *reader)
+static enum kvshm_status next_row(struct reader *reader, json_object **row)
 {
-    uint64_t power = 1;
+    uint64_t last_row_line = reader->text.row_line;
+    enum kvshm_status status =
+        reader->csv ? csv_rows_next(reader->csv, row) : json_rows_next(&reader->json, row);
 
-    while (power < reader->least)
-        power *= 2;
-    if (power <= reader->most)
-        reader->trace->tokens_per_id = (uint32_t)power;
-    else if (reader->least == reader->most || reader->most == UINT32_MAX)
-        reader->trace->tokens_per_id = reader->least;
-    else
-        return ROW_FAIL(reader->rows,
-                        "an id could stand for %u to %u tokens; say how many with --tokens-per-id",
-                        reader->least, reader->most);
+    if (reader->json.is_cut_off && reader->trace->recording) { /* its recorder was killed */
+        trace_warn(reader->options->warn, "%s: the recording's last row is cut off, and is skipped",
+                   reader->text.name);
+        status = KVSHM_OK;
+    }
+    if (status || *row)
+        return status;
+    reader->text.row_line = last_row_line; /* for a message about the whole file */
+    return reader->text.has_failed ? KVSHM_INVALID : KVSHM_OK;
+}
+
+static enum kvshm_status read_rows(struct reader *reader)
+{
+    int first = text_start_row(&reader->text);
+    bool is_json = first == '{' || first == '[' || first == EOF;
+    enum kvshm_status status = is_json ? KVSHM_OK : csv_rows_open(&reader->text, &reader->csv);
+
+    while (!status && reader->trace->n_requests < reader->options->limit) {
+        json_object *row;
+
+        status = next_row(reader, &row);
+        if (status || !row)
+            break;
+        status = read_row(reader, row);
+        json_object_put(row);
+    }
+    return status;
+}
+
+static void warn_of_gaps(const struct reader *reader)
+{
+    const struct request_rows *rows = &reader->requests;
+    const struct recording *recording = reader->trace->recording;
+    void (*warn)(const char *) = reader->options->warn;
+    const char *name = reader->text.name;
+
+    if (!reader->trace->n_ids)
+        trace_warn(warn,
+                   "%s: no row has ids in hash_ids, so only a session's turns share tokens%s%s",
+                   name, *rows->unknown_list ? "; if these are the ids, rename the key: " : "",
+                   rows->unknown_list);
+    if (rows->n_empty)
+        trace_warn(warn, "%s: skipped %" PRIu64 " empty request%s", name, rows->n_empty,
+                   rows->n_empty == 1 ? "" : "s");
+    if (rows->n_without_output)
+        trace_warn(warn, "%s: output_length is missing in %" PRIu64 " row%s, and is taken as 0",
+                   name, rows->n_without_output, rows->n_without_output == 1 ? "" : "s");
+    if (recording && (recording->lost_requests || recording->lost_steps))
+        trace_warn(warn, "%s: the recorder lost %" PRIu64 " requests and %" PRIu64 " steps", name,
+                   recording->lost_requests, recording->lost_steps);
+}
+
+static enum kvshm_status finish(struct reader *reader)
+{
+    const struct request_rows *rows = &reader->requests;
+    struct trace *trace = reader->trace;
+    struct text *text = &reader->text;
+    enum trace_turns turns = reader->options->turns;
+
+    if (!trace->n_requests)
+        return ROW_FAIL(text, "the trace has no requests%s",
+                        rows->n_empty ? " but empty ones" : "");
+    if (id_size_choose(&rows->id_size, text, &trace->tokens_per_id))
+        return KVSHM_INVALID;
+    if (rows->has_output_ids && turns == TRACE_TURNS_NEW)
+        return TRACE_FAIL(text->error, KVSHM_INVALID,
+                          "%s: rows with output_hash_ids hold whole prompts; leave out --turns new",
+                          text->name);
+    if (!turns && (rows->has_whole_prompts || rows->has_output_ids))
+        turns = TRACE_TURNS_WHOLE;
+
+    enum kvshm_status status = sessions_join_turns(trace, turns, text->name, text->error);
+    if (status)
+        return status;
+    reader->requests.arrivals.is_mooncake &= !reader->csv;
+    arrivals_finish(&rows->arrivals, reader->options, text->name, trace);
+    if (trace->recording)
+        recording_sort_requests(trace);
+    warn_of_gaps(reader);
     return KVSHM_OK;
 }
 
-enum kvshm_status trace_read(struct trace *trace, const char *path, uint32_t limit,
-                             struct trace_error *error)
+enum kvshm_status trace_read(struct trace *trace, const char *path,
+                             const struct trace_options *options, struct trace_error *error)
 {
-    struct reader reader = {trace, .error = error, .least = 1, .most = UINT32_MAX};
-    enum kvshm_status status = json_rows_open(path, error, &reader.rows);
+    struct reader reader = {
+        .trace = trace,
+        .options = options,
+        .json = {.text = &reader.text},
+        .requests = {trace, &reader.text, .id_size = id_size_start(options->tokens_per_id)},
+    };
+    enum kvshm_status status = text_open(&reader.text, path, error);
 
-    while (!status && trace->n_requests < limit) {
-        json_object *row;
-
-        status = json_rows_next(reader.rows, &row);
-        if (status || !row)
-            break;
-        status = read_row(&reader, row);
-        json_object_put(row);
-    }
-    if (!status && !trace->n_requests)
-        status = ROW_FAIL(reader.rows, "the trace has no requests");
-    if (!status && !trace->tokens_per_id)
-        status = infer_tokens_per_id(&reader);
-    json_rows_close(reader.rows);
+    if (!status)
+        status = read_rows(&reader);
+    if (!status)
+        status = finish(&reader);
+    sessions_free(&reader.requests.sessions);
+    csv_rows_close(reader.csv);
+    json_rows_free(&reader.json);
+    text_close(&reader.text);
     return status;
 }

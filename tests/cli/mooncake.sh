@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # SPDX-License-Identifier: Apache-2.0
-# The Mooncake traces, if $KVSHM_TRACES names a folder that has them (see docs/replay.md).
+# The Mooncake traces, if $KVSHM_TRACES names a folder that has them (see docs/traces.md).
 # The hit counts are vllm.cpp's: the same decisions give exactly the same numbers.
 # shellcheck source=tests/cli/lib.sh
 . "${BASH_SOURCE%/*}/lib.sh"

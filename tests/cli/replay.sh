@@ -104,6 +104,29 @@ test_bad_options_exit_2_with_the_cause() {
     [ ! -s out ] || fail "an error printed a result"
 }
 
+# Sets `victim` to the pid of the leader, once some turns have ended.
+find_leader_after_steps() {
+    victim=$("$kvshm" inspect "$name" --json --brief 2>/dev/null | jq -e 'select(.committed > 20) | .leader.pid')
+    [ -n "$victim" ]
+}
+
+test_sessions_keep_their_hits_when_the_leader_is_restarted() {
+    local session turn
+    for session in $(seq 8); do
+        for turn in $(seq 10); do
+            echo "{\"session_id\": $session, \"input_length\": 32, \"output_length\": 32, \"hash_ids\": [$turn, $session]}"
+        done
+    done >trace
+    "$kvshm" replay trace -n 2 --draft-tokens 2 --step-time 10 --restart 1 --device host --name "$name" \
+        --json >out 2>err &
+    eventually find_leader_after_steps
+    kill -KILL "$victim"
+    ends_with 0
+    figures completed=80 restarts=1 prompt_tokens=25600 output_tokens=2560 mismatches=0 leaked_blocks=0
+    # Without the answers, the 8 sessions would hit 8 * (32 + 96 + ... + 544) tokens.
+    [ "$(figure hit_tokens)" -gt 20736 ] || fail "the turns do not hit the answers"
+}
+
 test_the_cuda_back_end_serves_a_replay_on_the_stand_in_driver() {
     export LD_LIBRARY_PATH=$build/tests/workers/fake
     if [ "$HAVE_CUDA_KERNEL" = no ]; then

@@ -10,6 +10,8 @@ import os
 import random
 import re
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter, deque
@@ -327,6 +329,35 @@ def check_limits(case, rng):
     scheduler.shutdown()
 
 
+def check_recording(case):
+    """Check that kvshm record has each request from its arrival, and each step's true time."""
+    engine = Engine(replace(case, max_seqs=1), PLUGIN)
+    command = [Path(sys.executable).with_name("kvshm"), "record", "--requests", "3"]
+    name = engine.scheduler.kv_cache_manager.leader.name
+    with subprocess.Popen([*command, name], stdout=subprocess.PIPE) as recorder:
+        first = json.loads(recorder.stdout.readline())["engine"]
+        for number in range(3):
+            engine.submit(number, list(range(10, 50)), 4, 0)
+        sample = engine.sample
+        engine.sample = lambda plan: time.sleep(0.01) or sample(plan)
+        while engine.scheduler.has_requests():
+            engine.step()
+        rows = list(map(json.loads, recorder.stdout))
+    engine.scheduler.shutdown()
+
+    assert first["max_step_tokens"] == case.step_tokens, first
+    assert first["steps_in_flight"] == 1 + case.overlaps, first
+    steps, requests = ([row for row in rows if key in row] for key in ("step_ms", "timestamp"))
+    assert sum(step["tokens"] for step in steps) == 40 + 8 + 8 + 3 * 3, steps
+    assert sum(step["step_ms"] for step in steps) >= 10 * len(steps), steps
+    for number, row in enumerate(requests):
+        assert (row["input_length"], row["output_length"]) == (40, 4), row
+        assert row["hit_tokens"] == 32 * (number > 0) and row["hash_ids"] == requests[0]["hash_ids"]
+        assert row["first_token_ms"] >= 10 + 40 * number, row  # It has waited for the others.
+        assert row["timestamp"] <= requests[0]["timestamp"] + requests[0]["first_token_ms"], row
+    assert len(requests) == 3 and len(requests[0]["hash_ids"]) == 2, requests
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", help="Mooncake's conversation trace")
@@ -337,6 +368,8 @@ def main():
     full, window = kvshm.Group("full", 0, 16), kvshm.Group("window", 48, 16)
     chunked, mamba = kvshm.Group("chunked", 64, 16), kvshm.Group("mamba", 0, 16)
     check_refusals(Case((full,)))
+    for overlaps in False, True:
+        check_recording(Case((full,), overlaps=overlaps))
     for groups in (full,), (window,), (full, window), (full, chunked), (full, mamba):
         counts = Counter()
         case = Case(groups, n_blocks=40 + 20 * len(groups))

@@ -34,6 +34,30 @@ struct number_text in_units(uint64_t bytes)
     return result;
 }
 
+struct number_text in_three_digits(double value)
+{
+    struct number_text result;
+
+    snprintf(result.text, sizeof(result.text), value < 0.0001 || value >= 100 ? "%.0f" : "%.3g",
+             value);
+    return result;
+}
+
+const char *const time_units[N_TIME_UNITS] = {"s", "ms", "us", "ns", "ps"};
+
+struct number_text in_time_units(double seconds)
+{
+    struct number_text result;
+    double value = seconds;
+    size_t unit = 0;
+
+    for (; value > 0 && value < 0.9995 && unit + 1 < N_TIME_UNITS; unit++)
+        value *= 1000;
+    snprintf(result.text, sizeof(result.text), "%.28s%s", in_three_digits(value).text,
+             time_units[unit]);
+    return result;
+}
+
 double percent(uint64_t part, uint64_t whole)
 {
     return whole ? 100.0 * (double)part / (double)whole : 0;

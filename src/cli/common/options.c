@@ -10,6 +10,7 @@
 
 #include "src/cli/common/errors.h"
 #include "src/cli/common/memory.h"
+#include "src/cli/common/numbers.h"
 
 enum {
     FIRST_LONG_CODE = 256
@@ -57,14 +58,32 @@ bool parse_count(const char *what, const char *text, uint32_t least, uint32_t mo
     return false;
 }
 
-static bool parse_bytes(const char *what, const char *text, uint64_t *bytes)
+bool parse_seconds(const char *what, const char *text, double *seconds)
+{
+    const char *unit;
+    double value;
+
+    if (read_decimal(text, &value, &unit)) {
+        for (size_t i = 0; i < N_TIME_UNITS; i++, value /= 1000) {
+            if ((strcmp(unit, time_units[i]) == 0 || (value == 0 && !*unit)) && value <= 86400) {
+                *seconds = value;
+                return true;
+            }
+        }
+    }
+    return FAIL(false,
+                "%s takes a time of up to a day in s, ms, us, ns or ps, such as 8ms, not \"%s\"",
+                what, text);
+}
+
+static bool parse_bytes(const char *what, const char *text, bool takes_zero, uint64_t *bytes)
 {
     const char *suffix;
     double value;
 
-    if (read_decimal(text, &value, &suffix)) {
+    if (read_decimal(text, &value, &suffix) && multiplier_of(suffix) > 0) {
         value *= multiplier_of(suffix);
-        if (value >= 1 && value < 0x1p63) {
+        if ((value >= 1 && value < 0x1p63) || (value == 0 && takes_zero)) {
             *bytes = (uint64_t)value;
             return true;
         }
@@ -73,30 +92,62 @@ static bool parse_bytes(const char *what, const char *text, uint64_t *bytes)
                 what, text);
 }
 
+/* Store item i of a list, or a single number as item 0. */
+static bool set_number(const struct option_spec *spec, const char *what, const char *text,
+                       uint32_t i)
+{
+    const char *rest;
+
+    if (spec->count)
+        return parse_count(what, text, (uint32_t)spec->least, (uint32_t)spec->most,
+                           &spec->count[i]);
+    if (spec->bytes)
+        return parse_bytes(what, text, spec->takes_zero, &spec->bytes[i]);
+    if (spec->seconds)
+        return parse_seconds(what, text, &spec->seconds[i]) &&
+               (spec->seconds[i] >= spec->least ||
+                FAIL(false, "%s takes at least %s", what, in_time_units(spec->least).text));
+    if (!read_decimal(text, &spec->real[i], &rest) || *rest || spec->real[i] < spec->least ||
+        spec->real[i] > spec->most)
+        return FAIL(false, "%s takes a number from %.10g to %.10g, not \"%s\"", what, spec->least,
+                    spec->most, text);
+    return true;
+}
+
+static bool set_list(const struct option_spec *spec, const char *what, const char *text)
+{
+    char *copy = must_exist(strdup(text));
+    bool is_valid = true;
+
+    *spec->n_items = 0;
+    if (spec->count && strpbrk(text, "Bb"))
+        is_valid = FAIL(false, "%s takes counts, not bytes as in \"%s\"", what, text);
+    for (char *rest = copy; is_valid && rest;)
+        if (*spec->n_items == MAX_LIST_ITEMS)
+            is_valid = FAIL(false, "%s takes at most %u values", what, MAX_LIST_ITEMS);
+        else
+            is_valid = set_number(spec, what, strsep(&rest, ","), (*spec->n_items)++);
+    free(copy);
+    return is_valid;
+}
+
 static bool set_option(const struct option_spec *spec, const char *text)
 {
     char what[64];
-    const char *rest;
 
     snprintf(what, sizeof(what), "--%s", spec->name);
-    if (spec->count)
-        return parse_count(what, text, (uint32_t)spec->least, (uint32_t)spec->most, spec->count);
-    if (spec->bytes)
-        return parse_bytes(what, text, spec->bytes);
-
+    if (spec->is_given)
+        *spec->is_given = true;
     if (spec->flag) {
         *spec->flag = true;
-    } else if (spec->real) {
-        if (!read_decimal(text, spec->real, &rest) || *rest || *spec->real < spec->least ||
-            *spec->real > spec->most)
-            return FAIL(false, "%s takes a number from %.0f to %.0f, not \"%s\"", what, spec->least,
-                        spec->most, text);
     } else if (spec->n_texts) {
         if (*spec->n_texts >= spec->most)
             return FAIL(false, "%s can be given at most %g times", what, spec->most);
         spec->text[(*spec->n_texts)++] = text;
-    } else {
+    } else if (spec->text) {
         *spec->text = text;
+    } else {
+        return spec->n_items ? set_list(spec, what, text) : set_number(spec, what, text, 0);
     }
     return true;
 }

@@ -11,16 +11,23 @@
 struct option_spec {
     const char *name;
     char letter; /* the short form, or zero */
-    /* Set exactly one of these five. It receives the value. */
+    /* Set exactly one of these six. It receives the value. */
     bool *flag;
     const char **text;
     uint32_t *count; /* accepts a suffix, as in 64k or 2MiB */
     uint64_t *bytes; /* a size above zero, such as 1.5GiB, rounded down to whole bytes */
     double *real;
-    double least; /* the range of a count or a real */
+    double *seconds; /* a time with its unit, such as 1.5s or 40us */
+    double least;    /* the range of a count or a real; a time has only `least` */
     double most;
     uint32_t *n_texts; /* if set, the option may repeat: `text` is an array of `most` items */
+    /* If set, the value is a list such as 1,2,4. `count`, `bytes` or `real` is then an array. */
+    uint32_t *n_items;
+    bool takes_zero; /* for `bytes` */
+    bool *is_given;  /* if set, it becomes true when the option is used; options may share one */
 };
+
+#define MAX_LIST_ITEMS 64U
 
 struct command_line {
     const char *command;
@@ -49,5 +56,8 @@ char **parse_operands(const struct command_line *line, int argc, char **argv, in
  */
 bool parse_count(const char *what, const char *text, uint32_t least, uint32_t most,
                  uint32_t *count);
+
+/* The same for a time of up to a day, such as 1.5s or 40us. */
+bool parse_seconds(const char *what, const char *text, double *seconds);
 
 #endif

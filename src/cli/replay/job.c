@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * Turns a job into the library's options, and passes it between processes. The memfd holds, in this
- * order: struct replay_job, the trace's requests, its ids, and struct replay_progress.
+ * order: struct replay_job, the trace's requests, ids and splices, and struct replay_progress.
  */
 #include "src/cli/replay/job.h"
 
@@ -22,11 +22,8 @@ void replay_job_opts(const struct replay_job *job, struct replay_opts *opts)
 {
     uint32_t n_samples = job->max_seqs * (1 + job->draft_tokens);
 
-    for (uint32_t g = 0; g < job->n_groups; g++) {
-        opts->groups[g] = job->groups[g].opts;
-        opts->groups[g].size = sizeof(opts->groups[g]);
-        opts->groups[g].kind = job->groups[g].kind;
-    }
+    for (uint32_t g = 0; g < job->n_groups; g++)
+        opts->groups[g] = cache_group_opts(&job->groups[g]);
     opts->pool = (struct kvshm_pool_opts){
         .size = sizeof(opts->pool),
         .flags = job->no_caching ? KVSHM_POOL_NO_CACHING : 0,
@@ -80,7 +77,8 @@ static size_t requests_bytes(const struct trace *trace)
 
 static size_t input_bytes(const struct replay_job *job)
 {
-    return sizeof(*job) + requests_bytes(&job->trace) + job->trace.n_ids * sizeof(*job->trace.ids);
+    return sizeof(*job) + requests_bytes(&job->trace) + job->trace.n_ids * sizeof(*job->trace.ids) +
+           job->trace.n_splices * sizeof(*job->trace.splices);
 }
 
 static size_t file_bytes(const struct replay_job *job)
@@ -110,6 +108,7 @@ int replay_job_save(struct replay_job *job, int *fd)
     if (*fd < 0 || close(made) != 0 || !write_all(*fd, job, sizeof(*job)) ||
         !write_all(*fd, trace->requests, requests_bytes(trace)) ||
         !write_all(*fd, trace->ids, trace->n_ids * sizeof(*trace->ids)) ||
+        !write_all(*fd, trace->splices, trace->n_splices * sizeof(*trace->splices)) ||
         ftruncate(*fd, (off_t)file_bytes(job)) != 0 || !map_file(job, *fd))
         return FAIL(EXIT_FAILED, "cannot hand the trace to the group: %s", strerror(errno));
     return EXIT_OK;
@@ -131,5 +130,7 @@ int replay_job_load(struct replay_job *job, int argc, char **argv)
         return FAIL(EXIT_FAILED, "cannot map the trace: %s", strerror(errno));
     trace->requests = (struct trace_request *)(start + sizeof(*job));
     trace->ids = (uint64_t *)(trace->requests + trace->n_requests);
+    trace->splices = (struct trace_splice *)(trace->ids + trace->n_ids);
+    trace->recording = NULL;
     return EXIT_OK;
 }

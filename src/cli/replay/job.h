@@ -11,7 +11,7 @@
 
 #include <kvshm/kvshm.h>
 
-#include "src/cli/replay/cache_group.h"
+#include "src/cli/common/cache_group.h"
 #include "src/cli/replay/progress.h"
 #include "src/trace/trace.h"
 
@@ -40,7 +40,7 @@ struct replay_job {
     uint32_t draft_tokens;
     uint32_t encoder_tokens; /* the longest encoder input of a request */
     uint32_t n_groups;
-    struct replay_group groups[KVSHM_MAX_GROUPS];
+    struct cache_group groups[KVSHM_MAX_GROUPS];
     char eviction[32];
     char device[32];
     char store[KVSHM_MAX_NAME + 2]; /* with room to show that a name is too long */

@@ -14,6 +14,7 @@
 #include "src/cli/common/errors.h"
 #include "src/cli/common/memory.h"
 #include "src/cli/common/numbers.h"
+#include "src/cli/replay/feed.h"
 #include "src/cli/replay/job.h"
 #include "src/cli/replay/progress.h"
 #include "src/cli/replay/protocol.h"
@@ -33,7 +34,7 @@ struct server {
     uint32_t timeout_ms;
     uint32_t *prompt;
     uint32_t *payload;
-    uint64_t n_submitted;
+    struct replay_feed feed;
     uint64_t n_open; /* submitted, and not finished */
     uint64_t inherited_preemptions;
     double next_progress_s;
@@ -51,45 +52,59 @@ static uint32_t encoder_tokens(const struct replay_job *job, uint64_t request)
     return job->encoder_tokens ? 1 + (uint32_t)(scramble(input) % job->encoder_tokens) : 0;
 }
 
-/* Fill the scheduler's queue from the trace. Skip requests that an earlier leader has finished. */
-static enum kvshm_status submit_requests(struct server *server)
+static void end_request(struct server *server, uint64_t request, bool is_refused)
+{
+    server->progress->records[request].state = is_refused ? REPLAY_REFUSED : REPLAY_COMPLETED;
+    replay_feed_note_end(&server->feed, request);
+}
+
+static enum kvshm_status submit_request(struct server *server, uint64_t number)
 {
     const struct replay_job *job = server->job;
+    const struct trace_request *request = &job->trace.requests[number];
+    struct replay_record *record = &server->progress->records[number];
+    const struct number_text encoder_id = with_commas(encoder_tokens(job, number));
+    const struct kvshm_key_opts keys = {sizeof(keys), .encoder_id = encoder_id.text};
+    const struct kvshm_request_opts opts = {
+        .size = sizeof(opts),
+        .request_id = number,
+        .tokens = server->prompt,
+        .n_tokens = request->input_tokens,
+        .output_tokens = job->prompts_only ? 0 : request->output_tokens,
+        .keys = job->encoder_tokens ? &keys : NULL,
+        .encoder_tokens = encoder_tokens(job, number),
+    };
+    enum kvshm_status status = KVSHM_NEVER_FITS;
 
-    for (; server->n_submitted < job->trace.n_requests; server->n_submitted++) {
-        const struct kvshm_sched_stats *queue = kvshm_sched_stats(server->sched);
-        const struct trace_request *request = &job->trace.requests[server->n_submitted];
-        const struct number_text encoder_id = with_commas(encoder_tokens(job, server->n_submitted));
-        const struct kvshm_key_opts keys = {sizeof(keys), .encoder_id = encoder_id.text};
-        const struct kvshm_request_opts opts = {
-            .size = sizeof(opts),
-            .request_id = server->n_submitted,
-            .tokens = server->prompt,
-            .n_tokens = request->input_tokens,
-            .output_tokens = job->prompts_only ? 0 : request->output_tokens,
-            .keys = job->encoder_tokens ? &keys : NULL,
-            .encoder_tokens = encoder_tokens(job, server->n_submitted),
-        };
-        enum kvshm_status status = KVSHM_NEVER_FITS;
-
-        if (queue->n_waiting >= job->max_waiting || queue->waiting_tokens >= MAX_WAITING_TOKENS)
-            break;
-        if (server->progress->records[server->n_submitted].state >= REPLAY_COMPLETED)
-            continue;
-        if (opts.n_tokens <= job->max_len) {
-            server->progress->records[server->n_submitted].output_tokens = 0;
-            server->progress->records[server->n_submitted].submitted_step =
-                kvshm_leader_stats(server->leader)->published;
-            trace_prompt(&job->trace, server->n_submitted, server->prompt);
-            status = kvshm_sched_submit(server->sched, &opts, NULL);
-        }
-        if (status == KVSHM_NEVER_FITS)
-            server->progress->records[server->n_submitted].state = REPLAY_REFUSED;
-        else if (status)
-            return status;
-        server->n_open += !status;
+    if (opts.n_tokens <= job->max_len) {
+        record->output_tokens = 0;
+        record->submitted_step = kvshm_leader_stats(server->leader)->published;
+        trace_prompt(&job->trace, number, server->prompt);
+        status = kvshm_sched_submit(server->sched, &opts, NULL);
     }
+    if (status && status != KVSHM_NEVER_FITS)
+        return status;
+    replay_feed_take(&server->feed);
+    if (status)
+        end_request(server, number, true);
+    server->n_open += !status;
     return KVSHM_OK;
+}
+
+/* Fill the scheduler's queue from the trace. */
+static enum kvshm_status submit_requests(struct server *server)
+{
+    enum kvshm_status status = KVSHM_OK;
+
+    for (uint64_t request; !status && replay_feed_peek(&server->feed, &request);) {
+        const struct kvshm_sched_stats *queue = kvshm_sched_stats(server->sched);
+
+        if (queue->n_waiting >= server->job->max_waiting ||
+            queue->waiting_tokens >= MAX_WAITING_TOKENS)
+            break;
+        status = submit_request(server, request);
+    }
+    return status;
 }
 
 static enum kvshm_status write_payload(struct server *server, const struct kvshm_batch *batch)
@@ -241,7 +256,7 @@ static enum kvshm_status commit(struct server *server)
 
         record->output_tokens += output->token != KVSHM_NO_TOKEN;
         if (output->finish) {
-            record->state = REPLAY_COMPLETED;
+            end_request(server, output->request_id, false);
             server->n_open--;
         }
     }
@@ -290,8 +305,8 @@ static enum kvshm_status run_iteration(struct server *server, bool *is_last)
     if (status == KVSHM_WAIT && has_transfers)
         return kvshm_transfer_wait(server->leader, server->timeout_ms);
 
-    *is_last =
-        !has_transfers && !server->n_open && server->n_submitted == server->job->trace.n_requests;
+    uint64_t next;
+    *is_last = !has_transfers && !server->n_open && !replay_feed_peek(&server->feed, &next);
     if (!status || (status == KVSHM_WAIT && *is_last))
         status = publish(server);
     while (!status && *is_last && has_step_in_flight(server))
@@ -366,6 +381,7 @@ int member_replay_leader(int argc, char **argv)
         .timeout_ms = REPLAY_TIMEOUT_MS + replay_job_step_ms(&job),
         .prompt = must_alloc(job.max_len, sizeof(uint32_t)),
         .payload = must_alloc(job.batch_tokens + job.max_seqs, sizeof(uint32_t)),
+        .feed = replay_feed_start(&job.trace, job.progress),
         .inherited_preemptions = job.progress->result.preemptions,
         .progress = job.progress,
     };
@@ -385,6 +401,7 @@ int member_replay_leader(int argc, char **argv)
     exit_status = status ? fail_with(status) : EXIT_OK;
     kvshm_sched_close(server.sched);
     kvshm_leader_close(server.leader);
+    replay_feed_free(&server.feed);
     free(server.prompt);
     free(server.payload);
     return exit_status;

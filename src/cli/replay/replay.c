@@ -10,25 +10,28 @@
 
 #include <kvshm/kvshm.h>
 
+#include "src/cli/common/cache_group.h"
 #include "src/cli/common/errors.h"
 #include "src/cli/common/hosts.h"
 #include "src/cli/common/launch.h"
 #include "src/cli/common/memory.h"
+#include "src/cli/common/model_input.h"
 #include "src/cli/common/options.h"
 #include "src/cli/common/programs.h"
 #include "src/cli/common/trace_input.h"
-#include "src/cli/replay/cache_group.h"
 #include "src/cli/replay/job.h"
 #include "src/cli/replay/progress.h"
 #include "src/cli/replay/summary.h"
 #include "src/trace/trace.h"
 
+/* clang-format off */
 static const char help[] =
     "usage: kvshm replay (TRACE | - | --synthetic chat|agent|decode) [OPTION...]\n"
     "\n"
     "Serve a request trace on a real group of processes. In place of a model, each\n"
     "rank keeps a miniature KV cache and verifies all that it reads from it.\n"
     "TRACE has a JSON object for each request: input_length, output_length, hash_ids.\n"
+    "It can also be CSV, and compressed; see traces.md.\n"
     "\n"
     "  -n, --ranks RANKS     how many ranks (default: 1)\n"
     "  --stages S            divide the ranks into a pipeline of S stages (default: 1)\n"
@@ -43,6 +46,8 @@ static const char help[] =
     "  --max-overtakes N     admit those with the longest hit first, and overtake no\n"
     "                        request more than N times (default: 0, by arrival)\n"
     "  --batch-tokens T      tokens in a step (default: 8k)\n"
+    MODEL_HELP
+    "  --kv-memory SIZE      with --model: for KV on each GPU, in place of --blocks\n"
     "  --group KIND[,SETTING...]\n"
     "                        add a cache group (default: one of full attention): full,\n"
     "                        window=W, chunked=C, compressed=R, mamba, circular=R or\n"
@@ -62,18 +67,19 @@ static const char help[] =
     "  --events N            keep the last N KV events, for kvshm events\n"
     "  --eviction adaptive|lru\n"
     "                        the eviction policy (default: adaptive)\n"
-    "  --limit REQUESTS      read no more than this many requests\n"
-    "  --tokens-per-id N     tokens under one of the hash_ids (default: inferred)\n"
+    TRACE_HELP
     "  --prompts-only        end each request with its prompt\n"
     "  --step-time MS        each rank sleeps this long in each step\n"
     "  --restart N           start a member that dies again, up to N times in all\n"
     "  --mpi                 under mpirun, one process on each host: RANKS is per host\n"
     "  --device auto|host|cuda\n"
     "                        where ranks keep their tables (default: auto)\n";
+/* clang-format on */
 
 struct arguments {
-    const char *path;
-    const char *synthetic;
+    struct trace_args trace;
+    struct model_args model;
+    uint64_t kv_bytes;
     const char *name;
     const char *eviction;
     const char *device;
@@ -81,7 +87,6 @@ struct arguments {
     const char *model_id;
     const char *keep_every;
     const char *groups[KVSHM_MAX_GROUPS];
-    uint32_t limit;
     bool mpi;
     struct hosts hosts;
 };
@@ -108,7 +113,9 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
         {"stages", .count = &job->n_stages, .least = 1, .most = KVSHM_MAX_STAGES},
         {"steps-in-flight", .count = &job->steps_in_flight, .least = 1,
          .most = KVSHM_MAX_IN_FLIGHT},
-        {"synthetic", .text = &args->synthetic},
+        TRACE_OPTIONS(&args->trace),
+        MODEL_OPTIONS(&args->model),
+        {"kv-memory", .bytes = &args->kv_bytes},
         {"name", .text = &args->name},
         {"json", .flag = &job->json},
         {"blocks", .count = &job->n_blocks, .least = 2, .most = KVSHM_MAX_BLOCKS},
@@ -129,8 +136,6 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
         {"token-bytes", .count = &job->token_bytes, .least = 4, .most = 1 << 24},
         {"events", .count = &job->event_slots, .most = KVSHM_MAX_BLOCKS},
         {"eviction", .text = &args->eviction},
-        {"limit", .count = &args->limit, .least = 1, .most = UINT32_MAX},
-        {"tokens-per-id", .count = &job->trace.tokens_per_id, .least = 1, .most = UINT32_MAX},
         {"prompts-only", .flag = &job->prompts_only},
         {"step-time", .real = &job->step_ms, .most = 3600000},
         {"restart", .count = &job->restarts, .most = UINT32_MAX},
@@ -140,20 +145,18 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
     const struct command_line line = {"replay", help, options, COUNT(options), false};
     int first = parse_options(&line, argc, argv);
 
-    if (argc - first + (args->synthetic != NULL) != 1)
-        return FAIL(EXIT_USAGE, "replay needs one trace: a file, - or --synthetic chat; see "
-                                "kvshm replay --help");
-    if (args->synthetic && job->trace.tokens_per_id)
-        return FAIL(EXIT_USAGE, "--tokens-per-id is for a trace, not for --synthetic");
+    if (choose_trace(&args->trace, "replay", argc - first, argv + first) ||
+        check_model_args(&args->model, job->n_groups))
+        return EXIT_USAGE;
+    if (args->kv_bytes && (job->n_blocks || !args->model.path))
+        return FAIL(EXIT_USAGE, "--kv-memory needs --model, and takes the place of --blocks");
+    job->n_blocks = job->n_blocks || args->kv_bytes ? job->n_blocks : 65536;
     if (strcmp(args->device, "auto") != 0 && strcmp(args->device, "host") != 0 &&
         strcmp(args->device, "cuda") != 0)
         return FAIL(EXIT_USAGE, "--device takes auto, host or cuda, not \"%s\"", args->device);
     if (args->eviction && !*args->eviction)
         return FAIL(EXIT_USAGE, "--eviction needs a value");
-    if (strcmp(args->keep_every, "all") == 0)
-        job->keep_every_tokens = KVSHM_KEEP_ALL;
-    else if (!parse_count("--keep-every, besides \"all\",", args->keep_every, 0, KVSHM_MAX_TOKENS,
-                          &job->keep_every_tokens))
+    if (!parse_keep_every(args->keep_every, &job->keep_every_tokens))
         return EXIT_USAGE;
 
     if (args->mpi && find_hosts(&args->hosts, job->n_ranks, job->restarts))
@@ -161,7 +164,6 @@ static int parse(struct replay_job *job, struct arguments *args, int argc, char 
     job->max_waiting = job->max_waiting ? job->max_waiting : job->max_seqs;
     job->host_ranks = job->n_ranks;
     job->n_ranks *= args->mpi ? args->hosts.n_hosts : 1;
-    args->path = argv[first];
     snprintf(job->device, sizeof(job->device), "%s", args->device);
     snprintf(job->eviction, sizeof(job->eviction), "%s", args->eviction ? args->eviction : "");
     return read_store(job, args);
@@ -171,11 +173,12 @@ static int parse_groups(struct replay_job *job, const struct arguments *args)
 {
     bool can_cache = false;
 
+    job->block_tokens = job->block_tokens ? job->block_tokens : 16;
     job->n_groups += !job->n_groups;
     for (uint32_t g = 0; g < job->n_groups; g++) {
-        const struct replay_group *group = &job->groups[g];
+        const struct cache_group *group = &job->groups[g];
 
-        if (replay_group_parse(&job->groups[g], args->groups[g]))
+        if (cache_group_parse(&job->groups[g], args->groups[g]))
             return EXIT_USAGE;
         if (strcmp(group->kind, "cross") != 0) {
             can_cache |= strcmp(group->kind, "circular") != 0;
@@ -188,14 +191,43 @@ static int parse_groups(struct replay_job *job, const struct arguments *args)
     return EXIT_OK;
 }
 
+/* Take the groups and the pool's size from the model, and in *longest its maximum length. */
+static int read_model(struct replay_job *job, const struct arguments *args, uint32_t *longest)
+{
+    struct replay_opts given;
+    const struct kvshm_model *model;
+
+    replay_job_opts(job, &given);
+    given.pool.groups = NULL;
+
+    const struct kvshm_model_opts opts = {.n_ranks = job->n_ranks,
+                                          .n_stages = job->n_stages,
+                                          .pool = &given.pool,
+                                          .kv_bytes = args->kv_bytes};
+    if (load_model(&args->model, opts, &model))
+        return EXIT_USAGE;
+
+    const struct kvshm_pool_opts *pool = model->layout->pool;
+    job->n_blocks = pool->n_blocks;
+    job->block_tokens = pool->block_tokens;
+    job->n_groups = pool->n_groups;
+    for (uint32_t g = 0; g < pool->n_groups; g++) {
+        snprintf(job->groups[g].kind, sizeof(job->groups[g].kind), "%s", pool->groups[g].kind);
+        job->groups[g].opts = pool->groups[g];
+        job->groups[g].opts.flags &=
+            ~KVSHM_GROUP_REPLICATED; /* each rank has its own fingerprints */
+    }
+    *longest = pool->max_seq_tokens;
+    kvshm_model_free(model);
+    return EXIT_OK;
+}
+
 /*
  * Set max_len, which sizes the block tables, to --max-len or else to the longest request. Never go
- * above what the pool can hold, since longer requests are refused anyway.
+ * above `most` or what the pool can hold, since longer requests are refused anyway.
  */
-static void fit_max_len(struct replay_job *job)
+static void fit_max_len(struct replay_job *job, uint64_t most)
 {
-    uint64_t most = KVSHM_MAX_TOKENS;
-
     for (uint32_t g = 0; g < job->n_groups; g++) {
         const struct kvshm_group_opts *opts = &job->groups[g].opts;
         uint64_t holds = (uint64_t)(job->n_blocks - 1) *
@@ -204,20 +236,10 @@ static void fit_max_len(struct replay_job *job)
         if (strcmp(job->groups[g].kind, "full") == 0 && holds < most && opts->cp_ranks <= 1)
             most = holds;
     }
-    if (job->max_len) {
+    if (job->max_len)
         job->max_len = job->max_len < most ? job->max_len : (uint32_t)most;
-        return;
-    }
-
-    job->max_len = 1;
-    for (uint64_t i = 0; i < job->trace.n_requests; i++) {
-        const struct trace_request *request = &job->trace.requests[i];
-        uint64_t length =
-            (uint64_t)request->input_tokens + (job->prompts_only ? 0 : request->output_tokens);
-
-        if (length <= most && length > job->max_len)
-            job->max_len = (uint32_t)length;
-    }
+    else
+        job->max_len = trace_longest(&job->trace, !job->prompts_only, (uint32_t)most);
 }
 
 /* Check the options before any member starts, so that a bad one gives one message and status 2. */
@@ -281,24 +303,20 @@ static int run_job(const struct replay_job *job, const struct arguments *args, i
 
 int cmd_replay(int argc, char **argv)
 {
-    struct replay_job job = {.n_ranks = 1,
-                             .n_stages = 1,
-                             .n_blocks = 65536,
-                             .block_tokens = 16,
-                             .max_seqs = 256,
-                             .batch_tokens = 8192,
-                             .token_bytes = 4};
+    struct replay_job job = {
+        .n_ranks = 1, .n_stages = 1, .max_seqs = 256, .batch_tokens = 8192, .token_bytes = 4};
     struct arguments args = {
-        .device = "auto", .keep_every = "0", .groups = {"full"}, .limit = UINT32_MAX};
+        .trace.ignores_times = true, .device = "auto", .keep_every = "0", .groups = {"full"}};
+    uint32_t longest = KVSHM_MAX_TOKENS;
     int fd = -1;
     int status = parse(&job, &args, argc, argv);
 
     if (!status)
-        status = parse_groups(&job, &args);
+        status = args.model.path ? read_model(&job, &args, &longest) : parse_groups(&job, &args);
     if (!status && !args.hosts.host) /* only the leader reads the trace */
-        status = load_trace(&job.trace, args.synthetic, args.path, args.limit);
+        status = load_trace(&job.trace, &args.trace);
     if (!status) {
-        fit_max_len(&job);
+        fit_max_len(&job, longest);
         status = check_configuration(&job);
     }
     if (!status)

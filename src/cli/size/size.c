@@ -1,102 +1,121 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* Parses the options of kvshm size, chooses the pool sizes, and measures each. */
+/* Parses the options of kvshm size, and chooses between its two ways to serve a trace. */
 #include "src/cli/size/size.h"
 
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 
-#include <kvshm/kvshm.h>
-
+#include "src/cli/common/cache_group.h"
 #include "src/cli/common/errors.h"
 #include "src/cli/common/memory.h"
-#include "src/cli/common/options.h"
-#include "src/cli/common/trace_input.h"
-#include "src/cli/size/curves.h"
-#include "src/cli/size/measure.h"
-#include "src/cli/size/plot.h"
-#include "src/cli/size/prompts.h"
-#include "src/trace/trace.h"
+#include "src/cli/size/args.h"
+#include "src/cli/size/curves/one_by_one.h"
+#include "src/cli/size/sweep/sweep.h"
 
+/* clang-format off */
 static const char help[] =
     "usage: kvshm size (TRACE | - | --synthetic chat|agent|decode) [OPTION...]\n"
     "\n"
-    "Say how much cache a trace needs. Its prompts go through the real manager one at\n"
-    "a time, for each pool size and eviction policy. \"clairvoyant\" knows the future,\n"
-    "and so is the most that any policy could hit.\n"
+    "Say how much cache a trace needs. With only the first group of options, its\n"
+    "prompts go through the real manager one at a time, for each pool size and eviction\n"
+    "policy. \"clairvoyant\" knows the future, and so is the most that any could hit.\n"
     "\n"
-    "  --blocks N,N,...      the sizes (default: doubling, up to all distinct prompts)\n"
-    "  --block-size B        tokens in a block (default: those under one id, at least 16)\n"
-    "  --token-bytes BYTES   one token's KV in all layers and ranks, to give the sizes in\n"
-    "                        GiB too; for full attention and MLA, see eviction.md\n"
-    "  --plot FILE.svg       draw the curves too\n"
-    "  --limit REQUESTS      read no more than this many requests\n"
-    "  --tokens-per-id N     tokens under one of the hash_ids (default: inferred)\n"
-    "  --json                print the result as one JSON object\n";
+    "  --blocks N,...        the sizes (default: doubling, up to all distinct prompts)\n"
+    "  --block-size B        tokens in a block (default: those under one id, at least 16;\n"
+    "                        in a simulation, the model's or 16)\n"
+    "  --token-bytes BYTES   one token's KV in all layers and ranks, in place of --model\n"
+    "  --plot FILE.svg       draw the result too\n"
+    "  --json                print the result as one JSON object\n"
+    TRACE_HELP
+    "\n"
+    "Any option below simulates a deployment instead: the real scheduler serves whole\n"
+    "requests on a virtual clock, once for each combination of the lists.\n"
+    "\n"
+    MODEL_HELP
+    "  -n, --ranks RANKS     the GPUs of one replica (default: 1)\n"
+    "  --group KIND[,SETTING...]\n"
+    "                        in place of --model: a cache group, as for kvshm replay\n"
+    "  --kv-memory SIZE,...  for KV on each GPU, in place of --blocks\n"
+    "  --store-memory SIZE,...\n"
+    "  --store-disk SIZE,... the tiers of each replica's store (default: 0)\n"
+    "  --replicas N,...      engines behind a cache-aware router (default: 1)\n"
+    "  --round-robin         route in turn instead\n"
+    "  --rate R,...          requests a second (default: by the trace's times)\n"
+    "\n"
+    "  --fit RECORDING       take the step's cost and the engine's settings from\n"
+    "                        kvshm record's output (default: TRACE, if it is that; the\n"
+    "                        cost then only without --step-cost)\n"
+    "  --step-cost step=T,sequence=T,token=T,context=T,pair=T\n"
+    "                        any of the prices of a step's work, as in step=8ms\n"
+    "  --memory-bandwidth BYTES\n"
+    "                        a second, from host memory to each GPU (default: 20G)\n"
+    "  --disk-bandwidth BYTES\n"
+    "                        a second, from a store's disk (default: 3G)\n"
+    "  --ttft-target TIME    find the highest rate at which the p99 of the time to the\n"
+    "  --tbt-target TIME     first token, or between tokens, is within this, as in 2s\n"
+    "\n"
+    "  --max-len L, --max-seqs S, --batch-tokens T, --steps-in-flight N,\n"
+    "  --max-overtakes N, --keep-every N|all, --eviction adaptive|lru\n"
+    "                        as for kvshm replay\n"
+    "  --chunk-tokens C      the most for one request in a step (default: T)\n";
+/* clang-format on */
 
-static int by_blocks(const void *left, const void *right)
+static int parse(struct size_args *args, int argc, char **argv)
 {
-    uint32_t a = ((const struct point *)left)->n_blocks;
-    uint32_t b = ((const struct point *)right)->n_blocks;
+    const char *keep_every = "0";
+    const struct option_spec for_both[] = {
+        TRACE_OPTIONS(&args->trace),
+        {"blocks", .count = args->blocks.items, .least = 2, .most = KVSHM_MAX_BLOCKS,
+         .n_items = &args->blocks.n},
+        {"block-size", .count = &args->block_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"token-bytes", .count = &args->token_bytes, .least = 1, .most = UINT32_MAX},
+        {"plot", .text = &args->plot},
+        {"json", .flag = &args->json},
+    };
+    const struct option_spec for_simulation[] = {
+        MODEL_OPTIONS(&args->model),
+        {"ranks", 'n', .count = &args->n_ranks, .least = 1, .most = KVSHM_MAX_RANKS},
+        {"group", .text = args->groups, .n_texts = &args->n_groups, .most = KVSHM_MAX_GROUPS},
+        {"kv-memory", .bytes = args->kv_memory.items, .n_items = &args->kv_memory.n},
+        {"store-memory", .bytes = args->store_memory.items, .n_items = &args->store_memory.n,
+         .takes_zero = true},
+        {"store-disk", .bytes = args->store_disk.items, .n_items = &args->store_disk.n,
+         .takes_zero = true},
+        {"replicas", .count = args->replicas.items, .least = 1, .most = MAX_REPLICAS,
+         .n_items = &args->replicas.n},
+        {"round-robin", .flag = &args->round_robin},
+        {"rate", .real = args->rates, .least = 0.001, .most = 1e6, .n_items = &args->n_rates},
+        {"fit", .text = &args->fit},
+        {"step-cost", .text = &args->step_cost},
+        {"memory-bandwidth", .bytes = &args->memory_bandwidth},
+        {"disk-bandwidth", .bytes = &args->disk_bandwidth},
+        {"ttft-target", .seconds = &args->target.first_token_s, .least = 1e-6},
+        {"tbt-target", .seconds = &args->target.between_tokens_s, .least = 1e-6},
+        {"max-len", .count = &args->max_len, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"max-seqs", .count = &args->max_seqs, .least = 1, .most = KVSHM_MAX_SEQS},
+        {"batch-tokens", .count = &args->batch_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"chunk-tokens", .count = &args->chunk_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
+        {"steps-in-flight", .count = &args->steps_in_flight, .least = 1,
+         .most = KVSHM_MAX_IN_FLIGHT},
+        {"max-overtakes", .count = &args->max_overtakes, .most = UINT32_MAX},
+        {"eviction", .text = &args->eviction},
+        {"keep-every", .text = &keep_every},
+    };
+    struct option_spec options[COUNT(for_both) + COUNT(for_simulation)];
 
-    return (a > b) - (a < b);
-}
-
-static int parse_sizes(struct curves *curves, const char *list)
-{
-    char *copy = memcpy(must_alloc(strlen(list) + 1, 1), list, strlen(list) + 1);
-    int status = EXIT_OK;
-
-    if (strpbrk(list, "Bb"))
-        status = FAIL(EXIT_USAGE, "--blocks counts blocks, not bytes as in \"%s\"", list);
-    for (char *rest = copy; rest && !status;)
-        if (curves->n_points == MAX_POINTS)
-            status = FAIL(EXIT_USAGE, "--blocks takes at most %d sizes", MAX_POINTS);
-        else if (!parse_count("--blocks", strsep(&rest, ","), 2, KVSHM_MAX_BLOCKS,
-                              &curves->points[curves->n_points++].n_blocks))
-            status = EXIT_USAGE;
-    free(copy);
-    qsort(curves->points, curves->n_points, sizeof(*curves->points), by_blocks);
-    return status;
-}
-
-/* Powers of two, from the first that holds the longest prompt to the first that never evicts. */
-static void choose_sizes(struct curves *curves)
-{
-    uint32_t longest_blocks = curves->prompts->longest / curves->prompts->block_tokens + 1;
-    uint32_t n_blocks = 4;
-
-    while (n_blocks <= longest_blocks)
-        n_blocks *= 2;
-    do
-        curves->points[curves->n_points++].n_blocks = n_blocks;
-    while (n_blocks <= curves->prompts->n_prefixes + longest_blocks &&
-           (n_blocks *= 2) <= KVSHM_MAX_BLOCKS);
-}
-
-/* If a pool cannot be made, keep the points before it, which are those of the smaller pools. */
-static int measure_all(struct curves *curves)
-{
-    for (uint32_t i = 0; i < curves->n_points; i++) {
-        enum kvshm_status status = measure_point(curves->prompts, &curves->points[i]);
-
-        if (status) {
-            curves->n_points = i;
-            return fail_with(status);
-        }
+    memcpy(options, for_both, sizeof(for_both));
+    for (size_t i = 0; i < COUNT(for_simulation); i++) {
+        options[COUNT(for_both) + i] = for_simulation[i];
+        options[COUNT(for_both) + i].is_given = &args->simulates;
     }
-    return EXIT_OK;
-}
 
-static int measure_and_print(struct curves *curves, bool json)
-{
-    if (!curves->n_points)
-        choose_sizes(curves);
-
-    int status = measure_all(curves);
-    if (!status || (status == EXIT_FAILED && curves->n_points && curves->prompts->n_uses))
-        (json ? curves_print_json : curves_print_table)(curves);
-    return status;
+    const struct command_line line = {"size", help, options, COUNT(options), false};
+    int first = parse_options(&line, argc, argv);
+    if ((args->blocks.n || args->simulates) && argc - first + (args->trace.synthetic != NULL) > 1)
+        return FAIL(EXIT_USAGE, "\"%s\" is one word too many: put commas between the sizes",
+                    argv[argc - 1]);
+    if (!parse_keep_every(keep_every, &args->keep_every_tokens))
+        return EXIT_USAGE;
+    return choose_trace(&args->trace, "size", argc - first, argv + first);
 }
 
 static bool are_one_file(const char *path, const char *other_path)
@@ -104,57 +123,28 @@ static bool are_one_file(const char *path, const char *other_path)
     struct stat file;
     struct stat other;
 
-    return stat(path, &file) == 0 && stat(other_path, &other) == 0 && file.st_dev == other.st_dev &&
-           file.st_ino == other.st_ino;
+    return path && other_path && stat(path, &file) == 0 && stat(other_path, &other) == 0 &&
+           file.st_dev == other.st_dev && file.st_ino == other.st_ino;
 }
 
 int cmd_size(int argc, char **argv)
 {
+    struct size_args args = {0};
     struct trace trace = {0};
-    struct prompts prompts = {0};
-    struct curves curves = {.prompts = &prompts};
-    uint32_t block_tokens = 0;
-    const char *synthetic = NULL;
-    const char *blocks = NULL;
-    const char *plot = NULL;
-    uint32_t limit = UINT32_MAX;
-    bool json = false;
-    const struct option_spec options[] = {
-        {"synthetic", .text = &synthetic},
-        {"blocks", .text = &blocks},
-        {"block-size", .count = &block_tokens, .least = 1, .most = KVSHM_MAX_TOKENS},
-        {"token-bytes", .count = &curves.token_bytes, .least = 1, .most = UINT32_MAX},
-        {"plot", .text = &plot},
-        {"limit", .count = &limit, .least = 1, .most = UINT32_MAX},
-        {"tokens-per-id", .count = &trace.tokens_per_id, .least = 1, .most = UINT32_MAX},
-        {"json", .flag = &json},
-    };
-    int first = parse_options(&(struct command_line){"size", help, options, COUNT(options), false},
-                              argc, argv);
 
-    if (blocks && argc - first + (synthetic != NULL) > 1)
-        return FAIL(EXIT_USAGE, "\"%s\" is one word too many: put commas between the sizes",
-                    argv[argc - 1]);
-    if (synthetic && trace.tokens_per_id)
-        return FAIL(EXIT_USAGE, "--tokens-per-id is for a file, not for --synthetic");
-    if (argc - first + (synthetic != NULL) != 1)
-        return FAIL(EXIT_USAGE,
-                    "size needs one trace: a file, - or --synthetic chat; see kvshm size --help");
-    if (plot && !synthetic && are_one_file(plot, argv[first]))
-        return FAIL(EXIT_USAGE, "the plot would overwrite the trace, %s", plot);
+    if (parse(&args, argc, argv))
+        return EXIT_USAGE;
 
-    int status = blocks ? parse_sizes(&curves, blocks) : EXIT_OK;
+    const char *const inputs[] = {args.trace.path, args.fit, args.model.path};
+    for (size_t i = 0; i < COUNT(inputs); i++)
+        if (are_one_file(args.plot, inputs[i]))
+            return FAIL(EXIT_USAGE, "the plot would overwrite an input, %s", args.plot);
+
+    args.trace.ignores_times = !args.simulates;
+
+    int status = load_trace(&trace, &args.trace);
     if (!status)
-        status = load_trace(&trace, synthetic, argv[first], limit);
-    if (!block_tokens)
-        block_tokens = trace.tokens_per_id < 16 ? 16 : trace.tokens_per_id;
-    if (!status)
-        status = prompts_init(&prompts, &trace, block_tokens);
-    if (!status)
-        status = measure_and_print(&curves, json);
-    if (!status && plot)
-        status = plot_curves(&curves, synthetic ? synthetic : basename(argv[first]), plot);
-    prompts_free(&prompts);
+        status = (args.simulates ? size_by_simulation : size_one_by_one)(&args, &trace);
     trace_free(&trace);
     return status;
 }

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* kvshm size: measures the prefix-cache hit rate of a trace for several pool sizes. */
+/* kvshm size: predicts the hits and the latencies of a trace for several sizes of cache. */
 #ifndef KVS_CLI_SIZE_SIZE_H
 #define KVS_CLI_SIZE_SIZE_H
 

@@ -4,8 +4,8 @@
 
 #include <stdlib.h>
 
+#include "src/cli/common/cache_group.h"
 #include "src/cli/common/memory.h"
-#include "src/cli/replay/cache_group.h"
 #include "src/cli/replay/mini_kv/model.h"
 #include "src/cli/replay/mini_kv/pages.h"
 #include "src/cli/replay/mini_kv/read.h"
@@ -18,6 +18,7 @@ struct mini_kv *mini_kv_create(struct kvshm_worker *worker, const struct kvshm_p
     struct mini_kv *kv = must_alloc(1, sizeof(*kv));
 
     mini_pages_init(kv, worker, pool, job);
+    kv->answers = job->prompts_only ? NULL : &job->trace;
     kv->verified_tokens = counts.verified_tokens;
     kv->mismatches = counts.mismatches;
     return kv;
@@ -66,6 +67,8 @@ void mini_kv_start_row(struct mini_kv *kv, const struct kvshm_row_event *event)
     if (context->n_tokens)
         mini_mismatch(kv, event->row, 0, 1, "its row is reused before its release");
     mini_context_restart(context, event->request_id, event->encoder_tokens);
+    if (kv->answers)
+        mini_context_load_answer(context, kv->answers);
     for (const struct mini_group *g = kv->groups;
          event->computed_tokens && g < kv->groups + kv->n_groups; g++)
         context->state_cells[g->id] = (event->computed_tokens - 1) / g->view->block_tokens;

@@ -19,9 +19,24 @@ void mini_context_restart(struct mini_context *context, uint64_t request_id,
 {
     free(context->fingerprints);
     free(context->hit);
+    free(context->answer);
     *context = (struct mini_context){.request_id = request_id,
                                      .chain = first_link(encoder_tokens),
                                      .encoder_tokens = encoder_tokens};
+}
+
+void mini_context_load_answer(struct mini_context *context, const struct trace *trace)
+{
+    if (context->request_id >= trace->n_requests)
+        return;
+
+    const struct trace_request *request = &trace->requests[context->request_id];
+    if (!trace_answer_matters(request) || !request->output_tokens)
+        return;
+    context->answer = must_alloc(request->output_tokens, sizeof(*context->answer));
+    context->answer_start = request->input_tokens;
+    context->answer_tokens = request->output_tokens;
+    trace_answer(trace, context->request_id, context->answer);
 }
 
 static uint64_t next_link(uint64_t chain, uint32_t token)
@@ -73,6 +88,11 @@ void mini_context_peek(struct mini_context *context, uint32_t token)
 
 uint32_t mini_context_sample(const struct mini_context *context)
 {
+    uint32_t position = context->n_tokens;
+
+    if (position >= context->answer_start &&
+        position - context->answer_start < context->answer_tokens)
+        return context->answer[position - context->answer_start];
     return (uint32_t)(scramble(context->chain) >> 33);
 }
 

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
  * What stands in for a model in a replay. A token's KV depends on all tokens before it, and so does
- * its fingerprint here. Sampling is greedy: the same tokens give the same next one.
+ * its fingerprint here. Sampling is greedy: the same tokens give the same next one. But an answer
+ * that later prompts hold is taken from the trace, so that they can hit it.
  */
 #ifndef KVS_CLI_REPLAY_MINI_KV_MODEL_H
 #define KVS_CLI_REPLAY_MINI_KV_MODEL_H
@@ -11,12 +12,17 @@
 
 #include <kvshm/kvshm.h>
 
+#include "src/trace/trace.h"
+
 /* What a row's sequence has computed. */
 struct mini_context {
     uint64_t request_id;
     uint64_t chain;         /* a hash of all its tokens */
     uint32_t *fingerprints; /* one for each token, and one for mini_context_peek() */
     uint32_t *hit;          /* the tokens that it started with */
+    uint32_t *answer;       /* the trace's, or NULL */
+    uint32_t answer_start;
+    uint32_t answer_tokens;
     uint32_t n_tokens;
     uint32_t capacity;
     uint32_t encoder_tokens;
@@ -28,6 +34,9 @@ struct mini_context {
 /* Forget the tokens, and start anew for a request. */
 void mini_context_restart(struct mini_context *context, uint64_t request_id,
                           uint32_t encoder_tokens);
+
+/* After a restart: generate the trace's answer to the request, if that matters. */
+void mini_context_load_answer(struct mini_context *context, const struct trace *trace);
 
 void mini_context_append(struct mini_context *context, const uint32_t *tokens, uint32_t n_tokens);
 

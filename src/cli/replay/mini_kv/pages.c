@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "src/cli/common/cache_group.h"
 #include "src/cli/common/errors.h"
 #include "src/cli/common/memory.h"
-#include "src/cli/replay/cache_group.h"
 #include "src/cli/replay/protocol.h"
 #include "src/trace/scramble.h"
 
@@ -35,7 +35,7 @@ static uint64_t model_seed(const struct replay_job *job)
     return seed;
 }
 
-static uint32_t span_if(const struct replay_group *spec, const char *kind)
+static uint32_t span_if(const struct cache_group *spec, const char *kind)
 {
     return strcmp(spec->kind, kind) == 0 ? spec->opts.span_tokens : 0;
 }
@@ -44,7 +44,7 @@ static uint32_t span_if(const struct replay_group *spec, const char *kind)
 static bool open_group(struct mini_kv *kv, struct mini_group *group, uint32_t g,
                        const struct replay_job *job)
 {
-    const struct replay_group *spec = &job->groups[g];
+    const struct cache_group *spec = &job->groups[g];
 
     if (kvshm_worker_view(kv->worker, g, &group->view))
         return false;

@@ -39,6 +39,7 @@ struct mini_kv {
     struct mini_group groups[KVSHM_MAX_GROUPS]; /* those of this rank's stage */
     uint32_t n_groups;
     struct mini_context *contexts; /* one for each row */
+    const struct trace *answers;   /* NULL if no request generates anything */
     uint32_t *pages;               /* page_tokens slots for each block of the pool */
     uint32_t page_tokens;          /* with the padding that --token-bytes adds */
     uint32_t n_rows;

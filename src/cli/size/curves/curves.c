@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Prints the result of kvshm size, as a table or as JSON. */
-#include "src/cli/size/curves.h"
+#include "src/cli/size/curves/curves.h"
 
 #include <json.h>
 #include <stdio.h>
@@ -8,7 +8,7 @@
 #include "src/cli/common/json_output.h"
 #include "src/cli/common/memory.h"
 #include "src/cli/common/numbers.h"
-#include "src/cli/size/prompts.h"
+#include "src/cli/size/curves/prompts.h"
 
 const char *const curve_names[N_CURVES] = {"lru", "adaptive", "clairvoyant"};
 

@@ -1,14 +1,14 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Runs the prompts one at a time through a real leader that has no ranks. */
-#include "src/cli/size/measure.h"
+#include "src/cli/size/curves/measure.h"
 
 #include <stdlib.h>
 
 #include "src/cli/common/memory.h"
 #include "src/cli/common/stop_signals.h"
-#include "src/cli/size/clairvoyant.h"
-#include "src/cli/size/curves.h"
-#include "src/cli/size/prompts.h"
+#include "src/cli/size/curves/clairvoyant.h"
+#include "src/cli/size/curves/curves.h"
+#include "src/cli/size/curves/prompts.h"
 #include "src/trace/scramble.h"
 
 /*

@@ -3,8 +3,8 @@
  * A trace's prompts as lists of block numbers. Two blocks have the same number if their prompts are
  * equal up to the end of the block, so one can be a prefix-cache hit for the other.
  */
-#ifndef KVS_CLI_SIZE_PROMPTS_H
-#define KVS_CLI_SIZE_PROMPTS_H
+#ifndef KVS_CLI_SIZE_CURVES_PROMPTS_H
+#define KVS_CLI_SIZE_CURVES_PROMPTS_H
 
 #include <stdint.h>
 

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Numbers the prompts' blocks, by sorting a 64-bit hash of each prefix. */
-#include "src/cli/size/prompts.h"
+#include "src/cli/size/curves/prompts.h"
 
 #include <stdlib.h>
 

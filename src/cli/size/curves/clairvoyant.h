@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* The most hits that any eviction policy could get, by Belady's rule. */
-#ifndef KVS_CLI_SIZE_CLAIRVOYANT_H
-#define KVS_CLI_SIZE_CLAIRVOYANT_H
+#ifndef KVS_CLI_SIZE_CURVES_CLAIRVOYANT_H
+#define KVS_CLI_SIZE_CURVES_CLAIRVOYANT_H
 
 #include <stdint.h>
 
-#include "src/cli/size/prompts.h"
+#include "src/cli/size/curves/prompts.h"
 
 /*
  * The tokens that hit in a pool of n_blocks, the null block included, which always evicts the block

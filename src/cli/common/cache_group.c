@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /* Parses the value of --group, such as window=4096,block-size=64. */
-#include "src/cli/replay/cache_group.h"
+#include "src/cli/common/cache_group.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -52,7 +52,7 @@ static bool parse_setting(struct kvshm_group_opts *opts, const char *name, const
     return true;
 }
 
-static bool parse_kind(struct replay_group *group, const char *kind, const char *span)
+static bool parse_kind(struct cache_group *group, const char *kind, const char *span)
 {
     snprintf(group->kind, sizeof(group->kind), "%s", kind);
     if (!*kind)
@@ -69,7 +69,7 @@ static bool parse_kind(struct replay_group *group, const char *kind, const char 
     return true;
 }
 
-int replay_group_parse(struct replay_group *group, const char *text)
+int cache_group_parse(struct cache_group *group, const char *text)
 {
     char *copy = memcpy(must_alloc(strlen(text) + 1, 1), text, strlen(text));
     bool is_valid = true;
@@ -83,4 +83,43 @@ int replay_group_parse(struct replay_group *group, const char *text)
     }
     free(copy);
     return is_valid ? EXIT_OK : EXIT_USAGE;
+}
+
+struct kvshm_group_opts cache_group_opts(const struct cache_group *group)
+{
+    struct kvshm_group_opts opts = group->opts;
+
+    opts.size = sizeof(opts);
+    opts.kind = group->kind;
+    return opts;
+}
+
+struct group_text cache_group_format(const struct kvshm_group_opts *opts)
+{
+    const struct {
+        const char *label;
+        uint32_t count; /* zero leaves it out */
+    } parts[] = {
+        {"=", opts->span_tokens},
+        {",block-size=", opts->block_tokens},
+        {",cp-ranks=", opts->cp_ranks > 1 ? opts->cp_ranks : 0},
+        {",checkpoint-align=", opts->checkpoint_align},
+    };
+    struct group_text result;
+    size_t n = (size_t)snprintf(result.text, sizeof(result.text), "%.15s", opts->kind);
+
+    for (size_t i = 0; i < COUNT(parts); i++)
+        if (parts[i].count)
+            n += (size_t)snprintf(result.text + n, sizeof(result.text) - n, "%s%u", parts[i].label,
+                                  parts[i].count);
+    if (opts->flags & KVSHM_GROUP_COMPACT)
+        snprintf(result.text + n, sizeof(result.text) - n, ",compact");
+    return result;
+}
+
+bool parse_keep_every(const char *text, uint32_t *n_tokens)
+{
+    *n_tokens = KVSHM_KEEP_ALL;
+    return strcmp(text, "all") == 0 ||
+           parse_count("--keep-every, besides \"all\",", text, 0, KVSHM_MAX_TOKENS, n_tokens);
 }

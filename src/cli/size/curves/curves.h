@@ -2,22 +2,19 @@
 /*
  * The result of kvshm size: for each eviction policy, a curve of hits against the size of the pool.
  */
-#ifndef KVS_CLI_SIZE_CURVES_H
-#define KVS_CLI_SIZE_CURVES_H
+#ifndef KVS_CLI_SIZE_CURVES_CURVES_H
+#define KVS_CLI_SIZE_CURVES_CURVES_H
 
 #include <stdint.h>
 
-#include "src/cli/size/prompts.h"
+#include "src/cli/common/options.h"
+#include "src/cli/size/curves/prompts.h"
 
 enum curve {
     CURVE_LRU,
     CURVE_ADAPTIVE,
     CURVE_CLAIRVOYANT,
     N_CURVES
-};
-
-enum {
-    MAX_POINTS = 64
 };
 
 /* All but "clairvoyant" are also values of kvshm_pool_opts.eviction. */
@@ -34,7 +31,7 @@ struct curves {
     const struct prompts *prompts;
     uint32_t token_bytes; /* --token-bytes, or zero */
     uint32_t n_points;
-    struct point points[MAX_POINTS]; /* by rising n_blocks */
+    struct point points[MAX_LIST_ITEMS]; /* by rising n_blocks */
 };
 
 /* The GiB of KV that a pool of n_blocks holds. */

@@ -4,13 +4,13 @@
  * the trace. A cached block is represented by the number of its next use, so the block to evict is
  * the largest number in a set.
  */
-#include "src/cli/size/clairvoyant.h"
+#include "src/cli/size/curves/clairvoyant.h"
 
 #include <stdbool.h>
 #include <stdlib.h>
 
 #include "src/cli/common/memory.h"
-#include "src/cli/size/prompts.h"
+#include "src/cli/size/curves/prompts.h"
 
 #define NEVER UINT32_MAX
 
