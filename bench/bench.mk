@@ -6,6 +6,7 @@ bench_relay_LDADD = libkvshm.la
 
 EXTRA_DIST += \
 	bench/compare.py \
+	bench/prediction.py \
 	bench/python_step.py \
 	bench/relay.sh \
 	bench/spread.py \
