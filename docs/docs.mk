@@ -19,8 +19,12 @@ dist_doc_DATA += \
 	docs/remote.md \
 	docs/replay.md \
 	docs/serving.md \
+	docs/simulation.md \
 	docs/size.svg \
+	docs/sizing.md \
+	docs/sizing.svg \
 	docs/store.md \
+	docs/traces.md \
 	docs/transfers.md \
 	docs/troubleshooting.md \
 	docs/tutorial.md \

@@ -103,6 +103,31 @@ test_the_tutorial_runs_as_it_is_shown() {
     shows 3 third || fail "the group has not ended as it is shown"
 }
 
+# size_as_shown N: run the first N sessions of the page on sizing. `expected` gets what they show.
+size_as_shown() {
+    local n
+    for ((n = 1; n <= $1; n++)); do block console "$n" "$top/docs/sizing.md"; done >shown
+    sed -n 's/^\$ //p' shown >commands
+    expect 0 bash -e commands
+    grep -v '^\$ ' shown >expected
+}
+
+test_the_page_on_sizing_runs_as_it_is_shown() {
+    use_this_build
+    ln -s "$top/tests/models/llama-3.1-70b" .
+    seq 0 99 | jq -c '{timestamp: (. * 300), input_length: 2000, output_length: 20, hash_ids: [0, . % 9, ., .]}' \
+        >conversation.jsonl
+    size_as_shown 3
+    [ "$(wc -l <out)" = "$(wc -l <expected)" ] || fail "the results have another shape"
+    has sizing.svg Replicas
+
+    [ -r "${KVSHM_TRACES-}/conversation.jsonl" ] || return 0
+    ln -sf "$KVSHM_TRACES/conversation.jsonl" .
+    size_as_shown $((${KVSHM_TEST_SLOW:-0} ? 3 : 2))
+    diff expected out || fail "the figures differ"
+    [ -z "${KVSHM_TEST_SLOW-}" ] || cmp sizing.svg "$top/docs/sizing.svg" || fail "the plot differs"
+}
+
 test_the_metrics_of_the_store_are_named_as_they_are_shown() {
     local groups=() slow=(replay --synthetic chat --step-time 100 --device host)
     start_remote single
