@@ -9,7 +9,7 @@ on_loopback=("${mpirun[@]}" --mca btl_tcp_if_include lo --mca oob_tcp_if_include
 workload=(--synthetic chat --limit 150 --blocks 900 --max-seqs 12 --device host)
 
 no_mirrors() {
-    ! compgen -G "/dev/shm/kvshm.$name*" >/dev/null
+    ! compgen -G "$shm*" >/dev/null
 }
 
 remove_remains() {

@@ -5,7 +5,6 @@
 
 build=$PWD
 kvshm=$build/kvshm
-name=test-$$-$RANDOM
 
 fail() {
     echo "FAILED: $*"
@@ -57,7 +56,7 @@ is_gone() {
 }
 
 no_objects() {
-    [ ! -e "/dev/shm/kvshm.$name" ] && [ ! -e "/dev/shm/kvshm.$name.sync" ]
+    [ ! -e "$shm" ] && [ ! -e "$shm.sync" ]
 }
 
 # ends_with STATUS: of the last command started in the background.
@@ -134,9 +133,13 @@ remove_stores() {
     return 0
 }
 
+# Each test gets a new $name for its group, since a killed launcher's supervisor holds the last one
+# until its members have ended. $shm is that group's segment.
 run_tests() {
     local test scratch passed=0 failed=0
     for test in $(compgen -A function test_); do
+        name=test-$$-$RANDOM
+        shm=/dev/shm/kvshm.$name
         scratch=$(mktemp -d)
         if (cd "$scratch" && "$test"); then
             echo "ok $test"

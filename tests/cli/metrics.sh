@@ -4,8 +4,6 @@
 # shellcheck source=tests/cli/lib.sh
 . "${BASH_SOURCE%/*}/lib.sh"
 
-shm=/dev/shm/kvshm.$name
-
 clean_up() {
     kill "${launcher-}" "${server-}" "${other-}" 2>/dev/null
     remove_stores

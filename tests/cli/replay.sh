@@ -60,7 +60,7 @@ test_the_verifier_catches_each_planted_fault() {
 start_slow_replay() {
     "$kvshm" replay --synthetic chat -n 4 --step-time 50 --device host --name "$name" >out 2>err &
     launcher=$!
-    eventually test -e "/dev/shm/kvshm.$name.sync"
+    eventually test -e "$shm.sync"
 }
 
 test_an_interrupted_replay_leaves_nothing() {

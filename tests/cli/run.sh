@@ -172,7 +172,7 @@ test_a_killed_launcher_leaves_neither_processes_nor_objects() {
     # The leader waits in mid-step for ranks that ignore it, and SIGTERM too.
     start 3 -n 2 --leader "echo \$\$ >>pids; exec '$build/examples/leader'" \
         -- sh -c 'trap "" TERM; echo $$ >>pids; exec sleep 600'
-    eventually test -e "/dev/shm/kvshm.$name.sync"
+    eventually test -e "$shm.sync"
     kill -KILL "$launcher"
     eventually all_gone
     eventually no_objects
@@ -181,7 +181,7 @@ test_a_killed_launcher_leaves_neither_processes_nor_objects() {
 test_a_killed_leader_leaves_no_process() {
     start 3 -n 2 --leader "echo \$\$ | tee leader >>pids; exec '$build/examples/leader'" \
         -- sh -c 'echo $$ >>pids; exec sleep 600'
-    eventually test -e "/dev/shm/kvshm.$name.sync"
+    eventually test -e "$shm.sync"
     kill -KILL "$(cat leader)"
     crashes_with 137
     all_gone || fail "a member outlived the launcher"

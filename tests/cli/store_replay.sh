@@ -177,6 +177,7 @@ test_a_second_store_hits_through_a_cluster_that_then_fails_over() {
     on_store "$name-2"
     hits_share 98 100
 
+    eventually is_replicated
     chat+=(--token-bytes 8)
     during kill -KILL "$(cat "remote/$port.pid")"
     eventually has_failed_over
@@ -186,6 +187,13 @@ test_a_second_store_hits_through_a_cluster_that_then_fails_over() {
     on_store "$name" --token-bytes 4
     hits_share 90 100
     settle "$name"
+}
+
+# A replica whose link is up can still wait a second for its first key.
+is_replicated() {
+    local replica
+    replica=$("$servers" cli "$port" info replication | sed -n 's/^slave0:.*,port=\([0-9]*\).*/\1/p')
+    [ "$("$servers" cli "$replica" dbsize)" = "$("$servers" cli "$port" dbsize)" ]
 }
 
 has_failed_over() {
