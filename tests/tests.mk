@@ -161,12 +161,12 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 
 check_PROGRAMS += tests/cli/kvshm-faulty tests/workers/gpu-check tests/workers/gpu-nccl
 
-tests_cli_kvshm_faulty_SOURCES = $(kvshm_SOURCES) tests/cli/faults.c workers/device/cuda_image.c
-tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS) $(MHD_CFLAGS) \
-	$(ARCHIVE_CFLAGS) $(XXHASH_CFLAGS)
+# The command's own objects, with faults wrapped around three of the library's calls.
+tests_cli_kvshm_faulty_SOURCES = tests/cli/faults.c workers/device/cuda_image.c
+tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS)
 tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_sched_submit,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
-tests_cli_kvshm_faulty_LDADD = libcore.la $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS) $(ARCHIVE_LIBS) \
-	$(CSV_LIBS) $(XXHASH_LIBS)
+tests_cli_kvshm_faulty_LDADD = $(kvshm_OBJECTS) libcore.la $(command_libs)
+EXTRA_tests_cli_kvshm_faulty_DEPENDENCIES = $(kvshm_OBJECTS)
 
 tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/device/cuda_image.c
 tests_workers_gpu_check_CFLAGS = $(AM_CFLAGS)

@@ -1,6 +1,7 @@
 bin_PROGRAMS += kvshm
 kvshm_CFLAGS = $(STRICT_CFLAGS) $(JSON_C_CFLAGS) $(NETTLE_CFLAGS) $(ZMQ_CFLAGS) $(MHD_CFLAGS)
-kvshm_LDADD = libkvshm.la $(NETTLE_LIBS) $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS)
+command_libs = $(NETTLE_LIBS) $(JSON_C_LIBS) $(ZMQ_LIBS) $(MHD_LIBS)
+kvshm_LDADD = libkvshm.la $(command_libs)
 kvshm_SOURCES = \
 	src/cli/bench/admit.c \
 	src/cli/bench/admit.h \

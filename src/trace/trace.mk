@@ -1,6 +1,6 @@
 # Only the command reads traces.
 kvshm_CFLAGS += $(ARCHIVE_CFLAGS) $(XXHASH_CFLAGS)
-kvshm_LDADD += $(ARCHIVE_LIBS) $(CSV_LIBS) $(XXHASH_LIBS)
+command_libs += $(ARCHIVE_LIBS) $(CSV_LIBS) $(XXHASH_LIBS)
 kvshm_SOURCES += \
 	src/trace/array.h \
 	src/trace/arrivals.c \

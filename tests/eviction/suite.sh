@@ -8,6 +8,8 @@ here=$(cd "${BASH_SOURCE%/*}" && pwd)
 command -v python3 >/dev/null || exit 77
 
 test_no_size_and_no_change_of_traffic_loses_much_against_lru() {
+    # Sanitizers do not change the hits, and the next test takes the same code through them.
+    ! grep -q libasan "$build/.libs/libkvshm.so" || return 0
     expect 0 python3 -B "$here/suite.py" "$kvshm" --only documents recency
     has out "| documents to recency | 1,024 |"
 }
