@@ -130,9 +130,8 @@ test_check_exits_1_on_a_damaged_group() {
     kill -KILL "$(pid_of_rank 0)"
     wait "$launcher"
     # The end of the segment has the second group's table.
-    local object=/dev/shm/kvshm.$name
     head -c 64k /dev/zero | tr '\0' '\1' |
-        dd of="$object" bs=64k seek=$(($(stat -c %s "$object") / 65536 - 1)) conv=notrunc status=none
+        dd of="$shm" bs=64k seek=$(($(stat -c %s "$shm") / 65536 - 1)) conv=notrunc status=none
     expect 1 "$kvshm" check "$name"
     has out "breaks these invariants"
     expect 0 "$kvshm" dump "$name" saved
