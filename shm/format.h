@@ -139,6 +139,7 @@ struct kvs_totals {
     _Atomic uint64_t preemptions;
     _Atomic uint64_t waiting_seqs;   /* neither running nor ended; a new leader starts at zero */
     _Atomic uint64_t waiting_tokens; /* of those sequences */
+    _Atomic uint64_t running_seqs;   /* `used_rows` also counts those that are draining */
     /* From a step's publication, or from the previous commit if that is later, to its commit. */
     struct kvs_histogram step_time;
     struct kvs_histogram first_token_time; /* from a sequence's creation to its first output */

@@ -221,7 +221,7 @@ const struct kvshm_recorder_info *kvshm_recorder_get(struct kvshm_recorder *reco
         .lost_requests = atomic_load(&recorder->tape->lost_requests),
         .lost_steps = atomic_load(&recorder->tape->lost_steps),
         .open_requests =
-            atomic_load(&header->totals.used_rows) + atomic_load(&header->totals.waiting_seqs),
+            atomic_load(&header->totals.running_seqs) + atomic_load(&header->totals.waiting_seqs),
         .leader_restarts = atomic_load(&header->leader_restarts) - recorder->first_restarts,
     };
     return &recorder->info;

@@ -33,6 +33,7 @@ test_a_recording_is_a_trace_with_the_engine_and_its_steps() {
     wait "$launcher" || fail "the replay has failed"
     wait "$recorder" || fail "status $?"
     has report "and $(of_rows step_ms length | sed -E ':a; s/([0-9])([0-9]{3})(,|$)/\1,\2\3/; ta') steps"
+    ! grep -q "still open" report || fail "it misses requests of a group that has served all"
     has recording '"groups": [ "full,block-size=16", "window=256,block-size=32" ]'
     [ "$(tail -n 1 recording)" = '{ "lost_requests": 0, "lost_steps": 0 }' ] || fail "no last row"
     [ "$(of_rows step_ms 'map(.step_ms) | add / length >= 1')" = true ] || fail "steps are too short"
@@ -55,6 +56,7 @@ test_a_recording_ends_at_a_signal_a_count_or_a_time() {
     kill -TERM "$recorder"
     wait "$recorder" || fail "status $?"
     has recording lost_requests
+    has report "requests that were still open"
 
     expect 0 "$kvshm" record "$name" --requests 2
     [ "$(grep -c timestamp out)" = 2 ] || fail "there are not two requests"

@@ -139,6 +139,25 @@ TEST(older_requests_and_those_that_never_ran_are_left_out)
     assert_no_more_and_close(KVSHM_TIMED_OUT);
 }
 
+TEST(a_request_is_open_once_until_it_ends_though_its_step_is_in_flight)
+{
+    struct kvshm_leader *leader = RECORDED(0);
+    kvshm_seq finished = new_seq(leader, 0, 20);
+    kvshm_seq preempted = new_seq(leader, 100, 20);
+
+    admit(leader, finished);
+    admit(leader, preempted);
+    assert_ok(kvshm_step_publish(leader, NULL, 0));
+    assert_int_equal(kvshm_recorder_get(recorder)->open_requests, 2);
+    assert_ok(kvshm_seq_preempt(leader, preempted));
+    assert_int_equal(kvshm_recorder_get(recorder)->open_requests, 2);
+    assert_ok(kvshm_seq_finish(leader, finished));
+    assert_int_equal(kvshm_recorder_get(recorder)->open_requests, 1);
+    commit(leader);
+    assert_int_equal(kvshm_recorder_get(recorder)->open_requests, 1);
+    kvshm_recorder_close(recorder);
+}
+
 enum {
     LONG_TOKENS = 50001, /* with a key for each token, so that items straddle the ring's end */
     N_OVERFLOWING = KVS_TAPE_BYTES / (8 * LONG_TOKENS) + 5
@@ -225,6 +244,7 @@ int main(void)
         CLOCK_CASE(a_step_that_commits_early_lasts_until_it_has_run),
         CASE(ids_tell_nothing_of_the_keys_or_of_another_recording),
         CLOCK_CASE(older_requests_and_those_that_never_ran_are_left_out),
+        CASE(a_request_is_open_once_until_it_ends_though_its_step_is_in_flight),
         CASE(a_full_tape_loses_whole_requests_and_says_how_many),
         CASE(a_killed_recorder_is_let_go_and_can_be_replaced),
         CASE(what_was_written_before_the_end_is_still_read),

@@ -64,9 +64,11 @@ static enum kvshm_status follow(struct recording_job *job)
 
 static void report(const struct recording_job *job, const struct kvshm_recorder_info *info)
 {
-    complain("recorded %s requests and %s steps, without %s requests that were still open",
-             with_commas(job->n_requests).text, with_commas(job->n_steps).text,
-             with_commas(info->open_requests).text);
+    complain("recorded %s requests and %s steps", with_commas(job->n_requests).text,
+             with_commas(job->n_steps).text);
+    if (info->open_requests)
+        complain("requests that were still open are left out: %s",
+                 with_commas(info->open_requests).text);
     if (info->leader_restarts)
         complain("warning: the leader was replaced, and the requests that it had open are missing, "
                  "or arrive anew");

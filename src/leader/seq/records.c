@@ -24,6 +24,7 @@ void kvs_seqs_init(struct kvs_seqs *seqs, const struct kvs_segment *segment,
     };
     atomic_store(&seqs->totals->waiting_seqs, 0);
     atomic_store(&seqs->totals->waiting_tokens, 0);
+    atomic_store(&seqs->totals->running_seqs, 0);
 }
 
 void kvs_seqs_close(struct kvs_seqs *seqs)

@@ -24,6 +24,8 @@ static void show_used_rows(const struct kvs_seqs *seqs)
 
 static void set_state(struct kvs_seqs *seqs, struct kvs_seq *seq, enum kvshm_seq_state state)
 {
+    kvs_total_add(&seqs->totals->running_seqs,
+                  (uint64_t)(state == KVSHM_SEQ_RUNNING) - (seq->info.state == KVSHM_SEQ_RUNNING));
     seq->info.state = state;
     seq->quiet_tokens = 0;
     kvs_seq_show_waiting(seqs, seq);
