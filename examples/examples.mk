@@ -8,7 +8,7 @@ examples_worker_LDADD = libkvshm.la
 
 EXTRA_DIST += \
 	examples/completions.py \
-	examples/identity.py \
+	examples/kv_format.py \
 	examples/llama.py \
 	examples/prefill.py \
 	examples/server.py \

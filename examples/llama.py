@@ -30,7 +30,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 from transformers import AutoModelForCausalLM
 
 import kvshm
-from identity import identify
+from kvshm.identity import resolve_commit, weights_id
 
 TIMEOUT = 600
 PEER_TIMEOUT = timedelta(seconds=30)  # How long a rank that dies while they meet holds up the rest.
@@ -286,12 +286,15 @@ def run_rank(
     if on_gpu:
         torch.cuda.set_device(device)
     tables = kvshm.TablesOptions(dense=True, id_bytes=8, length_bytes=8)
-    model_id, revision = identify(model)  # The leader takes the id that its ranks state.
+    commit = resolve_commit(model)  # A branch could move between identifying and loading.
+    model_id = weights_id(model, commit)  # The leader takes the id that its ranks state.
     worker = kvshm.AsyncWorker(
         timeout=TIMEOUT, device="cuda" if on_gpu else "host", tables=tables, model_id=model_id
     )
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // worker.n_ranks, 1))
-    shard = Shard(model, revision, worker, device)
+    shard = Shard(model, commit or "main", worker, device)
+    if weights_id(model, commit) != model_id:
+        raise SystemExit(f"{model} changed while it was loaded")
     on_load()
     free = torch.cuda.mem_get_info()[0] // 2 if on_gpu else math.inf
     room = min(free, kv_mib * 2**20 / worker.n_ranks)

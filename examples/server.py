@@ -27,7 +27,7 @@ from aiohttp import web
 
 import kvshm
 from completions import Choice, Refusal, Request, join, report_errors
-from identity import KV_FORMAT
+from kv_format import KV_FORMAT
 
 POOL = kvshm.Pool(block_tokens=16, max_seqs=32, max_seq_tokens=2048, max_step_tokens=256)
 CHUNK_TOKENS = 32  # The model pads each entry to the longest, so long chunks would be wasteful.

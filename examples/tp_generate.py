@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any
 
 import kvshm
-from identity import KV_FORMAT
+from kv_format import KV_FORMAT
 from prefill import prefill
 
 TIMEOUT = 600
