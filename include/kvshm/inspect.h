@@ -219,6 +219,9 @@ struct kvshm_report {
      * clients. host_blocks has only `memory`, in which an object is a block over all ranks.
      */
     struct kvshm_store_report *store;
+
+    const char **request_names; /* for each of `rows`: its sequence's request_name, or "" */
+    uint32_t n_request_names;   /* n_rows, or zero in a dump of release 0.1 */
 };
 
 /*

@@ -33,7 +33,8 @@ struct kvshm_leader_opts {
     uint32_t reply_bytes;     /* per rank and step; default 64 KiB */
     uint32_t message_bytes;   /* the buffer that messages stream through; default 1 MiB */
     uint32_t spin_us;         /* how long a wait spins; default 50, or 0 with few CPUs */
-    uint32_t stall_ms;        /* how long a member may hold up the others; default 5 min */
+    /* How long a member may hold up the others. Default $KVSHM_STALL_MS, or else 5 min. */
+    uint32_t stall_ms;
     /*
      * Allow members to be restarted, and have ranks wait this long for a new leader: see kvshm(7).
      * Default $KVSHM_RECOVERY_MS; without that, any death ends the group.
@@ -49,7 +50,11 @@ struct kvshm_leader_opts {
      * runs its own layers of every step. Default 1.
      */
     uint32_t n_stages;
-    uint32_t unused;
+    /*
+     * With KVSHM_LEADER_COMMITS_EARLY: how many workers of the engine's own show their progress to
+     * inspectors, as ranks do. See kvshm_beacon_open(3).
+     */
+    uint32_t n_beacons;
 };
 
 /* The bytes of /dev/shm that kvshm_leader_create() would take with these options. */
@@ -177,6 +182,8 @@ typedef uint64_t kvshm_seq;
 #define KVSHM_SEQ_NO_LOOKUP 0x1U /* compute every token, as for prompt logprobs */
 #define KVSHM_SEQ_OWN_KEYS  0x2U /* hash nothing: the digests come from kvshm_seq_add_keys() */
 
+#define KVSHM_MAX_REQUEST_NAME 127U /* bytes */
+
 /* Prompt tokens that are placeholders for an image, a sound or the like. */
 struct kvshm_media {
     uint32_t first_token;
@@ -224,6 +231,11 @@ struct kvshm_seq_opts {
      */
     const void *data;
     size_t data_bytes;
+    /*
+     * Any text by which operators know the request, which only inspectors show. It is copied, cut
+     * to KVSHM_MAX_REQUEST_NAME, and not inherited by a fork.
+     */
+    const char *request_name;
 };
 
 enum kvshm_seq_state {
@@ -518,8 +530,9 @@ enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t 
                                     uint32_t n_tokens);
 
 /*
- * For KVSHM_LEADER_COMMITS_EARLY: the engine has run its oldest committed step. This gives a
- * recording the times of steps and first tokens, and does nothing else.
+ * For KVSHM_LEADER_COMMITS_EARLY: the engine has run its oldest committed step. This gives
+ * inspectors and recordings the times of steps and first tokens, and does not change the cache. The
+ * group has stalled if a committed step has not run, and nothing has moved for stall_ms.
  */
 enum kvshm_status kvshm_step_ran(struct kvshm_leader *leader);
 

@@ -95,6 +95,8 @@ class RowReport:
     """The sequence's length when it was admitted."""
     hit_tokens: int
     """How many of those tokens were cached."""
+    request_name: str = ""
+    """The sequence's `request_name`, made printable, or ""."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -264,6 +266,12 @@ def _read_histogram(histogram: CData) -> Histogram:
     return Histogram([(bucket.bound_ns, bucket.count) for bucket in buckets], histogram.sum_ns)
 
 
+def _read_row(report: CData, i: int) -> RowReport:
+    row = report.rows[i]
+    name = report.request_names[i] if report.n_request_names else ""
+    return read(RowReport, row, blocks=read_list(row.blocks, row.n_blocks), request_name=name)
+
+
 def _take(report: CData) -> Report:
     """Copy a `struct kvshm_report`, and free it."""
     try:
@@ -273,10 +281,7 @@ def _take(report: CData) -> Report:
             pool=read(PoolInfo, report.pool) if report.pool else None,
             ranks=[read(RankReport, rank) for rank in read_list(report.ranks, report.n_ranks)],
             groups=[read(GroupReport, one) for one in read_list(report.groups, report.n_groups)],
-            rows=[
-                read(RowReport, row, blocks=read_list(row.blocks, row.n_blocks))
-                for row in read_list(report.rows, report.n_rows)
-            ],
+            rows=[_read_row(report, i) for i in range(report.n_rows)],
             blocks=read_records(BlockReport, report.blocks, report.n_blocks),
             findings=[read(Finding, one) for one in read_list(report.findings, report.n_findings)],
             step_time=_read_histogram(report.step_time),

@@ -85,6 +85,11 @@ def handle_of(seq: Seq) -> int:
     return unsigned("the sequence", seq, 64)
 
 
+def _encode_name(name: str | None) -> bytes | None:
+    """Encode a request's name. It may be a client's text, so no character is an error."""
+    return None if name is None else str.encode(name, errors="replace").replace(b"\0", b"?")
+
+
 def _is_failure(error: BaseException | None) -> bool:
     """Tell an error from a deliberate stop, such as Ctrl-C, a cancelled task or sys.exit(0)."""
     if isinstance(error, SystemExit):
@@ -115,8 +120,8 @@ class Leader(Handle):
         message_bytes: The size of the buffer that messages stream through. The default is 1 MiB.
         spin_us: Microseconds that a wait spins before it sleeps, or `NO_SPIN`. The default is 50,
             or no spinning if there are too few CPUs.
-        stall_ms: Milliseconds without progress after which waits raise `Stalled`. The default is 5
-            minutes.
+        stall_ms: Milliseconds without progress after which waits raise `Stalled`. The default is
+            `$KVSHM_STALL_MS`, or else 5 minutes.
         recovery_ms: Lets the leader and ranks be restarted, with ranks waiting this many
             milliseconds for a new leader. The default is `$KVSHM_RECOVERY_MS`. Without either, any
             death ends the worker group.
@@ -128,6 +133,8 @@ class Leader(Handle):
             ranks, in their order. The default is 1.
         commits_early: Without ranks: the engine commits each step before it runs it, and then
             calls `step_ran`.
+        n_beacons: With `commits_early`, how many of the engine's own workers show their progress
+            with a `Beacon`.
 
     Raises:
         Busy: A live worker group has the name.
@@ -153,6 +160,7 @@ class Leader(Handle):
         replace: bool = False,
         n_stages: int = 0,
         commits_early: bool = False,
+        n_beacons: int = 0,
     ) -> None:
         super().__init__("kvshm_leader")
         # A scheduler must be closed before its leader. Weak references to the Scheduler objects
@@ -171,6 +179,7 @@ class Leader(Handle):
             ),
             n_ranks=n_ranks or 0,
             n_stages=n_stages,
+            n_beacons=n_beacons,
             steps_in_flight=steps_in_flight,
             payload_bytes=payload_bytes,
             reply_bytes=reply_bytes,
@@ -410,6 +419,7 @@ class Leader(Handle):
         lookup: bool = True,
         own_keys: bool = False,
         data: Data = b"",
+        request_name: str | None = None,
     ) -> Seq:
         """Create a waiting sequence, and return its handle. It gets no blocks until `admit`.
 
@@ -427,6 +437,8 @@ class Leader(Handle):
             own_keys: Do not hash the tokens. The caller supplies digests with `add_keys`.
             data: Bytes of your own, such as sampling parameters. The ranks get them in
                 `Step.started_data` at each admission. A fork does not inherit them.
+            request_name: Any text by which operators know the request. Inspectors show its first
+                127 bytes, with "?" for what is not printable. A fork does not inherit it.
 
         Raises:
             NeverFits: The prompt or `max_tokens` exceeds the maximum length.
@@ -444,6 +456,7 @@ class Leader(Handle):
             parent=parent or 0,
             parent_tokens=parent_tokens,
             encoder_tokens=encoder_tokens,
+            request_name=_encode_name(request_name),
             **data_fields(data),
         )
         seq = ffi.new("kvshm_seq *")
@@ -946,7 +959,7 @@ class Leader(Handle):
         return _read_batch(self._awaited)
 
     def step_ran(self) -> None:
-        """For `commits_early`: say that the oldest committed step has run, for `kvshm record`."""
+        """For `commits_early`: tell inspectors and recordings that the oldest step has run."""
         lib.kvshm_step_ran(self._open)
 
     def discard(self, timeout: float) -> None:

@@ -2,8 +2,8 @@
 /* Finds control characters and invalid UTF-8 in a string. */
 #include "src/base/text.h"
 
-#include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 /* The length of the first character of a string, or zero if that is invalid or not printable. */
 static size_t printable_bytes(const unsigned char *text)
@@ -24,6 +24,15 @@ static size_t printable_bytes(const unsigned char *text)
     return code < least[n] || code == 0x7f || code > 0x10ffff || (code >= 0xd800 && code < 0xe000)
                ? 0
                : n;
+}
+
+size_t kvs_text_cut_bytes(const char *text, size_t most)
+{
+    size_t n = strnlen(text, most);
+
+    while (n && n + 3 > most && ((unsigned char)text[n] & 0xc0) == 0x80)
+        n--;
+    return n;
 }
 
 void kvs_make_printable(char *text)

@@ -22,6 +22,7 @@ static void carve(struct kvs_cache *cache, const struct kvs_config *config, stru
         if (group->compact)
             kvs_pool_carve(cache->pool_of[g], arena, group->n_blocks, 0, &kvs_eviction_lru, seed);
     }
+    cache->owner_names = kvs_arena_take(arena, config->n_rows, sizeof(*cache->owner_names));
 }
 
 uint64_t kvs_cache_bytes(const struct kvs_config *config)

@@ -28,6 +28,12 @@ struct kvs_owner {
 
 _Static_assert(sizeof(struct kvs_owner) == 32, "format");
 
+/* The owner's request_name, which only inspectors read. It is apart, so that steps never load it.
+ */
+struct kvs_owner_name {
+    char text[KVSHM_MAX_REQUEST_NAME + 1];
+};
+
 /*
  * One process's handle on a cache. Anyone may read `config`. The leader leaves the other fields to
  * the functions of this folder.
@@ -41,6 +47,7 @@ struct kvs_cache {
     /* One row of private memory for each group: the last lookup's hit, and later new blocks. */
     int32_t *scratch[KVSHM_MAX_GROUPS];
     struct kvs_pool compact_pools[KVSHM_MAX_GROUPS];
+    struct kvs_owner_name *owner_names; /* one for each row */
 };
 
 uint64_t kvs_cache_bytes(const struct kvs_config *config);

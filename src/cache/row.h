@@ -19,6 +19,12 @@ struct kvs_row_state {
 void kvs_cache_set_owner(struct kvs_cache *cache, uint32_t row, const struct kvs_owner *owner,
                          const struct kvs_prefix *prefix);
 
+/* `name` has at most KVSHM_MAX_REQUEST_NAME bytes. */
+static inline void kvs_cache_set_owner_name(struct kvs_cache *cache, uint32_t row, const char *name)
+{
+    memcpy(cache->owner_names[row].text, name, strlen(name) + 1);
+}
+
 static inline void kvs_cache_set_owner_state(struct kvs_cache *cache, uint32_t row,
                                              enum kvshm_seq_state state)
 {

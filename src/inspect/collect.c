@@ -241,6 +241,16 @@ static void collect_rows(struct kvshm_report *report, const struct kvs_cache *ca
     }
 }
 
+static void collect_request_names(struct kvshm_report *report, const struct kvs_cache *cache)
+{
+    const char **names = kvs_report_alloc(report, report->n_rows, sizeof(*names));
+
+    report->request_names = names;
+    for (uint32_t i = 0; names && i < report->n_rows; i++)
+        names[report->n_request_names++] = kvs_report_text(
+            report, cache->owner_names[report->rows[i].row].text, KVSHM_MAX_REQUEST_NAME);
+}
+
 static void collect_blocks(struct kvshm_report *report, const struct kvs_pool *pool)
 {
     report->blocks = kvs_report_alloc(report, pool->n_blocks, sizeof(*report->blocks));
@@ -324,6 +334,7 @@ static enum kvshm_status collect_whole(struct kvshm_report *report,
         collect_members(report, inspector);
         collect_counters(report, &snapshot->header, &snapshot->cache.pool);
         collect_rows(report, &snapshot->cache);
+        collect_request_names(report, &snapshot->cache);
         collect_blocks(report, &snapshot->cache.pool);
         status = audit(report, snapshot, segment);
     }

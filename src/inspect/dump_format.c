@@ -130,6 +130,8 @@ static const struct kvs_dump_field store_fields[] = {
 };
 #undef RECORD
 
+static const struct kvs_dump_field request_name_fields[] = {{KVS_FIELD_TEXT, 0}};
+
 #define TYPE(name, n_required, record, most)                                                       \
     {                                                                                              \
 #name, name##_fields, KVS_COUNT(name##_fields), n_required, sizeof(record), most           \
@@ -147,6 +149,7 @@ const struct kvs_dump_type kvs_dump_types[KVS_DUMP_TYPES] = {
     TYPE(bucket, 2, struct kvshm_bucket, 1 << 10),
     TYPE(bucket, 2, struct kvshm_bucket, 1 << 10),
     TYPE(store, 39, struct kvshm_store_report, 1),
+    TYPE(request_name, 1, const char *, KVSHM_MAX_SEQS *KVSHM_MAX_GROUPS),
 };
 
 struct kvs_dump_array kvs_dump_get(const struct kvshm_report *report, unsigned type)
@@ -163,6 +166,7 @@ struct kvs_dump_array kvs_dump_get(const struct kvshm_report *report, unsigned t
         {report->step_time.buckets, report->step_time.n_buckets},
         {report->first_token_time.buckets, report->first_token_time.n_buckets},
         {report->store, report->store != NULL},
+        {(void *)report->request_names, report->n_request_names},
     };
 
     return arrays[type];
@@ -204,6 +208,10 @@ void kvs_dump_set(struct kvshm_report *report, unsigned type, struct kvs_dump_ar
         break;
     case KVS_DUMP_STORE:
         report->store = array.n ? array.records : NULL;
+        break;
+    case KVS_DUMP_REQUEST_NAME:
+        report->request_names = (const char **)array.records;
+        report->n_request_names = array.n;
         break;
     default:
         report->map = array.records;

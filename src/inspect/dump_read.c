@@ -171,6 +171,7 @@ static enum kvshm_status check_counts(const struct kvshm_report *report)
                  report->n_blocks == (report->flags & KVSHM_REPORT_WHOLE ? n_blocks : 0);
 
     agree &= is_sound(&report->step_time) && is_sound(&report->first_token_time);
+    agree &= !report->n_request_names || report->n_request_names == report->n_rows;
     for (uint32_t i = 0; i < report->n_rows; i++)
         agree &= report->rows[i].group < report->n_groups;
     return agree ? KVSHM_OK : KVS_FAIL(KVSHM_CORRUPT, "its records contradict each other");

@@ -160,12 +160,14 @@ enum kvshm_status kvs_spec_read_group(struct kvs_group_spec *spec,
         status = kvs_opts_flags(
             opts->flags, KVSHM_LEADER_NO_RANKS | KVSHM_LEADER_REPLACE | KVSHM_LEADER_COMMITS_EARLY,
             "kvshm_leader_opts");
-    if (!status && opts->unused)
-        status = KVS_FAIL(KVSHM_INVALID, "kvshm_leader_opts has an `unused` that is not zero");
+    if (!status && opts->n_beacons && !(opts->flags & KVSHM_LEADER_COMMITS_EARLY))
+        status = KVS_FAIL(KVSHM_INVALID, "n_beacons needs KVSHM_LEADER_COMMITS_EARLY");
     if (!status && opts->model_id)
         status = kvs_model_check_id(opts->model_id);
     if (!status)
         status = read_job(spec);
+    if (!status && !opts->stall_ms)
+        status = kvs_env_number(KVS_ENV_STALL, &spec->params.stall_ms);
     if (!status && !opts->recovery_ms)
         status = kvs_env_number(KVS_ENV_RECOVERY, &spec->params.recovery_ms);
     if (!status)

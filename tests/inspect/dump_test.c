@@ -103,6 +103,57 @@ TEST(a_dump_gives_back_its_report_and_has_no_token_or_key)
     kvshm_report_free(read);
 }
 
+static const char *name_in_dump(const struct kvshm_report *made, uint32_t i)
+{
+    static char name[KVSHM_MAX_REQUEST_NAME + 2];
+    const struct kvshm_report *read;
+
+    save_and_read_back(made);
+    assert_ok(kvs_dump_parse(file, file_bytes, &read));
+    assert_int_equal(read->n_request_names, made->n_rows);
+    snprintf(name, sizeof(name), "%s", read->request_names[i]);
+    kvshm_report_free(read);
+    return name;
+}
+
+TEST(a_request_s_name_is_copied_cut_made_printable_and_not_left_to_the_next_in_its_row)
+{
+    struct kvshm_leader *leader =
+        open_group((struct kvshm_leader_opts){.flags = KVSHM_LEADER_NO_RANKS},
+                   (struct kvshm_pool_opts){.n_blocks = 20});
+    char given[200];
+    char kept[KVSHM_MAX_REQUEST_NAME + 1] = "";
+    char split[200] = "";
+
+    memset(kept, 'a', KVSHM_MAX_REQUEST_NAME);
+    snprintf(split, sizeof(split), "%s\xe2\x82\xac", kept + 2);
+
+    const char *const cases[][2] = {{kept, kept},
+                                    {NULL, ""},
+                                    {split, kept + 2},
+                                    {"caf\xc3\xa9\033[2J\n\xff", "caf\xc3\xa9?[2J??"}};
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        const struct kvshm_seq_opts opts = {.size = sizeof(opts),
+                                            .tokens = &(uint32_t){7},
+                                            .n_tokens = 1,
+                                            .data = "data",
+                                            .data_bytes = 4,
+                                            .request_name = cases[i][0] ? given : NULL};
+        kvshm_seq seq;
+
+        snprintf(given, sizeof(given), "%s", cases[i][0] ? cases[i][0] : "");
+        assert_ok(kvshm_seq_create(leader, &opts, &seq));
+        given[0] = '!';
+        admit(leader, seq);
+
+        const struct kvshm_report *report = report_on(kvshm_leader_name(leader));
+        assert_string_equal(report->request_names[0], cases[i][1]);
+        assert_string_equal(name_in_dump(report, 0), cases[i][1]);
+        kvshm_report_free(report);
+        assert_ok(kvshm_seq_free(leader, seq));
+    }
+}
+
 TEST(every_truncation_and_every_changed_byte_is_refused)
 {
     kvshm_report_free(dump_sample((uint8_t[KVSHM_KEY_BYTES]){0}));
@@ -131,6 +182,7 @@ TEST(records_of_a_later_release_are_passed_over_and_malformed_ones_refused)
         {{99, 2, 7, 7}, 4, KVSHM_OK},
         {{KVS_DUMP_CELL, 4, 1, 1, 1, 7}, 6, KVSHM_OK},
         {{KVS_DUMP_CELL, 2, 1, 1}, 4, KVSHM_CORRUPT},
+        {{KVS_DUMP_REQUEST_NAME, 2, 1, 'a'}, 4, KVSHM_CORRUPT},
         {{KVS_DUMP_BLOCK, 6}, 8, KVSHM_CORRUPT},
         {{KVS_DUMP_FINDING, 0x7f}, 4, KVSHM_CORRUPT},
     };
@@ -168,6 +220,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(a_dump_gives_back_its_report_and_has_no_token_or_key),
+        CASE(a_request_s_name_is_copied_cut_made_printable_and_not_left_to_the_next_in_its_row),
         CASE(every_truncation_and_every_changed_byte_is_refused),
         CASE(records_of_a_later_release_are_passed_over_and_malformed_ones_refused),
         CASE(a_dump_replaces_only_a_regular_file_and_follows_a_link),

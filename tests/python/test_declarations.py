@@ -37,7 +37,8 @@ RECORDS = {
     kvshm.RankReport: ("rank_report", "unused"),
     kvshm.Report: (
         "report",
-        "format flags pauses map n_cells n_ranks n_groups n_rows n_blocks n_findings",
+        "format flags pauses map n_cells n_ranks n_groups n_rows n_blocks n_findings "
+        "request_names n_request_names",
     ),
     kvshm.RowEvent: ("row_event", ""),
     kvshm.RowReport: ("row_report", "n_blocks"),
@@ -57,7 +58,7 @@ RECORDS = {
 }
 
 # The fields that these classes take from other memory than their struct's.
-ADDED = {kvshm.Event: {"peeked"}, kvshm.Transfer: {"moves"}}
+ADDED = {kvshm.Event: {"peeked"}, kvshm.RowReport: {"request_name"}, kvshm.Transfer: {"moves"}}
 
 # As RECORDS, for the classes of options. Their boolean fields are the struct's flags.
 OPTIONS = {

@@ -2,12 +2,8 @@
 /* Parses the options of kvshm inspect, check and dump, and chooses what to show of the report. */
 #include "src/cli/inspect/inspect.h"
 
-#include <errno.h>
-#include <inttypes.h>
 #include <json.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include <kvshm/kvshm.h>
@@ -28,7 +24,8 @@ static const char inspect_help[] =
     "its pool and its sequences. A busy leader pauses for this, for 50 ms at most.\n"
     "\n"
     "  --json         print one JSON object\n"
-    "  --request ID   show only that request's rows, whole\n"
+    "  --request ID   show only that request's rows, whole; ID is its number, its name,\n"
+    "                 or the part of its name before a '-'\n"
     "  --block ID     show only that block, and who holds it\n"
     "  --brief        leave out the sequences and the audit, which need the pause\n";
 
@@ -83,19 +80,19 @@ static int show_block(const struct kvshm_report *report, uint32_t id, bool json)
     return EXIT_OK;
 }
 
-static int show_request(const struct kvshm_report *report, uint64_t id, bool json)
+static int show_request(const struct kvshm_report *report, const char *request, bool json)
 {
     uint32_t i = 0;
 
-    while (i < report->n_rows && report->rows[i].request_id != id)
+    while (i < report->n_rows && !row_is_of(report, &report->rows[i], request))
         i++;
     if (i == report->n_rows)
-        return FAIL(EXIT_FAILED, "request %" PRIu64 " has no row in group \"%s\"", id,
-                    report->name);
+        return FAIL(EXIT_FAILED, "request %s has no row in group \"%s\"", request, report->name);
     if (json)
-        print_json(&(struct field){"sequences", FIELD_JSON, .json = rows_to_json(report, &id)}, 1);
+        print_json(&(struct field){"sequences", FIELD_JSON, .json = rows_to_json(report, request)},
+                   1);
     else
-        print_rows(report, &id);
+        print_rows(report, request);
     return EXIT_OK;
 }
 
@@ -120,20 +117,10 @@ static void show_all(const struct kvshm_report *report, bool json, bool is_brief
     print_findings(report);
 }
 
-static bool parse_request_id(const char *text, uint64_t *id)
-{
-    errno = 0;
-    *id = strtoull(text, NULL, 10);
-    if (*text && !text[strspn(text, "0123456789")] && !errno)
-        return true;
-    return FAIL(false, "--request takes a whole number below 2^64, not \"%s\"", text);
-}
-
 int cmd_inspect(int argc, char **argv)
 {
     const struct kvshm_report *report;
     const char *request = NULL;
-    uint64_t request_id = 0;
     uint32_t block = 0;
     bool json = false;
     bool is_brief = false;
@@ -148,8 +135,6 @@ int cmd_inspect(int argc, char **argv)
 
     if ((request != NULL) + (block != 0) + is_brief > 1)
         return FAIL(EXIT_USAGE, "inspect takes only one of --request, --block and --brief");
-    if (request && !parse_request_id(request, &request_id))
-        return EXIT_USAGE;
 
     int status = fetch(operands[0], is_brief, &report);
     if (status)
@@ -157,7 +142,7 @@ int cmd_inspect(int argc, char **argv)
     if (!block && !request)
         show_all(report, json, is_brief || !(report->flags & KVSHM_REPORT_WHOLE));
     else if (!(status = refuse_brief_dump(report, operands[0])))
-        status = block ? show_block(report, block, json) : show_request(report, request_id, json);
+        status = block ? show_block(report, block, json) : show_request(report, request, json);
     kvshm_report_free(report);
     return status;
 }

@@ -2,6 +2,10 @@
 /* Gets a report on a worker group, and names the states of the group, its blocks and its rows. */
 #include "src/cli/inspect/report.h"
 
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
 enum {
     COPY_TIMEOUT_MS = 5000
 };
@@ -70,4 +74,27 @@ const char *row_state(const struct kvshm_row_report *row)
     return row->state == KVSHM_SEQ_RUNNING    ? "running"
            : row->state == KVSHM_SEQ_DRAINING ? "draining"
                                               : "ownerless";
+}
+
+const char *row_name(const struct kvshm_report *report, const struct kvshm_row_report *row)
+{
+    return report->n_request_names ? report->request_names[row - report->rows] : "";
+}
+
+static bool is_number(const char *text, uint64_t number)
+{
+    errno = 0;
+    return !text[strspn(text, "0123456789")] && strtoull(text, NULL, 10) == number && !errno;
+}
+
+bool row_is_of(const struct kvshm_report *report, const struct kvshm_row_report *row,
+               const char *request)
+{
+    if (!request)
+        return true;
+
+    const char *name = row_name(report, row);
+    size_t n = strnlen(request, KVSHM_MAX_REQUEST_NAME);
+    return n && (is_number(request, row->request_id) ||
+                 (strncmp(name, request, n) == 0 && (!name[n] || name[n] == '-')));
 }

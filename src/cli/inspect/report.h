@@ -29,6 +29,16 @@ const char *block_state(const struct kvshm_block_report *block);
 /* "running", "draining" or "ownerless". */
 const char *row_state(const struct kvshm_row_report *row);
 
+/* The request_name of a row's sequence, or "". */
+const char *row_name(const struct kvshm_report *report, const struct kvshm_row_report *row);
+
+/*
+ * Whether `request` is the row's request_id, its name, or the part of its name before a '-'. That
+ * part is what a client of vLLM knows. NULL matches every row.
+ */
+bool row_is_of(const struct kvshm_report *report, const struct kvshm_row_report *row,
+               const char *request);
+
 /*
  * Whether that cell of a block-table row holds block `id` of the pool. It never does in a compact
  * cache group, which numbers its blocks separately.

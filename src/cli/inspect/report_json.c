@@ -126,19 +126,25 @@ json_object *report_to_json(const struct kvshm_report *report)
         {"store", FIELD_JSON, .json = report->store ? store_to_json(report->store) : NULL});
 }
 
-json_object *rows_to_json(const struct kvshm_report *report, const uint64_t *request_id)
+static struct field name_field(const struct kvshm_report *report,
+                               const struct kvshm_row_report *row)
+{
+    return (struct field){"request_name", FIELD_TEXT, .text = row_name(report, row)};
+}
+
+json_object *rows_to_json(const struct kvshm_report *report, const char *request)
 {
     json_object *seqs = json_object_new_array();
     json_object *rows = NULL;
 
     for (const struct kvshm_row_report *row = report->rows; row < report->rows + report->n_rows;
          row++) {
-        if (request_id && row->request_id != *request_id)
+        if (!row_is_of(report, row, request))
             continue;
         if (!rows || row[-1].row != row->row) {
             rows = json_object_new_array();
             json_object_array_add(seqs, OBJECT({"request_id", .count = row->request_id},
-                                               {"row", .count = row->row},
+                                               name_field(report, row), {"row", .count = row->row},
                                                {"state", FIELD_TEXT, .text = row_state(row)},
                                                {"step", .count = row->step},
                                                {"prompt_tokens", .count = row->prompt_tokens},
@@ -174,10 +180,10 @@ json_object *block_to_json(const struct kvshm_report *report, uint32_t id)
          row++)
         for (uint32_t cell = 0; cell < row->n_blocks; cell++)
             if (row_has_block(report, row, cell, id))
-                json_object_array_add(holders, OBJECT({"request_id", .count = row->request_id},
-                                                      {"row", .count = row->row},
-                                                      {"group", .count = row->group},
-                                                      {"cell", .count = cell}));
+                json_object_array_add(
+                    holders, OBJECT({"request_id", .count = row->request_id},
+                                    name_field(report, row), {"row", .count = row->row},
+                                    {"group", .count = row->group}, {"cell", .count = cell}));
     return OBJECT({"id", .count = id}, {"state", FIELD_TEXT, .text = block_state(block)},
                   {"has_key", FIELD_BOOL, .count = block->has_key},
                   {"group", .count = block->group}, {"written_step", .count = block->written_step},

@@ -11,8 +11,8 @@
 /* The summary: everything but the rows and the audit's findings. */
 json_object *report_to_json(const struct kvshm_report *report);
 
-/* An array of all sequences with their block-table rows, or only of those with this request_id. */
-json_object *rows_to_json(const struct kvshm_report *report, const uint64_t *request_id);
+/* An array of all sequences with their block-table rows, or only of those of that request. */
+json_object *rows_to_json(const struct kvshm_report *report, const char *request);
 
 json_object *findings_to_json(const struct kvshm_report *report);
 

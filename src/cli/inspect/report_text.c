@@ -231,24 +231,39 @@ static void print_cells(const struct kvshm_row_report *row, bool whole)
     putchar('\n');
 }
 
-void print_rows(const struct kvshm_report *report, const uint64_t *request_id)
+/* The width of the column of names, with its margin. Zero if no row to show has a name. */
+static int measure_names(const struct kvshm_report *report, const char *request)
 {
+    size_t width = 0;
+
+    for (uint32_t i = 0; i < report->n_request_names; i++) {
+        size_t bytes = strnlen(report->request_names[i], KVSHM_MAX_REQUEST_NAME);
+
+        if (bytes > width && row_is_of(report, &report->rows[i], request))
+            width = bytes < strlen("Name") ? strlen("Name") : bytes;
+    }
+    return width ? (int)width + 2 : 0;
+}
+
+void print_rows(const struct kvshm_report *report, const char *request)
+{
+    int name_width = measure_names(report, request);
     uint32_t n = 0;
 
     for (const struct kvshm_row_report *row = report->rows; row < report->rows + report->n_rows;
          row++) {
-        if (request_id && row->request_id != *request_id)
+        if (!row_is_of(report, row, request))
             continue;
         if (!n++)
-            printf("%s   Row  Request  State     Prompt     Hit Group Blocks  Ids\n",
-                   request_id ? "" : "\n");
+            printf("%s   Row  Request  %-*sState     Prompt     Hit Group Blocks  Ids\n",
+                   request ? "" : "\n", name_width, name_width ? "Name" : "");
         if (row->group == 0 || n == 1 || row[-1].row != row->row)
-            printf("  %4u %8" PRIu64 "  %-8s %7u %7u", row->row, row->request_id, row_state(row),
-                   row->prompt_tokens, row->hit_tokens);
+            printf("  %4u %8" PRIu64 "  %-*s%-8s %7u %7u", row->row, row->request_id, name_width,
+                   row_name(report, row), row_state(row), row->prompt_tokens, row->hit_tokens);
         else
-            printf("%41s", "");
+            printf("%*s", 41 + name_width, "");
         printf(" %5u %6u ", row->group, row->n_blocks);
-        print_cells(row, request_id);
+        print_cells(row, request);
     }
 }
 
@@ -266,8 +281,9 @@ void print_block(const struct kvshm_report *report, uint32_t id)
          row++)
         for (uint32_t cell = 0; cell < row->n_blocks; cell++)
             if (row_has_block(report, row, cell, id))
-                printf("  request %" PRIu64 " (%s), in cell %u of row %u in group %u\n",
-                       row->request_id, row_state(row), cell, row->row, row->group);
+                printf("  request %" PRIu64 " (%s%s%s), in cell %u of row %u in group %u\n",
+                       row->request_id, row_name(report, row), *row_name(report, row) ? ", " : "",
+                       row_state(row), cell, row->row, row->group);
     if (block->pins)
         printf("  %u by copies, transfers or a pin\n", block->pins);
 }

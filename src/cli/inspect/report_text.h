@@ -25,8 +25,8 @@ void print_report(const struct kvshm_report *report);
 
 void print_findings(const struct kvshm_report *report);
 
-/* The start of every block-table row, or with a request_id that request's rows in full. */
-void print_rows(const struct kvshm_report *report, const uint64_t *request_id);
+/* The start of every block-table row, or the rows of that request in full. */
+void print_rows(const struct kvshm_report *report, const char *request);
 
 /* A block, and the requests that hold it. `id` must be below report->n_blocks. */
 void print_block(const struct kvshm_report *report, uint32_t id);

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "src/base/text.h"
+
 enum {
     MAX_MOVED_TOKENS =
         8192, /* a longer prompt starts in its mapping, so that no admission copies it */
@@ -78,7 +80,9 @@ enum kvshm_status kvs_seq_memory_init(struct kvs_seqs *seqs, struct kvs_seq *seq
         return KVSHM_NO_MEMORY;
 
     size_t bytes = text_bytes(config, heap_tokens);
-    char *heap = malloc(bytes + n_media * sizeof(**media) + KVS_ADAPTER_BYTES + seq->data_bytes);
+    size_t name_bytes = kvs_text_cut_bytes(seq->name, KVSHM_MAX_REQUEST_NAME);
+    char *heap = malloc(bytes + n_media * sizeof(**media) + KVS_ADAPTER_BYTES + seq->data_bytes +
+                        name_bytes + 1);
     if (!heap)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %u tokens", n_tokens);
 
@@ -87,6 +91,10 @@ enum kvshm_status kvs_seq_memory_init(struct kvs_seqs *seqs, struct kvs_seq *seq
     seq->adapter = memset(*media + n_media, 0, KVS_ADAPTER_BYTES);
     if (seq->data_bytes)
         seq->data = memcpy(seq->adapter + KVS_ADAPTER_BYTES, seq->data, seq->data_bytes);
+
+    char *name = seq->adapter + KVS_ADAPTER_BYTES + seq->data_bytes;
+    name[name_bytes] = '\0';
+    seq->name = memcpy(name, seq->name, name_bytes);
     if (heap_tokens)
         place_text(config, seq, heap, heap_tokens);
     else

@@ -45,6 +45,7 @@ void kvs_seq_take_row(struct kvs_seqs *seqs, struct kvs_seq *seq, struct kvs_hit
     const struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
 
     kvs_cache_set_owner(seqs->cache, seq->row_state.row, &owner, &prefix);
+    kvs_cache_set_owner_name(seqs->cache, seq->row_state.row, seq->name);
     seqs->rows.n_free--;
     show_used_rows(seqs);
     set_state(seqs, seq, KVSHM_SEQ_RUNNING);

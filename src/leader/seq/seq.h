@@ -56,12 +56,13 @@ struct kvs_seq {
 
     /* See memory.h. */
     struct {
-        void *heap;               /* the media and the adapter; at first the keys and tokens too */
+        void *heap;               /* the media and the texts; at first the keys and tokens too */
         void *mapping;            /* the keys and tokens, unless it is NULL */
         uint32_t capacity_tokens; /* above max_tokens once it has been admitted */
     } memory;
     char *adapter;    /* KVS_ADAPTER_BYTES, for events */
     const void *data; /* the engine's bytes for the ranks */
+    const char *name; /* its request_name, or "" */
     uint32_t data_bytes;
 
     uint64_t created_ns;
