@@ -397,6 +397,11 @@ enum kvshm_status kvshm_seq_forget(struct kvshm_leader *leader, kvshm_seq seq, u
 #define KVSHM_SLOT_ALIGN 0x1U
 /* For an admission: keep the blocks that the rest of the prompt needs from later admissions. */
 #define KVSHM_SLOT_RESERVE 0x2U
+/*
+ * For an admission: the load of its external_tokens can fail, or outlast the step. The sequence's
+ * blocks get no keys until kvshm_seq_end_load(). With a max_tokens of 0, the step computes nothing.
+ */
+#define KVSHM_SLOT_OWN_LOAD 0x4U
 
 struct kvshm_slot_opts {
     uint32_t size;
@@ -410,7 +415,11 @@ struct kvshm_slot_opts {
     uint32_t external_tokens;
     uint32_t lookahead_tokens; /* spare slots beyond the scheduled tokens */
     uint32_t draft_tokens; /* drafts to verify; only when extending by the sequence's last token */
-    uint32_t unused;
+    /*
+     * Without ranks, in place of draft_tokens: with the engine's drafts, the step reaches this
+     * length. They get slots, but count only once kvshm_seq_set_output() has told of them.
+     */
+    uint32_t reach_tokens;
 };
 
 /*
@@ -490,6 +499,26 @@ const struct kvshm_batch *kvshm_plan_batch(const struct kvshm_leader *leader);
 /* Copy the plan's input ids in batch order. A pending token or a draft is KVSHM_NO_TOKEN. */
 enum kvshm_status kvshm_plan_tokens(const struct kvshm_leader *leader, uint32_t *tokens,
                                     uint32_t capacity);
+
+/* ---- Under an engine that has its own workers: kvshm_seq_set_output(3) ---- */
+
+/*
+ * For KVSHM_SEQ_OWN_KEYS, without ranks: the sequence's output from first_token on is `tokens`.
+ * They replace the ids that its commits gave, and can be more, because drafts were accepted. If it
+ * is running, all but the last of them count as computed.
+ * KVSHM_WAIT: seq is in the open plan.
+ */
+enum kvshm_status kvshm_seq_set_output(struct kvshm_leader *leader, kvshm_seq seq,
+                                       uint32_t first_token, const uint32_t *tokens,
+                                       uint32_t n_tokens);
+
+/*
+ * For KVSHM_SLOT_OWN_LOAD: the load has ended, and the KV of the first valid_tokens is in place. If
+ * that is short, the sequence goes back to what has arrived, or is preempted.
+ * KVSHM_WAIT: seq is in the open plan.
+ */
+enum kvshm_status kvshm_seq_end_load(struct kvshm_leader *leader, kvshm_seq seq,
+                                     uint32_t valid_tokens);
 
 /* ---- Steps in flight: kvshm_step_publish(3) ---- */
 

@@ -65,19 +65,16 @@ def _read_batch(batch: CData, is_published: bool = True) -> Batch:
     )
 
 
-def _slot_opts(
-    align: bool, external: int, lookahead: int, drafts: int = 0, reserve: bool = False
-) -> CData:
+def _slot_opts(align: bool, reserve: bool = False, own_load: bool = False, **numbers: int) -> CData:
     """Return a `struct kvshm_slot_opts *`. For the defaults, return NULL, which is faster."""
-    if not (align or external or lookahead or drafts or reserve):
+    if not (align or reserve or own_load or any(numbers.values())):
         return ffi.NULL
-    return make(
-        "kvshm_slot_opts",
-        flags=flags({lib.KVSHM_SLOT_ALIGN: align, lib.KVSHM_SLOT_RESERVE: reserve}),
-        external_tokens=external,
-        lookahead_tokens=lookahead,
-        draft_tokens=drafts,
-    )
+    chosen = {
+        lib.KVSHM_SLOT_ALIGN: align,
+        lib.KVSHM_SLOT_RESERVE: reserve,
+        lib.KVSHM_SLOT_OWN_LOAD: own_load,
+    }
+    return make("kvshm_slot_opts", flags=flags(chosen), **numbers)
 
 
 def handle_of(seq: Seq) -> int:
@@ -718,8 +715,10 @@ class Leader(Handle):
         *,
         external_tokens: int = 0,
         lookahead_tokens: int = 0,
+        reach_tokens: int = 0,
         align: bool = False,
         reserve: bool = False,
+        own_load: bool = False,
     ) -> Entry:
         """Give a waiting sequence a row and its cached prefix, and plan its first prefill chunk.
 
@@ -731,8 +730,12 @@ class Leader(Handle):
                 the pool has KV for. They count as computed, so the ranks must load them in this
                 step.
             lookahead_tokens: Spare KV slots to allocate after the planned tokens.
+            reach_tokens: Without ranks: the length that the step reaches with the engine's own
+                drafts. They get slots, but count only after `set_output`.
             align: Plan fewer tokens if that ends the chunk where a Mamba state can be cached.
             reserve: Keep later admissions from taking the blocks that the rest of the prompt needs.
+            own_load: The load of `external_tokens` can fail, or outlast the step. The sequence's
+                blocks are not cached until `end_load`.
 
         Returns:
             The new entry of the plan. Its `computed_tokens` is the cache hit, or `external_tokens`
@@ -745,7 +748,14 @@ class Leader(Handle):
                 store.
             TooLarge: The step has no room for another token, or for the sequence's `data`.
         """
-        opts = _slot_opts(align, external_tokens, lookahead_tokens, reserve=reserve)
+        opts = _slot_opts(
+            align,
+            reserve,
+            own_load,
+            external_tokens=external_tokens,
+            lookahead_tokens=lookahead_tokens,
+            reach_tokens=reach_tokens,
+        )
         entry = ffi.new("struct kvshm_entry *")
         lib.kvshm_seq_admit(
             self._open,
@@ -790,6 +800,7 @@ class Leader(Handle):
         draft_tokens: int = 0,
         external_tokens: int = 0,
         lookahead_tokens: int = 0,
+        reach_tokens: int = 0,
         align: bool = False,
     ) -> Entry:
         """Plan the next tokens of a running sequence, allocate blocks, and return the new entry.
@@ -803,6 +814,7 @@ class Leader(Handle):
             draft_tokens: How many draft tokens to verify after the sequence's last token.
             external_tokens: As for `admit`.
             lookahead_tokens: Spare KV slots to allocate after the planned tokens.
+            reach_tokens: As for `admit`.
             align: Plan fewer tokens if that ends the chunk where a Mamba state can be cached.
 
         Raises:
@@ -812,7 +824,13 @@ class Leader(Handle):
             NeverFits: The sequence would outgrow the whole pool.
             TooLarge: The step is full, or the sequence would exceed its `max_tokens`.
         """
-        opts = _slot_opts(align, external_tokens, lookahead_tokens, draft_tokens)
+        opts = _slot_opts(
+            align,
+            external_tokens=external_tokens,
+            lookahead_tokens=lookahead_tokens,
+            draft_tokens=draft_tokens,
+            reach_tokens=reach_tokens,
+        )
         lib.kvshm_seq_extend(self._open, handle_of(seq), unsigned("n_tokens", n_tokens), opts)
         plan = self._plan()
         return read(Entry, plan.entries[plan.n_entries - 1])
@@ -849,7 +867,7 @@ class Leader(Handle):
                 handles,
                 counts,
                 len(handles),
-                _slot_opts(align, 0, lookahead_tokens, draft_tokens),
+                _slot_opts(align, lookahead_tokens=lookahead_tokens, draft_tokens=draft_tokens),
                 n_done,
             )
         except Error as error:
@@ -890,6 +908,38 @@ class Leader(Handle):
         if tokens:
             lib.kvshm_plan_tokens(self._open, ffi.from_buffer("uint32_t[]", tokens), len(tokens))
         return tokens
+
+    # ---- Under an engine that has its own workers ----
+
+    def set_output(self, seq: Seq, first_token: int, tokens: Iterable[int]) -> None:
+        """Tell the true output of a sequence that has `own_keys`, in a group without ranks.
+
+        The tokens replace the ids that its commits gave, and can be more, because drafts were
+        accepted. If the sequence is running, all but the last of them count as computed.
+
+        Args:
+            seq: The sequence.
+            first_token: The position of the first of `tokens`.
+            tokens: The token ids.
+
+        Raises:
+            Wait: The sequence is in the open plan.
+        """
+        ids, first = token_array(tokens), unsigned("first_token", first_token)
+        lib.kvshm_seq_set_output(self._open, handle_of(seq), first, ids, len(ids))
+
+    def end_load(self, seq: Seq, valid_tokens: int) -> None:
+        """End the load of a sequence that was admitted with `own_load`.
+
+        Args:
+            seq: The sequence.
+            valid_tokens: How many leading tokens have their KV in place. If that is short, the
+                sequence goes back to what has arrived, or is preempted.
+
+        Raises:
+            Wait: The sequence is in the open plan.
+        """
+        lib.kvshm_seq_end_load(self._open, handle_of(seq), unsigned("valid_tokens", valid_tokens))
 
     # ---- Steps in flight ----
 

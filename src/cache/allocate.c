@@ -294,6 +294,9 @@ static void grow_for_load(struct kvs_cache *cache, const struct kvs_group *group
     /* A half-written block before the loaded ones will never be finished, so it gets no key. */
     if (cells.start > request->local_tokens / group->block_tokens)
         record->keyed = kvs_max(record->keyed, cells.start);
+    if (request->loads_all && group->kind->is_paged)
+        record->keyed =
+            kvs_max(record->keyed, kvs_group_first_cell(group, request->prefix->n_tokens));
 }
 
 static void grow_for_step(struct kvs_cache *cache, const struct kvs_group *group, uint32_t row,

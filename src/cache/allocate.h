@@ -24,6 +24,11 @@ struct kvs_alloc_request {
      * so none gets a key yet.
      */
     bool transfers;
+    /*
+     * The KV comes from a peer that has computed the last token too. It may have dropped the blocks
+     * that no later token reads, so they get no key.
+     */
+    bool loads_all;
 };
 
 /* How many free blocks a request takes. That includes the free cached blocks that it hits. */

@@ -132,16 +132,18 @@ void kvs_cache_key_checkpoint(struct kvs_cache *cache, uint32_t row,
     const struct kvs_config *config = &cache->config;
 
     for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
-        if (!g->checkpoint_align || prefix->is_stale)
+        if (!g->checkpoint_align)
             continue;
 
         const struct kvs_keying keying = {config, prefix,
                                           .limit_tokens = key_limit(config, g, reach->end_tokens)};
         uint32_t cell = kvs_group_cells(g, reach).start;
 
-        key_blocks(cache, g, row, &keying, cell, step);
-        cache->tables[g->id].rows[row].keyed = cell + 1;
-        if (g->kind->keeps_checkpoint(g, config, prefix, reach->checkpoint_tokens))
+        if (!prefix->gets_no_keys)
+            key_blocks(cache, g, row, &keying, cell, step);
+        cache->tables[g->id].rows[row].keyed = cell + 1; /* its state is not that of its end */
+        if (!prefix->gets_no_keys &&
+            g->kind->keeps_checkpoint(g, config, prefix, reach->checkpoint_tokens))
             key_cell(cache, g, row, cell, &keying, reach->checkpoint_tokens, step);
     }
 }
@@ -152,7 +154,7 @@ void kvs_cache_give_keys(struct kvs_cache *cache, struct kvs_row_state *row_stat
 {
     const struct kvs_config *config = &cache->config;
 
-    if (!config->caching || prefix->is_stale)
+    if (!config->caching || prefix->gets_no_keys)
         row_state->due_tokens = UINT32_MAX;
     if (n_tokens < row_state->due_tokens)
         return;
@@ -182,7 +184,7 @@ void kvs_cache_key_last(struct kvs_cache *cache, uint32_t row, const struct kvs_
 {
     const struct kvs_config *config = &cache->config;
 
-    if (!config->eviction->keeps_more || prefix->is_stale)
+    if (!config->eviction->keeps_more || prefix->gets_no_keys)
         return;
     for (const struct kvs_group *g = config->groups; g < config->groups + config->n_groups; g++) {
         if (!g->is_cached || !g->kind->keeps || !g->kind->is_paged)

@@ -1,6 +1,7 @@
 libcore_la_SOURCES += \
 	src/leader/close.c \
 	src/leader/create.c \
+	src/leader/engine_calls.c \
 	src/leader/event_writer.c \
 	src/leader/event_writer.h \
 	src/leader/identity.c \
@@ -28,6 +29,8 @@ libcore_la_SOURCES += \
 	src/leader/seq/load.h \
 	src/leader/seq/memory.c \
 	src/leader/seq/memory.h \
+	src/leader/seq/output.c \
+	src/leader/seq/output.h \
 	src/leader/seq/progress.h \
 	src/leader/seq/prompt.c \
 	src/leader/seq/prompt.h \

@@ -13,7 +13,7 @@ bool kvs_seq_has_state_at(const struct kvs_seqs *seqs, const struct kvs_seq *seq
 {
     uint64_t last_published = kvs_seq_is_in_plan(seqs, seq) ? seq->undo.last_step : seq->last_step;
 
-    return n_tokens == seq->info.committed_tokens && !seq->drafted &&
+    return n_tokens == seq->info.committed_tokens && !seq->drafted && !seq->has_reached &&
            last_published <= seqs->timeline->committed;
 }
 
@@ -30,7 +30,7 @@ static uint32_t tokens_in_parent(const struct kvs_seqs *seqs, const struct kvs_s
 
     if (parent->freed || parent->generation != seq->parent >> 32 ||
         parent->info.state != KVSHM_SEQ_RUNNING || parent->info.load == KVSHM_LOAD_OPEN ||
-        parent->model_generation != seq->model_generation || n_cuts > 1)
+        parent->load.is_own || parent->model_generation != seq->model_generation || n_cuts > 1)
         return 0;
 
     uint32_t n_common =

@@ -3,6 +3,9 @@
  * A sequence's side of a load from the store or the connector. The sequence is admitted with blocks
  * for the tokens to be loaded, and its load is open until it is settled. A synchronous load is
  * settled when the admitting step commits. An asynchronous one also waits for its transfer to end.
+ *
+ * An engine's own load has no transfer, and does not hold up the sequence. It only keeps the
+ * sequence's blocks from getting keys until the engine has ended it.
  */
 #ifndef KVS_LEADER_SEQ_LOAD_H
 #define KVS_LEADER_SEQ_LOAD_H
@@ -15,6 +18,7 @@ struct kvs_load {
     uint32_t n_tokens;     /* the load brings it to this length; zero for no load */
     bool is_async;         /* the admitting step computes nothing, and does not wait for the load */
     bool is_from_store;
+    bool is_own; /* KVSHM_SLOT_OWN_LOAD */
 };
 
 /* The sequence has just been admitted with that load. Its transfer's ticket follows. */
@@ -34,5 +38,8 @@ void kvs_seq_end_load(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t valid
  * preempted, and the token that the step sampled must be ignored.
  */
 bool kvs_seq_settle_load(struct kvs_seqs *seqs, struct kvs_seq *seq);
+
+/* The engine's own load has ended. The sequence must not be in the open plan. */
+void kvs_seq_end_own_load(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t valid_tokens);
 
 #endif

@@ -116,7 +116,9 @@ static inline bool kvs_seq_commit(struct kvs_seqs *seqs, struct kvs_seq *seq,
                                   const struct kvshm_entry *entry, const uint32_t *tokens)
 {
     struct kvshm_seq_info *info = &seq->info;
-    uint32_t end = entry->computed_tokens + entry->n_tokens - entry->n_drafts;
+    /* kvs_seq_set_output() may have moved it on since the entry was planned. */
+    uint32_t start = kvs_max(entry->computed_tokens, info->committed_tokens);
+    uint32_t end = start + entry->n_tokens - entry->n_drafts;
     uint32_t n_sampled = tokens ? kvs_count_sampled(tokens, entry->n_drafts) : 0;
 
     info->committed_tokens = end;

@@ -59,13 +59,12 @@ void kvs_seq_count_admission(struct kvs_seqs *seqs, struct kvs_seq *seq,
                              const struct kvshm_entry *entry)
 {
     struct kvs_totals *totals = seqs->totals;
+    bool is_loading = seq->info.load == KVSHM_LOAD_OPEN || seq->load.is_own;
 
     kvs_total_add(seq->was_counted ? &totals->readmissions : &totals->admissions, 1);
     if (!seq->was_counted && !(seq->flags & KVSHM_SEQ_NO_LOOKUP)) {
         kvs_total_add(&totals->prompt_tokens, seq->info.n_tokens);
-        kvs_seq_count_hit(seqs, seq,
-                          seq->info.load == KVSHM_LOAD_OPEN ? seq->load.local_tokens
-                                                            : entry->computed_tokens);
+        kvs_seq_count_hit(seqs, seq, is_loading ? seq->load.local_tokens : entry->computed_tokens);
     }
     seq->was_counted = true;
 }
@@ -75,7 +74,7 @@ void kvs_seq_vacate(struct kvs_seqs *seqs, struct kvs_seq *seq)
     const struct kvs_prefix prefix = kvs_seq_committed_prefix(seqs, seq);
 
     kvs_cache_release(seqs->cache, &seq->row_state,
-                      seq->is_finished && !prefix.is_stale ? &prefix : NULL);
+                      seq->is_finished && !prefix.gets_no_keys ? &prefix : NULL);
     seqs->rows.free[seqs->rows.n_free++] = seq->row_state.row;
     show_used_rows(seqs);
     set_state(seqs, seq, KVSHM_SEQ_WAITING);
@@ -85,7 +84,8 @@ void kvs_seq_vacate(struct kvs_seqs *seqs, struct kvs_seq *seq)
     if (seq->info.load == KVSHM_LOAD_OPEN)
         seq->info.load = KVSHM_LOAD_NONE;
     seq->load.ticket = 0;
-    seq->drafted = false;
+    seq->load.is_own = false;
+    seq->drafted = seq->has_reached = false;
     kvs_seq_lower_reservation(seqs, seq, UINT64_MAX);
     kvs_seq_update_keys(seqs, seq);
 }

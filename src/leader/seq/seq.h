@@ -91,6 +91,8 @@ struct kvs_seq {
         uint64_t command_end; /* and of the ring; zero until that is known */
     } store;
 
+    bool has_reached; /* a step since its admission had reach_tokens, so it counts as `drafted` */
+
     /* Its last load: see load.h. */
     struct {
         uint64_t ticket;       /* zero once the load has ended, or the sequence has left its row */
@@ -98,6 +100,7 @@ struct kvs_seq {
         uint32_t n_tokens;     /* up to here */
         uint32_t valid_tokens; /* and the ranks got this far */
         bool is_async;
+        bool is_own;        /* the engine has yet to call kvshm_seq_end_load() */
         bool counts_as_hit; /* it came with the sequence's first admission */
     } load;
 };

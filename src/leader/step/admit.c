@@ -99,6 +99,19 @@ static enum kvshm_status match(struct kvs_steps *steps, struct kvs_seq *seq, str
     return KVSHM_OK;
 }
 
+/* The load of KVSHM_SLOT_OWN_LOAD. As in match(), *hit is cut back to whole blocks. */
+static struct kvs_load own_load(const struct kvs_config *config, const struct kvs_seq *seq,
+                                uint32_t max_tokens, const struct kvshm_slot_opts *opts,
+                                struct kvs_hit *hit)
+{
+    uint32_t n_tokens = kvs_slots_external_tokens(opts, seq);
+
+    if (opts->external_tokens > hit->n_tokens)
+        hit->n_tokens = kvs_round_down(hit->n_tokens, config->common_tokens);
+    return (struct kvs_load){hit->n_tokens, kvs_max(n_tokens, hit->n_tokens),
+                             .is_async = !max_tokens, .is_own = true};
+}
+
 static enum kvshm_status prepare(struct kvs_steps *steps, struct kvs_seq *seq, uint32_t max_tokens,
                                  const struct kvshm_slot_opts *opts, struct admission *admission)
 {
@@ -110,22 +123,27 @@ static enum kvshm_status prepare(struct kvs_steps *steps, struct kvs_seq *seq, u
     *prefix = kvs_seq_prefix(seqs, seq);
     if (opts->draft_tokens)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "only an extension can have drafts");
-    if (!opts->external_tokens && match(steps, seq, &hit, &load))
+    if (opts->flags & KVSHM_SLOT_OWN_LOAD)
+        load = own_load(&steps->cache->config, seq, max_tokens, opts, &hit);
+    else if (!opts->external_tokens && match(steps, seq, &hit, &load))
         return kvs_plan_fail_wait(steps, seq, 0);
 
-    uint32_t start = kvs_max(hit.n_tokens, kvs_max(opts->external_tokens, load.n_tokens));
+    bool transfers = load.n_tokens && !load.is_own;
+    uint32_t start =
+        kvs_max(hit.n_tokens, kvs_max(kvs_slots_external_tokens(opts, seq), load.n_tokens));
     uint32_t end = start;
     /* A drafter computes the block after its hit again, and it must not be spare from now on. */
     if (steps->cache->config.drops && steps->cache->config.eviction->keeps_more &&
         !hit.junction_tokens)
         hit.junction_tokens = hit.n_tokens;
     prefix->junction_tokens = hit.junction_tokens;
-    prefix->is_loading = load.n_tokens;
+    prefix->is_loading = transfers;
+    prefix->gets_no_keys |= load.is_own;
     if (!load.is_async)
         end += kvs_min(kvs_min(max_tokens, kvs_plan_room(steps)), prefix->n_tokens - start);
     if (opts->flags & KVSHM_SLOT_ALIGN)
         end = kvs_cache_chunk_end(steps->cache, prefix, start, end);
-    if (!end)
+    if (!end && !load.is_own)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "it has no hit, and no token to compute");
 
     admission->load = load;
@@ -136,7 +154,8 @@ static enum kvshm_status prepare(struct kvs_steps *steps, struct kvs_seq *seq, u
         .hit = hit,
         .whole_tokens = whole_tokens(&steps->cache->config, seq, opts, load),
         .kept_blocks = kept_blocks(seqs),
-        .transfers = load.n_tokens,
+        .transfers = transfers,
+        .loads_all = load.is_own && opts->external_tokens == seq->info.n_tokens,
     };
     return KVSHM_OK;
 }
@@ -162,7 +181,7 @@ static enum kvshm_status admit(struct kvs_steps *steps, struct kvs_seq *seq, kvs
     const struct kvs_hit hit = admission.request.hit;
     const struct kvs_load load = admission.load;
     const uint32_t start = admission.request.reach.start_tokens;
-    const uint32_t end = admission.request.reach.end_tokens;
+    const uint32_t end = admission.request.reach.end_tokens - admission.request.n_drafts;
 
     /* Nothing fails from here on. */
     if (must_grow)
@@ -175,7 +194,10 @@ static enum kvshm_status admit(struct kvs_steps *steps, struct kvs_seq *seq, kvs
                                       KVSHM_ENTRY_STARTS | kvs_slots_flags(&admission.request), 0},
                  true);
     kvs_store_note_admission(steps->store, seq);
-    if (load.is_from_store)
+    seq->has_reached = admission.request.n_drafts;
+    if (load.is_own)
+        kvs_seq_open_load(seq, load);
+    else if (load.is_from_store)
         kvs_store_load(steps->store, handle, load);
     else if (load.n_tokens)
         kvs_connector_load(steps->tickets, handle, load);
@@ -188,7 +210,7 @@ enum kvshm_status kvs_plan_admit(struct kvs_steps *steps, struct kvs_seq *seq, k
                                  uint32_t max_tokens, const struct kvshm_slot_opts *given)
 {
     struct kvshm_slot_opts opts;
-    enum kvshm_status status = kvs_slots_read_opts(&steps->cache->config, &opts, given, seq);
+    enum kvshm_status status = kvs_slots_read_opts(steps, &opts, given, seq);
 
     steps->missing_blocks = 0;
     kvs_store_begin_admission(steps->store);
@@ -205,7 +227,7 @@ enum kvshm_status kvs_plan_count_victims(struct kvs_steps *steps, struct kvs_seq
 {
     struct kvshm_slot_opts opts;
     struct admission admission;
-    enum kvshm_status status = kvs_slots_read_opts(&steps->cache->config, &opts, given, seq);
+    enum kvshm_status status = kvs_slots_read_opts(steps, &opts, given, seq);
 
     if (!status)
         status = check_admissible(steps, seq, max_tokens);

@@ -85,10 +85,11 @@ static enum kvshm_status extend(struct kvs_steps *steps, struct kvs_seq *seq, kv
                                 uint32_t n_tokens, const struct kvshm_slot_opts *given)
 {
     struct kvshm_slot_opts opts = {0};
-    enum kvshm_status status =
-        given ? kvs_slots_read_opts(&steps->cache->config, &opts, given, seq) : KVSHM_OK;
-    uint32_t start = kvs_max(seq->info.planned_tokens, opts.external_tokens);
+    enum kvshm_status status = given ? kvs_slots_read_opts(steps, &opts, given, seq) : KVSHM_OK;
+    uint32_t start = kvs_max(seq->info.planned_tokens, kvs_slots_external_tokens(&opts, seq));
 
+    if (!status && (opts.flags & KVSHM_SLOT_OWN_LOAD))
+        status = KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "KVSHM_SLOT_OWN_LOAD is for an admission");
     if (!status)
         status = check_extension(steps, seq, start, n_tokens, opts.draft_tokens);
     if (status)
@@ -98,13 +99,16 @@ static enum kvshm_status extend(struct kvs_steps *steps, struct kvs_seq *seq, kv
 
     struct kvshm_entry entry = {seq->row_state.row, start, n_tokens + opts.draft_tokens, 0,
                                 (uint16_t)opts.draft_tokens};
-    bool allocates = kvs_seq_needs_allocation(seq, start + entry.n_tokens + opts.lookahead_tokens,
+    uint32_t end = kvs_max(start + entry.n_tokens, opts.reach_tokens);
+    bool allocates = kvs_seq_needs_allocation(seq, end + opts.lookahead_tokens,
                                               kvs_min(start + n_tokens, seq->info.n_tokens));
     if (allocates)
         status = allocate_entry(steps, seq, &opts, &entry);
-    if (!status)
-        kvs_plan_add(steps->plan, seq, handle, entry, allocates);
-    return status;
+    if (status)
+        return status;
+    seq->has_reached |= opts.reach_tokens > start + entry.n_tokens;
+    kvs_plan_add(steps->plan, seq, handle, entry, allocates);
+    return KVSHM_OK;
 }
 
 /* Whether the options are good for any sequence that decodes. If not, extend() says why. */
@@ -112,7 +116,7 @@ static bool read_decode_opts(const struct kvs_steps *steps, const struct kvshm_s
                              struct kvshm_slot_opts *opts)
 {
     return !kvs_slots_check_opts(&steps->cache->config, opts, given) && !opts->external_tokens &&
-           opts->draft_tokens <= steps->cache->config.draft_tokens;
+           !opts->reach_tokens && opts->draft_tokens <= steps->cache->config.draft_tokens;
 }
 
 enum kvshm_status kvs_plan_extend(struct kvs_steps *steps, const kvshm_seq *handles,

@@ -4,6 +4,8 @@
 #include "src/base/opts.h"
 #include "src/leader/seq/expiry.h"
 
+#define SLOT_FLAGS (KVSHM_SLOT_ALIGN | KVSHM_SLOT_RESERVE | KVSHM_SLOT_OWN_LOAD)
+
 enum kvshm_status kvs_slots_check_opts(const struct kvs_config *config,
                                        struct kvshm_slot_opts *opts,
                                        const struct kvshm_slot_opts *given)
@@ -11,29 +13,32 @@ enum kvshm_status kvs_slots_check_opts(const struct kvs_config *config,
     enum kvshm_status status = kvs_opts_copy(opts, sizeof(*opts), given, "kvshm_slot_opts");
 
     if (!status)
-        status =
-            kvs_opts_flags(opts->flags, KVSHM_SLOT_ALIGN | KVSHM_SLOT_RESERVE, "kvshm_slot_opts");
+        status = kvs_opts_flags(opts->flags, SLOT_FLAGS, "kvshm_slot_opts");
     if (status)
         return status;
-    if (opts->unused)
-        return KVS_FAIL(KVSHM_INVALID, "kvshm_slot_opts has an `unused` that is not zero");
+    if ((opts->flags & KVSHM_SLOT_OWN_LOAD) && !opts->external_tokens)
+        return KVS_FAIL(KVSHM_INVALID, "KVSHM_SLOT_OWN_LOAD needs external_tokens");
     if (opts->lookahead_tokens > config->max_lookahead_tokens)
         return KVS_FAIL(KVSHM_INVALID, "a lookahead of %u tokens is impossible: the pool allows %u",
                         opts->lookahead_tokens, config->max_lookahead_tokens);
     return KVSHM_OK;
 }
 
-enum kvshm_status kvs_slots_read_opts(const struct kvs_config *config, struct kvshm_slot_opts *opts,
+enum kvshm_status kvs_slots_read_opts(const struct kvs_steps *steps, struct kvshm_slot_opts *opts,
                                       const struct kvshm_slot_opts *given,
                                       const struct kvs_seq *seq)
 {
-    if (kvs_slots_check_opts(config, opts, given))
+    if (kvs_slots_check_opts(&steps->cache->config, opts, given))
         return KVS_BLAME_SEQ(KVSHM_INVALID, seq);
+    if (opts->reach_tokens &&
+        (steps->ranks->n_ranks || !(seq->flags & KVSHM_SEQ_OWN_KEYS) || opts->draft_tokens))
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s",
+                            "reach_tokens needs KVSHM_SEQ_OWN_KEYS, no ranks and no draft_tokens");
+    if (opts->reach_tokens > seq->max_tokens)
+        return kvs_plan_fail_too_long(steps, seq, opts->reach_tokens);
     if (opts->external_tokens > seq->info.n_tokens)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%u external tokens are more than its %u",
                             opts->external_tokens, seq->info.n_tokens);
-    /* The last token is always computed, for its logits. */
-    opts->external_tokens = kvs_min(opts->external_tokens, seq->info.n_tokens - 1);
     return KVSHM_OK;
 }
 
@@ -102,6 +107,8 @@ void kvs_slots_complete(struct kvs_steps *steps, const struct kvs_seq *seq,
     kvs_expire_retention(steps->cache, steps->changes);
     request->ops = &plan->ops;
     request->step = plan->view.step;
+    request->n_drafts += kvs_excess(opts->reach_tokens, request->reach.end_tokens);
+    request->reach.end_tokens = kvs_max(request->reach.end_tokens, opts->reach_tokens);
     request->reach.slot_tokens = kvs_min(request->reach.end_tokens + opts->lookahead_tokens,
                                          steps->cache->config.max_seq_tokens);
     request->reach.encoder_tokens = seq->encoder_tokens;

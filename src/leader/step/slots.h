@@ -9,9 +9,16 @@
 enum kvshm_status kvs_slots_check_opts(const struct kvs_config *config,
                                        struct kvshm_slot_opts *opts,
                                        const struct kvshm_slot_opts *given);
-enum kvshm_status kvs_slots_read_opts(const struct kvs_config *config, struct kvshm_slot_opts *opts,
+enum kvshm_status kvs_slots_read_opts(const struct kvs_steps *steps, struct kvshm_slot_opts *opts,
                                       const struct kvshm_slot_opts *given,
                                       const struct kvs_seq *seq);
+
+/* The external tokens that count as computed. The last token never does, for its logits. */
+static inline uint32_t kvs_slots_external_tokens(const struct kvshm_slot_opts *opts,
+                                                 const struct kvs_seq *seq)
+{
+    return kvs_min(opts->external_tokens, seq->info.n_tokens - 1);
+}
 
 /* Fill in the rest of a request, as kvs_slots_allocate() does. */
 void kvs_slots_complete(struct kvs_steps *steps, const struct kvs_seq *seq,

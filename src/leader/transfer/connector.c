@@ -21,7 +21,8 @@ enum kvshm_status kvs_connector_match(struct kvs_tickets *tickets, const struct 
     n_tokens = kvs_round_down(kvs_min(n_tokens, seq->info.n_tokens - 1),
                               tickets->seqs->cache->config.common_tokens);
     if (n_tokens > load->n_tokens)
-        *load = (struct kvs_load){load->local_tokens, n_tokens, flags & KVSHM_MATCH_ASYNC, false};
+        *load =
+            (struct kvs_load){load->local_tokens, n_tokens, .is_async = flags & KVSHM_MATCH_ASYNC};
     return KVSHM_OK;
 }
 
