@@ -1,79 +1,63 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Translate vLLM's configuration into a kvshm pool, and reject what kvshm does not support."""
+"""Refuse what the plug-in does not serve. All of it shows in vLLM's options, before any weights."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
-from vllm.v1 import kv_cache_interface as specs
+from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from ..errors import Invalid
-from ..options import KEEP_ALL, Group, Pool
 
 
-def refuse(what: str) -> Invalid:
+def refuse(what: str, way_out: str = "start without --scheduler-cls") -> Invalid:
     """Return the exception that tells the user that `what` is not supported."""
-    return Invalid(f"kvshm's scheduler does not support {what}; start without --scheduler-cls")
+    return Invalid(f"kvshm's scheduler does not support {what}; {way_out}")
+
+
+def _connector_classes(transfer: Any) -> Iterator[type]:
+    """Yield the class of the connector, or those of a MultiConnector's members."""
+    if transfer.kv_connector == "MultiConnector":
+        for member in transfer.kv_connector_extra_config.get("connectors", ()):
+            yield from _connector_classes(KVTransferConfig(**member))
+    elif transfer.kv_connector:
+        yield KVConnectorFactory.get_connector_class(transfer)
+
+
+def _takes_the_pool(connector: type) -> bool:
+    """Return whether a connector works on vLLM's own block pool, which kvshm replaces."""
+    return any(
+        getattr(connector, method) is not getattr(KVConnectorBase_V1, method)
+        for method in ("bind_gpu_block_pool", "bind_kv_cache_manager")
+    )
 
 
 def check_options(config: Any) -> None:
     """Raise Invalid if the VllmConfig turns on a feature that the plug-in does not support."""
-    parallel, events = config.parallel_config, config.kv_events_config
+    model, speculative = config.model_config, config.speculative_config
     unsupported = {
-        "speculative decoding": config.speculative_config,
-        "KV connectors or offloading": config.kv_transfer_config,
-        "KV events": events and events.enable_kv_cache_events,
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "context parallelism": parallel.decode_context_parallel_size > 1
-        or parallel.prefill_context_parallel_size > 1,
-        "encoder-decoder models": config.model_config.is_encoder_decoder,
-        "diffusion models": config.model_config.is_diffusion,
+        "diffusion models": model.is_diffusion,
         "auxiliary outputs": config.aux_output_config.enabled,
+        "HiSparse": config.attention_config.hisparse_config is not None,
         "--kv-cache-metrics": config.observability_config.kv_cache_metrics,
+        "disable_eagle_block_drop with several drafter modules": (
+            config.num_prefill_lookahead_tokens > 1 and speculative.disable_eagle_block_drop
+        ),
     }
     for what, is_set in unsupported.items():
         if is_set:
             raise refuse(what)
-
-
-def group_of(spec: Any) -> Group:
-    """Return the cache group for a KVCacheSpec, or raise Invalid if there is none.
-
-    It compares exact types, because vLLM manages the subclasses of these specs by other rules.
-    """
-    kind = type(spec)
-    if not spec.prefix_cacheable:
-        raise refuse("cache groups that are left out of prefix caching")
-    if kind in (specs.FullAttentionSpec, specs.MLAAttentionSpec):
-        return Group("full", 0, spec.block_size)
-    if kind is specs.SlidingWindowSpec and not spec.extra_retained_tokens:
-        return Group("window", spec.sliding_window, spec.block_size)
-    if kind is specs.ChunkedLocalAttentionSpec:
-        return Group("chunked", spec.attention_chunk_size, spec.block_size)
-    if kind is specs.MambaSpec and not spec.num_prefill_checkpoint_blocks:
-        return Group("mamba", 0, spec.block_size)
-    raise refuse(f"this model's {kind.__name__}")
-
-
-def pool_of(config: Any, cache: Any, hash_tokens: int) -> Pool:
-    """Return the pool for a VllmConfig, its KVCacheConfig and its hash block size."""
-    if not cache.kv_cache_groups:
-        raise refuse("a model without a KV cache")
-    caching = config.cache_config.enable_prefix_caching
-    retention = cache.prefix_cache_retention_interval if caching else 0
-    return Pool(
-        n_blocks=cache.num_blocks,
-        groups=tuple(group_of(group.kv_cache_spec) for group in cache.kv_cache_groups),
-        max_seqs=config.scheduler_config.max_num_seqs,
-        max_seq_tokens=config.model_config.max_model_len,
-        max_step_tokens=config.scheduler_config.max_num_batched_tokens,
-        hash_tokens=hash_tokens if caching else 0,
-        keep_every_tokens=KEEP_ALL if retention is None else retention,
-        watermark=config.scheduler_config.watermark,
-        caching=caching,
-        overcommit=not config.scheduler_config.scheduler_reserve_full_isl,
-        clear_blocks=cache.needs_kv_cache_zeroing,
-        eviction=os.environ.get("KVSHM_EVICTION") or None,
-    )
+    if config.kv_transfer_config:
+        for connector in filter(_takes_the_pool, _connector_classes(config.kv_transfer_config)):
+            raise refuse(f"{connector.__name__}, which works on vLLM's own block pool")
+    if (
+        model.hf_config.model_type == "deepseek_v41"
+        and config.cache_config.swa_bounded_replay
+        and config.use_v2_model_runner
+    ):
+        raise refuse("windows that are computed again after a hit", "add --no-swa-bounded-replay")
 
 
 def name_of(config: Any) -> str | None:

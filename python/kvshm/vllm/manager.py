@@ -2,159 +2,141 @@
 """A replacement for vLLM's KVCacheManager, built on a kvshm leader without ranks.
 
 vLLM reuses a block as soon as it has scheduled the last step that needs it, and relies on its
-workers running steps in order. So this manager commits each step as soon as it is scheduled.
+workers running steps in order. So this manager commits each step as soon as it is scheduled. But a
+connector's load does not wait for earlier steps. Beside one, a step commits only when it has run.
 
-The prefix cache is keyed by vLLM's own block hashes. The leader therefore needs only the number of
-a request's tokens, and is given zeros in place of their ids.
+vLLM schedules after drafts before it knows how many were accepted. The leader plans only the one
+token that is sure, with slots for the rest, and learns of accepted drafts from the output.
 """
 
 from array import array
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Collection
+from contextlib import suppress
+from itertools import chain
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 from vllm.v1.metrics.stats import PrefixCacheStats
+from vllm.v1.request import RequestStatus
 
-from ..errors import Busy, Invalid, NoRoom, Wait
-from ..leader import KEY_BYTES, Leader
-from ..options import Pool
-from ..records import Seq, SeqState
+from ..errors import Busy, Invalid, NeverFits, NoRoom, Wait
+from ..leader import Leader
+from ..records import Seq
+from .blocks import BlockIds, Blocks
+from .config import name_of
+from .events import Events
+from .pool import pool_of
+from .sequences import Held, Sequences
+from .states import Offer, StateOffers
 
-
-class Blocks:
-    """A replacement for vLLM's KVCacheBlocks, which holds the block ids of each cache group."""
-
-    __slots__ = ("_ids", "_ids_or_none")
-
-    def __init__(self, ids: tuple[list[int], ...]) -> None:
-        self._ids = ids
-        self._ids_or_none = ids if any(ids) else None
-
-    def get_block_ids(self, allow_none: bool = False) -> tuple[list[int], ...] | None:
-        """Return the ids for each cache group. With `allow_none`, return None if there are none."""
-        return self._ids_or_none if allow_none else tuple(map(list, self._ids))
+_FIXED_KINDS = ("circular", "cross")  # Their rows do not grow with the sequence.
 
 
-@dataclass(slots=True)
-class _Held:
-    """What the manager knows about one vLLM request."""
+class _Step(NamedTuple):
+    """A step that vLLM has scheduled, and whose output it has yet to take."""
 
-    seq: Seq
-    """The request's sequence in the leader."""
-    lengths: list[int]
-    """How many blocks vLLM knows of in each cache group. It is empty while the request waits."""
-    room_tokens: int = 0
-    """The length to which the request can grow without a new block."""
-    n_keys: int = 0
-    """How many of the request's block hashes the leader has been given."""
+    n_entries: int
+    loads: list[Held]
+    """The requests that a connector loads within the step."""
 
 
 class Manager:
-    """Implements the part of KVCacheManager that vLLM's scheduler calls.
+    """Implements the part of KVCacheManager that vLLM's scheduler and connectors call.
 
     Args:
-        pool: The pool's options.
-        name: The worker group's name, or None for a new name.
-        steps_in_flight: How many steps vLLM runs at once.
-        specs: The KVCacheSpec of each cache group.
-        common_tokens: vLLM's scheduler block size, a common multiple of all block sizes.
-        log_stats: Whether to collect prefix-cache statistics.
+        scheduler: A scheduler that vLLM has constructed.
 
     Raises:
         Invalid: The pool cannot hold one request of the maximum length.
     """
 
-    mamba_shared_prefix_checkpoint = False
-
-    def __init__(
-        self,
-        pool: Pool,
-        name: str | None,
-        steps_in_flight: int,
-        specs: list[Any],
-        common_tokens: int,
-        log_stats: bool,
-    ) -> None:
+    def __init__(self, scheduler: Any) -> None:
+        config = scheduler.vllm_config
+        pool = self._pool = pool_of(scheduler)
         self.leader = Leader(
-            pool, n_ranks=0, commits_early=True, steps_in_flight=steps_in_flight, name=name
+            pool,
+            n_ranks=0,
+            commits_early=True,
+            steps_in_flight=config.max_concurrent_batches,
+            name=name_of(config),
         )
-        info = self.leader.pool
-        if info.max_seq_tokens < pool.max_seq_tokens:
+        if (longest := self.leader.pool.max_seq_tokens) < pool.max_seq_tokens:
             self.leader.close()
             raise Invalid(
                 f"--max-model-len is {pool.max_seq_tokens}, but kvshm can hold a request of only "
-                f"{info.max_seq_tokens} tokens in {pool.n_blocks} blocks: lower it to that, or "
-                "give the KV cache more memory"
+                f"{longest} tokens in {pool.n_blocks} blocks: lower it to that, or give the KV "
+                "cache more memory"
             )
-        self._pool = pool
-        self._common_tokens = common_tokens
-        self._zeros = memoryview(array("I", bytes(4 * (pool.max_seq_tokens + info.max_seqs))))
+        self._has_connector = scheduler.connector is not None
+        self._commits_late: bool = scheduler.defer_block_free
+        self._common_tokens: int = scheduler.block_size
+        self._block_tokens = [group.block_tokens * group.cp_ranks for group in pool.groups]
+        self._growing = [g for g, group in enumerate(pool.groups) if group.kind not in _FIXED_KINDS]
         self._has_states = any(group.kind == "mamba" for group in pool.groups)
-        self._held: dict[str, _Held] = {}
-        self._n_created = 0
-        # Decodes that need no new block cannot be refused, so they wait for _flush().
-        self._deferred: list[Seq] = []
+        self._placeholders = memoryview(array("I", bytes(4 * pool.max_seqs)))
+        self._held = Sequences(self.leader, scheduler.is_encoder_decoder)
+        self._steps: deque[_Step] = deque()
+
+        # These are of the step that vLLM is scheduling.
+        self._deferred: list[Seq] = []  # Decodes that need no new block, and cannot be refused.
+        self._loads: list[Held] = []
+        self._being_loaded: set[int] = set()
         self._clears: list[int] = []
 
-        self.prefix_cache_stats = PrefixCacheStats() if log_stats else None
-        self.empty_kv_cache_blocks = Blocks(tuple([] for _ in specs))
+        offers_states = self._has_connector and self._has_states and pool.caching
+        self._offers = StateOffers(self.leader, pool) if offers_states else None
+        self._events = Events(self.leader.name, scheduler) if pool.event_slots else None
+        self._released: list[Any] = []
+
+        self.prefix_cache_stats = PrefixCacheStats() if scheduler.log_stats else None
+        self.empty_kv_cache_blocks = Blocks(tuple([] for _ in pool.groups))
         self.coordinator = SimpleNamespace(
-            enable_partial_hash_hits=pool.caching and info.align_tokens < common_tokens,
             single_type_managers=[
-                SimpleNamespace(block_size=spec.block_size, kv_cache_spec=spec) for spec in specs
-            ],
+                SimpleNamespace(block_size=manager.block_size, kv_cache_spec=manager.kv_cache_spec)
+                for manager in scheduler.kv_cache_manager.coordinator.single_type_managers
+            ]
         )
         # vLLM calls this to release the source blocks of copies, which the leader does by itself.
         self.block_pool = SimpleNamespace(free_blocks=lambda blocks: None)
 
-    # ---- Sequences ----
+    def close(self) -> None:
+        """Remove the pool's shared memory."""
+        if self._events:
+            self._events.close()
+        self.leader.close()
+
+    # ---- Requests ----
 
     def arrive(self, request: Any) -> None:
         """Create a new request's sequence now, so that its wait in the queue can be seen."""
-        self._find(request)
+        self._held.find_waiting(request)
 
-    def _find(self, request: Any) -> _Held:
-        """Return a waiting request's record, after creating or updating its sequence."""
-        held = self._held.get(request.request_id)
-        if held is None:
-            self._n_created += 1
-            seq = self.leader.create(
-                self._zeros[: request.num_tokens],
-                request_id=self._n_created,
-                lookup=not request.skip_reading_prefix_cache,
-                own_keys=True,
-            )
-            held = self._held[request.request_id] = _Held(seq, [])
-        elif request.num_preemptions and self.leader.get(held.seq).n_tokens != request.num_tokens:
-            # The leader appended a token for each step, but vLLM may have dropped the last one.
-            self.rewrite(request, request.num_tokens)
-        self._add_keys(held, request.block_hashes)
-        return held
-
-    def _add_keys(self, held: _Held, digests: list[bytes], n_keys: int | None = None) -> None:
-        """Give the leader those of the first `n_keys` block hashes that it lacks."""
-        new = digests[held.n_keys : n_keys]
-        if new and len(new[0]) != KEY_BYTES:
-            new = [digest.ljust(KEY_BYTES, b"\0") for digest in new]
-        if new:
-            self.leader.add_keys(held.seq, new)
-            held.n_keys += len(new)
+    def tell_output(self, request: Any) -> None:
+        """Bring the leader up to date before vLLM rewrites the end of a streaming session."""
+        self._held.tell_output(self._held[request.request_id])
 
     def rewrite(self, request: Any, n_kept: int) -> None:
         """Tell the leader that the request's tokens from position `n_kept` on have changed."""
-        held = self._held.get(request.request_id)
-        if held:
-            n_kept = min(n_kept, self.leader.get(held.seq).n_tokens)
-            self.leader.truncate(held.seq, n_kept, self._zeros[: request.num_tokens - n_kept])
-            info = self.leader.get(held.seq)
-            held.n_keys = info.n_keys
-            # If a window or a Mamba state had moved past the cut, the sequence was preempted.
-            if held.lengths:
-                groups = range(len(held.lengths) if info.state == SeqState.RUNNING else 0)
-                held.lengths = [len(self.leader.blocks(held.seq, g)) for g in groups]
-                held.room_tokens = 0
-                request.num_computed_tokens = info.committed_tokens
+        self._held.rewrite(self._held[request.request_id], n_kept)
+
+    def free(self, request: Any) -> None:
+        """Release the blocks of a request that has finished or is being preempted."""
+        self._flush()
+        if held := self._held.get(request.request_id):
+            # One whose load has failed comes back as a sequence that looks nothing up.
+            has_failed = held.load_tokens and request.skip_reading_prefix_cache
+            self._held.release(held, for_good=request.is_finished() or has_failed)
+            if self._events:
+                self._released.append(request)
+
+    def pop_blocks_for_free(self, request: Any) -> list[Any]:
+        """Free a request that is in a step in flight. The leader holds its blocks for that step."""
+        self.free(request)
+        return []
+
+    # ---- Lookup and allocation ----
 
     def get_computed_blocks(
         self, request: Any, max_cache_hit_length: int | None = None
@@ -164,46 +146,99 @@ class Manager:
         vLLM only passes the blocks back to allocate_slots(), which does not need them.
         """
         self._flush()
-        return self.empty_kv_cache_blocks, *self.leader.lookup(self._find(request).seq)
+        with suppress(Wait):
+            seq = self._held.find_waiting(request).seq
+            return self.empty_kv_cache_blocks, *self.leader.lookup(seq)
+        return self.empty_kv_cache_blocks, 0, 0
+
+    def get_computed_blocks_for_connector(
+        self, request: Any, max_cache_hit_length: int | None = None
+    ) -> tuple[Blocks, int, int, bool]:
+        """Return the same, and that all cache groups have the hit."""
+        return *self.get_computed_blocks(request), False
+
+    def truncate_computed_blocks(self, blocks: Blocks, num_computed_tokens: int) -> Blocks:
+        """Return no blocks again. The leader cuts a hit back for a load, as vLLM does."""
+        return blocks
 
     def allocate_slots(
-        self, request: Any, num_new_tokens: int, num_lookahead_tokens: int = 0, **unused: Any
+        self, request: Any, num_new_tokens: int, num_lookahead_tokens: int = 0, **admission: Any
     ) -> Blocks | None:
-        """Admit or extend a request. Return its new blocks, or None if there is no room.
-
-        vLLM's other arguments are not needed: at admission the leader repeats the lookup, and the
-        pool's options hold the remaining settings.
-        """
+        """Admit or extend a request. Return its new blocks, or None if there is no room."""
         held = self._held.get(request.request_id)
         try:
-            if held and held.lengths:
-                if len(request.block_hashes) > held.n_keys:
-                    self._add_keys(held, request.block_hashes)
-                if num_new_tokens == 1 and request.num_computed_tokens < held.room_tokens:
-                    self._deferred.append(held.seq)
-                    return self.empty_kv_cache_blocks
-                self._flush()
-                self.leader.extend_many((held.seq,), (num_new_tokens,))
-            else:
-                self._flush()
-                held = self._find(request)
-                self.leader.admit(held.seq, num_new_tokens)
-                held.lengths = [0] * len(self._pool.groups)
-        except (NoRoom, Wait):
+            if not (held and held.lengths):
+                return self._admit(request, num_new_tokens, num_lookahead_tokens, **admission)
+            if len(request.block_hashes) > held.n_keys:
+                self._held.tell_keys(held)
+            start = request.num_computed_tokens
+            n_left = request.num_tokens - start
+            if n_left <= 1 and start + num_new_tokens + num_lookahead_tokens <= held.room_tokens:
+                self._deferred.append(held.seq)
+                return self.empty_kv_cache_blocks
+            self._flush()
+            self._held.tell_output(held)
+            self.leader.extend(
+                held.seq,
+                max(min(num_new_tokens, n_left), 1),
+                lookahead_tokens=num_lookahead_tokens,
+                reach_tokens=start + num_new_tokens,
+            )
+        except (NoRoom, Wait, NeverFits):
             return None
-        return self._take_new_blocks(held)
+        if self._offers:
+            self._offers.note(held, start, start + num_new_tokens)
+        return Blocks(self._take_new_blocks(held))
 
-    def _take_new_blocks(self, held: _Held) -> Blocks:
+    def _admit(
+        self,
+        request: Any,
+        n_tokens: int,
+        lookahead_tokens: int,
+        num_new_computed_tokens: int = 0,
+        num_external_computed_tokens: int = 0,
+        skip_zeroing_group_ids: Collection[int] = (),
+        **unused: Any,
+    ) -> Blocks:
+        """The leader repeats the lookup, and the pool's options have vLLM's other arguments."""
+        self._flush()
+        held = self._held.find_waiting(request)
+        start = num_new_computed_tokens + num_external_computed_tokens
+        load_tokens = start if num_external_computed_tokens else 0
+        self.leader.admit(
+            held.seq,
+            n_tokens,
+            external_tokens=load_tokens,
+            lookahead_tokens=lookahead_tokens,
+            reach_tokens=start + n_tokens,  # That is also a slot for a last token that is loaded.
+            reserve=self._has_connector,
+            own_load=bool(load_tokens),
+        )
+        held.lengths = [0] * len(self._pool.groups)
+        held.hit_tokens, held.load_tokens = num_new_computed_tokens, load_tokens
+        ids = self._take_new_blocks(held)
+        if not n_tokens:
+            held.room_tokens = 0
+            self._being_loaded.update(*(ids[group] for group in skip_zeroing_group_ids))
+        elif load_tokens:
+            self._loads.append(held)
+        if self._offers and n_tokens:
+            self._offers.note(held, start, start + n_tokens)
+        if self._events and getattr(request, "kv_cache_report_mode", None) == "full":
+            for g, group in enumerate(self._pool.groups):
+                if group.kind in ("full", "compressed"):
+                    self._events.report_hit(request, g, self._block_tokens[g], held.hit_tokens)
+        return Blocks(ids)
+
+    def _take_new_blocks(self, held: Held) -> BlockIds:
         """Return the blocks that the request has gained since vLLM was last told."""
         new = tuple(self.leader.blocks(held.seq, g, n) for g, n in enumerate(held.lengths))
         held.lengths = [n + len(ids) for n, ids in zip(held.lengths, new, strict=True)]
         # A Mamba group can need a new block even if its row does not grow, so it is never deferred.
         if not self._has_states:
-            held.room_tokens = min(
-                n * group.block_tokens
-                for n, group in zip(held.lengths, self._pool.groups, strict=True)
-            )
-        return Blocks(new)
+            rooms = (held.lengths[g] * self._block_tokens[g] for g in self._growing)
+            held.room_tokens = min(rooms, default=0)
+        return new
 
     def _flush(self) -> None:
         """Plan the deferred decodes in one call, which is much faster than one call for each."""
@@ -212,64 +247,106 @@ class Manager:
             self._deferred.clear()
 
     def cache_blocks(self, request: Any, num_computed_tokens: int) -> None:
-        """Give the leader the block hashes that cover the request's computed tokens."""
+        """Cache what a step has computed, or what an asynchronous load has brought."""
         held = self._held[request.request_id]
-        if self._pool.caching and num_computed_tokens // self._pool.hash_tokens > held.n_keys:
-            self._add_keys(
-                held, request.block_hashes, num_computed_tokens // self._pool.hash_tokens
-            )
+        if held.load_tokens and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            self.leader.end_load(held.seq, num_computed_tokens)
+            if num_computed_tokens < held.load_tokens:
+                self._held.follow_roll_back(held)
+            held.load_tokens = 0
+        elif len(request.block_hashes) > held.n_keys:
+            self._held.tell_keys(held)
 
-    def free(self, request: Any) -> None:
-        """Release the blocks of a request that has finished or is being preempted."""
-        self._flush()
-        held = self._held.get(request.request_id)
-        if held and held.lengths:  # A step in flight may be filling a block worth caching.
-            self._add_keys(held, request.block_hashes)
-        if held and request.is_finished():
-            self.leader.free(self._held.pop(request.request_id).seq)
-        elif held:
-            self.leader.preempt(held.seq)
-            held.lengths = []
+    # ---- Rows ----
 
-    def get_block_ids(self, request_id: str) -> tuple[list[int], ...]:
+    def get_block_ids(self, request_id: str) -> BlockIds:
         """Return the request's block ids in each cache group."""
         held = self._held.get(request_id)
         groups = range(len(self._pool.groups))
-        return tuple(self.leader.blocks(held.seq, g) if held else [] for g in groups)
+        return tuple(
+            self.leader.blocks(held.seq, g) if held and held.lengths else [] for g in groups
+        )
 
     def get_blocks(self, request_id: str) -> Blocks:
         """Return the request's blocks in each cache group."""
-        return Blocks(self.get_block_ids(request_id))
+        n_hit = [0] * len(self._pool.groups)
+        for g in self._growing:
+            n_hit[g] = self._held[request_id].hit_tokens // self._block_tokens[g]
+        return Blocks(self.get_block_ids(request_id), n_hit)
+
+    def get_block_ids_for_computed_tokens(
+        self, request_id: str, num_computed_tokens: int
+    ) -> BlockIds:
+        """Return the same ids, without the blocks of attention that lie after that many tokens."""
+        ids = self.get_block_ids(request_id)
+        for g in self._growing:
+            if self._pool.groups[g].kind != "mamba":
+                del ids[g][-(-num_computed_tokens // self._pool.groups[g].block_tokens) :]
+        return ids
+
+    def remove_skipped_blocks(self, *args: Any, **kwargs: Any) -> None:
+        """Do nothing, because each commit has released the blocks that a window has passed."""
+
+    def record_blocks_for_zeroing(self, request_id: str, start_token: int) -> None:
+        """Do nothing, because a short load gives its blocks back, and new ones are cleared."""
+
+    def evict_blocks(self, block_ids: set[int]) -> None:
+        """Do nothing, because the blocks of a failed load were never cached."""
 
     # ---- Steps ----
 
     def new_step_starts(self) -> None:
-        """Do nothing, because the previous step is already committed."""
+        """Do nothing, because the leader always has an open plan."""
+
+    def take_boundary_state_offloads(self) -> dict[str, list[Offer]]:
+        """Return the Mamba states that a connector may save after this step."""
+        return self._offers.take() if self._offers else {}
+
+    def finalize_partial_tail_offloads(self, request: Any) -> list[Offer]:
+        """Return nothing. Only connectors that work on vLLM's own pool can hold on to a state."""
+        return []
 
     def take_kv_cache_block_copies(self) -> tuple[list[Any], list[Any]]:
-        """Commit the step, and return the blocks that the workers must copy.
+        """Publish the step, and return the blocks that the workers must copy.
 
-        vLLM calls this once in each step, after its plan is final, so it is the place to commit.
+        vLLM calls this once in each step, after its plan is final.
         """
         self._flush()
         batch = self.leader.plan_batch()
-        self._clears = batch.clears
+        self._clears = [block for block in batch.clears if block not in self._being_loaded]
+        self._steps.append(_Step(batch.n_samples, self._loads))
+        self._loads, self._being_loaded = [], set()
         if batch.n_samples:
             self.leader.publish()
-            self.leader.commit(self._zeros[: batch.n_samples])
+            if not self._commits_late:
+                self.leader.commit(self._placeholders[: batch.n_samples])
         return [KVCacheBlockCopy(copy.source, copy.target) for copy in batch.copies], []
 
     def take_new_block_ids(self) -> list[int]:
         """Return the blocks that the workers must fill with zeros in this step."""
         return self._clears
 
-    def take_boundary_state_offloads(self) -> dict[str, Any]:
-        """Return nothing. Only KV connectors use this, and the plug-in refuses them at start-up."""
-        return {}
+    def step_ran(self, invalid_blocks: set[int]) -> None:
+        """The oldest step has run, and a connector has failed to load those blocks in it."""
+        step = self._steps.popleft()
+        if step.n_entries:
+            if self._commits_late:
+                self.leader.commit(self._placeholders[: step.n_entries])
+            self.leader.step_ran()
+        for held in step.loads:
+            is_readmitted = any(held in later.loads for later in self._steps)
+            ids = self.get_block_ids(held.request.request_id) if invalid_blocks else ()
+            if held.load_tokens and not is_readmitted and invalid_blocks.isdisjoint(chain(*ids)):
+                self.leader.end_load(held.seq, held.load_tokens)
+                held.load_tokens = 0
 
     def take_events(self) -> list[Any]:
-        """Return nothing, because the plug-in refuses KV events at start-up."""
-        return []
+        """Return the KV events since the last call."""
+        if not self._events:
+            return []
+        released, self._released = self._released, []
+        running = (held.request for held in self._held.values() if held.lengths)
+        return self._events.take(chain(running, released))
 
     # ---- The pool ----
 

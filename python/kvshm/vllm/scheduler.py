@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Subclasses of vLLM's synchronous and asynchronous schedulers that use kvshm's manager."""
 
+import time
 from typing import Any
-from unittest.mock import patch
 
 from vllm.logger import init_logger
 from vllm.outputs import RequestError
@@ -10,7 +10,7 @@ from vllm.v1.core.sched import scheduler as stock
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.request import RequestStatus
 
-from .config import check_options, name_of, pool_of, refuse
+from .config import check_options
 from .manager import Manager
 
 logger = init_logger("vllm.kvshm")
@@ -20,22 +20,13 @@ class SyncScheduler(stock.Scheduler):
     """vLLM's synchronous scheduler, with a Manager in place of its KVCacheManager."""
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        def make_manager(kv_cache_config: Any, **options: Any) -> Manager:
-            if self.prefix_replay_tokens:
-                raise refuse("models that replay part of each hit")
-            return Manager(
-                pool_of(vllm_config, kv_cache_config, options["hash_block_size"]),
-                name_of(vllm_config),
-                vllm_config.max_concurrent_batches,
-                [group.kv_cache_spec for group in kv_cache_config.kv_cache_groups],
-                options["scheduler_block_size"],
-                options["log_stats"],
-            )
-
         check_options(vllm_config)
-        # vLLM has no setting for its manager class, so replace the name during construction.
-        with patch.object(stock, "KVCacheManager", make_manager):
-            super().__init__(vllm_config, *args, **kwargs)
+        super().__init__(vllm_config, *args, **kwargs)
+        # vLLM has no setting for its manager's class, so its own is made first, and then dropped.
+        self.kv_cache_manager = Manager(self)
+        if self.connector:
+            self.connector.bind_kv_cache_manager(self.kv_cache_manager)
+        self.mamba_shared_prefix_checkpoint = False
         logger.info("The KV cache is kvshm's; see: kvshm top %s", self.kv_cache_manager.leader.name)
 
     def add_request(self, request: Any) -> None:
@@ -47,16 +38,39 @@ class SyncScheduler(stock.Scheduler):
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         """Tell the leader that a step has run, and take its output as vLLM does."""
-        if scheduler_output.total_num_scheduled_tokens:
-            self.kv_cache_manager.leader.step_ran()
+        transfers = model_runner_output.kv_connector_output
+        self.kv_cache_manager.step_ran(transfers.invalid_block_ids if transfers else set())
         return super().update_from_output(scheduler_output, model_runner_output)
+
+    def _inflight_prefill_reserved_blocks(self) -> int:
+        """Return 0, because the leader itself keeps the blocks that admitted prompts will need."""
+        return 0
+
+    def _handle_invalid_blocks(self, *args: Any) -> set[str]:
+        """Preempt the running requests whose load has failed, and have them load nothing more.
+
+        vLLM would compute them again in place, but a step in flight may have gone on from there.
+        """
+        failed: set[str] = super()._handle_invalid_blocks(*args)
+        if self.recompute_kv_load_failures:
+            for request in [request for request in self.running if request.request_id in failed]:
+                request.skip_reading_prefix_cache = True
+                self.running.remove(request)
+                self.prev_step_scheduled_req_ids.discard(request.request_id)
+                self._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        return failed
 
     def _update_request_as_session(self, session: Any, update: Any) -> None:
         """Append a streaming session's next input, which replaces its last sampled token."""
         n_kept = session.num_tokens - 1
         n_tokens = n_kept + len(update.prompt_token_ids or ())
         if n_tokens < self.max_model_len:
+            self.kv_cache_manager.tell_output(session)
             super()._update_request_as_session(session, update)
+            # With a drafter, the last hashes that vLLM keeps also cover the replaced token.
+            n_hashed = max(n_kept - self.num_hash_lookahead_tokens, 0)
+            del session.block_hashes[n_hashed // self.hash_block_size :]
+            session.update_block_hashes()
             self.kv_cache_manager.rewrite(session, n_kept)
         else:  # vLLM checks the length of each input, but not their sum.
             self._fail(
@@ -78,20 +92,26 @@ class SyncScheduler(stock.Scheduler):
     def shutdown(self) -> None:
         """Shut down as vLLM does, and then remove the pool's shared memory."""
         super().shutdown()
-        self.kv_cache_manager.leader.close()
+        self.kv_cache_manager.close()
 
 
 class Scheduler(SyncScheduler, AsyncScheduler):
     """The class to name in `--scheduler-cls`. It takes the arguments of vLLM's scheduler.
 
     vLLM uses a custom class whether or not asynchronous scheduling is on. So this class reads that
-    setting itself, and constructs a SyncScheduler when it is off.
+    setting itself, and constructs a SyncScheduler when it is off. For a model without a KV cache,
+    it constructs vLLM's own scheduler.
 
     Raises:
         Invalid: The configuration uses a feature that the plug-in does not support.
     """
 
-    def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        if vllm_config.scheduler_config.async_scheduling:
+    def __new__(cls, vllm_config: Any, kv_cache_config: Any, *args: Any, **kwargs: Any) -> Any:
+        overlaps = vllm_config.scheduler_config.async_scheduling
+        if not kv_cache_config.kv_cache_groups:
+            other = AsyncScheduler if overlaps else stock.Scheduler
+        elif overlaps:
             return super().__new__(cls)
-        return SyncScheduler(vllm_config, *args, **kwargs)
+        else:
+            other = SyncScheduler
+        return other(vllm_config, kv_cache_config, *args, **kwargs)
