@@ -7,6 +7,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -23,7 +24,13 @@ _SECOND_NS = 10**9
 _SETTLED_NS = 2 * _SECOND_NS
 
 
-def weights_id(model: str, revision: str | None = None, *, download_dir: str | None = None) -> str:
+def weights_id(
+    model: str,
+    revision: str | None = None,
+    *,
+    download_dir: str | None = None,
+    unchanged_since: float | None = None,
+) -> str:
     """Return an id of a model's weights and configuration, to use as a `model_id`.
 
     A model on Hugging Face gets `NAME@COMMIT`, with the commit that `resolve_commit` gives. So ask
@@ -38,6 +45,8 @@ def weights_id(model: str, revision: str | None = None, *, download_dir: str | N
         model: A folder, a file, or a name on Hugging Face, which needs `huggingface_hub`.
         revision: A branch, tag or commit on Hugging Face. The default is `main`.
         download_dir: The cache that the weights are downloaded to, if not the usual one.
+        unchanged_since: A `time.time()` before the weights were loaded, for a caller who asks
+            afterwards. Local files that were written or swapped since then are refused.
 
     Raises:
         Invalid: There are no such weights, or they are unreadable or being written.
@@ -48,6 +57,8 @@ def weights_id(model: str, revision: str | None = None, *, download_dir: str | N
         files = _files_in(Path(model)) if os.path.isdir(model) else _files_with(Path(model))
         with ThreadPoolExecutor() as readers, ThreadPoolExecutor() as pool:
             digests = list(pool.map(lambda path: _digest(path, readers), files.values()))
+        if unchanged_since is not None:
+            _check_unchanged(Path(model), files.values(), unchanged_since)
     except OSError as error:
         raise _refusal(model, error) from error
     listing = json.dumps(sorted(zip(files, digests, strict=True)))
@@ -118,6 +129,13 @@ def _files_with(file: Path) -> dict[str, Path]:
         elif path.name == "config.json" or path.match("mmproj*.gguf"):
             files[path.name] = path
     return files
+
+
+def _check_unchanged(model: Path, files: Iterable[Path], since: float) -> None:
+    links = [path for path in model.absolute().parents if path.is_symlink()]
+    for path in (model, *links, *files):
+        if path.lstat().st_ctime > since or (path not in links and path.stat().st_ctime > since):
+            raise _refusal(model, f"{path} has changed since the engine started, so start it again")
 
 
 def _version(status: os.stat_result) -> str:

@@ -122,6 +122,30 @@ class Identity(unittest.TestCase):
         (self.top / "cache").touch()
         self.assertEqual(weights_id(folder), expected)
 
+    def test_weights_that_were_written_or_swapped_after_loading_began_are_refused(self) -> None:
+        def tick() -> float:
+            """Return a time after all changes so far, and before all later ones."""
+            (clock := self.top / "clock").touch()
+            now = clock.stat().st_ctime
+            while clock.stat().st_ctime == now:
+                clock.touch()
+            return now
+
+        def point(version: str) -> None:
+            (self.top / "next").symlink_to(version)
+            (self.top / "next").rename(self.top / "current")
+
+        self.write("v1/model", FILES)
+        second = self.write("v2/model", FILES)
+        point("v1")
+        model = str(self.top / "current/model")
+        for change in lambda: point("v2"), lambda: (second / "config.json").write_text("[]"):
+            since = tick()
+            self.assertEqual(weights_id(model, unchanged_since=since), weights_id(model))
+            change()
+            with self.assertRaisesRegex(Invalid, "has changed since"):
+                weights_id(model, unchanged_since=since)
+
     def test_what_cannot_be_identified_is_refused_with_the_reason(self) -> None:
         broken = self.write("broken", FILES)
         (broken / "more.safetensors").symlink_to("gone")
