@@ -50,7 +50,7 @@ class StoreCase(unittest.TestCase):
     def report(self):
         return kvshm.inspect_store(self.store)
 
-    def serve(self, folder, *flags, **options):
+    def serve(self, folder, *flags, cpu_bytes=16 << 20, **options):
         tier = {"type": "StoreTier", "module_path": "kvshm.vllm.tier", "store": self.store}
         config = {
             "kv_connector": "StoreConnector",
@@ -58,7 +58,7 @@ class StoreCase(unittest.TestCase):
             "kv_role": "kv_both",
             "kv_connector_extra_config": {
                 "spec_name": "TieringOffloadingSpec",
-                "cpu_bytes_to_use": 16 << 20,
+                "cpu_bytes_to_use": cpu_bytes,
                 "secondary_tiers": [tier | options],
             },
         }
@@ -113,6 +113,20 @@ class Sharing(StoreCase):
 
     def test_states_are_shared_and_outlive_every_process(self):
         self.share_and_crash("state", "--enable-prefix-caching")
+
+    def test_conversations_that_overflow_the_pool_and_the_primary_tier_keep_their_output(self):
+        self.start_store()
+        flags = "--max-num-batched-tokens", 128, "--async-scheduling"
+        tight = *PLUGIN, *flags, "--num-gpu-blocks-override", 48, "--max-model-len", 512
+        reference = self.enterContext(Server(model("window"), *flags))
+        server = self.serve(model("window"), *tight, cpu_bytes=2 << 20)
+        for n_tokens in 150, 250, 350:
+            turns = [prompt(seed, n_tokens) for seed in range(12)]
+            completions = server.complete_all(turns, 24)
+            for pair in zip(completions, reference.complete_all(turns, 24), strict=True):
+                self.assert_same_output(*pair)
+        self.assertGreater(server.metric("vllm:kv_offload_tiering_read_bytes_total"), 0)
+        self.assertGreater(server.loaded_tokens(), 0)
 
     def test_other_weights_under_the_same_name_and_path_share_nothing(self):
         self.start_store()
@@ -183,6 +197,9 @@ class Updates(StoreCase):
         self.compute(server)
         server.post("/pause")
         server.post("/resume")
+        self.compute(server)
+        server.post("/sleep")
+        server.post("/wake_up")
         self.compute(server)
 
     def test_fixed_weights_keep_the_identity_until_an_update(self):

@@ -131,4 +131,4 @@ def _hashes(config: VllmConfig) -> list[str]:
             f"vLLM seeds {algorithm} at random, so no other server could find this one's KV:"
             " use --prefix-caching-hash-algo sha256, or give all servers one PYTHONHASHSEED"
         )
-    return [algorithm, function(seed).hex()]
+    return [algorithm, seed]
