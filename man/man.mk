@@ -1,6 +1,7 @@
 dist_man1_MANS = man/kvshm.1
 dist_man7_MANS = man/kvshm.7
 dist_man3_MANS = \
+	man/kvshm_beacon_open.3 \
 	man/kvshm_connector.3 \
 	man/kvshm_events_open.3 \
 	man/kvshm_inspector_open.3 \

@@ -46,6 +46,7 @@ static void compare_params(struct differences *all, const struct kvs_params *fou
                            const struct kvs_params *wanted)
 {
     COMPARE("n_ranks", n_ranks);
+    COMPARE("n_beacons", n_beacons);
     COMPARE("n_stages", n_stages);
     COMPARE("steps_in_flight", steps_in_flight);
     COMPARE("payload_bytes", payload_bytes);

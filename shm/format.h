@@ -32,6 +32,7 @@
 #include <stdatomic.h>
 
 #include <kvshm/events.h>
+#include <kvshm/inspect.h>
 #include <kvshm/worker.h>
 
 #include "shm/histogram.h"
@@ -70,8 +71,15 @@ struct kvs_params {
     uint32_t message_bytes;
     uint32_t stall_ms;
     uint32_t recovery_ms;
-    uint32_t n_stages; /* divides n_ranks: see shm/stages.h */
+    uint32_t n_stages;  /* divides n_ranks: see shm/stages.h */
+    uint32_t n_beacons; /* only without ranks; each has a rank's part, and uses only its progress */
 };
+
+/* The ranks or the beacons: those that have a part of the sync object, and that inspectors show. */
+static inline uint32_t kvs_params_workers(const struct kvs_params *params)
+{
+    return params->n_ranks + params->n_beacons;
+}
 
 /* How a rank finds a token's slot in one cache group. See struct kvshm_view. */
 struct kvs_group_shape {
@@ -140,8 +148,7 @@ struct kvs_totals {
     _Atomic uint64_t waiting_seqs;   /* neither running nor ended; a new leader starts at zero */
     _Atomic uint64_t waiting_tokens; /* of those sequences */
     _Atomic uint64_t running_seqs;   /* `used_rows` also counts those that are draining */
-    /* From a step's publication, or from the previous commit if that is later, to its commit. */
-    struct kvs_histogram step_time;
+    struct kvs_histogram step_time;  /* as in struct kvshm_report */
     struct kvs_histogram first_token_time; /* from a sequence's creation to its first output */
 };
 
@@ -271,6 +278,10 @@ struct kvs_header {
     _Atomic uint64_t recovering_ns;           /* when the last recovery began */
     _Atomic uint32_t is_sending;              /* a message is partly sent */
     struct kvs_transfer_wait transfer_wait;
+
+    /* If the leader commits early: the oldest step that the engine has yet to run, or zero. */
+    _Atomic uint64_t running_step;
+    _Atomic uint64_t running_since_ns; /* its publication, or the previous step's end if later */
 
     alignas(64) _Atomic uint64_t paused_for; /* the last kvs_requests.pause that was granted */
     _Atomic uint32_t leader_restarts;
@@ -474,6 +485,12 @@ struct kvs_rank {
     char cpus[KVS_CPUS_BYTES];
     char warning[KVS_WARNING_BYTES];
 
+    /* Only for a beacon. Two of its threads write `beat` and `worked_ns`, and the later one wins.
+     */
+    _Atomic uint64_t n_phases; /* that it has been in */
+    _Atomic uint64_t beat_ns;  /* zero until its first beat */
+    _Atomic uint32_t beat;     /* enum kvshm_beat */
+
     /*
      * Its part of a stored block. The digest covers the page sizes, announces the rest, and is zero
      * until this process has registered its buffers. With host_blocks it also covers `arena`, which
@@ -546,7 +563,7 @@ struct kvs_requests {
 #define KVS_PAUSE_MS 50U
 
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "atomics must work across processes");
-_Static_assert(sizeof(struct kvs_header) == 12160, "format");
+_Static_assert(sizeof(struct kvs_header) == 12224, "format");
 _Static_assert(sizeof(struct kvs_frame_head) == 72, "format");
 _Static_assert(sizeof(struct kvshm_entry) == 16, "format");
 _Static_assert(sizeof(struct kvshm_row_event) == 24, "format");

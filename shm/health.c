@@ -16,13 +16,21 @@ struct kvs_activity kvs_health_activity(const struct kvs_rank *rank)
     const char *name = phase < KVS_COUNT(names) ? names[phase] : "unknown";
     uint64_t since_ns = atomic_load(&rank->phase_since_ns);
     uint64_t now_ns = kvs_now_ns();
+    uint32_t beat = atomic_load(&rank->beat);
+    const char *prefix = "";
     struct kvs_activity activity;
 
     if (atomic_load(&rank->declared_until_ns)) {
         name = rank->declared;
         since_ns = atomic_load(&rank->declared_since_ns);
+    } else if (phase == KVS_PHASE_RUNNING && atomic_load(&rank->n_phases)) { /* it is a beacon */
+        name = rank->declared;
+        prefix = beat == KVSHM_BEAT_WAITS ? "waiting in " : "";
+    } else if (beat == KVSHM_BEAT_BUSY) {
+        name = "busy";
     }
-    snprintf(activity.name, sizeof(activity.name), "%.*s", (int)sizeof(activity.name) - 1, name);
+    snprintf(activity.name, sizeof(activity.name), "%s%.*s", prefix, (int)KVS_PHASE_BYTES - 1,
+             name);
     activity.age_ns = phase == KVS_PHASE_ABSENT ? 0 : now_ns - kvs_min64(since_ns, now_ns);
     return activity;
 }
@@ -79,7 +87,7 @@ uint32_t kvs_health_first_dead(const struct kvs_segment *segment, bool or_left)
 {
     uint32_t r = 0;
 
-    while (r < segment->params.n_ranks &&
+    while (r < kvs_params_workers(&segment->params) &&
            !(kvs_health_is_gone(segment, r) && (or_left || !has_left(segment, r))))
         r++;
     return r;
@@ -105,7 +113,7 @@ enum kvshm_status kvs_health_check_ready(const struct kvs_segment *segment)
 
     if (kvs_segment_is_handing_over(segment))
         return KVS_FAIL(KVSHM_WAIT, "its leader is being replaced");
-    for (uint32_t r = 0; r < segment->params.n_ranks; r++) {
+    for (uint32_t r = 0; r < kvs_params_workers(&segment->params); r++) {
         const struct kvs_rank *rank = kvs_segment_rank(segment, r);
         uint32_t phase = atomic_load(&rank->phase);
 

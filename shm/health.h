@@ -10,7 +10,7 @@
 
 /* The name of a rank's phase, or of the one that it has declared, and how long it has lasted. */
 struct kvs_activity {
-    char name[KVS_PHASE_BYTES];
+    char name[2 * KVS_PHASE_BYTES];
     uint64_t age_ns;
 };
 
@@ -25,7 +25,10 @@ void kvs_health_blame(const struct kvs_segment *segment, uint32_t r);
 /* Set the error message to say that rank r is gone, and how. */
 void kvs_health_report_dead(const struct kvs_segment *segment, uint32_t r);
 
-/* The first rank that is gone, or n_ranks. One that has detached counts only if `or_left`. */
+/*
+ * The first rank or beacon that is gone, or kvs_params_workers(). One that has detached counts only
+ * if `or_left`.
+ */
 uint32_t kvs_health_first_dead(const struct kvs_segment *segment, bool or_left);
 
 /* The first live rank that holds up a recovery, or n_ranks. */

@@ -56,7 +56,9 @@ static uint64_t reply_offset(const struct kvs_params *params, uint32_t ring_entr
 
 uint64_t kvs_layout_rank_bytes(const struct kvs_params *params)
 {
-    return kvs_round_up(reply_offset(params, params->steps_in_flight + 1), KVS_REGION_BYTES);
+    uint32_t n_replies = params->n_beacons ? 0 : params->steps_in_flight + 1;
+
+    return kvs_round_up(reply_offset(params, n_replies), KVS_REGION_BYTES);
 }
 
 struct kvs_reply *kvs_layout_reply(const struct kvs_params *params, struct kvs_rank *rank,

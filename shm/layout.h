@@ -104,7 +104,7 @@ uint64_t kvs_layout_rank_bytes(const struct kvs_params *params);
 
 static inline uint64_t kvs_layout_sync_bytes(const struct kvs_params *params)
 {
-    return params->n_ranks * kvs_layout_rank_bytes(params) + KVS_REGION_BYTES;
+    return kvs_params_workers(params) * kvs_layout_rank_bytes(params) + KVS_REGION_BYTES;
 }
 
 /* The size of a reply buffer, which must also fit the text of a failure. */

@@ -20,6 +20,7 @@ enum kvshm_status kvs_params_check(const struct kvs_params *params)
 {
     const struct kvs_range ranges[] = {
         {"n_ranks", params->n_ranks, 0, KVSHM_MAX_RANKS},
+        {"n_beacons", params->n_beacons, 0, params->n_ranks ? 0 : KVSHM_MAX_RANKS},
         {"n_stages", params->n_stages, 1, KVSHM_MAX_STAGES},
         {"steps_in_flight", params->steps_in_flight, 1, KVSHM_MAX_IN_FLIGHT},
         {"stall_ms", params->stall_ms, 1, UINT32_MAX},

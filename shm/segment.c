@@ -105,7 +105,7 @@ enum kvshm_status kvs_segment_open(struct kvs_segment *segment, bool writes)
     if (!status)
         status = kvs_segment_map_range(segment->sync_fd, 0, kvs_layout_sync_bytes(&segment->params),
                                        protection, &segment->sync);
-    if (!status && segment->params.n_ranks &&
+    if (!status && kvs_params_workers(&segment->params) &&
         kvs_segment_rank(segment, 0)->instance != segment->header->instance)
         return KVS_FAIL(KVSHM_CORRUPT, "its sync object belongs to another group");
     return status;

@@ -104,7 +104,7 @@ static inline struct kvs_rank *kvs_segment_rank(const struct kvs_segment *segmen
 /* The inspectors' part, which follows the last rank's. It needs the whole sync object mapped. */
 static inline struct kvs_requests *kvs_segment_requests(const struct kvs_segment *segment)
 {
-    return (struct kvs_requests *)kvs_segment_rank(segment, segment->params.n_ranks);
+    return (struct kvs_requests *)kvs_segment_rank(segment, kvs_params_workers(&segment->params));
 }
 
 /* The entry of the step ring that holds a step's frame, its tables and its replies. */

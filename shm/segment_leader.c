@@ -58,7 +58,7 @@ static enum kvshm_status create_sync(struct kvs_segment *segment)
         status = reserve(segment, segment->sync_fd, 0, bytes, bytes);
     if (!status)
         status = kvs_object_map(segment->sync_fd, 0, bytes, READ_WRITE, &segment->sync);
-    for (uint32_t r = 0; !status && r < segment->params.n_ranks; r++) {
+    for (uint32_t r = 0; !status && r < kvs_params_workers(&segment->params); r++) {
         struct kvs_rank *rank = kvs_segment_rank(segment, r);
 
         rank->instance = segment->header->instance;

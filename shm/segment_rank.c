@@ -48,10 +48,6 @@ static enum kvshm_status take_rank(struct kvs_segment *segment, uint32_t rank)
 static enum kvshm_status attach_sync(struct kvs_segment *segment, uint32_t rank)
 {
     uint64_t bytes = kvs_layout_rank_bytes(&segment->params);
-
-    if (rank >= segment->params.n_ranks)
-        return KVS_FAIL(KVSHM_INVALID, "it has %u ranks", segment->params.n_ranks);
-
     enum kvshm_status status = open_sync(segment, &segment->sync_fd);
     if (!status)
         status = kvs_segment_map_range(segment->sync_fd, rank * bytes, bytes,
@@ -83,6 +79,23 @@ enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct k
     enum kvshm_status status = kvs_segment_open_live(segment);
     if (!status && model_id)
         status = check_model(segment, model_id);
+    if (!status && rank >= segment->params.n_ranks)
+        status = KVS_FAIL(KVSHM_INVALID, "it has %u ranks", segment->params.n_ranks);
+    if (!status)
+        status = attach_sync(segment, rank);
+    if (status)
+        kvs_segment_close(segment);
+    return status;
+}
+
+enum kvshm_status kvs_segment_attach_beacon(struct kvs_segment *segment,
+                                            const struct kvs_name *name, uint32_t rank)
+{
+    *segment = (struct kvs_segment){.name = *name, .fd = -1, .sync_fd = -1};
+
+    enum kvshm_status status = kvs_segment_open_live(segment);
+    if (!status && rank >= segment->params.n_beacons)
+        status = KVS_FAIL(KVSHM_INVALID, "its n_beacons is %u", segment->params.n_beacons);
     if (!status)
         status = attach_sync(segment, rank);
     if (status)

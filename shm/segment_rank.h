@@ -27,6 +27,10 @@ static inline bool kvs_cursor_is_in_step(const struct kvs_step_cursor *cursor)
 enum kvshm_status kvs_segment_attach(struct kvs_segment *segment, const struct kvs_name *name,
                                      uint32_t rank, const char *model_id);
 
+/* The same for a beacon. */
+enum kvshm_status kvs_segment_attach_beacon(struct kvs_segment *segment,
+                                            const struct kvs_name *name, uint32_t rank);
+
 /* The same for a relay, which maps every rank's part for writing and takes no lock yet. */
 enum kvshm_status kvs_segment_stand_in(struct kvs_segment *segment, const struct kvs_name *name);
 

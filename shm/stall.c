@@ -14,7 +14,7 @@
 struct delay {
     int32_t culprit;
     uint64_t since_ns; /* when the wait began, or the last progress since */
-    char text[96];     /* goes before "for 300.0 s" */
+    char text[128];    /* goes before "for 300.0 s" */
 };
 
 #define DESCRIBE(delay, ...) snprintf((delay)->text, sizeof((delay)->text), __VA_ARGS__)
@@ -158,6 +158,103 @@ static bool find_awaited_transfer(const struct kvs_segment *segment, struct dela
     return DESCRIBE(delay, "it has not ended a transfer");
 }
 
+/* How long a beacon has not beaten. Work outside the steps may keep its other thread waiting. */
+static uint64_t silence_ns(const struct kvs_rank *beacon)
+{
+    uint64_t beat_ns = atomic_load(&beacon->beat_ns);
+    uint64_t now_ns = kvs_now_ns();
+
+    if (!beat_ns || atomic_load(&beacon->beat) == KVSHM_BEAT_BUSY)
+        return 0;
+    return now_ns - kvs_min64(beat_ns, now_ns);
+}
+
+/* The beacon that has been silent for longest, if that is at least least_ns, or else -1. */
+static int32_t most_silent(const struct kvs_segment *segment, uint64_t least_ns)
+{
+    int32_t found = -1;
+
+    for (uint32_t r = 0; r < segment->params.n_beacons; r++) {
+        uint64_t ns = silence_ns(kvs_segment_rank(segment, r));
+
+        if (ns >= least_ns) {
+            found = (int32_t)r;
+            least_ns = ns;
+        }
+    }
+    return found;
+}
+
+static bool find_silence(const struct kvs_segment *segment, uint64_t least_ns, struct delay *delay)
+{
+    delay->culprit = most_silent(segment, least_ns);
+    if (delay->culprit < 0)
+        return false;
+    delay->since_ns = atomic_load(&kvs_segment_rank(segment, (uint32_t)delay->culprit)->beat_ns);
+    return DESCRIBE(delay, "its process has not responded");
+}
+
+/* Lower for a beacon that is further behind. Within a phase, one that waits for others is ahead. */
+static uint64_t beacon_progress(const struct kvs_rank *beacon)
+{
+    return 2 * atomic_load(&beacon->n_phases) + (atomic_load(&beacon->beat) == KVSHM_BEAT_WAITS);
+}
+
+/*
+ * Blames a beacon that has fallen silent, or else the one that is furthest behind. If all are idle
+ * and level, they have done what they were given, and the engine has not got their output.
+ */
+static bool blame_unrun_step(const struct kvs_segment *segment, uint64_t step, struct delay *delay)
+{
+    uint64_t least = UINT64_MAX;
+    uint32_t last = 0;
+    uint32_t n_level = 0;
+
+    for (uint32_t r = 0; r < segment->params.n_beacons; r++) {
+        uint64_t its = beacon_progress(kvs_segment_rank(segment, r));
+
+        n_level = its < least ? 1 : n_level + (its == least);
+        last = its < least ? r : last;
+        least = kvs_min64(least, its);
+    }
+    delay->culprit = most_silent(segment, segment->params.stall_ms * KVS_MS / 2);
+    if (delay->culprit >= 0)
+        return DESCRIBE(delay, "its process does not respond, and step %" PRIu64 " has not moved",
+                        step);
+    if (n_level == segment->params.n_beacons &&
+        (!n_level || atomic_load(&kvs_segment_rank(segment, last)->phase) != KVS_PHASE_RUNNING)) {
+        delay->culprit = KVSHM_THE_LEADER;
+        return DESCRIBE(delay, "the output of step %" PRIu64 " has not arrived", step);
+    }
+    delay->culprit = (int32_t)last;
+    if (n_level > 1)
+        return DESCRIBE(
+            delay, "it is one of %u ranks that are equally far, and step %" PRIu64 " has not moved",
+            n_level, step);
+    return DESCRIBE(delay, "step %" PRIu64 " has not moved", step);
+}
+
+/* Silence that is a stall already comes first, or a new step would start the clock again. */
+static bool find_unrun_step(const struct kvs_segment *segment, struct delay *delay)
+{
+    uint64_t step = atomic_load(&segment->header->running_step);
+    bool has_work = step;
+
+    if (find_silence(segment, segment->params.stall_ms * KVS_MS, delay))
+        return true;
+    note_time(delay, atomic_load(&segment->header->running_since_ns));
+    for (uint32_t r = 0; r < segment->params.n_beacons; r++) {
+        const struct kvs_rank *beacon = kvs_segment_rank(segment, r);
+
+        if (!has_work && atomic_load(&beacon->phase) == KVS_PHASE_RUNNING) {
+            has_work = true;
+            step = atomic_load(&beacon->step);
+        }
+        note_time(delay, atomic_load(&beacon->worked_ns));
+    }
+    return has_work ? blame_unrun_step(segment, step, delay) : find_silence(segment, 1, delay);
+}
+
 /*
  * This runs once no rank is found late. The leader is not blamed while a rank has yet to report its
  * capacity, since it may be waiting for that. Nor is a new leader that is still starting, which may
@@ -199,10 +296,11 @@ static bool find_hung_leader(const struct kvs_segment *segment, struct delay *de
 static bool find_delay(const struct kvs_segment *segment, bool is_leader, struct delay *delay)
 {
     static bool (*const finders[])(const struct kvs_segment *, struct delay *) = {
-        find_unjoined_rank, find_unfinished_step, find_neglected_message, find_awaited_transfer,
-        find_hung_leader};
+        find_unjoined_rank,    find_unfinished_step, find_neglected_message,
+        find_awaited_transfer, find_unrun_step,      find_hung_leader};
+    const size_t n_for_others = 2; /* the last ones can blame the leader */
 
-    for (size_t i = 0; i < KVS_COUNT(finders) - is_leader; i++) {
+    for (size_t i = 0; i < KVS_COUNT(finders) - (is_leader ? n_for_others : 0); i++) {
         delay->since_ns = 0;
         if (finders[i](segment, delay))
             return true;

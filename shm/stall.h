@@ -8,6 +8,10 @@
  * one makes progress, or is in a phase that it has declared to be long, the others may well stand
  * still. Reading and answering messages counts as progress only for a rank that has unfinished
  * work. Otherwise a leader that pings its ranks would hide the one that hangs.
+ *
+ * If the leader commits early, the work is a step that the engine has yet to run, or a phase that a
+ * beacon is in. A beacon that stops beating stalls even an idle worker group, because the engine
+ * may be waiting for it in a call that kvshm knows nothing of.
  */
 #ifndef KVS_SHM_STALL_H
 #define KVS_SHM_STALL_H

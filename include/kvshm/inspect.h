@@ -51,12 +51,46 @@ enum kvshm_status kvshm_inspector_health(struct kvshm_inspector *inspector, int3
  */
 enum kvshm_status kvshm_inspector_fd(struct kvshm_inspector *inspector, int *fd);
 
+/* ---- Showing an engine's own workers as ranks: kvshm_beacon_open(3) ---- */
+
+struct kvshm_beacon;
+
+/*
+ * Show this process as `rank`, which is below the leader's n_beacons. Never waits.
+ * KVSHM_WAIT: the group has no live leader. KVSHM_BUSY: a process is or was that rank.
+ */
+enum kvshm_status kvshm_beacon_open(const char *name, uint32_t rank, struct kvshm_beacon **beacon);
+
+/* Accepts NULL. */
+void kvshm_beacon_close(struct kvshm_beacon *beacon);
+
+/*
+ * The worker begins a phase of that step, with a name of up to 31 bytes. All workers must go
+ * through the same phases, since a stall is blamed on the one that has gone through the fewest.
+ */
+enum kvshm_status kvshm_beacon_enter(struct kvshm_beacon *beacon, uint64_t step, const char *phase);
+
+/* The worker is idle, and has finished the steps up to `done`. */
+enum kvshm_status kvshm_beacon_leave(struct kvshm_beacon *beacon, uint64_t done);
+
+enum kvshm_beat {
+    KVSHM_BEAT_PLAIN = 0,
+    KVSHM_BEAT_WAITS = 1, /* it waits for other workers, so those in the same phase are to blame */
+    KVSHM_BEAT_BUSY = 2,  /* with work outside the steps, which may take any time */
+};
+
+/*
+ * Show that the process runs, and what its worker is doing. This call is optional, and is for a
+ * second thread. Once it has been made, the rank stalls unless it is repeated within stall_ms.
+ */
+enum kvshm_status kvshm_beacon_beat(struct kvshm_beacon *beacon, enum kvshm_beat beat);
+
 /* ---- Reports. Their texts are printable UTF-8, and they have no tokens and no keys. ---- */
 
 struct kvshm_rank_report {
     /*
      * "absent", "starting", "idle", "running", "listening", "detached", or the text that the rank
-     * gave to kvshm_worker_declare().
+     * gave to kvshm_worker_declare(). For a beacon, see kvshm_beacon_open(3).
      */
     const char *phase;
     const char *failure; /* the error text of failed_step */
@@ -204,7 +238,10 @@ struct kvshm_report {
     uint64_t preemptions;
     uint64_t waiting_seqs;   /* neither running nor ended: new ones, and preempted ones */
     uint64_t waiting_tokens; /* of those sequences */
-    /* From a step's publication, or from the previous commit if that is later, to its commit. */
+    /*
+     * From a step's publication, or from the end of the previous one if that is later, to its end.
+     * That is its commit, or kvshm_step_ran() if the leader commits early.
+     */
     struct kvshm_histogram step_time;
     struct kvshm_histogram first_token_time; /* from a sequence's creation to its first output */
 

@@ -44,6 +44,8 @@ from .errors import (
 )
 from .events import Event, EventReader, EventType
 from .inspector import (
+    Beacon,
+    Beat,
     BlockReport,
     Finding,
     GroupReport,
@@ -144,6 +146,8 @@ __all__ = [
     "AsyncLeader",
     "AsyncWorker",
     "Batch",
+    "Beacon",
+    "Beat",
     "BlockReport",
     "Busy",
     "Closed",

@@ -3,6 +3,7 @@
 
 import os
 from dataclasses import dataclass
+from enum import IntEnum
 
 from ._library import (
     CData,
@@ -15,6 +16,7 @@ from ._library import (
     read_list,
     read_records,
     text,
+    unsigned,
     wait,
 )
 from .records import PoolInfo
@@ -27,7 +29,8 @@ class RankReport:
 
     phase: str
     """"absent", "starting", "idle", "running", "listening", "detached", or the phase that the rank
-    has passed to `Worker.declare`.
+    has passed to `Worker.declare`. For a `Beacon` it can also be "busy", or the phase that it has
+    entered, with or without "waiting in " before it.
     """
     failure: str
     """The reason that the rank gave for `failed_step`."""
@@ -242,7 +245,7 @@ class Report:
     waiting_tokens: int
     """The total length of those sequences."""
     step_time: Histogram
-    """From a step's publication, or from the previous commit if that is later, to its commit."""
+    """From a step's publication, or from the previous step's end if that is later, to its end."""
     first_token_time: Histogram
     """From a sequence's creation to its first output token."""
     store_name: str
@@ -359,6 +362,64 @@ class Inspector(Handle):
             lib.kvshm_report_save(pointer, text("path", os.fspath(path)))
         finally:
             lib.kvshm_report_free(pointer)
+
+
+class Beat(IntEnum):
+    """What a worker is doing, for `Beacon.beat`."""
+
+    PLAIN = lib.KVSHM_BEAT_PLAIN
+    """Nothing that excuses a delay."""
+    WAITS = lib.KVSHM_BEAT_WAITS
+    """It waits for other workers, so those in the same phase are to blame for a stall."""
+    BUSY = lib.KVSHM_BEAT_BUSY
+    """It is busy with work outside the steps, which may take any time."""
+
+
+class Beacon(Handle):
+    """Shows inspectors the progress of a worker that takes its steps from the engine, as a rank.
+
+    Args:
+        name: The name of a worker group whose leader has `commits_early`.
+        rank: A number below the leader's `n_beacons`.
+
+    Raises:
+        Wait: The worker group has no live leader.
+        Busy: A process is or was that rank.
+    """
+
+    def __init__(self, name: str, rank: int) -> None:
+        super().__init__("kvshm_beacon")
+        lib.kvshm_beacon_open(text("name", name), unsigned("rank", rank), self._cell)
+
+    def _destroy(self, pointer: CData) -> None:
+        lib.kvshm_beacon_close(pointer)
+
+    def enter(self, step: int, phase: str) -> None:
+        """Begin a phase. A stall is blamed on the worker that has gone through the fewest.
+
+        Args:
+            step: The step that the phase belongs to.
+            phase: Its name, of up to 31 bytes.
+        """
+        lib.kvshm_beacon_enter(self._open, unsigned("step", step, 64), text("phase", phase))
+
+    def leave(self, done: int) -> None:
+        """Become idle.
+
+        Args:
+            done: The last step that the worker has finished.
+        """
+        lib.kvshm_beacon_leave(self._open, unsigned("done", done, 64))
+
+    def beat(self, beat: Beat = Beat.PLAIN) -> None:
+        """Show that the process runs. A second thread may call this while the beacon is open.
+
+        After the first call, the rank stalls unless it is repeated within the leader's `stall_ms`.
+
+        Args:
+            beat: What the worker is doing.
+        """
+        lib.kvshm_beacon_beat(self._open, unsigned("beat", beat))
 
 
 def load_report(path: str | os.PathLike[str]) -> Report:

@@ -80,8 +80,9 @@ static void collect_members(struct kvshm_report *report, const struct kvshm_insp
     report->committed = atomic_load(&segment->header->committed);
     report->published = atomic_load(&segment->header->published);
 
-    report->ranks = kvs_report_alloc(report, segment->params.n_ranks, sizeof(*report->ranks));
-    for (uint32_t r = 0; report->ranks && r < segment->params.n_ranks; r++) {
+    uint32_t n_workers = kvs_params_workers(&segment->params);
+    report->ranks = kvs_report_alloc(report, n_workers, sizeof(*report->ranks));
+    for (uint32_t r = 0; report->ranks && r < n_workers; r++) {
         const struct kvs_rank *rank = kvs_segment_rank(segment, r);
         const struct kvs_activity activity = kvs_health_activity(rank);
         uint64_t failed_step = atomic_load(&rank->failed_step);
@@ -292,7 +293,7 @@ static enum kvshm_status audit_steps(const struct kvshm_report *report,
                         "step %" PRIu64 " is published and step %" PRIu64
                         " committed, with room for %u in flight",
                         report->published, report->committed, segment->params.steps_in_flight);
-    for (uint32_t r = 0; r < report->n_ranks; r++)
+    for (uint32_t r = 0; r < segment->params.n_ranks && r < report->n_ranks; r++)
         if (report->ranks[r].done > atomic_load(&segment->header->published))
             return KVS_FAIL(KVSHM_CORRUPT,
                             "rank %u claims to be done with step %" PRIu64

@@ -1,6 +1,7 @@
 libcore_la_SOURCES += \
 	src/inspect/announced.c \
 	src/inspect/announced.h \
+	src/inspect/beacon.c \
 	src/inspect/collect.c \
 	src/inspect/collect_store.c \
 	src/inspect/collect_store.h \

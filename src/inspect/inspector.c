@@ -113,7 +113,7 @@ enum kvshm_status kvs_inspector_check_health(const struct kvshm_inspector *inspe
                         atomic_load(&header->leader_pid), segment->name.text,
                         *header->trouble ? "; it had seen that " : "", KVS_TROUBLE_BYTES,
                         header->trouble);
-    if (r < segment->params.n_ranks) {
+    if (r < kvs_params_workers(&segment->params)) {
         *culprit = (int32_t)r;
         if (!has_leader && !kvs_liveness_any_rank(segment->sync_fd))
             return KVS_FAIL(KVSHM_PEER_DEAD, "every member of group \"%s\" is dead; %s%.*s",

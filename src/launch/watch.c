@@ -37,7 +37,7 @@ static void check_for_stall(struct kvs_watch *watch, struct kvs_group_state *sta
     const struct kvs_segment *segment = &watch->segment;
     struct kvs_stall stall;
     bool has_stalled = kvs_stall_find(segment, watch->awake_since_ns, false, &stall) &&
-                       kvs_health_first_dead(segment, true) == segment->params.n_ranks;
+                       kvs_health_first_dead(segment, true) >= segment->params.n_ranks;
 
     state->has_stalled_rank = has_stalled && stall.culprit != KVSHM_THE_LEADER;
     if (!state->has_stalled_rank || !watch->rank_stalled_ns)

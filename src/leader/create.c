@@ -19,6 +19,8 @@ static uint64_t carve_arrays(struct kvshm_leader *leader, const struct kvs_pool_
 
     kvs_steps_carve(&leader->steps, &arena, &spec->config);
     kvs_rows_carve(&leader->seqs.rows, &arena, spec->config.n_rows);
+    kvs_timing_carve(&leader->seqs.timing, &arena, spec->config.n_rows,
+                     spec->shape.pool.steps_in_flight);
     kvs_event_writer_carve(&leader->event_writer, &arena, &spec->shape.events);
     kvs_tickets_carve(&leader->tickets, &arena, &spec->config);
     kvs_store_link_carve(&leader->store, &arena, &spec->config);
@@ -92,6 +94,7 @@ static enum kvshm_status add_pool(struct kvshm_leader *leader, const struct kvs_
 static enum kvshm_status start(struct kvshm_leader *leader, const struct kvs_group_spec *spec)
 {
     struct kvs_segment *segment = &leader->segment;
+    bool commits_early = spec->opts.flags & KVSHM_LEADER_COMMITS_EARLY;
 
     kvs_changes_init(&leader->changes, segment);
     kvs_ranks_init(&leader->ranks, segment, spec->opts.spin_us);
@@ -99,8 +102,8 @@ static enum kvshm_status start(struct kvshm_leader *leader, const struct kvs_gro
     kvs_seqs_init(&leader->seqs, segment, &leader->cache, &leader->steps.timeline);
     kvs_tickets_init(&leader->tickets, &leader->seqs, &leader->ranks, &leader->changes);
     kvs_steps_init(&leader->steps, &leader->tickets, &leader->store, &leader->mail);
-    kvs_tape_writer_init(&leader->tape_writer, segment,
-                         spec->opts.flags & KVSHM_LEADER_COMMITS_EARLY);
+    leader->seqs.timing = (struct kvs_timing){segment->header, .commits_early = commits_early};
+    kvs_tape_writer_init(&leader->tape_writer, segment, commits_early);
 
     if (atomic_load(&segment->header->magic))
         kvs_recover_adopt(leader);

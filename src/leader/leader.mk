@@ -13,6 +13,8 @@ libcore_la_SOURCES += \
 	src/leader/peers/mail.h \
 	src/leader/peers/ranks.c \
 	src/leader/peers/ranks.h \
+	src/leader/peers/timing.c \
+	src/leader/peers/timing.h \
 	src/leader/plan_calls.c \
 	src/leader/poll_calls.c \
 	src/leader/query_calls.c \

@@ -154,6 +154,7 @@ enum kvshm_status kvs_spec_read_group(struct kvs_group_spec *spec,
         .stall_ms = kvs_or_default(opts->stall_ms, DEFAULT_STALL_MS),
         .recovery_ms = opts->recovery_ms,
         .n_stages = n_stages,
+        .n_beacons = opts->n_beacons,
     };
     spec->pool.cache_bytes = 0;
     if (!status)

@@ -49,7 +49,10 @@ enum kvshm_status kvshm_step_publish(struct kvshm_leader *leader, const void *pa
 
     const struct kvs_frame_extras extras = {payload, payload_bytes, leader->identity.model.id,
                                             leader->identity.id_bytes};
-    return kvs_steps_publish(&leader->steps, &extras);
+    status = kvs_steps_publish(&leader->steps, &extras);
+    if (!status && leader->seqs.timing.commits_early)
+        kvs_timing_note_published(&leader->seqs.timing, leader->steps.timeline.published);
+    return status;
 }
 
 enum kvshm_status kvshm_step_wait(struct kvshm_leader *leader, uint32_t timeout_ms,
@@ -98,14 +101,14 @@ enum kvshm_status kvshm_step_ran(struct kvshm_leader *leader)
     if (status)
         return status;
 
-    struct kvs_tape_writer *writer = &leader->tape_writer;
-    if (!writer->commits_early)
+    struct kvs_timing *timing = &leader->seqs.timing;
+    if (!timing->commits_early)
         return KVS_FAIL(KVSHM_INVALID, "the leader was made without KVSHM_LEADER_COMMITS_EARLY");
-    if (writer->ran == leader->steps.timeline.committed)
-        return KVS_FAIL(KVSHM_INVALID, "all %" PRIu64 " committed steps have run", writer->ran);
-    writer->ran++;
-    if (kvs_tape_writer_is_on(writer))
-        kvs_tape_writer_add_ran(writer, writer->ran);
+    if (timing->ran == leader->steps.timeline.committed)
+        return KVS_FAIL(KVSHM_INVALID, "all %" PRIu64 " committed steps have run", timing->ran);
+    kvs_timing_note_ran(timing, leader->steps.timeline.published);
+    if (kvs_tape_writer_is_on(&leader->tape_writer))
+        kvs_tape_writer_add_ran(&leader->tape_writer, timing->ran);
     return KVSHM_OK;
 }
 

@@ -13,7 +13,6 @@ struct kvs_tape_writer {
     struct kvs_anonymous tape;
     uint64_t next_probe_ns; /* of the recorder's life, while the tape is full */
     bool commits_early;
-    uint64_t ran; /* with commits_early: the newest step that the engine has run */
 };
 
 void kvs_tape_writer_init(struct kvs_tape_writer *writer, const struct kvs_segment *segment,

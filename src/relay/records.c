@@ -17,6 +17,7 @@ static const struct kvs_field params[] = {
     FIELD(kvs_params, stall_ms),
     FIELD(kvs_params, recovery_ms),
     FIELD(kvs_params, n_stages),
+    FIELD(kvs_params, n_beacons),
 };
 const struct kvs_fields kvs_params_fields = FIELDS(kvs_params, params);
 

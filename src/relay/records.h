@@ -14,7 +14,7 @@
 #include "src/relay/wire.h"
 
 /* Raise it with any change here or in records.c. Relays of different versions refuse each other. */
-#define KVS_WIRE_VERSION 3U
+#define KVS_WIRE_VERSION 4U
 
 enum kvs_record_type {
     /* From the hub, the relay on the leader's host. */

@@ -342,6 +342,182 @@ TEST(a_group_is_ready_once_it_could_run_a_step)
     assert_awaits("");
 }
 
+static struct kvshm_beacon *beacons[3];
+
+static void start_with_beacons(uint32_t n_beacons)
+{
+    leader = open_group(
+        (struct kvshm_leader_opts){.flags = KVSHM_LEADER_NO_RANKS | KVSHM_LEADER_COMMITS_EARLY,
+                                   .stall_ms = STALL_MS,
+                                   .name = test_name(),
+                                   .n_beacons = n_beacons},
+        (struct kvshm_pool_opts){.n_blocks = 8});
+    for (uint32_t r = 0; r < n_beacons; r++)
+        assert_ok(kvshm_beacon_open(test_name(), r, &beacons[r]));
+}
+
+static int close_beacons(void **state)
+{
+    for (size_t r = 0; r < COUNT(beacons); r++) {
+        kvshm_beacon_close(beacons[r]);
+        beacons[r] = NULL;
+    }
+    return tear_down_clock(state);
+}
+
+#define BEACON_CASE(name) cmocka_unit_test_setup_teardown(name, set_up_clock, close_beacons)
+
+static void enter(uint32_t first, uint32_t end, uint64_t step)
+{
+    for (uint32_t r = first; r < end; r++)
+        assert_ok(kvshm_beacon_enter(beacons[r], step, "forward"));
+}
+
+/* Let stall_ms pass, while the first n_beats beacons beat like this. Returns the health then. */
+static enum kvshm_status beat_on(const enum kvshm_beat *beats, uint32_t n_beats, int32_t *culprit)
+{
+    for (int i = 0; i < 4; i++) {
+        advance_clock(STALL_NS / 4);
+        for (uint32_t r = 0; r < n_beats; r++)
+            assert_ok(kvshm_beacon_beat(beacons[r], beats[r]));
+    }
+    return health_after(0, culprit);
+}
+
+TEST(a_step_that_was_committed_early_stalls_until_it_has_run)
+{
+    start_with_beacons(0);
+    assert_no_stall();
+    run_step(leader, NULL);
+    advance_clock(STALL_NS / 2);
+    run_step(leader, NULL);
+    assert_status(health_after(STALL_NS / 2, NULL), KVSHM_STALLED);
+    assert_ok(kvshm_leader_poll(leader));
+    assert_ok(kvshm_step_ran(leader));
+    assert_stalls(KVSHM_THE_LEADER, "the output of step 2 has not arrived");
+    assert_ok(kvshm_step_publish(leader, NULL, 0)); /* this one is committed only once it has run */
+    assert_ok(kvshm_step_ran(leader));
+    assert_stalls(KVSHM_THE_LEADER, "the output of step 3 has not arrived");
+    commit(leader);
+    assert_ok(kvshm_step_ran(leader));
+    assert_no_stall();
+}
+
+TEST(the_beacon_that_is_furthest_behind_is_named_and_the_leader_once_all_are_done)
+{
+    start_with_beacons(2);
+    assert_no_stall();
+    run_step(leader, NULL);
+    enter(0, 1, 1);
+    assert_stalls(1, "step 0, idle for 0.2 s) has stalled: step 1 has not moved");
+    enter(1, 2, 1);
+    assert_stalls(0, "one of 2 ranks that are equally far");
+    assert_ok(kvshm_beacon_leave(beacons[0], 1));
+    assert_stalls(1, "step 1, forward for");
+    assert_ok(kvshm_beacon_leave(beacons[1], 1));
+    assert_stalls(KVSHM_THE_LEADER, "the output of step 1 has not arrived");
+    assert_ok(kvshm_step_ran(leader));
+    assert_no_stall();
+    enter(1, 2, 1);
+    enter(0, 1, 1);
+    assert_ok(kvshm_beacon_leave(beacons[0], 1));
+    assert_stalls(1, "forward for");
+}
+
+TEST(beacons_that_wait_for_another_in_the_same_phase_are_not_blamed)
+{
+    const enum kvshm_beat beats[] = {KVSHM_BEAT_WAITS, KVSHM_BEAT_PLAIN, KVSHM_BEAT_WAITS};
+    int32_t culprit;
+
+    start_with_beacons(3);
+    run_step(leader, NULL);
+    enter(0, 3, 1);
+    assert_status(beat_on(beats, 3, &culprit), KVSHM_STALLED);
+    assert_int_equal(culprit, 1);
+
+    const struct kvshm_report *report = report_on(test_name());
+    assert_true(report->n_ranks == 3 && report->ranks[2].is_alive && !report->n_findings);
+    assert_int_equal(report->ranks[1].pid, getpid());
+    assert_string_equal(report->ranks[0].phase, "waiting in forward");
+    kvshm_report_free(report);
+}
+
+TEST(a_beacon_that_stops_beating_is_named_wherever_it_stopped)
+{
+    const enum kvshm_beat beats[] = {KVSHM_BEAT_PLAIN, KVSHM_BEAT_PLAIN};
+    int32_t culprit;
+
+    start_with_beacons(2);
+    assert_ok(beat_on(beats, 2, NULL));
+    assert_status(beat_on(beats, 1, &culprit), KVSHM_STALLED);
+    assert_int_equal(culprit, 1);
+    run_step(leader, NULL);
+    assert_status(health_after(0, NULL), KVSHM_STALLED);
+    assert_error_has("its process has not responded");
+
+    enter(0, 2, 1);
+    advance_clock(1);
+    assert_ok(kvshm_beacon_beat(beacons[0], KVSHM_BEAT_PLAIN));
+    assert_ok(kvshm_beacon_beat(beacons[1], KVSHM_BEAT_WAITS));
+    advance_clock(STALL_NS - 1);
+    assert_ok(kvshm_beacon_beat(beacons[0], KVSHM_BEAT_PLAIN));
+    assert_status(health_after(0, &culprit), KVSHM_STALLED);
+    assert_int_equal(culprit, 1);
+    assert_error_has("its process does not respond, and step 1 has not moved");
+}
+
+TEST(work_outside_the_steps_may_take_any_time)
+{
+    start_with_beacons(1);
+    assert_ok(kvshm_beacon_beat(beacons[0], KVSHM_BEAT_BUSY));
+    assert_no_stall();
+    run_step(leader, NULL);
+    assert_ok(beat_on(&(enum kvshm_beat){KVSHM_BEAT_BUSY}, 1, NULL));
+    assert_status(beat_on(&(enum kvshm_beat){KVSHM_BEAT_PLAIN}, 1, NULL), KVSHM_STALLED);
+}
+
+static void open_beacon_and_die(const void *name)
+{
+    REQUIRE(kvshm_beacon_open(name, 0, &beacons[0]) == KVSHM_OK);
+    _exit(0);
+}
+
+TEST(a_beacon_is_awaited_is_opened_once_and_is_found_dead)
+{
+    struct kvshm_leader_opts opts = {sizeof(opts), KVSHM_LEADER_NO_RANKS, .name = test_name(),
+                                     .n_beacons = 1};
+    int32_t culprit;
+
+    assert_status(kvshm_leader_create(&opts, &leader), KVSHM_INVALID);
+    opts.flags |= KVSHM_LEADER_COMMITS_EARLY;
+    leader = open_group(opts, (struct kvshm_pool_opts){.n_blocks = 8});
+    assert_awaits("rank 0 has not attached");
+    assert_status(kvshm_beacon_open(test_name(), 1, &beacons[0]), KVSHM_INVALID);
+    assert_status(
+        kvshm_worker_attach(test_name(), 0,
+                            &(struct kvshm_worker_opts){.size = sizeof(struct kvshm_worker_opts)},
+                            0, ranks),
+        KVSHM_INVALID);
+    assert_error_has("it has 0 ranks");
+    assert_int_equal(join(spawn(open_beacon_and_die, test_name())), 0);
+    assert_status(health_after(0, &culprit), KVSHM_PEER_DEAD);
+    assert_int_equal(culprit, 0);
+    assert_status(kvshm_beacon_open(test_name(), 0, &beacons[0]), KVSHM_BUSY);
+    close_group(leader);
+    assert_false(object_exists(test_name(), ""));
+}
+
+TEST(the_environment_gives_stall_ms_unless_the_leader_does)
+{
+    setenv("KVSHM_STALL_MS", "1234", 1);
+    start_with_beacons(0);
+
+    const struct kvshm_leader *other = open_pool(8);
+    unsetenv("KVSHM_STALL_MS");
+    assert_int_equal(other->segment.params.stall_ms, 1234);
+    assert_int_equal(leader->segment.params.stall_ms, STALL_MS);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -359,6 +535,13 @@ int main(void)
         CLOCK_CASE(a_successor_may_start_as_slowly_as_the_first_leader),
         CLOCK_CASE(an_open_transfer_is_a_stall_only_once_the_leader_waits_for_it),
         CASE(a_group_is_ready_once_it_could_run_a_step),
+        BEACON_CASE(a_step_that_was_committed_early_stalls_until_it_has_run),
+        BEACON_CASE(the_beacon_that_is_furthest_behind_is_named_and_the_leader_once_all_are_done),
+        BEACON_CASE(beacons_that_wait_for_another_in_the_same_phase_are_not_blamed),
+        BEACON_CASE(a_beacon_that_stops_beating_is_named_wherever_it_stopped),
+        BEACON_CASE(work_outside_the_steps_may_take_any_time),
+        BEACON_CASE(a_beacon_is_awaited_is_opened_once_and_is_found_dead),
+        CASE(the_environment_gives_stall_ms_unless_the_leader_does),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

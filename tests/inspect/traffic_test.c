@@ -172,6 +172,30 @@ TEST(a_quantile_is_interpolated_among_the_times_since_the_earlier_report)
     assert_true(endless.is_above && endless.seconds == 3);
 }
 
+TEST(a_step_that_is_committed_early_is_timed_when_it_has_run)
+{
+    struct kvshm_leader *early = open_group(
+        (struct kvshm_leader_opts){.flags = KVSHM_LEADER_NO_RANKS | KVSHM_LEADER_COMMITS_EARLY},
+        (struct kvshm_pool_opts){.n_blocks = 8, .max_seqs = 1});
+
+    /* Two steps overlap in each round, and the second round reuses the ring of first tokens. */
+    for (uint64_t round = 1; round <= 2; round++) {
+        advance_clock(KVS_S);
+        cache_prompt(early, 100, 5);
+        advance_clock(KVS_MS);
+        cache_prompt(early, 200, 5);
+        advance_clock(10 * KVS_MS);
+        assert_ok(kvshm_step_ran(early));
+        advance_clock(100 * KVS_MS);
+        assert_ok(kvshm_step_ran(early));
+
+        const struct kvshm_report *seen = report_on(kvshm_leader_name(early));
+        assert_int_equal(seen->step_time.sum_ns, round * (11 + 100) * KVS_MS);
+        assert_int_equal(seen->first_token_time.sum_ns, round * (11 + 110) * KVS_MS);
+        kvshm_report_free(seen);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -180,6 +204,7 @@ int main(void)
         CASE(a_new_leader_starts_with_an_empty_queue_and_keeps_the_totals),
         CLOCK_CASE(damaged_counts_never_overflow_and_a_dump_with_unsound_buckets_is_refused),
         CASE(a_quantile_is_interpolated_among_the_times_since_the_earlier_report),
+        CLOCK_CASE(a_step_that_is_committed_early_is_timed_when_it_has_run),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -131,6 +131,7 @@ class Drift(unittest.TestCase):
 
     def test_each_enum_has_the_members_of_its_header(self) -> None:
         for kind, prefix, constants in (
+            (kvshm.Beat, "KVSHM_BEAT_", vars(lib)),
             (kvshm.Content, "KVSHM_CONTENT_", vars(lib)),
             (kvshm.EntryFlag, "KVSHM_ENTRY_", vars(lib)),
             (kvshm.EventType, "KVSHM_EVENT_", vars(lib)),

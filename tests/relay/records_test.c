@@ -62,12 +62,12 @@ static void check_wire(const struct kvs_fields *fields, const void *sent, size_t
 #define CHECK_WHOLE(name, ...)                                                                     \
     check_wire(&name##_fields, &(struct name){__VA_ARGS__}, sizeof(struct name))
 
-TEST(each_struct_goes_whole_and_in_the_order_of_wire_version_3)
+TEST(each_struct_goes_whole_and_in_the_order_of_wire_version_4)
 {
-    assert_int_equal(KVS_WIRE_VERSION, 3);
+    assert_int_equal(KVS_WIRE_VERSION, 4);
     CHECK_WHOLE(kvs_params, .n_ranks = 1, .steps_in_flight = 2, .payload_bytes = 3,
                 .reply_bytes = 4, .message_bytes = 5, .stall_ms = 6, .recovery_ms = 7,
-                .n_stages = 8);
+                .n_stages = 8, .n_beacons = 9);
     CHECK_WHOLE(kvs_group_shape, .content = 1, .n_blocks = 2, .row_width = 3, .fold_cells = 4,
                 .kernel_block_tokens = 5, .split = 6, .cp_ranks = 7, .cp_interleave = 8,
                 .tokens_per_slot = 9, .checkpoint_align = 10, .stages = 11, .span_tokens = 12,
@@ -227,7 +227,7 @@ TEST(numa_node_0_is_sent_though_the_rank_attached_before_the_relays_first_look)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        CASE(each_struct_goes_whole_and_in_the_order_of_wire_version_3),
+        CASE(each_struct_goes_whole_and_in_the_order_of_wire_version_4),
         CASE(a_shape_goes_whole_but_for_its_events_and_cache_groups),
         CASE(every_field_of_a_rank_is_loaded_sent_and_stored_and_its_times_are_shifted),
         CASE(only_the_changed_fields_of_a_rank_are_sent_and_an_unknown_field_is_refused),

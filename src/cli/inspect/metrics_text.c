@@ -125,7 +125,7 @@ static void add_traffic(struct page *page, const struct kvshm_report *report)
     add_metrics(page, report->name, metrics, COUNT(metrics));
     add_histogram(
         page, report->name, "step_duration_seconds",
-        "From a step's publication, or the previous commit if that is later, to its commit",
+        "From a step's publication, or the previous step's end if that is later, to its end",
         &report->step_time);
     add_histogram(page, report->name, "time_to_first_token_seconds",
                   "From a sequence's creation to its first output token",
@@ -139,13 +139,15 @@ static void add_ranks(struct page *page, const struct kvshm_report *report)
         {"rank_lag_steps", "Published steps that the rank has not finished", 0},
         {"rank_phase_age_seconds", "How long the rank has been in its phase", 0},
         {"rank_restarts_total", "Processes that were this rank before", 0},
+        {"rank_stalled", "Whether the group has stalled, and this rank is the cause", 0},
     };
 
     for (uint32_t r = 0; r < report->n_ranks; r++) {
         const struct kvshm_rank_report *rank = &report->ranks[r];
         uint64_t lag = report->published > rank->done ? report->published - rank->done : 0;
-        const double values[COUNT(metrics)] = {rank->is_alive, (double)lag,
-                                               (double)rank->age_ms / 1000, rank->restarts};
+        const double values[COUNT(metrics)] = {
+            rank->is_alive, (double)lag, (double)rank->age_ms / 1000, rank->restarts,
+            report->health == KVSHM_STALLED && report->culprit == (int32_t)r};
 
         for (size_t i = 0; i < COUNT(metrics); i++)
             fprintf(stream_of_metric(page, &metrics[i]),

@@ -67,8 +67,8 @@ static void take_spare(struct kvs_seqs *seqs, struct kvs_seq *seq)
     place_text(config, seq, seq->memory.mapping, mapping_tokens(config));
 }
 
-enum kvshm_status kvs_seq_memory_init(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t n_media,
-                                      struct kvs_media **media)
+enum kvshm_status kvs_seq_memory_init(struct kvs_seqs *seqs, struct kvs_seq *seq, const char *name,
+                                      uint32_t n_media, struct kvs_media **media)
 {
     const struct kvs_config *config = &seqs->cache->config;
     uint32_t n_tokens = seq->info.n_tokens;
@@ -80,7 +80,7 @@ enum kvshm_status kvs_seq_memory_init(struct kvs_seqs *seqs, struct kvs_seq *seq
         return KVSHM_NO_MEMORY;
 
     size_t bytes = text_bytes(config, heap_tokens);
-    size_t name_bytes = kvs_text_cut_bytes(seq->name, KVSHM_MAX_REQUEST_NAME);
+    size_t name_bytes = kvs_text_cut_bytes(name, KVSHM_MAX_REQUEST_NAME);
     char *heap = malloc(bytes + n_media * sizeof(**media) + KVS_ADAPTER_BYTES + seq->data_bytes +
                         name_bytes + 1);
     if (!heap)
@@ -92,9 +92,8 @@ enum kvshm_status kvs_seq_memory_init(struct kvs_seqs *seqs, struct kvs_seq *seq
     if (seq->data_bytes)
         seq->data = memcpy(seq->adapter + KVS_ADAPTER_BYTES, seq->data, seq->data_bytes);
 
-    char *name = seq->adapter + KVS_ADAPTER_BYTES + seq->data_bytes;
-    name[name_bytes] = '\0';
-    seq->name = memcpy(name, seq->name, name_bytes);
+    char *own_name = memcpy(kvs_seq_name(seq), name, name_bytes);
+    own_name[name_bytes] = '\0';
     if (heap_tokens)
         place_text(config, seq, heap, heap_tokens);
     else

@@ -14,10 +14,10 @@
 
 /*
  * Give a new record, which has its n_tokens and max_tokens, room for its prompt and its media.
- * Its `data` becomes a copy.
+ * Its `data` becomes a copy, and it gets one of `name`.
  */
-enum kvshm_status kvs_seq_memory_init(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t n_media,
-                                      struct kvs_media **media);
+enum kvshm_status kvs_seq_memory_init(struct kvs_seqs *seqs, struct kvs_seq *seq, const char *name,
+                                      uint32_t n_media, struct kvs_media **media);
 
 /*
  * Moving to a mapping takes two calls, so that a caller can fail before it has changed anything.
@@ -34,5 +34,11 @@ static inline bool kvs_seq_memory_is_short(const struct kvs_seq *seq)
 
 void kvs_seq_memory_free(struct kvs_seqs *seqs, struct kvs_seq *seq);
 void kvs_seq_memory_free_spares(struct kvs_seqs *seqs);
+
+/* Its request_name, or "". It follows the data, so that the record needs no room for a pointer. */
+static inline char *kvs_seq_name(const struct kvs_seq *seq)
+{
+    return seq->adapter + KVS_ADAPTER_BYTES + seq->data_bytes;
+}
 
 #endif

@@ -99,7 +99,7 @@ static inline void kvs_seq_append_output(struct kvs_seqs *seqs, struct kvs_seq *
         seq->tokens[info->n_tokens++] = seq->last_token = tokens[i];
     kvs_total_add(&seqs->totals->generated_tokens, n_tokens);
     if (!seq->first_output_step && n_tokens) {
-        kvs_histogram_add(&seqs->totals->first_token_time, seqs->commit_ns - seq->created_ns);
+        kvs_timing_add_first_token(&seqs->timing, seqs->timeline->committed, seq->created_ns);
         seq->first_output_step = seqs->timeline->committed;
     }
     if ((seq->flags & KVSHM_SEQ_OWN_KEYS) || info->n_tokens >= kvs_seq_next_key_tokens(config, seq))

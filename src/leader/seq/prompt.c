@@ -160,10 +160,10 @@ static enum kvshm_status add_seq(struct kvs_seqs *seqs, const struct seq_spec *s
     seq->parent_tokens = opts->parent_tokens;
     seq->parent = opts->parent;
     seq->data = opts->data;
-    seq->name = opts->request_name ? opts->request_name : "";
     seq->data_bytes = (uint32_t)opts->data_bytes;
     seq->model_generation = seqs->model_generation;
-    if (kvs_seq_memory_init(seqs, seq, spec->n_media, &media))
+    if (kvs_seq_memory_init(seqs, seq, opts->request_name ? opts->request_name : "", spec->n_media,
+                            &media))
         return KVSHM_NO_MEMORY;
 
     if (spec->key_opts.adapter)

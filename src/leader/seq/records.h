@@ -13,10 +13,7 @@ void kvs_seqs_init(struct kvs_seqs *seqs, const struct kvs_segment *segment,
 /* A step that was published at that time is committing. */
 static inline void kvs_seqs_begin_commit(struct kvs_seqs *seqs, uint64_t published_ns)
 {
-    uint64_t start_ns = kvs_max64(published_ns, seqs->commit_ns);
-
-    seqs->commit_ns = kvs_now_ns();
-    kvs_histogram_add(&seqs->totals->step_time, seqs->commit_ns - start_ns);
+    kvs_timing_begin_commit(&seqs->timing, published_ns);
 }
 
 /* Free all sequences' memory. Their blocks stay as they are, for a successor. */

@@ -2,6 +2,7 @@
 #include "src/leader/seq/rows.h"
 
 #include "src/leader/seq/keys.h"
+#include "src/leader/seq/memory.h"
 #include "src/leader/seq/records.h"
 
 void kvs_rows_carve(struct kvs_rows *rows, struct kvs_arena *arena, uint32_t n_rows)
@@ -45,7 +46,7 @@ void kvs_seq_take_row(struct kvs_seqs *seqs, struct kvs_seq *seq, struct kvs_hit
     const struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
 
     kvs_cache_set_owner(seqs->cache, seq->row_state.row, &owner, &prefix);
-    kvs_cache_set_owner_name(seqs->cache, seq->row_state.row, seq->name);
+    kvs_cache_set_owner_name(seqs->cache, seq->row_state.row, kvs_seq_name(seq));
     seqs->rows.n_free--;
     show_used_rows(seqs);
     set_state(seqs, seq, KVSHM_SEQ_RUNNING);

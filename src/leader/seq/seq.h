@@ -13,6 +13,7 @@
 #include "shm/format.h"
 #include "src/base/error.h"
 #include "src/cache/row.h"
+#include "src/leader/peers/timing.h"
 
 struct kvs_seq {
     /* The dense passes of a step touch only the first two cache lines, which end inside `undo`. */
@@ -62,7 +63,6 @@ struct kvs_seq {
     } memory;
     char *adapter;    /* KVS_ADAPTER_BYTES, for events */
     const void *data; /* the engine's bytes for the ranks */
-    const char *name; /* its request_name, or "" */
     uint32_t data_bytes;
 
     uint64_t created_ns;
@@ -137,7 +137,7 @@ struct kvs_seqs {
     struct kvs_cache *cache;
     const struct kvs_timeline *timeline;
     struct kvs_totals *totals;
-    uint64_t commit_ns; /* when the last commit began */
+    struct kvs_timing timing;
     uint32_t max_data_bytes;
     const char *group_name; /* of the worker group, for messages */
 
