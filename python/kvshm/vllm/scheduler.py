@@ -12,6 +12,7 @@ from vllm.v1.request import RequestStatus
 
 from .config import check_options
 from .manager import Manager
+from .watch import Watch
 
 logger = init_logger("vllm.kvshm")
 
@@ -22,11 +23,13 @@ class SyncScheduler(stock.Scheduler):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         check_options(vllm_config)
         super().__init__(vllm_config, *args, **kwargs)
+        self.watch = Watch(vllm_config)
         # vLLM has no setting for its manager's class, so its own is made first, and then dropped.
         self.kv_cache_manager = Manager(self)
         if self.connector:
             self.connector.bind_kv_cache_manager(self.kv_cache_manager)
         self.mamba_shared_prefix_checkpoint = False
+        self.watch.start(self.kv_cache_manager.leader.name)
         logger.info("The KV cache is kvshm's; see: kvshm top %s", self.kv_cache_manager.leader.name)
 
     def add_request(self, request: Any) -> None:
