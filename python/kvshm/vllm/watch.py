@@ -54,7 +54,7 @@ class Watch:
         """Have every worker open its beacon in the worker group of that name."""
         with Inspector(name) as inspector:
             report = inspector.report()
-        if report.ranks:
+        if self._executor and report.ranks:
             beat_s = min(report.stall_ms / 8000, 1)
             self._executor.collective_rpc(_report_to, args=(name, beat_s))
 
