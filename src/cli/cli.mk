@@ -63,6 +63,7 @@ kvshm_SOURCES = \
 	src/cli/common/store_json.h \
 	src/cli/common/trace_input.c \
 	src/cli/common/trace_input.h \
+	src/cli/events/channel.h \
 	src/cli/events/events.c \
 	src/cli/events/events.h \
 	src/cli/events/medium.h \
@@ -187,7 +188,13 @@ kvshm_SOURCES = \
 	src/cli/store/store.c \
 	src/cli/store/store.h
 if HAVE_ZMQ
-kvshm_SOURCES += src/cli/events/publish.c src/cli/events/wire.c src/cli/events/wire.h
+kvshm_SOURCES += \
+	src/cli/events/channel.c \
+	src/cli/events/key_tree.c \
+	src/cli/events/key_tree.h \
+	src/cli/events/publish.c \
+	src/cli/events/wire.c \
+	src/cli/events/wire.h
 endif
 if HAVE_MHD
 kvshm_SOURCES += src/cli/inspect/metrics_http.c

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # SPDX-License-Identifier: Apache-2.0
-# kvshm events. tests/vllm/subscriber.py checks what it publishes.
+# kvshm events. tests/cli/publish_test.c and tests/routers/ check what it publishes.
 # shellcheck source=tests/cli/lib.sh
 . "${BASH_SOURCE%/*}/lib.sh"
 
@@ -69,6 +69,8 @@ test_an_endpoint_that_cannot_be_bound_is_explained() {
     if [ "$HAVE_ZMQ" = yes ]; then
         expect 2 "$kvshm" events "$name" --wait 60 --endpoint 5557
         has err 'cannot bind "5557"'
+        expect 2 "$kvshm" events "$name" --connect 5557
+        has err 'cannot connect to "5557"'
         expect 1 "$kvshm" events "$name" --endpoint "ipc://$PWD/live" --replay-endpoint "ipc://$PWD/no/such"
     else
         expect 1 "$kvshm" events "$name" --wait 60 --zmq

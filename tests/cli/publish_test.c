@@ -1,77 +1,32 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* kvshm events --zmq, from a subscriber's side. It runs in the build folder. */
-#include <endian.h>
+/* The bytes that kvshm events --zmq sends. tests/routers/ checks what routers make of them. */
 #include <msgpack.h>
-#include <zmq.h>
 
-#include "tests/support/support.h"
+#include "tests/routers/sockets.h"
 
-static void *context;
+static struct batch batch;
+static char text[4096];
 
-static const char *endpoint(const char *role)
+#define assert_batch_has(part) check_text(text, part, __FILE__, __LINE__)
+
+/* Receive batches until one has `part`. `text` gets its payload, as msgpack-c prints it. */
+static void receive_until(void *socket, const char *part)
 {
-    static char texts[2][128];
-    char *text = texts[role[0] == 'r'];
+    text[0] = '\0';
+    for (int i = 0; !strstr(text, part); i++) {
+        msgpack_unpacked unpacked;
 
-    snprintf(text, sizeof(*texts), "ipc://@%s-%s", test_name(), role);
-    return text;
-}
-
-static void publish(const void *name)
-{
-    execl("./kvshm", "kvshm", "events", name, "--endpoint", endpoint("live"), "--replay-endpoint",
-          endpoint("replay"), "--topic", "kv@pod@model", "--dp-rank", "3", NULL);
-    _exit(127);
-}
-
-static void *open_socket(int type, const char *role)
-{
-    void *socket = zmq_socket(context, type);
-
-    zmq_setsockopt(socket, ZMQ_RCVTIMEO, &(int){PATIENCE_MS}, sizeof(int));
-    zmq_setsockopt(socket, ZMQ_LINGER, &(int){0}, sizeof(int));
-    if (type == ZMQ_SUB)
-        zmq_setsockopt(socket, ZMQ_SUBSCRIBE, "kv@", 3);
-    assert_int_equal(zmq_connect(socket, endpoint(role)), 0);
-    return socket;
-}
-
-/* Returns the batch's number. `text` gets its payload, as msgpack-c prints it. */
-static uint64_t receive(void *socket, char text[static 4096])
-{
-    char frame[4096];
-    uint64_t number;
-    msgpack_unpacked batch;
-    int topic_bytes = zmq_recv(socket, frame, sizeof(frame), 0);
-
-    assert_int_equal(zmq_recv(socket, &number, sizeof(number), 0), sizeof(number));
-    assert_int_equal(topic_bytes, number == UINT64_MAX ? 0 : strlen("kv@pod@model"));
-
-    int bytes = zmq_recv(socket, frame, sizeof(frame), 0);
-    assert_in_range(bytes, number != UINT64_MAX, number == UINT64_MAX ? 0 : sizeof(frame));
-    msgpack_unpacked_init(&batch);
-    if (bytes) {
-        assert_int_equal(msgpack_unpack_next(&batch, frame, (size_t)bytes, NULL),
+        assert_true(i < PATIENCE_MS / 1000); /* an idle publisher sends a batch each second */
+        receive(socket, &batch);
+        msgpack_unpacked_init(&unpacked);
+        assert_int_equal(msgpack_unpack_next(&unpacked, batch.payload, batch.bytes, NULL),
                          MSGPACK_UNPACK_SUCCESS);
-        msgpack_object_print_buffer(text, 4096, batch.data);
+        msgpack_object_print_buffer(text, sizeof(text), unpacked.data);
+        msgpack_unpacked_destroy(&unpacked);
     }
-    msgpack_unpacked_destroy(&batch);
-    return be64toh(number);
 }
 
-static void request(void *socket, uint64_t first)
-{
-    zmq_send(socket, "", 0, ZMQ_SNDMORE);
-    zmq_send(socket, &(uint64_t){htobe64(first)}, sizeof(first), 0);
-}
-
-static uint64_t receive_replayed(void *socket, char text[static 4096])
-{
-    assert_int_equal(zmq_recv(socket, NULL, 0, 0), 0);
-    return receive(socket, text);
-}
-
-TEST(a_late_subscriber_gets_the_snapshot_by_replay_and_the_end_live)
+TEST(a_late_subscriber_gets_a_snapshot_and_the_end)
 {
     struct kvshm_leader *leader = OPEN(.block_tokens = 4, .event_slots = 64);
     const uint8_t digest[KVSHM_KEY_BYTES] = {[30] = 1, [31] = 2};
@@ -80,7 +35,6 @@ TEST(a_late_subscriber_gets_the_snapshot_by_replay_and_the_end_live)
     struct kvshm_seq_opts opts = {sizeof(opts), KVSHM_SEQ_OWN_KEYS, .tokens = tokens,
                                   .n_tokens = 4};
     kvshm_seq seq;
-    char text[4096];
 
     assert_ok(kvshm_seq_create(leader, &opts, &seq));
     assert_ok(kvshm_seq_add_keys(leader, seq, digest, 1));
@@ -90,76 +44,95 @@ TEST(a_late_subscriber_gets_the_snapshot_by_replay_and_the_end_live)
     prefill(leader, seq);
 
     pid_t pid = spawn(publish, kvshm_leader_name(leader));
-    context = zmq_ctx_new();
+    void *context = zmq_ctx_new();
+    void *live = open_socket(context, ZMQ_SUB, zmq_connect);
 
-    void *live = open_socket(ZMQ_SUB, "live");
-    void *replays = open_socket(ZMQ_DEALER, "replay");
-    zmq_send(replays, "nonsense", 8, 0);
-    request(replays, 0);
-    assert_int_equal(receive_replayed(replays, text), 0);
-    check_text(text, ", [{\"type\"=>\"AllBlocksCleared\"}, {", __FILE__, __LINE__);
-    check_text(text,
-               "{\"type\"=>\"BlockStored\", \"block_hashes\"=>[258], \"medium\"=>\"GPU\", "
-               "\"group_idx\"=>0, \"parent_block_hash\"=>nil, \"token_ids\"=>[5, 6, 7, 8], "
-               "\"block_size\"=>4, \"lora_id\"=>nil, \"lora_name\"=>nil, "
-               "\"kv_cache_spec_kind\"=>\"full_attention\"}",
-               __FILE__, __LINE__);
-    check_text(text, "\"lora_name\"=>\"a????\"", __FILE__, __LINE__);
-    check_text(text, "}], 3]", __FILE__, __LINE__);
-    assert_int_equal(receive_replayed(replays, text), UINT64_MAX);
+    receive_until(live, "BlockStored");
+    assert_batch_has(", [{\"type\"=>\"AllBlocksCleared\"}, {");
+    assert_batch_has("{\"type\"=>\"BlockStored\", \"block_hashes\"=>[258], \"medium\"=>\"GPU\", "
+                     "\"group_idx\"=>0, \"parent_block_hash\"=>nil, \"block_size\"=>4, "
+                     "\"lora_id\"=>nil, \"lora_name\"=>nil, "
+                     "\"kv_cache_spec_kind\"=>\"full_attention\", \"token_ids\"=>[5, 6, 7, 8]}");
+    assert_batch_has("\"lora_name\"=>\"a????\"");
+    assert_batch_has("}], 3]");
+    /* llm-d takes a hash only as a uint64. */
+    assert_non_null(memmem(batch.payload, batch.bytes, "\xcf\0\0\0\0\0\0\1\2", 9));
 
-    /* A subscription takes effect a little after it is made. */
-    for (uint64_t epoch = 1; zmq_poll(&(zmq_pollitem_t){live, .events = ZMQ_POLLIN}, 1, 50) < 1;
-         epoch++) {
-        assert_true(epoch < PATIENCE_MS / 50);
-        assert_ok(kvshm_leader_set_epoch(leader, epoch));
-    }
-    receive(live, text);
-    check_text(text, "AllBlocksCleared", __FILE__, __LINE__);
     close_group(leader);
+    receive_until(live, ", [{\"type\"=>\"AllBlocksCleared\"}], 3]");
     assert_int_equal(join(pid), 0);
     zmq_close(live);
+    zmq_ctx_term(context);
+}
+
+TEST(a_replay_from_one_has_the_kept_batches_and_one_from_zero_has_none)
+{
+    struct kvshm_leader *leader = OPEN(.event_slots = 64);
+    void *context = zmq_ctx_new();
+    void *replays = open_socket(context, ZMQ_DEALER, zmq_connect);
+
+    cache_prompt(leader, 0, 17);
+    spawn(publish, kvshm_leader_name(leader));
+    zmq_send(replays, "nonsense", 8, 0);
+    request(replays, 0);
+    receive(replays, &batch);
+    assert_int_equal(batch.number, UINT64_MAX);
+    request(replays, 1);
+    receive_until(replays, "BlockStored");
     zmq_close(replays);
     zmq_ctx_term(context);
 }
 
-TEST(a_host_block_is_published_as_vllms_offloading_does)
+/* The pool has room for three blocks, so the second prompt evicts the first. */
+TEST(a_host_block_has_its_tokens_if_the_publisher_saw_it_in_the_pool)
 {
     struct kvshm_leader *leader =
         open_group((struct kvshm_leader_opts){0},
-                   (struct kvshm_pool_opts){.n_blocks = 4, .host_blocks = 4, .event_slots = 64});
+                   (struct kvshm_pool_opts){
+                       .block_tokens = 4, .n_blocks = 4, .host_blocks = 8, .event_slots = 64});
     struct kvshm_worker *worker = attach(leader, 0, "host");
     uint32_t kv[4] = {0};
-    char text[4096];
 
     assert_ok(kvshm_worker_wait_pool(worker, 0, NULL));
     assert_ok(kvshm_worker_register(worker, &(struct kvshm_buffer){kv, sizeof(*kv)}, 1));
-    admit(leader, new_seq(leader, 0, 17));
-    run_step(leader, worker);
-    run_step(leader, worker);
+    for (uint32_t first = 100; first <= 200; first += 100) {
+        kvshm_seq seq = new_seq(leader, first, 12);
 
-    pid_t pid = spawn(publish, kvshm_leader_name(leader));
-    context = zmq_ctx_new();
+        admit(leader, seq);
+        run_step(leader, worker);
+        assert_ok(kvshm_seq_free(leader, seq));
+        run_step(leader, worker);
+    }
+    spawn(publish, kvshm_leader_name(leader));
 
-    void *replays = open_socket(ZMQ_DEALER, "replay");
-    request(replays, 0);
-    assert_int_equal(receive_replayed(replays, text), 0);
-    check_text(text, "\"medium\"=>\"GPU\"", __FILE__, __LINE__);
-    check_text(text,
-               "\"medium\"=>\"CPU\", \"group_idx\"=>0, \"parent_block_hash\"=>nil, "
-               "\"token_ids\"=>[], \"block_size\"=>0, \"lora_id\"=>nil, \"lora_name\"=>nil, ",
-               __FILE__, __LINE__);
-    close_group(leader);
-    assert_int_equal(join(pid), 0);
-    zmq_close(replays);
+    void *context = zmq_ctx_new();
+    void *live = open_socket(context, ZMQ_SUB, zmq_connect);
+
+    receive_until(live, "CPU");
+    assert_batch_has("\"medium\"=>\"CPU\", \"group_idx\"=>0, \"parent_block_hash\"=>nil, "
+                     "\"block_size\"=>4, \"lora_id\"=>nil, \"lora_name\"=>nil, "
+                     "\"kv_cache_spec_kind\"=>\"full_attention\", \"token_ids\"=>[200, 201, ");
+    assert_batch_has("\"medium\"=>\"CPU\", \"group_idx\"=>0, \"parent_block_hash\"=>nil, "
+                     "\"block_size\"=>0, \"lora_id\"=>nil, \"lora_name\"=>nil, "
+                     "\"kv_cache_spec_kind\"=>\"full_attention\", \"token_ids\"=>[]}");
+
+    /* Loading the first prompt reveals its tokens. */
+    admit(leader, new_seq(leader, 100, 12));
+    run_step(leader, worker);
+    receive_until(live, "\"medium\"=>\"CPU\", \"group_idx\"=>0, \"parent_block_hash\"=>nil, "
+                        "\"block_size\"=>4, \"lora_id\"=>nil, \"lora_name\"=>nil, "
+                        "\"kv_cache_spec_kind\"=>\"full_attention\", \"token_ids\"=>[100, 101, ");
+    assert_batch_has("\"medium\"=>\"CPU\", \"group_idx\"=>0}");
+    zmq_close(live);
     zmq_ctx_term(context);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        CASE(a_late_subscriber_gets_the_snapshot_by_replay_and_the_end_live),
-        CASE(a_host_block_is_published_as_vllms_offloading_does),
+        CASE(a_late_subscriber_gets_a_snapshot_and_the_end),
+        CASE(a_replay_from_one_has_the_kept_batches_and_one_from_zero_has_none),
+        CASE(a_host_block_has_its_tokens_if_the_publisher_saw_it_in_the_pool),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -2,8 +2,8 @@
 """Subscribe to `kvshm events --zmq` as a router would, and decode with vLLM's own classes.
 
 kvshm runs in lockstep with vLLM and uses its block hashes, so vLLM's prefix cache says which keys
-the subscriber must end up with. The subscriber joins after the first batches have left the replay
-buffer, and drops some later ones on purpose.
+the subscriber must end up with. It falls behind by more batches than the publisher keeps, and
+drops some later ones on purpose.
 """
 
 import subprocess
@@ -52,7 +52,7 @@ class Subscriber:
         self.replays.rcvtimeo = PATIENCE * 1000
         self.replays.connect(f"ipc://{folder}/replay")
         self.decoder = msgspec.msgpack.Decoder(KVEventBatch)
-        self.next_batch = 0
+        self.next_batch = 1  # a request for 0 gets no batches
         self.keys = set()
         self.counts = Counter()
 
@@ -98,19 +98,22 @@ def keys_of_vllm(both):
     return {(maybe_convert_block_hash(get_block_hash(key)), get_group_id(key)) for key in index}
 
 
-def run_unheard(workload, context, folder):
-    """Run steps until the publisher's first snapshot has left its replay buffer."""
-    probe = Subscriber(context, folder)
+def run_unheard(workload, subscriber):
+    """Run steps until the subscriber's place has left the publisher's replay buffer."""
     workload.resets = False
-    while not list(probe.replayed(KEPT_BATCHES + 10)):
+    while not list(subscriber.replayed(subscriber.next_batch + KEPT_BATCHES + 10)):
         for _ in range(500):
             workload.step()
             time.sleep(0.0005)
+            while subscriber.live.poll(0):
+                subscriber.live.recv_multipart()
 
 
 def follow(both, workload, context, folder):
-    run_unheard(workload, context, folder)
     subscriber = Subscriber(context, folder)
+    subscriber.catch_up()
+    subscriber.counts.clear()
+    run_unheard(workload, subscriber)
     for check in range(10):
         for _ in range(200):
             workload.step()

@@ -23,15 +23,20 @@ static const char help[] =
     "  --endpoint ADDRESS    to bind for subscribers (default: tcp://127.0.0.1:5557)\n"
     "  --replay-endpoint ADDRESS\n"
     "                        to bind for replays (default: tcp://127.0.0.1:5558)\n"
-    "  --topic TOPIC         of every message (default: none)\n"
+    "  --connect ADDRESS     of a subscriber that binds; turns off the two defaults\n"
+    "  --topic TOPIC         of every message (llm-d: kv@ADDRESS@MODEL)\n"
     "  --dp-rank N           the data-parallel rank to report (default: 0)\n"
     "  --whole-hashes        send each key's 32 bytes, not its last 8 as a number\n";
 
 static int publish_events(struct kvshm_events *events, struct publish_opts *opts)
 {
-    opts->endpoint = opts->endpoint ? opts->endpoint : "tcp://127.0.0.1:5557";
-    opts->replay_endpoint = opts->replay_endpoint ? opts->replay_endpoint : "tcp://127.0.0.1:5558";
-    opts->topic = opts->topic ? opts->topic : "";
+    struct channel_opts *channel = &opts->channel;
+
+    if (!channel->subscriber && !channel->endpoint)
+        channel->endpoint = "tcp://127.0.0.1:5557";
+    if (!channel->subscriber && !channel->replay_endpoint)
+        channel->replay_endpoint = "tcp://127.0.0.1:5558";
+    channel->topic = channel->topic ? channel->topic : "";
 #ifdef HAVE_ZMQ
     return events_publish(events, opts);
 #else
@@ -49,9 +54,10 @@ int cmd_events(int argc, char **argv)
     const struct option_spec options[] = {
         {"wait", .real = &wait_s, .most = 1000000},
         {"zmq", .flag = &publishes},
-        {"endpoint", .text = &opts.endpoint},
-        {"replay-endpoint", .text = &opts.replay_endpoint},
-        {"topic", .text = &opts.topic},
+        {"endpoint", .text = &opts.channel.endpoint},
+        {"replay-endpoint", .text = &opts.channel.replay_endpoint},
+        {"connect", .text = &opts.channel.subscriber},
+        {"topic", .text = &opts.channel.topic},
         {"dp-rank", .count = &opts.dp_rank, .most = INT32_MAX},
         {"whole-hashes", .flag = &opts.whole_hashes},
     };
@@ -67,8 +73,8 @@ int cmd_events(int argc, char **argv)
         return fail_with(status);
 
     catch_interrupts();
-    publishes |=
-        opts.endpoint || opts.replay_endpoint || opts.topic || opts.dp_rank || opts.whole_hashes;
+    publishes |= opts.channel.endpoint || opts.channel.replay_endpoint || opts.channel.subscriber ||
+                 opts.channel.topic || opts.dp_rank || opts.whole_hashes;
 
     int exit_status = publishes ? publish_events(events, &opts) : events_print(events);
     kvshm_events_close(events);

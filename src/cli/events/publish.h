@@ -8,10 +8,10 @@
 
 #include <kvshm/kvshm.h>
 
+#include "src/cli/events/channel.h"
+
 struct publish_opts {
-    const char *endpoint;        /* for subscribers */
-    const char *replay_endpoint; /* for requests to send batches again */
-    const char *topic;
+    struct channel_opts channel;
     uint32_t dp_rank;
     bool whole_hashes; /* send a key's 32 bytes, not its last 8 as a number */
 };

@@ -15,10 +15,10 @@ struct wire_batch;
 struct wire_batch *wire_batch_create(uint32_t dp_rank, bool whole_hashes);
 void wire_batch_free(struct wire_batch *batch);
 
-/* KVSHM_EVENT_SNAPSHOT and KVSHM_EVENT_CLEARED both become AllBlocksCleared. */
+/* Stored blocks that follow each other in a prompt become one BlockStored. */
 void wire_batch_add(struct wire_batch *batch, const struct kvshm_event *event);
 
-/* The encoded size of the events that were added since the last wire_batch_finish(). */
+/* About the encoded size of the events added since the last wire_batch_finish(). */
 size_t wire_batch_bytes(const struct wire_batch *batch);
 
 /* Return the encoded batch, which is valid until the next such call, and start an empty one. */
