@@ -8,6 +8,7 @@
  */
 #include <msgpack.h>
 #include <signal.h>
+#include <sys/wait.h>
 #include <time.h>
 
 #include "tests/routers/sockets.h"
@@ -28,6 +29,7 @@ static struct {
     void *context;
     void *live;
     void *replays; /* or NULL */
+    void *other;   /* another subscriber, or NULL */
     uint32_t block_tokens;
     uint64_t last; /* the number of the last batch applied, or zero */
     uint32_t n_rejected_replays;
@@ -188,6 +190,7 @@ static int stop_all(void **state)
 {
     zmq_close(router.live);
     zmq_close(router.replays);
+    zmq_close(router.other);
     zmq_ctx_term(router.context);
     memset(&router, 0, sizeof(router));
     n_prompts = 0;
@@ -215,6 +218,14 @@ static void compute(const uint32_t *prompt, uint32_t n_tokens)
     kvshm_seq seq = create(prompt, n_tokens);
 
     prefill(leader, seq);
+    assert_ok(kvshm_seq_free(leader, seq));
+}
+
+static void forget(const uint32_t *prompt, uint32_t n_tokens)
+{
+    kvshm_seq seq = create(prompt, n_tokens);
+
+    assert_ok(kvshm_seq_forget(leader, seq, 0, NULL));
     assert_ok(kvshm_seq_free(leader, seq));
 }
 
@@ -262,7 +273,12 @@ static void follow(void)
 
 TEST(a_late_router_follows_and_replays_the_batches_that_it_loses)
 {
+    static const uint32_t old[PROMPT_TOKENS + 1];
+
     open_leader();
+
+    kvshm_seq running = create(old, COUNT(old));
+    prefill(leader, running);
     serve(20);
     spawn(publish, kvshm_leader_name(leader));
     start_router(zmq_connect, true);
@@ -274,6 +290,14 @@ TEST(a_late_router_follows_and_replays_the_batches_that_it_loses)
         follow();
     }
     assert_int_equal(router.n_rejected_replays, 0);
+
+    /* The publisher has dropped thousands of keys, but not these. */
+    assert_int_equal(score(old), PROMPT_TOKENS);
+    assert_ok(kvshm_seq_free(leader, running));
+    forget(old, COUNT(old));
+    serve(1);
+    follow();
+    assert_int_equal(score(old), 0);
 }
 
 static void follow_a_restart(void (*body)(const void *name))
@@ -320,12 +344,11 @@ TEST(a_second_router_with_larger_blocks_gets_whole_prompts)
     start_router(zmq_connect, false);
     follow();
 
-    void *first = router.live;
+    router.other = router.live;
     router.live = open_socket(router.context, ZMQ_SUB, zmq_connect);
     router.n_entries = 0;
     router.block_tokens = 4 * BLOCK_TOKENS;
     follow();
-    zmq_close(first);
 }
 
 TEST(blocks_that_outlived_their_parent_count_once_it_is_back)
@@ -338,10 +361,7 @@ TEST(blocks_that_outlived_their_parent_count_once_it_is_back)
     start_router(zmq_connect, false);
     follow();
     for (int joins_anew = 0; joins_anew < 2; joins_anew++) {
-        kvshm_seq head = create(prompts[0], head_tokens);
-
-        assert_ok(kvshm_seq_forget(leader, head, 0, NULL));
-        assert_ok(kvshm_seq_free(leader, head));
+        forget(prompts[0], head_tokens);
         follow();
         if (joins_anew) {
             zmq_close(router.live);
@@ -355,7 +375,7 @@ TEST(blocks_that_outlived_their_parent_count_once_it_is_back)
     }
 }
 
-TEST(a_router_follows_a_publisher_that_lost_events)
+TEST(a_router_follows_a_publisher_that_falls_behind)
 {
     open_leader();
     serve(8);
@@ -363,10 +383,16 @@ TEST(a_router_follows_a_publisher_that_lost_events)
     pid_t pid = spawn(publish, kvshm_leader_name(leader));
     start_router(zmq_connect, false);
     follow();
-    kill(pid, SIGSTOP);
-    serve(200);
-    kill(pid, SIGCONT);
-    follow();
+    /* First a prompt comes and goes within one batch, and then the ring overflows. */
+    for (uint32_t n_later = 1; n_later <= 200; n_later *= 200) {
+        kill(pid, SIGSTOP);
+        waitpid(pid, NULL, WUNTRACED);
+        serve(1);
+        forget(prompts[(n_prompts - 1) % KEPT_PROMPTS], PROMPT_TOKENS + 1);
+        serve(n_later);
+        kill(pid, SIGCONT);
+        follow();
+    }
 }
 
 #define ROUTER_CASE(name) cmocka_unit_test_teardown(name, stop_all)
@@ -379,7 +405,7 @@ int main(void)
         ROUTER_CASE(a_router_that_binds_follows_a_new_publisher),
         ROUTER_CASE(a_second_router_with_larger_blocks_gets_whole_prompts),
         ROUTER_CASE(blocks_that_outlived_their_parent_count_once_it_is_back),
-        ROUTER_CASE(a_router_follows_a_publisher_that_lost_events),
+        ROUTER_CASE(a_router_follows_a_publisher_that_falls_behind),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
