@@ -18,8 +18,9 @@ from setuptools.command.build_py import build_py
 TOP = Path(__file__).resolve().parent
 NEEDS = (
     "gcc make autoconf automake libtool pkg-config nettle-dev libnuma-dev libxxhash-dev "
-    "libjson-c-dev libarchive-dev libcsv-dev\nThe store's remote tier is left out without "
-    "libhiredis-dev, and its TLS without libssl-dev."
+    "libjson-c-dev libarchive-dev libcsv-dev\nPublishing events is left out without libzmq3-dev "
+    "and libmsgpack-dev, the store's remote tier without libhiredis-dev, and its TLS without "
+    "libssl-dev."
 )
 
 
@@ -45,7 +46,7 @@ class BuildWithLibrary(build_py):
         bundle.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            left_out = "--without-microhttpd", "--without-mpi", "--without-zmq"
+            left_out = "--without-microhttpd", "--without-mpi"
             run(folder, TOP / "configure", *left_out, "--with-pic")
             make = "make", f"-j{os.cpu_count() or 1}"
             run(folder, *make)
