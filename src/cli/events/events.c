@@ -24,7 +24,7 @@ static const char help[] =
     "  --replay-endpoint ADDRESS\n"
     "                        to bind for replays (default: tcp://127.0.0.1:5558)\n"
     "  --connect ADDRESS     of a subscriber that binds; turns off the two defaults\n"
-    "  --topic TOPIC         of every message (llm-d: kv@ADDRESS@MODEL)\n"
+    "  --topic TOPIC         of every message (default: none; llm-d: kv@POD@MODEL)\n"
     "  --dp-rank N           the data-parallel rank to report (default: 0)\n"
     "  --whole-hashes        send each key's 32 bytes, not its last 8 as a number\n";
 
