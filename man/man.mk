@@ -17,6 +17,7 @@ dist_man3_MANS = \
 	man/kvshm_seq_admit.3 \
 	man/kvshm_seq_create.3 \
 	man/kvshm_seq_retain.3 \
+	man/kvshm_seq_set_output.3 \
 	man/kvshm_step_publish.3 \
 	man/kvshm_store_open.3 \
 	man/kvshm_store_server_create.3 \

@@ -402,6 +402,8 @@ enum kvshm_status kvshm_seq_forget(struct kvshm_leader *leader, kvshm_seq seq, u
  * blocks get no keys until kvshm_seq_end_load(). With a max_tokens of 0, the step computes nothing.
  */
 #define KVSHM_SLOT_OWN_LOAD 0x4U
+/* With that: the load brings the Mamba states, so it starts at kvshm_seq_lookup_attention(). */
+#define KVSHM_SLOT_LOADS_STATE 0x8U
 
 struct kvshm_slot_opts {
     uint32_t size;
@@ -511,6 +513,10 @@ enum kvshm_status kvshm_plan_tokens(const struct kvshm_leader *leader, uint32_t 
 enum kvshm_status kvshm_seq_set_output(struct kvshm_leader *leader, kvshm_seq seq,
                                        uint32_t first_token, const uint32_t *tokens,
                                        uint32_t n_tokens);
+
+/* Like kvshm_seq_lookup(), but in whole blocks, and as if every Mamba state were cached. */
+enum kvshm_status kvshm_seq_lookup_attention(struct kvshm_leader *leader, kvshm_seq seq,
+                                             uint32_t *hit_tokens);
 
 /*
  * For KVSHM_SLOT_OWN_LOAD: the load has ended, and the KV of the first valid_tokens is in place. If

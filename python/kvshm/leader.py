@@ -65,14 +65,21 @@ def _read_batch(batch: CData, is_published: bool = True) -> Batch:
     )
 
 
-def _slot_opts(align: bool, reserve: bool = False, own_load: bool = False, **numbers: int) -> CData:
+def _slot_opts(
+    align: bool,
+    reserve: bool = False,
+    own_load: bool = False,
+    loads_state: bool = False,
+    **numbers: int,
+) -> CData:
     """Return a `struct kvshm_slot_opts *`. For the defaults, return NULL, which is faster."""
-    if not (align or reserve or own_load or any(numbers.values())):
+    if not (align or reserve or own_load or loads_state or any(numbers.values())):
         return ffi.NULL
     chosen = {
         lib.KVSHM_SLOT_ALIGN: align,
         lib.KVSHM_SLOT_RESERVE: reserve,
         lib.KVSHM_SLOT_OWN_LOAD: own_load,
+        lib.KVSHM_SLOT_LOADS_STATE: loads_state,
     }
     return make("kvshm_slot_opts", flags=flags(chosen), **numbers)
 
@@ -719,6 +726,7 @@ class Leader(Handle):
         align: bool = False,
         reserve: bool = False,
         own_load: bool = False,
+        loads_state: bool = False,
     ) -> Entry:
         """Give a waiting sequence a row and its cached prefix, and plan its first prefill chunk.
 
@@ -736,6 +744,7 @@ class Leader(Handle):
             reserve: Keep later admissions from taking the blocks that the rest of the prompt needs.
             own_load: The load of `external_tokens` can fail, or outlast the step. The sequence's
                 blocks are not cached until `end_load`.
+            loads_state: That load brings the Mamba states, so it starts at `lookup_attention`.
 
         Returns:
             The new entry of the plan. Its `computed_tokens` is the cache hit, or `external_tokens`
@@ -752,6 +761,7 @@ class Leader(Handle):
             align,
             reserve,
             own_load,
+            loads_state,
             external_tokens=external_tokens,
             lookahead_tokens=lookahead_tokens,
             reach_tokens=reach_tokens,
@@ -927,6 +937,16 @@ class Leader(Handle):
         """
         ids, first = token_array(tokens), unsigned("first_token", first_token)
         lib.kvshm_seq_set_output(self._open, handle_of(seq), first, ids, len(ids))
+
+    def lookup_attention(self, seq: Seq) -> int:
+        """Return the hit in whole blocks that a sequence would get if every state were cached.
+
+        Args:
+            seq: The sequence.
+        """
+        n_tokens = ffi.new("uint32_t *")
+        lib.kvshm_seq_lookup_attention(self._open, handle_of(seq), n_tokens)
+        return int(n_tokens[0])
 
     def end_load(self, seq: Seq, valid_tokens: int) -> None:
         """End the load of a sequence that was admitted with `own_load`.

@@ -28,6 +28,8 @@ static void search_once(struct agreement *agreement, uint32_t s)
     };
     uint32_t limit = agreement->length;
 
+    if (group->kind->is_recurrent && agreement->prefix->loads_state)
+        return;
     /* Let it look as far past `length` as it will drop, or each group would drop one more block. */
     if (search.drops && config->n_groups > 1 && group->kind->is_paged)
         limit = kvs_min(limit + kvs_min(config->align_tokens, group->block_tokens),

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The public calls by which an engine that has its own workers tells what they have done. */
+/* The public calls for an engine that has its own workers: their drafts and their loads. */
 #include "src/leader/leader.h"
+#include "src/leader/seq/hit.h"
 #include "src/leader/seq/output.h"
 #include "src/leader/step/plan.h"
 
@@ -31,6 +32,20 @@ enum kvshm_status kvshm_seq_set_output(struct kvshm_leader *leader, kvshm_seq se
                             "only its commits can set its output, unless it has "
                             "KVSHM_SEQ_OWN_KEYS, no ranks and no draft_tokens");
     return kvs_seq_set_output(&leader->seqs, record, first_token, tokens, n_tokens);
+}
+
+enum kvshm_status kvshm_seq_lookup_attention(struct kvshm_leader *leader, kvshm_seq seq,
+                                             uint32_t *hit_tokens)
+{
+    struct kvs_seq *record;
+    enum kvshm_status status = kvs_leader_find(leader, seq, &record);
+
+    if (status)
+        return status;
+    if (!hit_tokens)
+        return KVS_FAIL_NULL("hit_tokens");
+    *hit_tokens = kvs_seq_lookup_attention(&leader->seqs, record).n_tokens;
+    return KVSHM_OK;
 }
 
 enum kvshm_status kvshm_seq_end_load(struct kvshm_leader *leader, kvshm_seq seq,

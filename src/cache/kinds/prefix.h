@@ -13,7 +13,8 @@ struct kvs_prefix {
     uint32_t n_tokens;
     uint32_t prompt_tokens;
     uint32_t junction_tokens; /* some cache groups hit this many tokens, but not all; or zero */
-    bool is_loading; /* its chunk follows a load in the same step, and so can have no checkpoint */
+    bool is_loading;  /* its chunk follows a load in the same step, and so can have no checkpoint */
+    bool loads_state; /* a load will bring its recurrent states, so a hit needs none */
     /* It was admitted before the model changed, or its KV rests on a load that may yet fail. */
     bool gets_no_keys;
 };

@@ -42,10 +42,29 @@ static uint32_t tokens_in_parent(const struct kvs_seqs *seqs, const struct kvs_s
     return kvs_cache_can_resume(seqs->cache, parent->row_state.row, n_tokens) ? n_tokens : 0;
 }
 
-struct kvs_hit kvs_seq_lookup(struct kvs_seqs *seqs, struct kvs_seq *seq)
+static bool may_hit(struct kvs_seqs *seqs, struct kvs_seq *seq)
 {
     kvs_seq_renew_keys(seqs, seq);
-    if (kvs_seq_is_stale(seqs, seq) || (seq->flags & KVSHM_SEQ_NO_LOOKUP))
+    return !kvs_seq_is_stale(seqs, seq) && !(seq->flags & KVSHM_SEQ_NO_LOOKUP);
+}
+
+struct kvs_hit kvs_seq_lookup_attention(struct kvs_seqs *seqs, struct kvs_seq *seq)
+{
+    if (!may_hit(seqs, seq))
+        return (struct kvs_hit){0};
+
+    struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);
+    prefix.loads_state = true;
+
+    uint32_t n_tokens =
+        kvs_min(kvs_cache_lookup(seqs->cache, &prefix).n_tokens, prefix.hashed_tokens);
+    return (struct kvs_hit){.n_tokens =
+                                kvs_round_down(n_tokens, seqs->cache->config.common_tokens)};
+}
+
+struct kvs_hit kvs_seq_lookup(struct kvs_seqs *seqs, struct kvs_seq *seq)
+{
+    if (!may_hit(seqs, seq))
         return (struct kvs_hit){0};
 
     const struct kvs_prefix prefix = kvs_seq_prefix(seqs, seq);

@@ -9,6 +9,9 @@
 /* The longer of those two hits. It calls kvs_seq_renew_keys() first. */
 struct kvs_hit kvs_seq_lookup(struct kvs_seqs *seqs, struct kvs_seq *seq);
 
+/* The same without the recurrent groups, and in whole blocks. A load must go on from there. */
+struct kvs_hit kvs_seq_lookup_attention(struct kvs_seqs *seqs, struct kvs_seq *seq);
+
 /*
  * How many of a running sequence's committed tokens keep their KV, if its tokens from n_kept on are
  * replaced. A drafter's KV also depends on the peek_tokens after each position.

@@ -116,13 +116,17 @@ static enum kvshm_status prepare(struct kvs_steps *steps, struct kvs_seq *seq, u
                                  const struct kvshm_slot_opts *opts, struct admission *admission)
 {
     struct kvs_seqs *seqs = steps->seqs;
-    struct kvs_hit hit = kvs_seq_lookup(seqs, seq);
+    bool loads_state = opts->flags & KVSHM_SLOT_LOADS_STATE;
+    struct kvs_hit hit = (loads_state ? kvs_seq_lookup_attention : kvs_seq_lookup)(seqs, seq);
     struct kvs_prefix *prefix = &admission->prefix;
     struct kvs_load load = {0};
 
     *prefix = kvs_seq_prefix(seqs, seq);
     if (opts->draft_tokens)
         return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "%s", "only an extension can have drafts");
+    if (loads_state && kvs_slots_external_tokens(opts, seq) <= hit.n_tokens)
+        return KVS_FAIL_SEQ(KVSHM_INVALID, seq, "a load of its state must end after its hit of %u",
+                            hit.n_tokens);
     if (opts->flags & KVSHM_SLOT_OWN_LOAD)
         load = own_load(&steps->cache->config, seq, max_tokens, opts, &hit);
     else if (!opts->external_tokens && match(steps, seq, &hit, &load))

@@ -4,7 +4,8 @@
 #include "src/base/opts.h"
 #include "src/leader/seq/expiry.h"
 
-#define SLOT_FLAGS (KVSHM_SLOT_ALIGN | KVSHM_SLOT_RESERVE | KVSHM_SLOT_OWN_LOAD)
+#define SLOT_FLAGS                                                                                 \
+    (KVSHM_SLOT_ALIGN | KVSHM_SLOT_RESERVE | KVSHM_SLOT_OWN_LOAD | KVSHM_SLOT_LOADS_STATE)
 
 enum kvshm_status kvs_slots_check_opts(const struct kvs_config *config,
                                        struct kvshm_slot_opts *opts,
@@ -18,6 +19,8 @@ enum kvshm_status kvs_slots_check_opts(const struct kvs_config *config,
         return status;
     if ((opts->flags & KVSHM_SLOT_OWN_LOAD) && !opts->external_tokens)
         return KVS_FAIL(KVSHM_INVALID, "KVSHM_SLOT_OWN_LOAD needs external_tokens");
+    if ((opts->flags & KVSHM_SLOT_LOADS_STATE) && !(opts->flags & KVSHM_SLOT_OWN_LOAD))
+        return KVS_FAIL(KVSHM_INVALID, "KVSHM_SLOT_LOADS_STATE needs KVSHM_SLOT_OWN_LOAD");
     if (opts->lookahead_tokens > config->max_lookahead_tokens)
         return KVS_FAIL(KVSHM_INVALID, "a lookahead of %u tokens is impossible: the pool allows %u",
                         opts->lookahead_tokens, config->max_lookahead_tokens);
