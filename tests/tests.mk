@@ -26,6 +26,7 @@ unit_tests = \
 	tests/leader/cost_test \
 	tests/leader/crash_test \
 	tests/leader/draft_test \
+	tests/leader/engine_test \
 	tests/leader/erase_test \
 	tests/leader/folding_test \
 	tests/leader/fork_test \
@@ -143,7 +144,10 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/shm/recovery.pml \
 	tests/shm/ring.pml \
 	tests/store/store.pml \
+	tests/vllm/connectors.py \
+	tests/vllm/device.py \
 	tests/vllm/differential.py \
+	tests/vllm/engine.py \
 	tests/vllm/faults.py \
 	tests/vllm/lockstep.py \
 	tests/vllm/model_caches.json \

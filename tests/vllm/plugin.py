@@ -1,21 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Run vLLM's scheduler once with its own KV-cache manager and once with kvshm's.
+"""Run vLLM's scheduler with its own KV-cache manager and with kvshm's, on a simulated model.
 
-The model is simulated. Both must schedule the same tokens into the same blocks in every step.
+With `lru`, both must schedule the same tokens into the same blocks in every step. With any
+eviction, every read must find the right KV.
 """
 
 import argparse
 import json
-import os
 import random
 import re
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections import Counter, deque
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import replace
 from itertools import count, islice, product
 from pathlib import Path
 
@@ -23,281 +22,305 @@ import reference  # This sets vLLM's environment, so it must be imported first.
 
 # isort: split
 from vllm import config as configs
-from vllm.sampling_params import SamplingParams
-from vllm.utils.hashing import sha256
-from vllm.v1 import kv_cache_interface as specs
-from vllm.v1.core.kv_cache_utils import get_request_block_hasher, resolve_kv_cache_block_sizes
-from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request, RequestStatus
-from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 import kvshm
+import model_specs
+from connectors import Decoder, Offloading, Prefiller
+from engine import (
+    PLUGIN,
+    Case,
+    CheckedEngine,
+    Engine,
+    draw_requests,
+    make_config,
+    make_scheduler,
+    serve,
+)
+from kvshm.vllm.config import check_options
 
-PLUGIN = "kvshm.vllm.Scheduler"
-os.environ["KVSHM_EVICTION"] = "lru"
-
-
-@dataclass
-class Case:
-    """A configuration to test. `overlaps` turns on asynchronous scheduling."""
-
-    groups: tuple
-    n_blocks: int = 120
-    max_len: int = 512
-    max_seqs: int = 8
-    step_tokens: int = 96
-    overlaps: bool = False
-    policy: str = "fcfs"
-    caching: bool = True
-
-
-def make_config(case, scheduler_cls, **more):
-    with tempfile.TemporaryDirectory() as model:
-        shape = {"model_type": "llama", "max_position_embeddings": case.max_len}
-        shape.update(architectures=["LlamaForCausalLM"], num_hidden_layers=1)
-        Path(model, "config.json").write_text(json.dumps(shape))
-        has_states = any(group.kind == "mamba" for group in case.groups)
-        return configs.VllmConfig(
-            model_config=configs.ModelConfig(model, skip_tokenizer_init=True, dtype="float16"),
-            device_config=configs.DeviceConfig("cpu"),
-            cache_config=configs.CacheConfig(
-                block_size=16,
-                enable_prefix_caching=case.caching,
-                mamba_cache_mode="align" if has_states and case.caching else "none",
-            ),
-            scheduler_config=configs.SchedulerConfig(
-                max_model_len=case.max_len,
-                is_encoder_decoder=False,
-                max_num_seqs=case.max_seqs,
-                max_num_batched_tokens=case.step_tokens,
-                async_scheduling=case.overlaps,
-                policy=case.policy,
-                scheduler_cls=scheduler_cls,
-            ),
-            **more,
-        )
+KINDS = [
+    *("full", "window", "sharded", "full+window", "full+chunked", "full+mamba", "full+mamba2"),
+    "compressed+window+circular",
+]
 
 
-def make_scheduler(case, scheduler_cls, **more):
-    """Construct the scheduler in the way that vLLM's engine core does."""
-    config = make_config(case, scheduler_cls, **more)
-    pool = kvshm.Pool(max_seq_tokens=case.max_len, caching=case.caching)
-    groups = [
-        specs.KVCacheGroupSpec([f"layer{i}"], reference.spec_of(group, pool))
-        for i, group in enumerate(case.groups)
-    ]
-    cache = specs.KVCacheConfig(case.n_blocks, [], groups, 0 if case.caching else None)
-    config.cache_config.num_gpu_blocks = case.n_blocks
-    block_size, hash_size = resolve_kv_cache_block_sizes(cache, config)
-    return config.scheduler_config.get_scheduler_cls()(
-        vllm_config=config,
-        kv_cache_config=cache,
-        structured_output_manager=StructuredOutputManager(config),
-        block_size=block_size,
-        hash_block_size=hash_size,
-        log_stats=True,
-    )
+def case_of(kinds, **options):
+    return Case(kinds, **{"n_blocks": 50 + 25 * len(kinds.split("+"))} | options)
 
 
-def trim_as_kvshm_does(scheduler):
-    """Free the blocks that windows have passed now, and not at the request's next allocation.
+def free_as_kvshm_does(engine):
+    """Have vLLM free and cache blocks at the moments that docs/vllm.md lists for kvshm."""
+    scheduler, manager = engine.scheduler, engine.scheduler.kv_cache_manager
+    schedule, free = scheduler.schedule, manager.free
 
-    This is one of the differences by design in docs/vllm.md.
-    """
-    for request in scheduler.running:
-        scheduler.kv_cache_manager.remove_skipped_blocks(
-            request.request_id, request.num_computed_tokens
-        )
-
-
-def key_as_kvshm_does(manager):
-    """Make vLLM cache all of a request's scheduled tokens before it frees the request."""
-    free = manager.free
+    def schedule_and_trim():
+        plan = schedule()
+        for name in plan.num_scheduled_tokens:
+            manager.remove_skipped_blocks(name, scheduler.requests[name].num_computed_tokens)
+        return plan
 
     def key_and_free(request):
         if request.num_computed_tokens:
+            for group in manager.coordinator.single_type_managers:
+                getattr(group, "_checkpoints", {}).pop(request.request_id, None)
             manager.cache_blocks(request, min(request.num_computed_tokens, request.num_tokens))
         free(request)
 
-    manager.free = key_and_free
+    if engine.case.kinds != "full":
+        scheduler.schedule = schedule_and_trim
+    if engine.case.overlaps:
+        manager.free = key_and_free
 
 
-class Engine:
-    def __init__(self, case, scheduler_cls):
-        self.case = case
-        self.scheduler = make_scheduler(case, scheduler_cls)
-        self.trims = not scheduler_cls and any(group.kind != "full" for group in case.groups)
-        if not scheduler_cls and case.overlaps:
-            key_as_kvshm_does(self.scheduler.kv_cache_manager)
-        self.hasher = get_request_block_hasher(self.scheduler.hash_block_size, sha256)
-        self.in_flight = deque()
-        self.seconds = []
-        self.errors = []
-        self.counts = Counter()
+def compare(engines, requests, rng=None, keys=None):
+    """Check that stock and the plug-in decide alike in each step, by default in everything."""
+    stock, _ = engines
+    for theirs, mine in serve(engines, requests, rng):
+        for key in keys or theirs:
+            assert theirs[key] == mine[key], (stock.case, stock.counts, key, theirs[key], mine[key])
+    for engine in engines:
+        engine.close()
+    return stock.counts
 
-    def submit(self, number, tokens, n_output, priority, resumable=False):
-        params = SamplingParams(max_tokens=n_output)
-        params.update_from_generation_config({}, eos_token_id=7)
-        hasher = self.hasher if self.case.caching else None
-        request = Request(
-            str(number),
-            tokens,
-            params,
-            None,
-            arrival_time=number,
-            priority=priority,
-            block_hasher=hasher,
-            resumable=resumable,
+
+def check_equal(case, seed, n_requests):
+    """In a tight pool, where that is possible. Otherwise compare the tokens in a roomy one."""
+    keys = None
+    is_roomy = case.drafter and case.kinds != "full"  # kvshm hears of accepted drafts later.
+    if case.policy == "priority":  # It preempts inside the step, and the two free in another order.
+        keys = "tokens", "preempted"
+    elif is_roomy:
+        case, keys = replace(case, n_blocks=8000), ("tokens", "counts")
+    engines = CheckedEngine(case, None), CheckedEngine(case, PLUGIN)
+    if not is_roomy:
+        free_as_kvshm_does(engines[0])
+    rng = random.Random(seed)
+    return compare(engines, draw_requests(rng, case, n_requests), rng, keys)
+
+
+def check_right(engine, seed, n_requests):
+    rng = random.Random(seed)
+    requests = draw_requests(rng, engine.case, n_requests)
+    if isinstance(engine, Decoder):
+        engine.serve(requests)
+    else:
+        for _ in serve([engine], requests, rng, resets=not engine.scheduler.connector):
+            pass
+    engine.close()
+    return engine.counts
+
+
+def check_scheduling(kinds, seed, n_requests):
+    case = case_of(kinds)
+    counts = Counter()
+    for options in (
+        {},
+        {"overlaps": True},
+        {"caching": False},
+        {"caching": False, "policy": "priority"},
+        {"stages": 2},
+        {"drafter": "ngram"},
+        {"drafter": "eagle", "overlaps": True},
+        {"drafter": "eagle" if kinds == "window" else "mtp"},  # See unhashed-lookup in the docs.
+    ):
+        counts += check_equal(replace(case, **options), seed, n_requests)
+    for options in (
+        {"drafter": "ngram", "hash_tokens": 4 if "mamba" in kinds else None},
+        {"drafter": "eagle", "overlaps": True, "stages": 2},
+        {"drafter": "mtp", "overlaps": True, "policy": "priority"},
+    ):
+        engine = CheckedEngine(replace(case, eviction="adaptive", **options), PLUGIN)
+        counts += check_right(engine, seed, n_requests)
+    assert counts["hit_tokens"] and counts["preemptions"], counts
+    assert 0 < counts["accepted"] < counts["drafts"], counts
+    return counts
+
+
+def note_offers(engine):
+    manager = engine.scheduler.kv_cache_manager
+    take, offers = manager.take_boundary_state_offloads, set()
+
+    def take_and_note():
+        taken = take()
+        offers.update((name, g, n) for name, found in taken.items() for g, _, n in found)
+        return taken
+
+    manager.take_boundary_state_offloads = take_and_note
+    return offers
+
+
+def check_connectors(kinds, seed, n_requests):
+    case = case_of(kinds, eviction="adaptive")
+    hash_tokens = 4 if "mamba" in kinds else None
+    busy = replace(case, overlaps=True, drafter="" if "chunked" in kinds else "eagle")
+    counts = Counter()
+    for variant in replace(case, hash_tokens=hash_tokens), busy:
+        for engine in (
+            Offloading(variant, PLUGIN),
+            Offloading(variant, PLUGIN, in_step=True, failure_rate=0.2 * (kinds == "full")),
+            Decoder(variant, PLUGIN, Prefiller(variant, PLUGIN), failure_rate=0.1),
+        ):
+            found = check_right(engine, seed, n_requests)
+            assert found["loaded_tokens"], (variant, engine)
+            counts += found
+    assert counts["failed_loads"] and counts["preemptions"], counts
+
+    # One request at a time, since vLLM lets a hit copy a block that its own step has yet to write.
+    hash_tokens = 4 if kinds == "full+mamba" else None  # With checkpoints, vLLM has stale-state.
+    roomy = replace(case, n_blocks=8000, max_seqs=1, eviction="lru", hash_tokens=hash_tokens)
+    engines = Offloading(roomy, None), Offloading(roomy, PLUGIN)
+    theirs, mine = map(note_offers, engines)
+    compare(
+        engines,
+        draw_requests(random.Random(seed), case, n_requests // 2),
+        keys=("tokens", "counts"),
+    )
+    assert theirs == mine and bool(mine) == ("mamba" in kinds), (case, theirs ^ mine)
+    return counts
+
+
+def follow_events(engine):
+    """Return a router's view: for each group and hash, what was last stored under it."""
+    blocks = {}
+
+    def publish(batch):
+        for event in batch.events:
+            name = type(event).__name__
+            if name == "AllBlocksCleared":
+                blocks.clear()
+                continue
+            parent = getattr(event, "parent_block_hash", None)
+            for i, digest in enumerate(event.block_hashes):
+                if name == "BlockRemoved":
+                    blocks.pop((event.group_idx, digest), None)
+                    continue
+                size, peeked = event.block_size, event.lookahead_token_ids
+                facts = parent, event.token_ids[i * size : (i + 1) * size], event.extra_keys[i]
+                blocks[event.group_idx, digest] = (
+                    *facts,
+                    peeked and peeked[i],
+                    event.kv_cache_spec_kind,
+                )
+                parent = digest
+
+    engine.scheduler.kv_event_publisher.publish = publish
+    return blocks
+
+
+def check_events(case):
+    """Check that a router learns from the plug-in exactly what vLLM's manager has cached."""
+    config = configs.KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+    engines = [CheckedEngine(case, cls, kv_events_config=config) for cls in (None, PLUGIN)]
+    free_as_kvshm_does(engines[0])
+    for engine in engines:
+        engine.submit = lambda number, *args, submit=engine.submit: submit(
+            number, *args, cache_salt="salt" * (number % 2) or None
         )
-        self.scheduler.add_request(request)
+    theirs, mine = map(follow_events, engines)
+    pool, rng = engines[0].scheduler.kv_cache_manager.block_pool, random.Random(0)
+    n_salted = 0
+    for _ in serve(engines, draw_requests(rng, case, 60), rng):
+        # vLLM's own events remove a hash that a duplicate still has, so its pool is the reference.
+        # They also list the tokens of states that are not cached, so compare those with attention.
+        for (_, digest), facts in mine.items():
+            assert facts[:-1] == theirs.get((0, digest), facts)[:-1]
+        assert all(mine[key][-1] == facts[-1] for key, facts in theirs.items() if key in mine)
+        n_salted += any(facts[2] for facts in mine.values())
+    assert set(theirs) <= set(mine) and n_salted
+    assert len(mine) == len({block.block_hash for block in pool.blocks} - {None}) > 0
+    assert engines[1].scheduler.kv_cache_manager.leader.stats().evictions
+    for engine in engines:
+        engine.close()
 
-    def sample(self, plan):
-        """Derive each token from its position. With short maximum lengths, 1 in 97 is the EOS."""
-        ids = list(plan.num_scheduled_tokens)
-        requests = [self.scheduler.requests[i] for i in ids]
-        first = 7 if self.case.max_len < 1000 else 8
-        tokens = [
-            [] if r.is_prefill_chunk else [first + r.num_computed_tokens % 97] for r in requests
+
+def check_real_specs():
+    """Check that the plug-in takes the cache groups of the models that models.json has."""
+    for name, model in model_specs.load().items():
+        found = [model_specs.decode(group["spec"]) for group in model["groups"]]
+        found = [
+            replace(spec, bounded_replay=False) if hasattr(spec, "bounded_replay") else spec
+            for spec in found
         ]
-        return ModelRunnerOutput(ids, {i: n for n, i in enumerate(ids)}, tokens)
-
-    def step(self):
-        """Run one step, and return what the scheduler decided in a comparable form."""
-        start = time.perf_counter()
-        plan = self.scheduler.schedule()
-        spent = time.perf_counter() - start
-        if self.trims:
-            trim_as_kvshm_does(self.scheduler)
-        self.in_flight.append((plan, self.sample(plan)))
-        if len(self.in_flight) > self.case.overlaps:
-            start = time.perf_counter()
-            outputs = self.scheduler.update_from_output(*self.in_flight.popleft())
-            spent += time.perf_counter() - start
-            for client in outputs.values():
-                self.errors += [output.error for output in client.outputs if output.error]
-                if stats := client.scheduler_stats:
-                    self.counts["hit_tokens"] += stats.prefix_cache_stats.hits
-        self.seconds.append(spent)
-        self.counts.update(steps=1, preemptions=len(plan.preempted_req_ids))
-        return {
-            "tokens": plan.num_scheduled_tokens,
-            "new": [
-                (r.req_id, r.num_computed_tokens, r.block_ids) for r in plan.scheduled_new_reqs
-            ],
-            "added": plan.scheduled_cached_reqs.new_block_ids,
-            "preempted": plan.preempted_req_ids,
-            "copies": sorted(map(tuple, plan.kv_cache_block_copies or ())),
-            "zeroed": set(plan.new_block_ids_to_zero or ())
-            - {copy.dst_block_id for copy in plan.kv_cache_block_copies or ()},
-            "counts": dict(self.counts),
-        }
+        if any(isinstance(spec, reference.specs.CrossAttentionSpec) for spec in found):
+            continue  # It needs a model's own processor, so a real server has to show it.
+        has_states = any(isinstance(spec, reference.specs.MambaSpec) for spec in found)
+        case = Case("mamba" if has_states else "full", 40000, max_len=16384, step_tokens=8192)
+        case.block_tokens = min(spec.block_size for spec in found if spec.prefix_cacheable)
+        engines = [Engine(case, cls, given_specs=found) for cls in (None, PLUGIN)]
+        prompts = ((range(8, n), 4) for n in [12000] * 9 + [9000, 16000])
+        assert compare(engines, prompts, keys=("tokens", "counts"))["hit_tokens"], name
 
 
-def compare(case, requests, rng=None):
-    """Serve the requests on both managers. With `rng`, add random aborts and cache resets."""
-    engines = stock, ours = Engine(case, None), Engine(case, PLUGIN)
-    requests = enumerate(requests)
-    while True:
-        for number, request in islice(
-            requests, max(case.max_seqs - len(stock.scheduler.waiting), 0)
-        ):
-            for engine in engines:
-                engine.submit(number, list(request[0]), *request[1:])
-        if not stock.scheduler.has_requests() and not any(
-            p.num_scheduled_tokens for p, _ in stock.in_flight
-        ):
-            break
-        if rng and stock.scheduler.requests and rng.random() < 0.02:
-            victim = rng.choice(sorted(stock.scheduler.requests))
-            for engine in engines:
-                engine.scheduler.finish_requests(victim, RequestStatus.FINISHED_ABORTED)
-        if rng and rng.random() < 0.004:
-            assert all(e.scheduler.reset_prefix_cache(reset_running_requests=True) for e in engines)
-        theirs, mine = stock.step(), ours.step()
-        # The priority policy can preempt a request that is already in the step. kvshm then frees
-        # its blocks in another order than vLLM, so the block ids are not compared.
-        for key in ("tokens", "preempted") if case.policy == "priority" else theirs:
-            assert theirs[key] == mine[key], (case, stock.counts, key, theirs[key], mine[key])
-
-    leader = ours.scheduler.kv_cache_manager.leader
-    with kvshm.Inspector(leader.name) as inspector:
-        report = inspector.report(whole=True)
-    assert not report.findings and not report.active_blocks and report.admissions, report
-    assert not ours.scheduler.kv_cache_manager._held
-    ours.scheduler.shutdown()
-    return engines
+def connector(name, **extra):
+    options = {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}
+    return {"kv_transfer_config": configs.KVTransferConfig(**options)}
 
 
-def draw_requests(rng, case):
-    stems = [[rng.randrange(8, 999) for _ in range(300)] for _ in range(4)]
-    for _ in range(120):
-        tokens = rng.choice(stems)[: rng.randrange(1, 300)]
-        tail = [rng.randrange(8, 999) for _ in range(rng.randrange(40))]
-        yield tokens + tail, rng.randrange(1, 120), rng.randrange(3) * (case.policy == "priority")
+def check_refusals():
+    """Check that what is not served is refused from the options alone, with the reason."""
+    simple = {"kv_connector": "SimpleCPUOffloadConnector", "kv_role": "kv_both"}
+    metrics = configs.ObservabilityConfig(kv_cache_metrics=True)
+    for reason, more in (
+        ("--kv-cache-metrics", {"observability_config": metrics}),
+        ("SimpleCPUOffloadConnector", connector("SimpleCPUOffloadConnector")),
+        ("SimpleCPUOffloadConnector", connector("MultiConnector", connectors=[simple])),
+    ):
+        try:
+            check_options(make_config(Case("full"), PLUGIN, **more))
+        except kvshm.Invalid as error:
+            assert reason in str(error), error
+        else:
+            raise AssertionError(f"{reason} was not refused")
+    without_cache = make_scheduler(Case("full", overlaps=True, caching=False), PLUGIN, [])
+    assert type(without_cache) is AsyncScheduler
 
 
 def read_trace(path, limit):
     with open(path) as lines:
         for row in map(json.loads, islice(lines, limit)):
             tokens = [8 + number for number in row["hash_ids"] for _ in range(512)]
-            yield tokens[: row["input_length"]], row["output_length"], 0
+            yield tokens[: row["input_length"]], row["output_length"]
 
 
-def check_refusals(case):
-    """Check that unsupported settings are refused at start-up with the reason."""
-    refused = {
-        "KV events": {"kv_events_config": configs.KVEventsConfig(enable_kv_cache_events=True)},
-        "--kv-cache-metrics": {
-            "observability_config": configs.ObservabilityConfig(kv_cache_metrics=True)
-        },
-        "CrossAttentionSpec": {},
-    }
-    for reason, more in refused.items():
-        try:
-            make_scheduler(
-                case if more else replace(case, groups=(kvshm.Group("cross", 8, 16),)),
-                PLUGIN,
-                **more,
-            )
-        except kvshm.Invalid as error:
-            assert reason in str(error), error
-        else:
-            raise AssertionError(f"{reason} was not refused")
-
-
-def check_session(case, n_prompt):
+def check_session(case, n_prompt, **more):
     """Check that a streaming request can stop and then continue with more input.
 
     With asynchronous scheduling, a step beyond the stop token is already in flight by then.
     """
-    engine = Engine(case, PLUGIN)
+    engine = Engine(case, PLUGIN, **more)
     scheduler, manager = engine.scheduler, engine.scheduler.kv_cache_manager
-    sample = engine.sample
+    sample, n_sampled = engine.sample, count()
 
     def stop_once(plan):
         output = sample(plan)
-        for tokens in filter(None, output.sampled_token_ids):
-            tokens[0] = 7 if scheduler.requests["0"].num_computed_tokens == n_prompt + 5 else 9
+        for tokens in filter(None, output):
+            tokens[0] = 7 if next(n_sampled) == 5 else 9
         return output
 
     engine.sample = stop_once
     for tokens in range(10, 10 + n_prompt), range(500, 520):
-        engine.submit(0, list(tokens), 100, 0, resumable=True)
+        engine.submit(0, tokens, 100, resumable=True)
         for _ in range(12):
             engine.step()
-    info = manager.leader.get(manager._held["0"].seq)
-    assert info.committed_tokens == scheduler.requests["0"].num_computed_tokens > n_prompt + 25
+    while engine.in_flight:
+        engine.take_output()
+    request, seq = scheduler.requests["0"], manager._held["0"].seq
+    manager.tell_output(request)
+    assert manager.leader.get(seq).committed_tokens == request.num_computed_tokens > n_prompt + 25
+    assert manager.leader.tokens(seq) == request.all_token_ids[:]
     manager.leader.audit()
     scheduler.shutdown()
 
 
 def smallest_pool(case):
     """Return an engine with the smallest pool allowed, checking the error for each smaller one."""
-    for n_blocks in count(case.max_len // 16 // 2 if case.groups[0].kind == "full" else 4):
+    for n_blocks in count(case.max_len // 16 // 2 if case.kinds.startswith("full") else 4):
         try:
             return Engine(replace(case, n_blocks=n_blocks), PLUGIN)
         except kvshm.Invalid as error:
-            assert re.search(rf"is {case.max_len}, .* only \d+ tokens in {n_blocks} bl", str(error))
+            too_short = rf"is {case.max_len}, .* only \d+ tokens in {n_blocks} blocks"
+            assert re.search(f"{too_short}|one token needs", str(error)), error
 
 
 def check_limits(case, rng):
@@ -321,7 +344,7 @@ def check_limits(case, rng):
     for number in range(30, 50):
         n_errors = len(engine.errors)
         while len(engine.errors) == n_errors:
-            engine.submit(number, draw_tokens()[: rng.choice([99, longest])], 9, 0, resumable=True)
+            engine.submit(number, draw_tokens()[: rng.choice([99, longest])], 9, resumable=True)
             run(rng.choice([0, 3, 100_000]))
     assert not scheduler.requests and not scheduler.kv_cache_manager.usage
     assert all(f"length of {case.max_len}" in error.message for error in engine.errors)
@@ -337,7 +360,7 @@ def check_recording(case):
     with subprocess.Popen([*command, name], stdout=subprocess.PIPE) as recorder:
         first = json.loads(recorder.stdout.readline())["engine"]
         for number in range(3):
-            engine.submit(number, list(range(10, 50)), 4, 0)
+            engine.submit(number, range(10, 50), 4)
         sample = engine.sample
         engine.sample = lambda plan: time.sleep(0.01) or sample(plan)
         while engine.scheduler.has_requests():
@@ -363,38 +386,41 @@ def main():
     parser.add_argument("--trace", help="Mooncake's conversation trace")
     parser.add_argument("--limit", type=int, default=200, help="of its requests")
     parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--quick", action="store_true", help="fewer models and requests")
     args = parser.parse_args()
 
-    full, window = kvshm.Group("full", 0, 16), kvshm.Group("window", 48, 16)
-    chunked, mamba = kvshm.Group("chunked", 64, 16), kvshm.Group("mamba", 0, 16)
-    check_refusals(Case((full,)))
+    n_requests = 40 if args.quick else 120
+
+    check_refusals()
+    if not args.quick:
+        check_real_specs()
     for overlaps in False, True:
-        check_recording(Case((full,), overlaps=overlaps))
-    for groups in (full,), (window,), (full, window), (full, chunked), (full, mamba):
-        counts = Counter()
-        case = Case(groups, n_blocks=40 + 20 * len(groups))
-        for variant in (
-            case,
-            replace(case, overlaps=True),
-            replace(case, caching=False),
-            replace(case, caching=False, policy="priority"),
-        ):
-            for seed in range(args.seeds):
-                rng = random.Random(seed)
-                counts += compare(variant, draw_requests(rng, variant), rng)[0].counts
+        check_recording(Case("full", overlaps=overlaps))
+    for case in case_of("full", drafter="eagle"), case_of("full+mamba2", overlaps=True):
+        check_events(case)
+    for kinds in ("full", "full+window", "full+mamba2") if args.quick else KINDS:
+        case, counts = case_of(kinds), Counter()
+        for seed in range(args.seeds):
+            counts += check_scheduling(kinds, seed, n_requests)
+            if kinds.startswith("full"):
+                counts += check_connectors(kinds, seed, n_requests)
+            for overlaps, more in product(
+                (False, True), ({"policy": "priority"}, {"drafter": "eagle"}, {})
+            ):
+                check_limits(replace(case, overlaps=overlaps, **more), random.Random(seed))
         for n_prompt in range(70, 76):
-            check_session(replace(case, overlaps=n_prompt > 70), n_prompt)
-        for overlaps, policy in product((False, True), ("fcfs", "priority")):
-            for seed in range(args.seeds):
-                check_limits(replace(case, overlaps=overlaps, policy=policy), random.Random(seed))
-        assert counts["hit_tokens"] and counts["preemptions"], counts
-        print(f"{'+'.join(group.kind for group in groups)}: equal in {dict(counts)}")
+            drafter = "eagle" * (n_prompt % 2)
+            check_session(replace(case, overlaps=n_prompt > 71, drafter=drafter), n_prompt)
+        check_session(replace(case, overlaps=True), 70, **connector("NixlConnector"))
+        print(f"{kinds}: {dict(counts)}")
 
     for overlaps in (False, True) if args.trace else ():
-        case = Case((full,), 65536, 131072, 256, 8192, overlaps)
-        stock, ours = compare(case, read_trace(args.trace, args.limit))
-        print(f"the trace, {'async' if overlaps else 'sync'}: equal in {dict(stock.counts)}")
-        for name, engine in ("vLLM", stock), ("kvshm", ours):
+        case = Case("full", 65536, 131072, 256, 8192, overlaps)
+        engines = Engine(case, None), Engine(case, PLUGIN)
+        free_as_kvshm_does(engines[0])
+        counts = compare(engines, read_trace(args.trace, args.limit))
+        print(f"the trace, {'async' if overlaps else 'sync'}: equal in {dict(counts)}")
+        for name, engine in zip(("vLLM", "kvshm"), engines, strict=True):
             mean, median = (1e6 * f(engine.seconds) for f in (statistics.mean, statistics.median))
             print(f"  a step with {name}'s manager: mean {mean:.0f} us, median {median:.0f} us")
 

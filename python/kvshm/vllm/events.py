@@ -118,7 +118,7 @@ class Events:
 
 
 def _append(events: list[Any], event: Any) -> None:
-    """Join the consecutive blocks of a sequence in one event, as routers with larger blocks need."""
+    """Join the consecutive blocks of a sequence in one event, for routers with larger blocks."""
     last = events[-1] if events else None
     if not (
         isinstance(event, BlockStored)

@@ -76,7 +76,7 @@ class Manager:
         self._growing = [g for g, group in enumerate(pool.groups) if group.kind not in _FIXED_KINDS]
         self._has_states = any(group.kind == "mamba" for group in pool.groups)
         self._placeholders = memoryview(array("I", bytes(4 * pool.max_seqs)))
-        self._held = Sequences(self.leader, scheduler.is_encoder_decoder)
+        self._held = Sequences(self.leader, scheduler.hash_block_size, scheduler.is_encoder_decoder)
         self._steps: deque[_Step] = deque()
 
         # These are of the step that vLLM is scheduling.
@@ -84,6 +84,7 @@ class Manager:
         self._loads: list[Held] = []
         self._being_loaded: set[int] = set()
         self._clears: list[int] = []
+        self._lacks_state = False  # The last lookup's hit, which an admission follows at once.
 
         offers_states = self._has_connector and self._has_states and pool.caching
         self._offers = StateOffers(self.leader, pool) if offers_states else None
@@ -146,6 +147,7 @@ class Manager:
         vLLM only passes the blocks back to allocate_slots(), which does not need them.
         """
         self._flush()
+        self._lacks_state = False
         with suppress(Wait):
             seq = self._held.find_waiting(request).seq
             return self.empty_kv_cache_blocks, *self.leader.lookup(seq)
@@ -154,8 +156,14 @@ class Manager:
     def get_computed_blocks_for_connector(
         self, request: Any, max_cache_hit_length: int | None = None
     ) -> tuple[Blocks, int, int, bool]:
-        """Return the same, and that all cache groups have the hit."""
-        return *self.get_computed_blocks(request), False
+        """The same, for a connector that always loads the states. Say if the hit lacks them."""
+        blocks, n_tokens, junction = self.get_computed_blocks(request)
+        if junction and self._has_states:
+            n_attended = self.leader.lookup_attention(self._held[request.request_id].seq)
+            if n_tokens < n_attended < request.num_tokens - 1:
+                self._lacks_state = True
+                return blocks, n_attended, 0, True
+        return blocks, n_tokens, junction, False
 
     def truncate_computed_blocks(self, blocks: Blocks, num_computed_tokens: int) -> Blocks:
         """Return no blocks again. The leader cuts a hit back for a load, as vLLM does."""
@@ -213,6 +221,7 @@ class Manager:
             reach_tokens=start + n_tokens,  # That is also a slot for a last token that is loaded.
             reserve=self._has_connector,
             own_load=bool(load_tokens),
+            loads_state=self._lacks_state,
         )
         held.lengths = [0] * len(self._pool.groups)
         held.hit_tokens, held.load_tokens = num_new_computed_tokens, load_tokens
@@ -250,12 +259,20 @@ class Manager:
         """Cache what a step has computed, or what an asynchronous load has brought."""
         held = self._held[request.request_id]
         if held.load_tokens and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            self.leader.end_load(held.seq, num_computed_tokens)
-            if num_computed_tokens < held.load_tokens:
+            valid_tokens = 0 if self._lacks_last_chunk(request) else num_computed_tokens
+            self.leader.end_load(held.seq, valid_tokens)
+            if valid_tokens < held.load_tokens:
                 self._held.follow_roll_back(held)
             held.load_tokens = 0
         elif len(request.block_hashes) > held.n_keys:
             self._held.tell_keys(held)
+
+    def _lacks_last_chunk(self, request: Any) -> bool:
+        """A peer that has computed a chunk to its end has freed it, but the last token reads it."""
+        return bool(request.num_computed_tokens == request.num_tokens) and any(
+            group.kind == "chunked" and request.num_tokens % group.span_tokens == 0
+            for group in self._pool.groups
+        )
 
     # ---- Rows ----
 

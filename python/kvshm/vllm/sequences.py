@@ -39,8 +39,9 @@ class Held:
 class Sequences(dict[str, Held]):
     """Each request's record, by its id."""
 
-    def __init__(self, leader: Leader, has_encoder: bool) -> None:
+    def __init__(self, leader: Leader, hash_tokens: int, has_encoder: bool) -> None:
         self._leader = leader
+        self._hash_tokens = hash_tokens
         self._has_encoder = has_encoder
         self._n_created = 0
 
@@ -81,7 +82,9 @@ class Sequences(dict[str, Held]):
 
     def tell_keys(self, held: Held) -> None:
         """Give the leader the block hashes that it lacks, and the tokens that they cover."""
-        if new := held.request.block_hashes[held.n_keys :]:
+        # NIXL can take a prompt's last tokens away, and leaves their hashes.
+        n_keys = held.request.num_tokens // self._hash_tokens
+        if new := held.request.block_hashes[held.n_keys : n_keys]:
             self.tell_output(held)
             self._leader.add_keys(held.seq, [digest.ljust(KEY_BYTES, b"\0") for digest in new])
             held.n_keys += len(new)
