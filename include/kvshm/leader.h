@@ -567,7 +567,7 @@ enum kvshm_status kvshm_step_commit(struct kvshm_leader *leader, const uint32_t 
 /*
  * For KVSHM_LEADER_COMMITS_EARLY: the engine has run its oldest committed step. This gives
  * inspectors and recordings the times of steps and first tokens, and does not change the cache. The
- * group has stalled if a committed step has not run, and nothing has moved for stall_ms.
+ * group has stalled if a published step has not run, and nothing has moved for stall_ms.
  */
 enum kvshm_status kvshm_step_ran(struct kvshm_leader *leader);
 

@@ -61,6 +61,8 @@ class Manager:
             commits_early=True,
             steps_in_flight=config.max_concurrent_batches,
             name=name_of(config),
+            n_beacons=scheduler.watch.n_beacons,
+            stall_ms=scheduler.watch.stall_ms,
         )
         if (longest := self.leader.pool.max_seq_tokens) < pool.max_seq_tokens:
             self.leader.close()
