@@ -64,7 +64,10 @@ class Manager:
             n_beacons=scheduler.watch.n_beacons,
             stall_ms=scheduler.watch.stall_ms,
         )
-        if (longest := self.leader.pool.max_seq_tokens) < pool.max_seq_tokens:
+        longest = self.leader.pool.max_seq_tokens
+        if config.model_config.original_max_model_len == -1:  # It is to be the longest that fits.
+            config.model_config.max_model_len = scheduler.max_model_len = longest
+        elif longest < pool.max_seq_tokens:
             self.leader.close()
             raise Invalid(
                 f"--max-model-len is {pool.max_seq_tokens}, but kvshm can hold a request of only "
@@ -80,6 +83,7 @@ class Manager:
         self._placeholders = memoryview(array("I", bytes(4 * pool.max_seqs)))
         self._held = Sequences(self.leader, scheduler.hash_block_size, scheduler.is_encoder_decoder)
         self._steps: deque[_Step] = deque()
+        self.step = 0  # The newest that is published. vLLM's empty steps are not.
 
         # These are of the step that vLLM is scheduling.
         self._deferred: list[Seq] = []  # Decodes that need no new block, and cannot be refused.
@@ -336,6 +340,7 @@ class Manager:
         self._steps.append(_Step(batch.n_samples, self._loads))
         self._loads, self._being_loaded = [], set()
         if batch.n_samples:
+            self.step = batch.step
             self.leader.publish()
             if not self._commits_late:
                 self.leader.commit(self._placeholders[: batch.n_samples])

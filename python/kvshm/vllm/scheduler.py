@@ -39,6 +39,12 @@ class SyncScheduler(stock.Scheduler):
         if is_new:
             self.kv_cache_manager.arrive(request)
 
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        """Schedule as vLLM does, and add the leader's number of the step for the workers."""
+        output = super().schedule(*args, **kwargs)
+        output.kvshm_step = self.kv_cache_manager.step
+        return output
+
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         """Tell the leader that a step has run, and take its output as vLLM does."""
         transfers = model_runner_output.kv_connector_output

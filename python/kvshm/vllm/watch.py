@@ -111,15 +111,15 @@ class _Reporter:
         begins_step = phase == "execute_model"
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            # vLLM also sends outputs without tokens, for which the leader has no step.
-            if begins_step and args[0].total_num_scheduled_tokens:
-                self._done = self._step
-                self._step += 1
+            if begins_step:
+                # A worker's own warm-up steps have no number.
+                self._done, self._step = self._step, getattr(args[0], "kvshm_step", self._step)
             self._is_in_phase = True
             self._beacon.enter(self._step, phase)
             try:
                 output = method(*args, **kwargs)
-                if output is not None or not begins_step:  # None asks for sample_tokens().
+                # For a step that has tokens, None asks for sample_tokens().
+                if not (begins_step and output is None and args[0].total_num_scheduled_tokens):
                     self._done = self._step
                 return output
             finally:
