@@ -35,9 +35,9 @@ SMALL, SMALL_CHUNKS = ("--memory", "1M"), 64
 TIER = {"type": "StoreTier", "module_path": "kvshm.vllm.tier"}
 
 
-def prefix(name, n_chunks):
+def prefix(name, n_chunks, group=0):
     digests = (hashlib.sha256(f"{name} {i}".encode()).digest() for i in range(n_chunks))
-    return [make_offload_key(digest, 0) for digest in digests]
+    return [make_offload_key(digest, group) for digest in digests]
 
 
 def content(key):
@@ -250,7 +250,7 @@ class Tier(Stores):
                 self.engine("absent", **options)
 
 
-class Identity(Stores):
+class Connector(Stores):
     def setUp(self):
         super().setUp()
         self.model = self.folder / "model"
@@ -260,7 +260,7 @@ class Identity(Stores):
         (self.model / "pytorch_model.bin").write_text("weights")
         register_all_kvcache_specs(None)
 
-    def configure(self, folder=None, n_blocks=64, model=(), cache=(), extra=(), **more):
+    def configure(self, folder=None, n_blocks=64, window=0, model=(), cache=(), extra=(), **more):
         """Return vLLM's two configurations. `model`, `cache` and `extra` are options of theirs."""
         options = {"skip_tokenizer_init": True, "dtype": "float16"} | dict(model)
         config = configs.VllmConfig(
@@ -275,22 +275,21 @@ class Identity(Stores):
             ),
             **more,
         )
-        spec = specs.FullAttentionSpec(
-            block_size=config.cache_config.block_size,
-            num_kv_heads=1,
-            head_size=64,
-            dtype=torch.float16,
-        )
-        page = spec.page_size_bytes
+        shape = {"num_kv_heads": 1, "head_size": 256, "dtype": torch.float16}
+        shape["block_size"] = config.cache_config.block_size
+        groups = [specs.KVCacheGroupSpec(["layer"], specs.FullAttentionSpec(**shape))]
+        if window:
+            spec = specs.SlidingWindowSpec(**shape, sliding_window=window)
+            groups.append(specs.KVCacheGroupSpec(["window"], spec))
+        page = groups[0].kv_cache_spec.page_size_bytes
         tensor = specs.KVCacheTensor(n_blocks * page, ["layer"], n_blocks * page, page)
-        groups = [specs.KVCacheGroupSpec(["layer"], spec)]
         return config, specs.KVCacheConfig(n_blocks, [tensor], groups)
 
     def identity(self, model_id=None, **options):
         return kv_identity(*self.configure(**options), model_id)
 
-    def connect(self, **extra):
-        config, cache = self.configure(extra=extra)
+    def connect(self, window=0, **extra):
+        config, cache = self.configure(window=window, extra=extra)
         connector = KVConnectorFactory.create_connector(config, KVConnectorRole.SCHEDULER, cache)
         self.addCleanup(connector.shutdown)
         return connector
@@ -384,3 +383,20 @@ class Identity(Stores):
         (key,), lora = prefix("a", 1), LoRARequest("name", 1, "/path")
         found = [use(key, adapter) for adapter in (lora, None, lora, None)]
         self.assertEqual(found, [False, False, False, True])
+
+    def test_a_hit_is_not_reported_after_its_own_lookup_has_evicted_a_part_of_it(self):
+        tier = TIER | {"store": self.serve(*SMALL)}
+        extra = {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [tier]}
+        connector = self.connect(window=32, cpu_bytes_to_use=8 * CHUNK_BYTES, **extra)
+        engine = Engine(connector.scheduler.manager)
+        full, window = prefix("a", 6), prefix("a", 6, group=1)
+        for keys in window[5:], full[:1], full[1:], window[:2]:
+            engine.save(keys)
+        request = Request("r", [1] * 97, SamplingParams(), None)
+        request.block_hashes = [key[:32] for key in full]
+        connector.on_new_request(request)
+
+        # Only the store has the last window's last chunk, whose load evicts the first of all.
+        n_tokens, _ = connector.get_num_new_matched_tokens(request, 0)
+        self.assertIs(engine.manager.primary_tier.lookup(full[0], None), LookupResult.MISS)
+        self.assertIsNone(n_tokens)
