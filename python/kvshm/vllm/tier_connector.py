@@ -53,15 +53,14 @@ class StoreConnector(OffloadingConnector):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        hit: tuple[int | None, bool]
-        hit = super().get_num_new_matched_tokens(request, num_computed_tokens)
+        n_tokens, is_async = super().get_num_new_matched_tokens(request, num_computed_tokens)
         # In a hybrid model, vLLM can start a load that evicts a chunk which the same lookup has
         # counted, and then fail an assertion. So look again in the next step.
         manager = self.scheduler.manager
         for i, loads in manager._pending_load_submissions.items():
             if request.request_id in loads and manager.secondary_tiers[i] in self._tiers:
                 return None, False
-        return hit
+        return n_tokens, is_async
 
     def before_reset(self) -> None:
         """Tell the tiers that the weights may have changed, or may be about to."""
