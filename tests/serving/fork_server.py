@@ -38,25 +38,34 @@ PRELOADED = [
     "vllm.entrypoints.cli.serve",
     "vllm.model_executor.models.llama",
 ]
+# With no device to look for, vLLM takes Triton to work, and chooses its V2 model runner.
+TRITON = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 LOCK = threading.Lock()
+PARENTS = {}
 
 
-def start(module, arguments, environment, log):
+def start(module, arguments, environment, log, triton=False):
     """Run `python -m module` in a new session, with its output in the file log. Return its pid."""
-    return ask("start", module, [str(each) for each in arguments], environment, str(log))
+    with LOCK:
+        process = parent(triton)
+    pid = ask(process, "start", module, [str(each) for each in arguments], environment, str(log))
+    PARENTS[pid] = process
+    return pid
 
 
 def poll(pid):
     """Return a child's exit status as subprocess does, or None while it runs."""
-    return ask("poll", pid)
+    return ask(PARENTS[pid], "poll", pid)
 
 
 @functools.cache
-def parent():
+def parent(triton):
     path = filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")])
+    environment = os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(path)}
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
     process = subprocess.Popen(
         [sys.executable, __file__],
-        env=os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(path)},
+        env=environment | TRITON if triton else environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -66,10 +75,10 @@ def parent():
     return process
 
 
-def ask(*request):
+def ask(process, *request):
     with LOCK:
-        print(json.dumps(request), file=parent().stdin, flush=True)
-        reply = parent().stdout.readline()
+        print(json.dumps(request), file=process.stdin, flush=True)
+        reply = process.stdout.readline()
     if not reply:
         raise RuntimeError("the fork server has exited")
     return json.loads(reply)

@@ -90,8 +90,13 @@ def offloading(*secondary_tiers, cpu_bytes=64 << 20, **extra):
 class Completion(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
-    cached_tokens: int
+    cached_tokens: int | None
     text: str
+
+
+def completion(choice, cached_tokens):
+    logprobs = (choice["logprobs"] or {}).get("token_logprobs")
+    return Completion(choice["token_ids"], logprobs, cached_tokens, choice["text"])
 
 
 class Server:
@@ -101,14 +106,18 @@ class Server:
     gave it, that group is removed at the end of the block; stop() and kill() leave it. vLLM is
     imported before `env` applies, so `env` cannot change what is read at import, or the path.
 
+    The model runner is V1. `runner_v2` gives the one that a GPU has by default, with its kernels
+    in Triton's interpreter, which makes a step about ten times as slow.
+
     An exception in the block prints the end of the log. So does a failed start, which raises
     RuntimeError with that text.
     """
 
-    def __init__(self, model, *flags, env=None):
+    def __init__(self, model, *flags, env=None, runner_v2=False):
         self.env = {"KVSHM_NAME": f"serving-{uuid.uuid4().hex[:12]}"} | (env or {})
         self.name = self.env["KVSHM_NAME"]
         self._owns_name = "KVSHM_NAME" not in (env or {})
+        self._runner_v2 = runner_v2
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.arguments = ["serve", model, "--port", self.port, *DEFAULT_FLAGS, *flags]
@@ -117,7 +126,7 @@ class Server:
 
     def __enter__(self):
         self.pid = fork_server.start(
-            "vllm.entrypoints.cli.main", self.arguments, self.env, self.log_path
+            "vllm.entrypoints.cli.main", self.arguments, self.env, self.log_path, self._runner_v2
         )
         try:
             eventually(self._is_ready, "the server to start")
@@ -221,13 +230,13 @@ class Server:
     def complete(self, prompt, max_tokens=8, **options):
         """Complete token ids or a text greedily. The options are those of /v1/completions."""
         reply = self.post("/v1/completions", **self._body(prompt, max_tokens, options))
-        choice = reply["choices"][0]
-        return Completion(
-            choice["token_ids"],
-            (choice["logprobs"] or {}).get("token_logprobs"),
-            (reply["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0),
-            choice["text"],
-        )
+        details = reply["usage"]["prompt_tokens_details"] or {}
+        return completion(reply["choices"][0], details.get("cached_tokens", 0))
+
+    def complete_batch(self, prompts, max_tokens=8, **options):
+        """Send the prompts in one request, so that they arrive together. cached_tokens is None."""
+        reply = self.post("/v1/completions", **self._body(prompts, max_tokens, options))
+        return [completion(choice, None) for choice in reply["choices"]]
 
     def complete_all(self, prompts, max_tokens=8, **options):
         """Complete the prompts at the same time."""

@@ -9,7 +9,7 @@ import functools
 
 @functools.cache
 def register():
-    from . import attention, offloading, runner, sampling, states
+    from . import attention, eagle, interpreter, offloading, runner, sampling, states
 
-    for part in (runner, attention, sampling, states, offloading):
+    for part in (runner, attention, sampling, eagle, states, offloading, interpreter):
         part.install()

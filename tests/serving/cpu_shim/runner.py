@@ -1,9 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """Make vLLM's CPU platform run plain PyTorch, with the defaults that it has on a GPU."""
 
+import functools
 import os
 
 import torch
+from vllm.distributed.device_communicators import shm_broadcast
 from vllm.model_executor.custom_op import CustomOp
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
@@ -47,7 +49,13 @@ def allow_stages():
     CPUModelRunner.load_model = load_model
 
 
+def wait_without_spinning():
+    """The queues' readers would spin for a second, on cores that their writers need."""
+    shm_broadcast.SpinCondition = functools.partial(shm_broadcast.SpinCondition, busy_loop_s=0)
+
+
 def install():
+    wait_without_spinning()
     use_native_ops()
     keep_gpu_defaults()
     allow_stages()
