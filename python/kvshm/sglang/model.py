@@ -12,7 +12,8 @@ from sglang.srt.runtime_context import get_context, get_lora, get_model, get_spe
 from ..errors import Invalid
 from ..identity import weights_id
 
-_STARTED_AT: float = psutil.Process().create_time()
+# Linux gives this time up to a second too early. SGLang takes longer than that to import.
+_STARTED_AT: float = psutil.Process().create_time() + 1
 
 # These read the model's folder and nothing else.
 _LOAD_FORMATS = (
