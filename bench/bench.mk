@@ -13,4 +13,5 @@ EXTRA_DIST += \
 	bench/store_decode.py \
 	bench/store_peer_runs.py \
 	bench/store_peers.py \
-	bench/vllm_peer.py
+	bench/vllm_peer.py \
+	bench/vllm_serving.py

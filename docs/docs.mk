@@ -19,6 +19,7 @@ dist_doc_DATA += \
 	docs/remote.md \
 	docs/replay.md \
 	docs/serving.md \
+	docs/sglang.md \
 	docs/simulation.md \
 	docs/size.svg \
 	docs/sizing.md \
@@ -28,4 +29,5 @@ dist_doc_DATA += \
 	docs/transfers.md \
 	docs/troubleshooting.md \
 	docs/tutorial.md \
+	docs/vllm-store.md \
 	docs/vllm.md

@@ -1,4 +1,5 @@
 EXTRA_DIST += \
+	python/_kvshm_vllm.py \
 	python/generate_declarations.py \
 	python/kvshm/__init__.py \
 	python/kvshm/__main__.py \
@@ -24,6 +25,7 @@ EXTRA_DIST += \
 	python/kvshm/convert/_tokenizer.py \
 	python/kvshm/errors.py \
 	python/kvshm/events.py \
+	python/kvshm/identity.py \
 	python/kvshm/inspector.py \
 	python/kvshm/launch.py \
 	python/kvshm/leader.py \
@@ -32,10 +34,26 @@ EXTRA_DIST += \
 	python/kvshm/py.typed \
 	python/kvshm/records.py \
 	python/kvshm/sched.py \
+	python/kvshm/sglang/__init__.py \
+	python/kvshm/sglang/engine.py \
+	python/kvshm/sglang/formats.py \
+	python/kvshm/sglang/model.py \
+	python/kvshm/sglang/pages.py \
+	python/kvshm/sglang/storage.py \
 	python/kvshm/store.py \
 	python/kvshm/store_server.py \
 	python/kvshm/vllm/__init__.py \
+	python/kvshm/vllm/blocks.py \
+	python/kvshm/vllm/cleanup.py \
 	python/kvshm/vllm/config.py \
+	python/kvshm/vllm/events.py \
 	python/kvshm/vllm/manager.py \
+	python/kvshm/vllm/pool.py \
 	python/kvshm/vllm/scheduler.py \
+	python/kvshm/vllm/sequences.py \
+	python/kvshm/vllm/states.py \
+	python/kvshm/vllm/tier.py \
+	python/kvshm/vllm/tier_connector.py \
+	python/kvshm/vllm/tier_identity.py \
+	python/kvshm/vllm/watch.py \
 	python/kvshm/worker.py

@@ -103,9 +103,11 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/engines/test_arrays.py \
 	tests/engines/test_convert.py \
 	tests/engines/test_example.py \
+	tests/engines/test_identity.py \
 	tests/engines/test_server.py \
 	tests/engines/test_store.py \
 	tests/engines/test_store_objects.py \
+	tests/engines/test_tier.py \
 	tests/eviction/suite.py \
 	tests/eviction/workloads.py \
 	tests/fuzz/disk.c \
@@ -136,11 +138,39 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/python/test_ending.py \
 	tests/python/test_events.py \
 	tests/python/test_group.py \
+	tests/python/test_identity.py \
 	tests/python/test_layout.py \
 	tests/python/test_model.py \
 	tests/python/test_package.py \
 	tests/python/test_requests.py \
 	tests/python/test_store.py \
+	tests/routers/dynamo.py \
+	tests/routers/sockets.h \
+	tests/serving/cpu_shim-0.dist-info/METADATA \
+	tests/serving/cpu_shim-0.dist-info/entry_points.txt \
+	tests/serving/cpu_shim/__init__.py \
+	tests/serving/cpu_shim/attention.py \
+	tests/serving/cpu_shim/eagle.py \
+	tests/serving/cpu_shim/interpreter.py \
+	tests/serving/cpu_shim/offloading.py \
+	tests/serving/cpu_shim/runner.py \
+	tests/serving/cpu_shim/sampling.py \
+	tests/serving/cpu_shim/states.py \
+	tests/serving/fork_server.py \
+	tests/serving/hanging.py \
+	tests/serving/harness.py \
+	tests/serving/test_equal.py \
+	tests/serving/test_operator.py \
+	tests/serving/test_options.py \
+	tests/serving/test_store.py \
+	tests/serving/tiny_models.py \
+	tests/serving/traffic.py \
+	tests/serving/wrong_block.py \
+	tests/sglang/cpu_engine.py \
+	tests/sglang/harness.py \
+	tests/sglang/test_engine.py \
+	tests/sglang/test_pages.py \
+	tests/sglang/test_sharing.py \
 	tests/shm/recovery.pml \
 	tests/shm/ring.pml \
 	tests/store/store.pml \
@@ -222,8 +252,8 @@ TESTS += tests/store/remote_test tests/store/sharing_test
 check_PROGRAMS += tests/store/remote_test tests/store/sharing_test
 endif
 if HAVE_ZMQ
-TESTS += tests/cli/publish_test
-check_PROGRAMS += tests/cli/publish_test
+TESTS += tests/cli/publish_test tests/routers/llm_d_test
+check_PROGRAMS += tests/cli/publish_test tests/routers/llm_d_test
 endif
 else
 check-local:
@@ -262,6 +292,8 @@ tests_cli_options_test_SOURCES = tests/cli/options_test.c \
 tests_inspect_traffic_test_SOURCES = tests/inspect/traffic_test.c src/cli/inspect/histogram.c
 tests_cli_publish_test_CFLAGS = $(AM_CFLAGS) $(ZMQ_CFLAGS)
 tests_cli_publish_test_LDADD = $(LDADD) $(ZMQ_LIBS)
+tests_routers_llm_d_test_CFLAGS = $(AM_CFLAGS) $(ZMQ_CFLAGS)
+tests_routers_llm_d_test_LDADD = $(LDADD) $(ZMQ_LIBS)
 device_sources = \
 	tests/leader/device.c tests/leader/device.h tests/leader/mixes.c tests/leader/mixes.h
 tests_leader_connector_test_SOURCES = $(device_sources) tests/leader/connector_test.c
