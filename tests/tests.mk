@@ -165,6 +165,7 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/serving/test_store.py \
 	tests/serving/tiny_models.py \
 	tests/serving/traffic.py \
+	tests/serving/whole_pages.py \
 	tests/serving/wrong_block.py \
 	tests/sglang/cpu_engine.py \
 	tests/sglang/harness.py \

@@ -87,6 +87,19 @@ class Options(unittest.TestCase):
             stocks = int(re.search(r"max_model_len: reduced from \d+ to (\d+)", server.log())[1])
             self.assertIn(longest, range(stocks - 4 * BLOCK_TOKENS, stocks))
 
+    def test_hits_inside_a_block_are_right(self):
+        """With `whole_pages`, since vLLM's workers would copy too little, on stock as well."""
+        flags = "--scheduler-cls", "whole_pages.Scheduler", "--prefix-match-unit", 8
+        with Server(model("mamba2"), *flags) as server:
+            for n_first, n_second in (90, 90), (75, 200):
+                text = prompt(n_second, n_second)
+                right = server.complete(text, cache_salt="apart")
+                server.complete(text[:n_first])
+                found = server.complete(text)
+                self.assertEqual(found.cached_tokens, (n_first - 1) // 8 * 8)
+                self.assertEqual(found.tokens, right.tokens)
+                numpy.testing.assert_allclose(found.logprobs, right.logprobs, atol=1e-4)
+
     def test_whisper_transcribes_as_on_stock(self):
         def transcribe(*flags):
             with Server("openai/whisper-tiny", "--max-model-len", 448, *flags) as server:

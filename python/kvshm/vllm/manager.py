@@ -133,7 +133,7 @@ class Manager:
         self._flush()
         if held := self._held.get(request.request_id):
             # One whose load has failed comes back as a sequence that looks nothing up.
-            has_failed = held.load_tokens and request.skip_reading_prefix_cache
+            has_failed = held.load_tokens > 0 and request.skip_reading_prefix_cache
             self._held.release(held, for_good=request.is_finished() or has_failed)
             if self._events:
                 self._released.append(request)
