@@ -96,9 +96,9 @@ class ConnectedEngine(CheckedEngine):
 class Offloading(ConnectedEngine):
     """vLLM's OffloadingConnector. With `in_step`, it loads within the step that reads."""
 
-    def __init__(self, case, scheduler_cls, in_step=False, failure_rate=0):
+    def __init__(self, case, scheduler_cls, in_step=False, failure_rate=0, role="kv_both"):
         extra = {"cpu_bytes_to_use": 4096 * 1000, "sync_load_budget_bytes": in_step << 40}
-        super().__init__(case, scheduler_cls, "OffloadingConnector", "kv_both", **extra)
+        super().__init__(case, scheduler_cls, "OffloadingConnector", role, **extra)
         self.sync_failure_rate = failure_rate
         self.host = self.device.blocks[[0] * 1000].copy()
         self.stores = {}
@@ -110,7 +110,7 @@ class Offloading(ConnectedEngine):
         return report
 
     def complete(self, job_id):
-        self.report.kv_connector_worker_meta.mark_completed(job_id)
+        self.report.kv_connector_worker_meta.completed_jobs[job_id] = self.case.stages
 
     def store(self, job_id):
         if job := self.stores.pop(job_id, None):
@@ -143,8 +143,9 @@ class Offloading(ConnectedEngine):
                 self.device.blocks[blocks] = self.host[job.src_spec.block_ids]
                 self.complete(job_id)
                 if self.rng.random() < self.sync_failure_rate:
-                    self.device.blocks[blocks[-1]] = device.JUNK
-                    self.report.invalid_block_ids.add(blocks[-1])
+                    bad = self.rng.choice((blocks[0], blocks[-1]))
+                    self.device.blocks[bad] = device.JUNK
+                    self.report.invalid_block_ids.add(bad)
                     self.failed.add(job.req_id)
                     self.counts["failed_loads"] += 1
         return self.failed

@@ -157,8 +157,8 @@ def check_connectors(kinds, seed, n_requests):
     counts = Counter()
     for variant in replace(case, hash_tokens=hash_tokens), busy:
         for engine in (
-            Offloading(variant, PLUGIN),
-            Offloading(variant, PLUGIN, in_step=True, failure_rate=0.2 * (kinds == "full")),
+            Offloading(replace(variant, stages=1 + variant.overlaps), PLUGIN, role="kv_producer"),
+            Offloading(variant, PLUGIN, in_step=True, failure_rate=0.2 * ("+" not in kinds)),
             Decoder(variant, PLUGIN, Prefiller(variant, PLUGIN), failure_rate=0.1),
         ):
             found = check_right(engine, seed, n_requests)
@@ -234,6 +234,16 @@ def check_events(case):
         engine.close()
 
 
+def check_held_prompts():
+    """Check that a prefiller goes on while it holds many prompts for a decoder that is slow."""
+    engine = Prefiller(Case("full", max_seqs=2), PLUGIN)
+    for number in range(40):
+        engine.submit(number, [8 + number] * 20)
+        engine.step()
+    assert len(engine.outputs) == len(engine.scheduler.requests) == 40
+    engine.scheduler.shutdown()
+
+
 def check_real_specs():
     """Check that the plug-in takes the cache groups of the models that models.json has."""
     for name, model in model_specs.load().items():
@@ -302,7 +312,10 @@ def check_session(case, n_prompt, **more):
     for tokens in range(10, 10 + n_prompt), range(500, 520):
         engine.submit(0, tokens, 100, resumable=True)
         for _ in range(12):
-            engine.step()
+            decided = engine.step()
+            # Workers keep a session's state from turn to turn, unless they are told to drop it.
+            if tokens.start == 500 and any(start < n_prompt for _, start, _ in decided["new"]):
+                assert "0" in decided["preempted"] or "mamba" not in case.kinds, (case, decided)
     while engine.in_flight:
         engine.take_output()
     request, seq = scheduler.requests["0"], manager._held["0"].seq
@@ -392,17 +405,18 @@ def main():
     n_requests = 40 if args.quick else 120
 
     check_refusals()
+    check_held_prompts()
     if not args.quick:
         check_real_specs()
     for overlaps in False, True:
         check_recording(Case("full", overlaps=overlaps))
     for case in case_of("full", drafter="eagle"), case_of("full+mamba2", overlaps=True):
         check_events(case)
-    for kinds in ("full", "full+window", "full+mamba2") if args.quick else KINDS:
+    for kinds in ("full", "window", "full+mamba2") if args.quick else KINDS:
         case, counts = case_of(kinds), Counter()
         for seed in range(args.seeds):
             counts += check_scheduling(kinds, seed, n_requests)
-            if kinds.startswith("full"):
+            if kinds.startswith(("full", "window")):
                 counts += check_connectors(kinds, seed, n_requests)
             for overlaps, more in product(
                 (False, True), ({"policy": "priority"}, {"drafter": "eagle"}, {})

@@ -41,6 +41,7 @@ def check_options(config: Any) -> None:
         "diffusion models": model.is_diffusion,
         "auxiliary outputs": config.aux_output_config.enabled,
         "HiSparse": config.attention_config.hisparse_config is not None,
+        "--enable-fault-tolerance": config.parallel_config.enable_fault_tolerance,
         "--kv-cache-metrics": config.observability_config.kv_cache_metrics,
         "disable_eagle_block_drop with several drafter modules": (
             config.num_prefill_lookahead_tokens > 1 and speculative.disable_eagle_block_drop

@@ -37,9 +37,10 @@ _FIXED_KINDS = ("circular", "cross")  # Their rows do not grow with the sequence
 class _Step(NamedTuple):
     """A step that vLLM has scheduled, and whose output it has yet to take."""
 
-    n_entries: int
-    loads: list[Held]
-    """The requests that a connector loads within the step."""
+    n_samples: int
+    """How many ids its commit takes. It is 0 for an empty step, which is not published."""
+    loads: list[tuple[Held, BlockIds]]
+    """The requests that a connector loads within the step, with their blocks at that time."""
 
 
 class Manager:
@@ -87,10 +88,10 @@ class Manager:
 
         # These are of the step that vLLM is scheduling.
         self._deferred: list[Seq] = []  # Decodes that need no new block, and cannot be refused.
-        self._loads: list[Held] = []
+        self._loads: list[tuple[Held, BlockIds]] = []
         self._being_loaded: set[int] = set()
         self._clears: list[int] = []
-        self._lacks_state = False  # The last lookup's hit, which an admission follows at once.
+        self._lacks_state = False  # Whether the last lookup gave a hit without its Mamba states.
 
         offers_states = self._has_connector and self._has_states and pool.caching
         self._offers = StateOffers(self.leader, pool) if offers_states else None
@@ -214,7 +215,10 @@ class Manager:
         skip_zeroing_group_ids: Collection[int] = (),
         **unused: Any,
     ) -> Blocks:
-        """The leader repeats the lookup, and the pool's options have vLLM's other arguments."""
+        """Admit a request that vLLM has just looked up, and return all its blocks.
+
+        The leader repeats the lookup, and the pool's options cover vLLM's other arguments.
+        """
         self._flush()
         held = self._held.find_waiting(request)
         start = num_new_computed_tokens + num_external_computed_tokens
@@ -224,7 +228,8 @@ class Manager:
             n_tokens,
             external_tokens=load_tokens,
             lookahead_tokens=lookahead_tokens,
-            reach_tokens=start + n_tokens,  # That is also a slot for a last token that is loaded.
+            # Beyond what the leader plans: padding drafts, or a prompt's last token that is loaded.
+            reach_tokens=start + n_tokens,
             reserve=self._has_connector,
             own_load=bool(load_tokens),
             loads_state=self._lacks_state,
@@ -236,7 +241,7 @@ class Manager:
             held.room_tokens = 0
             self._being_loaded.update(*(ids[group] for group in skip_zeroing_group_ids))
         elif load_tokens:
-            self._loads.append(held)
+            self._loads.append((held, ids))
         if self._offers and n_tokens:
             self._offers.note(held, start, start + n_tokens)
         if self._events and getattr(request, "kv_cache_report_mode", None) == "full":
@@ -265,7 +270,7 @@ class Manager:
         """Cache what a step has computed, or what an asynchronous load has brought."""
         held = self._held[request.request_id]
         if held.load_tokens and request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            valid_tokens = 0 if self._lacks_last_chunk(request) else num_computed_tokens
+            valid_tokens = 0 if self._lacks_last_chunk(held) else num_computed_tokens
             self.leader.end_load(held.seq, valid_tokens)
             if valid_tokens < held.load_tokens:
                 self._held.follow_roll_back(held)
@@ -273,10 +278,10 @@ class Manager:
         elif len(request.block_hashes) > held.n_keys:
             self._held.tell_keys(held)
 
-    def _lacks_last_chunk(self, request: Any) -> bool:
+    def _lacks_last_chunk(self, held: Held) -> bool:
         """A peer that has computed a chunk to its end has freed it, but the last token reads it."""
-        return bool(request.num_computed_tokens == request.num_tokens) and any(
-            group.kind == "chunked" and request.num_tokens % group.span_tokens == 0
+        return held.load_tokens == held.n_tokens and any(
+            group.kind == "chunked" and held.n_tokens % group.span_tokens == 0
             for group in self._pool.groups
         )
 
@@ -350,19 +355,22 @@ class Manager:
         """Return the blocks that the workers must fill with zeros in this step."""
         return self._clears
 
-    def step_ran(self, invalid_blocks: set[int]) -> None:
-        """The oldest step has run, and a connector has failed to load those blocks in it."""
-        step = self._steps.popleft()
-        if step.n_entries:
+    def step_ran(self, invalid_blocks: set[int]) -> set[str]:
+        """The oldest step has run. Return the requests that it loaded into an invalid block."""
+        step, failed = self._steps.popleft(), set()
+        if step.n_samples:
             if self._commits_late:
-                self.leader.commit(self._placeholders[: step.n_entries])
+                self.leader.commit(self._placeholders[: step.n_samples])
             self.leader.step_ran()
-        for held in step.loads:
-            is_readmitted = any(held in later.loads for later in self._steps)
-            ids = self.get_block_ids(held.request.request_id) if invalid_blocks else ()
-            if held.load_tokens and not is_readmitted and invalid_blocks.isdisjoint(chain(*ids)):
+        for held, ids in step.loads:
+            if not held.load_tokens:  # It was aborted or preempted meanwhile.
+                continue
+            if invalid_blocks and not invalid_blocks.isdisjoint(chain(*ids)):
+                failed.add(held.request.request_id)
+            else:
                 self.leader.end_load(held.seq, held.load_tokens)
                 held.load_tokens = 0
+        return failed
 
     def take_events(self) -> list[Any]:
         """Return the KV events since the last call."""

@@ -9,6 +9,8 @@ from vllm.v1 import kv_cache_interface as specs
 from ..options import KEEP_ALL, Group, Pool
 from .config import refuse
 
+# For requests that a connector is loading or sending. They hold blocks, but do not run.
+_TRANSFER_ROWS = 1024
 _FULL_SPECS = (
     specs.FullAttentionSpec,
     specs.MLAAttentionSpec,
@@ -38,7 +40,8 @@ def _kind_of(spec: Any, config: Any) -> tuple[str, int]:
     if kind is specs.MambaSpec:
         return "mamba", 0
     if kind is specs.CircularBufferSpec:
-        return "circular", 1  # The spec lacks its run, but vLLM has checked that hits end with one.
+        # The span would only keep hits to whole compressed slots, which vLLM's block sizes do.
+        return "circular", 1
     if kind is specs.CrossAttentionSpec:
         return "cross", config.scheduler_config.max_num_encoder_input_tokens
     raise refuse(f"this model's {kind.__name__}")
@@ -71,12 +74,12 @@ def pool_of(scheduler: Any) -> Pool:
     found = [group.kv_cache_spec for group in cache.kv_cache_groups]
     spares = [s.num_speculative_blocks for s in found if isinstance(s, specs.MambaSpec)]
     drops = scheduler.use_eagle_block_drop and caching
+    # With caching, a drafter that neither drops a block nor hashes ahead is served as if absent.
     peeks = drops or scheduler.num_hash_lookahead_tokens or not caching
     return Pool(
         n_blocks=cache.num_blocks,
         groups=tuple(_group_of(group, config) for group in cache.kv_cache_groups),
-        # A request that a connector is loading or sending holds a row, but does not run.
-        max_seqs=options.max_num_seqs * (4 if scheduler.connector else 1),
+        max_seqs=options.max_num_seqs + (_TRANSFER_ROWS if scheduler.connector else 0),
         max_seq_tokens=scheduler.max_model_len,
         max_step_tokens=options.max_num_batched_tokens,
         hash_tokens=scheduler.hash_block_size if caching else 0,

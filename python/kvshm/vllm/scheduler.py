@@ -3,6 +3,7 @@
 
 import time
 from typing import Any
+from weakref import WeakSet
 
 from vllm.logger import init_logger
 from vllm.outputs import RequestError
@@ -23,12 +24,17 @@ class SyncScheduler(stock.Scheduler):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         check_options(vllm_config)
         super().__init__(vllm_config, *args, **kwargs)
+        # vLLM holds freed blocks back only for a consumer, but a producer can load too.
+        self.defer_block_free = bool(self.connector) and vllm_config.max_concurrent_batches > 1
+        # kvshm caches a shared prefix's state only at a block's end, so a step need not end sooner.
+        self.mamba_shared_prefix_checkpoint = False
+        self._failed_loads: set[str] = set()
+        self._restarted: WeakSet[Any] = WeakSet()  # Sessions that have lost their blocks.
         self.watch = Watch(vllm_config)
         # vLLM has no setting for its manager's class, so its own is made first, and then dropped.
         self.kv_cache_manager = Manager(self)
         if self.connector:
             self.connector.bind_kv_cache_manager(self.kv_cache_manager)
-        self.mamba_shared_prefix_checkpoint = False
         self.watch.start(self.kv_cache_manager.leader.name)
         logger.info("The KV cache is kvshm's; see: kvshm top %s", self.kv_cache_manager.leader.name)
 
@@ -43,12 +49,18 @@ class SyncScheduler(stock.Scheduler):
         """Schedule as vLLM does, and add the leader's number of the step for the workers."""
         output = super().schedule(*args, **kwargs)
         output.kvshm_step = self.kv_cache_manager.step
+        # The V1 runner forgets where a request's Mamba state was only on this signal.
+        for new in output.scheduled_new_reqs if self._restarted else ():
+            if (session := self.requests[new.req_id]) in self._restarted:
+                self._restarted.remove(session)
+                output.preempted_req_ids.add(new.req_id)
         return output
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         """Tell the leader that a step has run, and take its output as vLLM does."""
         transfers = model_runner_output.kv_connector_output
-        self.kv_cache_manager.step_ran(transfers.invalid_block_ids if transfers else set())
+        invalid_blocks = transfers.invalid_block_ids if transfers else set()
+        self._failed_loads = self.kv_cache_manager.step_ran(invalid_blocks)
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def _inflight_prefill_reserved_blocks(self) -> int:
@@ -60,7 +72,8 @@ class SyncScheduler(stock.Scheduler):
 
         vLLM would compute them again in place, but a step in flight may have gone on from there.
         """
-        failed: set[str] = super()._handle_invalid_blocks(*args)
+        # vLLM looks in the tables, from which the commit may have taken a window's blocks.
+        failed: set[str] = super()._handle_invalid_blocks(*args) | self._failed_loads
         if self.recompute_kv_load_failures:
             for request in [request for request in self.running if request.request_id in failed]:
                 request.skip_reading_prefix_cache = True
@@ -81,6 +94,9 @@ class SyncScheduler(stock.Scheduler):
             del session.block_hashes[n_hashed // self.hash_block_size :]
             session.update_block_hashes()
             self.kv_cache_manager.rewrite(session, n_kept)
+            if not session.num_computed_tokens:
+                self._restarted.add(session)
+                self.reset_preempted_req_ids.add(session.request_id)  # A connector ends its saves.
         else:  # vLLM checks the length of each input, but not their sum.
             self._fail(
                 session,

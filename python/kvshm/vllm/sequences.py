@@ -53,7 +53,8 @@ class Sequences(dict[str, Held]):
         """
         held = self.get(request.request_id) or self._create(request)
         if held.was_stopped or held.n_tokens != request.num_tokens:
-            if held.n_tokens >= request.num_prompt_tokens:
+            # Unless its prompt has grown, new tokens are the output of steps that were in flight.
+            if held.was_stopped and held.n_tokens >= request.num_prompt_tokens:
                 self.tell_output(held)
             self._cut(held, min(held.n_tokens, request.num_tokens))
             held.was_stopped = False
