@@ -16,6 +16,7 @@ import threading
 from pathlib import Path
 
 ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "-1",
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -38,7 +39,7 @@ PRELOADED = [
     "vllm.entrypoints.cli.serve",
     "vllm.model_executor.models.llama",
 ]
-# With no device to look for, vLLM takes Triton to work, and chooses its V2 model runner.
+# With an empty list of devices, vLLM takes Triton to work, and chooses its V2 model runner.
 TRITON = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 LOCK = threading.Lock()
 PARENTS = {}
@@ -62,7 +63,6 @@ def poll(pid):
 def parent(triton):
     path = filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")])
     environment = os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(path)}
-    environment.pop("CUDA_VISIBLE_DEVICES", None)
     process = subprocess.Popen(
         [sys.executable, __file__],
         env=environment | TRITON if triton else environment,
