@@ -338,6 +338,19 @@ class Connector(Stores):
         identities.append(self.identity())
         self.assertEqual([identities.index(each) for each in identities], list(range(15)))
 
+    def test_weights_that_were_replaced_during_the_start_are_refused(self):
+        config, cache = self.configure()
+        weights = self.model / "pytorch_model.bin"
+        # A file's time comes from a coarser clock.
+        wait_until(
+            lambda: (
+                weights.write_text("others")
+                and weights.stat().st_ctime_ns > int(config.instance_id)
+            )
+        )
+        with self.assertRaisesRegex(kvshm.Invalid, "has changed since the engine started"):
+            kv_identity(config, cache)
+
     def test_dummy_weights_share_only_under_a_model_id(self):
         dummy = {"load_config": configs.LoadConfig(load_format="dummy")}
         self.assertNotEqual(self.identity(**dummy), self.identity(**dummy))

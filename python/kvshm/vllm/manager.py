@@ -187,8 +187,8 @@ class Manager:
             if len(request.block_hashes) > held.n_keys:
                 self._held.tell_keys(held)
             start = request.num_computed_tokens
-            n_left = request.num_tokens - start
-            if n_left <= 1 and start + num_new_tokens + num_lookahead_tokens <= held.room_tokens:
+            end, n_left = start + num_new_tokens, request.num_tokens - start
+            if n_left <= 1 and end <= held.room_tokens:
                 self._deferred.append(held.seq)
                 return self.empty_kv_cache_blocks
             self._flush()
@@ -197,13 +197,15 @@ class Manager:
                 held.seq,
                 max(min(num_new_tokens, n_left), 1),
                 lookahead_tokens=num_lookahead_tokens,
-                reach_tokens=start + num_new_tokens,
+                reach_tokens=end,
             )
         except (NoRoom, Wait, NeverFits):
             return None
         if self._offers:
-            self._offers.note(held, start, start + num_new_tokens)
-        return Blocks(self._take_new_blocks(held))
+            self._offers.note(held, start, end)
+        ids = self._take_new_blocks(held)
+        held.room_tokens = self._room_tokens(held, end, num_lookahead_tokens) if n_left <= 1 else 0
+        return Blocks(ids)
 
     def _admit(
         self,
@@ -235,10 +237,10 @@ class Manager:
             loads_state=self._lacks_state,
         )
         held.lengths = [0] * len(self._pool.groups)
+        held.room_tokens = 0
         held.hit_tokens, held.load_tokens = num_new_computed_tokens, load_tokens
         ids = self._take_new_blocks(held)
         if not n_tokens:
-            held.room_tokens = 0
             self._being_loaded.update(*(ids[group] for group in skip_zeroing_group_ids))
         elif load_tokens:
             self._loads.append((held, ids))
@@ -254,11 +256,18 @@ class Manager:
         """Return the blocks that the request has gained since vLLM was last told."""
         new = tuple(self.leader.blocks(held.seq, g, n) for g, n in enumerate(held.lengths))
         held.lengths = [n + len(ids) for n, ids in zip(held.lengths, new, strict=True)]
-        # A Mamba group can need a new block even if its row does not grow, so it is never deferred.
-        if not self._has_states:
-            rooms = (held.lengths[g] * self._block_tokens[g] for g in self._growing)
-            held.room_tokens = min(rooms, default=0)
         return new
+
+    def _room_tokens(self, held: Held, end: int, lookahead_tokens: int) -> int:
+        """Return how far the decode steps after one that ends at `end` go without a new block."""
+        rooms = (
+            # A state moves at the end of its block, however long the row, and is offered there.
+            end + -end % self._block_tokens[g] - 1
+            if self._pool.groups[g].kind == "mamba"
+            else held.lengths[g] * self._block_tokens[g] - lookahead_tokens
+            for g in self._growing
+        )
+        return min(rooms, default=0)
 
     def _flush(self) -> None:
         """Plan the deferred decodes in one call, which is much faster than one call for each."""

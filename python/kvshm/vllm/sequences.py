@@ -27,7 +27,7 @@ class Held:
     lengths: list[int] = field(default_factory=list)
     """How many blocks vLLM knows of in each cache group. It is empty while the request has none."""
     room_tokens: int = 0
-    """The length to which the request can grow without a new block."""
+    """The length to which the request can decode without a new block."""
     hit_tokens: int = 0
     """Its hit in the pool at its last admission."""
     load_tokens: int = 0

@@ -93,10 +93,15 @@ def _weights(config: VllmConfig, models: list[ModelConfig]) -> list[str]:
     if any(load.load_format == "dummy" for load in loads):
         _log.warning("kvshm: dummy weights have no identity, so this server shares no KV")
         return [secrets.token_hex()]
+    # vLLM has loaded the files already. Its instance id is the time at which it read its options.
+    started = int(config.instance_id) / 1e9
     try:
         return [
             weights_id(
-                model.model_weights or model.model, model.revision, download_dir=load.download_dir
+                model.model_weights or model.model,
+                model.revision,
+                download_dir=load.download_dir,
+                unchanged_since=started,
             )
             for model, load in zip(models, loads, strict=False)
         ]
