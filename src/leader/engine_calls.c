@@ -57,7 +57,7 @@ enum kvshm_status kvshm_seq_end_load(struct kvshm_leader *leader, kvshm_seq seq,
 
     if (status)
         return status;
-    if (!record->load.is_own || record->info.state != KVSHM_SEQ_RUNNING)
+    if (!record->has_own_load || record->info.state != KVSHM_SEQ_RUNNING)
         return KVS_FAIL_SEQ(KVSHM_INVALID, record, "%s",
                             "it is not running with a KVSHM_SLOT_OWN_LOAD that has yet to end");
     kvs_seq_end_own_load(&leader->seqs, record, valid_tokens);

@@ -30,7 +30,7 @@ static uint32_t tokens_in_parent(const struct kvs_seqs *seqs, const struct kvs_s
 
     if (parent->freed || parent->generation != seq->parent >> 32 ||
         parent->info.state != KVSHM_SEQ_RUNNING || parent->info.load == KVSHM_LOAD_OPEN ||
-        parent->load.is_own || parent->model_generation != seq->model_generation || n_cuts > 1)
+        parent->has_own_load || parent->model_generation != seq->model_generation || n_cuts > 1)
         return 0;
 
     uint32_t n_common =

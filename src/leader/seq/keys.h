@@ -46,7 +46,7 @@ static inline struct kvs_prefix kvs_seq_prefix(const struct kvs_seqs *seqs,
         .n_tokens = seq->info.n_tokens,
         .prompt_tokens = seq->prompt_tokens,
         .junction_tokens = seq->junction_tokens,
-        .gets_no_keys = kvs_seq_is_stale(seqs, seq) || seq->load.is_own,
+        .gets_no_keys = kvs_seq_is_stale(seqs, seq) || seq->has_own_load,
     };
 }
 

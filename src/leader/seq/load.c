@@ -9,7 +9,7 @@ void kvs_seq_open_load(struct kvs_seq *seq, struct kvs_load load)
     seq->info.load = load.is_own ? KVSHM_LOAD_NONE : KVSHM_LOAD_OPEN;
     seq->row_state.room_tokens = 0; /* its next entry must allocate, to lower its reservation */
     seq->load.is_async = load.is_async;
-    seq->load.is_own = load.is_own;
+    seq->has_own_load = load.is_own;
     seq->load.counts_as_hit = !seq->was_counted;
     seq->load.local_tokens = load.local_tokens;
     seq->load.n_tokens = load.n_tokens;
@@ -77,7 +77,7 @@ void kvs_seq_end_own_load(struct kvs_seqs *seqs, struct kvs_seq *seq, uint32_t v
         kvs_seq_stop(seqs, seq);
         return;
     }
-    seq->load.is_own = false;
+    seq->has_own_load = false;
     seq->row_state.due_tokens = 0;
     seq->quiet_tokens = 0;
     go_on_from(seqs, seq, valid);

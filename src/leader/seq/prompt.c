@@ -155,7 +155,7 @@ static enum kvshm_status add_seq(struct kvs_seqs *seqs, const struct seq_spec *s
     seq->info.user = opts->user;
     seq->info.n_tokens = seq->prompt_tokens = spec->n_tokens;
     seq->max_tokens = kvs_or_default(opts->max_tokens, config->max_seq_tokens);
-    seq->flags = opts->flags;
+    seq->flags = (uint16_t)opts->flags;
     seq->encoder_tokens = opts->encoder_tokens;
     seq->parent_tokens = opts->parent_tokens;
     seq->parent = opts->parent;

@@ -60,7 +60,7 @@ void kvs_seq_count_admission(struct kvs_seqs *seqs, struct kvs_seq *seq,
                              const struct kvshm_entry *entry)
 {
     struct kvs_totals *totals = seqs->totals;
-    bool is_loading = seq->info.load == KVSHM_LOAD_OPEN || seq->load.is_own;
+    bool is_loading = seq->info.load == KVSHM_LOAD_OPEN || seq->has_own_load;
 
     kvs_total_add(seq->was_counted ? &totals->readmissions : &totals->admissions, 1);
     if (!seq->was_counted && !(seq->flags & KVSHM_SEQ_NO_LOOKUP)) {
@@ -85,7 +85,7 @@ void kvs_seq_vacate(struct kvs_seqs *seqs, struct kvs_seq *seq)
     if (seq->info.load == KVSHM_LOAD_OPEN)
         seq->info.load = KVSHM_LOAD_NONE;
     seq->load.ticket = 0;
-    seq->load.is_own = false;
+    seq->has_own_load = false;
     seq->drafted = seq->has_reached = false;
     kvs_seq_lower_reservation(seqs, seq, UINT64_MAX);
     kvs_seq_update_keys(seqs, seq);

@@ -49,7 +49,9 @@ struct kvs_seq {
     uint32_t *tokens;
     uint64_t model_generation;  /* of the model that its keys were made for */
     uint64_t first_output_step; /* zero until it has had an output */
-    uint32_t flags;
+    uint16_t flags;             /* KVSHM_SEQ_* */
+    bool has_own_load;          /* the engine has yet to call kvshm_seq_end_load() */
+    bool has_reached; /* a step since its admission had reach_tokens, so it counts as `drafted` */
     uint32_t prompt_tokens;
     uint32_t junction_tokens; /* of its last admission's hit */
     uint32_t encoder_tokens;
@@ -91,8 +93,6 @@ struct kvs_seq {
         uint64_t command_end; /* and of the ring; zero until that is known */
     } store;
 
-    bool has_reached; /* a step since its admission had reach_tokens, so it counts as `drafted` */
-
     /* Its last load: see load.h. */
     struct {
         uint64_t ticket;       /* zero once the load has ended, or the sequence has left its row */
@@ -100,7 +100,6 @@ struct kvs_seq {
         uint32_t n_tokens;     /* up to here */
         uint32_t valid_tokens; /* and the ranks got this far */
         bool is_async;
-        bool is_own;        /* the engine has yet to call kvshm_seq_end_load() */
         bool counts_as_hit; /* it came with the sequence's first admission */
     } load;
 };
