@@ -59,24 +59,12 @@ def write_scaled_trace(source: Path, target: Path, n_requests: int) -> None:
 def store_flags(store_blocks: int, staging_blocks: int) -> Iterator[list[str]]:
     """Serve a store, and yield the flags of a server that uses it."""
     name = f"bench-{uuid.uuid4().hex[:12]}"
-    config = {
-        "kv_connector": "StoreConnector",
-        "kv_connector_module_path": "kvshm.vllm.tier_connector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {
-            "spec_name": "TieringOffloadingSpec",
-            "cpu_bytes_to_use": staging_blocks * BLOCK_BYTES,
-            "secondary_tiers": [
-                {"type": "StoreTier", "module_path": "kvshm.vllm.tier", "store": name}
-            ],
-        },
-    }
     command = [sys.executable, "-c", SERVE_STORE, name, str(store_blocks * BLOCK_BYTES)]
     with ExitStack() as stack:
         stack.callback(kvshm.remove_store, name)
         stack.callback(stack.enter_context(subprocess.Popen(command)).kill)
         kvshm.Store(name, model_id="any", kv_format="any", object_bytes=1, timeout=60).close()
-        yield ["--kv-transfer-config", json.dumps(config)]
+        yield list(harness.with_store(name, staging_blocks * BLOCK_BYTES))
 
 
 def replay(url: str, trace: Path, options: argparse.Namespace) -> dict[str, float]:

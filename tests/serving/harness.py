@@ -75,7 +75,7 @@ def prompt(seed, n_tokens):
     return random.Random(seed).choices(range(512), k=n_tokens)
 
 
-def offloading(*secondary_tiers, cpu_bytes=64 << 20, **extra):
+def offloading(*secondary_tiers, cpu_bytes=64 << 20, connector=None, **extra):
     """Return the flags of vLLM's OffloadingConnector. A tier is like {"type": "fs", ...}."""
     if secondary_tiers:
         extra = {"spec_name": "TieringOffloadingSpec", "secondary_tiers": secondary_tiers} | extra
@@ -84,7 +84,17 @@ def offloading(*secondary_tiers, cpu_bytes=64 << 20, **extra):
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"cpu_bytes_to_use": cpu_bytes} | extra,
     }
-    return "--kv-transfer-config", json.dumps(config)
+    return "--kv-transfer-config", json.dumps(config | (connector or {}))
+
+
+def with_store(store, cpu_bytes, **options):
+    """Return the flags of a server that has that store as a tier. The options are the tier's."""
+    tier = {"type": "StoreTier", "module_path": "kvshm.vllm.tier", "store": store} | options
+    connector = {
+        "kv_connector": "StoreConnector",
+        "kv_connector_module_path": "kvshm.vllm.tier_connector",
+    }
+    return offloading(tier, cpu_bytes=cpu_bytes, connector=connector)
 
 
 class Completion(NamedTuple):

@@ -2,7 +2,6 @@
 """vLLM servers that share KV through a store, under vLLM's scheduler and under the plug-in."""
 
 import contextlib
-import json
 import shutil
 import signal
 import subprocess
@@ -12,7 +11,7 @@ import unittest
 import uuid
 from pathlib import Path
 
-from harness import PLUGIN, Server, eventually, model, prompt
+from harness import PLUGIN, Server, eventually, model, prompt, with_store
 
 import kvshm
 
@@ -51,18 +50,9 @@ class StoreCase(unittest.TestCase):
         return kvshm.inspect_store(self.store)
 
     def serve(self, folder, *flags, cpu_bytes=16 << 20, **options):
-        tier = {"type": "StoreTier", "module_path": "kvshm.vllm.tier", "store": self.store}
-        config = {
-            "kv_connector": "StoreConnector",
-            "kv_connector_module_path": "kvshm.vllm.tier_connector",
-            "kv_role": "kv_both",
-            "kv_connector_extra_config": {
-                "spec_name": "TieringOffloadingSpec",
-                "cpu_bytes_to_use": cpu_bytes,
-                "secondary_tiers": [tier | options],
-            },
-        }
-        return self.enterContext(Server(folder, "--kv-transfer-config", json.dumps(config), *flags))
+        return self.enterContext(
+            Server(folder, *with_store(self.store, cpu_bytes, **options), *flags)
+        )
 
     def compute(self, server, tokens=PROMPT):
         """Complete a prompt that must not be cached, and wait until its KV is on the disk."""
