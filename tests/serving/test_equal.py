@@ -106,6 +106,22 @@ class Equal(unittest.TestCase):
         self.compare("state", ASYNC, *RANKS, tier="cpu")
 
     @slow
+    def test_full_on_two_ranks(self):
+        self.compare("full", ASYNC, *RANKS)
+
+    @slow
+    def test_window_on_two_ranks(self):
+        self.compare("window", SYNC, *RANKS)
+
+    @slow
+    def test_state_on_two_stages(self):
+        self.compare("state", SYNC, *STAGES)
+
+    @slow
+    def test_full_with_synchronous_mtp(self):
+        self.compare("mtp-guessable", SYNC, drafts={"method": "mtp"})
+
+    @slow
     def test_window_with_ngram_drafts(self):
         self.compare("window-guessable", SYNC, drafts=NGRAM)
 
