@@ -59,3 +59,4 @@ include man/man.mk
 include monitoring/monitoring.mk
 include scripts/scripts.mk
 include tests/tests.mk
+include tests/gpu/gpu.mk

@@ -194,7 +194,7 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/vllm/subscriber.py \
 	tests/vllm/workload.py
 
-check_PROGRAMS += tests/cli/kvshm-faulty tests/workers/gpu-check tests/workers/gpu-nccl
+check_PROGRAMS += tests/cli/kvshm-faulty
 
 # The command's own objects, with faults wrapped around three of the library's calls.
 tests_cli_kvshm_faulty_SOURCES = tests/cli/faults.c workers/device/cuda_image.c
@@ -202,14 +202,6 @@ tests_cli_kvshm_faulty_CFLAGS = $(AM_CFLAGS)
 tests_cli_kvshm_faulty_LDFLAGS = -Wl,--wrap=kvshm_sched_submit,--wrap=kvshm_step_publish,--wrap=kvshm_worker_done
 tests_cli_kvshm_faulty_LDADD = $(kvshm_OBJECTS) libcore.la $(command_libs)
 EXTRA_tests_cli_kvshm_faulty_DEPENDENCIES = $(kvshm_OBJECTS)
-
-tests_workers_gpu_check_SOURCES = tests/workers/gpu_check.c workers/device/cuda_image.c
-tests_workers_gpu_check_CFLAGS = $(AM_CFLAGS)
-tests_workers_gpu_check_LDADD = libcore.la
-
-tests_workers_gpu_nccl_SOURCES = tests/workers/gpu_nccl.c workers/device/cuda_image.c
-tests_workers_gpu_nccl_CFLAGS = $(AM_CFLAGS)
-tests_workers_gpu_nccl_LDADD = libcore.la
 
 # The stand-in driver needs the real one's name and nothing that libtool offers.
 check_DATA = tests/workers/fake/libcuda.so.1

@@ -26,7 +26,7 @@ test_a_first_all_reduce_that_is_wrong_fails_the_launch() {
 }
 
 test_a_rank_killed_inside_a_collective_is_replaced() {
-    local program=$build/tests/workers/gpu-nccl
+    local program=$build/tests/gpu/gpu-nccl
     expect 0 "$kvshm" run -n 3 --restart 1 --leader "'$program' lead" -- "$program"
     has out "3 ranks had the right sum in every step, with 1 restarted"
     has out "rank 1 was out of the collective"

@@ -130,7 +130,7 @@ test_the_cuda_back_end_serves_them_on_the_stand_in_driver() {
     positive copied_blocks
     replay 0 --synthetic chat --limit 150 -n 2 --blocks 300 --device cuda --host-blocks 16k
     positive loaded_tokens
-    expect 0 "$build/tests/workers/gpu-check" tier
+    expect 0 "$build/tests/gpu/gpu-check" tier
 }
 
 run_tests

@@ -138,7 +138,7 @@ test_the_cuda_back_end_serves_a_replay_on_the_stand_in_driver() {
     fi
     replay 0 --synthetic chat --limit 40 -n 3 --blocks 400 --device auto
     figures device=cuda completed=40 mismatches=0
-    expect 0 "$build/tests/workers/gpu-check" compare
+    expect 0 "$build/tests/gpu/gpu-check" compare
     has out "steps are the same"
 }
 

@@ -67,7 +67,7 @@ static struct CUstream_st default_stream;
 static struct CUstream_st graph; /* there is one at a time, and it never runs itself */
 static kvs_cu_stream capturing;
 static kvs_cu_context contexts[8];
-static char primaries[2];
+static int primaries[2]; /* the references to each GPU's primary context */
 static char apply_kernel;
 static char copy_kernel;
 
@@ -324,14 +324,23 @@ kvs_cu_result cuDevicePrimaryCtxRetain(kvs_cu_context *context, int device)
 {
     BEGIN(false);
     *context = (kvs_cu_context)&primaries[device];
+    primaries[device]++;
     fake_cuda.n_resources++;
     return 0;
 }
 
 kvs_cu_result cuDevicePrimaryCtxRelease_v2(int device)
 {
-    (void)device;
+    primaries[device]--;
     fake_cuda.n_resources--;
+    return 0;
+}
+
+kvs_cu_result cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active)
+{
+    BEGIN(false);
+    *flags = 0;
+    *is_active = primaries[device] > 0;
     return 0;
 }
 

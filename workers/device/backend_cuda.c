@@ -16,9 +16,6 @@
 
 enum {
     TEAM_THREADS = 256,
-    /* 128 KiB in flight: about what PCIe 5 carries in a round trip. It takes at most 16 SMs. */
-    COPY_TEAMS = 16,
-    COPY_TEAM_THREADS = 512,
     DEVICE_ALIGN_BYTES = 256,
     NO_RING_ENTRY = KVSHM_MAX_IN_FLIGHT
 };
@@ -384,8 +381,8 @@ static enum kvshm_status cuda_launch_moves(void *device, struct kvs_copy copy)
 
     if (status)
         return status;
-    status = CU(&cuda->gpu, LaunchKernel, cuda->copy_kernel, COPY_TEAMS, 1, 1, COPY_TEAM_THREADS, 1,
-                1, 0, cuda->copy_stream, arguments, NULL);
+    status = CU(&cuda->gpu, LaunchKernel, cuda->copy_kernel, KVS_COPY_TEAMS, 1, 1,
+                KVS_COPY_TEAM_THREADS, 1, 1, 0, cuda->copy_stream, arguments, NULL);
     return kvs_gpu_leave(&cuda->gpu, status);
 }
 

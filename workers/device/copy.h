@@ -16,6 +16,12 @@
 
 #include "workers/device/packet.h"
 
+/* 128 KiB in flight: about what PCIe 5 carries in a round trip. It takes at most 16 SMs. */
+enum {
+    KVS_COPY_TEAMS = 16,
+    KVS_COPY_TEAM_THREADS = 512
+};
+
 struct kvs_move {
     uint64_t offset; /* of the part in the host region, in bytes */
     int32_t block;

@@ -40,6 +40,7 @@ enum {
     X(DeviceGetPCIBusId,       ,    char *, int, int)                                              \
     X(DevicePrimaryCtxRetain,  ,    kvs_cu_context *, int)                                         \
     X(DevicePrimaryCtxRelease, _v2, int)                                                           \
+    X(DevicePrimaryCtxGetState,,    int, unsigned *, int *)                                        \
     X(CtxGetCurrent,           ,    kvs_cu_context *)                                              \
     X(CtxGetDevice,            ,    int *)                                                         \
     X(CtxPushCurrent,          _v2, kvs_cu_context)                                                \
