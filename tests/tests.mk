@@ -206,10 +206,12 @@ EXTRA_tests_cli_kvshm_faulty_DEPENDENCIES = $(kvshm_OBJECTS)
 # The stand-in driver needs the real one's name and nothing that libtool offers.
 check_DATA = tests/workers/fake/libcuda.so.1
 tests/workers/fake/libcuda.so.1: tests/workers/fake_cuda.c tests/workers/fake_cuda.h \
-		tests/workers/cuda_graphs.h workers/device/copy.h workers/device/cuda_driver.h \
+		tests/support/kept_memory.h tests/workers/cuda_graphs.h tests/workers/grid.c tests/workers/grid.h \
+		workers/device/apply.cu workers/device/copy.h workers/device/cuda_driver.h \
 		workers/device/gather.h workers/device/packet.h
 	$(AM_V_GEN)$(MKDIR_P) tests/workers/fake && \
-	$(COMPILE) -shared -fPIC -Wl,-soname,libcuda.so.1 -o $@ $(srcdir)/tests/workers/fake_cuda.c
+	$(COMPILE) -shared -fPIC -pthread -Wl,-soname,libcuda.so.1 -o $@ \
+	  $(srcdir)/tests/workers/fake_cuda.c $(srcdir)/tests/workers/grid.c
 
 if HAVE_CUDA
 check_DATA += tests/workers/cuda_abi.checked
@@ -230,7 +232,8 @@ tests/workers/fake/libnccl.so.2: tests/workers/fake_nccl.c tests/workers/fake_nc
 endif
 CLEANFILES += $(check_DATA)
 EXTRA_DIST += tests/workers/cuda_abi.c tests/workers/cuda_graphs.h tests/workers/fake_cuda.c \
-	tests/workers/fake_cuda.h tests/workers/fake_nccl.c tests/workers/fake_nccl.h
+	tests/workers/fake_cuda.h tests/workers/fake_nccl.c tests/workers/fake_nccl.h \
+	tests/workers/grid.c tests/workers/grid.h tests/support/kept_memory.h
 
 if HAVE_CMOCKA
 TESTS += $(unit_tests)

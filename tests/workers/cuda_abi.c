@@ -22,6 +22,12 @@ _Static_assert((int)KVS_CU_OUT_OF_MEMORY == (int)CUDA_ERROR_OUT_OF_MEMORY &&
                    (int)KVS_CU_STREAM_NON_BLOCKING == (int)CU_STREAM_NON_BLOCKING &&
                    (int)KVS_CU_EVENT_DISABLE_TIMING == (int)CU_EVENT_DISABLE_TIMING,
                "constants");
+_Static_assert((int)KVS_CU_STUB_LIBRARY == (int)CUDA_ERROR_STUB_LIBRARY &&
+                   (int)KVS_CU_NO_DEVICE == (int)CUDA_ERROR_NO_DEVICE &&
+                   (int)KVS_CU_STREAM_CAPTURE_IMPLICIT == (int)CUDA_ERROR_STREAM_CAPTURE_IMPLICIT &&
+                   CU_STREAM_CAPTURE_STATUS_NONE == 0 && KVS_CU_STREAM_LEGACY == CU_STREAM_LEGACY &&
+                   KVS_CU_STREAM_PER_THREAD == CU_STREAM_PER_THREAD,
+               "constants for finding a GPU, and for streams");
 _Static_assert((int)KVS_CU_INVALID_VALUE == (int)CUDA_ERROR_INVALID_VALUE &&
                    KVS_CU_MEMHOSTREGISTER_PORTABLE == CU_MEMHOSTREGISTER_PORTABLE &&
                    KVS_CU_MEMHOSTREGISTER_DEVICEMAP == CU_MEMHOSTREGISTER_DEVICEMAP &&

@@ -6,9 +6,9 @@
 #include <string.h>
 
 #include "src/base/arith.h"
+#include "tests/support/kept_memory.h"
 #include "tests/workers/cuda_graphs.h"
-#include "workers/device/copy.h"
-#include "workers/device/gather.h"
+#include "tests/workers/grid.h"
 
 enum {
     INVALID_VALUE = KVS_CU_INVALID_VALUE,
@@ -18,6 +18,11 @@ enum {
     ILLEGAL_ADDRESS = 700,
     ALREADY_REGISTERED = 712,
     NOT_REGISTERED = 713,
+    DRIVER_MISMATCH = 803,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_ISOLATION = 905,
+    CAPTURED_EVENT = 907,
     FAULT = 999,
     MAX_OPS = 1024
 };
@@ -43,8 +48,8 @@ struct op {
     } kind;
     void *to;
     const void *from;
-    size_t count; /* bytes, thread blocks, or the other stream's operations */
-    unsigned n_threads;
+    size_t count; /* bytes, or the other stream's operations */
+    struct grid grid;
     struct kvs_arrays arrays;
     struct kvs_copy copy;
     void (*function)(void *);
@@ -63,9 +68,11 @@ struct CUevent_st {
     size_t n_ops;
 };
 
-static struct CUstream_st default_stream;
+static struct CUstream_st default_stream; /* the legacy one */
+static struct CUstream_st thread_streams[4];
 static struct CUstream_st graph; /* there is one at a time, and it never runs itself */
 static kvs_cu_stream capturing;
+static bool is_capture_spoilt;
 static kvs_cu_context contexts[8];
 static int primaries[2]; /* the references to each GPU's primary context */
 static char apply_kernel;
@@ -89,9 +96,29 @@ static void *host_of(kvs_cu_address address)
     return host_address((void *)(uintptr_t)address); /* NOLINT(performance-no-int-to-ptr) */
 }
 
-static kvs_cu_stream or_default(kvs_cu_stream stream)
+static kvs_cu_stream resolve(kvs_cu_stream stream)
 {
-    return stream ? stream : &default_stream;
+    static size_t n_threads;
+    static _Thread_local kvs_cu_stream own;
+
+    if (stream != KVS_CU_STREAM_PER_THREAD)
+        return stream && stream != KVS_CU_STREAM_LEGACY ? stream : &default_stream;
+    if (!own)
+        own = &thread_streams[n_threads++ % KVS_COUNT(thread_streams)];
+    return own;
+}
+
+/* Where work for that stream goes. */
+static kvs_cu_stream destination(kvs_cu_stream stream)
+{
+    return resolve(stream) == capturing ? &graph : resolve(stream);
+}
+
+/* A call that conflicts with a capture fails, and so does the capture. */
+static kvs_cu_result spoil_capture(kvs_cu_result result)
+{
+    is_capture_spoilt = true;
+    return result;
 }
 
 /* A pin that overlaps that range of host memory, or NULL. */
@@ -140,12 +167,33 @@ static bool kernel_can_touch(const void *device_address, size_t bytes)
 static kvs_cu_result query(kvs_cu_stream stream, size_t n_ops);
 
 /* As in the real driver, a full queue holds up its caller. */
-static kvs_cu_result queue(kvs_cu_stream stream, struct op op)
+static void append(kvs_cu_stream stream, struct op op)
 {
-    stream = stream && stream == capturing ? &graph : or_default(stream);
     while (stream->n_queued - stream->n_run == MAX_OPS)
         query(stream, stream->n_queued);
     stream->ops[stream->n_queued++ % MAX_OPS] = op;
+}
+
+static void wait_for_stream(kvs_cu_stream stream, kvs_cu_stream other)
+{
+    if (other->n_run < other->n_queued)
+        append(stream, (struct op){WAIT, .other = other, .count = other->n_queued});
+}
+
+/* The legacy stream and the per-thread ones wait for each other. All others are non-blocking. */
+static void synchronise_implicitly(kvs_cu_stream stream)
+{
+    for (size_t i = 0; i < KVS_COUNT(thread_streams); i++)
+        if (stream == &default_stream)
+            wait_for_stream(stream, &thread_streams[i]);
+        else if (stream == &thread_streams[i])
+            wait_for_stream(stream, &default_stream);
+}
+
+static kvs_cu_result queue(kvs_cu_stream stream, struct op op)
+{
+    synchronise_implicitly(destination(stream));
+    append(destination(stream), op);
     return 0;
 }
 
@@ -161,21 +209,6 @@ static void enqueue_gate(kvs_cu_stream stream, bool (*gate)(void *), void *argum
 
 struct fake_cuda fake_cuda = {
     .enqueue = enqueue, .enqueue_gate = enqueue_gate, .host_address = host_address};
-
-/* Thread blocks and threads run last first, since nothing promises an order. */
-static void run_kernel(const struct op *op)
-{
-    for (uint32_t block = (uint32_t)op->count; block--;) {
-        struct kvs_packet_item item = kvs_packet_get_item(op->from, block);
-
-        for (struct kvs_team team = {op->n_threads, op->n_threads}; team.thread--;)
-            kvs_packet_apply_edits(op->from, item, op->arrays, team);
-        for (struct kvs_team team = {op->n_threads, op->n_threads}; team.thread--;) {
-            kvs_packet_map_items(op->from, block, block + 1, op->arrays, team);
-            kvs_gather_item(op->from, block, (uint32_t)op->count, op->arrays, team);
-        }
-    }
-}
 
 static bool touches_only_what_it_can(struct kvs_copy copy)
 {
@@ -212,9 +245,7 @@ static void run_copy_kernel(const struct op *op)
     copy.buffers = buffers;
     copy.ring = host_address(copy.ring);
     copy.region = host_address(copy.region);
-    for (uint32_t block = (uint32_t)op->count; block--;)
-        for (struct kvs_team team = {op->n_threads, op->n_threads}; team.thread--;)
-            kvs_copy_pages(copy, block, (uint32_t)op->count, team);
+    grid_copy_moves(op->grid, copy);
     free(buffers);
 }
 
@@ -234,7 +265,7 @@ static kvs_cu_result query(kvs_cu_stream stream, size_t n_ops)
     if (op->kind == COPY)
         memcpy(op->to, op->from, op->count);
     else if (op->kind == LAUNCH)
-        run_kernel(op);
+        grid_apply(op->grid, op->from, op->arrays);
     else if (op->kind == MOVE)
         run_copy_kernel(op);
     else if (op->kind == CALL)
@@ -280,15 +311,23 @@ static kvs_cu_result give_back(void *resource)
     return 0;
 }
 
+/* From here on, the process's mappings last until it and its forked children have all ended. */
 kvs_cu_result cuInit(unsigned flags)
 {
+    static pid_t initialised;
+
     BEGIN(false);
-    return flags ? INVALID_VALUE : 0;
+    if (initialised != getpid())
+        keep_memory();
+    initialised = getpid();
+    return flags ? INVALID_VALUE : fake_cuda.init_result;
 }
 
 kvs_cu_result cuGetErrorName(kvs_cu_result result, const char **name)
 {
-    *name = result == FAULT ? "CUDA_ERROR_UNKNOWN" : NULL;
+    *name = result == FAULT             ? "CUDA_ERROR_UNKNOWN"
+            : result == DRIVER_MISMATCH ? "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"
+                                        : NULL;
     return *name ? 0 : INVALID_VALUE;
 }
 
@@ -388,6 +427,8 @@ kvs_cu_result cuModuleUnload(kvs_cu_module module)
 kvs_cu_result cuMemAlloc_v2(kvs_cu_address *address, size_t bytes)
 {
     BEGIN(true);
+    if (!bytes)
+        return INVALID_VALUE;
     *address = (uintptr_t)acquire(bytes, 0xff) + DEVICE_BIT;
     return 0;
 }
@@ -486,6 +527,9 @@ kvs_cu_result cuMemcpyHtoDAsync_v2(kvs_cu_address to, const void *from, size_t b
 kvs_cu_result cuMemcpyDtoH_v2(void *to, kvs_cu_address from, size_t bytes)
 {
     BEGIN(true);
+    synchronise_implicitly(&default_stream); /* the copy is on that stream, and blocks */
+    while (query(&default_stream, default_stream.n_queued) && !fake_cuda.stalled)
+        continue;
     memcpy(to, host_of(from), bytes);
     return 0;
 }
@@ -518,25 +562,41 @@ kvs_cu_result cuEventRecord(kvs_cu_event event, kvs_cu_stream stream)
     BEGIN(true);
     if (stream && stream == fake_cuda.foreign_stream)
         return INVALID_HANDLE;
-    *event = (struct CUevent_st){or_default(stream), or_default(stream)->n_queued};
+    stream = destination(stream);
+    synchronise_implicitly(stream);
+    *event = (struct CUevent_st){stream, stream->n_queued};
     return 0;
 }
 
 kvs_cu_result cuEventQuery(kvs_cu_event event)
 {
     BEGIN(true);
-    return query(event->stream, event->n_ops);
+    return event->stream == &graph ? spoil_capture(CAPTURED_EVENT)
+                                   : query(event->stream, event->n_ops);
 }
 
 kvs_cu_result cuStreamQuery(kvs_cu_stream stream)
 {
     BEGIN(true);
-    return query(or_default(stream), or_default(stream)->n_queued);
+    stream = destination(stream);
+    return stream == &graph ? spoil_capture(CAPTURE_UNSUPPORTED) : query(stream, stream->n_queued);
+}
+
+kvs_cu_result cuStreamIsCapturing(kvs_cu_stream stream, unsigned *state)
+{
+    BEGIN(true);
+    for (size_t i = 0; i < KVS_COUNT(thread_streams); i++)
+        if (resolve(stream) == &default_stream && capturing == &thread_streams[i])
+            return KVS_CU_STREAM_CAPTURE_IMPLICIT;
+    *state = destination(stream) == &graph ? 1U + is_capture_spoilt : 0;
+    return 0;
 }
 
 kvs_cu_result cuStreamWaitEvent(kvs_cu_stream stream, kvs_cu_event event, unsigned flags)
 {
     BEGIN(true);
+    if (destination(stream) == &graph && event->stream != &graph && event->n_ops)
+        return spoil_capture(CAPTURE_ISOLATION);
     queue(stream, (struct op){WAIT, .other = event->stream, .count = event->n_ops});
     return flags ? INVALID_VALUE : 0;
 }
@@ -551,13 +611,13 @@ kvs_cu_result cuLaunchKernel(kvs_cu_function function, unsigned grid_x, unsigned
         shared_bytes || extra)
         return INVALID_VALUE;
     if (function == (kvs_cu_function)&copy_kernel)
-        return queue(stream, (struct op){MOVE, .count = grid_x, .n_threads = block_x,
+        return queue(stream, (struct op){MOVE, .grid = {grid_x, block_x},
                                          .copy = *(struct kvs_copy *)arguments[0]});
 
     const struct kvs_arrays *arrays = arguments[1];
     return queue(
         stream, (struct op){LAUNCH, .from = host_of(*(kvs_cu_address *)arguments[0]),
-                            .count = grid_x, .n_threads = block_x,
+                            .grid = {grid_x, block_x},
                             .arrays = {host_address(arrays->cells), host_address(arrays->positions),
                                        host_address(arrays->slots), host_address(arrays->tables)}});
 }
@@ -588,18 +648,21 @@ kvs_cu_result cuMemcpyDtoDAsync_v2(kvs_cu_address to, kvs_cu_address from, size_
 kvs_cu_result cuStreamBeginCapture_v2(kvs_cu_stream stream, unsigned mode)
 {
     BEGIN(true);
-    capturing = stream;
+    if (resolve(stream) == &default_stream || mode)
+        return INVALID_VALUE;
+    capturing = resolve(stream);
+    is_capture_spoilt = false;
     graph.n_queued = 0;
-    return stream && !mode ? 0 : INVALID_VALUE;
+    return 0;
 }
 
 kvs_cu_result cuStreamEndCapture(kvs_cu_stream stream, cu_graph *captured)
 {
-    if (stream != capturing)
+    if (resolve(stream) != capturing)
         return INVALID_VALUE;
     capturing = NULL;
     *captured = (cu_graph)&graph;
-    return 0;
+    return is_capture_spoilt ? CAPTURE_INVALIDATED : 0;
 }
 
 kvs_cu_result cuGraphInstantiateWithFlags(cu_graph_exec *exec, cu_graph captured,

@@ -1,9 +1,16 @@
 /* SPDX-License-Identifier: Apache-2.0 */
-/* The two kernels. Each thread block is a team: see packet.h and copy.h. */
+/*
+ * The two kernels. Each thread block is a team: see packet.h and copy.h. The tests compile this
+ * file as C too, and run it on CPU threads.
+ */
 #include "workers/device/copy.h"
 #include "workers/device/gather.h"
 
-extern "C" __global__ void kvs_apply(const struct kvs_packet *packet, struct kvs_arrays arrays)
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+__global__ void kvs_apply(const struct kvs_packet *packet, struct kvs_arrays arrays)
 {
     struct kvs_packet_item item = kvs_packet_get_item(packet, blockIdx.x);
     struct kvs_team team = {threadIdx.x, blockDim.x};
@@ -14,9 +21,13 @@ extern "C" __global__ void kvs_apply(const struct kvs_packet *packet, struct kvs
     kvs_gather_item(packet, blockIdx.x, gridDim.x, arrays, team);
 }
 
-extern "C" __global__ void kvs_copy_moves(struct kvs_copy copy)
+__global__ void kvs_copy_moves(struct kvs_copy copy)
 {
     struct kvs_team team = {threadIdx.x, blockDim.x};
 
     kvs_copy_pages(copy, blockIdx.x, gridDim.x, team);
 }
+
+#ifdef __cplusplus
+}
+#endif

@@ -22,13 +22,19 @@ typedef struct CUfunc_st *kvs_cu_function;
 enum {
     KVS_CU_INVALID_VALUE = 1,
     KVS_CU_OUT_OF_MEMORY = 2,
+    KVS_CU_STUB_LIBRARY = 34,
+    KVS_CU_NO_DEVICE = 100,
     KVS_CU_NOT_READY = 600,
+    KVS_CU_STREAM_CAPTURE_IMPLICIT = 906,
     KVS_CU_STREAM_NON_BLOCKING = 1,
     KVS_CU_EVENT_DISABLE_TIMING = 2,
     KVS_CU_MEMHOSTREGISTER_PORTABLE = 1,
     KVS_CU_MEMHOSTREGISTER_DEVICEMAP = 2,
     KVS_CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3
 };
+
+#define KVS_CU_STREAM_LEGACY     ((kvs_cu_stream)0x1)
+#define KVS_CU_STREAM_PER_THREAD ((kvs_cu_stream)0x2)
 
 /* A call's name, the suffix of its exported symbol, and its parameters. */
 /* clang-format off */
@@ -66,6 +72,7 @@ enum {
     X(StreamCreate,            ,    kvs_cu_stream *, unsigned)                                     \
     X(StreamDestroy,           _v2, kvs_cu_stream)                                                 \
     X(StreamQuery,             ,    kvs_cu_stream)                                                 \
+    X(StreamIsCapturing,       ,    kvs_cu_stream, unsigned *)                                     \
     X(StreamWaitEvent,         ,    kvs_cu_stream, kvs_cu_event, unsigned)                         \
     X(LaunchKernel,            ,    kvs_cu_function, unsigned, unsigned, unsigned, unsigned,       \
                                     unsigned, unsigned, unsigned, kvs_cu_stream, void **, void **)
@@ -79,6 +86,9 @@ struct kvs_cuda_driver {
 
 /* Load libcuda.so.1, which then stays loaded, and initialise it. */
 enum kvshm_status kvs_cuda_load(struct kvs_cuda_driver *driver);
+
+/* False only if there is no driver, or it works and sees no GPU. */
+bool kvs_cuda_may_have_gpu(void);
 
 /* KVSHM_OK for zero; any other result gives a message that names the call. */
 enum kvshm_status kvs_cuda_check(const struct kvs_cuda_driver *driver, const char *call,
