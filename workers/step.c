@@ -48,7 +48,6 @@ enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeou
     if (status)
         return kvs_worker_explain(worker, status);
 
-    kvs_views_track(&worker->views, *step);
     kvs_reporter_add_step(&worker->reporter, link, *step);
     return KVSHM_OK;
 }

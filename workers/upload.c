@@ -22,6 +22,14 @@ enum kvshm_status kvshm_worker_tables(const struct kvshm_worker *worker, uint32_
     return kvs_worker_explain(worker, kvs_views_get_tables(&worker->views, group, tables));
 }
 
+enum kvshm_status kvshm_worker_host_tables(struct kvshm_worker *worker, uint32_t group,
+                                           const struct kvshm_host_tables **tables)
+{
+    if (!worker || !tables)
+        return KVS_FAIL_NULL("worker or tables");
+    return kvs_worker_explain(worker, kvs_views_get_host_tables(&worker->views, group, tables));
+}
+
 enum kvshm_status kvshm_arrays_hold(struct kvshm_worker *worker, struct kvshm_arrays **arrays)
 {
     if (!worker || !arrays)
@@ -69,7 +77,8 @@ static enum kvshm_status upload_step(struct kvshm_worker *worker, void *stream)
         return status;
 
     status = kvs_views_pack(&worker->views, &worker->device,
-                            kvs_link_frame(&worker->link, upload.ring_entry), &upload);
+                            kvs_link_frame(&worker->link, upload.ring_entry),
+                            worker->steps.started_rows, &upload);
     if (!status)
         status = submit(worker, &upload, stream);
     if (!status) /* last, since the step waits for its upload and not for these copies */
@@ -84,13 +93,24 @@ enum kvshm_status kvshm_worker_upload(struct kvshm_worker *worker, void *stream)
     return kvs_worker_explain(worker, upload_step(worker, stream));
 }
 
+static uint32_t longest_in_any_group(const struct kvs_shape *shape)
+{
+    uint32_t length = 0;
+
+    for (uint32_t g = 0; g < shape->pool.n_groups; g++)
+        length = kvs_max(length, kvs_batch_tables_max_length(shape, g));
+    return length;
+}
+
 static enum kvshm_status check_inert(const struct kvshm_worker *worker, uint32_t n_entries,
                                      uint32_t n_tokens, uint32_t length)
 {
-    const struct kvshm_pool_info *pool = &kvs_link_shape(&worker->link)->pool;
+    const struct kvs_shape *shape = kvs_link_shape(&worker->link);
+    const struct kvshm_pool_info *pool = &shape->pool;
     const struct kvs_range ranges[] = {
         {"n_entries", n_entries, 0, pool->max_seqs},
-        {"length", length, n_tokens, pool->max_seq_tokens},
+        {"n_tokens", n_tokens, 0, pool->max_seq_tokens},
+        {"length", length, n_tokens, longest_in_any_group(shape)},
         {"n_entries * n_tokens", (uint64_t)n_entries * n_tokens, 0, pool->max_step_tokens},
     };
 
@@ -127,10 +147,10 @@ enum kvshm_status kvshm_worker_upload_inert(struct kvshm_worker *worker, uint32_
 
     struct kvs_upload upload = {
         .ring_entry = kvs_link_ring_entry(&worker->link, kvs_worker_cursor(worker)->taken + 1)};
-    worker->inert.is_pending = true;
     worker->inert.ring_entry = upload.ring_entry;
     kvs_views_pack_inert(&worker->views, &worker->device, entry, n_entries, &upload);
     status = submit(worker, &upload, stream);
+    worker->inert.is_pending = status != KVSHM_INVALID; /* other failures may have queued a copy */
     worker->inert.n_entries = status ? UINT32_MAX : n_entries;
     worker->inert.entry = entry;
     worker->inert.stream = stream;

@@ -11,6 +11,8 @@ libcore_la_SOURCES += \
 	workers/device/cuda_driver.h \
 	workers/device/device.c \
 	workers/device/device.h \
+	workers/device/fences.c \
+	workers/device/fences.h \
 	workers/device/gather.h \
 	workers/device/gpu.c \
 	workers/device/gpu.h \

@@ -49,8 +49,32 @@ enum kvshm_status kvshm_worker_tables(const struct kvshm_worker *worker, uint32_
                                       const struct kvshm_tables **tables);
 
 /*
+ * The last upload's lengths and offsets in host memory, for kernels that are planned there, as
+ * FlashInfer's are. The arrays equal those of struct kvshm_tables, but their addresses change with
+ * each upload. They are pinned if the device is a GPU, and keep their contents until the upload's
+ * step is done, so the step may copy from them on its stream.
+ */
+struct kvshm_host_tables {
+    const void *query_offsets;
+    const void *key_offsets;
+    const void *lengths;
+    const void *indptr; /* these two are NULL without KVSHM_TABLES_COMPRESSED */
+    const void *last_lengths;
+    uint32_t max_key_tokens; /* the largest length of any entry, in this cache group */
+    uint32_t n_indices;      /* the blocks that the entries' lengths cover */
+};
+
+/*
+ * Never waits for the device. *tables is valid until the next upload.
+ * KVSHM_INVALID: as above; or there was no upload yet, or the last one failed.
+ */
+enum kvshm_status kvshm_worker_host_tables(struct kvshm_worker *worker, uint32_t group,
+                                           const struct kvshm_host_tables **tables);
+
+/*
  * For warm-up and graph capture, outside any step: fill those arrays with a dummy batch, and wait
  * for that. It has n_entries sequences of `length` tokens, of which the last n_tokens are queries.
+ * Each cache group cuts `length` to its own limit, so the longest encoder output is allowed too.
  * All its blocks are the null block and all its slots are padding, so kernels that run on it touch
  * no sequence's KV.
  */

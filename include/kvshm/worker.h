@@ -123,6 +123,12 @@ struct kvshm_arrays;
 
 enum kvshm_status kvshm_arrays_hold(struct kvshm_worker *worker, struct kvshm_arrays **arrays);
 
+/*
+ * Make a CUstream wait for the last upload, as DLPack asks of a producer. It does not block. Until
+ * the rank detaches, this counts as a use of its handle.
+ */
+enum kvshm_status kvshm_arrays_wait(struct kvshm_arrays *arrays, void *stream);
+
 /* From any thread. Accepts NULL. */
 void kvshm_arrays_release(struct kvshm_arrays *arrays);
 
@@ -169,7 +175,7 @@ struct kvshm_step {
     uint32_t n_moves;
     uint32_t is_fresh;         /* the first step after a restart; it releases all old rows */
     uint32_t max_query_tokens; /* the largest n_tokens of any entry */
-    uint32_t max_key_tokens;   /* the largest computed_tokens + n_tokens */
+    uint32_t max_key_tokens;   /* the largest computed_tokens + n_tokens, or encoder_tokens */
     uint32_t unused;
     const struct kvshm_data *started_data; /* for each started row, its sequence's `data` */
     /*
@@ -193,6 +199,7 @@ enum kvshm_status kvshm_worker_next(struct kvshm_worker *worker, uint32_t timeou
  * Update the views for the step that was taken last, on a CUstream, which the host back end
  * ignores. Queue all of the previous step's kernels first. If the previous step was not uploaded,
  * the whole table is sent.
+ * KVSHM_INVALID: the stream is being captured into a graph.
  */
 enum kvshm_status kvshm_worker_upload(struct kvshm_worker *worker, void *stream);
 

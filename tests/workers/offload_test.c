@@ -341,7 +341,8 @@ static int count_calls(uint32_t n_moves)
     fake->log[0] = '\0';
     fake->n_calls = 0;
     assert_ok(kvshm_worker_upload(worker, NULL));
-    assert_string_equal(fake->log, "cuMemcpyHtoDAsync_v2 cuLaunchKernel cuLaunchKernel ");
+    assert_string_equal(fake->log,
+                        "cuStreamIsCapturing cuMemcpyHtoDAsync_v2 cuLaunchKernel cuLaunchKernel ");
     assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));
     commit(leader);
     while (kvshm_transfer_wait(leader, 0) == KVSHM_TIMED_OUT)

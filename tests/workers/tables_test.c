@@ -110,6 +110,47 @@ TEST(an_inert_batch_needs_no_step_and_names_no_sequences_block)
     assert_status(kvshm_worker_upload_inert(worker, 1, 1, 1, NULL, 0), KVSHM_INVALID);
 }
 
+static uint32_t max_keys_of(struct kvshm_worker *worker, uint32_t group)
+{
+    const struct kvshm_host_tables *tables;
+
+    assert_ok(kvshm_worker_host_tables(worker, group, &tables));
+    return tables->max_key_tokens;
+}
+
+/* Whisper's sizes: the encoder's output is longer than the decoder can ever be. */
+TEST(cross_attention_has_its_own_longest_key)
+{
+    struct kvshm_leader *leader = open_group(
+        (struct kvshm_leader_opts){0},
+        (struct kvshm_pool_opts){.flags = KVSHM_POOL_NO_CACHING,
+                                 .n_blocks = 200,
+                                 .max_seq_tokens = 440,
+                                 GROUPS(GROUP("full"), GROUP("cross", .span_tokens = 1500))});
+    struct kvshm_worker *worker =
+        attach_tables(leader, 0, "host", (struct kvshm_tables_opts){.flags = BOTH});
+    const struct kvshm_seq_opts opts = {sizeof(opts), .tokens = (uint32_t[]){1, 2, 3, 4},
+                                        .n_tokens = 4, .encoder_tokens = 1500};
+    kvshm_seq seq;
+
+    assert_ok(kvshm_worker_upload_inert(worker, 2, 1, 1500, NULL, 0));
+    assert_array(tables_of(worker, 0)->lengths, 440, 440, 0);
+    assert_array(tables_of(worker, 1)->lengths, 1500, 1500, 0);
+    assert_status(kvshm_worker_upload_inert(worker, 1, 1, 1501, NULL, 0), KVSHM_INVALID);
+    assert_status(kvshm_worker_upload_inert(worker, 1, 441, 1500, NULL, 0), KVSHM_INVALID);
+
+    assert_ok(kvshm_seq_create(leader, &opts, &seq));
+    admit(leader, seq);
+    for (uint32_t length = 4; length < 6; length++) {
+        assert_ok(kvshm_step_publish(leader, NULL, 0));
+        assert_int_equal(work(worker)->max_key_tokens, 1500);
+        assert_int_equal(max_keys_of(worker, 0), length);
+        assert_int_equal(max_keys_of(worker, 1), 1500);
+        commit(leader);
+        assert_ok(kvshm_seq_extend(leader, seq, 1, NULL));
+    }
+}
+
 TEST(options_that_make_no_sense_are_refused_and_leave_the_rank_free)
 {
     const uint32_t size = sizeof(struct kvshm_tables_opts);
@@ -196,6 +237,36 @@ static void expect(struct expected *e, const struct kvshm_view *view, const int6
     }
 }
 
+static void compare_on_host(const void *array, uint32_t bytes, size_t n, const int64_t *expected)
+{
+    for (size_t i = 0; i < n; i++)
+        assert_int_equal(bytes == 8 ? ((const int64_t *)array)[i] : ((const int32_t *)array)[i],
+                         expected[i]);
+}
+
+static void check_host_tables(struct kvshm_worker *worker, uint32_t g,
+                              const struct kvshm_step *step, const struct expected *e)
+{
+    const uint32_t bytes = tables_of(worker, g)->length_bytes;
+    const struct kvshm_host_tables *host;
+    int64_t longest = 0;
+
+    assert_ok(kvshm_worker_host_tables(worker, g, &host));
+    compare_on_host(host->query_offsets, bytes, MAX_SEQS + 1, e->offsets);
+    compare_on_host(host->key_offsets, bytes, MAX_SEQS + 1, e->keys);
+    compare_on_host(host->lengths, bytes, MAX_SEQS, e->lengths);
+    assert_true(!host->indptr == !tables_of(worker, g)->indptr);
+    if (host->indptr) {
+        compare_on_host(host->indptr, bytes, MAX_SEQS + 1, e->indptr);
+        compare_on_host(host->last_lengths, bytes, MAX_SEQS, e->last);
+    }
+    for (uint32_t i = 0; i < step->n_entries; i++)
+        longest = e->lengths[i] > longest ? e->lengths[i] : longest;
+    assert_int_equal(host->max_key_tokens, longest);
+    assert_true(step->max_key_tokens >= longest);
+    assert_int_equal(host->n_indices, e->indptr[step->n_entries]);
+}
+
 static void check_group(struct kvshm_worker *worker, uint32_t g, const struct kvshm_step *step,
                         const struct kvshm_tables_opts *opts, const uint32_t *encoder_tokens)
 {
@@ -210,6 +281,7 @@ static void check_group(struct kvshm_worker *worker, uint32_t g, const struct kv
     assert_true(n_cells <= MAX_CELLS);
     download(worker, view->table, 4, n_cells, values);
     expect(&e, view, values, step, opts, encoder_tokens);
+    check_host_tables(worker, g, step, &e);
     compare(worker, tables->query_offsets, tables->length_bytes, MAX_SEQS + 1, e.offsets);
     compare(worker, tables->key_offsets, tables->length_bytes, MAX_SEQS + 1, e.keys);
     compare(worker, tables->lengths, tables->length_bytes, MAX_SEQS, e.lengths);
@@ -322,6 +394,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         CASE(two_sequences_are_laid_out_as_flashattention_and_flashinfer_take_them),
         CASE(an_inert_batch_needs_no_step_and_names_no_sequences_block),
+        CASE(cross_attention_has_its_own_longest_key),
         CASE(options_that_make_no_sense_are_refused_and_leave_the_rank_free),
         CASE(every_array_is_right_in_every_step_on_both_back_ends),
     };

@@ -13,6 +13,7 @@ struct kvs_device_sizes {
     size_t slots_bytes;
     size_t tables_bytes;
     size_t packet_bytes;
+    size_t host_tables_bytes;
     uint32_t steps_in_flight;
     uint32_t n_rows;
     uint32_t n_groups;
@@ -21,23 +22,27 @@ struct kvs_device_sizes {
 /* `ring_entry` is a step's entry in the step ring, whose previous step has finished. */
 struct kvs_backend {
     const char *name;
-    /* Whether this host and this build have such a device at all. */
+    /* False only if the host is known to have no such device. A broken one is present. */
     bool (*is_present)(void);
     enum kvshm_status (*open)(const struct kvshm_worker_opts *opts, uint32_t local_rank,
                               void **device);
     /* NULL if the device is not a GPU. */
     const struct kvs_gpu *(*gpu)(void *device);
     void (*close)(void *device);
-    /* May be repeated after a failure. */
+    /* *host_tables is host memory that the device can copy from. May be repeated after a failure.
+     */
     enum kvshm_status (*allocate)(void *device, const struct kvs_device_sizes *sizes,
-                                  struct kvs_arrays *arrays);
+                                  struct kvs_arrays *arrays, char **host_tables);
     /* The host buffer in which to build that ring entry's packet. */
     struct kvs_packet *(*staging)(void *device, uint32_t ring_entry);
-    /* Apply that packet, behind all work of the previous step. */
+    /* Apply that packet, behind all work of the previous step. KVSHM_INVALID: nothing was queued.
+     */
     enum kvshm_status (*submit)(void *device, uint32_t ring_entry, const struct kvs_packed *packed,
                                 void *stream);
     /* KVSHM_WAIT, without a message, while that ring entry's step is running. Never blocks. */
     enum kvshm_status (*poll)(void *device, uint32_t ring_entry);
+    /* Make a stream wait for the last packet. */
+    enum kvshm_status (*join)(void *device, void *stream);
     /* After KVSHM_DEVICE: whether the fault is one after which nothing runs any more. */
     bool (*has_halted)(void *device);
     /* Copy to the host. KVSHM_WAIT while the last upload's stream still has work. */

@@ -3,9 +3,7 @@
  * The CUDA back end: one copy from pinned memory and one launch for each step, on the caller's
  * stream. The host tier's moves take one more launch, on a stream of their own.
  *
- * A step's "fence" is a CUDA event behind all its work. It is recorded as late as possible, when
- * the next step is uploaded or this one is finished, since by then the caller has queued its
- * kernels. A step is not done before its fence completes, and its ring entry is not reused before
+ * A step is not done before its fence completes (fences.h), and its ring entry is not reused before
  * it is done. So a staging buffer is never refilled while it is being copied.
  */
 #include <stdlib.h>
@@ -13,11 +11,21 @@
 
 #include "src/base/error.h"
 #include "workers/device/backend.h"
+#include "workers/device/fences.h"
 
 enum {
     TEAM_THREADS = 256,
-    DEVICE_ALIGN_BYTES = 256,
-    NO_RING_ENTRY = KVSHM_MAX_IN_FLIGHT
+    STAGING_ALIGN_BYTES = 256
+};
+
+/* Each is an allocation of its own, so that a memory checker sees an overrun of any. */
+enum {
+    CELLS,
+    POSITIONS,
+    SLOTS,
+    TABLES,
+    PACKET,
+    N_ARRAYS
 };
 
 struct cuda {
@@ -25,16 +33,11 @@ struct cuda {
     kvs_cu_module module;
     kvs_cu_function kernel;
 
-    kvs_cu_address memory; /* the arrays, then the packet */
-    kvs_cu_address packet;
+    kvs_cu_address memory[N_ARRAYS];
     struct kvs_arrays arrays;
-    void *staging;
+    void *staging; /* pinned: a packet for each step in flight, then the host tables */
     size_t staging_stride;
-
-    kvs_cu_event fences[KVSHM_MAX_IN_FLIGHT];
-    uint32_t n_fences;       /* those in use: one for each step in flight */
-    kvs_cu_stream stream;    /* of the last upload */
-    uint32_t unfenced_entry; /* that upload's ring entry, until its fence is recorded */
+    struct kvs_fences fences;
 
     kvs_cu_function copy_kernel;
     void *copy_staging; /* pinned: the table of buffers, then the ring of moves */
@@ -45,11 +48,12 @@ struct cuda {
 
 static void free_buffers(struct cuda *cuda)
 {
-    if (cuda->memory)
-        cuda->gpu.driver.MemFree(cuda->memory);
+    for (size_t i = 0; i < N_ARRAYS; i++)
+        if (cuda->memory[i])
+            cuda->gpu.driver.MemFree(cuda->memory[i]);
     if (cuda->staging)
         cuda->gpu.driver.MemFreeHost(cuda->staging);
-    cuda->memory = 0;
+    memset(cuda->memory, 0, sizeof(cuda->memory));
     cuda->staging = NULL;
 }
 
@@ -70,10 +74,7 @@ static void free_copier(struct cuda *cuda)
 
 static bool may_be_busy(const struct cuda *cuda)
 {
-    for (size_t i = 0; cuda->memory && i < cuda->n_fences; i++)
-        if (cuda->gpu.driver.EventQuery(cuda->fences[i]) == KVS_CU_NOT_READY)
-            return true;
-    return cuda->unfenced_entry != NO_RING_ENTRY ||
+    return kvs_fences_may_be_busy(&cuda->fences) ||
            (cuda->copy_stream &&
             cuda->gpu.driver.StreamQuery(cuda->copy_stream) == KVS_CU_NOT_READY);
 }
@@ -95,8 +96,7 @@ static void cuda_close(void *device)
         }
         free_buffers(cuda);
         free_copier(cuda);
-        for (size_t i = 0; i < KVS_COUNT(cuda->fences) && cuda->fences[i]; i++)
-            cuda->gpu.driver.EventDestroy(cuda->fences[i]);
+        kvs_fences_destroy(&cuda->fences);
         if (cuda->module)
             cuda->gpu.driver.ModuleUnload(cuda->module);
         kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
@@ -117,30 +117,21 @@ static enum kvshm_status load_kernels(struct cuda *cuda)
     if (!status)
         status =
             CU(&cuda->gpu, ModuleGetFunction, &cuda->copy_kernel, cuda->module, "kvs_copy_moves");
-    for (size_t i = 0; !status && i < KVS_COUNT(cuda->fences); i++)
-        status = CU(&cuda->gpu, EventCreate, &cuda->fences[i], KVS_CU_EVENT_DISABLE_TIMING);
+    if (!status)
+        status = kvs_fences_create(&cuda->fences, &cuda->gpu);
     return kvs_gpu_leave(&cuda->gpu, status);
-}
-
-static bool cuda_is_present(void)
-{
-    struct kvs_cuda_driver driver;
-    int n_gpus = 0;
-
-    return kvs_cuda_image() && kvs_cuda_load(&driver) == KVSHM_OK &&
-           driver.DeviceGetCount(&n_gpus) == 0 && n_gpus > 0;
 }
 
 static enum kvshm_status cuda_open(const struct kvshm_worker_opts *opts, uint32_t local_rank,
                                    void **device)
 {
     if (!kvs_cuda_image())
-        return KVS_FAIL(KVSHM_DEVICE, "this kvshm has no CUDA kernel: it was built without nvcc");
+        return KVS_FAIL(KVSHM_DEVICE, "this kvshm has no CUDA kernel: it was built without nvcc, "
+                                      "so only the device \"host\" works");
 
     struct cuda *cuda = calloc(1, sizeof(*cuda));
     if (!cuda)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
-    cuda->unfenced_entry = NO_RING_ENTRY;
 
     enum kvshm_status status = kvs_gpu_open(&cuda->gpu, opts->cuda_context, local_rank);
     if (!status)
@@ -158,34 +149,38 @@ static const struct kvs_gpu *cuda_gpu(void *device)
 }
 
 static enum kvshm_status cuda_allocate(void *device, const struct kvs_device_sizes *sizes,
-                                       struct kvs_arrays *arrays)
+                                       struct kvs_arrays *arrays, char **host_tables)
 {
     struct cuda *cuda = device;
-    size_t positions_at = kvs_round_up(sizes->cells_bytes, DEVICE_ALIGN_BYTES);
-    size_t slots_at = positions_at + kvs_round_up(sizes->positions_bytes, DEVICE_ALIGN_BYTES);
-    size_t tables_at = slots_at + kvs_round_up(sizes->slots_bytes, DEVICE_ALIGN_BYTES);
-    size_t packet_at = tables_at + kvs_round_up(sizes->tables_bytes, DEVICE_ALIGN_BYTES);
+    const size_t bytes[N_ARRAYS] = {[CELLS] = sizes->cells_bytes,
+                                    [POSITIONS] = sizes->positions_bytes,
+                                    [SLOTS] = sizes->slots_bytes,
+                                    [TABLES] = sizes->tables_bytes,
+                                    [PACKET] = sizes->packet_bytes};
     enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
-    cuda->staging_stride = kvs_round_up(sizes->packet_bytes, DEVICE_ALIGN_BYTES);
-    status = CU(&cuda->gpu, MemAlloc, &cuda->memory, packet_at + sizes->packet_bytes);
+    cuda->staging_stride = kvs_round_up(sizes->packet_bytes, STAGING_ALIGN_BYTES);
+
+    size_t host_tables_at = sizes->steps_in_flight * cuda->staging_stride;
+    for (size_t i = 0; !status && i < N_ARRAYS; i++)
+        if (bytes[i])
+            status = CU(&cuda->gpu, MemAlloc, &cuda->memory[i], bytes[i]);
     if (!status)
         status = CU(&cuda->gpu, MemHostAlloc, &cuda->staging,
-                    sizes->steps_in_flight * cuda->staging_stride, 0);
+                    host_tables_at + sizes->host_tables_bytes, 0);
     if (status) {
         free_buffers(cuda);
         return kvs_gpu_leave(&cuda->gpu, status);
     }
 
-    cuda->n_fences = sizes->steps_in_flight;
-    cuda->arrays.cells = kvs_gpu_pointer(cuda->memory);
-    cuda->arrays.positions = kvs_gpu_pointer(cuda->memory + positions_at);
-    cuda->arrays.slots = kvs_gpu_pointer(cuda->memory + slots_at);
-    cuda->arrays.tables = kvs_gpu_pointer(cuda->memory + tables_at);
-    cuda->packet = cuda->memory + packet_at;
+    cuda->arrays.cells = kvs_gpu_pointer(cuda->memory[CELLS]);
+    cuda->arrays.positions = kvs_gpu_pointer(cuda->memory[POSITIONS]);
+    cuda->arrays.slots = kvs_gpu_pointer(cuda->memory[SLOTS]);
+    cuda->arrays.tables = kvs_gpu_pointer(cuda->memory[TABLES]);
     *arrays = cuda->arrays;
+    *host_tables = (char *)cuda->staging + host_tables_at;
     return kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
 }
 
@@ -196,54 +191,19 @@ static struct kvs_packet *cuda_staging(void *device, uint32_t ring_entry)
     return (struct kvs_packet *)((char *)cuda->staging + ring_entry * cuda->staging_stride);
 }
 
-static enum kvshm_status record_fence(struct cuda *cuda)
-{
-    enum kvshm_status status =
-        CU(&cuda->gpu, EventRecord, cuda->fences[cuda->unfenced_entry], cuda->stream);
-
-    if (!status)
-        cuda->unfenced_entry = NO_RING_ENTRY;
-    return status;
-}
-
-/* The previous step's kernels read the table that this upload is about to edit. */
-static enum kvshm_status queue_behind_last_step(struct cuda *cuda, uint32_t ring_entry,
-                                                kvs_cu_stream stream)
-{
-    enum kvshm_status status = KVSHM_OK;
-
-    if (cuda->unfenced_entry != NO_RING_ENTRY)
-        status = record_fence(cuda);
-    /* Waiting for an event that is complete, or was never recorded, does nothing. */
-    for (size_t i = 0; !status && stream != cuda->stream && i < cuda->n_fences; i++)
-        status = CU(&cuda->gpu, StreamWaitEvent, stream, cuda->fences[i], 0);
-    /*
-     * This fails for a stream of another context, which must be refused now: if it became
-     * cuda->stream, its fence could never be recorded, and every later upload would fail.
-     */
-    if (!status && stream != cuda->stream)
-        status = CU(&cuda->gpu, EventRecord, cuda->fences[ring_entry], stream);
-    return status;
-}
-
 static enum kvshm_status cuda_submit(void *device, uint32_t ring_entry,
                                      const struct kvs_packed *packed, void *stream)
 {
     struct cuda *cuda = device;
-    void *arguments[] = {&cuda->packet, &cuda->arrays};
+    void *arguments[] = {&cuda->memory[PACKET], &cuda->arrays};
     enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
     if (status)
         return status;
-    status = queue_behind_last_step(cuda, ring_entry, stream);
-    if (status)
-        return kvs_gpu_leave(&cuda->gpu, status);
-
-    cuda->stream = stream;
-    cuda->unfenced_entry = ring_entry;
-    if (packed->n_items)
-        status = CU(&cuda->gpu, MemcpyHtoDAsync, cuda->packet, cuda_staging(cuda, ring_entry),
-                    packed->bytes, stream);
+    status = kvs_fences_begin(&cuda->fences, ring_entry, stream);
+    if (packed->n_items && !status)
+        status = CU(&cuda->gpu, MemcpyHtoDAsync, cuda->memory[PACKET],
+                    cuda_staging(cuda, ring_entry), packed->bytes, stream);
     if (packed->n_items && !status)
         status = CU(&cuda->gpu, LaunchKernel, cuda->kernel, packed->n_items, 1, 1, TEAM_THREADS, 1,
                     1, 0, stream, arguments, NULL);
@@ -255,14 +215,15 @@ static enum kvshm_status cuda_poll(void *device, uint32_t ring_entry)
     struct cuda *cuda = device;
     enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
 
-    if (status)
-        return status;
-    if (cuda->unfenced_entry == ring_entry)
-        status = record_fence(cuda);
-    if (!status)
-        status = kvs_gpu_check_query(&cuda->gpu, "cuEventQuery",
-                                     cuda->gpu.driver.EventQuery(cuda->fences[ring_entry]));
-    return kvs_gpu_leave(&cuda->gpu, status);
+    return status ? status : kvs_gpu_leave(&cuda->gpu, kvs_fences_poll(&cuda->fences, ring_entry));
+}
+
+static enum kvshm_status cuda_join(void *device, void *stream)
+{
+    struct cuda *cuda = device;
+    enum kvshm_status status = kvs_gpu_enter(&cuda->gpu);
+
+    return status ? status : kvs_gpu_leave(&cuda->gpu, kvs_fences_join(&cuda->fences, stream));
 }
 
 /* After a fatal fault every driver call returns it, so any call can test for one. */
@@ -272,7 +233,7 @@ static bool cuda_has_halted(void *device)
     kvs_cu_result result = cuda->gpu.driver.CtxPushCurrent(cuda->gpu.context);
 
     if (result == 0) {
-        result = cuda->gpu.driver.EventQuery(cuda->fences[0]);
+        result = cuda->gpu.driver.EventQuery(cuda->fences.events[0]);
         kvs_gpu_leave(&cuda->gpu, KVSHM_OK);
     }
     return kvs_cuda_is_fatal(result);
@@ -285,8 +246,7 @@ static enum kvshm_status cuda_download(void *device, void *to, const void *from,
 
     if (status)
         return status;
-    status = kvs_gpu_check_query(&cuda->gpu, "cuStreamQuery",
-                                 cuda->gpu.driver.StreamQuery(cuda->stream));
+    status = kvs_fences_poll_last(&cuda->fences);
     if (!status)
         status = CU(&cuda->gpu, MemcpyDtoH, to, (uintptr_t)from, bytes);
     return kvs_gpu_leave(&cuda->gpu, status);
@@ -410,7 +370,7 @@ static enum kvshm_status cuda_poll_moves(void *device)
 
 const struct kvs_backend kvs_backend_cuda = {
     .name = "cuda",
-    .is_present = cuda_is_present,
+    .is_present = kvs_cuda_may_have_gpu,
     .open = cuda_open,
     .gpu = cuda_gpu,
     .close = cuda_close,
@@ -418,6 +378,7 @@ const struct kvs_backend kvs_backend_cuda = {
     .staging = cuda_staging,
     .submit = cuda_submit,
     .poll = cuda_poll,
+    .join = cuda_join,
     .has_halted = cuda_has_halted,
     .download = cuda_download,
     .may_be_busy = cuda_may_be_busy,

@@ -22,6 +22,7 @@ struct host {
     void *copier; /* the table of buffers, then the ring of moves */
     struct kvs_arrays arrays;
     struct kvs_packet *packet;
+    char *host_tables;
     struct current *current; /* n_rows for each cache group */
     uint32_t n_rows;
 };
@@ -66,6 +67,7 @@ static uint64_t carve(struct host *host, const struct kvs_device_sizes *sizes)
     host->arrays.slots = kvs_arena_take(&arena, sizes->slots_bytes, 1);
     host->arrays.tables = kvs_arena_take(&arena, sizes->tables_bytes, 1);
     host->packet = kvs_arena_take(&arena, sizes->packet_bytes, 1);
+    host->host_tables = kvs_arena_take(&arena, sizes->host_tables_bytes, 1);
     host->n_rows = sizes->n_rows;
     host->current =
         kvs_arena_take(&arena, (uint64_t)sizes->n_rows * sizes->n_groups, sizeof(*host->current));
@@ -73,7 +75,7 @@ static uint64_t carve(struct host *host, const struct kvs_device_sizes *sizes)
 }
 
 static enum kvshm_status host_allocate(void *device, const struct kvs_device_sizes *sizes,
-                                       struct kvs_arrays *arrays)
+                                       struct kvs_arrays *arrays, char **host_tables)
 {
     struct host *host = device;
     uint64_t bytes = carve(host, sizes);
@@ -84,6 +86,7 @@ static enum kvshm_status host_allocate(void *device, const struct kvs_device_siz
     carve(host, sizes);
     memset(host->current, 0xff, sizeof(*host->current) * sizes->n_rows * sizes->n_groups);
     *arrays = host->arrays;
+    *host_tables = host->host_tables;
     return KVSHM_OK;
 }
 
@@ -203,6 +206,13 @@ static enum kvshm_status host_poll(void *device, uint32_t ring_entry)
     return KVSHM_OK;
 }
 
+static enum kvshm_status host_join(void *device, void *stream)
+{
+    (void)device;
+    (void)stream;
+    return KVSHM_OK;
+}
+
 static bool host_never(void *device)
 {
     (void)device;
@@ -280,6 +290,7 @@ const struct kvs_backend kvs_backend_host = {
     .staging = host_staging,
     .submit = host_submit,
     .poll = host_poll,
+    .join = host_join,
     .has_halted = host_never,
     .download = host_copy,
     .may_be_busy = host_never,

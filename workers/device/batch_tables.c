@@ -13,6 +13,7 @@
 /* What a packet's tables are made of: a frame, or else n_entries of the same inert entry. */
 struct batch {
     const struct kvs_frame *frame;
+    const struct kvshm_row_event *started; /* with a frame: for each row */
     struct kvshm_entry inert;
     uint32_t n_entries;
     uint32_t n_tokens;
@@ -70,23 +71,27 @@ enum kvshm_status kvs_batch_tables_lay_out(struct kvs_batch_tables *batch_tables
 
     if (!head->flags || batch_tables->old_cells)
         return KVSHM_OK;
-    batch_tables->old_cells = calloc(n_rows * (n_groups + 1), sizeof(uint32_t));
+    batch_tables->old_cells = calloc(n_rows * n_groups, sizeof(uint32_t));
     if (!batch_tables->old_cells)
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory for %zu rows", n_rows);
-    batch_tables->encoder_tokens = batch_tables->old_cells + n_rows * n_groups;
 
     head->max_seqs = (uint32_t)n_rows;
     for (uint32_t g = 0; g < n_groups; g++) {
         struct kvs_gather_group *group = &batch_tables->groups[g];
-        size_t n_cells = n_rows * packer->groups[g].row_width;
 
         group->query_offsets_at = take(bytes, true, n_rows + 1, head->length_bytes);
         group->key_offsets_at = take(bytes, true, n_rows + 1, head->length_bytes);
         group->lengths_at = take(bytes, true, n_rows, head->length_bytes);
-        group->dense_at = take(bytes, head->flags & KVSHM_TABLES_DENSE, n_cells, head->id_bytes);
         group->indptr_at = take(bytes, compresses, n_rows + 1, head->length_bytes);
-        group->indices_at = take(bytes, compresses, n_cells, head->id_bytes);
         group->last_lengths_at = take(bytes, compresses, n_rows, head->length_bytes);
+    }
+    batch_tables->lengths_bytes = *bytes;
+    for (uint32_t g = 0; g < n_groups; g++) {
+        struct kvs_gather_group *group = &batch_tables->groups[g];
+        size_t n_cells = n_rows * packer->groups[g].row_width;
+
+        group->dense_at = take(bytes, head->flags & KVSHM_TABLES_DENSE, n_cells, head->id_bytes);
+        group->indices_at = take(bytes, compresses, n_cells, head->id_bytes);
     }
     batch_tables->packet_bytes =
         sizeof(*head) +
@@ -94,30 +99,53 @@ enum kvshm_status kvs_batch_tables_lay_out(struct kvs_batch_tables *batch_tables
     return KVSHM_OK;
 }
 
+static const void *array_at(const char *memory, bool is_wanted, uint32_t at)
+{
+    return is_wanted ? memory + (size_t)at * KVS_GATHER_ALIGN_BYTES : NULL;
+}
+
 struct kvshm_tables kvs_batch_tables_get(const struct kvs_batch_tables *batch_tables,
                                          uint32_t group, const char *memory)
 {
+    const struct kvs_gather *head = &batch_tables->head;
     const struct kvs_gather_group *at = &batch_tables->groups[group];
-    const size_t unit = KVS_GATHER_ALIGN_BYTES;
-    struct kvshm_tables tables = {
-        memory + at->query_offsets_at * unit, memory + at->key_offsets_at * unit,
-        memory + at->lengths_at * unit, .id_bytes = batch_tables->head.id_bytes,
-        .length_bytes = batch_tables->head.length_bytes};
+    bool compresses = head->flags & KVSHM_TABLES_COMPRESSED;
 
-    if (batch_tables->head.flags & KVSHM_TABLES_DENSE)
-        tables.dense = memory + at->dense_at * unit;
-    if (batch_tables->head.flags & KVSHM_TABLES_COMPRESSED) {
-        tables.indptr = memory + at->indptr_at * unit;
-        tables.indices = memory + at->indices_at * unit;
-        tables.last_lengths = memory + at->last_lengths_at * unit;
-    }
-    return tables;
+    return (struct kvshm_tables){
+        .query_offsets = array_at(memory, true, at->query_offsets_at),
+        .key_offsets = array_at(memory, true, at->key_offsets_at),
+        .lengths = array_at(memory, true, at->lengths_at),
+        .dense = array_at(memory, head->flags & KVSHM_TABLES_DENSE, at->dense_at),
+        .indptr = array_at(memory, compresses, at->indptr_at),
+        .indices = array_at(memory, compresses, at->indices_at),
+        .last_lengths = array_at(memory, compresses, at->last_lengths_at),
+        .id_bytes = head->id_bytes,
+        .length_bytes = head->length_bytes,
+    };
 }
 
-void kvs_batch_tables_track(struct kvs_batch_tables *batch_tables, const struct kvshm_step *step)
+struct kvshm_host_tables kvs_batch_tables_mirror(const struct kvs_batch_tables *batch_tables,
+                                                 const struct kvs_packet *packet, uint32_t group,
+                                                 char *memory)
 {
-    for (uint32_t i = 0; batch_tables->encoder_tokens && i < step->n_started; i++)
-        batch_tables->encoder_tokens[step->started[i].row] = step->started[i].encoder_tokens;
+    const struct kvs_gather *head = &batch_tables->head;
+    const struct kvs_gather_group *at = &batch_tables->groups[group];
+    const struct kvs_gather_row *rows = (const void *)kvs_packet_at(packet, at->rows_at);
+    const struct kvs_gather_share share = {packet, head, {.tables = memory}, .all = {0, 1}};
+    bool compresses = head->flags & KVSHM_TABLES_COMPRESSED;
+    struct kvshm_host_tables tables = {
+        .query_offsets = array_at(memory, true, at->query_offsets_at),
+        .key_offsets = array_at(memory, true, at->key_offsets_at),
+        .lengths = array_at(memory, true, at->lengths_at),
+        .indptr = array_at(memory, compresses, at->indptr_at),
+        .last_lengths = array_at(memory, compresses, at->last_lengths_at),
+        .n_indices = at->n_indices,
+    };
+
+    kvs_gather_lengths(&share, kvs_packet_groups(packet)[group], at);
+    for (uint32_t i = 0; i < head->n_entries; i++)
+        tables.max_key_tokens = kvs_max(tables.max_key_tokens, rows[i].length);
+    return tables;
 }
 
 /* How many slots the first n_tokens positions fill on this rank. */
@@ -133,15 +161,28 @@ static uint32_t local_tokens(const struct kvs_packet_group *group, uint32_t n_to
                       kvs_min64(rest, group->cp_interleave));
 }
 
+/* The tokens that an entry's sequence has in a cache group after the step, on all ranks together.
+ */
+static uint32_t count_tokens(const struct kvs_packer *packer, const struct batch *batch, uint32_t g,
+                             struct kvshm_entry entry)
+{
+    uint32_t n_tokens = entry.computed_tokens + entry.n_tokens;
+
+    if (!batch->frame)
+        return kvs_min(n_tokens,
+                       kvs_batch_tables_max_length(packer->shape, packer->pool_groups[g]));
+    return packer->groups[g].content == KVSHM_CONTENT_ENCODER
+               ? batch->started[entry.row].encoder_tokens
+               : n_tokens;
+}
+
 static struct kvs_gather_row measure(const struct kvs_batch_tables *batch_tables,
                                      const struct kvs_packer *packer, const struct batch *batch,
                                      uint32_t g, uint32_t i)
 {
     const struct kvs_packet_group *group = &packer->groups[g];
     const struct kvshm_entry entry = batch->frame ? batch->frame->entries[i] : batch->inert;
-    uint32_t n_tokens = batch->frame && group->content == KVSHM_CONTENT_ENCODER
-                            ? batch_tables->encoder_tokens[entry.row]
-                            : entry.computed_tokens + entry.n_tokens;
+    uint32_t n_tokens = count_tokens(packer, batch, g, entry);
     uint32_t length = (uint32_t)kvs_min64(local_tokens(group, n_tokens),
                                           (uint64_t)group->row_width * group->block_tokens);
     uint32_t n_cells = kvs_gather_pages(*group, length);
@@ -217,10 +258,10 @@ static void append(struct kvs_batch_tables *batch_tables, const struct kvs_packe
 }
 
 void kvs_batch_tables_pack(struct kvs_batch_tables *batch_tables, const struct kvs_packer *packer,
-                           const struct kvs_frame *frame, struct kvs_packet *packet,
-                           struct kvs_packed *packed)
+                           const struct kvs_frame *frame, const struct kvshm_row_event *started,
+                           struct kvs_packet *packet, struct kvs_packed *packed)
 {
-    struct batch batch = {frame, .n_entries = frame->head->n_entries};
+    struct batch batch = {frame, started, .n_entries = frame->head->n_entries};
 
     if (!batch_tables->head.flags)
         return;
@@ -234,7 +275,7 @@ void kvs_batch_tables_pack_inert(struct kvs_batch_tables *batch_tables,
                                  uint32_t n_entries, struct kvs_packet *packet,
                                  struct kvs_packed *packed)
 {
-    const struct batch batch = {NULL, entry, n_entries, n_entries * entry.n_tokens};
+    const struct batch batch = {NULL, NULL, entry, n_entries, n_entries * entry.n_tokens};
 
     kvs_packer_begin(packer, packet);
 

@@ -14,13 +14,20 @@ static const struct {
 #define CALL_ENTRY(name, suffix, ...) {"cu" #name #suffix, offsetof(struct kvs_cuda_driver, name)},
     KVS_CUDA_CALLS(CALL_ENTRY)};
 
-enum kvshm_status kvs_cuda_load(struct kvs_cuda_driver *driver)
+#define LIBRARY "libcuda.so.1"
+
+static enum kvshm_status find_calls(struct kvs_cuda_driver *driver, bool *is_missing)
 {
     /* The driver starts threads, so it must never be unloaded. */
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    const char *reason = library ? "" : dlerror();
 
+    /* The reason starts with a path if the file is damaged, or with a library that it needs. */
+    *is_missing = strncmp(reason, LIBRARY ":", strlen(LIBRARY ":")) == 0;
     if (!library)
-        return KVS_FAIL(KVSHM_DEVICE, "there is no CUDA driver: %s", dlerror());
+        return KVS_FAIL(KVSHM_DEVICE, "%s: %s",
+                        *is_missing ? "there is no CUDA driver" : "the CUDA driver is broken",
+                        reason);
 
     size_t i = 0;
     for (; i < KVS_COUNT(calls); i++) {
@@ -33,7 +40,30 @@ enum kvshm_status kvs_cuda_load(struct kvs_cuda_driver *driver)
     dlclose(library);
     if (i < KVS_COUNT(calls))
         return KVS_FAIL(KVSHM_DEVICE, "the CUDA driver is too old: it lacks %s", calls[i].symbol);
-    return KVS_CU(driver, Init, 0);
+    return KVSHM_OK;
+}
+
+enum kvshm_status kvs_cuda_load(struct kvs_cuda_driver *driver)
+{
+    bool is_missing;
+    enum kvshm_status status = find_calls(driver, &is_missing);
+
+    return status ? status : KVS_CU(driver, Init, 0);
+}
+
+bool kvs_cuda_may_have_gpu(void)
+{
+    struct kvs_cuda_driver driver;
+    bool is_missing;
+    int n_gpus = 0;
+
+    if (find_calls(&driver, &is_missing))
+        return !is_missing;
+
+    kvs_cu_result result = driver.Init(0);
+    if (result == 0)
+        result = driver.DeviceGetCount(&n_gpus);
+    return result == 0 ? n_gpus > 0 : result != KVS_CU_NO_DEVICE && result != KVS_CU_STUB_LIBRARY;
 }
 
 enum kvshm_status kvs_cuda_check(const struct kvs_cuda_driver *driver, const char *call,

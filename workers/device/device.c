@@ -17,8 +17,8 @@ struct kvshm_arrays {
 static const struct kvs_backend *const backends[] = {&kvs_backend_cuda, &kvs_backend_host};
 
 /*
- * If a GPU is present but fails to open, "auto" fails too. Falling back to the host would give host
- * pointers to the engine's kernels.
+ * If a GPU is present but its driver or this build cannot use it, "auto" fails too. Falling back to
+ * the host would give host pointers to the engine's kernels.
  */
 static enum kvshm_status open_backend(struct kvs_device *device,
                                       const struct kvshm_worker_opts *opts)
@@ -83,6 +83,13 @@ enum kvshm_status kvs_device_hold(struct kvs_device *device, struct kvshm_arrays
     atomic_fetch_add(&device->held->n_holds, 1);
     *arrays = device->held;
     return KVSHM_OK;
+}
+
+enum kvshm_status kvshm_arrays_wait(struct kvshm_arrays *arrays, void *stream)
+{
+    if (!arrays)
+        return KVS_FAIL_NULL("arrays");
+    return arrays->backend->join(arrays->state, stream);
 }
 
 void kvshm_arrays_release(struct kvshm_arrays *arrays)

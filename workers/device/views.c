@@ -63,12 +63,14 @@ enum kvshm_status kvs_views_allocate(struct kvs_views *views, const struct kvs_d
         .slots_bytes = step_tokens * views->packer.n_groups * sizeof(int64_t),
         .tables_bytes = views->batch_tables.tables_bytes,
         .packet_bytes = kvs_packer_max_bytes(&views->packer) + views->batch_tables.packet_bytes,
+        .host_tables_bytes = (steps_in_flight + 1) * views->batch_tables.lengths_bytes,
         .steps_in_flight = steps_in_flight,
         .n_rows = shape->pool.max_seqs,
         .n_groups = views->packer.n_groups,
     };
     if (!status)
-        status = device->backend->allocate(device->state, &views->sizes, &views->arrays);
+        status = device->backend->allocate(device->state, &views->sizes, &views->arrays,
+                                           &views->host_ring);
     if (status) {
         kvs_packer_close(&views->packer);
         return status;
@@ -116,6 +118,24 @@ enum kvshm_status kvs_views_get_tables(const struct kvs_views *views, uint32_t c
     return KVSHM_OK;
 }
 
+enum kvshm_status kvs_views_get_host_tables(struct kvs_views *views, uint32_t cache_group,
+                                            const struct kvshm_host_tables **tables)
+{
+    if (kvs_views_check_tables(views) || check_cache_group(views, cache_group))
+        return KVSHM_INVALID;
+    if (!views->packet)
+        return KVS_FAIL(KVSHM_INVALID, "it has no host tables until an upload has succeeded");
+
+    uint32_t g = views->packer.own_groups[cache_group];
+    char *memory = views->host_ring + views->host_entry * views->batch_tables.lengths_bytes;
+    if (!(views->mirrored >> g & 1))
+        views->host_tables[g] =
+            kvs_batch_tables_mirror(&views->batch_tables, views->packet, g, memory);
+    views->mirrored |= UINT64_C(1) << g;
+    *tables = &views->host_tables[g];
+    return KVSHM_OK;
+}
+
 static bool lies_within(const void *start, size_t bytes, const void *array, size_t array_bytes)
 {
     size_t offset = (uintptr_t)start - (uintptr_t)array;
@@ -132,23 +152,27 @@ bool kvs_views_contain(const struct kvs_views *views, const void *start, size_t 
 }
 
 enum kvshm_status kvs_views_pack(struct kvs_views *views, const struct kvs_device *device,
-                                 const struct kvs_frame *frame, struct kvs_upload *upload)
+                                 const struct kvs_frame *frame,
+                                 const struct kvshm_row_event *started, struct kvs_upload *upload)
 {
     struct kvs_packet *packet = staging(device, upload->ring_entry);
     bool whole = !views->uploaded || views->uploaded + 1 != upload->step;
 
     kvs_views_invalidate(views); /* until the packet is submitted */
+    views->packet = NULL;
 
     enum kvshm_status status =
         kvs_packer_pack(&views->packer, frame, whole, packet, &upload->packed);
     if (!status)
-        kvs_batch_tables_pack(&views->batch_tables, &views->packer, frame, packet, &upload->packed);
+        kvs_batch_tables_pack(&views->batch_tables, &views->packer, frame, started, packet,
+                              &upload->packed);
     return status;
 }
 
 void kvs_views_pack_inert(struct kvs_views *views, const struct kvs_device *device,
                           struct kvshm_entry entry, uint32_t n_entries, struct kvs_upload *upload)
 {
+    views->packet = NULL;
     kvs_batch_tables_pack_inert(&views->batch_tables, &views->packer, entry, n_entries,
                                 staging(device, upload->ring_entry), &upload->packed);
 }
@@ -162,6 +186,10 @@ enum kvshm_status kvs_views_submit(struct kvs_views *views, const struct kvs_dev
     if (status)
         return status;
     kvs_batch_tables_note_submitted(&views->batch_tables);
+    views->packet = staging(device, upload->ring_entry);
+    views->host_entry =
+        views->host_entry == views->sizes.steps_in_flight ? 0 : views->host_entry + 1;
+    views->mirrored = 0;
     if (upload->step)
         views->uploaded = upload->step;
     return KVSHM_OK;

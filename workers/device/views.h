@@ -18,6 +18,17 @@ struct kvs_views {
     struct kvs_batch_tables batch_tables;
     struct kvshm_view views[KVSHM_MAX_GROUPS]; /* this and `tables` in the packer's order */
     struct kvshm_tables tables[KVSHM_MAX_GROUPS];
+
+    /*
+     * The host's copies of the lengths and offsets, which are made on demand from the last packet.
+     * The engine's own copies to the device may read them until its step is done. So each upload
+     * takes the next of a ring, which has one for each step in flight and one for an inert batch.
+     */
+    const struct kvs_packet *packet; /* NULL unless the last one that was packed was submitted */
+    char *host_ring;
+    uint32_t host_entry;
+    uint64_t mirrored; /* a bit for each of host_tables that is of that packet */
+    struct kvshm_host_tables host_tables[KVSHM_MAX_GROUPS];
 };
 
 /* A packet that is ready in a staging buffer. */
@@ -41,21 +52,25 @@ enum kvshm_status kvs_views_allocate(struct kvs_views *views, const struct kvs_d
                                      const struct kvs_shape *shape, uint32_t rank, uint32_t stage,
                                      uint32_t steps_in_flight, uint32_t *staging_node);
 
-/* As kvshm_worker_view() and kvshm_worker_tables(). */
+/* As kvshm_worker_view(), kvshm_worker_tables() and kvshm_worker_host_tables(). */
 enum kvshm_status kvs_views_get(const struct kvs_views *views, uint32_t cache_group,
                                 const struct kvshm_view **view);
 enum kvshm_status kvs_views_get_tables(const struct kvs_views *views, uint32_t cache_group,
                                        const struct kvshm_tables **tables);
+enum kvshm_status kvs_views_get_host_tables(struct kvs_views *views, uint32_t cache_group,
+                                            const struct kvshm_host_tables **tables);
 
 /* Whether a range of device memory lies inside one of the arrays. */
 bool kvs_views_contain(const struct kvs_views *views, const void *start, size_t bytes);
 
 /*
  * Pack the frame of upload->step: its edits if the device has the step before it, and otherwise
- * every row. KVSHM_CORRUPT: a table holds an id that is no block.
+ * every row. started[r] is the event that started row r.
+ * KVSHM_CORRUPT: a table holds an id that is no block.
  */
 enum kvshm_status kvs_views_pack(struct kvs_views *views, const struct kvs_device *device,
-                                 const struct kvs_frame *frame, struct kvs_upload *upload);
+                                 const struct kvs_frame *frame,
+                                 const struct kvshm_row_event *started, struct kvs_upload *upload);
 
 /* KVSHM_INVALID unless the rank asked for batch tables, and they are allocated. */
 enum kvshm_status kvs_views_check_tables(const struct kvs_views *views);
@@ -67,12 +82,6 @@ void kvs_views_pack_inert(struct kvs_views *views, const struct kvs_device *devi
 /* Queue the packet that was packed last on `stream`, behind the previous step's work. */
 enum kvshm_status kvs_views_submit(struct kvs_views *views, const struct kvs_device *device,
                                    const struct kvs_upload *upload, void *stream);
-
-/* Call it for each step that is taken, whether it will be uploaded or not. */
-static inline void kvs_views_track(struct kvs_views *views, const struct kvshm_step *step)
-{
-    kvs_batch_tables_track(&views->batch_tables, step);
-}
 
 /* Make the next upload send every row. */
 static inline void kvs_views_invalidate(struct kvs_views *views)

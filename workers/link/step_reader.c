@@ -105,9 +105,20 @@ static void track_rows(struct kvs_step_reader *reader, const struct kvshm_step *
 {
     for (uint32_t i = 0; i < step->n_released; i++)
         reader->started_rows[step->released[i].row].row = KVSHM_NO_ROW;
-    for (const struct kvshm_row_event *e = step->started; e < step->started + step->n_started; e++)
-        reader->started_rows[e->row] =
-            (struct kvshm_row_event){e->request_id, e->row, .parent_row = KVSHM_NO_ROW};
+    for (const struct kvshm_row_event *e = step->started; e < step->started + step->n_started;
+         e++) {
+        reader->started_rows[e->row] = (struct kvshm_row_event){
+            e->request_id, e->row, .parent_row = KVSHM_NO_ROW, .encoder_tokens = e->encoder_tokens};
+        reader->has_encoders |= e->encoder_tokens > 0;
+    }
+}
+
+/* In cross-attention the keys are the encoder's output, which is often the longer sequence. */
+static void count_encoder_keys(const struct kvs_step_reader *reader, struct kvshm_step *step)
+{
+    for (uint32_t i = 0; reader->has_encoders && i < step->n_entries; i++)
+        step->max_key_tokens = kvs_max(step->max_key_tokens,
+                                       reader->started_rows[step->entries[i].row].encoder_tokens);
 }
 
 static void set_taken(struct kvs_step_reader *reader, struct kvs_link *link, uint64_t step)
@@ -143,6 +154,7 @@ enum kvshm_status kvs_step_reader_take(struct kvs_step_reader *reader, struct kv
         release_all_rows(reader, taken, segment->shape.pool.max_seqs);
     reader->has_rejoined = false;
     track_rows(reader, taken);
+    count_encoder_keys(reader, taken);
     set_taken(reader, link, number);
     kvs_link_set_phase(link, KVS_PHASE_RUNNING);
     *step = taken;

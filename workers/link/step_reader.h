@@ -20,6 +20,7 @@ struct kvs_step_reader {
     bool has_rejoined; /* and has taken no step since */
     struct kvshm_row_event *started_rows;
     struct kvshm_row_event *released_rows; /* the list that such a step hands out */
+    bool has_encoders;                     /* some row has started with encoder_tokens */
 
     struct kvshm_data *started_data;              /* max_seqs for each ring entry */
     struct kvshm_step steps[KVSHM_MAX_IN_FLIGHT]; /* for each ring entry */

@@ -24,6 +24,13 @@
 #include "src/cli/replay/summary.h"
 #include "src/trace/trace.h"
 
+/* A build without the kernels cannot use a GPU, and "auto" fails where there is one. */
+#ifdef HAVE_CUDA_KERNEL
+#define DEFAULT_DEVICE "auto"
+#else
+#define DEFAULT_DEVICE "host"
+#endif
+
 /* clang-format off */
 static const char help[] =
     "usage: kvshm replay (TRACE | - | --synthetic chat|agent|decode) [OPTION...]\n"
@@ -305,8 +312,10 @@ int cmd_replay(int argc, char **argv)
 {
     struct replay_job job = {
         .n_ranks = 1, .n_stages = 1, .max_seqs = 256, .batch_tokens = 8192, .token_bytes = 4};
-    struct arguments args = {
-        .trace.ignores_times = true, .device = "auto", .keep_every = "0", .groups = {"full"}};
+    struct arguments args = {.trace.ignores_times = true,
+                             .device = DEFAULT_DEVICE,
+                             .keep_every = "0",
+                             .groups = {"full"}};
     uint32_t longest = KVSHM_MAX_TOKENS;
     int fd = -1;
     int status = parse(&job, &args, argc, argv);
