@@ -20,6 +20,7 @@ static struct kvshm_leader *open_ranks(uint32_t n_ranks, uint32_t recovery_ms, c
     assert_non_null(nccl);
     *nccl = (struct fake_nccl){0};
     setenv("FAKE_NCCL", fault, 1);
+    unsetenv("FAKE_NCCL_VERSION");
     return open_group((struct kvshm_leader_opts){.n_ranks = n_ranks,
                                                  .recovery_ms = recovery_ms,
                                                  .name = test_name()},
@@ -153,6 +154,81 @@ TEST(a_start_that_hangs_or_is_wrong_fails_by_its_deadline_and_names_the_phase)
         check_text(nccl->log, "CommAbort", __FILE__, __LINE__);
         close_all(NULL);
     }
+}
+
+TEST(a_version_before_2_27_is_refused_by_its_number_and_path_before_any_call)
+{
+    static const char *const cases[][2] = {
+        {"21806", "2.18.6"}, {"22501", "2.25.1"}, {"22606", "2.26.6"}, {"2804", "2.8.4"}};
+    struct kvshm_leader *leader = open_ranks(1, 0, "slow-init");
+    struct kvshm_worker *worker = attach(NULL, 0, "cuda");
+    void *comm;
+
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        setenv("FAKE_NCCL_VERSION", cases[i][0], 1);
+        assert_status(kvshm_worker_comm(worker, 0, &comm), KVSHM_INVALID);
+        assert_error_has(cases[i][1]);
+        assert_error_has("tests/workers/fake/libnccl.so.2");
+        assert_error_has("2.27 or later");
+        assert_string_equal(nccl->log, "");
+    }
+    setenv("FAKE_NCCL", "", 1);
+    setenv("FAKE_NCCL_VERSION", "22703", 1);
+    assert_ok(kvshm_worker_comm(worker, PATIENCE_MS, &comm));
+    assert_sums_to(leader, worker, 0);
+}
+
+TEST(only_the_primary_context_is_accepted_and_the_check_does_not_create_that)
+{
+    struct kvs_cuda_driver driver;
+    kvs_cu_context primary;
+    static char own;
+    void *comm;
+
+    for (int has_primary = 0; has_primary < 2; has_primary++) {
+        open_ranks(1, 0, "");
+        assert_ok(kvs_cuda_load(&driver));
+        if (has_primary)
+            driver.DevicePrimaryCtxRetain(&primary, 0);
+
+        struct kvshm_worker *worker = attach_with(
+            NULL, 0, (struct kvshm_worker_opts){.device = "cuda", .cuda_context = &own});
+        *cuda->log = '\0';
+        assert_status(kvshm_worker_comm(worker, PATIENCE_MS, &comm), KVSHM_INVALID);
+        assert_error_has("not the primary one of GPU 0");
+        assert_string_equal(nccl->log, "");
+        assert_int_equal(strstr(cuda->log, "cuDevicePrimaryCtxRetain") != NULL, has_primary);
+        close_all(NULL);
+    }
+
+    open_ranks(1, 0, "");
+    assert_ok(kvshm_worker_comm(
+        attach_with(NULL, 0, (struct kvshm_worker_opts){.device = "cuda", .cuda_context = primary}),
+        PATIENCE_MS, &comm));
+    close_all(NULL);
+    driver.DevicePrimaryCtxRelease(0);
+    assert_int_equal(cuda->n_resources, 0);
+}
+
+TEST(a_collective_may_be_queued_when_its_call_returns)
+{
+    struct kvshm_leader *leader = open_ranks(2, 0, "quick");
+
+    spawn(serve, &ranks[1]);
+    assert_sums_to(leader, attach_and_connect("cuda"), 1);
+}
+
+TEST(a_rank_detaches_though_destroying_waits_for_a_peer_that_stays)
+{
+    struct kvshm_leader *leader = open_ranks(2, 0, "linked");
+    pid_t pid = spawn(serve, &ranks[1]);
+    siginfo_t exit = {0};
+
+    assert_sums_to(leader, attach_and_connect("cuda"), 1);
+    close_group(leader);
+    assert_eventually(waitid(P_PID, (id_t)pid, &exit, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+                      exit.si_pid == pid);
+    assert_int_equal(join(pid), 0);
 }
 
 /* Queue a collective as an engine does, on a stream of its own. */
@@ -360,6 +436,10 @@ int main(void)
         CASE(it_spans_the_ranks_before_the_pool_exists),
         CASE(a_rank_that_does_not_come_is_named_and_the_call_can_be_repeated),
         CASE(a_start_that_hangs_or_is_wrong_fails_by_its_deadline_and_names_the_phase),
+        CASE(a_version_before_2_27_is_refused_by_its_number_and_path_before_any_call),
+        CASE(only_the_primary_context_is_accepted_and_the_check_does_not_create_that),
+        CASE(a_collective_may_be_queued_when_its_call_returns),
+        CASE(a_rank_detaches_though_destroying_waits_for_a_peer_that_stays),
         CASE(a_death_ends_both_sorts_of_wait_for_a_collective_and_its_step_cannot_succeed),
         CASE(it_is_made_again_for_a_ranks_successor),
         CASE(each_stage_has_its_own_and_both_outlive_a_death_in_one),

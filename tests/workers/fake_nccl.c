@@ -35,7 +35,9 @@ _Static_assert(sizeof(ncclUniqueId) == sizeof(struct kvs_nccl_id) && SAME_PLACE(
                "structs");
 _Static_assert((int)ncclInProgress == KVS_NCCL_IN_PROGRESS && (int)ncclUint64 == KVS_NCCL_UINT64 &&
                    (int)ncclInvalidUsage == KVS_NCCL_INVALID_USAGE &&
-                   (int)ncclSum == KVS_NCCL_SUM && NCCL_VERSION(2, 17, 0) == KVS_NCCL_VERSION,
+                   (int)ncclSum == KVS_NCCL_SUM &&
+                   NCCL_VERSION(2, 17, 0) == KVS_NCCL_CONFIG_VERSION &&
+                   NCCL_VERSION(2, 27, 0) == KVS_NCCL_MIN_VERSION,
                "constants");
 
 enum {
@@ -46,6 +48,7 @@ enum {
 
 struct meeting {
     _Atomic int n_joined;
+    _Atomic int n_left; /* by finalising or aborting */
     _Atomic uint64_t entered[MAX_RANKS];
     _Atomic uint64_t values[2][MAX_RANKS];
 };
@@ -56,15 +59,19 @@ struct ncclComm {
     int rank;
     int polls_left;
     ncclResult_t error;
+    bool is_primary; /* it was made in the primary context, and so were the caller's streams */
     bool is_finalised;
     bool is_gone;
     uint64_t n_sums;
     uint64_t *word; /* of the sum that is in progress or running */
     cudaStream_t stream;
     bool is_queued;
+    bool has_job; /* of a call, which nobody has joined yet */
 };
 
 struct fake_nccl fake_nccl;
+
+static _Thread_local struct ncclComm *job_of_thread; /* before version 2.27 */
 
 static bool has_fault(const char *name)
 {
@@ -73,11 +80,61 @@ static bool has_fault(const char *name)
     return fault && strcmp(fault, name) == 0;
 }
 
+static int version(void)
+{
+    const char *text = getenv("FAKE_NCCL_VERSION");
+
+    return text ? (int)strtol(text, NULL, 10) : NCCL_VERSION_CODE;
+}
+
+static void *of_driver(const char *symbol)
+{
+    return dlsym(dlopen("libcuda.so.1", RTLD_NOW), symbol);
+}
+
+#define DRIVER(name, suffix)                                                                       \
+    ((__typeof__(((struct kvs_cuda_driver *)0)->name))of_driver("cu" #name #suffix))
+
 static struct fake_cuda *cuda(void)
 {
     static struct fake_cuda *found;
 
-    return found ? found : (found = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "fake_cuda"));
+    return found ? found : (found = of_driver("fake_cuda"));
+}
+
+/* NCCL's threads call cudaSetDevice(), which selects the primary context whatever the caller's. */
+static bool is_in_primary_context(void)
+{
+    kvs_cu_context current = NULL;
+    kvs_cu_context primary = NULL;
+    int device = 0;
+
+    DRIVER(CtxGetCurrent, )(&current);
+    DRIVER(CtxGetDevice, )(&device);
+    if (DRIVER(DevicePrimaryCtxRetain, )(&primary, device) == 0)
+        DRIVER(DevicePrimaryCtxRelease, _v2)(device);
+    return current == primary;
+}
+
+/*
+ * Before 2.27 a thread has room for one job, in its own storage. Another communicator's call reads
+ * what that job has left there, and another thread's abort misses the job or overwrites the room.
+ */
+static void start_job(struct ncclComm *comm, int n_polls)
+{
+    if (version() < NCCL_VERSION(2, 27, 0) && job_of_thread && job_of_thread != comm)
+        abort();
+    job_of_thread = comm;
+    comm->has_job = true;
+    comm->polls_left = n_polls;
+}
+
+static void join_job(struct ncclComm *comm)
+{
+    if (version() < NCCL_VERSION(2, 27, 0) && comm->has_job && job_of_thread != comm)
+        abort();
+    job_of_thread = NULL;
+    comm->has_job = false;
 }
 
 /* Log a call. One whose effect the real NCCL leaves undefined ends the process. */
@@ -90,15 +147,17 @@ static void note(const char *call, const struct ncclComm *comm)
         abort();
 }
 
-ncclResult_t ncclGetVersion(int *version)
+ncclResult_t ncclGetVersion(int *code)
 {
-    *version = NCCL_VERSION_CODE;
+    *code = version();
     return ncclSuccess;
 }
 
 const char *ncclGetErrorString(ncclResult_t result)
 {
-    return result == ncclInvalidUsage ? "invalid usage" : "remote error";
+    return result == ncclInvalidUsage         ? "invalid usage"
+           : result == ncclUnhandledCudaError ? "unhandled cuda error"
+                                              : "remote error";
 }
 
 const char *ncclGetLastError(ncclComm_t comm)
@@ -108,9 +167,13 @@ const char *ncclGetLastError(ncclComm_t comm)
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
-    int fd = memfd_create("fake-nccl", MFD_CLOEXEC);
+    const char *interface = getenv("NCCL_SOCKET_IFNAME");
 
     note("GetUniqueId", NULL);
+    if (has_fault("loopback-only") && !(interface && strcmp(interface, "lo") == 0))
+        return ncclSystemError;
+
+    int fd = memfd_create("fake-nccl", MFD_CLOEXEC);
     *id = (ncclUniqueId){0};
     snprintf(id->internal, sizeof(id->internal), "/proc/%d/fd/%d", getpid(), fd);
     return ftruncate(fd, sizeof(struct meeting)) == 0 ? ncclSuccess : ncclSystemError;
@@ -133,7 +196,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     close(fd);
     fake_nccl.async_error = 0;
     *comm = &comms[n_comms++ % MAX_COMMS];
-    **comm = (struct ncclComm){meeting, nranks, rank, .polls_left = POLLS_IN_PROGRESS};
+    **comm = (struct ncclComm){meeting, nranks, rank, .is_primary = is_in_primary_context()};
+    start_job(*comm, POLLS_IN_PROGRESS);
     if (meeting == MAP_FAILED || has_fault("duplicate"))
         (*comm)->error = meeting == MAP_FAILED ? ncclRemoteError : ncclInvalidUsage;
     else if (!has_fault("slow-init"))
@@ -171,6 +235,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
     if (!*asyncError && comm->word && !comm->is_queued)
         cuda()->enqueue_gate(comm->stream, run_sum, comm);
     comm->is_queued |= !*asyncError;
+    if (!*asyncError && version() >= NCCL_VERSION(2, 26, 0))
+        join_job(comm);
     return ncclSuccess;
 }
 
@@ -186,15 +252,21 @@ ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
     comm->stream = stream;
     comm->is_queued = false;
     comm->n_sums++;
-    comm->polls_left = POLLS_IN_PROGRESS;
-    return ncclInProgress;
+    if (!comm->is_primary)
+        comm->error = ncclUnhandledCudaError;
+    start_job(comm, has_fault("quick") ? 0 : 1 + POLLS_IN_PROGRESS);
+
+    ncclResult_t state;
+    ncclCommGetAsyncError(comm, &state);
+    return state;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm)
 {
     note("CommFinalize", comm);
     comm->is_finalised = true;
-    comm->polls_left = POLLS_IN_PROGRESS;
+    comm->meeting->n_left++;
+    start_job(comm, POLLS_IN_PROGRESS);
     return ncclInProgress;
 }
 
@@ -203,14 +275,20 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
     note("CommDestroy", comm);
     if (!comm->is_finalised || comm->polls_left > 0)
         abort();
+    join_job(comm);
     comm->is_gone = true;
+    while (has_fault("linked") && comm->meeting->n_left < comm->n_ranks)
+        usleep(1000);
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     note("CommAbort", comm);
+    join_job(comm);
     comm->is_gone = true;
+    if (comm->meeting != MAP_FAILED && !comm->is_finalised)
+        comm->meeting->n_left++;
     while (has_fault("graph")) /* and for good, as under a graph that holds a collective */
         pause();
     if (has_fault("duplicate"))

@@ -54,6 +54,16 @@ static void start_over(struct kvs_comm *comm)
     abort_handle(comm);
 }
 
+static enum kvshm_status prepare_gpu(struct kvs_comm *comm)
+{
+    enum kvshm_status status = kvs_gpu_enter(comm->gpu);
+
+    if (status)
+        return status;
+    status = kvs_nccl_check_context(comm->gpu);
+    return kvs_gpu_leave(comm->gpu, status ? status : kvs_sum_open(&comm->sum, comm->gpu));
+}
+
 static enum kvshm_status turn_on(struct kvs_comm *comm, const struct kvs_gpu *gpu)
 {
     enum kvshm_status status = kvs_nccl_load(&comm->nccl);
@@ -61,8 +71,8 @@ static enum kvshm_status turn_on(struct kvs_comm *comm, const struct kvs_gpu *gp
     comm->gpu = gpu;
     if (!status)
         status = kvs_rendezvous_map(&comm->rendezvous);
-    if (!status && !(status = kvs_gpu_enter(gpu)))
-        status = kvs_gpu_leave(gpu, kvs_sum_open(&comm->sum, gpu));
+    if (!status)
+        status = prepare_gpu(comm);
     if (status)
         return status;
     kvs_rendezvous_set_failure(&comm->rendezvous, KVSHM_OK);
@@ -282,7 +292,9 @@ static bool destroy_handle(struct kvs_comm *comm)
         kvs_sleep_ns(KVS_MS);
         status = kvs_nccl_poll(&comm->nccl, comm->handle);
     }
-    return !status && comm->nccl.CommDestroy(comm->handle) == 0;
+    if (!status)
+        kvs_nccl_destroy(&comm->nccl, comm->gpu, comm->handle);
+    return !status;
 }
 
 void kvs_comm_close(struct kvs_comm *comm)

@@ -45,7 +45,7 @@ struct kvs_comm {
 void kvs_comm_init(struct kvs_comm *comm, struct kvs_segment *segment, uint32_t rank,
                    const struct kvs_step_cursor *cursor);
 
-/* Destroy the communicator in good order if that takes at most 2 s, and abort it otherwise. */
+/* Destroy the communicator if it can be finalised in 2 s, or else abort it. Takes 3 s at most. */
 void kvs_comm_close(struct kvs_comm *comm);
 
 /* ---- Getting one ---- */

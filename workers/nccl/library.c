@@ -11,6 +11,9 @@
 #include "src/base/arith.h"
 #include "src/base/error.h"
 
+#define SONAME "libnccl.so.2"
+#define NEEDED "kvshm needs NCCL 2.27 or later: upgrade it, or name a newer one in LD_PRELOAD"
+
 static const struct {
     const char *symbol;
     size_t offset;
@@ -18,36 +21,82 @@ static const struct {
 #define CALL_ENTRY(result, name, ...) {"nccl" #name, offsetof(struct kvs_nccl, name)},
     KVS_NCCL_CALLS(CALL_ENTRY)};
 
+/* Before 2.9, a version's code had one digit for the minor number. */
+static enum kvshm_status check_version(const struct kvs_nccl *nccl, const char *path)
+{
+    int code = 0;
+
+    if (nccl->GetVersion(&code) == 0 && code >= KVS_NCCL_MIN_VERSION)
+        return KVSHM_OK;
+
+    int major_unit = code < 10000 ? 1000 : 10000;
+    return KVS_FAIL(KVSHM_INVALID,
+                    "%s is NCCL %d.%d.%d, whose non-blocking communicators are unsafe; " NEEDED,
+                    path, code / major_unit, code % major_unit / 100, code % 100);
+}
+
+/* The version is checked before the other calls are missed, since it makes the better message. */
 static enum kvshm_status find_calls(struct kvs_nccl *nccl, void *library)
 {
-    int version = 0;
+    Dl_info found = {.dli_fname = SONAME};
+    enum kvshm_status status = KVSHM_OK;
 
-    for (size_t i = 0; i < KVS_COUNT(calls); i++) {
+    for (size_t i = 0; !status && i < KVS_COUNT(calls); i++) {
         void *address = dlsym(library, calls[i].symbol);
 
         if (!address)
-            return KVS_FAIL(KVSHM_INVALID, "NCCL is too old: it lacks %s", calls[i].symbol);
+            return KVS_FAIL(KVSHM_INVALID, "%s lacks %s; " NEEDED, found.dli_fname,
+                            calls[i].symbol);
         memcpy((char *)nccl + calls[i].offset, &address, sizeof(address));
+        if (calls[i].offset == offsetof(struct kvs_nccl, GetVersion)) {
+            dladdr(address, &found);
+            status = check_version(nccl, found.dli_fname);
+        }
     }
-    if (nccl->GetVersion(&version) != 0 || version < KVS_NCCL_VERSION)
-        return KVS_FAIL(KVSHM_INVALID, "NCCL is too old: its version is %d, and kvshm needs %d",
-                        version, KVS_NCCL_VERSION);
-    return KVSHM_OK;
+    return status;
 }
 
-/* dlopen() matches a loaded library by its soname, so it finds PyTorch's copy in any folder. */
+/*
+ * dlopen() matches a loaded library by its soname, so it finds PyTorch's copy in any folder. For
+ * the same reason a library that we refuse must not stay: PyTorch would get it in place of its own.
+ */
 enum kvshm_status kvs_nccl_load(struct kvs_nccl *nccl)
 {
     if (dlsym(RTLD_DEFAULT, calls[0].symbol))
         return find_calls(nccl, RTLD_DEFAULT);
 
-    void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    void *library = dlopen(SONAME, RTLD_NOW | RTLD_LOCAL);
     if (!library)
-        return KVS_FAIL(KVSHM_INVALID, "there is no NCCL: %s", dlerror());
+        return KVS_FAIL(KVSHM_INVALID,
+                        "there is no NCCL: %s; load it first, as importing torch does, or add its "
+                        "folder to LD_LIBRARY_PATH",
+                        dlerror());
 
     enum kvshm_status status = find_calls(nccl, library);
-    dlclose(library);
+    if (status)
+        dlclose(library);
     return status;
+}
+
+/* Retaining a primary context that is not active would create it, at a cost in GPU memory. */
+enum kvshm_status kvs_nccl_check_context(const struct kvs_gpu *gpu)
+{
+    kvs_cu_context primary = NULL;
+    unsigned flags;
+    int is_active = 0;
+    int ordinal = 0;
+    enum kvshm_status status = CU(gpu, CtxGetDevice, &ordinal);
+
+    if (!status)
+        status = CU(gpu, DevicePrimaryCtxGetState, ordinal, &flags, &is_active);
+    if (!status && is_active && !(status = CU(gpu, DevicePrimaryCtxRetain, &primary, ordinal)))
+        gpu->driver.DevicePrimaryCtxRelease(ordinal);
+    if (status || primary == gpu->context)
+        return status;
+    return KVS_FAIL(KVSHM_INVALID,
+                    "its CUDA context is not the primary one of GPU %d, which NCCL works in; "
+                    "attach with the context of cuDevicePrimaryCtxRetain or cudaSetDevice",
+                    ordinal);
 }
 
 enum kvshm_status kvs_nccl_check(const struct kvs_nccl *nccl, const char *call,
@@ -65,39 +114,46 @@ enum kvshm_status kvs_nccl_check(const struct kvs_nccl *nccl, const char *call,
 enum kvshm_status kvs_nccl_init(const struct kvs_nccl *nccl, kvs_nccl_comm *comm, uint32_t n_ranks,
                                 const struct kvs_nccl_id *id, uint32_t rank)
 {
-    struct kvs_nccl_config config = {sizeof(config), KVS_NCCL_MAGIC, KVS_NCCL_VERSION, 0,
-                                     INT_MIN,        INT_MIN,        INT_MIN,          NULL};
+    struct kvs_nccl_config config = {sizeof(config),
+                                     KVS_NCCL_MAGIC,
+                                     KVS_NCCL_CONFIG_VERSION,
+                                     0,
+                                     INT_MIN,
+                                     INT_MIN,
+                                     INT_MIN,
+                                     NULL};
 
     return kvs_nccl_check(nccl, "ncclCommInitRankConfig",
                           nccl->CommInitRankConfig(comm, (int)n_ranks, *id, (int)rank, &config));
 }
 
-struct abort_job {
-    struct kvs_nccl nccl;
+struct end_job {
+    kvs_nccl_result (*call)(kvs_nccl_comm);
     struct kvs_gpu gpu;
     kvs_nccl_comm comm;
 };
 
-static void run_abort(const struct abort_job *job)
+/* NCCL restores the thread's device. In a thread with no context it would make one on GPU 0. */
+static void run_end(const struct end_job *job)
 {
     bool has_entered = job->gpu.driver.CtxPushCurrent(job->gpu.context) == 0;
 
-    job->nccl.CommAbort(job->comm);
+    job->call(job->comm);
     if (has_entered)
         kvs_gpu_leave(&job->gpu, KVSHM_OK);
 }
 
-static void *abort_and_free(void *job)
+static void *run_end_and_free(void *job)
 {
-    run_abort(job);
+    run_end(job);
     free(job);
     return NULL;
 }
 
-void kvs_nccl_abort(const struct kvs_nccl *nccl, const struct kvs_gpu *gpu, kvs_nccl_comm comm)
+/* Make the call in a thread of its own, and leave that behind after a second. */
+static void end_in_time(const struct end_job *own)
 {
-    const struct abort_job own = {*nccl, *gpu, comm};
-    struct abort_job *job = malloc(sizeof(*job));
+    struct end_job *job = malloc(sizeof(*job));
     struct timespec until;
     pthread_t thread;
     sigset_t all;
@@ -107,17 +163,27 @@ void kvs_nccl_abort(const struct kvs_nccl *nccl, const struct kvs_gpu *gpu, kvs_
     pthread_sigmask(SIG_SETMASK, &all, &old);
 
     bool has_thread =
-        job && pthread_create(&thread, NULL, abort_and_free, memcpy(job, &own, sizeof(own))) == 0;
+        job && pthread_create(&thread, NULL, run_end_and_free, memcpy(job, own, sizeof(*own))) == 0;
     pthread_sigmask(SIG_SETMASK, &old, NULL);
     if (!has_thread) {
         free(job);
-        run_abort(&own);
+        run_end(own);
         return;
     }
     clock_gettime(CLOCK_REALTIME, &until);
     until.tv_sec++;
     if (pthread_timedjoin_np(thread, NULL, &until) != 0)
         pthread_detach(thread);
+}
+
+void kvs_nccl_abort(const struct kvs_nccl *nccl, const struct kvs_gpu *gpu, kvs_nccl_comm comm)
+{
+    end_in_time(&(struct end_job){nccl->CommAbort, *gpu, comm});
+}
+
+void kvs_nccl_destroy(const struct kvs_nccl *nccl, const struct kvs_gpu *gpu, kvs_nccl_comm comm)
+{
+    end_in_time(&(struct end_job){nccl->CommDestroy, *gpu, comm});
 }
 
 enum kvshm_status kvs_nccl_poll(const struct kvs_nccl *nccl, kvs_nccl_comm comm)

@@ -32,7 +32,13 @@ struct kvs_nccl_config {
 #define KVS_NCCL_MAGIC 0xcafebeefU
 
 enum {
-    KVS_NCCL_VERSION = 21700,
+    KVS_NCCL_CONFIG_VERSION = 21700,
+    /*
+     * Until 2.26 the job of a non-blocking call lives in the calling thread's storage, which all
+     * communicators share. The engine's next call on another one, and an abort from another
+     * thread, then corrupt it.
+     */
+    KVS_NCCL_MIN_VERSION = 22700,
     KVS_NCCL_INVALID_USAGE = 5,
     KVS_NCCL_IN_PROGRESS = 7,
     KVS_NCCL_UINT64 = 5,
@@ -61,8 +67,17 @@ struct kvs_nccl {
 #undef KVS_NCCL_FIELD
 };
 
-/* Use the NCCL that the process has loaded, or else load libnccl.so.2, which then stays loaded. */
+/*
+ * Use the NCCL that the process has loaded, or else load libnccl.so.2, which then stays loaded.
+ * KVSHM_INVALID: there is none, or it is too old.
+ */
 enum kvshm_status kvs_nccl_load(struct kvs_nccl *nccl);
+
+/*
+ * KVSHM_INVALID unless the GPU's context, which must be current, is the primary one. NCCL's threads
+ * select that one, and cannot queue its kernels on the streams of another.
+ */
+enum kvshm_status kvs_nccl_check_context(const struct kvs_gpu *gpu);
 
 /* KVSHM_WAIT for a call that is in progress. A failure gives a message that names the call. */
 enum kvshm_status kvs_nccl_check(const struct kvs_nccl *nccl, const char *call,
@@ -74,9 +89,15 @@ enum kvshm_status kvs_nccl_init(const struct kvs_nccl *nccl, kvs_nccl_comm *comm
 
 /*
  * Abort the communicator, waiting a second at most. Its kernels end even if ncclCommAbort does not
- * return, which happens while a CUDA graph holds one of its collectives.
+ * return, which happens while a CUDA graph holds one of its collectives, or a peer is connected.
  */
 void kvs_nccl_abort(const struct kvs_nccl *nccl, const struct kvs_gpu *gpu, kvs_nccl_comm comm);
+
+/*
+ * Free a finalised communicator, waiting a second at most. ncclCommDestroy blocks even on a
+ * non-blocking one, and may do so until the host's other ranks have finalised theirs.
+ */
+void kvs_nccl_destroy(const struct kvs_nccl *nccl, const struct kvs_gpu *gpu, kvs_nccl_comm comm);
 
 /* The status of the communicator's last call: KVSHM_WAIT while it is in progress. */
 enum kvshm_status kvs_nccl_poll(const struct kvs_nccl *nccl, kvs_nccl_comm comm);
