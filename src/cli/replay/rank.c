@@ -103,8 +103,8 @@ static enum kvshm_status fail_step(struct rank *rank)
 }
 
 /*
- * Set up NCCL if the rank is on a GPU. Ranks that share a GPU, or have no NCCL, go on without it:
- * the leader compares their digests in any case.
+ * Set up NCCL if the rank is on a GPU. Ranks that share a GPU, or have no NCCL that kvshm can use,
+ * go on without it: the leader compares their digests in any case.
  */
 static enum kvshm_status set_up_nccl(struct rank *rank)
 {
@@ -178,6 +178,10 @@ int member_replay_rank(int argc, char **argv)
 
     if (exit_status || job.progress->is_final)
         return exit_status;
+
+    /* NCCL would listen on a real interface. This comes before the driver starts any thread. */
+    if (job.host_ranks == job.n_ranks)
+        setenv("NCCL_SOCKET_IFNAME", "lo", 0);
 
     const struct kvshm_worker_opts opts = {.size = sizeof(opts), .device = job.device};
     const struct kvshm_pool_info *pool;
