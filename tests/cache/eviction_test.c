@@ -86,6 +86,28 @@ TEST(it_keeps_a_part_of_a_loop_that_is_too_long)
     assert_in_range(hits_of(&adaptive, loop, 200), 200 * 16 / 2, 200 * 16);
 }
 
+/* A conversation is retained during a tool call, comes back once, and is then over. */
+static uint32_t loop_beside_a_retained_prompt(struct traffic *traffic)
+{
+    uint32_t text = 10000 + traffic->n_texts;
+    kvshm_seq seq = new_seq(traffic->leader, text * SPACING, 16 * BLOCK + 1);
+
+    serve(traffic, text, 16);
+    assert_ok(kvshm_seq_retain(traffic->leader, seq, NULL, NULL));
+    assert_int_equal(serve(traffic, text, 16), 16);
+    assert_ok(kvshm_seq_forget(traffic->leader, seq, 0, NULL));
+    assert_ok(kvshm_seq_free(traffic->leader, seq));
+    return loop(traffic);
+}
+
+TEST(hits_on_retained_blocks_do_not_count_as_lost_to_lru)
+{
+    struct traffic adaptive = open_traffic("adaptive", N_BLOCKS);
+
+    hits_of(&adaptive, loop_beside_a_retained_prompt, 1000);
+    assert_in_range(hits_of(&adaptive, loop_beside_a_retained_prompt, 200), 200 * 16 / 2, 200 * 16);
+}
+
 /* What it has learnt to give up first is now all that comes back. */
 TEST(after_a_sudden_change_it_gets_back_to_lrus_hits)
 {
@@ -220,6 +242,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         CASE(it_is_the_default_and_learns_to_keep_what_comes_back),
         CASE(it_keeps_a_part_of_a_loop_that_is_too_long),
+        CASE(hits_on_retained_blocks_do_not_count_as_lost_to_lru),
         CASE(after_a_sudden_change_it_gets_back_to_lrus_hits),
         CASE(the_same_calls_give_the_same_hits_and_cached_blocks_keep_their_prefixes),
         CASE(a_forecast_that_stays_wrong_is_overruled_by_lru),

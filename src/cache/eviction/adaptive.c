@@ -182,13 +182,14 @@ static void adaptive_add(struct kvs_pool *pool, uint32_t block)
         rank(state, run);
 }
 
-static void adaptive_remove(struct kvs_pool *pool, uint32_t block, bool is_evicted)
+static void adaptive_remove(struct kvs_pool *pool, uint32_t block, enum kvs_exit why)
 {
     struct adaptive *state = pool->policy;
     uint32_t slot = state->ranking.slot_of[block];
 
-    if (!is_evicted && slot != KVS_NO_SLOT)
-        kvs_shadow_note_hit(&state->shadow, slot, state->history.runs[slot].n_keys);
+    if (why != KVS_EXIT_EVICTED && slot != KVS_NO_SLOT)
+        kvs_shadow_remove(&state->shadow, slot,
+                          why == KVS_EXIT_WANTED && state->history.runs[slot].n_keys);
     kvs_ranking_remove(&state->ranking, pool, block);
 }
 
@@ -288,7 +289,7 @@ static void gather_early_blocks(struct kvs_pool *pool, uint32_t early)
     while (run->n_blocks) {
         uint32_t block = run->first;
 
-        kvs_pool_dequeue(pool, block, false);
+        kvs_pool_dequeue(pool, block, KVS_EXIT_WANTED);
         state->labels[block] = kvs_parts_run_at(&state->parts, state->places[block]);
         adaptive_add(pool, block);
     }

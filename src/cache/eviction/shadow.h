@@ -49,8 +49,11 @@ static inline void kvs_shadow_add(struct kvs_shadow *shadow, uint32_t run)
     shadow->n_released++;
 }
 
-/* A block has been hit. That counts only in a run with sampled keys, where misses show too. */
-static inline void kvs_shadow_note_hit(struct kvs_shadow *shadow, uint32_t slot, bool counts)
+/*
+ * A block has left the lane, and would have left LRU's too. It counts only if it was hit, and in a
+ * run with sampled keys, where misses show too.
+ */
+static inline void kvs_shadow_remove(struct kvs_shadow *shadow, uint32_t slot, bool counts)
 {
     bool lru_hits = shadow->kept[slot];
 

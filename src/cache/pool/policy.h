@@ -32,6 +32,13 @@ struct kvs_release {
 };
 
 /* Without hooks, the blocks go in the order of their release, which is LRU. */
+/* Why a free block leaves its lane. */
+enum kvs_exit {
+    KVS_EXIT_WANTED,
+    KVS_EXIT_EVICTED,
+    KVS_EXIT_OVERRULED /* the engine retains or forgets it, as it would under any policy */
+};
+
 struct kvs_eviction {
     const char *name;
     /* Windows and states are cached in more places than vLLM's, and some of those are spare. */
@@ -50,7 +57,7 @@ struct kvs_eviction {
     /* The block to give up next, which stays in the lane. The lane is not empty. */
     uint32_t (*choose)(struct kvs_pool *pool);
     /* A block is about to leave the lane. */
-    void (*remove)(struct kvs_pool *pool, uint32_t block, bool is_evicted);
+    void (*remove)(struct kvs_pool *pool, uint32_t block, enum kvs_exit why);
     /* The lane has been emptied at once, without remove(). */
     void (*clear)(struct kvs_pool *pool);
 

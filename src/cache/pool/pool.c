@@ -83,11 +83,11 @@ void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor)
     }
 }
 
-inline void kvs_pool_dequeue(struct kvs_pool *pool, uint32_t block, bool is_evicted)
+inline void kvs_pool_dequeue(struct kvs_pool *pool, uint32_t block, enum kvs_exit why)
 {
     pool->blocks[block].lane = (uint8_t)kvs_pool_lane(pool, block);
     if (pool->eviction->remove && pool->blocks[block].lane == KVS_LANE_POLICY)
-        pool->eviction->remove(pool, block, is_evicted);
+        pool->eviction->remove(pool, block, why);
     kvs_queue_remove(pool->blocks, pool->lanes, block);
 }
 
@@ -95,7 +95,7 @@ void kvs_pool_requeue(struct kvs_pool *pool, uint32_t block)
 {
     if (pool->blocks[block].refs || kvs_pool_is_stale(pool, block))
         return;
-    kvs_pool_dequeue(pool, block, true);
+    kvs_pool_dequeue(pool, block, KVS_EXIT_OVERRULED);
     kvs_pool_enqueue(pool, block, &(uint32_t){0});
 }
 
@@ -103,7 +103,7 @@ void kvs_pool_demote(struct kvs_pool *pool, uint32_t block)
 {
     if (pool->blocks[block].refs || kvs_pool_lane(pool, block) != KVS_LANE_POLICY)
         return;
-    kvs_pool_dequeue(pool, block, true);
+    kvs_pool_dequeue(pool, block, KVS_EXIT_EVICTED);
     kvs_queue_append(pool->blocks, pool->lanes, KVS_LANE_SPARE, block);
 }
 
@@ -142,7 +142,7 @@ static int32_t take_free(struct kvs_pool *pool)
         kvs_index_prefetch(&pool->index, &block->key, block->group);
         kvs_prefetch(&pool->index.duplicates[id]);
     }
-    kvs_pool_dequeue(pool, id, true);
+    kvs_pool_dequeue(pool, id, KVS_EXIT_EVICTED);
     pool->counters->evictions += block->lane >= KVS_LANE_POLICY && kvs_block_has_key(block);
     block->lane = KVS_LANE_EMPTY; /* it has no label, and is not spare */
     return (int32_t)id;
@@ -185,7 +185,7 @@ void kvs_pool_hold(struct kvs_pool *pool, const int32_t *ids, uint32_t n)
         struct kvs_block *block = &pool->blocks[ids[i]];
 
         if (ids[i] != KVSHM_NULL_BLOCK && block->refs++ == 0) {
-            kvs_pool_dequeue(pool, (uint32_t)ids[i], false);
+            kvs_pool_dequeue(pool, (uint32_t)ids[i], KVS_EXIT_WANTED);
             change_state(pool, block, KVS_BLOCK_HELD, 0);
         }
     }

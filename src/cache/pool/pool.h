@@ -150,8 +150,8 @@ uint32_t kvs_pool_pretend(struct kvs_pool *pool, const int32_t *ids, uint32_t n,
  */
 void kvs_pool_enqueue(struct kvs_pool *pool, uint32_t block, uint32_t *cursor);
 
-/* Take a free block out of its lane. Unless `is_evicted`, it leaves because it is wanted. */
-void kvs_pool_dequeue(struct kvs_pool *pool, uint32_t block, bool is_evicted);
+/* Take a free block out of its lane. */
+void kvs_pool_dequeue(struct kvs_pool *pool, uint32_t block, enum kvs_exit why);
 
 /* The free block to reuse next. The caller knows that there is one. */
 uint32_t kvs_pool_choose(struct kvs_pool *pool);

@@ -30,20 +30,20 @@ void kvs_order_add(struct kvs_order *order, uint32_t id, bool is_inherited)
     kvs_pool_enqueue(&order->pool, id, &(uint32_t){0});
 }
 
-static void dequeue(struct kvs_order *order, uint32_t id, bool is_evicted)
+static void dequeue(struct kvs_order *order, uint32_t id, enum kvs_exit why)
 {
     order->n_condemned -= order->pool.blocks[id].lane == KVS_LANE_CONDEMNED;
-    kvs_pool_dequeue(&order->pool, id, is_evicted);
+    kvs_pool_dequeue(&order->pool, id, why);
 }
 
 void kvs_order_remove(struct kvs_order *order, uint32_t id)
 {
-    dequeue(order, id, true);
+    dequeue(order, id, KVS_EXIT_EVICTED);
 }
 
 void kvs_order_use(struct kvs_order *order, uint32_t id)
 {
-    dequeue(order, id, false);
+    dequeue(order, id, KVS_EXIT_WANTED);
     kvs_order_add(order, id, false);
 }
 
@@ -54,7 +54,7 @@ void kvs_order_release(struct kvs_order *order, const struct kvs_visit *visit, c
     kvs_pool_begin_visit(pool, visit);
     kvs_pool_end_visit(pool, visit, 0);
     for (uint32_t i = visit->n_keys; i--;) {
-        dequeue(order, (uint32_t)ids[i], false);
+        dequeue(order, (uint32_t)ids[i], KVS_EXIT_WANTED);
         kvs_pool_label(pool, &(struct kvs_release){&ids[i], 1, i, .keys_per_block = 1});
         kvs_order_add(order, (uint32_t)ids[i], true);
     }
