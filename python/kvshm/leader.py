@@ -524,7 +524,7 @@ class Leader(Handle):
         return Hit(hit[0], junction[0])
 
     def lookup_tier(self, seq: Seq, tier: Tier) -> int:
-        """Return how many leading tokens the tiers from the pool down to `tier` have between them.
+        """Return the pool's hit, plus the tokens that the tiers down to `tier` have from there on.
 
         It has no side effects.
 

@@ -152,6 +152,21 @@ TEST(a_store_is_picked_up_when_it_comes_and_after_it_was_replaced)
     }
 }
 
+/* The store has the first two blocks, and the pool the four after them. */
+TEST(a_lookup_in_the_tiers_gives_the_hit_of_an_admission)
+{
+    struct group *group = SHARED();
+
+    assert_int_equal(hand_over(group, 0, 100, KVSHM_TIER_MEMORY), 0);
+    assert_ok(kvshm_seq_forget(group->leader, new_seq(group->leader, 0, 33), 0, NULL));
+    serve_memory();
+    assert_int_equal(hand_over(SHARED(), 0, 33, KVSHM_TIER_MEMORY), 32);
+    assert_eventually(look_up(group, 0, 100, KVSHM_TIER_MEMORY) > 0);
+    assert_int_equal(STATS(group)->cached_blocks, 4);
+    assert_int_equal(look_up(group, 0, 100, KVSHM_TIER_MEMORY), 32);
+    assert_int_equal(ask(group, 0, 100), 32);
+}
+
 TEST(a_stopped_server_costs_saves_but_neither_hits_nor_blocks)
 {
     pid_t server = serve_memory();
@@ -351,6 +366,7 @@ int main(void)
         GROUP_CASE(after_a_bare_epoch_or_a_reset_a_group_shares_nothing_until_it_names_its_weights),
         GROUP_CASE(replicated_kv_is_kept_once),
         GROUP_CASE(a_store_is_picked_up_when_it_comes_and_after_it_was_replaced),
+        GROUP_CASE(a_lookup_in_the_tiers_gives_the_hit_of_an_admission),
         GROUP_CASE(a_stopped_server_costs_saves_but_neither_hits_nor_blocks),
         GROUP_CASE(
             a_wait_for_the_store_ends_in_transfer_wait_even_if_a_lookup_finds_the_server_gone),
