@@ -288,8 +288,9 @@ class Connector(Stores):
     def identity(self, model_id=None, **options):
         return kv_identity(*self.configure(**options), model_id)
 
-    def connect(self, window=0, **extra):
+    def connect(self, window=0, parallel=(), **extra):
         config, cache = self.configure(window=window, extra=extra)
+        vars(config.parallel_config).update(parallel)  # Its own checks would need Ray or GPUs.
         connector = KVConnectorFactory.create_connector(config, KVConnectorRole.SCHEDULER, cache)
         self.addCleanup(connector.shutdown)
         return connector
@@ -362,6 +363,33 @@ class Connector(Stores):
         with self.assertRaisesRegex(kvshm.Invalid, 'name them with "model_id"'):
             self.connect(**extra, secondary_tiers=[tier])
         self.connect(**extra, secondary_tiers=[tier | {"model_id": "named"}])
+
+    def test_weights_that_are_loaded_from_elsewhere_need_a_model_id(self):
+        for name in "tensorizer", "ipc_cache", "modelexpress", "of_a_plugin":
+            load = {"load_config": configs.LoadConfig(load_format=name)}
+            with self.subTest(name), self.assertRaisesRegex(kvshm.Invalid, f'{name}.*"model_id"'):
+                self.identity(**load)
+            self.assertEqual(self.identity("named", **load), self.identity("named", **load))
+
+    def test_two_checkpoints_in_one_folder_have_two_identities(self):
+        def identity(pattern):
+            extra = {"pattern": pattern + "-{rank}-{part}.safetensors"}
+            load = configs.LoadConfig(load_format="sharded_state", model_loader_extra_config=extra)
+            return self.identity(load_config=load)
+
+        self.assertNotEqual(identity("base"), identity("tuned"))
+
+    def test_workers_that_may_not_share_the_scheduler_s_primary_tier_are_refused(self):
+        extra = {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [TIER | {"store": "no"}]}
+        two = {"tensor_parallel_size": 2, "world_size": 2, "distributed_executor_backend": "mp"}
+        for change, pattern in (
+            ({"nnodes": 2}, "several hosts"),
+            ({"distributed_executor_backend": "ray"}, "Ray"),
+            ({"distributed_executor_backend": "external_launcher"}, "external_launcher"),
+        ):
+            with self.subTest(pattern), self.assertRaisesRegex(kvshm.Invalid, pattern):
+                self.connect(parallel=two | change, **extra)
+        self.connect(parallel=two | {"nnodes": 2, "data_parallel_size": 2}, **extra)
 
     def test_a_hash_with_a_random_seed_is_refused(self):
         self.addCleanup(self.set_hash_seed, os.environ.get("PYTHONHASHSEED"))

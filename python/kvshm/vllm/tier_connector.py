@@ -9,7 +9,7 @@ import functools
 import weakref
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import ParallelConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.engine.core import EngineCore
@@ -28,7 +28,8 @@ class StoreConnector(OffloadingConnector):
     """`OffloadingConnector`, for servers that have a `StoreTier` among their `secondary_tiers`.
 
     Raises:
-        Invalid: There is no such tier, or the server's KV cannot be identified.
+        Invalid: There is no such tier, the server's KV cannot be identified, or a worker may be out
+            of the tier's reach.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class StoreConnector(OffloadingConnector):
         if role != KVConnectorRole.SCHEDULER:
             super().__init__(vllm_config, role, kv_cache_config)
             return
+        _check_workers(vllm_config.parallel_config)
         super().__init__(_with_identities(vllm_config, kv_cache_config), role, kv_cache_config)
         tiers = self.scheduler.manager.secondary_tiers
         self._tiers = [tier for tier in tiers if isinstance(tier, StoreTier)]
@@ -83,6 +85,25 @@ class StoreConnector(OffloadingConnector):
         if self._tiers:
             _watch_engines().discard(self)
         super().shutdown()
+
+
+def _check_workers(parallel: ParallelConfig) -> None:
+    """Refuse an engine unless one scheduler sees every worker's part of a chunk.
+
+    Each host has a primary tier of its own, and a secondary tier fills only the scheduler's. A
+    worker elsewhere would take whatever its own has in that place for KV.
+    """
+    is_launched = parallel.distributed_executor_backend == "external_launcher"
+    for is_set, what in (
+        (parallel.nnodes_within_dp > 1, "an engine on several hosts"),
+        (parallel.use_ray, "workers under Ray, which may be on other hosts"),
+        (is_launched and parallel.world_size > 1, "external_launcher's scheduler in each rank"),
+    ):
+        if is_set:
+            raise Invalid(
+                f"StoreConnector cannot serve {what}: keep each engine on one host, with"
+                " --distributed-executor-backend mp, or use OffloadingConnector without a store"
+            )
 
 
 def _with_identities(config: VllmConfig, cache: KVCacheConfig) -> VllmConfig:

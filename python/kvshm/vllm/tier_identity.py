@@ -8,7 +8,7 @@ servers from sharing, and too little gives one of them wrong KV.
 import secrets
 
 from vllm import envs
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.config.utils import hash_factors, normalize_value
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
 from vllm.logger import init_logger
@@ -23,6 +23,11 @@ from . import VERSION
 
 _log = init_logger(f"vllm.{__name__}")
 
+# These read the model's folder and nothing else. Plug-ins provide bitsandbytes and gguf.
+_LOAD_FORMATS = (
+    "auto", "bitsandbytes", "fastsafetensors", "gguf", "hf", "instanttensor", "mistral", "npcache",
+    "pt", "runai_streamer", "runai_streamer_sharded", "safetensors", "sharded_state",
+)  # fmt: skip
 _MODEL_SETTINGS = (
     "hf_config",  # with --hf-overrides applied
     "dtype",
@@ -96,17 +101,23 @@ def _weights(config: VllmConfig, models: list[ModelConfig]) -> list[str]:
     # vLLM has loaded the files already. Its instance id is the time at which it read its options.
     started = int(config.instance_id) / 1e9
     try:
-        return [
-            weights_id(
-                model.model_weights or model.model,
-                model.revision,
-                download_dir=load.download_dir,
-                unchanged_since=started,
-            )
-            for model, load in zip(models, loads, strict=False)
-        ]
+        return [_identify(*each, started) for each in zip(models, loads, strict=False)]
     except Invalid as error:
         raise Invalid(f'{error}; name them with "model_id" in the entry of StoreTier') from error
+
+
+def _identify(model: ModelConfig, load: LoadConfig, started: float) -> str:
+    if load.load_format not in _LOAD_FORMATS:
+        raise Invalid(f"cannot identify the weights of --load-format {load.load_format}")
+    files = weights_id(
+        model.model_weights or model.model,
+        model.revision,
+        download_dir=load.download_dir,
+        unchanged_since=started,
+    )
+    # A sharded checkpoint is those files of its folder that match the pattern.
+    pattern = load.model_loader_extra_config.get("pattern")
+    return f"{files} {pattern}" if pattern else files
 
 
 def _layout(config: VllmConfig, cache: KVCacheConfig) -> list[object]:
