@@ -6,11 +6,15 @@ Only what needs a GPU is replaced: pinned memory, the rotary kernel, and the cop
 device and the host pool. SGLang's processes import this file, and so get the replacements too.
 """
 
+import atexit
 import json
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import sglang
 import torch
 from sglang.srt.layers.rotary_embedding import base as rope
@@ -39,6 +43,15 @@ MHATokenToKVPoolHost.load_to_device_per_layer = load
 rope._is_cpu = True  # Selects PyTorch's operations.
 
 
+def remove_load_files_at_exit() -> None:
+    """SGLang never removes the files in which its schedulers publish their load."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            for file in child.open_files():
+                if file.path.startswith("/dev/shm/sglang_loads_"):
+                    atexit.register(Path(file.path).unlink, missing_ok=True)
+
+
 def main(model: str, store: str, *steps: str) -> None:
     extra = {
         "backend_name": "kvshm", "module_path": "kvshm.sglang", "class_name": "Storage",
@@ -52,6 +65,7 @@ def main(model: str, store: str, *steps: str) -> None:
         hicache_storage_prefetch_policy="wait_complete",
         nccl_port=1,  # Unused, but SGLang would look for a free one on all interfaces.
     )  # fmt: skip
+    remove_load_files_at_exit()
     for step in steps:
         if step == "generate":
             sampling = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
