@@ -2,6 +2,7 @@
 """A rank of a Llama model, whose attention goes through kvshm's tables.
 
 Each pipeline stage has some of the layers, and the ranks of a stage split them tensor-parallel.
+A single rank on a GPU runs its decode steps from a CUDA graph.
 
 This is what the rank and its leader exchange:
 
@@ -14,6 +15,7 @@ This is what the rank and its leader exchange:
 import asyncio
 import json
 import math
+import operator
 import os
 import random
 from array import array
@@ -21,7 +23,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -34,6 +36,9 @@ from kvshm.identity import resolve_commit, weights_id
 
 TIMEOUT = 600
 PEER_TIMEOUT = timedelta(seconds=30)  # How long a rank that dies while they meet holds up the rest.
+HAS_GPU = torch.cuda.is_available()
+
+Work = Callable[[], Tensor]
 
 
 class PeerLost(Exception):
@@ -46,6 +51,32 @@ def communicate(collective: Callable[..., Any], tensor: Tensor, **options: Any) 
     except (RuntimeError, ValueError) as error:  # ValueError: there is no process group.
         raise PeerLost(str(error)) from None
     return tensor
+
+
+def cuda_graph(work: Work) -> Work:
+    """Capture the work's kernels, and return a function that replays them on the current stream."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()  # cuBLAS sets itself up in its first call, which a capture does not allow.
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream):
+        result = work()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+class Sizes(NamedTuple):
+    """All that the model takes from the host about a batch. Each may exceed the step's own."""
+
+    n_entries: int
+    n_tokens: int
+    max_query_tokens: int
+    max_key_tokens: int
 
 
 @dataclass(frozen=True)
@@ -87,7 +118,7 @@ class Shard:
         self, name: str, revision: str, worker: kvshm.Worker, device: torch.device
     ) -> None:
         rank, n_ranks = worker.stage_rank, worker.stage_ranks
-        model = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_pretrained(name, revision=revision).float()
         self.config = config = model.config
         if config.model_type != "llama" or n_ranks > config.num_key_value_heads:
             raise SystemExit(
@@ -120,18 +151,14 @@ class Shard:
             }
             for layer in model.model.layers[first:end]
         ]
-        self.embed, self.rotary, self.norm, self.head = (
+        self.embed, self.norm, self.head = (
             module.to(device)
-            for module in (
-                model.model.embed_tokens,
-                model.model.rotary_emb,
-                model.model.norm,
-                model.lm_head,
-            )
+            for module in (model.model.embed_tokens, model.model.norm, model.lm_head)
         )
+        self.rotary = model.model.rotary_emb
         self.token_shape = ((keys.stop - keys.start) // config.head_dim, config.head_dim)
         self.token_bytes = len(self.layers) * 2 * (keys.stop - keys.start) * 4
-        self.device = device
+        self.device, self.is_whole = device, n_ranks == 1
 
     def allocate(self, worker: kvshm.Worker) -> list[Tensor]:
         """Allocate and return a K and a V tensor for each layer, and wrap kvshm's tables.
@@ -143,32 +170,41 @@ class Shard:
             torch.from_dlpack,
             (view.positions, view.slots, tables.dense, tables.lengths, tables.query_offsets),
         )
+        every_position = torch.arange(view.row_width * view.block_tokens)[None]
+        angles = self.rotary(torch.empty(0), every_position)
+        self.cos, self.sin = (angle[0, :, None].to(self.device) for angle in angles)
         shape = (view.n_blocks, view.block_tokens, *self.token_shape)
         self.kv = [torch.zeros(shape, device=self.device) for _ in range(2 * len(self.layers))]
         return self.kv
 
-    def forward(self, step: kvshm.Step, x: Tensor, stage: dist.ProcessGroup | None) -> Tensor:
+    def forward(self, sizes: Sizes, x: Tensor, stage: dist.ProcessGroup | None) -> Tensor:
         """Run this stage's layers on the step's hidden states, together with its other ranks.
 
-        Attention pads every entry's queries to the length of the longest.
+        Attention pads every entry's queries to the length of the longest. No shape depends on a
+        tensor's contents and nothing is read back, so a graph can capture this. Tokens past the
+        step's own write their KV to the null block, which no real token attends to.
         """
-        n_entries, n_tokens, block_tokens = len(step.entries), step.n_tokens, self.kv[0].shape[1]
+        n_entries, n_tokens, max_query_tokens, max_key_tokens = sizes
+        block_tokens = self.kv[0].shape[1]
         positions, slots = self.positions[:n_tokens], self.slots[:n_tokens]
-        offsets = self.offsets[: n_entries + 1, None]
-        table = self.table[:n_entries, : -(-step.max_key_tokens // block_tokens)]
-        places = offsets[:-1] + torch.arange(step.max_query_tokens, device=self.device)
-        is_query, places = places < offsets[1:], places.clamp(max=n_tokens - 1)
+        table = self.table[:n_entries, : -(-max_key_tokens // block_tokens)]
+
+        # The token for each place among the padded queries, and the place of each token.
+        starts, tokens = self.offsets[:n_entries], torch.arange(n_tokens, device=self.device)
+        places = (starts[:, None] + tokens[:max_query_tokens]).clamp(max=n_tokens - 1)
+        entries = torch.searchsorted(starts, tokens, right=True) - 1
+        columns = (tokens - starts[entries]).clamp(max=max_query_tokens - 1)
+
         keys_at = torch.arange(table.shape[1] * block_tokens, device=self.device)
         mask = (keys_at <= positions[places][..., None])[:, None]
-
-        cos, sin = (angle[0, :, None] for angle in self.rotary(x, positions[None]))
+        cos, sin = self.cos[positions], self.sin[positions]
 
         def rotate(heads: Tensor) -> Tensor:
             first, second = heads.chunk(2, -1)
             return heads * cos + torch.cat((-second, first), -1) * sin
 
         def add_up(part: Tensor) -> Tensor:
-            return communicate(dist.all_reduce, part, group=stage)
+            return part if self.is_whole else communicate(dist.all_reduce, part, group=stage)
 
         for w, k_pages, v_pages in zip(self.layers, self.kv[::2], self.kv[1::2], strict=True):
             h = rms_norm(x, x.shape[1:], w["input_layernorm"], self.config.rms_norm_eps)
@@ -177,16 +213,16 @@ class Shard:
             k, v = (pages[table].flatten(1, 2).transpose(1, 2) for pages in (k_pages, v_pages))
             q = rotate(q)[places].transpose(1, 2)
             h = scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
-            x = x + add_up(linear(h[is_query].flatten(1), w["o_proj"]))
+            x = x + add_up(linear(h[entries, columns].flatten(1), w["o_proj"]))
 
             h = rms_norm(x, x.shape[1:], w["post_attention_layernorm"], self.config.rms_norm_eps)
             h = silu(linear(h, w["gate_proj"])) * linear(h, w["up_proj"])
             x = x + add_up(linear(h, w["down_proj"]))
         return x
 
-    def logits(self, step: kvshm.Step, x: Tensor) -> Tensor:
+    def logits(self, sizes: Sizes, x: Tensor) -> Tensor:
         """Return the logits of each entry's next token, from the last layer's hidden states."""
-        return self.head(self.norm(x[self.offsets[1 : len(step.entries) + 1] - 1]))
+        return self.head(self.norm(x[self.offsets[1 : sizes.n_entries + 1] - 1]))
 
 
 class Rank:
@@ -197,6 +233,20 @@ class Rank:
         self.stage: dist.ProcessGroup | None = None
         self.sampling: dict[int, Sampling] = {}
         self.last_sampled: dict[int, int] = {}
+        self.stream = torch.cuda.current_stream().cuda_stream if worker.device == "cuda" else 0
+        pool = worker.wait_pool(TIMEOUT)
+        n_decodes = min(pool.max_seqs, pool.max_step_tokens)
+        self.largest_decode = Sizes(n_decodes, n_decodes, 1, pool.max_seq_tokens)
+        self.tokens = torch.zeros(pool.max_step_tokens, dtype=torch.int64, device=shard.device)
+        self.replay_decode: Work | None = None
+
+    def capture_decode(self, capture: Callable[[Work], Work]) -> None:
+        """Capture the largest decode step on a dummy batch. Padding lets it serve smaller ones."""
+        sizes = self.largest_decode
+        self.worker.upload_inert(
+            sizes.n_entries, 1, sizes.max_key_tokens, self.stream, timeout=TIMEOUT
+        )
+        self.replay_decode = capture(lambda: self.forward(sizes))
 
     def disconnect(self) -> None:
         """Close the connections, so that the ranks that wait for this one fail too."""
@@ -218,23 +268,30 @@ class Rank:
             if self.worker.n_stages > 1:
                 self.stage, _ = dist.new_subgroups(self.worker.stage_ranks, timeout=PEER_TIMEOUT)
 
-    def forward(self, step: kvshm.Step, tokens: Tensor) -> Tensor | None:
+    def forward(self, sizes: Sizes) -> Tensor | None:
         """Take the step through this stage. The last returns logits, and the others pass it on."""
-        worker, x = self.worker, self.shard.embed(tokens)
+        worker, x = self.worker, self.shard.embed(self.tokens[: sizes.n_tokens])
         if worker.stage > 0:
             communicate(dist.recv, x, src=worker.rank - worker.stage_ranks)
-        x = self.shard.forward(step, x, self.stage)
+        x = self.shard.forward(sizes, x, self.stage)
         if worker.stage + 1 == worker.n_stages:
-            return self.shard.logits(step, x)
+            return self.shard.logits(sizes, x)
         communicate(dist.send, x, dst=worker.rank + worker.stage_ranks)
         return None
+
+    def compute(self, step: kvshm.Step, inputs: "array[int]") -> Tensor | None:
+        """Like forward(), on these tokens, and from the graph if that covers the step."""
+        sizes = Sizes(len(step.entries), step.n_tokens, step.max_query_tokens, step.max_key_tokens)
+        self.tokens[: sizes.n_tokens] = torch.tensor(inputs, device=self.shard.device)
+        if self.replay_decode and all(map(operator.le, sizes, self.largest_decode)):
+            return self.replay_decode()
+        return self.forward(sizes)
 
     def run(self, step: kvshm.Step) -> bytes:
         """Run a step, and return its reply."""
         for event, data in zip(step.started, step.started_data, strict=True):
             self.sampling[event.row] = Sampling(event.request_id, **json.loads(data or "{}"))
-        on_gpu = self.worker.device == "cuda"
-        self.worker.upload(torch.cuda.current_stream().cuda_stream if on_gpu else 0)
+        self.worker.upload(self.stream)
         for copy in step.copies:
             for pages in self.shard.kv:
                 pages[copy.target] = pages[copy.source]
@@ -246,9 +303,7 @@ class Rank:
             if entry.flags & kvshm.EntryFlag.PENDING:
                 inputs[first] = self.last_sampled.get(entry.row, 0)
             first += entry.n_tokens
-        logits = (
-            self.forward(step, torch.tensor(inputs, device=self.shard.device)) if inputs else None
-        )
+        logits = self.compute(step, inputs) if inputs else None
 
         tokens, logprobs = [0] * len(step.entries), [None] * len(step.entries)
         for i, entry in enumerate(step.entries):
@@ -278,14 +333,19 @@ class Rank:
 
 
 def run_rank(
-    model: str, kv_mib: int, pool: kvshm.Pool, on_load: Callable[[], None] = lambda: None
+    model: str,
+    kv_mib: float,
+    pool: kvshm.Pool,
+    on_load: Callable[[], None] = lambda: None,
+    on_gpu: bool = HAS_GPU,
+    capture: Callable[[Work], Work] | None = cuda_graph if HAS_GPU else None,
 ) -> None:
     """Load this rank's shard, report its share of `kv_mib`, and run steps until the end."""
-    on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
-    tables = kvshm.TablesOptions(dense=True, id_bytes=8, length_bytes=8)
+    torch.set_float32_matmul_precision("highest")  # Some images turn on TF32, which changes tokens.
+    tables = kvshm.TablesOptions(dense=True, pad_slot_0=True, id_bytes=8, length_bytes=8)
     commit = resolve_commit(model)  # A branch could move between identifying and loading.
     model_id = weights_id(model, commit)  # The leader takes the id that its ranks state.
     worker = kvshm.AsyncWorker(
@@ -304,4 +364,7 @@ def run_rank(
         kv = shard.allocate(worker)
         if pool.store or pool.host_blocks:
             worker.register([(pages.data_ptr(), pages[0].nbytes) for pages in kv])
-        asyncio.run(Rank(worker, shard).serve())
+        rank = Rank(worker, shard)
+        if capture and worker.n_ranks == 1:  # A graph would outlive the process group that it uses.
+            rank.capture_decode(capture)
+        asyncio.run(rank.serve())

@@ -218,6 +218,7 @@ async def until_signal(args: argparse.Namespace) -> None:
 def run_group(args: argparse.Namespace) -> int:
     """Launch the worker group, pass signals on to it, and return its exit status."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     # The leader inherits the socket, so new clients wait while it starts or is replaced.
     listener = socket.create_server((args.host, args.port), backlog=1024)

@@ -191,7 +191,7 @@ def generate_with_transformers(name: str, prompts: list[list[int]], n_tokens: in
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(name).float()
     model.generation_config.eos_token_id = None
     padded = torch.tensor([[-1] * (max(map(len, prompts)) - len(p)) + p for p in prompts])
     return model.generate(
@@ -225,6 +225,7 @@ def run_group(args: argparse.Namespace, folder: Path) -> int:
     (folder / "prompts").write_text(json.dumps(prompts))
     (folder / "journal").touch()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with launch(args, folder, "leader") as group:
         print(f"To watch: kvshm top {group.name}", file=sys.stderr)
         if args.prefill_store and (status := run_prefill_group(args, folder)):
