@@ -19,7 +19,7 @@ exceptions.
 
 from ._library import lib as _lib
 from .aio import AsyncLeader, AsyncWorker
-from .arrays import DeviceArray, Tables, View
+from .arrays import DeviceArray, HostTables, Tables, View
 from .connector import Connector, ConnectorError, Match, SeqView
 from .errors import (
     Busy,
@@ -172,6 +172,7 @@ __all__ = [
     "GroupReport",
     "Histogram",
     "Hit",
+    "HostTables",
     "Inspector",
     "Invalid",
     "Keys",

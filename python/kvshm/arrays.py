@@ -8,6 +8,7 @@ from typing import Any
 from ._library import (
     CData,
     Handle,
+    address,
     ffi,
     keeping_alive,
     lib,
@@ -15,6 +16,7 @@ from ._library import (
 from .records import PoolInfo
 
 _DL_CPU, _DL_CUDA = 1, 2
+_NO_STREAM = -1  # The importer orders its work behind the upload by itself.
 # The byte offset of the device field in the struct that each kind of DLPack capsule holds.
 _DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}
 
@@ -48,7 +50,8 @@ class DeviceArray:
 
     Pass it to `torch.from_dlpack` or `numpy.from_dlpack` once. Each `Worker.upload` then changes
     the tensor's contents in place. The array, and every tensor made from it, keeps the memory
-    allocated after the worker is closed.
+    allocated after the worker is closed. Never write to it: later uploads send only what has
+    changed.
 
     `array[i]` and `array[i:j]` select along the first dimension without copying.
     """
@@ -75,9 +78,9 @@ class DeviceArray:
         if isinstance(rows, range) and rows.step != 1:
             raise IndexError("a slice must be of adjacent rows")
         first = rows.start if isinstance(rows, range) else rows
-        address = self.address + first * math.prod(shape) * self.item_bytes
+        start = self.address + first * math.prod(shape) * self.item_bytes
         shape = (len(rows), *shape) if isinstance(rows, range) else shape
-        return DeviceArray(self._hold, self._gpu, address, shape, self.item_bytes)
+        return DeviceArray(self._hold, self._gpu, start, shape, self.item_bytes)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """Return DLPack's device type and device id."""
@@ -93,20 +96,30 @@ class DeviceArray:
     ) -> Any:
         """Export the array as a DLPack capsule. Raise BufferError if that would need a copy.
 
-        `stream` is ignored, so use the tensor on the stream that is passed to `Worker.upload`.
+        On a GPU, `stream` is made to wait for the last upload, so call this from the thread that is
+        using the worker. None stands for the legacy default stream, and -1 asks for no wait. Later
+        uploads are ordered only with the stream that is passed to `Worker.upload`.
+
+        The capsule is marked read-only if `max_version` is 1.0 or more. Older forms have no mark.
         """
         import numpy
 
         if copy or (dl_device and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("kvshm's arrays are handed out only in place")
+        if self._gpu >= 0 and stream != _NO_STREAM:
+            # DLPack numbers the two default streams as CUDA does.
+            lib.kvshm_arrays_wait(self._hold._open, address("stream", stream or 0))
         # NumPy makes the capsule, because its deleter is safe to call from any thread and at exit.
         # It takes the memory for the CPU's but never reads it, and the device is corrected below.
         start = keeping_alive(ffi.cast("char *", self.address), self._hold)
         memory = ffi.buffer(start, self.size * self.item_bytes)
         array = numpy.frombuffer(memory, f"i{self.item_bytes}").reshape(self.shape)
+        # NumPy makes no unversioned capsule of a read-only array, but tvm-ffi asks for those.
+        array.flags.writeable = max_version is None or max_version[0] < 1
         capsule = array.__dlpack__(max_version=max_version)
-        device = _tensor_device(capsule)
-        device[0], device[1] = self.__dlpack_device__()
+        if self._gpu >= 0:
+            device = _tensor_device(capsule)
+            device[0], device[1] = self.__dlpack_device__()
         return capsule
 
 
@@ -170,16 +183,44 @@ class Tables:
     """The number of tokens in each entry's last block."""
 
 
+@dataclass(frozen=True, slots=True)
+class HostTables:
+    """The last upload's lengths and offsets in host memory, for kernels that are planned there.
+
+    The arrays equal those of `Tables`, padding included, and are pinned if the rank has a GPU.
+    Their addresses change with each upload. They keep their contents until its step is done.
+    """
+
+    query_offsets: DeviceArray
+    """As `Tables.query_offsets`."""
+    key_offsets: DeviceArray
+    """As `Tables.key_offsets`."""
+    lengths: DeviceArray
+    """As `Tables.lengths`."""
+    indptr: DeviceArray | None
+    """As `Tables.indptr`."""
+    last_lengths: DeviceArray | None
+    """As `Tables.last_lengths`."""
+    max_key_tokens: int
+    """The largest length of any entry in this cache group."""
+    n_indices: int
+    """How many of `Tables.indices` belong to the entries, without those of padding sequences."""
+
+
+_HostArrays = tuple[DeviceArray, DeviceArray, DeviceArray, DeviceArray | None, DeviceArray | None]
+
+
 class Maker:
-    """Builds a View or Tables from the C struct, which has the addresses but not the shapes."""
+    """Builds a record of arrays from the C struct, which has the addresses but not the shapes."""
 
     def __init__(self, worker: CData, gpu: int, pool: PoolInfo) -> None:
-        self._place = (_Hold(worker), gpu)
-        self._pool = pool
+        self._hold, self._gpu, self._pool = _Hold(worker), gpu, pool
+        # The host tables take turns in a few places. The key is the address of their first array.
+        self._host_arrays: dict[CData, _HostArrays] = {}
 
-    def _array(self, pointer: CData, item_bytes: int, *shape: int) -> Any:
-        address = int(ffi.cast("uintptr_t", pointer))
-        return DeviceArray(*self._place, address, shape, item_bytes) if address else None
+    def _array(self, pointer: CData, item_bytes: int, *shape: int, on_host: bool = False) -> Any:
+        start, gpu = int(ffi.cast("uintptr_t", pointer)), -1 if on_host else self._gpu
+        return DeviceArray(self._hold, gpu, start, shape, item_bytes) if start else None
 
     def view(self, view: CData) -> View:
         return View(
@@ -200,3 +241,16 @@ class Maker:
             self._array(tables.indices, tables.id_bytes, n_rows * row_width),
             self._array(tables.last_lengths, tables.length_bytes, n_rows),
         )
+
+    def host_tables(self, tables: CData, length_bytes: int) -> HostTables:
+        arrays = self._host_arrays.get(tables.query_offsets)
+        if not arrays:
+            n_rows = self._pool.max_seqs
+            arrays = self._host_arrays[tables.query_offsets] = (
+                self._array(tables.query_offsets, length_bytes, n_rows + 1, on_host=True),
+                self._array(tables.key_offsets, length_bytes, n_rows + 1, on_host=True),
+                self._array(tables.lengths, length_bytes, n_rows, on_host=True),
+                self._array(tables.indptr, length_bytes, n_rows + 1, on_host=True),
+                self._array(tables.last_lengths, length_bytes, n_rows, on_host=True),
+            )
+        return HostTables(*arrays, tables.max_key_tokens, tables.n_indices)

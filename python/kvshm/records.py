@@ -423,7 +423,9 @@ class Step:
     max_query_tokens: int
     """The largest `n_tokens` of any entry."""
     max_key_tokens: int
-    """The most tokens that any entry's sequence has after the step."""
+    """The most tokens that any entry's sequence has after the step, or has in its encoder's output.
+    `HostTables.max_key_tokens` has the figure for one cache group.
+    """
     started_data: list[bytes]
     """For each of `started`, the `data` that its sequence was created with."""
     finished: list[RowEvent]

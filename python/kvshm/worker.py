@@ -24,7 +24,7 @@ from ._library import (
     unsigned,
     wait,
 )
-from .arrays import DeviceArray, Maker, Tables, View
+from .arrays import DeviceArray, HostTables, Maker, Tables, View
 from .options import TablesOptions
 from .records import (
     ALL_TOKENS,
@@ -80,6 +80,7 @@ class Worker(Handle):
         model_id: str | None = None,
     ) -> None:
         super().__init__("kvshm_worker")
+        self._maker: Maker | None = None
         opts = make(
             "kvshm_worker_opts",
             device=device,
@@ -116,6 +117,7 @@ class Worker(Handle):
         """What is wrong with this rank's NUMA placement, or ""."""
 
     def _destroy(self, pointer: CData) -> None:
+        self._maker = None
         lib.kvshm_worker_detach(pointer)
 
     def set_model(self, model_id: str) -> None:
@@ -192,12 +194,19 @@ class Worker(Handle):
         lib.kvshm_worker_register(self._open, array_of(made), len(made))
 
     def _arrays(self) -> Maker:
-        return Maker(self._open, lib.kvshm_worker_get(self._open).gpu, self.wait_pool(0))
+        if not self._maker:
+            self._maker = Maker(self._open, lib.kvshm_worker_get(self._open).gpu, self.wait_pool(0))
+        return self._maker
 
     def _view(self, group: int) -> CData:
         view = ffi.new("struct kvshm_view **")
         lib.kvshm_worker_view(self._open, unsigned("group", group), view)
         return view[0]
+
+    def _tables(self, group: int) -> CData:
+        tables = ffi.new("struct kvshm_tables **")
+        lib.kvshm_worker_tables(self._open, unsigned("group", group), tables)
+        return tables[0]
 
     def view(self, group: int = 0) -> View:
         """Return a cache group's block table, positions and slot mapping. Call `wait_pool` first.
@@ -217,9 +226,24 @@ class Worker(Handle):
         Raises:
             Invalid: The worker was created without `tables`.
         """
-        tables = ffi.new("struct kvshm_tables **")
-        lib.kvshm_worker_tables(self._open, unsigned("group", group), tables)
-        return self._arrays().tables(tables[0], self._view(group).row_width)
+        tables = self._tables(group)
+        return self._arrays().tables(tables, self._view(group).row_width)
+
+    def host_tables(self, group: int = 0) -> HostTables:
+        """Return the last upload's lengths and offsets in host memory. It never waits.
+
+        Call it after each upload, for a kernel that is planned on the host, as FlashInfer's are.
+
+        Args:
+            group: The cache group's index.
+
+        Raises:
+            Invalid: The worker was created without `tables`, there was no upload yet, or the last
+                one failed.
+        """
+        tables = ffi.new("struct kvshm_host_tables **")
+        lib.kvshm_worker_host_tables(self._open, unsigned("group", group), tables)
+        return self._arrays().host_tables(tables[0], self._tables(group).length_bytes)
 
     def upload_inert(
         self, n_entries: int, n_tokens: int, length: int, stream: int = 0, *, timeout: float
@@ -232,7 +256,8 @@ class Worker(Handle):
         Args:
             n_entries: The number of sequences in the batch.
             n_tokens: The number of query tokens in each sequence.
-            length: The length of each sequence, including its query tokens.
+            length: The length of each sequence, including its query tokens. Each cache group cuts
+                it to its own limit, so it may be that of the longest encoder output.
             stream: The CUDA stream, as for `upload`.
             timeout: Seconds to wait.
         """
@@ -306,6 +331,9 @@ class Worker(Handle):
         Args:
             stream: The address of a CUDA stream, such as `torch.cuda.current_stream().cuda_stream`.
                 The "host" device ignores it.
+
+        Raises:
+            Invalid: The stream is being captured into a CUDA graph.
         """
         lib.kvshm_worker_upload(self._open, address("stream", stream))
 

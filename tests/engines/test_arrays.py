@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy
 import torch
+import tvm_ffi
 
 import kvshm
 
@@ -16,6 +17,7 @@ import kvshm
 # in /proc/self/maps when the table is freed.
 POOL = kvshm.Pool(n_blocks=1 << 18, max_seqs=8, max_seq_tokens=1 << 22)
 FAKE_CUDA = Path(__file__).parents[2] / "build/default/tests/workers/fake/libcuda.so.1"
+NON_BLOCKING, NOT_READY = 1, 600  # From cuda.h.
 
 
 def is_mapped(address):
@@ -70,6 +72,74 @@ class Arrays(unittest.TestCase):
                 self.assertEqual((tensor[0] | tensor[1] << 32, *tensor[2:]), (slots.address, 2, 1))
             self.assertRaises((RuntimeError, BufferError), numpy.from_dlpack, slots)
             worker.close()
+
+    def test_numpy_cannot_write_to_an_array_and_every_importer_shares_its_memory(self):
+        with kvshm.Leader(POOL) as leader, kvshm.Worker(leader.name, 0, timeout=0) as worker:
+            worker.wait_pool(0)
+            slots = worker.view().slots
+            self.assertFalse(numpy.from_dlpack(slots).flags.writeable)
+            addresses = {
+                numpy.from_dlpack(slots).ctypes.data,
+                torch.from_dlpack(slots).data_ptr(),
+                torch.from_dlpack(slots.__dlpack__()).data_ptr(),  # As older releases ask.
+                torch.from_dlpack(slots.__dlpack__(max_version=(0, 8))).data_ptr(),
+                torch.from_dlpack(tvm_ffi.from_dlpack(slots)).data_ptr(),
+                torch.from_dlpack(
+                    tvm_ffi.from_dlpack(slots.__dlpack__(max_version=(1, 0)))
+                ).data_ptr(),
+            }
+            self.assertEqual(addresses, {slots.address})
+
+    def gpu_rank(self):
+        """Return the stand-in driver, two of its streams, and a rank that has taken a step."""
+        driver, context = ctypes.CDLL(str(FAKE_CUDA)), ctypes.c_void_p()
+        leader = self.enterContext(kvshm.Leader(kvshm.Pool(n_blocks=8, max_seq_tokens=64)))
+        options = kvshm.TablesOptions(dense=True)
+        try:
+            worker = kvshm.Worker(leader.name, 0, timeout=0, device="cuda", tables=options)
+        except kvshm.DeviceError as error:
+            self.skipTest(str(error))
+        self.enterContext(worker)
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+        driver.cuCtxPushCurrent_v2(context)
+        self.addCleanup(driver.cuDevicePrimaryCtxRelease_v2, 0)
+        self.addCleanup(driver.cuCtxPopCurrent_v2, ctypes.byref(context))
+        streams = ctypes.c_void_p(), ctypes.c_void_p()
+        for stream in streams:
+            self.assertEqual(driver.cuStreamCreate(ctypes.byref(stream), NON_BLOCKING), 0)
+        leader.admit(leader.create([1, 2, 3]))
+        leader.publish()
+        worker.next(0)
+        return driver, streams, worker
+
+    def test_the_importers_stream_waits_for_the_upload_unless_it_declines(self):
+        for stream, waits in ("own", True), (None, True), (0, True), (1, True), (-1, False):
+            with self.subTest(stream):
+                driver, (uploads, own), worker = self.gpu_rank()
+                worker.upload(uploads.value)
+                worker.tables().lengths.__dlpack__(stream=own.value if stream == "own" else stream)
+                # The stand-in runs only what a query depends on, one operation at a time.
+                while driver.cuStreamQuery(own if stream == "own" else None) == NOT_READY:
+                    pass
+                is_stalled = ctypes.c_bool.in_dll(driver, "fake_cuda")
+                is_stalled.value = True
+                is_uploaded = driver.cuStreamQuery(uploads) == 0
+                is_stalled.value = False
+                worker.done(timeout=60)
+                self.assertEqual(is_uploaded, waits)
+            self.doCleanups()
+
+    def test_an_import_leaves_a_capture_intact_and_host_tables_are_on_the_cpu(self):
+        driver, (uploads, captures), worker = self.gpu_rank()
+        worker.upload(uploads.value)
+        self.assertEqual(driver.cuStreamBeginCapture_v2(captures, 0), 0)
+        worker.tables().lengths.__dlpack__(stream=captures.value)
+        tvm_ffi.from_dlpack(worker.tables().lengths)
+        lengths = torch.from_dlpack(worker.host_tables().lengths[:2])
+        self.assertEqual(driver.cuStreamEndCapture(captures, ctypes.byref(ctypes.c_void_p())), 0)
+        self.assertEqual(lengths.tolist(), [3, 0])
+        self.assertRaises(kvshm.Invalid, worker.tables().lengths.__dlpack__, stream=-2)
+        worker.done(timeout=60)
 
     def test_a_task_awaits_a_busy_gpu(self):
         is_stalled = ctypes.c_bool.in_dll(ctypes.CDLL(str(FAKE_CUDA)), "fake_cuda")

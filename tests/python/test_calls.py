@@ -4,6 +4,7 @@
 package.sh has freed memory overwritten, so a struct that loses what it points to fails here.
 """
 
+import ctypes
 import dataclasses
 import gc
 import os
@@ -182,6 +183,40 @@ class Conversions(unittest.TestCase):
             worker.set_model("A")
             leader.publish()
             self.assertRaisesRegex(kvshm.Invalid, '"A"', worker.next, 0)
+
+    def test_host_tables_equal_the_devices_and_last_until_their_step_is_done(self) -> None:
+        def read(array: kvshm.DeviceArray) -> list[int]:
+            item = {4: ctypes.c_int32, 8: ctypes.c_int64}[array.item_bytes]
+            return list((item * array.size).from_address(array.address))
+
+        groups = Group(), Group("cross", 1500)
+        pool = Pool(n_blocks=128, max_seqs=2, max_seq_tokens=64, groups=groups, caching=False)
+        names = "query_offsets", "key_offsets", "lengths", "indptr", "last_lengths"
+        for length_bytes in 4, 8:
+            options = TablesOptions(compressed=True, length_bytes=length_bytes, pad_length=1)
+            with Leader(pool) as leader, Worker(leader.name, 0, timeout=0, tables=options) as rank:
+                rank.wait_pool(0)
+                self.assertRaisesRegex(kvshm.Invalid, "upload", rank.host_tables)
+                seq = leader.create(range(20), encoder_tokens=1500)
+                leader.admit(seq, 4)
+                in_flight = []
+                for n_tokens in range(4, 12):
+                    leader.publish()
+                    self.assertEqual(rank.next(0).max_key_tokens, 1500)
+                    rank.upload()
+                    for group, sizes in enumerate([(n_tokens, 1), (1500, 94)]):
+                        host, device = rank.host_tables(group), rank.tables(group)
+                        self.assertEqual((host.max_key_tokens, host.n_indices), sizes)
+                        for name in names:
+                            expected = rank.download(getattr(device, name), 0)
+                            self.assertEqual(read(getattr(host, name)), expected, name)
+                    in_flight.append((rank.host_tables().lengths, [n_tokens, 1]))
+                    if len(in_flight) == 2:
+                        lengths, expected = in_flight.pop(0)
+                        self.assertEqual(read(lengths), expected)
+                        rank.done(timeout=0)
+                        leader.commit()
+                    leader.extend(seq)
 
     def test_an_address_or_a_text_that_c_would_misread_is_refused(self) -> None:
         with Leader(SMALL) as leader, Worker(leader.name, 0, timeout=0) as worker:

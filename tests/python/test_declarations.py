@@ -27,6 +27,7 @@ RECORDS = {
     kvshm.Finding: ("finding", ""),
     kvshm.GroupReport: ("group_report", ""),
     kvshm.Histogram: ("histogram", "n_buckets unused"),
+    kvshm.HostTables: ("host_tables", ""),
     kvshm.Layout: ("layout", "n_stages"),
     kvshm.Message: ("message", "bytes"),
     kvshm.Model: ("model", "n_layers unused"),
