@@ -13,12 +13,8 @@ static _Thread_local struct {
 static _Thread_local pthread_barrier_t *block_barrier;
 
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*,bugprone-suspicious-include) */
-#define __global__ static
-#ifdef GRID_NO_BARRIER /* a flaw that scripts/check-protocol must find */
-#define __syncthreads()
-#else
+#define __global__      static
 #define __syncthreads() pthread_barrier_wait(block_barrier)
-#endif
 #include "workers/device/apply.cu"
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl*,bugprone-suspicious-include) */
 
