@@ -13,6 +13,7 @@ This is what the rank and its leader exchange:
 """
 
 import asyncio
+import gc
 import json
 import math
 import operator
@@ -60,6 +61,7 @@ def cuda_graph(work: Work) -> Work:
     with torch.cuda.stream(stream):
         work()  # cuBLAS sets itself up in its first call, which a capture does not allow.
     torch.cuda.current_stream().wait_stream(stream)
+    gc.collect()  # Freeing device memory would spoil the capture.
     with torch.cuda.graph(graph, stream=stream):
         result = work()
 

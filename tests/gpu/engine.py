@@ -32,8 +32,8 @@ import tp_generate
 
 VOCABULARY = 512
 OUTPUT_TOKENS = 12
-KV_MIB = 0.16  # 20 blocks, which forces preemptions and loads from the host tier.
-TOLERANCE = 1e-3  # Logits reach about 5. Rounding moves them by 1e-5, and one wrong key by 0.1.
+KV_MIB = 0.16  # This little forces preemptions and loads from the host tier.
+TOLERANCE = 1e-3  # Rounding moves a logit by about 1e-5.
 EVENTS = "hit_tokens", "prompt_chunks", "mixed_steps", "forks", "preemptions", "loaded_tokens"
 PROMPTS = [
     [zlib.crc32(word.encode()) % VOCABULARY for word in prompt.split()]
