@@ -1,7 +1,6 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 /*
- * For scripts/check-gpu: a worker group on GPUs whose last rank is killed in mid-step, and
- * replaced.
+ * For scripts/check-gpu: a worker group whose last rank is killed in mid-step, and replaced.
  *
  *   kvshm run -n RANKS --restart 1 --leader 'gpu-nccl lead' -- gpu-nccl
  *

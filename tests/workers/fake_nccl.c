@@ -80,7 +80,7 @@ static bool has_fault(const char *name)
     return fault && strcmp(fault, name) == 0;
 }
 
-static int version(void)
+static int own_version(void)
 {
     const char *text = getenv("FAKE_NCCL_VERSION");
 
@@ -122,7 +122,7 @@ static bool is_in_primary_context(void)
  */
 static void start_job(struct ncclComm *comm, int n_polls)
 {
-    if (version() < NCCL_VERSION(2, 27, 0) && job_of_thread && job_of_thread != comm)
+    if (own_version() < NCCL_VERSION(2, 27, 0) && job_of_thread && job_of_thread != comm)
         abort();
     job_of_thread = comm;
     comm->has_job = true;
@@ -131,7 +131,7 @@ static void start_job(struct ncclComm *comm, int n_polls)
 
 static void join_job(struct ncclComm *comm)
 {
-    if (version() < NCCL_VERSION(2, 27, 0) && comm->has_job && job_of_thread != comm)
+    if (own_version() < NCCL_VERSION(2, 27, 0) && comm->has_job && job_of_thread != comm)
         abort();
     job_of_thread = NULL;
     comm->has_job = false;
@@ -147,9 +147,9 @@ static void note(const char *call, const struct ncclComm *comm)
         abort();
 }
 
-ncclResult_t ncclGetVersion(int *code)
+ncclResult_t ncclGetVersion(int *version)
 {
-    *code = version();
+    *version = own_version();
     return ncclSuccess;
 }
 
@@ -235,7 +235,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
     if (!*asyncError && comm->word && !comm->is_queued)
         cuda()->enqueue_gate(comm->stream, run_sum, comm);
     comm->is_queued |= !*asyncError;
-    if (!*asyncError && version() >= NCCL_VERSION(2, 26, 0))
+    if (!*asyncError && own_version() >= NCCL_VERSION(2, 26, 0))
         join_job(comm);
     return ncclSuccess;
 }
