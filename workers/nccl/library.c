@@ -114,14 +114,13 @@ enum kvshm_status kvs_nccl_check(const struct kvs_nccl *nccl, const char *call,
 enum kvshm_status kvs_nccl_init(const struct kvs_nccl *nccl, kvs_nccl_comm *comm, uint32_t n_ranks,
                                 const struct kvs_nccl_id *id, uint32_t rank)
 {
-    struct kvs_nccl_config config = {sizeof(config),
-                                     KVS_NCCL_MAGIC,
-                                     KVS_NCCL_CONFIG_VERSION,
-                                     0,
-                                     INT_MIN,
-                                     INT_MIN,
-                                     INT_MIN,
-                                     NULL};
+    struct kvs_nccl_config config = {.size = sizeof(config),
+                                     .magic = KVS_NCCL_MAGIC,
+                                     .version = KVS_NCCL_CONFIG_VERSION,
+                                     .blocking = 0,
+                                     .cluster_size = INT_MIN, /* "not set" */
+                                     .min_ctas = INT_MIN,
+                                     .max_ctas = INT_MIN};
 
     return kvs_nccl_check(nccl, "ncclCommInitRankConfig",
                           nccl->CommInitRankConfig(comm, (int)n_ranks, *id, (int)rank, &config));
