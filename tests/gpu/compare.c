@@ -61,6 +61,24 @@ static void compare_graph_output(struct comparison *c, const void *on_host, size
     free(copy);
 }
 
+/* What FlashInfer would be planned from must be what its kernels then read. */
+static void compare_host_tables(struct comparison *c, const struct kvshm_tables *gpu,
+                                size_t lengths_bytes)
+{
+    const size_t offsets_bytes = lengths_bytes + gpu->length_bytes;
+    const struct kvshm_host_tables *own;
+
+    rig_check(&c->rig, kvshm_worker_host_tables(c->rig.rank, c->group, &own));
+    compare_array(c, gpu->query_offsets, own->query_offsets, offsets_bytes,
+                  "the host tables' query_offsets");
+    compare_array(c, gpu->key_offsets, own->key_offsets, offsets_bytes,
+                  "the host tables' key_offsets");
+    compare_array(c, gpu->lengths, own->lengths, lengths_bytes, "the host tables' lengths");
+    compare_array(c, gpu->indptr, own->indptr, offsets_bytes, "the host tables' indptr");
+    compare_array(c, gpu->last_lengths, own->last_lengths, lengths_bytes,
+                  "the host tables' last_lengths");
+}
+
 static void compare_tables(struct comparison *c, size_t n_rows, size_t row_width)
 {
     const struct kvshm_tables *gpu;
@@ -79,6 +97,7 @@ static void compare_tables(struct comparison *c, size_t n_rows, size_t row_width
     compare_array(c, gpu->indptr, host->indptr, offsets_bytes, "indptr");
     compare_array(c, gpu->indices, host->indices, table_bytes, "indices");
     compare_array(c, gpu->last_lengths, host->last_lengths, lengths_bytes, "last_lengths");
+    compare_host_tables(c, gpu, lengths_bytes);
     if (c->group == 0)
         compare_graph_output(c, host->dense, table_bytes);
 }

@@ -19,3 +19,7 @@ tests_gpu_gpu_check_LDADD = libcore.la
 tests_gpu_gpu_nccl_SOURCES = tests/gpu/nccl.c workers/device/cuda_image.c
 tests_gpu_gpu_nccl_CFLAGS = $(AM_CFLAGS)
 tests_gpu_gpu_nccl_LDADD = libcore.la
+
+# Only the bundle builds old_glibc.c.
+EXTRA_DIST += tests/gpu/bundle.sh tests/gpu/host.sh tests/gpu/old_glibc.c tests/gpu/stages.sh
+CLEANFILES += tests/gpu/old_glibc.o
