@@ -11,19 +11,19 @@
 
 /* Take the worker group's name and the rank from the arguments, or else from the environment. */
 static enum kvshm_status find_identity(const char *given_name, int given_rank,
-                                       struct kvs_name *name, struct kvs_job *job)
+                                       struct kvs_name *name, uint32_t *rank, struct kvs_job *job)
 {
     bool asks_rank = given_rank == KVSHM_RANK_FROM_ENV;
 
     if (given_rank < KVSHM_RANK_FROM_ENV)
         return KVS_FAIL(KVSHM_INVALID, "there is no rank %d", given_rank);
-    if ((!given_name || asks_rank) && kvs_job_read(job))
-        return KVSHM_INVALID;
-    if (!asks_rank)
-        job->rank = (uint32_t)given_rank;
-    if (!asks_rank || job->local_rank == KVS_UNKNOWN)
-        job->local_rank = job->rank;
-    if ((!given_name && !*job->name) || job->rank == KVS_UNKNOWN)
+    if (kvs_job_read(job)) {
+        if (!given_name || asks_rank)
+            return KVSHM_INVALID;
+        job->local_rank = KVS_UNKNOWN; /* this caller can do without a launcher */
+    }
+    *rank = asks_rank ? job->rank : (uint32_t)given_rank;
+    if ((!given_name && !*job->name) || *rank == KVS_UNKNOWN)
         return KVS_FAIL(
             KVSHM_INVALID,
             "$%s is not set: start this program with `kvshm run`, torchrun, mpirun or srun",
@@ -31,18 +31,56 @@ static enum kvshm_status find_identity(const char *given_name, int given_rank,
     return kvs_name_choose(given_name ? given_name : job->name, name);
 }
 
+static enum kvshm_status count_ranks(const struct kvs_name *name, uint64_t deadline_ns,
+                                     uint32_t *n_ranks)
+{
+    for (;; kvs_sleep_ns(KVS_MS)) {
+        struct kvs_segment segment = {.name = *name, .fd = -1, .sync_fd = -1};
+        enum kvshm_status status = kvs_segment_open_live(&segment);
+
+        *n_ranks = segment.params.n_ranks;
+        kvs_segment_close(&segment);
+        if (status != KVSHM_WAIT)
+            return status;
+        if (kvs_now_ns() >= deadline_ns)
+            return KVSHM_TIMED_OUT;
+    }
+}
+
+/*
+ * The number that chooses the rank's GPU is the launcher's local rank, however the engine numbers
+ * its ranks. But with fewer processes than ranks, each process has several, which need a GPU each.
+ */
+static enum kvshm_status find_local_rank(const struct kvs_name *name, uint32_t rank,
+                                         const struct kvs_job *job, uint64_t deadline_ns,
+                                         uint32_t *local_rank)
+{
+    uint32_t n_ranks;
+
+    *local_rank = job->local_rank == KVS_UNKNOWN ? rank : job->local_rank;
+    if (rank == *local_rank || rank == job->rank)
+        return KVSHM_OK;
+
+    enum kvshm_status status = count_ranks(name, deadline_ns, &n_ranks);
+    if (!status && job->n_local_processes < n_ranks)
+        *local_rank = rank;
+    return status;
+}
+
 /* The device is opened first, so that a failure there leaves the rank free for another attempt. */
 static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_name *name,
-                                const struct kvs_job *job, const struct kvshm_worker_opts *opts,
-                                uint32_t timeout_ms)
+                                uint32_t rank, const struct kvs_job *job,
+                                const struct kvshm_worker_opts *opts, uint64_t deadline_ns)
 {
     struct kvs_device *device = &worker->device;
     struct kvs_link *link = &worker->link;
+    uint32_t local_rank;
     enum kvshm_status status = kvs_views_open(&worker->views, opts->tables);
 
-    if (status || (status = kvs_device_open(device, opts, job->local_rank)))
+    if (status || (status = find_local_rank(name, rank, job, deadline_ns, &local_rank)) ||
+        (status = kvs_device_open(device, opts, local_rank)))
         return status;
-    status = kvs_link_attach(link, name, job->rank, opts->model_id, kvs_deadline_ns(timeout_ms));
+    status = kvs_link_attach(link, name, rank, opts->model_id, deadline_ns);
     if (status) {
         kvs_device_close(device);
         return status;
@@ -51,17 +89,17 @@ static enum kvshm_status attach(struct kvshm_worker *worker, const struct kvs_na
     worker->info = (struct kvshm_worker_info){
         .name = link->segment.name.text,
         .device = device->backend->name,
-        .rank = job->rank,
+        .rank = rank,
         .n_ranks = kvs_link_params(link)->n_ranks,
         .warning = device->placer.warning,
         .gpu = device->ordinal,
         .stage = link->stage.number,
         .n_stages = kvs_link_params(link)->n_stages,
-        .stage_rank = job->rank - link->stage.first_rank,
+        .stage_rank = rank - link->stage.first_rank,
         .stage_ranks = kvs_stage_ranks(link->stage),
     };
     worker->spin_ns = kvs_spin_ns(opts->spin_us, worker->info.n_ranks);
-    kvs_comm_init(&worker->comm, &link->segment, job->rank, kvs_worker_cursor(worker));
+    kvs_comm_init(&worker->comm, &link->segment, rank, kvs_worker_cursor(worker));
 
     kvs_alarm_init(&worker->alarm);
     kvs_membership_begin(&worker->membership, link);
@@ -79,6 +117,7 @@ enum kvshm_status kvshm_worker_attach(const char *name, int rank,
     struct kvshm_worker_opts full_opts;
     struct kvs_name group_name;
     struct kvs_job job;
+    uint32_t own_rank;
 
     if (!worker)
         return KVS_FAIL_NULL("worker");
@@ -89,17 +128,17 @@ enum kvshm_status kvshm_worker_attach(const char *name, int rank,
     if (!status && full_opts.model_id)
         status = kvs_model_check_id(full_opts.model_id);
     if (!status)
-        status = find_identity(name, rank, &group_name, &job);
+        status = find_identity(name, rank, &group_name, &own_rank, &job);
     if (status)
         return KVS_FAIL(status, "cannot attach: %s", kvshm_last_error());
 
     struct kvshm_worker *made = calloc(1, sizeof(*made));
     if (!made)
         return KVS_FAIL(KVSHM_NO_MEMORY, "cannot attach: out of memory");
-    status = attach(made, &group_name, &job, &full_opts, timeout_ms);
+    status = attach(made, &group_name, own_rank, &job, &full_opts, kvs_deadline_ns(timeout_ms));
     if (status) {
         free(made);
-        return KVS_FAIL(status, "cannot attach as rank %u of group \"%s\": %s", job.rank,
+        return KVS_FAIL(status, "cannot attach as rank %u of group \"%s\": %s", own_rank,
                         group_name.text, kvshm_last_error());
     }
     *worker = made;

@@ -89,6 +89,44 @@ static void name_after(const struct launcher *launcher, struct kvs_job *job)
     snprintf(job->name, sizeof(job->name), KVS_AUTO_PREFIX "%016" PRIx64, kvs_sha256_short(text));
 }
 
+/* torchrun gives each process the error file DIR/N/error.json, where N is its true local rank. */
+static uint32_t rank_of_error_file(void)
+{
+    const char *path = kvs_env_text("TORCHELASTIC_ERROR_FILE");
+    const char *file = path ? strrchr(path, '/') : NULL;
+    const char *digits = file;
+
+    if (!file || strcmp(file, "/error.json") != 0)
+        return KVS_UNKNOWN;
+    while (digits > path && digits[-1] >= '0' && digits[-1] <= '9')
+        digits--;
+    if (digits == file || digits == path || digits[-1] != '/')
+        return KVS_UNKNOWN;
+    return (uint32_t)kvs_min64(strtoul(digits, NULL, 10), KVS_UNKNOWN);
+}
+
+/*
+ * torchrun --virtual-local-rank shows each process one GPU and sets LOCAL_RANK to 0. No variable
+ * says that it is on. RANK does not give the local rank if nodes differ in size, so it serves only
+ * without an error file: a node's RANKs are consecutive, so their remainders at least all differ.
+ */
+static enum kvshm_status undo_virtual_rank(struct kvs_job *job)
+{
+    const char *gpus = kvs_env_text("CUDA_VISIBLE_DEVICES");
+    uint32_t rank = rank_of_error_file();
+
+    if (job->rank || job->n_ranks < 2 || !kvs_env_text("TORCHELASTIC_RUN_ID") || !gpus ||
+        strchr(gpus, ','))
+        return KVSHM_OK;
+    if (rank >= job->n_ranks) {
+        rank = 0;
+        if (kvs_env_number("RANK", &rank))
+            return KVSHM_INVALID;
+    }
+    job->rank = rank % job->n_ranks;
+    return KVSHM_OK;
+}
+
 static enum kvshm_status read_launcher(const struct launcher *launcher, struct kvs_job *job)
 {
     enum kvshm_status status = kvs_env_number(launcher->rank, &job->rank);
@@ -97,9 +135,11 @@ static enum kvshm_status read_launcher(const struct launcher *launcher, struct k
     job->local_rank = job->rank;
     if (status)
         return status;
-    return strncmp(launcher->n_ranks, "SLURM", 5) == 0
-               ? read_slurm_list(launcher->n_ranks, &job->n_ranks)
-               : kvs_env_number(launcher->n_ranks, &job->n_ranks);
+    status = strncmp(launcher->n_ranks, "SLURM", 5) == 0
+                 ? read_slurm_list(launcher->n_ranks, &job->n_ranks)
+                 : kvs_env_number(launcher->n_ranks, &job->n_ranks);
+    job->n_local_processes = job->n_ranks;
+    return status || launcher != launchers ? status : undo_virtual_rank(job);
 }
 
 enum kvshm_status kvs_job_read(struct kvs_job *job)
@@ -107,7 +147,7 @@ enum kvshm_status kvs_job_read(struct kvs_job *job)
     const struct launcher *launcher = launchers;
     enum kvshm_status status = KVSHM_OK;
 
-    *job = (struct kvs_job){KVS_UNKNOWN, KVS_UNKNOWN, KVS_UNKNOWN, ""};
+    *job = (struct kvs_job){KVS_UNKNOWN, KVS_UNKNOWN, KVS_UNKNOWN, KVS_UNKNOWN, ""};
     while (launcher < launchers + KVS_COUNT(launchers) &&
            !(kvs_env_text(launcher->rank) && kvs_env_text(launcher->n_ranks)))
         launcher++;

@@ -2,6 +2,7 @@
 /* Other launchers' variables. tests/cli/hosts.sh and scripts/check-engines run the real ones. */
 #include "src/base/job.h"
 #include "tests/support/support.h"
+#include "workers/worker.h"
 
 #define TORCHRUN "LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 RANK=5 WORLD_SIZE=8 MASTER_PORT=29500 "
 #define OPEN_MPI "OMPI_COMM_WORLD_LOCAL_RANK=2 OMPI_COMM_WORLD_LOCAL_SIZE=3 PMIX_NAMESPACE=7 "
@@ -40,6 +41,84 @@ TEST(the_innermost_launcher_gives_both_the_local_rank_and_the_local_size)
     assert_place(OPEN_MPI "KVSHM_RANKS=7", KVS_UNKNOWN, 7);
 }
 
+/* The second of three nodes with 3, 2 and 1 processes. */
+#define VIRTUAL        "LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none CUDA_VISIBLE_DEVICES=1 "
+#define ERRORS(folder) "TORCHELASTIC_ERROR_FILE=/tmp/7/attempt_0/" folder "/error.json "
+
+TEST(torchruns_virtual_local_rank_chooses_the_gpu_but_not_the_rank)
+{
+    assert_place(VIRTUAL ERRORS("1") "RANK=4", 1, 2);
+    assert_int_equal(job.local_rank, 0);
+    assert_place(VIRTUAL ERRORS("0") "RANK=3", 0, 2);
+    assert_place(VIRTUAL ERRORS("1") "RANK=4 KVSHM_RANK=5 KVSHM_RANKS=6", 5, 6);
+}
+
+TEST(without_a_usable_error_file_virtual_ranks_still_differ)
+{
+    assert_place(VIRTUAL "TORCHELASTIC_ERROR_FILE= RANK=3", 1, 2);
+    assert_place(VIRTUAL "TORCHELASTIC_ERROR_FILE= RANK=4", 0, 2);
+    assert_place(VIRTUAL ERRORS("2") "RANK=3", 1, 2);
+    assert_place(VIRTUAL ERRORS("node0") "RANK=3", 1, 2);
+    assert_status(read_in(VIRTUAL "RANK=x"), KVSHM_INVALID);
+    assert_error_has("$RANK");
+}
+
+TEST(a_true_local_rank_of_zero_stays)
+{
+    assert_place(VIRTUAL "RANK=3 CUDA_VISIBLE_DEVICES=0,1", 0, 2);
+    assert_place(VIRTUAL "RANK=3 CUDA_VISIBLE_DEVICES=", 0, 2);
+    assert_place(VIRTUAL "RANK=3 TORCHELASTIC_RUN_ID=", 0, 2);
+    assert_place(VIRTUAL ERRORS("1") "RANK=4 LOCAL_WORLD_SIZE=1", 0, 1);
+}
+
+/* The number from which an explicit rank of a group of four would choose its GPU. */
+static uint32_t gpu_of(int rank, const char *variables)
+{
+    struct kvshm_leader *leader =
+        open_group((struct kvshm_leader_opts){.n_ranks = 4, .name = test_name()},
+                   (struct kvshm_pool_opts){.n_blocks = 8, .max_seq_tokens = 16});
+
+    read_in(variables);
+
+    uint32_t number = attach(leader, rank, "host")->device.local_rank;
+    close_all(NULL);
+    clearenv();
+    return number;
+}
+
+TEST(an_explicit_rank_takes_the_gpu_that_the_launcher_meant_for_its_process)
+{
+    clearenv();
+    assert_int_equal(gpu_of(1, "LOCAL_RANK=5 LOCAL_WORLD_SIZE=8"), 5);
+    assert_int_equal(gpu_of(3, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=4"), 0);
+    assert_int_equal(gpu_of(0, SRUN), 3);
+    assert_int_equal(gpu_of(3, "KVSHM_RANK=3 KVSHM_RANKS=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2"), 1);
+}
+
+TEST(the_ranks_of_a_process_that_has_several_take_a_gpu_each)
+{
+    clearenv();
+    assert_int_equal(gpu_of(2, ""), 2);
+    assert_int_equal(gpu_of(2, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1"), 2);
+    assert_int_equal(gpu_of(1, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=2"), 1);
+    assert_int_equal(gpu_of(3, "LOCAL_RANK=1 LOCAL_WORLD_SIZE=2"), 3);
+}
+
+TEST(a_bad_variable_stops_only_a_rank_that_needs_the_launcher)
+{
+    struct kvshm_worker *worker;
+
+    clearenv();
+    assert_int_equal(gpu_of(2, "LOCAL_RANK=-1 LOCAL_WORLD_SIZE=4"), 2);
+    assert_int_equal(gpu_of(2, "LOCAL_RANK=1 LOCAL_WORLD_SIZE=all"), 2);
+    read_in("LOCAL_RANK=-1 LOCAL_WORLD_SIZE=4");
+    assert_status(kvshm_worker_attach(NULL, 2, NULL, 0, &worker), KVSHM_INVALID);
+    assert_error_has("$LOCAL_RANK");
+    read_in("LOCAL_RANK=1 LOCAL_WORLD_SIZE=4");
+    assert_status(kvshm_worker_attach(test_name(), 2, NULL, 1, &worker), KVSHM_TIMED_OUT);
+    assert_error_has("there is no such group");
+}
+
 TEST(slurms_list_is_read_at_this_node)
 {
     assert_place(SRUN "SLURM_NODEID=2", 3, 4);
@@ -67,6 +146,12 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         CASE(the_innermost_launcher_gives_both_the_local_rank_and_the_local_size),
+        CASE(torchruns_virtual_local_rank_chooses_the_gpu_but_not_the_rank),
+        CASE(without_a_usable_error_file_virtual_ranks_still_differ),
+        CASE(a_true_local_rank_of_zero_stays),
+        CASE(an_explicit_rank_takes_the_gpu_that_the_launcher_meant_for_its_process),
+        CASE(the_ranks_of_a_process_that_has_several_take_a_gpu_each),
+        CASE(a_bad_variable_stops_only_a_rank_that_needs_the_launcher),
         CASE(slurms_list_is_read_at_this_node),
         CASE(a_jobs_ranks_agree_on_a_name_that_is_no_other_jobs),
     };
