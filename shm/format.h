@@ -58,6 +58,12 @@ enum {
 #define KVS_LOCK_RECORDER (KVSHM_MAX_RANKS + 1)
 
 /*
+ * In the sync object: held for as long as the device of one process of rank r may write to a store,
+ * which can be after that process has died (shm/anchor.h). `restarts` says which process.
+ */
+#define KVS_LOCK_DEVICE(r, restarts) (((uint64_t)(r) + 1) << 32 | (restarts))
+
+/*
  * The worker group's sizes. The leader that creates the objects writes them once, before `magic`,
  * and no later leader changes them. Every other process copies them after it has seen `magic`,
  * checks the copy (shm/limits.h) and uses only that. So a stray write here cannot move a running

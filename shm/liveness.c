@@ -3,17 +3,17 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
-#include "shm/object.h"
+#include <kvshm/types.h>
 
-static struct flock one_byte(uint32_t byte)
+static struct flock one_byte(uint64_t byte)
 {
-    return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+    return (struct flock){
+        .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = (off_t)byte, .l_len = 1};
 }
 
-int kvs_liveness_lock(int fd, uint32_t byte)
+int kvs_liveness_lock(int fd, uint64_t byte)
 {
     struct flock lock = one_byte(byte);
 
@@ -22,7 +22,7 @@ int kvs_liveness_lock(int fd, uint32_t byte)
     return errno == EACCES ? EAGAIN : errno;
 }
 
-int kvs_liveness_share(int fd, uint32_t byte)
+int kvs_liveness_share(int fd, uint64_t byte)
 {
     struct flock lock = one_byte(byte);
 
@@ -36,32 +36,28 @@ static bool probe(int fd, struct flock lock)
     return fcntl(fd, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
-bool kvs_liveness_is_held(int fd, uint32_t byte)
+bool kvs_liveness_is_held(int fd, uint64_t byte)
 {
     return probe(fd, one_byte(byte));
 }
 
+bool kvs_liveness_any_is_held(int fd, uint64_t first_byte, uint32_t n_bytes)
+{
+    struct flock lock = one_byte(first_byte);
+
+    lock.l_len = n_bytes;
+    return n_bytes && probe(fd, lock);
+}
+
 bool kvs_liveness_any_rank(int sync_fd)
 {
-    return probe(sync_fd, (struct flock){.l_type = F_WRLCK, .l_len = KVSHM_MAX_RANKS});
+    return kvs_liveness_any_is_held(sync_fd, 0, KVSHM_MAX_RANKS);
 }
 
-enum kvshm_status kvs_liveness_anchor(int fd, void **anchor)
+void kvs_liveness_unlock(int fd, uint64_t byte)
 {
-    struct kvs_mapping mapping = {0};
-    enum kvshm_status status = kvs_object_map(fd, 0, 1, PROT_NONE, &mapping);
+    struct flock lock = one_byte(byte);
 
-    close(fd);
-    *anchor = mapping.start;
-    return status;
-}
-
-void kvs_liveness_end(void *anchor)
-{
-    kvs_object_unmap(&(struct kvs_mapping){.start = anchor, .bytes = 1});
-}
-
-void kvs_liveness_unlock(int fd, uint32_t byte)
-{
-    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK, .l_start = byte, .l_len = 1});
+    lock.l_type = F_UNLCK;
+    fcntl(fd, F_OFD_SETLK, &lock);
 }

@@ -96,7 +96,7 @@ enum kvshm_status kvs_name_try_lock(const char *name, int *fd)
     return status;
 }
 
-enum kvshm_status kvs_name_become_leader(int fd, void **anchor)
+enum kvshm_status kvs_name_become_leader(int fd, struct kvs_anchor **anchor)
 {
     int error = kvs_liveness_lock(fd, KVS_LOCK_LEADER);
 
@@ -104,7 +104,7 @@ enum kvshm_status kvs_name_become_leader(int fd, void **anchor)
         close(fd);
         return KVS_FAIL_OS(error, "cannot lock the name");
     }
-    return kvs_liveness_anchor(fd, anchor);
+    return kvs_anchor_to_process(fd, anchor);
 }
 
 /* The main object goes last, so that if we die in between, a later start finds it and cleans up. */

@@ -11,6 +11,8 @@
 
 #include <kvshm/types.h>
 
+#include "shm/anchor.h"
+
 struct kvs_name {
     char text[KVSHM_MAX_NAME + 1];
 };
@@ -29,10 +31,10 @@ enum kvshm_status kvs_name_choose(const char *given, struct kvs_name *name);
 enum kvshm_status kvs_name_try_lock(const char *name, int *fd);
 
 /*
- * Count as the name's live leader until kvs_liveness_end(*anchor). fd is from kvs_name_try_lock(),
- * and is closed whatever the outcome.
+ * Count as the name's live leader until kvs_anchor_release(*anchor). fd is from
+ * kvs_name_try_lock(), and is closed whatever the outcome.
  */
-enum kvshm_status kvs_name_become_leader(int fd, void **anchor);
+enum kvshm_status kvs_name_become_leader(int fd, struct kvs_anchor **anchor);
 
 /* Remove both objects. The caller owns the name. */
 void kvs_name_unlink(const char *name);

@@ -136,6 +136,26 @@ enum kvshm_status kvs_segment_map_pool(struct kvs_segment *segment, uint64_t cac
     return KVSHM_OK;
 }
 
+enum kvshm_status kvs_segment_reopen(const struct kvs_segment *segment, enum kvs_object object,
+                                     int flags, int *fd)
+{
+    enum kvshm_status status = kvs_object_open(segment->name.text, object, flags, fd);
+
+    /* The sync object is removed first. So if our main object is still linked, the two match. */
+    if (!status && (*fd < 0 || !kvs_object_is_linked(segment->fd))) {
+        if (*fd >= 0)
+            close(*fd);
+        *fd = -1;
+        return KVS_FAIL(KVSHM_WAIT, "its objects are being removed");
+    }
+    return status;
+}
+
+bool kvs_segment_has_stray_device(const struct kvs_segment *segment, uint32_t r, uint32_t restarts)
+{
+    return kvs_liveness_any_is_held(segment->sync_fd, KVS_LOCK_DEVICE(r, 0), restarts);
+}
+
 /* Ranks and readers of events do not map the inspectors' part, so this uses pread(). */
 bool kvs_segment_is_handing_over(const struct kvs_segment *segment)
 {
@@ -216,6 +236,6 @@ void kvs_segment_close(struct kvs_segment *segment)
         close(segment->sync_fd);
     if (segment->fd >= 0)
         close(segment->fd);
-    kvs_liveness_end(segment->liveness);
+    kvs_anchor_release(segment->liveness);
     *segment = (struct kvs_segment){.fd = -1, .sync_fd = -1};
 }

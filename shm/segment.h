@@ -34,10 +34,10 @@ struct kvs_segment {
     uint32_t leader_lost_restarts; /* the header's leader_restarts at that time */
     int fd;                        /* of the main object; read-only in a rank */
     int sync_fd;
-    void *liveness;             /* keeps this process's locks: see shm/liveness.h */
-    struct kvs_mapping control; /* the header and the message ring */
-    struct kvs_mapping pool;    /* as much of the rest of the main object as this role needs */
-    struct kvs_mapping sync;    /* in a rank, only its own part */
+    struct kvs_anchor *liveness; /* keeps this process's locks */
+    struct kvs_mapping control;  /* the header and the message ring */
+    struct kvs_mapping pool;     /* as much of the rest of the main object as this role needs */
+    struct kvs_mapping sync;     /* in a rank, only its own part */
 };
 
 /* The size of both objects together. shape is NULL for a worker group that has no pool yet. */
@@ -74,6 +74,17 @@ enum kvshm_status kvs_segment_read_shape(struct kvs_segment *segment);
 /* Map the step ring, the events and cache_bytes of the cache. The shape must have been read. */
 enum kvshm_status kvs_segment_map_pool(struct kvs_segment *segment, uint64_t cache_bytes,
                                        int protection);
+
+/*
+ * Open one of the objects again, for a lock that gets an anchor: forked children inherit the
+ * segment's own descriptors. KVSHM_WAIT: the objects are being removed.
+ */
+enum kvshm_status kvs_segment_reopen(const struct kvs_segment *segment, enum kvs_object object,
+                                     int flags, int *fd);
+
+/* Whether the device of a process that was rank r before restart `restarts` may write to a store.
+ */
+bool kvs_segment_has_stray_device(const struct kvs_segment *segment, uint32_t r, uint32_t restarts);
 
 /* Whether the present or last leader has left on purpose, or has been asked to. */
 bool kvs_segment_is_handing_over(const struct kvs_segment *segment);

@@ -13,19 +13,9 @@
 
 static enum kvshm_status open_sync(const struct kvs_segment *segment, int *fd)
 {
-    enum kvshm_status status = kvs_object_open(segment->name.text, KVS_SYNC, O_RDWR, fd);
-
-    /* The sync object is removed first. So if our main object is still linked, the two match. */
-    if (!status && (*fd < 0 || !kvs_object_is_linked(segment->fd))) {
-        if (*fd >= 0)
-            close(*fd);
-        *fd = -1;
-        return KVS_FAIL(KVSHM_WAIT, "its objects are being removed");
-    }
-    return status;
+    return kvs_segment_reopen(segment, KVS_SYNC, O_RDWR, fd);
 }
 
-/* The lock needs an open file description of its own, since a forked child inherits sync_fd. */
 static enum kvshm_status take_rank(struct kvs_segment *segment, uint32_t rank)
 {
     const struct kvs_rank *own = kvs_segment_rank(segment, 0);
@@ -37,7 +27,7 @@ static enum kvshm_status take_rank(struct kvs_segment *segment, uint32_t rank)
 
     int error = kvs_liveness_lock(fd, rank);
     if (!error && (atomic_load(&own->phase) == KVS_PHASE_ABSENT || segment->params.recovery_ms))
-        return kvs_liveness_anchor(fd, &segment->liveness);
+        return kvs_anchor_to_process(fd, &segment->liveness);
     close(fd);
     if (error && error != EAGAIN)
         return KVS_FAIL_OS(error, "cannot lock the rank");
@@ -116,6 +106,23 @@ enum kvshm_status kvs_segment_stand_in(struct kvs_segment *segment, const struct
     if (status)
         kvs_segment_close(segment);
     return status;
+}
+
+enum kvshm_status kvs_segment_lock_device(const struct kvs_segment *segment, uint32_t rank,
+                                          struct kvs_mapping *anchor)
+{
+    uint32_t restarts = atomic_load(&kvs_segment_rank(segment, 0)->restarts);
+    int fd;
+    enum kvshm_status status = open_sync(segment, &fd);
+
+    if (status) /* nobody can replace a rank of a worker group that has been removed */
+        return status == KVSHM_WAIT ? KVSHM_OK : status;
+
+    int error = kvs_liveness_share(fd, KVS_LOCK_DEVICE(rank, restarts));
+    if (!error)
+        return kvs_anchor_to_memory(fd, anchor);
+    close(fd);
+    return KVS_FAIL_OS(error, "cannot lock the rank");
 }
 
 enum kvshm_status kvs_segment_map_ring(struct kvs_segment *segment)

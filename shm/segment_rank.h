@@ -43,4 +43,8 @@ enum kvshm_status kvs_segment_map_ring(struct kvs_segment *segment);
  */
 enum kvshm_status kvs_segment_map_peers(struct kvs_segment *copy);
 
+/* Hold KVS_LOCK_DEVICE until *anchor is unmapped, or the address space is gone. */
+enum kvshm_status kvs_segment_lock_device(const struct kvs_segment *segment, uint32_t rank,
+                                          struct kvs_mapping *anchor);
+
 #endif

@@ -7,6 +7,17 @@
 #include "shm/liveness.h"
 #include "src/base/error.h"
 
+static enum kvshm_status count_as_reader(struct kvs_segment *segment)
+{
+    int fd;
+    enum kvshm_status status = kvs_segment_reopen(segment, KVS_MAIN, O_RDONLY, &fd);
+
+    if (status)
+        return status;
+    kvs_liveness_share(fd, KVS_LOCK_READERS);
+    return kvs_anchor_to_process(fd, &segment->liveness);
+}
+
 enum kvshm_status kvs_segment_watch(struct kvs_segment *segment)
 {
     const struct kvs_name name = segment->name;
@@ -15,7 +26,7 @@ enum kvshm_status kvs_segment_watch(struct kvs_segment *segment)
     if (!status)
         status = kvs_object_open(name.text, KVS_SYNC, O_RDONLY, &segment->sync_fd);
     if (!status)
-        kvs_liveness_share(segment->fd, KVS_LOCK_READERS);
+        status = count_as_reader(segment);
     if (status)
         kvs_segment_close(segment);
     segment->name = name;

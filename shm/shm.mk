@@ -3,6 +3,8 @@ libcore_la_SOURCES += \
 	shm/adoption.h \
 	shm/alarm.c \
 	shm/alarm.h \
+	shm/anchor.c \
+	shm/anchor.h \
 	shm/anonymous.c \
 	shm/anonymous.h \
 	shm/erase.c \

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0 */
 #include "workers/host_memory.h"
 
+#include "shm/segment_rank.h"
 #include "src/base/error.h"
 #include "src/store/space.h"
 
@@ -25,7 +26,9 @@ static enum kvshm_status open_arena(struct kvs_host_memory *memory, uint32_t n_b
     uint64_t part_bytes = memory->offload->part_bytes;
     uint64_t bytes = part_bytes <= KVS_STORE_MAX_BYTES / n_blocks ? part_bytes * n_blocks : 0;
 
-    if (kvs_anonymous_attach(arena, kvs_anonymous_read_id(&own->arena)) && arena->bytes == bytes)
+    if (!kvs_segment_has_stray_device(&memory->link->segment, memory->link->rank,
+                                      atomic_load(&own->restarts)) &&
+        kvs_anonymous_attach(arena, kvs_anonymous_read_id(&own->arena)) && arena->bytes == bytes)
         return pin_all(memory, arena->start, bytes);
     kvs_anonymous_detach(arena);
     if (!bytes || kvs_anonymous_create(arena, bytes))
@@ -78,8 +81,9 @@ enum kvshm_status kvs_host_memory_open(struct kvs_host_memory *memory, struct kv
 
     *memory = (struct kvs_host_memory){.link = link, .offload = offload, .device = device};
 
-    enum kvshm_status status = host_blocks ? open_arena(memory, host_blocks) : open_store(memory);
-    if (status)
+    enum kvshm_status status =
+        kvs_segment_lock_device(&link->segment, link->rank, &memory->device_anchor);
+    if (status || (status = host_blocks ? open_arena(memory, host_blocks) : open_store(memory)))
         return status;
     kvs_anonymous_hold(&memory->index, kvs_anonymous_read_id(&link->segment.header->store.index));
     atomic_store(&link->own->part_bytes, offload->part_bytes);
@@ -94,6 +98,7 @@ void kvs_host_memory_close(struct kvs_host_memory *memory)
     kvs_store_close(&memory->store);
     kvs_anonymous_detach(&memory->arena);
     kvs_anonymous_detach(&memory->index);
+    kvs_object_unmap(&memory->device_anchor);
     *memory = (struct kvs_host_memory){0};
 }
 

@@ -2,7 +2,8 @@
 /*
  * The host memory that a rank's blocks are saved to and loaded from. With a shared store it is the
  * store's KV, which the rank may write only under its leader's lease. With host_blocks it is an
- * arena of the rank's own, which outlives the process.
+ * arena of the rank's own, which outlives the process. A replacement takes it over, unless the dead
+ * rank's GPU may still write to it.
  */
 #ifndef KVS_WORKERS_HOST_MEMORY_H
 #define KVS_WORKERS_HOST_MEMORY_H
@@ -16,6 +17,8 @@ struct kvs_host_memory {
     struct kvs_link *link;
     struct kvs_offload *offload;
     const struct kvs_device *device;
+
+    struct kvs_mapping device_anchor; /* of KVS_LOCK_DEVICE */
 
     struct kvs_anonymous arena;
     struct kvs_anonymous index; /* the leader's, held only so that its successor finds it */

@@ -6,10 +6,12 @@
 #include <kvshm/record.h>
 
 #include <errno.h>
+#include <fcntl.h>
 #include <nettle/aes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <unistd.h>
 
 #include "shm/anonymous.h"
 #include "shm/liveness.h"
@@ -116,15 +118,25 @@ static enum kvshm_status choose_secret(struct kvshm_recorder *recorder)
     return KVSHM_OK;
 }
 
+static enum kvshm_status become_the_recorder(struct kvs_segment *segment)
+{
+    int fd;
+    enum kvshm_status status = kvs_segment_reopen(segment, KVS_SYNC, O_RDWR, &fd);
+
+    if (status)
+        return status == KVSHM_WAIT ? KVSHM_STALE : status;
+    if (kvs_liveness_lock(fd, KVS_LOCK_RECORDER) == 0)
+        return kvs_anchor_to_process(fd, &segment->liveness);
+    close(fd);
+    return KVS_FAIL(KVSHM_BUSY, "another process is recording it");
+}
+
 static enum kvshm_status offer_tape(struct kvshm_recorder *recorder)
 {
-    const struct kvs_segment *segment = &recorder->segment;
+    struct kvs_segment *segment = &recorder->segment;
+    enum kvshm_status status = become_the_recorder(segment);
 
-    if (kvs_liveness_lock(segment->sync_fd, KVS_LOCK_RECORDER) != 0)
-        return KVS_FAIL(KVSHM_BUSY, "another process is recording it");
-
-    enum kvshm_status status = kvs_anonymous_create(&recorder->memory, sizeof(*recorder->tape));
-    if (status)
+    if (status || (status = kvs_anonymous_create(&recorder->memory, sizeof(*recorder->tape))))
         return status;
     recorder->tape = (struct kvs_tape *)recorder->memory.start;
     memset(recorder->tape->ring, 0, KVS_TAPE_BYTES); /* so that the leader allocates no page */

@@ -18,7 +18,7 @@
  * only if the version is still the same. The server changes the version before it gives the bytes
  *      to another object.
  *   4. A reservation ends only by its owner's command, or once the kernel says that no process
- *      holds the owner's lease (src/store/lease.h).
+ *      holds the owner's lease, and that no dead holder's GPU can write (src/store/lease.h).
  *   5. A new server trusts only the records' keys, places, owners and versions, and the rings. It
  *      derives all else, and executes the commands from each ring's `tail` again. Each command has
  *      the same effect when it is repeated.
@@ -49,7 +49,8 @@
 #define KVS_STORE_PATIENCE_NS (500 * KVS_MS)
 
 /* Offsets in the first file that serve as byte-range locks. Client c's lease is byte c. */
-#define KVS_STORE_LOCK_SERVER KVS_STORE_CLIENTS
+#define KVS_STORE_LOCK_SERVER     KVS_STORE_CLIENTS
+#define KVS_STORE_LOCK_DEVICES(c) (KVS_STORE_CLIENTS + 1 + (c)) /* see src/store/lease.h */
 
 /* The sizes of one tier. */
 struct kvs_tier_shape {

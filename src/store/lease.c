@@ -9,7 +9,7 @@
 /* Closes fd whatever the outcome. */
 static enum kvshm_status keep(struct kvs_lease *lease, int fd, uint64_t number)
 {
-    enum kvshm_status status = kvs_liveness_anchor(fd, &lease->anchor);
+    enum kvshm_status status = kvs_anchor_to_process(fd, &lease->anchor);
 
     lease->number = status ? 0 : number;
     return status;
@@ -41,6 +41,21 @@ enum kvshm_status kvs_lease_take(struct kvs_lease *lease, const struct kvs_store
                     store->name.text, store->shape.n_clients);
 }
 
+static enum kvshm_status lock_devices(struct kvs_lease *lease, const struct kvs_store *store)
+{
+    int fd;
+    enum kvshm_status status = kvs_store_reopen(store, &fd);
+
+    if (status)
+        return status;
+
+    int error = kvs_liveness_share(fd, KVS_STORE_LOCK_DEVICES(kvs_lease_client(lease->number)));
+    if (!error)
+        return kvs_anchor_to_memory(fd, &lease->device_anchor);
+    close(fd);
+    return KVS_FAIL_OS(error, "cannot lock store \"%s\"", store->name.text);
+}
+
 enum kvshm_status kvs_lease_join(struct kvs_lease *lease, const struct kvs_store *store,
                                  uint64_t number)
 {
@@ -50,15 +65,20 @@ enum kvshm_status kvs_lease_join(struct kvs_lease *lease, const struct kvs_store
 
     if (status)
         return status;
-    if (c < store->shape.n_clients && kvs_liveness_share(fd, c) == 0 &&
-        atomic_load(&store->clients[c].lease) == number)
-        return keep(lease, fd, number);
-    close(fd);
-    return KVS_FAIL(KVSHM_STALE, "the leader's lease on store \"%s\" has ended", store->name.text);
+    if (c >= store->shape.n_clients || kvs_liveness_share(fd, c) != 0 ||
+        atomic_load(&store->clients[c].lease) != number) {
+        close(fd);
+        return KVS_FAIL(KVSHM_STALE, "the leader's lease on store \"%s\" has ended",
+                        store->name.text);
+    }
+    if (!(status = keep(lease, fd, number)) && (status = lock_devices(lease, store)))
+        kvs_lease_leave(lease);
+    return status;
 }
 
 void kvs_lease_leave(struct kvs_lease *lease)
 {
-    kvs_liveness_end(lease->anchor);
+    kvs_object_unmap(&lease->device_anchor);
+    kvs_anchor_release(lease->anchor);
     *lease = (struct kvs_lease){0};
 }

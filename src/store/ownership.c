@@ -100,7 +100,7 @@ static bool adopt(struct kvs_store *store, const struct kvs_name *name, const ch
 
 enum kvshm_status kvs_store_take_over(struct kvs_store *store, const struct kvs_name *name,
                                       const char *memory_dir, const struct kvs_store_shape *shape,
-                                      void **lock, bool *is_new)
+                                      struct kvs_anchor **lock, bool *is_new)
 {
     enum kvshm_status status;
     int fd;
@@ -120,5 +120,5 @@ enum kvshm_status kvs_store_take_over(struct kvs_store *store, const struct kvs_
         close(fd);
         return status;
     }
-    return kvs_liveness_anchor(fd, lock);
+    return kvs_anchor_to_process(fd, lock);
 }

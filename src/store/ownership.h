@@ -18,11 +18,11 @@ enum kvshm_status kvs_store_lock_name(const struct kvs_name *name, bool creates,
 void kvs_store_unlink(const struct kvs_name *name, int fd);
 
 /*
- * Own the name until kvs_liveness_end(*lock), and open the store as its server. A store of that
+ * Own the name until kvs_anchor_release(*lock), and open the store as its server. A store of that
  * shape in that folder is adopted, and any other is replaced. *is_new tells which.
  */
 enum kvshm_status kvs_store_take_over(struct kvs_store *store, const struct kvs_name *name,
                                       const char *memory_dir, const struct kvs_store_shape *shape,
-                                      void **lock, bool *is_new);
+                                      struct kvs_anchor **lock, bool *is_new);
 
 #endif

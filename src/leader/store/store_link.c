@@ -28,8 +28,12 @@ static bool is_private(const struct kvs_store_link *link)
 static uint32_t end_save(struct kvs_store_link *link, const struct kvs_ticket *ticket,
                          const uint64_t *receipts)
 {
+    bool is_whole = ticket->valid_tokens == KVSHM_ALL_TOKENS;
+
+    if (link->is_leaving && ticket->published && !is_whole) /* see kvs_store_link_lose_rank() */
+        return ticket->valid_tokens;
     for (uint32_t i = 0; i < ticket->transfer.n_moves; i++)
-        kvs_channel_settle(&link->channel, receipts[i], ticket->valid_tokens == KVSHM_ALL_TOKENS);
+        kvs_channel_settle(&link->channel, receipts[i], is_whole);
     return ticket->valid_tokens;
 }
 
@@ -120,6 +124,13 @@ void kvs_store_link_cancel(struct kvs_store_link *link)
     kvs_total_add(&link->use->dropped_saves,
                   (uint64_t)kvs_backlog_cancel(&link->backlog, &link->channel) + link->n_parked);
     link->n_parked = 0;
+}
+
+void kvs_store_link_lose_rank(struct kvs_store_link *link, uint32_t r, uint32_t restarts)
+{
+    if (link->tickets && !is_private(link) && link->tickets->n_owed[r] &&
+        kvs_segment_has_stray_device(link->tickets->ranks->segment, r, restarts))
+        link->is_leaving = true;
 }
 
 void kvs_store_link_reset(struct kvs_store_link *link)

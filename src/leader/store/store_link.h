@@ -58,7 +58,7 @@ struct kvs_store_link {
     bool lacks_ranks;
     bool is_usable;  /* objects in memory can be loaded */
     bool is_served;  /* and commands are answered */
-    bool is_leaving; /* the store was removed, and is closed once its transfers have ended */
+    bool is_leaving; /* the channel is opened anew once its transfers have ended */
     struct kvs_key masks[KVSHM_MAX_GROUPS];
     uint32_t labels[KVSHM_MAX_GROUPS];
     uint32_t object_bytes[KVSHM_MAX_GROUPS];
@@ -105,6 +105,13 @@ static inline void kvs_store_link_expire(struct kvs_store_link *link)
 
 /* Drop the saves that have no transfer yet. */
 void kvs_store_link_cancel(struct kvs_store_link *link);
+
+/*
+ * Call this before the transfers of a replaced rank are written off. If its GPU may still write to
+ * a shared store, the leader does not give those objects back. It takes a new lease, and leaves
+ * them to the server with the old one (src/store/lease.h).
+ */
+void kvs_store_link_lose_rank(struct kvs_store_link *link, uint32_t r, uint32_t restarts);
 
 /* For kvshm_leader_reset(), and for the kvshm_leader_set_model() that follows it. */
 void kvs_store_link_reset(struct kvs_store_link *link);

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "shm/anchor.h"
 #include "shm/liveness.h"
 #include "shm/object.h"
 #include "src/base/error.h"
@@ -26,22 +27,34 @@ struct kvs_tier_shape kvs_disk_shape(uint64_t bytes, uint32_t n_records)
                                    n_records};
 }
 
+static enum kvshm_status lock_folder(struct kvs_disk *disk, const char *dir)
+{
+    int fd;
+    enum kvshm_status status = kvs_disk_open_file(dir, KVS_DISK_INDEX_FILE, O_RDWR | O_CREAT, &fd);
+
+    if (status)
+        return status;
+
+    int error = kvs_liveness_lock(fd, 0);
+    if (!error)
+        return kvs_anchor_to_process(fd, &disk->lock);
+    close(fd);
+    if (error == EAGAIN)
+        return KVS_FAIL(KVSHM_BUSY, "another server is using %s", dir);
+    return KVS_FAIL_OS(error, "cannot lock %s", dir);
+}
+
 enum kvshm_status kvs_disk_open(struct kvs_disk *disk, const char *dir)
 {
     *disk = (struct kvs_disk){.index_fd = -1, .data_fd = -1};
     if (mkdir(dir, 0700) != 0 && errno != EEXIST)
         return KVS_FAIL_OS(errno, "cannot create %s", dir);
 
-    enum kvshm_status status =
-        kvs_disk_open_file(dir, KVS_DISK_INDEX_FILE, O_RDWR | O_CREAT, &disk->index_fd);
+    enum kvshm_status status = lock_folder(disk, dir);
+    if (!status)
+        status = kvs_disk_open_file(dir, KVS_DISK_INDEX_FILE, O_RDWR | O_CREAT, &disk->index_fd);
     if (status)
         return status;
-
-    int error = kvs_liveness_lock(disk->index_fd, 0);
-    if (error == EAGAIN)
-        return KVS_FAIL(KVSHM_BUSY, "another server is using %s", dir);
-    if (error)
-        return KVS_FAIL_OS(error, "cannot lock %s", dir);
     status =
         kvs_disk_read_index(disk->index_fd, (struct kvs_tier_shape){.n_records = 1}, NULL, NULL);
     if (status)
@@ -162,6 +175,7 @@ void kvs_disk_close(struct kvs_disk *disk)
             close(fds[i]);
         }
     }
+    kvs_anchor_release(disk->lock);
     kvs_tier_close(&disk->tier);
     free(disk->checksums);
     free(disk->is_written);

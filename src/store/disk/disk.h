@@ -12,7 +12,8 @@
 #define KVS_DISK_PAGE_ENTRIES 64U
 
 struct kvs_disk {
-    struct kvs_tier tier; /* all zeros without a disk */
+    struct kvs_tier tier;    /* all zeros without a disk */
+    struct kvs_anchor *lock; /* on the index file: it keeps out a second server */
     int index_fd;
     int data_fd;
     uint64_t *checksums; /* for each record */

@@ -7,8 +7,8 @@
 #include "src/store/commands.h"
 
 /*
- * A dead rank loses its lock before the driver has stopped its GPU, which may still be writing to
- * an object. So reservations are kept this much longer.
+ * NVIDIA's driver stops a dead rank's GPU before its address space goes, unless its module was
+ * loaded with uvm_enable_va_space_mm=0. For that case, reservations are kept this much longer.
  */
 #define GRACE_NS KVS_S
 
@@ -25,7 +25,7 @@ static bool has_reserved(const struct kvshm_store_server *server, uint32_t c)
 }
 
 /* The client's byte is locked, so it sends nothing more. What it has committed still counts. */
-static void end_lease(struct kvshm_store_server *server, uint32_t c, uint64_t now_ns)
+static void end_lease(struct kvshm_store_server *server, int fd, uint32_t c, uint64_t now_ns)
 {
     struct kvs_store_client *client = &server->store.clients[c];
     uint64_t *ended_ns = &server->lease_ended_ns[c];
@@ -33,7 +33,7 @@ static void end_lease(struct kvshm_store_server *server, uint32_t c, uint64_t no
     atomic_store(&client->lease, KVS_LEASE_ENDED);
     if (kvs_commands_are_waiting(client))
         return;
-    if (!*ended_ns && has_reserved(server, c))
+    if (*ended_ns ? kvs_liveness_is_held(fd, KVS_STORE_LOCK_DEVICES(c)) : has_reserved(server, c))
         *ended_ns = now_ns;
     if (*ended_ns && now_ns < *ended_ns + GRACE_NS)
         return;
@@ -51,7 +51,7 @@ void kvs_leases_sweep(struct kvshm_store_server *server, uint64_t now_ns)
         return;
     for (uint32_t c = 0; c < KVS_STORE_CLIENTS; c++) {
         if (atomic_load(&server->store.clients[c].lease) && kvs_liveness_lock(fd, c) == 0) {
-            end_lease(server, c, now_ns);
+            end_lease(server, fd, c, now_ns);
             kvs_liveness_unlock(fd, c);
         }
     }

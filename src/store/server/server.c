@@ -9,8 +9,8 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include "shm/anchor.h"
 #include "shm/histogram.h"
-#include "shm/liveness.h"
 #include "src/base/error.h"
 #include "src/base/opts.h"
 #include "src/cache/eviction/policies.h"
@@ -186,7 +186,7 @@ static void destroy(struct kvshm_store_server *server)
     kvs_fetches_close(server);
     kvs_tier_close(&server->memory);
     kvs_store_close(&server->store);
-    kvs_liveness_end(server->lock);
+    kvs_anchor_release(server->lock);
     free(server);
 }
 

@@ -51,7 +51,7 @@ struct kvs_releases {
 
 struct kvshm_store_server {
     struct kvs_store store;
-    void *lock; /* see shm/liveness.h */
+    struct kvs_anchor *lock;
     const struct kvs_eviction *eviction;
     struct kvs_tier memory;
     struct kvs_disk disk;
