@@ -103,7 +103,9 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/engines/test_arrays.py \
 	tests/engines/test_convert.py \
 	tests/engines/test_example.py \
+	tests/engines/test_gpu_stages.py \
 	tests/engines/test_identity.py \
+	tests/engines/test_kernel_arguments.py \
 	tests/engines/test_server.py \
 	tests/engines/test_store.py \
 	tests/engines/test_store_objects.py \

@@ -320,7 +320,7 @@ enum kvshm_status kvshm_seq_lookup(struct kvshm_leader *leader, kvshm_seq seq, u
                                    uint32_t *junction_tokens);
 
 /*
- * How many leading tokens the tiers from the pool down to `tier` have between them. That is at most
+ * The pool's hit, plus the tokens that the tiers down to `tier` have from there on. That is at most
  * KVSHM_TIER_DISK, since only a round trip would tell what the remote has. Has no side effects.
  */
 enum kvshm_status kvshm_seq_lookup_tier(struct kvshm_leader *leader, kvshm_seq seq,

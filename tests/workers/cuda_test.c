@@ -232,6 +232,7 @@ TEST(a_stream_that_is_being_captured_is_refused_and_the_capture_goes_on)
     struct kvshm_worker *worker = attach_with(
         publish_two_steps(), 0, (struct kvshm_worker_opts){.device = "cuda", .tables = &tables});
     struct sighting seen = {0};
+    struct kvshm_arrays *arrays;
     const struct kvshm_step *step;
     kvs_cu_stream stream;
 
@@ -254,6 +255,9 @@ TEST(a_stream_that_is_being_captured_is_refused_and_the_capture_goes_on)
     assert_status(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS), KVSHM_INVALID);
     assert_status(kvshm_worker_download(worker, &seen.first_slot, seen.view->slots, 8, 0),
                   KVSHM_INVALID);
+    assert_ok(kvshm_arrays_hold(worker, &arrays));
+    assert_ok(kvshm_arrays_wait(arrays, NULL));
+    kvshm_arrays_release(arrays);
     finish_intact_capture(stream);
     fake->enqueue(stream, look_at_device, &seen);
     assert_ok(kvshm_worker_done(worker, NULL, 0, PATIENCE_MS));

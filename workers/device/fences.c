@@ -148,9 +148,14 @@ enum kvshm_status kvs_fences_join(const struct kvs_fences *fences, kvs_cu_stream
     if (stream == last_stream(fences))
         return KVSHM_OK;
 
-    /* A graph cannot wait for work outside it. Whoever launches it orders it behind an upload. */
+    /*
+     * A graph cannot wait for work outside it, and whoever launches it orders it behind an upload.
+     * Some importers name no stream, so a capture of the upload's own stream counts too.
+     */
     bool captures;
     enum kvshm_status status = is_capturing(fences->gpu, stream, &captures);
+    if (!status && !captures && fences->is_open)
+        status = is_capturing(fences->gpu, last_stream(fences), &captures);
     if (status || captures || (status = record(fences)))
         return status;
     return CU(fences->gpu, StreamWaitEvent, stream, last_fence(fences), 0);
