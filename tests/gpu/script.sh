@@ -41,7 +41,8 @@ make_host() {
                 case $folder in "$PWD"/*) ls "$folder/libnccl.so.2" && exit ;; esac
             done; exit 1 ;;
         time) echo "ready in 20 (target 15: missed)" ;;
-        "${FAILING-}") echo "so far so good"; echo "a | b differ" >&2; exit 3 ;;
+        "${FAILING-}") echo "so far so good"; echo "a | b differ" >&2
+            echo "kvshm: rank 0 (pid 2) exited with status 1" >&2; exit 3 ;;
         *) echo details; echo "$1 is fine" ;;
         esac'
     echo 'import sys; print("ran on", sys.argv[2])' | tee "$bundle"/tests/gpu/{engine,attention}.py >/dev/null

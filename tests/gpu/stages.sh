@@ -83,8 +83,9 @@ now_ms() {
     echo $((10#${seconds/./}0))
 }
 
-last_line() {
-    grep -ahE -- "$1" "${@:2}" | tail -n 1
+# The last line on stderr, or else on stdout. kvshm's launcher ends with lines that give no cause.
+find_cause() {
+    grep -ahvE '^\s*$|^kvshm: (the group stays|.*\) (exited with|was ended by))' "$scratch"/{out,err} | tail -n 1
 }
 
 # run_stage INDEX SECONDS
@@ -108,15 +109,15 @@ run_stage() {
     done 2>/dev/null
     durations[i]=$(($(now_ms) - start_ms))
     [ "$status" ] || disown "$stage_pid"
-    results[i]=$(last_line "${patterns[i]}" "$scratch/out")
+    results[i]=$(grep -aE -- "${patterns[i]}" "$scratch/out" | tail -n 1)
 
     outcomes[i]=FAILED
     if [ -z "$status" ]; then
         results[i]="stopped after its limit of $2 s"
     elif [ "$status" != 0 ]; then
-        results[i]="exit status $status: $(last_line '[^[:space:]]' "$scratch"/{out,err})"
+        results[i]="exit status $status: $(find_cause)"
     elif [ -z "${results[i]}" ]; then
-        results[i]="it printed no result. $(last_line '[^[:space:]]' "$scratch/err")"
+        results[i]="it printed no result. $(find_cause)"
     else
         outcomes[i]=passed
     fi
