@@ -143,6 +143,9 @@ static void capture_graph(struct comparison *c, uint32_t n_rows)
 
     size_t bytes = (size_t)n_rows * view->row_width * tables->id_bytes;
     rig_check(rig, KVS_CU(&gpu->driver, MemAlloc, &c->graph_output, bytes));
+    /* Once outside the graph, so that initcheck need not follow a graph's copies. */
+    rig_check(rig, GPU_GRAPH_CALL(gpu, MemcpyDtoDAsync, c->graph_output, (uintptr_t)tables->dense,
+                                  bytes, stream));
     rig_check(rig, GPU_GRAPH_CALL(gpu, StreamBeginCapture, stream, 0));
     rig_check(rig, GPU_GRAPH_CALL(gpu, MemcpyDtoDAsync, c->graph_output, (uintptr_t)tables->dense,
                                   bytes, stream));

@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-void arc4random_buf(void *buffer, size_t bytes)
+void arc4random_buf(void *buf, size_t size)
 {
-    for (size_t done = 0; done < bytes;) {
-        ssize_t got = getrandom((char *)buffer + done, bytes - done, 0);
+    for (size_t done = 0; done < size;) {
+        ssize_t got = getrandom((char *)buf + done, size - done, 0);
 
         if (got >= 0)
             done += (size_t)got;
