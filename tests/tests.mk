@@ -50,6 +50,7 @@ unit_tests = \
 	tests/sched/property_test \
 	tests/sched/request_test \
 	tests/sched/sched_test \
+	tests/shm/liveness_test \
 	tests/shm/placement_test \
 	tests/shm/poll_test \
 	tests/shm/race_test \
@@ -110,6 +111,7 @@ EXTRA_DIST += $(command_tests) tests/cli/lib.sh tests/cli/network.sh \
 	tests/engines/test_store.py \
 	tests/engines/test_store_objects.py \
 	tests/engines/test_tier.py \
+	tests/engines/test_torchrun.py \
 	tests/eviction/suite.py \
 	tests/eviction/workloads.py \
 	tests/fuzz/disk.c \
@@ -235,7 +237,7 @@ endif
 CLEANFILES += $(check_DATA)
 EXTRA_DIST += tests/workers/cuda_abi.c tests/workers/cuda_graphs.h tests/workers/fake_cuda.c \
 	tests/workers/fake_cuda.h tests/workers/fake_nccl.c tests/workers/fake_nccl.h \
-	tests/workers/grid.c tests/workers/grid.h tests/support/kept_memory.h
+	tests/workers/grid.c tests/workers/grid.h
 
 if HAVE_CMOCKA
 TESTS += $(unit_tests)
@@ -262,7 +264,7 @@ endif
 AM_CPPFLAGS += $(CMOCKA_CFLAGS)
 LDADD = tests/libsupport.la
 tests_libsupport_la_SOURCES = \
-	tests/support/clock.c tests/support/clock.h \
+	tests/support/clock.c tests/support/clock.h tests/support/kept_memory.h \
 	tests/support/reports.c tests/support/reports.h tests/support/support.c tests/support/support.h \
 	tests/support/traps.c tests/support/traps.h
 tests_libsupport_la_LIBADD = libcore.la $(CMOCKA_LIBS) -lpthread
@@ -316,6 +318,7 @@ tests_store_client_test_SOURCES = $(store_test_sources) tests/store/client_test.
 tests_cli_soak_test_SOURCES = $(store_test_sources) tests/cli/soak_test.c
 stored_group_sources = $(store_test_sources) tests/leader/stored_group.c tests/leader/stored_group.h
 tests_leader_private_store_test_SOURCES = $(stored_group_sources) tests/leader/private_store_test.c
+tests_shm_liveness_test_SOURCES = $(stored_group_sources) tests/shm/liveness_test.c
 tests_leader_store_test_SOURCES = $(stored_group_sources) tests/leader/store_test.c
 tests_store_disk_test_SOURCES = $(store_test_sources) tests/store/disk_test.c
 tests_store_eviction_test_SOURCES = $(store_test_sources) tests/store/eviction_test.c

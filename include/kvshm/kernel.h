@@ -90,7 +90,8 @@ enum kvshm_status kvshm_worker_upload_inert(struct kvshm_worker *worker, uint32_
  * have joined, and a test all-reduce has given the right sum. Later calls are cheap. Make one in
  * each step, because the communicator is aborted and replaced after a failure.
  * KVSHM_PEER_DEAD: there is no communicator for this step, so fail the step.
- * KVSHM_INVALID: there is no NCCL, or it refuses the ranks, as when they share a GPU.
+ * KVSHM_INVALID: there is no NCCL of 2.27 or later, the CUDA context is not the primary one, or
+ * NCCL refuses the ranks, as when they share a GPU.
  */
 enum kvshm_status kvshm_worker_comm(struct kvshm_worker *worker, uint32_t timeout_ms, void **comm);
 

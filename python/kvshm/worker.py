@@ -401,7 +401,8 @@ class Worker(Handle):
 
         Raises:
             PeerDead: There is no communicator for this step, so call `fail`.
-            Invalid: NCCL is missing or refuses the ranks, as it does when two share a GPU.
+            Invalid: There is no NCCL of 2.27 or later, the CUDA context is not the primary one, or
+                NCCL refuses the ranks, as it does when two share a GPU.
         """
         comm = ffi.new("void **")
         wait(timeout, lambda ms: lib.kvshm_worker_comm(self._open, ms, comm))
