@@ -62,6 +62,7 @@ unit_tests = \
 	tests/store/eviction_test \
 	tests/store/tier_test \
 	tests/vllm/recorded_test \
+	tests/workers/copy_test \
 	tests/workers/cuda_test \
 	tests/workers/offload_test \
 	tests/workers/stages_test \
