@@ -34,12 +34,12 @@ static struct {
     struct kvs_anchor *first;
 } anchors = {.once = PTHREAD_ONCE_INIT, .mutex = PTHREAD_MUTEX_INITIALIZER};
 
-static void lock_list(void)
+void kvs_anchor_hold_forks(void)
 {
     pthread_mutex_lock(&anchors.mutex);
 }
 
-static void unlock_list(void)
+void kvs_anchor_allow_forks(void)
 {
     pthread_mutex_unlock(&anchors.mutex);
 }
@@ -50,12 +50,12 @@ static void close_in_child(void)
         close(anchors.first->fd);
         anchors.first->fd = -1;
     }
-    unlock_list();
+    kvs_anchor_allow_forks();
 }
 
 static void register_handlers(void)
 {
-    anchors.error = pthread_atfork(lock_list, unlock_list, close_in_child);
+    anchors.error = pthread_atfork(kvs_anchor_hold_forks, kvs_anchor_allow_forks, close_in_child);
 }
 
 /* With a lower limit on descriptors it stays where it is, which can only delay the news. */
@@ -77,10 +77,10 @@ enum kvshm_status kvs_anchor_to_process(int fd, struct kvs_anchor **anchor)
         close(fd);
         return KVS_FAIL(KVSHM_NO_MEMORY, "out of memory");
     }
-    lock_list();
+    kvs_anchor_hold_forks();
     **anchor = (struct kvs_anchor){move_up(fd), anchors.first};
     anchors.first = *anchor;
-    unlock_list();
+    kvs_anchor_allow_forks();
     return KVSHM_OK;
 }
 
@@ -89,14 +89,14 @@ void kvs_anchor_release(struct kvs_anchor *anchor)
     if (anchor && anchor->fd >= 0) {
         struct kvs_anchor **link = &anchors.first;
 
-        lock_list();
+        kvs_anchor_hold_forks();
         while (*link != anchor)
             link = &(*link)->next;
         *link = anchor->next;
         /* Closing is not enough: a child that has only just been forked still has its copy. */
         fcntl(anchor->fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
         close(anchor->fd);
-        unlock_list();
+        kvs_anchor_allow_forks();
     }
     free(anchor);
 }

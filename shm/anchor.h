@@ -26,7 +26,14 @@ enum kvshm_status kvs_anchor_to_process(int fd, struct kvs_anchor **anchor);
 /* Give up the locks. Accepts NULL. */
 void kvs_anchor_release(struct kvs_anchor *anchor);
 
-/* Keep fd's locks until step 2, or until *anchor is unmapped. It closes fd whatever the outcome. */
+/* Other threads' forks wait between these two calls, once the process has had any anchor. */
+void kvs_anchor_hold_forks(void);
+void kvs_anchor_allow_forks(void);
+
+/*
+ * Keep fd's locks until step 2, or until *anchor is unmapped. It closes fd whatever the outcome.
+ * Hold forks from before fd is opened: nothing could take the locks from a child that had it.
+ */
 enum kvshm_status kvs_anchor_to_memory(int fd, struct kvs_mapping *anchor);
 
 #endif

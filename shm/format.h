@@ -505,6 +505,7 @@ struct kvs_rank {
     alignas(64) _Atomic uint64_t part_digest;
     _Atomic uint64_t part_bytes;
     struct kvs_shared_id arena;
+    _Atomic uint32_t arena_restarts; /* `restarts` of the process that created it */
 
     alignas(64) struct kvs_model_record model;
 

@@ -151,9 +151,10 @@ enum kvshm_status kvs_segment_reopen(const struct kvs_segment *segment, enum kvs
     return status;
 }
 
-bool kvs_segment_has_stray_device(const struct kvs_segment *segment, uint32_t r, uint32_t restarts)
+bool kvs_segment_has_stray_device(const struct kvs_segment *segment, uint32_t r, uint32_t first,
+                                  uint32_t end)
 {
-    return kvs_liveness_any_is_held(segment->sync_fd, KVS_LOCK_DEVICE(r, 0), restarts);
+    return kvs_liveness_any_is_held(segment->sync_fd, KVS_LOCK_DEVICE(r, first), end - first);
 }
 
 /* Ranks and readers of events do not map the inspectors' part, so this uses pread(). */

@@ -82,9 +82,12 @@ enum kvshm_status kvs_segment_map_pool(struct kvs_segment *segment, uint64_t cac
 enum kvshm_status kvs_segment_reopen(const struct kvs_segment *segment, enum kvs_object object,
                                      int flags, int *fd);
 
-/* Whether the device of a process that was rank r before restart `restarts` may write to a store.
+/*
+ * Whether the GPU of a dead process of rank r may still write to a store. It asks about those whose
+ * `restarts` were from `first` up to `end`.
  */
-bool kvs_segment_has_stray_device(const struct kvs_segment *segment, uint32_t r, uint32_t restarts);
+bool kvs_segment_has_stray_device(const struct kvs_segment *segment, uint32_t r, uint32_t first,
+                                  uint32_t end);
 
 /* Whether the present or last leader has left on purpose, or has been asked to. */
 bool kvs_segment_is_handing_over(const struct kvs_segment *segment);

@@ -108,8 +108,8 @@ enum kvshm_status kvs_segment_stand_in(struct kvs_segment *segment, const struct
     return status;
 }
 
-enum kvshm_status kvs_segment_lock_device(const struct kvs_segment *segment, uint32_t rank,
-                                          struct kvs_mapping *anchor)
+static enum kvshm_status lock_device(const struct kvs_segment *segment, uint32_t rank,
+                                     struct kvs_mapping *anchor)
 {
     uint32_t restarts = atomic_load(&kvs_segment_rank(segment, 0)->restarts);
     int fd;
@@ -123,6 +123,16 @@ enum kvshm_status kvs_segment_lock_device(const struct kvs_segment *segment, uin
         return kvs_anchor_to_memory(fd, anchor);
     close(fd);
     return KVS_FAIL_OS(error, "cannot lock the rank");
+}
+
+enum kvshm_status kvs_segment_lock_device(const struct kvs_segment *segment, uint32_t rank,
+                                          struct kvs_mapping *anchor)
+{
+    kvs_anchor_hold_forks();
+
+    enum kvshm_status status = lock_device(segment, rank, anchor);
+    kvs_anchor_allow_forks();
+    return status;
 }
 
 enum kvshm_status kvs_segment_map_ring(struct kvs_segment *segment)

@@ -48,8 +48,9 @@ static enum kvshm_status count_ranks(const struct kvs_name *name, uint64_t deadl
 }
 
 /*
- * The number that chooses the rank's GPU is the launcher's local rank, however the engine numbers
- * its ranks. But with fewer processes than ranks, each process has several, which need a GPU each.
+ * The number that chooses the GPU of a rank that the engine has numbered itself. With a process for
+ * each GPU it is the launcher's local rank. Otherwise one launched process may stand for several
+ * ranks, so a group takes a run of GPUs: the run that has the local rank in it.
  */
 static enum kvshm_status find_local_rank(const struct kvs_name *name, uint32_t rank,
                                          const struct kvs_job *job, uint64_t deadline_ns,
@@ -62,8 +63,8 @@ static enum kvshm_status find_local_rank(const struct kvs_name *name, uint32_t r
         return KVSHM_OK;
 
     enum kvshm_status status = count_ranks(name, deadline_ns, &n_ranks);
-    if (!status && job->n_local_processes < n_ranks)
-        *local_rank = rank;
+    if (!status && job->n_gpu_processes < n_ranks)
+        *local_rank = *local_rank / n_ranks * n_ranks + rank;
     return status;
 }
 

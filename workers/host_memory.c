@@ -27,6 +27,7 @@ static enum kvshm_status open_arena(struct kvs_host_memory *memory, uint32_t n_b
     uint64_t bytes = part_bytes <= KVS_STORE_MAX_BYTES / n_blocks ? part_bytes * n_blocks : 0;
 
     if (!kvs_segment_has_stray_device(&memory->link->segment, memory->link->rank,
+                                      atomic_load(&own->arena_restarts),
                                       atomic_load(&own->restarts)) &&
         kvs_anonymous_attach(arena, kvs_anonymous_read_id(&own->arena)) && arena->bytes == bytes)
         return pin_all(memory, arena->start, bytes);
@@ -37,6 +38,7 @@ static enum kvshm_status open_arena(struct kvs_host_memory *memory, uint32_t n_b
     kvs_link_show_tier_node(memory->link,
                             kvs_device_place_memory(memory->device, arena->start, bytes));
     kvs_anonymous_show_id(&own->arena, arena->id);
+    atomic_store(&own->arena_restarts, atomic_load(&own->restarts)); /* second, in case we die */
     return pin_all(memory, arena->start, bytes);
 }
 

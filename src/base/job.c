@@ -105,10 +105,24 @@ static uint32_t rank_of_error_file(void)
     return (uint32_t)kvs_min64(strtoul(digits, NULL, 10), KVS_UNKNOWN);
 }
 
+/* RANK gives the local rank only if the nodes are of one size. */
+static enum kvshm_status rank_among_equal_nodes(struct kvs_job *job)
+{
+    uint32_t rank = 0;
+    uint32_t world_size = 0;
+    uint32_t n_nodes = 1;
+
+    if (kvs_env_number("RANK", &rank) || kvs_env_number("WORLD_SIZE", &world_size) ||
+        kvs_env_number("GROUP_WORLD_SIZE", &n_nodes))
+        return KVSHM_INVALID;
+    if (world_size == (uint64_t)n_nodes * job->n_ranks)
+        job->rank = rank % job->n_ranks;
+    return KVSHM_OK;
+}
+
 /*
  * torchrun --virtual-local-rank shows each process one GPU and sets LOCAL_RANK to 0. No variable
- * says that it is on. RANK does not give the local rank if nodes differ in size, so it serves only
- * without an error file: a node's RANKs are consecutive, so their remainders at least all differ.
+ * says that it is on, so what follows must be right without it too.
  */
 static enum kvshm_status undo_virtual_rank(struct kvs_job *job)
 {
@@ -118,12 +132,9 @@ static enum kvshm_status undo_virtual_rank(struct kvs_job *job)
     if (job->rank || job->n_ranks < 2 || !kvs_env_text("TORCHELASTIC_RUN_ID") || !gpus ||
         strchr(gpus, ','))
         return KVSHM_OK;
-    if (rank >= job->n_ranks) {
-        rank = 0;
-        if (kvs_env_number("RANK", &rank))
-            return KVSHM_INVALID;
-    }
-    job->rank = rank % job->n_ranks;
+    if (rank >= job->n_ranks)
+        return rank_among_equal_nodes(job);
+    job->rank = rank;
     return KVSHM_OK;
 }
 
@@ -138,8 +149,10 @@ static enum kvshm_status read_launcher(const struct launcher *launcher, struct k
     status = strncmp(launcher->n_ranks, "SLURM", 5) == 0
                  ? read_slurm_list(launcher->n_ranks, &job->n_ranks)
                  : kvs_env_number(launcher->n_ranks, &job->n_ranks);
-    job->n_local_processes = job->n_ranks;
-    return status || launcher != launchers ? status : undo_virtual_rank(job);
+    if (status || launcher != launchers)
+        return status;
+    job->n_gpu_processes = job->n_ranks;
+    return undo_virtual_rank(job);
 }
 
 enum kvshm_status kvs_job_read(struct kvs_job *job)
@@ -147,7 +160,7 @@ enum kvshm_status kvs_job_read(struct kvs_job *job)
     const struct launcher *launcher = launchers;
     enum kvshm_status status = KVSHM_OK;
 
-    *job = (struct kvs_job){KVS_UNKNOWN, KVS_UNKNOWN, KVS_UNKNOWN, KVS_UNKNOWN, ""};
+    *job = (struct kvs_job){KVS_UNKNOWN, KVS_UNKNOWN, KVS_UNKNOWN, 0, ""};
     while (launcher < launchers + KVS_COUNT(launchers) &&
            !(kvs_env_text(launcher->rank) && kvs_env_text(launcher->n_ranks)))
         launcher++;

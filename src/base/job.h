@@ -11,10 +11,11 @@
 #define KVS_UNKNOWN UINT32_MAX
 
 struct kvs_job {
-    uint32_t rank; /* these four may be KVS_UNKNOWN */
+    uint32_t rank; /* these three may be KVS_UNKNOWN */
     uint32_t n_ranks;
     uint32_t local_rank; /* as the launcher gives it, for choosing a GPU */
-    uint32_t n_local_processes;
+    /* The local size if each process is meant for one GPU, as torchrun's are. Otherwise zero. */
+    uint32_t n_gpu_processes;
     char name[KVSHM_MAX_NAME + 2]; /* unchecked; empty if the environment gives none */
 };
 

@@ -142,8 +142,8 @@ static enum kvshm_status admit_ranks(struct kvshm_leader *leader, const uint32_t
         atomic_store(&header->must_drop_cache, 1);
         kvs_store_use_replace_rank(&header->store, &leader->identity.model, r,
                                    leader->segment.params.n_ranks);
+        kvs_store_link_lose_rank(&leader->store, r, atomic_load(&header->admitted[r]), restarts[r]);
         atomic_store(&header->admitted[r], restarts[r]);
-        kvs_store_link_lose_rank(&leader->store, r, restarts[r]);
         kvs_reports_write_off(&leader->tickets, r);
     }
     return KVSHM_OK;

@@ -71,7 +71,12 @@ enum kvshm_status kvs_lease_join(struct kvs_lease *lease, const struct kvs_store
         return KVS_FAIL(KVSHM_STALE, "the leader's lease on store \"%s\" has ended",
                         store->name.text);
     }
-    if (!(status = keep(lease, fd, number)) && (status = lock_devices(lease, store)))
+    if ((status = keep(lease, fd, number)))
+        return status;
+    kvs_anchor_hold_forks();
+    status = lock_devices(lease, store);
+    kvs_anchor_allow_forks();
+    if (status)
         kvs_lease_leave(lease);
     return status;
 }

@@ -53,21 +53,24 @@ TEST(torchruns_virtual_local_rank_chooses_the_gpu_but_not_the_rank)
     assert_place(VIRTUAL ERRORS("1") "RANK=4 KVSHM_RANK=5 KVSHM_RANKS=6", 5, 6);
 }
 
-TEST(without_a_usable_error_file_virtual_ranks_still_differ)
+#define EQUAL_NODES "WORLD_SIZE=6 GROUP_WORLD_SIZE=3 "
+
+TEST(without_a_usable_error_file_only_equal_nodes_give_the_rank)
 {
-    assert_place(VIRTUAL "TORCHELASTIC_ERROR_FILE= RANK=3", 1, 2);
-    assert_place(VIRTUAL "TORCHELASTIC_ERROR_FILE= RANK=4", 0, 2);
-    assert_place(VIRTUAL ERRORS("2") "RANK=3", 1, 2);
-    assert_place(VIRTUAL ERRORS("node0") "RANK=3", 1, 2);
+    assert_place(VIRTUAL EQUAL_NODES "TORCHELASTIC_ERROR_FILE= RANK=3", 1, 2);
+    assert_place(VIRTUAL EQUAL_NODES "TORCHELASTIC_ERROR_FILE= RANK=4", 0, 2);
+    assert_place(VIRTUAL EQUAL_NODES ERRORS("2") "RANK=3", 1, 2);
+    assert_place(VIRTUAL EQUAL_NODES ERRORS("node0") "RANK=3", 1, 2);
+    assert_place(VIRTUAL "WORLD_SIZE=5 GROUP_WORLD_SIZE=2 RANK=3", 0, 2);
     assert_status(read_in(VIRTUAL "RANK=x"), KVSHM_INVALID);
     assert_error_has("$RANK");
 }
 
 TEST(a_true_local_rank_of_zero_stays)
 {
-    assert_place(VIRTUAL "RANK=3 CUDA_VISIBLE_DEVICES=0,1", 0, 2);
-    assert_place(VIRTUAL "RANK=3 CUDA_VISIBLE_DEVICES=", 0, 2);
-    assert_place(VIRTUAL "RANK=3 TORCHELASTIC_RUN_ID=", 0, 2);
+    assert_place(VIRTUAL EQUAL_NODES "RANK=3 CUDA_VISIBLE_DEVICES=0,1", 0, 2);
+    assert_place(VIRTUAL EQUAL_NODES "RANK=3 CUDA_VISIBLE_DEVICES=", 0, 2);
+    assert_place(VIRTUAL EQUAL_NODES "RANK=3 TORCHELASTIC_RUN_ID=", 0, 2);
     assert_place(VIRTUAL ERRORS("1") "RANK=4 LOCAL_WORLD_SIZE=1", 0, 1);
 }
 
@@ -91,7 +94,7 @@ TEST(an_explicit_rank_takes_the_gpu_that_the_launcher_meant_for_its_process)
     clearenv();
     assert_int_equal(gpu_of(1, "LOCAL_RANK=5 LOCAL_WORLD_SIZE=8"), 5);
     assert_int_equal(gpu_of(3, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=4"), 0);
-    assert_int_equal(gpu_of(0, SRUN), 3);
+    assert_int_equal(gpu_of(1, "MPI_LOCALRANKID=5 MPI_LOCALNRANKS=8"), 5);
     assert_int_equal(gpu_of(3, "KVSHM_RANK=3 KVSHM_RANKS=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2"), 1);
 }
 
@@ -102,6 +105,8 @@ TEST(the_ranks_of_a_process_that_has_several_take_a_gpu_each)
     assert_int_equal(gpu_of(2, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1"), 2);
     assert_int_equal(gpu_of(1, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=2"), 1);
     assert_int_equal(gpu_of(3, "LOCAL_RANK=1 LOCAL_WORLD_SIZE=2"), 3);
+    for (int rank = 0; rank < 4; rank++) /* each task is an engine that starts its own ranks */
+        assert_int_equal(gpu_of(rank, SRUN), rank);
 }
 
 TEST(a_bad_variable_stops_only_a_rank_that_needs_the_launcher)
@@ -147,7 +152,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         CASE(the_innermost_launcher_gives_both_the_local_rank_and_the_local_size),
         CASE(torchruns_virtual_local_rank_chooses_the_gpu_but_not_the_rank),
-        CASE(without_a_usable_error_file_virtual_ranks_still_differ),
+        CASE(without_a_usable_error_file_only_equal_nodes_give_the_rank),
         CASE(a_true_local_rank_of_zero_stays),
         CASE(an_explicit_rank_takes_the_gpu_that_the_launcher_meant_for_its_process),
         CASE(the_ranks_of_a_process_that_has_several_take_a_gpu_each),

@@ -32,13 +32,13 @@ with kvshm.Worker(timeout=60) as worker:
 
 
 class VirtualLocalRank(unittest.TestCase):
-    def start_node(self, node, n_ranks, port, *options):
+    def start_node(self, node, n_nodes, n_ranks, port, *options):
         env = dict(os.environ, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
         env["KVSHM_NAME"] = f"torchrun-{os.getpid()}-{node}"  # these nodes share a host
         env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         env.pop("CUDA_VISIBLE_DEVICES", None)
         command = [sys.executable, "-m", "torch.distributed.run", "--virtual-local-rank", *options]
-        command += ["--nnodes=3", f"--nproc-per-node={n_ranks}", "--local-addr=127.0.0.1"]
+        command += [f"--nnodes={n_nodes}", f"--nproc-per-node={n_ranks}", "--local-addr=127.0.0.1"]
         command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
         command += ["--rdzv-id=test", "--rdzv-conf=is_host=0"]
         command += ["--no-python", sys.executable, "-c", RANK]
@@ -46,17 +46,19 @@ class VirtualLocalRank(unittest.TestCase):
         self.addCleanup(process.terminate)
         return process
 
-    def test_each_node_numbers_its_ranks_from_zero_whatever_its_size(self):
+    def check_nodes(self, sizes, *options):
         # torchrun's own store would listen on every interface.
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
         self.store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-        nodes = [
-            self.start_node(0, 3, port),
-            self.start_node(1, 2, port),
-            self.start_node(2, 2, port, "--log-dir=/dev/null"),
-        ]
-        places = [sorted(node.communicate(timeout=300)[0].decode().split()) for node in nodes]
-        self.assertEqual(places[:2], [["0:0/3", "1:1/3", "2:2/3"], ["0:0/2", "1:1/2"]])
-        self.assertIn(places[2], [["0:0/2", "1:1/2"], ["0:1/2", "1:0/2"]])
-        self.assertEqual([node.returncode for node in nodes], [0, 0, 0])
+        nodes = [self.start_node(i, len(sizes), n, port, *options) for i, n in enumerate(sizes)]
+        for node, n in zip(nodes, sizes, strict=True):
+            places = sorted(node.communicate(timeout=300)[0].decode().split())
+            self.assertEqual((places, node.returncode), ([f"{i}:{i}/{n}" for i in range(n)], 0))
+
+    def test_each_node_numbers_its_ranks_from_zero_whatever_its_size(self):
+        self.check_nodes([3, 2])
+
+    @unittest.skipIf(os.environ.get("KVSHM_TEST_QUICK"), "it starts PyTorch twice more")
+    def test_equal_nodes_need_no_error_files(self):
+        self.check_nodes([2, 2], "--log-dir=/dev/null")

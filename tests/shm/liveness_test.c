@@ -4,12 +4,13 @@
  * space, which stands for a GPU context that may still write to pinned memory.
  */
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/inotify.h>
 #include <sys/wait.h>
 
 #include "shm/liveness.h"
-#include "src/store/format.h"
+#include "src/store/lease.h"
 #include "tests/leader/stored_group.h"
 #include "tests/support/kept_memory.h"
 
@@ -224,6 +225,45 @@ TEST(a_dead_client_gives_up_its_lease)
 
 /* ---- A rank whose GPU may still write ---- */
 
+static void *fork_orphans(void *is_done)
+{
+    char byte;
+
+    for (int i = 0; i < 40; i++)
+        if (fork() == 0)
+            _exit((int)read(orphans[0], &byte, 1));
+    atomic_store((atomic_bool *)is_done, true);
+    return NULL;
+}
+
+static void join_and_leave_while_forking(void)
+{
+    struct kvs_lease leaders = {0};
+    struct kvs_lease ranks = {0};
+    atomic_bool is_done = false;
+    struct kvs_store store;
+    struct kvs_name name;
+    pthread_t thread;
+    int fd;
+
+    REQUIRE(!kvs_name_choose(test_name(), &name));
+    REQUIRE(!kvs_store_open(&store, &name, KVS_STORE_LEADER) && !kvs_lease_take(&leaders, &store));
+    REQUIRE(!pthread_create(&thread, NULL, fork_orphans, &is_done));
+    while (!atomic_load(&is_done)) {
+        REQUIRE(!kvs_lease_join(&ranks, &store, leaders.number));
+        kvs_lease_leave(&ranks);
+    }
+    pthread_join(thread, NULL);
+    REQUIRE(!kvs_store_reopen(&store, &fd));
+    REQUIRE(!kvs_liveness_is_held(fd, KVS_STORE_LOCK_DEVICES(kvs_lease_client(leaders.number))));
+}
+
+TEST(another_threads_fork_does_not_keep_a_devices_lock)
+{
+    serve(SERVER());
+    await_death(start(join_and_leave_while_forking));
+}
+
 static void be_rank_with_buffers(void)
 {
     static uint64_t pages[MAX_BLOCKS][PAGE_WORDS];
@@ -256,6 +296,8 @@ static struct group *open_with_one_rank(struct kvshm_pool_opts pool)
 static pid_t move_rank_to_child(struct group *group, void (*body)(void))
 {
     detach(group->ranks[0]);
+    /* With the recovery begun, the child joins it as it attaches. */
+    assert_status(kvshm_leader_wait_ranks(group->leader, 0), KVSHM_TIMED_OUT);
 
     pid_t pid = start(body);
     assert_ok(kvshm_leader_wait_ranks(group->leader, PATIENCE_MS));
@@ -361,6 +403,9 @@ TEST(a_replacement_does_not_take_host_blocks_that_a_gpu_may_write_to)
     assert_int_equal(ask(group, 0, 1025), 0);
     flush_pool(group);
     assert_int_equal(ask(group, 0, 1025), 1024);
+
+    replace_rank(group, 0); /* the orphan is still there, but its GPU never had the new blocks */
+    assert_int_equal(ask(group, 0, 1025), 1024);
 }
 
 int main(void)
@@ -376,6 +421,7 @@ int main(void)
         ORPHAN_CASE(a_dead_group_keeps_only_what_its_gpu_may_write_to),
         ORPHAN_CASE(a_dead_group_that_was_saving_nothing_gives_up_its_lease),
         ORPHAN_CASE(a_group_goes_on_but_leaves_alone_what_its_dead_rank_was_saving),
+        ORPHAN_CASE(another_threads_fork_does_not_keep_a_devices_lock),
         ORPHAN_CASE(a_replacement_does_not_take_host_blocks_that_a_gpu_may_write_to),
     };
 

@@ -126,10 +126,11 @@ void kvs_store_link_cancel(struct kvs_store_link *link)
     link->n_parked = 0;
 }
 
-void kvs_store_link_lose_rank(struct kvs_store_link *link, uint32_t r, uint32_t restarts)
+void kvs_store_link_lose_rank(struct kvs_store_link *link, uint32_t r, uint32_t old_restarts,
+                              uint32_t restarts)
 {
     if (link->tickets && !is_private(link) && link->tickets->n_owed[r] &&
-        kvs_segment_has_stray_device(link->tickets->ranks->segment, r, restarts))
+        kvs_segment_has_stray_device(link->tickets->ranks->segment, r, old_restarts, restarts))
         link->is_leaving = true;
 }
 

@@ -111,7 +111,8 @@ void kvs_store_link_cancel(struct kvs_store_link *link);
  * a shared store, the leader does not give those objects back. It takes a new lease, and leaves
  * them to the server with the old one (src/store/lease.h).
  */
-void kvs_store_link_lose_rank(struct kvs_store_link *link, uint32_t r, uint32_t restarts);
+void kvs_store_link_lose_rank(struct kvs_store_link *link, uint32_t r, uint32_t old_restarts,
+                              uint32_t restarts);
 
 /* For kvshm_leader_reset(), and for the kvshm_leader_set_model() that follows it. */
 void kvs_store_link_reset(struct kvs_store_link *link);
