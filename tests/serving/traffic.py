@@ -34,7 +34,7 @@ def crowd(server):
     """Admit more requests than can finish together."""
     before = server.metric("vllm:num_preemptions_total")
     prompts = [prompt(30 + user % 3, 33) + prompt(40 + user, 57 + user % 5) for user in range(10)]
-    done = server.complete_batch(prompts, 44)
+    done = server.complete_batch(prompts, 76)  # With drafts, shorter answers may all fit in turn.
     assert server.metric("vllm:num_preemptions_total") > before
     return done
 
