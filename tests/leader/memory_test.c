@@ -90,8 +90,11 @@ TEST(tokens_move_at_most_at_the_first_admission_and_the_old_ones_stay_readable)
         assert_int_equal(running.tokens == waiting.tokens, n_tokens == 10000); /* no long copy */
         assert_true(access("/sys/kernel/mm/transparent_hugepage", F_OK) != 0 ||
                     refuses_huge_pages(running.tokens));
-        for (uint32_t end = n_tokens + 1; end < n_tokens + 2000; end++)
-            compute_to(leader, seq, end);
+        for (uint32_t i = 1; i < 2000; i++) {
+            assert_ok(kvshm_seq_extend(leader, seq, 1, NULL));
+            run_step(leader, NULL);
+        }
+        assert_ok(kvshm_leader_audit(leader));
         assert_ok(kvshm_seq_preempt(leader, seq));
         prefill(leader, seq);
 
