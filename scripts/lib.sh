@@ -17,7 +17,8 @@ say() {
 
 # need PACKAGE...: install those that are missing, and say so first.
 need() {
-    local package missing=() as_root=()
+    local package missing=()
+    local run=(flock --close scripts/lib.sh) # Checks can run side by side, but apt cannot.
 
     if ! command -v apt-get >/dev/null; then
         say "This is not Debian or Ubuntu; assuming that you have the equivalents of: $*"
@@ -30,10 +31,17 @@ need() {
     [ "${#missing[@]}" -gt 0 ] || return 0
 
     say "Installing ${missing[*]}"
-    [ "$(id -u)" = 0 ] || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq >&2
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    [ "$(id -u)" = 0 ] || run+=(sudo)
+    "${run[@]}" apt-get update -qq >&2
+    "${run[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
+}
+
+generate_configure() {
+    if [ ! -x configure ] || [ ! -e config.h.in ]; then
+        mkdir -p build-aux/m4
+        LIBTOOLIZE='libtoolize --quiet' autoreconf --install
+    fi
 }
 
 # configure_in FOLDER [ARGUMENT...]: configuring is cheap, and notices newly installed packages.
@@ -42,10 +50,7 @@ configure_in() {
 
     need "${build_packages[@]}"
     say "Building in $1"
-    if [ ! -x configure ] || [ ! -e config.h.in ]; then
-        mkdir -p build-aux/m4
-        LIBTOOLIZE='libtoolize --quiet' autoreconf --install
-    fi
+    generate_configure
     mkdir -p "$1"
     (cd "$1" && "$top/configure" --quiet "${@:2}")
 }

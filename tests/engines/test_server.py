@@ -12,6 +12,7 @@ from pathlib import Path
 
 import openai
 import torch
+from test_example import slow
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvshm
@@ -177,6 +178,7 @@ class Serving(Case):
         request.cancel()
         await self.assert_nothing_is_left(first_step)
 
+    @slow
     async def test_streams_go_on_unchanged_when_a_rank_is_killed(self):
         seeded = {"prompt": "Once upon a time", "temperature": 1, "seed": 3, "n": 2}
         calm = await self.complete(**seeded, max_tokens=20)
@@ -289,6 +291,7 @@ class Serving(Case):
         await self.complete("Hello", max_tokens=1, stop=None, top_p=1, echo=False, seed=None)
 
 
+@slow
 class Stopping(Case):
     async def test_ctrl_c_leaves_nothing_even_with_an_open_stream(self):
         stream = await self.stream(**COUNTING)
@@ -297,7 +300,7 @@ class Stopping(Case):
         await stream.close()
 
 
-@unittest.skipIf(os.environ.get("KVSHM_TEST_QUICK"), "only in the full run")
+@slow
 class Pipeline(Case):
     OPTIONS = ("--ranks", "4", "--stages", "2")
 
