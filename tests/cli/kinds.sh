@@ -128,7 +128,8 @@ test_the_cuda_back_end_serves_them_on_the_stand_in_driver() {
         "${all_kinds[@]}" --group mamba,block-size=64 --group full,kernel-block-size=4,cp-ranks=2
     figures device=cuda completed=30 mismatches=0
     positive copied_blocks
-    replay 0 --synthetic chat --limit 150 -n 2 --blocks 300 --device cuda --host-blocks 16k
+    # Each of its many launches starts the stand-in's threads anew.
+    FAKE_CUDA_GRID=1x1 replay 0 --synthetic chat --limit 150 -n 2 --blocks 300 --device cuda --host-blocks 16k
     positive loaded_tokens
     expect 0 "$build/tests/gpu/gpu-check" tier
 }
