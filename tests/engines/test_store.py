@@ -100,7 +100,8 @@ class Crash(Stores):
 
         Return the outputs, and the worker group's last report.
         """
-        server = Server("--store", store)
+        # A dead group with a generated name would be removed by any other group that starts.
+        server = Server("--store", store, "--name", f"group-{uuid.uuid4().hex[:12]}")
         self.addCleanup(server.stop)
         with ThreadPoolExecutor(len(PROMPTS)) as clients:
             outputs = list(clients.map(functools.partial(complete, server), PROMPTS))
