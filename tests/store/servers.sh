@@ -109,6 +109,11 @@ has_joined() {
     [[ $info = *cluster_state:ok* && $info = *cluster_slots_ok:16384* && $info != *link_status:down* ]]
 }
 
+# knows_replicas PORT COUNT: a node ignores a takeover by a replica that gossip has not yet told it of.
+knows_replicas() {
+    [ "$(cli "$1" cluster nodes | grep -c slave)" = "$2" ]
+}
+
 start_cluster() {
     local replicas=${1-0} nodes=() node port
 
@@ -122,6 +127,7 @@ start_cluster() {
         </dev/null >create.log 2>&1 || fail "the cluster does not form: $(tail -n 5 create.log)"
     for node in "${nodes[@]}"; do
         eventually has_joined "${node#*:}"
+        eventually knows_replicas "${node#*:}" $((3 * replicas))
     done
     (IFS=, && echo "redis://${nodes[*]}")
 }
